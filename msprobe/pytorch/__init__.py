@@ -1,0 +1,15 @@
+"""Recording and monitoring PyTorch, torch_npu and MindTorch."""
+
+from typing import TYPE_CHECKING
+
+from msprobe_core.detection import is_mindtorch
+from msprobe_core.errors import needs_backend
+
+if not TYPE_CHECKING and is_mindtorch():
+    with needs_backend("msprobe-mindspore", "msprobe_mindspore"):
+        from msprobe_mindspore.api import *  # noqa: F403
+        from msprobe_mindspore.monitor import TrainerMon as TrainerMon
+else:
+    with needs_backend("msprobe-torch", "msprobe_torch", "torch"):
+        from msprobe_torch.api import *  # noqa: F403
+        from msprobe_torch.monitor import TrainerMon as TrainerMon

@@ -1,0 +1,38 @@
+"""The core's own features, offered through the hooks that any plugin uses. Each is imported only when asked for."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from msprobe_core.hookspecs import hookimpl
+
+if TYPE_CHECKING:
+    from msprobe_core.compare.comparators import Comparator
+    from msprobe_core.record.collectors import Collector
+    from msprobe_core.registry import ApiRegistry
+
+
+@hookimpl
+def msprobe_data_collectors() -> dict[str, type[Collector]]:
+    from msprobe_core.record import tasks
+
+    return {
+        "statistics": tasks.Statistics,
+        "tensor": tasks.Tensor,
+        "structure": tasks.Structure,
+        "overflow_check": tasks.OverflowCheck,
+    }
+
+
+@hookimpl
+def msprobe_api_registries() -> list[ApiRegistry]:
+    from msprobe_core.compare import dialects
+
+    return [dialects.PYTORCH, dialects.MINDSPORE]
+
+
+@hookimpl
+def msprobe_comparators() -> list[Comparator]:
+    from msprobe_core.compare import comparators
+
+    return [comparators.SettingsComparator()]

@@ -1,0 +1,1 @@
+"""Judge single operators against a high-precision reference."""

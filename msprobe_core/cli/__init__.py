@@ -1,0 +1,86 @@
+"""The `msprobe` command. Each subcommand is a thin module with `configure(parser)` and `run(args)`."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import NoReturn
+
+import msprobe_core
+from msprobe_core.errors import MsprobeError, did_you_mean
+
+# By name: the module, and the line in --help. Only the chosen command's module is imported.
+_COMMANDS = {
+    "compare": ("compare", "name the call to blame for the difference between two dumps"),
+    "run": ("run", "record a script without changing it"),
+    "graph_visualize": ("graph_visualize", "write the report page for one dump or two"),
+    "overflow_check": ("overflow_check", "name the call that made the first NaN or Inf of a run"),
+    "merge_result": ("merge_result", "put the comparison tables of several ranks side by side"),
+    "acc_check": ("acc_check", "judge each call of a dump against a high-precision reference"),
+    "api_precision_compare": ("api_precision_compare", "judge one device's check results against another's"),
+    "run_overflow_check": ("run_overflow_check", "replay the calls of a dump that met NaN or Inf"),
+    "monitor": ("monitor", "list the earliest anomalies of a monitored run, and write its page"),
+    "csv2tensorboard": ("csv2tensorboard", "turn a monitor's CSV files into TensorBoard events"),
+    "doctor": ("doctor", "list the plugins, frameworks and devices that are found"),
+}
+# The names that earlier releases of mindstudio-probe gave to commands.
+_OLDER_NAMES = {
+    "multi_acc_check": "acc_check",
+    "run_ut": "acc_check",
+    "multi_run_ut": "acc_check",
+    "graph": "graph_visualize",
+    "nan_analyze": "overflow_check",
+    "csv2tensorboard_by_step": "csv2tensorboard",
+}
+_ABSENT = ("config_check", "parse", "data2db", "offline_dump", "install_deps", "code_mapping", "op_generate")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        unknown = message.partition("unrecognized arguments: ")[2].split()
+        hint = did_you_mean(unknown[0], self._option_string_actions) if unknown else ""
+        raise MsprobeError(f"{message}.{hint} See `{self.prog} --help`.")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command. The exit status is 2 for bad input."""
+    try:
+        return _dispatch(list(sys.argv[1:] if argv is None else argv))
+    except MsprobeError as error:
+        message = str(error)
+    except BrokenPipeError:
+        return 141
+    except OSError as error:
+        message = f"{error.filename or 'A file'}: {error.strerror or error}. Check the path, its rights and the disk."
+    except KeyboardInterrupt:
+        print("msprobe: interrupted.", file=sys.stderr)
+        return 130
+    print("msprobe:", "".join(c if c.isprintable() or c == "\n" else "?" for c in message), file=sys.stderr)
+    return 2
+
+
+def _dispatch(argv: list[str]) -> int:
+    listing = "\n".join(f"  {name:<22}{summary}" for name, (_, summary) in _COMMANDS.items())
+    parser = _Parser(
+        prog="msprobe",
+        description="Find the call to blame when two runs of a model disagree.",
+        epilog=f"commands:\n{listing}\n\nRun `msprobe COMMAND --help` for a command's options.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"msprobe {msprobe_core.__version__}")
+    parser.add_argument("-f", "--framework", help="accepted for older scripts; the dumps name their framework")
+    parser.add_argument("command", nargs=argparse.REMAINDER, help="one of the commands below, and its options")
+    words = parser.parse_args(argv).command
+    if not words:
+        parser.print_help()
+        return 2
+    name = _OLDER_NAMES.get(words[0], words[0])
+    if name in _ABSENT:
+        raise MsprobeError(f"`{name}` is a command of mindstudio-probe that msprobe lacks. See docs/migrating.md.")
+    if name not in _COMMANDS:
+        raise MsprobeError(f"There is no command {name!r}.{did_you_mean(name, _COMMANDS)} See `msprobe --help`.")
+    module, summary = _COMMANDS[name]
+    command = import_module(f"{__name__}.{module}")
+    options = _Parser(prog=f"msprobe {words[0]}", description=command.__doc__ or summary)
+    command.configure(options)
+    return int(command.run(options.parse_args(words[1:])))

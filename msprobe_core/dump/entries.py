@@ -1,0 +1,44 @@
+"""The JSON that describes one tensor or number."""
+
+import math
+from typing import Any
+
+import msgspec
+
+from msprobe_core.numerics.summary import Summary
+
+Entry = dict[str, Any]
+
+FORMAT = 1
+STATISTICS = ("Max", "Min", "Mean", "Norm")
+
+
+def number(value: float) -> float | msgspec.Raw:
+    """A float for the encoder. The format spells non-finite ones as bare words, as Python's `json` does."""
+    if math.isfinite(value):
+        return value
+    return msgspec.Raw(b"NaN" if math.isnan(value) else b"Infinity" if value > 0 else b"-Infinity")
+
+
+def add_summary(entry: Entry, summary: Summary, dtype: str) -> None:
+    """Fill in the statistics and the fingerprint of a tensor whose canonical dtype is `dtype`."""
+    high, low, mean, norm, nan, posinf, neginf, entry["fingerprint"] = summary
+    if nan or posinf or neginf:
+        _add_nonfinite(entry, summary)
+        return
+    if dtype == "bool":
+        high, low = bool(high), bool(low)
+    elif "int" in dtype:
+        high, low = int(high), int(low)
+    entry["Max"], entry["Min"], entry["Mean"], entry["Norm"] = high, low, mean, number(norm)
+
+
+def _add_nonfinite(entry: Entry, summary: Summary) -> None:
+    """The four statistics are what plain arithmetic gives; those of the finite elements stand beside them."""
+    infinities = [math.inf] * bool(summary.posinf) + [-math.inf] * bool(summary.neginf)
+    any_finite = summary.nan + summary.posinf + summary.neginf < math.prod(entry["shape"])
+    extremes = infinities + [summary.max, summary.min] * any_finite
+    plain = [math.nan] * 4 if summary.nan else [max(extremes), min(extremes), sum(infinities), math.inf]
+    entry.update(zip(STATISTICS, map(number, plain)))
+    entry["nonfinite"] = {"nan": summary.nan, "posinf": summary.posinf, "neginf": summary.neginf}
+    entry["finite"] = dict(zip(STATISTICS, map(number, summary[:4])))

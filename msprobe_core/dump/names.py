@@ -1,0 +1,55 @@
+"""The grammar of record names, and the file names that follow from them."""
+
+import re
+from typing import Literal, NamedTuple
+
+import xxhash
+
+Kind = Literal["api", "module", "parameters_grad", "debug", "optimizer"]
+
+_MODULE = re.compile(r"(Module|Cell)\.(?:(.*)\.)?([^.]+)\.(forward|backward|parameters_grad)(?:\.(\d{1,9}))?", re.S)
+_API = re.compile(r"([^.]+)\.(.+)\.(\d{1,9})\.(forward|backward)", re.S)
+_DEBUG = re.compile(r"(.*)\.(\d{1,9})(?:\.debug)?", re.S)
+_OPTIMIZER = re.compile(r"Optimizer\.(.+)\.step\.(\d{1,9})")
+_UNSAFE = re.compile(r'[\x00-\x1f\x7f/\\:*?"<>|\ud800-\udfff]')
+_LONGEST_STEM = 200  # bytes; file systems allow 255, and a digest and a suffix follow
+
+
+class Name(NamedTuple):
+    kind: Kind
+    prefix: str
+    path: str
+    """A module's dotted path; empty for the root and for anything else."""
+    op: str
+    """The API's name, the module's class, or the name given to `save`."""
+    number: int
+    backward: bool
+
+
+def parse_name(name: str) -> Name:
+    if match := _MODULE.fullmatch(name):
+        kind: Kind = "parameters_grad" if match[4] == "parameters_grad" else "module"
+        return Name(kind, match[1], match[2] or "", match[3], int(match[5] or 0), match[4] != "forward")
+    if match := _API.fullmatch(name):
+        return Name("api", match[1], "", match[2], int(match[3]), match[4] == "backward")
+    if match := _OPTIMIZER.fullmatch(name):
+        return Name("optimizer", "Optimizer", "", match[1], int(match[2]), False)
+    if match := _DEBUG.fullmatch(name):
+        return Name("debug", "", "", match[1], int(match[2]), match[1].endswith("_grad"))
+    return Name("debug", "", "", name, 0, False)
+
+
+def other_direction(name: str, direction: str) -> str:
+    """The name of the `forward` or `backward` record of the same call."""
+    head, _, last = name.rpartition(".")
+    return f"{head.rpartition('.')[0]}.{direction}.{last}" if last.isdigit() else f"{head}.{direction}"
+
+
+def file_name(row: str, suffix: str) -> str:
+    """The file of a tensor: its row's name, or a shortened one with a digest where that cannot be a file name."""
+    if len(row) * 4 > _LONGEST_STEM or not row.isascii() or _UNSAFE.search(row):
+        raw = row.encode(errors="replace")
+        stem = _UNSAFE.sub("_", row).encode()[:_LONGEST_STEM].decode(errors="ignore")
+        if stem != row:
+            return f"{stem}-{xxhash.xxh3_64_hexdigest(raw)}{suffix}"
+    return row + suffix

@@ -1,0 +1,113 @@
+"""Write the records of one step of one rank: to a journal while it is open, then to the final files."""
+
+import threading
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import msgspec
+
+from msprobe_core.dump.entries import FORMAT, Entry
+from msprobe_core.dump.tensorfiles import TENSOR_FOLDER
+from msprobe_core.textfile import replacing
+
+JOURNAL = "journal.jsonl"
+_MOST_LOSSES = 100  # listed by name; a full disk would otherwise list every record
+
+
+class StepWriter:
+    """The journal has one `["section", {key: value}]` a line; `publish` joins the same bytes into dump.json."""
+
+    def __init__(self, folder: Path, header: dict[str, Any], extra_info: bool = True) -> None:
+        self.folder = folder
+        self.losses: list[str] = []
+        """What could not be recorded. Any loss marks the dump as incomplete."""
+        self._header = {**header, "format": FORMAT}
+        self._extra_info = extra_info
+        self._encode = msgspec.json.Encoder().encode
+        self._sections: dict[str, list[bytes]] = {"data": [], "frames": []}
+        self._unwritten: list[tuple[str, str, Any]] = []
+        self._parents: dict[str, str | None] = {}
+        self._stacks: dict[int, tuple[list[str], list[str]]] = {}
+        self._count = 0
+        self._journal: BinaryIO | None = None
+        self._lock = threading.Lock()
+
+    def add(self, name: str, body: Entry, parent: str | None = None) -> None:
+        """Add a record. `body` may be filled in until the next flush; `parent` is its parent in construct.json."""
+        self._count += 1
+        self._unwritten.append(("data", name, body))
+        self.add_structure(name, parent)
+
+    def add_frame(self, name: str, body: Entry) -> None:
+        """Add a call that the peer's `data` has no record for: the root, an optimizer step, a module left out."""
+        body["position"] = self._count
+        self._unwritten.append(("frames", name, body))
+
+    def add_structure(self, name: str, parent: str | None) -> None:
+        self._parents[name] = parent
+
+    def add_stack(self, name: str, number: int, frames: list[str]) -> None:
+        if number not in self._stacks:
+            self._stacks[number] = ([], frames)
+        self._stacks[number][0].append(name)
+
+    def lose(self, what: str) -> None:
+        if len(self.losses) < _MOST_LOSSES:
+            self.losses.append(what)
+
+    def flush(self) -> None:
+        """Hand the new records to the operating system, where they survive the death of this process."""
+        with self._lock:
+            lines = self._encode_unwritten()
+            if self._journal is None:
+                self.folder.mkdir(parents=True, exist_ok=True)
+                self._journal = (self.folder / JOURNAL).open("ab", buffering=0)
+                lines.insert(0, self._encode(["header", self._header]) + b"\n")
+            self._journal.write(b"".join(lines))
+
+    def publish(self, complete: bool = True) -> None:
+        """Write the final files and drop the journal. More records may follow, and another `publish`."""
+        with self._lock:
+            self._encode_unwritten()
+            self.folder.mkdir(parents=True, exist_ok=True)
+            debug = self._header["level"] == "debug"
+            if self._extra_info and not debug:
+                self._write("stack.json", [self._encode(self._stacks)])
+                self._write("construct.json", [self._encode({} if self._header["level"] == "L1" else self._parents)])
+            self._write("debug.json" if debug else "dump.json", self._document(complete))
+            if self._journal is not None:
+                self._journal.close()
+                self._journal = None
+            (self.folder / JOURNAL).unlink(missing_ok=True)
+
+    def _encode_unwritten(self) -> list[bytes]:
+        taken = self._unwritten[:]
+        del self._unwritten[: len(taken)]  # another thread may have added more by now
+        lines = []
+        for section, name, body in taken:
+            try:
+                member = self._encode({name: body})
+            except (TypeError, ValueError, OverflowError) as error:
+                self.lose(f"{name!a}: {error}")
+                continue
+            self._sections[section].append(member[1:-1])
+            lines.append(b'["%s",%s]\n' % (section.encode(), member))
+        return lines
+
+    def _document(self, complete: bool) -> Iterable[bytes]:
+        tensors = self.folder / TENSOR_FOLDER
+        header = {
+            **self._header,
+            "dump_data_dir": str(tensors) if tensors.is_dir() else None,
+            "complete": complete and not self.losses,
+            "losses": self.losses,
+        }
+        yield self._encode(header)[:-1]
+        for section, members in self._sections.items():
+            yield from (b',\n"%s":{\n' % section.encode(), b",\n".join(members), b"\n}")
+        yield b"}\n"
+
+    def _write(self, name: str, parts: Iterable[bytes]) -> None:
+        with replacing(self.folder / name) as partial, partial.open("wb") as file:
+            file.writelines(parts)

@@ -1,0 +1,70 @@
+"""Every extension point. A plugin is a module, named by an entry point of the group `msprobe`.
+
+Each hook is called once and hands over objects, which msprobe then calls directly. A plugin module must not import
+its framework: `msprobe compare` loads every plugin and no framework.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import pluggy
+
+if TYPE_CHECKING:
+    from msprobe_core.compare.comparators import Comparator
+    from msprobe_core.record.backend import HookManager
+    from msprobe_core.record.collectors import Collector
+    from msprobe_core.registry import ApiRegistry
+
+hookspec = pluggy.HookspecMarker("msprobe")
+hookimpl = pluggy.HookimplMarker("msprobe")
+
+
+@dataclass(frozen=True)
+class Backend:
+    """A framework that can be recorded."""
+
+    framework: str
+    """Its name in dumps, such as `pytorch`."""
+    package: str
+    """The package whose import shows that a script uses it, such as `torch`."""
+    create: Callable[[], HookManager]
+    """Imports the framework and returns a new hook manager."""
+
+
+@hookspec
+def msprobe_hook_managers() -> Iterable[Backend]:
+    """Offer hook managers, which observe the calls of one framework and describe its tensors.
+
+    Called when a debugger or monitor is created, and by `msprobe doctor`.
+    """
+    raise NotImplementedError
+
+
+@hookspec
+def msprobe_data_collectors() -> Mapping[str, type[Collector]]:
+    """Offer data collectors by task name. A collector decides what its task keeps of each call.
+
+    Called when a configuration is read. An installed plugin may replace a built-in task.
+    """
+    raise NotImplementedError
+
+
+@hookspec
+def msprobe_api_registries() -> Iterable[ApiRegistry]:
+    """Offer what is known of a framework's calls: their canonical names, and how to run them again.
+
+    Called once for a comparison or an operator check. All registries of one framework apply together.
+    """
+    raise NotImplementedError
+
+
+@hookspec
+def msprobe_comparators() -> Iterable[Comparator]:
+    """Offer rules that are applied to each pair of calls, beside the comparison of their tensors.
+
+    Called once for each step and rank that is compared. Every comparator's objections count.
+    """
+    raise NotImplementedError

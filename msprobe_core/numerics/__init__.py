@@ -1,0 +1,1 @@
+"""Arithmetic on host arrays, shared by recording and comparison."""

@@ -1,0 +1,93 @@
+"""The statistics and the fingerprint of a tensor, from one pass over it in float64."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from msprobe_core.numerics import fingerprint
+from msprobe_core.numerics.dtypes import Array
+
+try:
+    from msprobe_core.numerics import _kernel
+except ImportError:
+    _kernel = None  # type: ignore[assignment]
+
+NATIVE_KINDS: dict[str, int] = {name: kind for kind, name in enumerate(_kernel.DTYPES)} if _kernel else {}
+"""The kernel's number for each dtype that it reads; empty where the kernel could not be built."""
+
+_CHUNK_ROWS = 1024  # 2 MB of float64: the NumPy path's whole working memory, whatever the tensor's size
+
+
+class Summary(NamedTuple):
+    """The first four describe the finite elements, and are 0 if there is none; the rest are counted."""
+
+    max: float
+    min: float
+    mean: float
+    norm: float
+    nan: int
+    posinf: int
+    neginf: int
+    fingerprint: bytes
+
+    @property
+    def finite(self) -> bool:
+        return not (self.nan or self.posinf or self.neginf)
+
+
+def summarise(array: Array) -> Summary:
+    """Summarise an array of any numeric dtype and any strides. Complex statistics are those of the magnitudes."""
+    if array.dtype.kind == "c":
+        parts = summarise(np.stack([array.real, array.imag], axis=-1))
+        return summarise(np.abs(array))._replace(norm=parts.norm, fingerprint=parts.fingerprint)
+    kind = NATIVE_KINDS.get(array.dtype.name)
+    if kind is not None and array.dtype.isnative and array.flags.aligned:
+        strides = tuple(stride // array.itemsize for stride in array.strides)
+        summary = summarise_memory(array.ctypes.data, kind, array.shape, strides)
+        if summary is not None:
+            return summary
+    return summarise_with_numpy(array)
+
+
+def summarise_memory(address: int, kind: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Summary | None:
+    """Summarise host memory in place; strides count elements. None if the values are too extreme for the kernel."""
+    return _kernel.summarise(Summary, address, kind, shape, strides)
+
+
+def summarise_with_numpy(array: Array) -> Summary:
+    """The kernel's numbers without the kernel."""
+    width = fingerprint.row_width(array.size)
+    high, low, nan, posinf, neginf = -math.inf, math.inf, 0, 0, 0
+    for chunk in _chunks(array, width):
+        finite = chunk[np.isfinite(chunk)]
+        high, low = max(high, finite.max(initial=-math.inf)), min(low, finite.min(initial=math.inf))
+        if finite.size < chunk.size:
+            nan += int(np.isnan(chunk).sum())
+            posinf += int(np.isposinf(chunk).sum())
+            neginf += int(np.isneginf(chunk).sum())
+    count = array.size - nan - posinf - neginf
+    if not count:
+        return Summary(0.0, 0.0, 0.0, 0.0, nan, posinf, neginf, bytes(64))
+    # A power of two scales exactly, and keeps the squares of extreme float64 values in range.
+    scale = 2.0 ** (math.frexp(max(abs(high), abs(low)))[1] - 1)
+    total, squares, projections = 0.0, 0.0, np.zeros((4, 4))
+    columns = fingerprint.column_signs(width).T
+    for index, chunk in enumerate(_chunks(array, width)):
+        rows = np.zeros((-(-chunk.size // width), width))
+        np.divide(chunk, scale, out=rows.reshape(-1)[: chunk.size], where=np.isfinite(chunk))
+        total += float(rows.sum())
+        squares += float(np.vdot(rows, rows))
+        projections += fingerprint.row_signs(index * _CHUNK_ROWS, len(rows)) @ (rows @ columns)
+    norm = math.sqrt(squares)
+    packed = fingerprint.pack(projections, norm)
+    return Summary(float(high), float(low), total / count * scale, norm * scale, nan, posinf, neginf, packed)
+
+
+def _chunks(array: Array, width: int) -> Iterator[Array]:
+    flat = array.reshape(-1) if array.flags.c_contiguous else array.flat
+    for start in range(0, array.size, width * _CHUNK_ROWS):
+        with np.errstate(invalid="ignore"):  # signalling NaNs
+            chunk = flat[start : start + width * _CHUNK_ROWS].astype(np.float64)
+        yield chunk

@@ -1,0 +1,1 @@
+"""Recording: what every backend shares, from the configuration to the finished record."""

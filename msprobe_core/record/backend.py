@@ -1,0 +1,201 @@
+"""What a backend provides: access to its tensors and its autograd graph, and a way to observe its calls."""
+
+from __future__ import annotations
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from msprobe_core.dump.entries import Entry
+from msprobe_core.errors import MsprobeError
+from msprobe_core.numerics.dtypes import Array
+from msprobe_core.numerics.summary import Summary, summarise
+
+if TYPE_CHECKING:
+    from msprobe_core.record.config import Config
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Api:
+    """One recordable function. Its records are named `{prefix}.{name}.{n}.forward`."""
+
+    prefix: str
+    name: str
+    arg_names: tuple[str, ...] = ()
+    """The names of its positional arguments, as far as they are known."""
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    """The plain default values of its arguments."""
+    container: bool = False
+    """Whether the calls inside it are recorded too, as for a custom autograd function."""
+
+
+class Observer(Protocol):
+    """What a hook manager reports to. Each `call_` method runs `func(*args, **kwargs)` and returns its result."""
+
+    def call_module(self, module: Any, func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any: ...
+
+    def call_api(
+        self,
+        api: Api,
+        func: Callable[..., Any],
+        args: Args,
+        kwargs: Kwargs,
+        written: tuple[Args, Kwargs] | None = None,
+    ) -> Any:
+        """`written` holds the arguments as the caller wrote them, where the framework has rearranged them."""
+
+    def call_collective(
+        self, api: Api, func: Callable[..., Any], args: Args, kwargs: Kwargs, notes: Entry
+    ) -> tuple[Any, Callable[[Any], None]]:
+        """Also returns a function to call with the output once the communication has finished.
+
+        `notes` go into the record: `group_ranks`, and `peer` for a point-to-point call.
+        """
+
+    def optimizer_step(self, optimizer: Any) -> AbstractContextManager[None]:
+        """Entered for the length of an optimizer's step."""
+
+    def region(self, name: str) -> AbstractContextManager[None]:
+        """Marks the calls inside it, for example as `clip_grad`."""
+
+
+class Tensors(ABC):
+    """Reads one framework's tensors, without changing them."""
+
+    type: Any
+    """The class, or tuple of classes, of the framework's tensors."""
+    file_suffix = ".npy"
+
+    @abstractmethod
+    def describe(self, tensor: Any) -> Entry:
+        """A new entry with `type`, `dtype` and `shape`, and whatever else needs no look at the values."""
+
+    @abstractmethod
+    def to_numpy(self, tensor: Any) -> Array | None:
+        """The values on the host in their own dtype, or None if there are none. It may share memory with `tensor`."""
+
+    def summarise(self, tensor: Any) -> Summary | Any | None:
+        """The tensor's summary, or None if it has no values. An accelerator may return a token for `fetch` instead."""
+        array = self.to_numpy(tensor)
+        return None if array is None else summarise(array)
+
+    def fetch(self, tokens: Sequence[Any]) -> list[Summary]:
+        """Turn tokens into summaries, with one wait for the device."""
+        raise NotImplementedError
+
+    def stamp(self, tensor: Any) -> tuple[Hashable, Any] | None:
+        """A key and an owner: while the owner lives, an equal key means equal values. None if that is not certain."""
+        return None
+
+    def describe_other(self, value: Any) -> Entry | None:
+        """An entry for one of the framework's own non-tensor values, such as a dtype or a device."""
+        return None
+
+
+class Edge(NamedTuple):
+    """Where a tensor's gradient arrives in the autograd graph."""
+
+    key: Hashable
+    """What `Autograd.key` gives for the node."""
+    slot: int
+    node: Any
+    """None for a leaf, whose node outlives the call and must not be hooked."""
+    shape: Any = None
+    """The tensor's shape, where the gradient at this edge has another."""
+
+
+class Autograd(ABC):
+    """A graph whose nodes have `next_functions`, `register_prehook` and `register_hook`, as PyTorch's do."""
+
+    @abstractmethod
+    def mark(self) -> Any:
+        """The present moment, for `is_older`; None if gradients are not being tracked now."""
+
+    @abstractmethod
+    def edges(self, tensor: Any) -> Sequence[Edge]:
+        """The edges that carry the tensor's gradient, its own first; empty if it needs none."""
+
+    @abstractmethod
+    def key(self, node: Any) -> Hashable:
+        """What identifies a node."""
+
+    @abstractmethod
+    def is_older(self, node: Any, mark: Any) -> bool:
+        """Whether the node is a leaf or existed at `mark`, so that a walk through a call stops there."""
+
+    @abstractmethod
+    def add(self, a: Any, b: Any) -> Any:
+        """The sum of two gradients, as a new tensor outside the graph."""
+
+    @abstractmethod
+    def watch_parameter(self, parameter: Any, callback: Callable[[Any], None]) -> Callable[[], None] | None:
+        """Call back with each gradient of a parameter. Returns a function that ends this; None if it is frozen."""
+
+    def after_backward(self, callback: Callable[[], None]) -> None:
+        """Call back when the running backward pass ends, if the framework can."""
+        return
+
+    def in_backward(self) -> bool:
+        """Whether a backward pass is running on this thread, so that a forward call is a recomputation or a hook's."""
+        return False
+
+
+class HookManager(ABC):
+    """Observes one framework. Creating one changes nothing in the framework."""
+
+    framework: str
+    module_prefix = "Module"
+    tensors: Tensors
+    autograd: Autograd | None = None
+
+    @abstractmethod
+    def observe(self, observer: Observer, apis: bool) -> AbstractContextManager[None]:
+        """Report module calls and optimizer steps, and API calls if `apis`. Leaving the context undoes everything."""
+
+    @abstractmethod
+    def is_module(self, value: Any) -> bool: ...
+
+    @abstractmethod
+    def children(self, module: Any) -> Iterable[tuple[str, Any]]:
+        """The direct submodules, by name."""
+
+    @abstractmethod
+    def parameters(self, module: Any) -> Mapping[str, Any]:
+        """The module's own parameters, by name."""
+
+    def buffers(self, module: Any) -> Mapping[str, Any]:
+        """The module's own state that is not trained, by name."""
+        return {}
+
+    def settings(self, owner: Any) -> Mapping[str, Any]:
+        """The attributes of a module or an optimizer. The core keeps the public ones that have plain values."""
+        return vars(owner)
+
+    def shield(self) -> AbstractContextManager[Any]:
+        """Hides the recorder's own work on tensors from the framework's hooks and the user's."""
+        return nullcontext()
+
+    def library_paths(self) -> tuple[str, ...]:
+        """The folders of the framework and the backend: a source line lies outside them."""
+        return ()
+
+    def rank(self) -> int:
+        return int(os.environ.get("RANK") or os.environ.get("RANK_ID") or 0)
+
+    def environment(self) -> dict[str, Any]:
+        """Versions, the device, and the flags that change numerical results. Nothing secret."""
+        return {}
+
+    def devices(self) -> list[str]:
+        return ["cpu"]
+
+    def kernel_dump(self, config: Config, folder: Path) -> AbstractContextManager[None]:
+        """Drive the framework's own dump of kernels (level L2) for one step."""
+        raise MsprobeError(f"The {self.framework} backend has no level L2. Use level L1 or mix.")

@@ -1,0 +1,208 @@
+"""`PrecisionDebugger`, the object that users hold. A backend derives from it and names its framework."""
+
+from __future__ import annotations
+
+import atexit
+import logging
+import os
+import sys
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from types import MethodType
+from typing import Any, ClassVar
+
+from msprobe_core.errors import MsprobeError
+from msprobe_core.plugins import Plugins
+from msprobe_core.record.config import load_config
+from msprobe_core.record.modules import as_models
+from msprobe_core.record.session import Session
+from msprobe_core.record.variables import save_variable
+
+log = logging.getLogger("msprobe")
+
+
+class on_latest:
+    """A method that, called on the class, acts on that class's latest instance, as the peer's scripts expect."""
+
+    def __init__(self, method: Callable[..., Any]) -> None:
+        self._method = method
+
+    def __get__(self, instance: Debugger | None, owner: type[Debugger]) -> Callable[..., Any]:
+        if instance is not None:
+            return MethodType(self._method, instance)
+        return lambda *args, **kwargs: self._method(owner.latest(), *args, **kwargs)
+
+
+class Debugger:
+    """Records the steps of a run. The arguments override the configuration file, which is JSON or YAML.
+
+    >>> debugger = PrecisionDebugger(dump_path="golden", level="mix")
+    >>> debugger.start(model)
+    >>> model(batch).backward()
+    >>> debugger.stop()
+    >>> debugger.step()
+
+    `with PrecisionDebugger(..., model=model):` does the same for the step in its block, and can be entered again.
+    """
+
+    framework: ClassVar[str]
+    _latest: ClassVar[Debugger | None] = None
+
+    def __init__(
+        self,
+        config_path: str | os.PathLike[str] | None = None,
+        task: str | None = None,
+        dump_path: str | os.PathLike[str] | None = None,
+        level: str | None = None,
+        step: Any = None,
+        *older_step: Any,
+        model: Any = None,
+        plugins: Plugins | None = None,
+    ) -> None:
+        self._plugins = plugins or Plugins()
+        self.hooks = self._plugins.hook_manager(self.framework)
+        if older_step or self._is_model(step):  # releases 1 and 8 of the peer have `model` before `step`
+            model, step = step, next(iter(older_step), None)
+        self._models = {} if model is None else as_models(self.hooks, model)
+        self._config_path = None if config_path is None else Path(config_path)
+        self._overrides = {"task": task, "dump_path": dump_path, "level": level, "step": step}
+        self._session = self._new_session()
+        self._config_time = self._modified()
+        self.current_step = 0
+        if type(self).__dict__.get("_latest") is not None:
+            self.latest().close()
+        type(self)._latest = self
+        atexit.register(self._close_at_exit)
+        os.register_at_fork(after_in_child=partial(_after_fork, weakref.ref(self)))
+
+    @classmethod
+    def latest(cls) -> Debugger:
+        if cls._latest is None:
+            raise MsprobeError("There is no debugger yet. Create one first: PrecisionDebugger(dump_path=...).")
+        return cls._latest
+
+    @on_latest
+    def start(
+        self,
+        model: Any = None,
+        token_range: Sequence[int] | None = None,
+        rank_id: int | None = None,
+        scheduled_tokens: Any = None,
+    ) -> None:
+        """Begin recording, or resume it within a step.
+
+        `model` is a module or a list of them. `token_range` is the first and last call of the model to record.
+        """
+        if model is not None:
+            self._models = as_models(self.hooks, model)
+        self._reload()
+        if rank_id is not None:
+            self._session.rank_id = _whole_number(rank_id, "rank_id")
+        self._session.start(self.current_step, self._models, None if token_range is None else _calls(token_range))
+
+    @on_latest
+    def stop(self) -> None:
+        """Take every hook off and write the step's files."""
+        self._session.stop()
+
+    forward_backward_dump_end = stop
+
+    @on_latest
+    def step(self) -> None:
+        """End the step. Its files are complete when this returns."""
+        self._session.end_step()
+        self.current_step += 1
+
+    @on_latest
+    def set_init_step(self, step: int) -> None:
+        """Number the present step, for a run that resumes from a checkpoint."""
+        self.current_step = _whole_number(step, "The step")
+
+    @on_latest
+    def save(self, variable: Any, name: str, save_backward: bool = True) -> None:
+        """At level `debug`, record a tensor, a plain value or a container of them, and later its gradients."""
+        if not isinstance(name, str) or not name:
+            log.warning("msprobe: save() needs a name that is text, not %r. Nothing was saved.", name)
+        elif self._session.config.level == "debug" and self._session.selects(self.current_step):
+            recording = self._session.open(self.current_step)
+            if recording is not None:
+                recording.guarded(save_variable, recording, variable, name, bool(save_backward))
+
+    @on_latest
+    def monitor(self, model: Any) -> None:
+        """For the task `grad_probe`: watch the gradients of a model, or in MindSpore of an optimizer."""
+        self._session.collector.monitor(model)
+
+    @on_latest
+    def close(self) -> None:
+        """End the run, and report options that matched nothing. The end of the program does this too."""
+        atexit.unregister(self._close_at_exit)
+        self._session.close()
+        self._session = Session(self._session.config, self.hooks, self._collector_class)
+
+    def __enter__(self) -> Debugger:
+        self.start()
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        self._session.end_step(complete=error_type is None)
+        self.current_step += 1
+
+    def _close_at_exit(self) -> None:
+        # An uncaught exception leaves `last_value` behind: the step that it cut short is not whole.
+        self._session.close(complete=not hasattr(sys, "last_value"))
+
+    def _is_model(self, value: Any) -> bool:
+        return self.hooks.is_module(value[0] if isinstance(value, list | tuple) and value else value)
+
+    def _new_session(self) -> Session:
+        collectors = self._plugins.collectors()
+        tasks = {name: collector.Options for name, collector in collectors.items()}
+        config = load_config(self._config_path, self._overrides, tasks)
+        self._collector_class = collectors[config.task]
+        return Session(config, self.hooks, self._collector_class)
+
+    def _modified(self) -> int | None:
+        try:
+            return None if self._config_path is None else self._config_path.stat().st_mtime_ns
+        except OSError:
+            return None
+
+    def _reload(self) -> None:
+        """With `dump_enable` in the file, an edit takes effect at the next step."""
+        session = self._session
+        if session.config.dump_enable is None or session.recording is not None or self._modified() == self._config_time:
+            return
+        self._config_time = self._modified()
+        try:
+            self._session = self._new_session()
+        except MsprobeError as error:
+            log.warning("msprobe: keeping the earlier configuration. %s", error)
+        else:
+            self._session.continue_from(session)
+
+
+def _after_fork(debugger: weakref.ref[Debugger]) -> None:
+    if (alive := debugger()) is not None:
+        alive._session.leave_to_parent()
+
+
+def _whole_number(value: Any, what: str) -> int:
+    if not isinstance(value, int) or isinstance(value, bool) or value < 0:
+        raise MsprobeError(f"{what} must be a whole number from 0 up, not {value!r}.")
+    return value
+
+
+def _calls(token_range: Any) -> range:
+    if (
+        not isinstance(token_range, list | tuple)
+        or len(token_range) != 2
+        or not all(isinstance(bound, int) for bound in token_range)
+        or not 0 <= token_range[0] <= token_range[1]
+    ):
+        raise MsprobeError(
+            f"token_range must be [first, last], counting the model's calls from 0, not {token_range!r}."
+        )
+    return range(token_range[0], token_range[1] + 1)

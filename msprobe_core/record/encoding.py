@@ -1,0 +1,87 @@
+"""Turn arguments and results of any type into the JSON of a record."""
+
+import dataclasses
+import enum
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from msprobe_core.dump.entries import Entry, add_summary, number
+from msprobe_core.numerics.summary import summarise
+from msprobe_core.record.backend import Tensors
+
+OnTensor = Callable[[Any, str], Any]
+"""Takes a tensor and its path, such as `input.0`, and returns what stands for it."""
+
+_DEEPEST = 12  # ends cycles; real arguments nest three or four deep
+_LONGEST = 10_000  # items or characters; more is a data set passed as an argument
+
+
+class Encoder:
+    def __init__(self, tensors: Tensors) -> None:
+        self._tensors = tensors
+        self._tensor_type = tensors.type
+
+    def encode(self, value: Any, path: str, on_tensor: OnTensor, depth: int = 0) -> Any:
+        """A list for a sequence, an object for a mapping or dataclass, null for None, and an entry for the rest."""
+        kind = type(value)
+        if kind is int or kind is bool:
+            return {"type": kind.__name__, "value": value}
+        if kind is float:
+            return {"type": "float", "value": number(value)}
+        if value is None:
+            return None
+        if isinstance(value, self._tensor_type):
+            return on_tensor(value, path)
+        if depth < _DEEPEST:
+            if (kind is tuple or kind is list) and len(value) <= _LONGEST:
+                return [self.encode(item, f"{path}.{i}", on_tensor, depth + 1) for i, item in enumerate(value)]
+            try:
+                return self._encode_rare(value, path, on_tensor, depth)
+            except Exception:  # a user's object may fail in any way when it is looked at
+                pass
+        return _opaque(value)
+
+    def encode_items(self, items: Mapping[Any, Any], path: str, on_tensor: OnTensor, depth: int = 0) -> Entry:
+        return {str(key): self.encode(item, f"{path}.{key}", on_tensor, depth + 1) for key, item in items.items()}
+
+    def _encode_rare(self, value: Any, path: str, on_tensor: OnTensor, depth: int) -> Any:
+        entry = self._tensors.describe_other(value) or _describe_plain(value)
+        if entry is not None:
+            return entry
+        if isinstance(value, tuple) and hasattr(value, "_asdict"):
+            value = value._asdict()
+        elif dataclasses.is_dataclass(value) and not isinstance(value, type | Mapping):
+            value = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+        if isinstance(value, Mapping) and len(value) <= _LONGEST:
+            return self.encode_items(value, path, on_tensor, depth)
+        if isinstance(value, list | tuple):
+            return self.encode(list(value), path, on_tensor, depth + 1)
+        return _opaque(value)
+
+
+def _describe_plain(value: Any) -> Entry | None:
+    if isinstance(value, enum.Enum):
+        return {"type": type(value).__name__, "value": value.name}
+    if isinstance(value, str):
+        return {"type": "str", "value": value[:_LONGEST].encode(errors="replace").decode()}
+    if isinstance(value, complex | np.complexfloating):
+        return {"type": "complex", "value": [number(float(value.real)), number(float(value.imag))]}
+    if isinstance(value, np.bool_ | np.number):
+        item = value.item()
+        return {"type": type(value).__name__, "value": number(item) if isinstance(item, float) else item}
+    if isinstance(value, slice):
+        bounds = (value.start, value.stop, value.step)
+        return {"type": "slice", "value": [int(at) if isinstance(at, int | np.integer) else None for at in bounds]}
+    if value is Ellipsis:
+        return {"type": "ellipsis", "value": "..."}
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+        entry = {"type": "numpy.ndarray", "dtype": value.dtype.name, "shape": value.shape}
+        add_summary(entry, summarise(value), value.dtype.name)
+        return entry
+    return None
+
+
+def _opaque(value: Any) -> Entry:
+    return {"type": "opaque", "value": type(value).__qualname__}

@@ -1,0 +1,77 @@
+"""Name modules by their path in the model, storing nothing on them."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from msprobe_core.errors import MsprobeError
+from msprobe_core.record.backend import HookManager
+
+_PLAIN = (bool, int, float, str, type(None))
+_LONGEST_SETTING = 200  # characters or items; more is data, not a setting
+
+
+class Place(NamedTuple):
+    module: Any
+    """Held so that no other object takes its id."""
+    path: str
+    label: str
+    """How its records' names begin, such as `Module.h.0.ln_1.LayerNorm`."""
+    is_root: bool
+
+
+def as_models(hooks: HookManager, model: Any) -> dict[str, Any]:
+    """The user's `model` argument, by path: a module has the empty path, and those of a list have their index."""
+    if hooks.is_module(model):
+        return {"": model}
+    if isinstance(model, list | tuple) and all(map(hooks.is_module, model)):
+        return {str(index): item for index, item in enumerate(model)}
+    raise MsprobeError(
+        f"`model` must be a {hooks.framework} module or a list of them, not {type(model).__name__}."
+        " Check that the debugger was imported for the model's framework."
+    )
+
+
+def named_modules(hooks: HookManager, module: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """The module and all below it with their dotted paths. A module with two paths comes once, under the first."""
+    pending, seen = [(path, module)], set()
+    while pending:
+        path, module = pending.pop()
+        if id(module) not in seen:
+            seen.add(id(module))
+            yield path, module
+            pending += [(f"{path}.{name}" if path else name, child) for name, child in hooks.children(module)][::-1]
+
+
+class ModuleTree:
+    """The places of the modules that are being recorded."""
+
+    def __init__(self, hooks: HookManager) -> None:
+        self._hooks = hooks
+        self.places: dict[int, Place] = {}
+        self._found = 0
+
+    def add_found(self, module: Any) -> None:
+        """Adopt an outermost module that the user did not name. The first with weights is taken for the model."""
+        if any(self._hooks.parameters(inner) for _, inner in named_modules(self._hooks, module)):
+            self.add(module, f"model{self._found}" if self._found else "")
+            self._found += 1
+
+    def add(self, model: Any, root_path: str = "", is_root: bool = True) -> None:
+        for path, module in named_modules(self._hooks, model, root_path):
+            label = ".".join(filter(None, (self._hooks.module_prefix, path, type(module).__name__)))
+            self.places.setdefault(id(module), Place(module, path, label, is_root and module is model))
+
+
+def plain_settings(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    """The public attributes that are numbers, short text, or short sequences of those."""
+    return {
+        name: value
+        for name, value in attributes.items()
+        if name[:1] != "_" and (type(value) in (bool, int, float, type(None)) or _is_short(value))
+    }
+
+
+def _is_short(value: Any) -> bool:
+    if type(value) not in (str, tuple, list) or len(value) > _LONGEST_SETTING:
+        return False
+    return type(value) is str or all(type(item) in _PLAIN for item in value)

@@ -1,0 +1,295 @@
+"""The observer that turns a framework's calls into forward records."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from types import FrameType
+from typing import Any
+
+from msprobe_core.dump.entries import Entry
+from msprobe_core.record.backend import Api, Args, Kwargs
+from msprobe_core.record.backward import BackwardRecords, ParameterGradients
+from msprobe_core.record.collectors import Record
+from msprobe_core.record.gradients import Found, GradientWatch
+from msprobe_core.record.modules import ModuleTree, Place, plain_settings
+from msprobe_core.record.recording import Recording
+from msprobe_core.record.stacks import Stack, Stacks
+
+
+class _OpenCall(Record):
+    """A forward call that has begun."""
+
+    __slots__ = ("frame", "is_frame", "listed", "parent", "path", "place", "selected", "stack", "watch")
+
+    frame: FrameType | None
+    stack: Stack | None
+    watch: GradientWatch | None
+    place: Place | None
+    parent: str | None
+    """Its parent in construct.json."""
+    path: str
+    listed: bool
+    selected: bool
+    """Whether its tensors are recorded."""
+    is_frame: bool
+
+
+class Recorder:
+    def __init__(self, recording: Recording, tree: ModuleTree, stacks: Stacks, finds_models: bool) -> None:
+        config = recording.collector.context.config
+        self._recording = recording
+        self._tree = tree
+        self._stacks = stacks if config.extra_info else None
+        self._finds_models = finds_models
+        self._hooks = recording.hooks
+        self._autograd = recording.hooks.autograd if config.options.wants("backward", "forward") else None
+        self._modules = config.level != "L1"
+        self._forward = config.options.wants("forward", "backward")
+        data = self._forward and recording.collector.wants_data
+        self._inputs = data and config.options.wants("input", "output")
+        self._outputs = data and config.options.wants("output", "input")
+        self._parameter_gradients: dict[int, ParameterGradients] = {}
+        self.model_calls = 0
+        """How many times the outermost module has been called."""
+        self.token_range: range | None = None
+        """Which of those calls are recorded; None for all, and for what runs between them."""
+        self.paused: set[int] = set()
+        """The ids of modules inside which no API is recorded."""
+
+    def detach(self) -> None:
+        for gradients in self._parameter_gradients.values():
+            gradients.remove()
+        self._parameter_gradients.clear()
+
+    def call_module(self, module: Any, func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+        recording = self._recording
+        thread = recording.thread
+        if thread.busy:
+            return func(*args, **kwargs)
+        call = recording.guarded(self._begin_module, module, args, kwargs, sys._getframe(1))
+        if call is None:
+            return func(*args, **kwargs)
+        thread.calls.append(call)
+        try:
+            output = func(*args, **kwargs)
+        except BaseException:
+            recording.guarded(self._abandon, call)
+            raise
+        finally:
+            thread.calls.pop()
+            call.frame = None
+        recording.guarded(self._end, call, output)
+        return output
+
+    def call_api(
+        self,
+        api: Api,
+        func: Callable[..., Any],
+        args: Args,
+        kwargs: Kwargs,
+        written: tuple[Args, Kwargs] | None = None,
+    ) -> Any:
+        call, output = self._run_api(api, func, args, kwargs, written or (args, kwargs))
+        if call is not None:
+            self._recording.guarded(self._end, call, output)
+        return output
+
+    def call_collective(
+        self, api: Api, func: Callable[..., Any], args: Args, kwargs: Kwargs, notes: Entry
+    ) -> tuple[Any, Callable[[Any], None]]:
+        call, result = self._run_api(api, func, args, kwargs, (args, kwargs))
+        unfinished = self._recording.unfinished
+
+        def finish(output: Any) -> None:
+            if unfinished.pop(call, None) is not None:
+                self._recording.guarded(self._end, call, output)
+
+        if call is not None:
+            call.body.update(notes)
+            unfinished[call] = partial(finish, ())
+        return result, finish
+
+    @contextmanager
+    def optimizer_step(self, optimizer: Any) -> Iterator[None]:
+        if self._recording.thread.region != "optimizer":  # not again for one that another optimizer wraps
+            self._recording.guarded(self._note_optimizer, optimizer, sys._getframe(2))
+        with self.region("optimizer"):
+            yield
+
+    @contextmanager
+    def region(self, name: str) -> Iterator[None]:
+        thread = self._recording.thread
+        outer, thread.region = thread.region, name
+        try:
+            yield
+        finally:
+            thread.region = outer
+
+    def _run_api(
+        self, api: Api, func: Callable[..., Any], args: Args, kwargs: Kwargs, written: tuple[Args, Kwargs]
+    ) -> tuple[_OpenCall | None, Any]:
+        recording = self._recording
+        thread = recording.thread
+        if thread.busy:
+            return None, func(*args, **kwargs)
+        call = recording.guarded(self._begin_api, api, *written, sys._getframe(2))
+        if call is not None and api.container:
+            thread.calls.append(call)
+            try:
+                return call, func(*args, **kwargs)
+            finally:
+                thread.calls.pop()
+                call.frame = None
+        thread.busy = not api.container
+        try:
+            if call is not None and call.selected:
+                return call, recording.collector.run(call, func, args, kwargs)
+            return call, func(*args, **kwargs)
+        finally:
+            thread.busy = False
+
+    def _note_optimizer(self, optimizer: Any, frame: FrameType) -> None:
+        label = f"Optimizer.{type(optimizer).__name__}.step"
+        body: Entry = {"settings": plain_settings(self._hooks.settings(optimizer))}
+        if self._stacks is not None:
+            body["source"] = self._stacks.capture(frame, None, None).source
+        self._recording.writer.add_frame(f"{label}.{self._recording.count(label)}", body)
+
+    def _begin_module(self, module: Any, args: Args, kwargs: Kwargs, frame: FrameType) -> _OpenCall | None:
+        recording = self._recording
+        outermost = not any(call.api is None for call in recording.thread.calls)
+        if self._finds_models and outermost and id(module) not in self._tree.places:
+            self._tree.add_found(module)
+        place = self._tree.places.get(id(module))
+        if place is None or recording.collector.finished:
+            return None
+        if outermost and place.is_root:
+            self.model_calls += 1
+        if self.token_range is not None and self.model_calls - 1 not in self.token_range:
+            return None
+        call = self._open(f"{place.label}.forward.{recording.count(place.label)}", None, place.path, frame)
+        call.place = place
+        call.selected = call.selected and self._modules
+        parameters = self._hooks.parameters(module)
+        bare_root = place.is_root and not parameters and any(True for _ in self._hooks.children(module))
+        call.is_frame = bare_root or not call.selected
+        call.body["settings"] = plain_settings(self._hooks.settings(module))
+        if self._take_inputs(call, args, kwargs) and self._inputs:
+            take = recording.taker(call, None, True)
+            for section, state in (("parameters", parameters), ("buffers", self._hooks.buffers(module))):
+                if state:
+                    call.body[section] = recording.encoder.encode_items(state, section, take)
+        watched = self._parameter_gradients
+        has_data = call.selected and recording.collector.wants_data
+        if parameters and has_data and self._autograd is not None and id(module) not in watched:
+            watched[id(module)] = ParameterGradients(recording, self._autograd, place.label, parameters)
+        return call
+
+    def _begin_api(self, api: Api, args: Args, kwargs: Kwargs, frame: FrameType) -> _OpenCall | None:
+        recording = self._recording
+        calls = recording.thread.calls
+        if recording.collector.finished or (self.token_range is not None and not calls):
+            return None
+        if self.paused and any(call.place and id(call.place.module) in self.paused for call in calls):
+            return None
+        label = f"{api.prefix}.{api.name}"
+        call = self._open(f"{label}.{recording.count(label)}.forward", api, calls[-1].path if calls else "", frame)
+        if not api.container:
+            call.frame = None
+        if not recording.scope.selects_all:
+            call.selected = call.selected and recording.scope.is_risky(api)
+        if self._take_inputs(call, args, kwargs):
+            if api.arg_names:
+                call.body["arg_names"] = api.arg_names[: len(args)]
+            if api.defaults:
+                call.body["defaults"] = api.defaults
+        return call
+
+    def _open(self, name: str, api: Api | None, path: str, frame: FrameType) -> _OpenCall:
+        thread, scope = self._recording.thread, self._recording.scope
+        outer = thread.calls[-1] if thread.calls else None
+        call = _OpenCall(name, {"module": path, "parent": outer and outer.name}, api)
+        call.path, call.frame, call.place, call.watch, call.stack, call.is_frame = path, frame, None, None, None, False
+        if outer is None:
+            call.parent = thread.region if api is not None else None
+            if call.parent:
+                call.body["region"] = call.parent
+        else:
+            call.parent = outer.parent if outer.is_frame or not outer.selected else outer.name
+        call.listed = call.selected = True
+        if not scope.selects_all:
+            call.listed = scope.is_listed(name) or (self._modules and outer is not None and outer.listed)
+            call.selected = scope.enter(name) and call.listed
+        if self._stacks is not None:
+            call.stack = self._stacks.capture(frame, outer and outer.stack, outer and outer.frame)
+            call.body["source"] = call.stack.source
+        autograd = self._hooks.autograd
+        if autograd is not None and autograd.in_backward():
+            recomputed = api is None or (outer is not None and "is_recompute" in outer.body) or autograd.mark()
+            call.body["is_recompute" if recomputed else "in_backward"] = True
+        return call
+
+    def _take_inputs(self, call: _OpenCall, args: Args, kwargs: Kwargs) -> bool:
+        """Record the arguments and note their edges. False if the call is not selected."""
+        recording = self._recording
+        # A range that ends in the backward pass may hold the gradients of a call that is itself outside it.
+        watched = call.listed and (call.api is not None or self._modules) and recording.scope.reaches_backward
+        if not (call.selected or watched):
+            return False
+        found: Found = []
+        wanted = call.selected and self._inputs
+        take = recording.taker(call, found, wanted)
+        encoded_args = recording.encoder.encode(args, "input", take)
+        encoded_kwargs = recording.encoder.encode_items(kwargs, "kwargs", take) if kwargs else {}
+        if wanted:
+            call.body["input_args"], call.body["input_kwargs"] = encoded_args, encoded_kwargs
+        if self._autograd is not None and (mark := self._autograd.mark()) is not None:
+            call.watch = GradientWatch(self._autograd, mark, found)
+        return call.selected
+
+    def _abandon(self, call: _OpenCall) -> None:
+        """A module raised. Its frame stays, so that the calls inside it keep their parent."""
+        call.body["raised"] = True
+        self._recording.writer.add_frame(call.name, call.body)
+
+    def _end(self, call: _OpenCall, output: Any) -> None:
+        recording = self._recording
+        recording.scope.leave(call.name)
+        found: Found = []
+        wanted = call.selected and self._outputs
+        if wanted or call.watch is not None:
+            take = recording.taker(call, found, wanted, produced=call.api is not None and not call.api.container)
+            several = isinstance(output, tuple) and not hasattr(output, "_asdict")
+            encoded = recording.encoder.encode(tuple(output) if several else (output,), "output", take)
+            if wanted:
+                call.body["output"] = encoded
+        if call.place is not None and "buffers" in call.body:
+            self._take_changed_buffers(call, call.place.module)
+        if call.watch is not None and self._autograd is not None:
+            is_frame = call.is_frame and call.selected
+            sink = BackwardRecords(recording, self._autograd, call.name, call.api, call.parent, is_frame)
+            call.watch.attach(found, sink, in_node_order=call.api is not None)
+            sink.describe(call.watch)
+        if call.selected and self._forward and not call.is_frame:
+            recording.emit(call, call.parent)
+        elif call.api is None or call.api.container or call.selected:
+            recording.writer.add_frame(call.name, call.body)
+        if call.stack is not None and call.selected and not call.is_frame:
+            recording.writer.add_stack(call.name, call.stack.number, call.stack.frames)
+        if call.api is None:
+            recording.checkpoint()
+
+    def _take_changed_buffers(self, call: _OpenCall, module: Any) -> None:
+        values, before = self._recording.collector.context.values, call.body["buffers"]
+        changed = {
+            name: buffer
+            for name, buffer in self._hooks.buffers(module).items()
+            if values.entry(buffer, f"{call.name}.buffers_after.{name}", False)["origin"]
+            != (before.get(name) or {}).get("origin")
+        }
+        if changed:
+            take = self._recording.taker(call, None, True)
+            call.body["buffers_after"] = self._recording.encoder.encode_items(changed, "buffers_after", take)

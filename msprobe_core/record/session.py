@@ -1,0 +1,193 @@
+"""The life cycle of a recording run: which steps and ranks are recorded, and when their files are written."""
+
+import logging
+import os
+import platform
+import time
+from contextlib import ExitStack
+from typing import Any
+
+import msprobe_core
+from msprobe_core.dump.runs import RunFolder
+from msprobe_core.dump.tensorfiles import TensorStore
+from msprobe_core.dump.writer import StepWriter
+from msprobe_core.errors import MsprobeError
+from msprobe_core.record.backend import HookManager
+from msprobe_core.record.collectors import Collector, Context
+from msprobe_core.record.config import Config
+from msprobe_core.record.modules import ModuleTree
+from msprobe_core.record.recorder import Recorder
+from msprobe_core.record.recording import Recording
+from msprobe_core.record.scope import Scope
+from msprobe_core.record.stacks import Stacks
+from msprobe_core.record.values import Values
+
+log = logging.getLogger("msprobe")
+
+
+class Session:
+    """One process's recording under one configuration. Nothing is hooked in a step that is not selected."""
+
+    def __init__(self, config: Config, hooks: HookManager, collector_class: type[Collector]) -> None:
+        self.config = config
+        self.hooks = hooks
+        self.rank_id: int | None = None
+        """Overrides the framework's rank."""
+        self.recording: Recording | None = None
+        """The present step's, once that step has begun."""
+        self.recorder: Recorder | None = None
+        self.tree = ModuleTree(hooks)
+        self._collector_class = collector_class
+        self._collector: Collector | None = None
+        self._scope = Scope(config)
+        self._stacks = Stacks(hooks.library_paths())
+        self._run: RunFolder | None = None
+        self._attached: ExitStack | None = None
+        self._reported: set[str] = set()
+        self._steps_seen: tuple[int, ...] = ()
+        self._published = True
+        self._pid = os.getpid()
+        self._started = time.time()
+
+    @property
+    def rank(self) -> int:
+        return self.hooks.rank() if self.rank_id is None else self.rank_id
+
+    @property
+    def collector(self) -> Collector:
+        self._collector = self._collector or self._new_collector()
+        return self._collector
+
+    def selects(self, step: int) -> bool:
+        if not self._collector_class.observes_calls:
+            return False
+        self._steps_seen = (self._steps_seen[0] if self._steps_seen else step, step)
+        finished = self._collector is not None and self._collector.finished
+        wanted = step in self.config.steps and self.config.dump_enable is not False and not finished
+        return wanted and self.rank in self.config.ranks
+
+    def start(self, step: int, models: dict[str, Any], token_range: range | None) -> None:
+        """Begin or resume recording `step`, if it is selected. Without `models`, they are found as they run."""
+        if self._attached is not None or not self.selects(step):
+            return
+        recording = self.open(step)
+        if recording is None or self.config.level == "debug":
+            return
+        with ExitStack() as attached:
+            if self.config.level == "L2":
+                attached.enter_context(self.hooks.kernel_dump(self.config, recording.writer.folder))
+            else:
+                self.tree = ModuleTree(self.hooks) if models else self.tree
+                for path, model in models.items():
+                    self.tree.add(model, path)
+                self.recorder = Recorder(recording, self.tree, self._stacks, finds_models=not models)
+                self.recorder.token_range = token_range
+                attached.callback(self.recorder.detach)
+                attached.enter_context(self.hooks.observe(self.recorder, apis=self.config.level != "L0"))
+            self._attached = attached.pop_all()
+
+    def open(self, step: int) -> Recording | None:
+        """The step's recording, ready to take records; None if the dump cannot be written."""
+        if self.recording is None:
+            self._pid = os.getpid()
+            try:
+                self._run = self._run or RunFolder(self.config.dump_path, self.rank)
+            except OSError as error:
+                if "folder" not in self._reported:
+                    self._reported.add("folder")
+                    log.warning("msprobe: cannot write to %s (%s). Training goes on unrecorded.", error.filename, error)
+                return None
+            collector = self.collector
+            writer = StepWriter(self._run.folder(step), self._header(step), self.config.extra_info)
+            self.recording = Recording(writer, collector, self._scope, self._reported)
+            self._scope.begin_step()
+            collector.context.store.begin_step(writer.folder)
+            collector.begin_step(step)
+        self.recording.active, self._published = True, False
+        if self.config.level != "L2":
+            self.recording.guarded(self.recording.checkpoint)
+        return self.recording
+
+    def stop(self, complete: bool = True) -> None:
+        """Take the hooks off and write what has been recorded."""
+        attached, self._attached, self.recorder = self._attached, None, None
+        if attached is not None:
+            attached.close()
+        if self.recording is not None and not self._published and self.config.level != "L2":
+            self._published = True
+            if self._pid == os.getpid():
+                self.recording.publish(complete)
+
+    def end_step(self, complete: bool = True) -> None:
+        self.stop(complete)
+        if self.recording is not None:
+            self.recording.collector.context.values.clear()
+            self.recording = None
+
+    def continue_from(self, earlier: "Session") -> None:
+        """Take over from a session whose configuration was edited: the steps that it wrote belong to the same run."""
+        self.rank_id, self._started = earlier.rank_id, earlier._started
+        if earlier.config.dump_path == self.config.dump_path:
+            self._run, earlier._run, earlier._steps_seen = earlier._run, None, ()
+        earlier.close()
+
+    def leave_to_parent(self) -> None:
+        """In a forked child, such as a data loader's worker: the open step is the parent's to write."""
+        if self.recording is not None:
+            self.recording.active = False
+
+    def close(self, complete: bool = True) -> None:
+        """End the run, and say which options matched nothing."""
+        if self._pid != os.getpid():
+            return
+        self.end_step(complete)
+        if self._collector is not None:
+            self._collector.close()
+        if self._run is not None:
+            self._run.release()
+        for complaint in self._complaints():
+            log.warning("msprobe: %s", complaint)
+
+    def _complaints(self) -> list[str]:
+        config = self.config
+        if self._run is not None:
+            return self._scope.complaints() if config.level in ("L0", "L1", "mix") else []
+        if not self._steps_seen or config.dump_enable is False or self._reported:
+            return []
+        if self.rank in config.ranks:
+            first, last = self._steps_seen
+            return [f"nothing was recorded: `step` is {config.steps}, and the run had steps {first} to {last}."]
+        ranks = int(self.hooks.environment().get("world_size", 1))
+        if self.rank == 0 and not any(rank in config.ranks for rank in range(ranks)):
+            return [f"nothing was recorded: `rank` is {config.ranks}, and the run had ranks 0 to {ranks - 1}."]
+        return []
+
+    def _new_collector(self) -> Collector:
+        store = TensorStore(self.hooks.tensors.file_suffix, self._lose_file)
+        context = Context(self.config, self.hooks, Values(self.hooks.tensors), store, self.rank)
+        try:
+            return self._collector_class(context)
+        except OSError as error:
+            raise MsprobeError(f"The task {self.config.task!r} cannot start: {error}.") from None
+
+    def _lose_file(self, name: str, error: Exception) -> None:
+        if self.recording is not None:
+            self.recording.lose(name, error)
+
+    def _header(self, step: int) -> dict[str, Any]:
+        options = self.config.options
+        return {
+            "task": self.config.task,
+            "level": self.config.level,
+            "framework": self.hooks.framework,
+            "step": step,
+            "rank": self.rank,
+            "started": self._started,
+            "filtered": not self._scope.selects_all or bool(set(options.data_mode) - {"all"}),
+            "environment": {
+                "msprobe": msprobe_core.__version__,
+                "python": platform.python_version(),
+                "machine": platform.machine(),
+                **self.hooks.environment(),
+            },
+        }

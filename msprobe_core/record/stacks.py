@@ -1,0 +1,60 @@
+"""Where each call was made. A stack is formatted once, however often it recurs."""
+
+import linecache
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+import msprobe_core
+
+_OWN_CODE = str(Path(msprobe_core.__file__).parent)
+
+
+class Stack(NamedTuple):
+    number: int
+    frames: list[str]
+    """Innermost first, in the form of stack.json."""
+    source: str
+    """`file:line` of the innermost frame outside the framework."""
+    code: list[CodeType]
+    """Held so that no other code object takes an id in this stack's key."""
+
+
+class Stacks:
+    def __init__(self, library_paths: tuple[str, ...]) -> None:
+        self._libraries = tuple(str(Path(path) / "_")[:-1] for path in library_paths)
+        self._known: dict[tuple[int, ...], Stack] = {}
+
+    def capture(self, frame: FrameType, outer: Stack | None, outer_frame: FrameType | None) -> Stack:
+        """The stack from `frame` outwards. `outer` is the known stack from `outer_frame` outwards."""
+        key = []
+        current: FrameType | None = frame
+        while current is not None and current is not outer_frame:
+            key.append(id(current.f_code) << 20 ^ current.f_lasti)
+            current = current.f_back
+        if current is None:
+            outer = outer_frame = None
+        key.append(-1 if outer is None else outer.number)
+        stack = self._known.get(tuple(key))
+        if stack is None:
+            stack = self._known[tuple(key)] = self._format(frame, outer, outer_frame)
+        return stack
+
+    def _format(self, frame: FrameType | None, outer: Stack | None, outer_frame: FrameType | None) -> Stack:
+        frames, source, code = [], "", []
+        while frame is not None and frame is not outer_frame:
+            code.append(frame.f_code)
+            file, line = frame.f_code.co_filename, frame.f_lineno or 0
+            if not file.startswith(_OWN_CODE):
+                text = linecache.getline(file, line).strip()
+                frames.append(_encodable(f"File {file}, line {line}, in {frame.f_code.co_name}, \n {text}"))
+                if not source and not file.startswith(self._libraries):
+                    source = _encodable(f"{file}:{line}")
+            frame = frame.f_back
+        if outer is not None:
+            frames, source = frames + outer.frames, source or outer.source
+        return Stack(len(self._known), frames, source, code)
+
+
+def _encodable(text: str) -> str:
+    return text.encode(errors="replace").decode()

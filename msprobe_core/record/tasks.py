@@ -1,0 +1,160 @@
+"""The built-in tasks: statistics, tensor, structure and overflow_check."""
+
+import builtins
+import logging
+import zlib
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from msprobe_core.dump.entries import Entry
+from msprobe_core.dump.layout import find_dumps
+from msprobe_core.dump.model import Call
+from msprobe_core.dump.reader import read_dump
+from msprobe_core.numerics.dtypes import Array
+from msprobe_core.record.collectors import Collector, Context, Record
+from msprobe_core.record.config import TaskOptions
+
+log = logging.getLogger("msprobe")
+
+
+class StatisticsOptions(TaskOptions, kw_only=True):
+    summary_mode: builtins.list[str] = []
+    tensor_list: builtins.list[str] = []
+    # Read only by a framework's own kernel dump, at level L2.
+    file_format: Literal["npy", "bin"] = "npy"
+    device: Literal["host", "device"] = "host"
+    precision: Literal["high", "low"] = "high"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.summary_mode = [mode.lower() for mode in self.summary_mode]
+        for mode in self.summary_mode:
+            of_kernels = mode in ("max", "min", "mean", "l2norm", "hash") or mode.endswith("count")
+            if mode not in ("statistics", "md5", "xor") and not of_kernels:
+                raise ValueError(f"summary_mode cannot be {mode!r}. The choices are statistics, md5, xor")
+
+
+class TensorOptions(StatisticsOptions, kw_only=True):
+    bench_path: str = ""
+    diff_nums: int = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.bench_path and "md5" not in self.summary_mode:
+            raise ValueError('`bench_path` compares checksums: add "summary_mode": "md5"')
+
+
+class OverflowOptions(TaskOptions, kw_only=True):
+    overflow_nums: int = 1
+    check_mode: Literal["all", "aicore", "atomic"] = "all"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.overflow_nums < -1 or self.overflow_nums == 0:
+            raise ValueError("overflow_nums must be a positive number, or -1 for no limit")
+
+
+def checksum(array: Array, mode: str) -> str:
+    """The peer's `md5`, which is a CRC-32, or its `xor` of 64-bit words."""
+    raw = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    if mode == "md5":
+        return f"{zlib.crc32(raw.data):08x}"
+    whole = raw.size // 8 * 8
+    tail = int.from_bytes(raw[whole:].tobytes(), "little")
+    return f"0x{int(np.bitwise_xor.reduce(raw[:whole].view('<u8'))) ^ tail:016x}"
+
+
+class Statistics(Collector):
+    """Summaries, checksums on request, and the tensors of the records in `tensor_list`."""
+
+    Options: Any = StatisticsOptions
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._checksum = next((mode for mode in ("md5", "xor") if mode in self.options.summary_mode), None)
+
+    def saves(self, record: Record) -> bool:
+        return any(word in record.name for word in self.options.tensor_list) if self.options.tensor_list else False
+
+    def tensor(self, record: Record, tensor: Any, row: str, produced: bool) -> Entry:
+        entry = self.context.values.entry(tensor, row, produced)
+        saves = self.saves(record)
+        if not (saves or self._checksum) or (array := self.context.hooks.tensors.to_numpy(tensor)) is None:
+            return entry
+        entry = self.context.values.copy(entry)
+        if self._checksum:
+            # The checksum is of the bytes that the tensor's file has, and .npy files hold bfloat16 as float32.
+            widen = self.context.hooks.tensors.file_suffix == ".npy" and array.dtype.name == "bfloat16"
+            entry["md5"] = checksum(array.astype(np.float32) if widen else array, self._checksum)
+        if saves:
+            entry["data_name"] = self.context.store.save(row, array)
+        return entry
+
+
+class Tensor(Statistics):
+    """Every tensor. With `bench_path`, only those of calls that turn that dump's inputs into other outputs."""
+
+    Options: Any = TensorOptions
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._bench = find_dumps(Path(self.options.bench_path)) if self.options.bench_path else []
+        self._expected: dict[str, Call] = {}
+        self._differences = 0
+
+    def begin_step(self, step: int) -> None:
+        super().begin_step(step)
+        paths = [place.path for place in self._bench if (place.step, place.rank) == (step, self.context.rank)]
+        self._expected = {call.name: call for path in paths for call in read_dump(path).calls}
+
+    def saves(self, record: Record) -> bool:
+        return not self._bench
+
+    def tensor(self, record: Record, tensor: Any, row: str, produced: bool) -> Entry:
+        entry = super().tensor(record, tensor, row, produced)
+        searching = record.name in self._expected and self._differences != self.options.diff_nums
+        return self.hold(record, tensor, row, entry) if searching else entry
+
+    def keep(self, record: Record) -> bool:
+        if record.held and self._departs(Call(record.name, record.body), self._expected[record.name]):
+            self._differences += 1
+            self.save_held(record)
+        return True
+
+    @staticmethod
+    def _departs(call: Call, expected: Call) -> bool:
+        sums = {leaf.path: leaf.entry.get("md5") for leaf in expected.leaves}
+        differing = {leaf.section for leaf in call.leaves if sums.get(leaf.path) not in (None, leaf.entry.get("md5"))}
+        return differing == {"output"}
+
+
+class Structure(Collector):
+    """The hierarchy of calls and nothing else."""
+
+    wants_data = False
+
+
+class OverflowCheck(Collector):
+    """The records and tensors of the first calls that meet NaN or Inf."""
+
+    Options: Any = OverflowOptions
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._found = 0
+
+    def tensor(self, record: Record, tensor: Any, row: str, produced: bool) -> Entry:
+        return self.hold(record, tensor, row, super().tensor(record, tensor, row, produced))
+
+    def keep(self, record: Record) -> bool:
+        self.context.values.resolve()
+        uninitialised = record.api is not None and "empty" in record.api.name
+        if self.finished or uninitialised or not any("nonfinite" in entry for _, entry, _ in record.held):
+            return False
+        log.warning("msprobe: NaN or Inf in %s at step %d.", record.name, self.step)
+        self.save_held(record)
+        self._found += 1
+        self.finished = self._found == self.options.overflow_nums
+        return True

@@ -1,0 +1,1 @@
+"""The MindSpore and MindTorch backend of msprobe. Importing this package imports no framework."""

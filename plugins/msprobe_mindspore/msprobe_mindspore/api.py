@@ -1,0 +1,1 @@
+"""What `msprobe.mindspore` exports for recording."""

@@ -1,0 +1,1 @@
+"""The PyTorch backend of msprobe. Importing this package imports no framework."""
