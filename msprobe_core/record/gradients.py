@@ -51,7 +51,7 @@ class GradientWatch:
         self._shares: dict[int, Any] = {}
 
     def attach(self, outputs: Found, sink: GradientSink, in_node_order: bool = False) -> bool:
-        """Hook the call's nodes; False if no output has a gradient. `in_node_order` orders `inputs` as the graph does."""
+        """Hook the call's nodes; False if no output has a gradient. `in_node_order` sorts `inputs` by the graph."""
         self._sink = sink
         starts = []
         for path, tensor in outputs:

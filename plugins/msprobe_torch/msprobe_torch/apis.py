@@ -12,7 +12,13 @@ from msprobe_core.record.modules import plain_settings
 _VIEW_PROPERTIES = {"T", "mT", "H", "mH", "real", "imag"}
 # Calls that compute no tensor: they ask about one, convert it to Python, or manage its hooks and memory.
 _QUERIES = frozenset(
-    ["size", "dim", "ndimension", "numel", "nelement", "stride", "storage_offset", "element_size", "data_ptr", "is_contiguous", "is_floating_point", "is_complex", "is_signed", "is_conj", "is_neg", "is_inference", "is_pinned", "is_shared", "is_set_to", "is_same_size", "is_nonzero", "is_coalesced", "get_device", "item", "tolist", "numpy", "untyped_storage", "storage", "register_hook", "register_post_accumulate_grad_hook", "retain_grad", "requires_grad_", "record_stream", "share_memory_", "backward", "grad", "result_type", "promote_types", "can_cast", "has_names", "dim_order", "device", "_is_view", "_set_grad_enabled", "__len__", "__repr__", "__format__", "__hash__", "__int__", "__float__", "__index__", "__complex__", "__array__", "__array_wrap__", "__deepcopy__", "__reduce_ex__", "__setstate__", "__dir__", "__contains__", "__dlpack__", "__dlpack_device__", "__set__", "__delete__"]
+    """size dim ndimension numel nelement stride storage_offset element_size data_ptr is_contiguous is_floating_point
+    is_complex is_signed is_conj is_neg is_inference is_pinned is_shared is_set_to is_same_size is_nonzero
+    is_coalesced get_device item tolist numpy untyped_storage storage register_hook register_post_accumulate_grad_hook
+    retain_grad requires_grad_ record_stream share_memory_ backward grad result_type promote_types can_cast has_names
+    dim_order device _is_view _set_grad_enabled __len__ __repr__ __format__ __hash__ __int__ __float__ __index__
+    __complex__ __array__ __array_wrap__ __deepcopy__ __reduce_ex__ __setstate__ __dir__ __contains__ __dlpack__
+    __dlpack_device__ __set__ __delete__""".split()
 )
 
 
