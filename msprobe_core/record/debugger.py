@@ -16,7 +16,9 @@ from typing import Any, ClassVar
 from msprobe_core.errors import MsprobeError
 from msprobe_core.plugins import Plugins
 from msprobe_core.record.config import load_config
+from msprobe_core.record.custom import CustomApis
 from msprobe_core.record.modules import as_models
+from msprobe_core.record.recorder import Recorder
 from msprobe_core.record.session import Session
 from msprobe_core.record.variables import save_variable
 
@@ -59,6 +61,7 @@ class Debugger:
         step: Any = None,
         *older_step: Any,
         model: Any = None,
+        rank: Any = None,
         plugins: Plugins | None = None,
     ) -> None:
         self._plugins = plugins or Plugins()
@@ -67,9 +70,10 @@ class Debugger:
             model, step = step, next(iter(older_step), None)
         self._models = {} if model is None else as_models(self.hooks, model)
         self._config_path = None if config_path is None else Path(config_path)
-        self._overrides = {"task": task, "dump_path": dump_path, "level": level, "step": step}
+        self._overrides = {"task": task, "dump_path": dump_path, "level": level, "step": step, "rank": rank}
         self._session = self._new_session()
         self._config_time = self._modified()
+        self._custom_apis = CustomApis(self._api_observer)
         self.current_step = 0
         if type(self).__dict__.get("_latest") is not None:
             self.latest().close()
@@ -82,6 +86,11 @@ class Debugger:
         if cls._latest is None:
             raise MsprobeError("There is no debugger yet. Create one first: PrecisionDebugger(dump_path=...).")
         return cls._latest
+
+    @property
+    def recorder(self) -> Recorder | None:
+        """The observer of calls, between `start` and `stop` of a step that is selected."""
+        return self._session.recorder
 
     @on_latest
     def start(
@@ -131,15 +140,40 @@ class Debugger:
                 recording.guarded(save_variable, recording, variable, name, bool(save_backward))
 
     @on_latest
+    def register_custom_api(self, module: Any, api: str, api_prefix: str | None = None) -> None:
+        """Record calls of `module.api` as one API, `{api_prefix}.{api}`. The prefix defaults to the module's name."""
+        self._custom_apis.register(module, api, api_prefix)
+
+    @on_latest
+    def restore_custom_api(self, module: Any, api: str) -> None:
+        """Undo `register_custom_api`."""
+        self._custom_apis.restore(module, api)
+
+    @on_latest
+    def module_dump(self, module: Any, dump_name: str) -> None:
+        """Until `module_dump_end`, record `module` as one unit under `dump_name`, at any level, and record no API."""
+        if not self.hooks.is_module(module) or not isinstance(dump_name, str):
+            given = f"{type(module).__name__} and {type(dump_name).__name__}"
+            raise MsprobeError(f"module_dump takes a {self.hooks.framework} module and a name, not {given}.")
+        if self.recorder is not None:
+            self.recorder.singled_out = self._session.tree.place(module, dump_name)
+
+    @on_latest
+    def module_dump_end(self) -> None:
+        """Record APIs again."""
+        if self.recorder is not None:
+            self.recorder.singled_out = None
+
+    @on_latest
     def monitor(self, model: Any) -> None:
         """For the task `grad_probe`: watch the gradients of a model, or in MindSpore of an optimizer."""
         self._session.collector.monitor(model)
 
     @on_latest
-    def close(self) -> None:
+    def close(self, complete: bool = True) -> None:
         """End the run, and report options that matched nothing. The end of the program does this too."""
         atexit.unregister(self._close_at_exit)
-        self._session.close()
+        self._session.close(complete)
         self._session = Session(self._session.config, self.hooks, self._collector_class)
 
     def __enter__(self) -> Debugger:
@@ -153,6 +187,9 @@ class Debugger:
     def _close_at_exit(self) -> None:
         # An uncaught exception leaves `last_value` behind: the step that it cut short is not whole.
         self._session.close(complete=not hasattr(sys, "last_value"))
+
+    def _api_observer(self) -> Recorder | None:
+        return None if self._session.config.level == "L0" else self.recorder
 
     def _is_model(self, value: Any) -> bool:
         return self.hooks.is_module(value[0] if isinstance(value, list | tuple) and value else value)

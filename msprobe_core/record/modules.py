@@ -42,6 +42,11 @@ def named_modules(hooks: HookManager, module: Any, path: str = "") -> Iterator[t
             pending += [(f"{path}.{name}" if path else name, child) for name, child in hooks.children(module)][::-1]
 
 
+def has_weights(hooks: HookManager, module: Any) -> bool:
+    """Whether an outermost module is a model, and not a loss or a transform of the data."""
+    return any(hooks.parameters(inner) for _, inner in named_modules(hooks, module))
+
+
 class ModuleTree:
     """The places of the modules that are being recorded."""
 
@@ -52,14 +57,17 @@ class ModuleTree:
 
     def add_found(self, module: Any) -> None:
         """Adopt an outermost module that the user did not name. The first with weights is taken for the model."""
-        if any(self._hooks.parameters(inner) for _, inner in named_modules(self._hooks, module)):
+        if has_weights(self._hooks, module):
             self.add(module, f"model{self._found}" if self._found else "")
             self._found += 1
 
     def add(self, model: Any, root_path: str = "", is_root: bool = True) -> None:
         for path, module in named_modules(self._hooks, model, root_path):
-            label = ".".join(filter(None, (self._hooks.module_prefix, path, type(module).__name__)))
-            self.places.setdefault(id(module), Place(module, path, label, is_root and module is model))
+            self.places.setdefault(id(module), self.place(module, path, is_root and module is model))
+
+    def place(self, module: Any, path: str, is_root: bool = False) -> Place:
+        label = ".".join(filter(None, (self._hooks.module_prefix, path, type(module).__name__)))
+        return Place(module, path, label, is_root)
 
 
 def plain_settings(attributes: Mapping[str, Any]) -> dict[str, Any]:

@@ -56,8 +56,8 @@ class Recorder:
         """How many times the outermost module has been called."""
         self.token_range: range | None = None
         """Which of those calls are recorded; None for all, and for what runs between them."""
-        self.paused: set[int] = set()
-        """The ids of modules inside which no API is recorded."""
+        self.singled_out: Place | None = None
+        """The module given to `module_dump`: it is recorded at any level, and meanwhile no API is."""
 
     def detach(self) -> None:
         for gradients in self._parameter_gradients.values():
@@ -163,7 +163,8 @@ class Recorder:
         outermost = not any(call.api is None for call in recording.thread.calls)
         if self._finds_models and outermost and id(module) not in self._tree.places:
             self._tree.add_found(module)
-        place = self._tree.places.get(id(module))
+        singled_out = self.singled_out is not None and self.singled_out.module is module
+        place = self.singled_out if singled_out else self._tree.places.get(id(module))
         if place is None or recording.collector.finished:
             return None
         if outermost and place.is_root:
@@ -172,7 +173,7 @@ class Recorder:
             return None
         call = self._open(f"{place.label}.forward.{recording.count(place.label)}", None, place.path, frame)
         call.place = place
-        call.selected = call.selected and self._modules
+        call.selected = call.selected and (self._modules or singled_out)
         parameters = self._hooks.parameters(module)
         bare_root = place.is_root and not parameters and any(True for _ in self._hooks.children(module))
         call.is_frame = bare_root or not call.selected
@@ -191,9 +192,7 @@ class Recorder:
     def _begin_api(self, api: Api, args: Args, kwargs: Kwargs, frame: FrameType) -> _OpenCall | None:
         recording = self._recording
         calls = recording.thread.calls
-        if recording.collector.finished or (self.token_range is not None and not calls):
-            return None
-        if self.paused and any(call.place and id(call.place.module) in self.paused for call in calls):
+        if recording.collector.finished or self.singled_out or (self.token_range is not None and not calls):
             return None
         label = f"{api.prefix}.{api.name}"
         call = self._open(f"{label}.{recording.count(label)}.forward", api, calls[-1].path if calls else "", frame)

@@ -7,12 +7,12 @@ from types import MethodType
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from msprobe_core.record.backend import Api, HookManager, Observer
 from msprobe_core.record.patching import patched
 from msprobe_torch.autograd import TorchAutograd
 from msprobe_torch.mode import ApiMode
+from msprobe_torch.optimizers import OptimizerSteps
 from msprobe_torch.tensors import TorchTensors
 
 
@@ -22,6 +22,7 @@ class TorchHooks(HookManager):
     def __init__(self) -> None:
         self.tensors = TorchTensors()
         self.autograd = TorchAutograd()
+        self._optimizer_steps = OptimizerSteps()
         self._apis: dict[Any, Api | None] = {}
 
     @contextmanager
@@ -31,7 +32,7 @@ class TorchHooks(HookManager):
 
         with ExitStack() as undo:
             undo.enter_context(patched(torch.nn.Module, "__call__", call_module))
-            undo.enter_context(_optimizer_steps(observer))
+            undo.enter_context(self._optimizer_steps.reported_to(observer))
             if apis:
                 undo.enter_context(ApiMode(observer, self._apis))
             yield
@@ -72,19 +73,3 @@ class TorchHooks(HookManager):
 
 def _is_distributed() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
-
-
-@contextmanager
-def _optimizer_steps(observer: Observer) -> Iterator[None]:
-    open_steps: list[AbstractContextManager[None]] = []
-
-    def before(optimizer: Any, *_: Any) -> None:
-        open_steps.append(observer.optimizer_step(optimizer))
-        open_steps[-1].__enter__()
-
-    def after(*_: Any) -> None:
-        if open_steps:
-            open_steps.pop().__exit__(None, None, None)
-
-    with register_optimizer_step_pre_hook(before), register_optimizer_step_post_hook(after):
-        yield

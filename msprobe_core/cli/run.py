@@ -1,0 +1,78 @@
+"""Record a script without changing it. A step ends at each optimizer step, or without one at each call of the model.
+
+Under a launcher: torchrun --nproc-per-node 2 -m msprobe run train.py
+"""
+
+import argparse
+import runpy
+import sys
+from pathlib import Path
+from types import TracebackType
+
+from msprobe_core.errors import MsprobeError, did_you_mean
+from msprobe_core.plugins import Plugins
+from msprobe_core.record.automatic import AutomaticRun
+from msprobe_core.record.config import load_config
+from msprobe_core.settings import choose
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-c", "--config", help="a config.json or YAML file; the options below override it")
+    parser.add_argument("-o", "--dump-path", "--dump_path", help="where to write (default: ./dump_path)")
+    parser.add_argument("--task", help="statistics (default), tensor, structure or overflow_check")
+    parser.add_argument("--level", help="L0 for modules, L1 for APIs, or mix (the default without a config)")
+    parser.add_argument("--step", type=_numbers, help="the steps to record, such as 0,2-5 (default: all)")
+    parser.add_argument("--rank", type=_numbers, help="the ranks to record, such as 0,2-5 (default: all)")
+    parser.add_argument("-f", "--framework", help="the framework to record (default: the first to run a model)")
+    parser.add_argument("-m", "--module", action="store_true", help="SCRIPT is a module's name, as with python -m")
+    parser.add_argument("script", metavar="SCRIPT", help="the Python program")
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, metavar="...", help="its arguments")
+
+
+def run(args: argparse.Namespace) -> int:
+    plugins = Plugins()
+    frameworks = list(plugins.backends())
+    if not frameworks:
+        raise MsprobeError("No backend is installed. Install msprobe-torch or msprobe-mindspore to record.")
+    if args.framework:
+        frameworks = [choose(args.framework, frameworks, "--framework")]
+    level = args.level or (None if args.config else "mix")
+    options = {"task": args.task, "dump_path": args.dump_path, "level": level, "step": args.step, "rank": args.rank}
+    # Read now, so that a mistake is reported before the script starts, and its paths are not moved by a `chdir`.
+    tasks = {name: collector.Options for name, collector in plugins.collectors().items()}
+    options["dump_path"] = dump_path = load_config(args.config, options, tasks).dump_path
+    options["config_path"] = args.config and Path(args.config).absolute()
+    script = Path(args.script)
+    if not args.module and not script.exists():
+        near = [path.name for path in script.parent.glob("*.py")]
+        raise MsprobeError(f"{script} does not exist.{did_you_mean(script.name, near) or ' Give a Python script.'}")
+
+    sys.argv = [args.script, *args.arguments]
+    sys.path[0] = str(Path.cwd() if args.module else script.resolve().parent)
+    automatic = AutomaticRun(plugins, frameworks, options)
+    try:
+        with automatic:
+            if args.module:
+                runpy.run_module(args.script, run_name="__main__", alter_sys=True)
+            else:
+                runpy.run_path(args.script, run_name="__main__")
+    except Exception as error:  # the script's own failure, reported as Python would report it
+        error.with_traceback(_from_script(error.__traceback__))
+        sys.excepthook(type(error), error, error.__traceback__)
+        return 1
+    finally:
+        if automatic.debugger is None:
+            print(f"msprobe: nothing was recorded: no {' or '.join(frameworks)} model was called.", file=sys.stderr)
+        elif dump_path.exists():
+            print(f"msprobe: the dump is in {dump_path}", file=sys.stderr)
+    return 0
+
+
+def _numbers(text: str) -> list[str]:
+    return text.strip("[]").split(",")
+
+
+def _from_script(traceback: TracebackType | None) -> TracebackType | None:
+    while traceback is not None and traceback.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
+        traceback = traceback.tb_next
+    return traceback

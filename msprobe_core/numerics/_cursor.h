@@ -1,0 +1,97 @@
+/* Read a strided tensor of any common dtype in row-major order. Shared by the kernels. */
+#pragma once
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+
+#if defined(__x86_64__) && defined(__GLIBC__) && defined(__GNUC__) && !defined(__clang__)
+#define PER_PROCESSOR __attribute__((target_clones("avx512f", "avx2", "default")))
+#else
+#define PER_PROCESSOR
+#endif
+#define INLINE static inline __attribute__((always_inline))
+
+enum { FLOAT32, FLOAT64, FLOAT16, BFLOAT16, INT64, INT32, INT16, INT8, UINT8, BOOL };
+enum { MAX_DIMS = 64 };
+
+/* A position in a strided tensor, whose axes have been merged wherever they are contiguous. */
+typedef struct {
+    const char *base;
+    int kind, dims;
+    int64_t offset, shape[MAX_DIMS], stride[MAX_DIMS], index[MAX_DIMS];
+} Cursor;
+
+INLINE float from_bits(uint32_t bits) {
+    float value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+INLINE float from_half(uint16_t half) {
+    uint32_t magnitude = half & 0x7FFFu, negative = (uint32_t)(half & 0x8000u) << 16;
+    uint32_t rebias = magnitude >= 0x7C00u ? 0x70000000u : 0x38000000u;
+    float normal = from_bits(((magnitude << 13) + rebias) | negative);
+    float subnormal = (float)(int32_t)magnitude * from_bits(0x33800000u | negative);
+    return magnitude < 0x400u ? subnormal : normal;
+}
+
+#define WIDEN(type, expression)                                                          \
+    {                                                                                    \
+        const type *from = (const type *)cursor->base + cursor->offset;                  \
+        if (step == 1)                                                                   \
+            for (int64_t i = 0; i < run; i++) { type x = from[i]; out[i] = expression; } \
+        else                                                                             \
+            for (int64_t i = 0; i < run; i++) { type x = from[i * step]; out[i] = expression; } \
+        break;                                                                           \
+    }
+
+/* Copy the next `count` elements, in row-major order, as doubles. */
+INLINE void take(Cursor *cursor, double *restrict out, int64_t count) {
+    const int last = cursor->dims - 1;
+    const int64_t step = cursor->stride[last];
+    while (count > 0) {
+        int64_t run = cursor->shape[last] - cursor->index[last];
+        if (run > count) run = count;
+        switch (cursor->kind) {
+        case FLOAT32: WIDEN(float, x)
+        case FLOAT64: WIDEN(double, x)
+        case FLOAT16: WIDEN(uint16_t, from_half(x))
+        case BFLOAT16: WIDEN(uint16_t, from_bits((uint32_t)x << 16))
+        case INT64: WIDEN(int64_t, (double)x)
+        case INT32: WIDEN(int32_t, x)
+        case INT16: WIDEN(int16_t, x)
+        case INT8: WIDEN(int8_t, x)
+        case UINT8: WIDEN(uint8_t, x)
+        default: WIDEN(uint8_t, x != 0)
+        }
+        out += run, count -= run;
+        cursor->index[last] += run, cursor->offset += run * step;
+        for (int axis = last; axis > 0 && cursor->index[axis] == cursor->shape[axis]; axis--) {
+            cursor->offset += cursor->stride[axis - 1] - cursor->shape[axis] * cursor->stride[axis];
+            cursor->index[axis] = 0, cursor->index[axis - 1]++;
+        }
+    }
+}
+
+/* Returns the number of elements, or -1 with an exception set. */
+static inline int64_t open_cursor(Cursor *cursor, PyObject *shape, PyObject *strides) {
+    if (!PyTuple_Check(shape) || !PyTuple_Check(strides) || PyTuple_GET_SIZE(shape) >= MAX_DIMS ||
+        PyTuple_GET_SIZE(shape) != PyTuple_GET_SIZE(strides)) {
+        PyErr_SetString(PyExc_ValueError, "shape and strides must be tuples of one length");
+        return -1;
+    }
+    int64_t count = 1;
+    cursor->dims = 1, cursor->offset = 0, cursor->shape[0] = cursor->stride[0] = 1, cursor->index[0] = 0;
+    for (Py_ssize_t axis = 0; axis < PyTuple_GET_SIZE(shape); axis++) {
+        const int64_t size = PyLong_AsLongLong(PyTuple_GET_ITEM(shape, axis));
+        const int64_t stride = PyLong_AsLongLong(PyTuple_GET_ITEM(strides, axis));
+        int last = cursor->dims - 1;
+        if (size == 1) continue;
+        if (count == 1 || cursor->stride[last] == size * stride) cursor->shape[last] *= size;
+        else last = cursor->dims++, cursor->shape[last] = size, cursor->index[last] = 0;
+        cursor->stride[last] = stride, count *= size;
+    }
+    return PyErr_Occurred() ? -1 : count;
+}
