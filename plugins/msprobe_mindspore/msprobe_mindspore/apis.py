@@ -1,0 +1,140 @@
+"""Which of MindSpore's calls are recorded, under which names."""
+
+import inspect
+import re
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from types import FunctionType, MethodDescriptorType, ModuleType
+from typing import Any
+
+import mindspore as ms
+from mindspore import mint, ops
+
+from msprobe_core.record.backend import Api, Args, Kwargs, Observer
+from msprobe_core.record.modules import plain_settings
+from msprobe_mindspore import collectives
+from msprobe_mindspore.cells import primitive_settings
+from msprobe_mindspore.patches import Patches
+
+_NAMESPACES = {"Functional": ops, "Mint": mint, "MintFunctional": mint.nn.functional}
+_OPERATORS = re.compile(
+    r"__([ri]?(add|sub|mul|matmul|truediv|floordiv|mod|pow|and|or|xor)|eq|ne|[lg][te]|neg|pos|abs|invert|[gs]etitem)__"
+)
+_VIEW_PROPERTIES = ("T", "mT", "H", "mH")
+# Calls that compute no tensor: they ask about one, convert it to Python, manage its memory, or make other functions.
+_QUERIES = frozenset(
+    """allclose asnumpy assign_value_cpp constexpr data_ptr data_sync depend dim dtype element_size flush_from_cache
+    get_bytes get_device grad hooks init_data item itemset jvp ms_kernel ndimension nelement numel numpy offload
+    offload_file_path pin_memory print_ rank register_hook requires_grad_ retain_grad backward shape size storage
+    storage_offset stride to_dlpack tolist untyped_storage value vjp vmap wait_pipeline""".split()
+)
+_QUERY_PATTERN = re.compile(r"is_|set_|get_|.*_register$|make_|scalar_|(is|has)(constant|type)")
+_SILENT_PRIMITIVES = re.compile(
+    r"Shape|TensorShape|DType|Rank|Size|Depend|Partial|Print|IsInstance|IsSubClass|Is(Constant|.*Unknown)|typeof"
+    r"|TensorTo(Tuple|List|Scalar)|Scalar(?!To).*|Sequence.*|(Tuple|List)(?!ToTensor|ToArray).*|Make.*|.*Summary"
+    r"|TensorDump|HookBackward|CellBackwardHook|InsertGradientOf"
+)
+_CASTS = ("astype", "to", "cast", "Cast")
+
+
+def is_query(name: str) -> bool:
+    return name in _QUERIES or bool(_QUERY_PATTERN.match(name))
+
+
+class Function:
+    """Reports the calls of one function or method."""
+
+    def __init__(self, prefix: str, name: str, function: Any) -> None:
+        self._prefix, self._name, self._function = prefix, name, function
+        self._is_cast = name in _CASTS
+
+    @cached_property
+    def api(self) -> Api:
+        return Api(self._prefix, self._name, *signature(self._function))
+
+    def __call__(self, observer: Observer, original: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+        if self._is_cast and _changes_nothing(args):
+            return original(*args, **kwargs)
+        return observer.call_api(self.api, original, args, kwargs)
+
+
+class Primitives:
+    """Reports the calls of primitives, with the arguments that each was made with as its defaults."""
+
+    def __init__(self) -> None:
+        self._arguments: dict[type, tuple[tuple[str, ...], dict[str, Any]] | None] = {}
+
+    def __call__(self, observer: Observer, original: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+        primitive, operands = args[0], args[1:]
+        kind = type(primitive)
+        name = kind.__name__ if kind is not ops.Primitive else primitive.name
+        if kind not in self._arguments:
+            self._arguments[kind] = _primitive_arguments(primitive)
+        known = self._arguments[kind]
+        if known is None or (name in _CASTS and _changes_nothing(operands)):
+            return original(*args, **kwargs)
+        api = Api("Primitive", name, known[0], {**known[1], **plain_settings(primitive_settings(primitive))})
+        if collectives.is_collective(primitive):
+            return collectives.call_primitive(observer, api, original.__get__(primitive), primitive, operands)
+        return observer.call_api(api, original.__get__(primitive), operands, kwargs)
+
+
+def add_functions(patches: Patches) -> None:
+    for prefix, namespace in _NAMESPACES.items():
+        for name, function in public_functions(namespace):
+            patches.add(namespace, name, Function(prefix, name, function))
+    add_tensor_methods(patches)
+    collectives.add_functions(patches)
+
+
+def add_primitives(patches: Patches, report: Primitives) -> None:
+    """Most classes have a `__call__` of their own, and a program may add classes at any time."""
+    pending = [ops.Primitive]
+    while pending:
+        kind = pending.pop()
+        pending += kind.__subclasses__()
+        if "__call__" in kind.__dict__ and not _is_constexpr(kind):
+            patches.add(kind, "__call__", report)
+
+
+def add_tensor_methods(patches: Patches) -> None:
+    for name in dir(ms.Tensor):
+        method = inspect.getattr_static(ms.Tensor, name)
+        is_op = _OPERATORS.fullmatch(name) or (name[0] != "_" and not is_query(name))
+        if name in _VIEW_PROPERTIES or (is_op and isinstance(method, FunctionType | MethodDescriptorType)):
+            patches.add(ms.Tensor, name, Function("Tensor", name, getattr(method, "fget", method)))
+
+
+def public_functions(namespace: ModuleType) -> Iterator[tuple[str, Any]]:
+    for name, value in list(vars(namespace).items()):
+        if isinstance(value, FunctionType) and name[0] != "_" and not is_query(name):
+            yield name, value
+
+
+def signature(function: Any) -> tuple[tuple[str, ...], dict[str, Any]]:
+    """The names of the positional arguments and the plain defaults."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return (), {}
+    names = tuple("input" if p.name == "self" else p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD)
+    return names, plain_settings({p.name: p.default for p in parameters})
+
+
+def _primitive_arguments(primitive: Any) -> tuple[tuple[str, ...], dict[str, Any]] | None:
+    """None for a primitive that is not recorded."""
+    kind = type(primitive)
+    if _is_constexpr(kind) or _SILENT_PRIMITIVES.fullmatch(kind.__name__) or kind is ops.Primitive:
+        return None
+    names, defaults = signature(kind.__call__)
+    return names[1:] or tuple(primitive.attrs.get("input_names", ())), defaults
+
+
+def _is_constexpr(kind: type) -> bool:
+    """MindSpore dresses plain Python functions, such as its argument checks, as primitives."""
+    return kind.__module__ == ops.Primitive.__module__ and "<locals>" in kind.__qualname__
+
+
+def _changes_nothing(args: Args) -> bool:
+    """MindSpore's layers cast every weight to the dtype that it has already."""
+    return len(args) == 2 and isinstance(args[0], ms.Tensor) and args[0].dtype is not None and args[0].dtype == args[1]

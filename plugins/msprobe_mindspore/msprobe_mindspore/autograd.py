@@ -1,0 +1,76 @@
+"""MindSpore's autograd graph. Every use of its private API is here."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import mindspore as ms
+from mindspore.common.api import _pynative_executor as executor
+
+from msprobe_core.record.backend import Autograd, Edge
+
+_DIFFERENTIABLE = frozenset((ms.float16, ms.bfloat16, ms.float32, ms.float64, ms.complex64, ms.complex128))
+
+
+def has_gradient_hooks() -> bool:
+    """Whether this MindSpore's autograd nodes can be told apart and hooked."""
+    node = getattr(ms.Parameter(ms.Tensor(0.0)), "_grad_node", None)
+    needed = ("_unique_id", "_sequence_nr", "is_leaf", "next_functions", "register_hook", "register_prehook")
+    return all(hasattr(node, name) for name in needed) and hasattr(executor, "queue_backward_final_callback")
+
+
+class MindSporeAutograd(Autograd):
+    def __init__(self) -> None:
+        self._newest = -1
+        self._watched: dict[object, tuple[Any, Callable[[Any], None], Any]] = {}
+
+    def mark(self) -> Any:
+        # MindSpore does not tell its count of nodes, but the newest one that a recorded tensor led to is near enough.
+        return (self._newest,) if executor.requires_grad() else None
+
+    def edges(self, tensor: Any) -> Sequence[Edge]:
+        executor.sync()  # ops are queued, and after an in-place one the tensor still shows its old node
+        node = tensor._grad_node
+        if node is None:
+            return ()
+        is_leaf = node.is_leaf()
+        if not is_leaf:
+            self._newest = max(self._newest, node._sequence_nr())
+        if tensor.dtype not in _DIFFERENTIABLE:  # MindSpore gives nodes to masks and indices too
+            return ()
+        return (Edge(node._unique_id(), 0, None) if is_leaf else Edge(node._unique_id(), tensor._output_index, node),)
+
+    def key(self, node: Any) -> Hashable:
+        return node._unique_id()
+
+    def is_older(self, node: Any, mark: Any) -> bool:
+        return node.is_leaf() or node._sequence_nr() <= mark[0]
+
+    def add(self, a: Any, b: Any) -> Any:
+        with ms._no_grad():
+            return ms.ops.add(a, b)
+
+    def watch_parameter(self, parameter: Any, callback: Callable[[Any], None]) -> Callable[[], None] | None:
+        if not parameter._requires_grad:
+            return None
+        key = object()
+        self._watched[key] = (parameter, callback, parameter.register_hook(callback))
+        return lambda: self._watched.pop(key)[2].remove()
+
+    @contextmanager
+    def unhooked(self) -> Iterator[None]:
+        """Take the hooks off the parameters for a while, since the compiler would build them into its graph."""
+        for _, _, handle in self._watched.values():
+            handle.remove()
+        try:
+            yield
+        finally:
+            for key, (parameter, callback, _) in self._watched.items():
+                self._watched[key] = (parameter, callback, parameter.register_hook(callback))
+
+    def after_backward(self, callback: Callable[[], None]) -> None:
+        if self.in_backward():
+            executor.queue_backward_final_callback(callback)
+
+    def in_backward(self) -> bool:
+        return executor.get_current_autodiff_engine_id() != -1

@@ -1,0 +1,91 @@
+"""What a Cell holds: its parameters, its other state and its settings."""
+
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+import mindspore as ms
+from mindspore import nn, ops
+from mindspore.experimental import optim
+
+OPTIMIZERS = (nn.Optimizer, optim.Optimizer)
+_WEIGHTS = frozenset(("weight", "bias", "gamma", "beta", "embedding_table"))
+_OPTIMIZER_SETTINGS = (
+    "learning_rate", "momentum", "dampening", "weight_decay", "nesterov", "use_nesterov", "eps", "epsilon",
+    "use_amsgrad", "loss_scale",
+)  # fmt: skip
+# What MindSpore's own layers note for themselves, or use only to make their first weights.
+_LAYER_NOTES = frozenset(
+    """activation_flag ascend_910b_target average bias_init beta_init gamma_init is_expand k_is_v moving_mean_init
+    moving_var_init parallel_mode q_is_k reduce shp_flat use_pad weight_init""".split()
+)
+
+
+def is_builtin(function: Any) -> bool:
+    return getattr(function, "__module__", "").startswith("mindspore.")
+
+
+def children(cell: Any) -> Iterator[tuple[str, Any]]:
+    return ((name, child) for name, child in cell.name_cells().items() if not isinstance(child, OPTIMIZERS))
+
+
+def own_parameters(cell: Any) -> dict[str, Any]:
+    # A ParameterTuple, such as a training wrapper's `weights`, adds other Cells' parameters under their dotted names.
+    return {name: value for name, value in cell._params.items() if value is not None and "." not in name}
+
+
+def is_weight(name: str, parameter: Any) -> bool:
+    """MindSpore keeps running statistics and masks as frozen parameters; a frozen weight is still a weight."""
+    return parameter.requires_grad or name.rpartition(".")[2] in _WEIGHTS
+
+
+def other_state(cell: Any) -> dict[str, Any]:
+    """The registered buffers, and the tensors that a user's Cell keeps as plain attributes."""
+    attributes = {} if is_builtin(type(cell).construct) else vars(cell)
+    return {name: value for name, value in (*cell._buffers.items(), *attributes.items()) if type(value) is ms.Tensor}
+
+
+def cell_settings(cell: Any) -> dict[str, Any]:
+    attributes = vars(cell)
+    builtin = is_builtin(type(cell).construct)
+    hidden = _bookkeeping(builtin)
+    settings = {name: value for name, value in attributes.items() if name not in hidden}
+    if builtin and len(cell._primitives) == 1 and not cell._params and not _has_public_values(settings):
+        # A layer such as Softmax is a shell around one primitive, which alone knows the axis.
+        (primitive,) = cell._primitives.values()
+        settings.update(primitive_settings(primitive))
+    return settings
+
+
+def _has_public_values(settings: dict[str, Any]) -> bool:
+    return any(
+        name[0] != "_" and name != "training" and not isinstance(value, ops.Primitive)
+        for name, value in settings.items()
+    )
+
+
+def primitive_settings(primitive: Any) -> dict[str, Any]:
+    """The arguments that the primitive was made with."""
+    return {name: value for name, value in vars(primitive).get("init_attrs", {}).items() if name != "name"}
+
+
+def optimizer_settings(optimizer: Any) -> dict[str, Any]:
+    if isinstance(optimizer, optim.Optimizer):
+        return {name: _number(value) for name, value in optimizer.param_groups[0].items()}
+    settings = {name: _number(getattr(optimizer, name)) for name in _OPTIMIZER_SETTINGS if hasattr(optimizer, name)}
+    if hasattr(optimizer, "beta1") and hasattr(optimizer, "beta2"):
+        settings["betas"] = (_number(optimizer.beta1), _number(optimizer.beta2))
+    return settings
+
+
+def _number(value: Any) -> Any:
+    """The number that was written, where MindSpore keeps it in a float32 tensor: 0.9, not 0.89999998."""
+    if isinstance(value, ms.Tensor) and value.size == 1:
+        return float(str(value.asnumpy().reshape(())))
+    return value
+
+
+@cache
+def _bookkeeping(builtin: bool) -> frozenset[str]:
+    every_cell = {*vars(nn.Cell()), "enable_tuple_broaden", "sequence_modified"} - {"training"}
+    return frozenset(every_cell | _LAYER_NOTES if builtin else every_cell)
