@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from msprobe_core.dump.kernels import find_iterations
 from msprobe_core.dump.writer import JOURNAL
 from msprobe_core.errors import MsprobeError, did_you_mean
 
@@ -18,7 +19,10 @@ class Location:
     step: int
     rank: int
     path: Path
-    """Its dump.json or debug.json. Only the journal beside it exists if the step never ended."""
+    """Its dump.json or debug.json. Only the journal beside it exists if the step never ended.
+
+    In a dump of kernels, it is a folder.
+    """
 
 
 def find_dumps(path: Path) -> list[Location]:
@@ -29,6 +33,7 @@ def find_dumps(path: Path) -> list[Location]:
             raise MsprobeError(f"{path} does not exist.{did_you_mean(path.name, near) or ' Check the path.'}")
         file = path if path.is_file() else _dump_file(path)
         found = [_locate(file)] if file else _in_step(path) or _in_root(path) or _in_root(path / "pynative")
+        found = found or [Location(*at) for root in (path, path / "graph") for at in find_iterations(root)]
     except OSError as error:
         raise MsprobeError(f"Cannot read {error.filename}: {error.strerror}. Check the path.") from None
     if not found:

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from msprobe_core.dump.entries import FORMAT
+from msprobe_core.dump.kernels import is_iteration, read_iteration
 from msprobe_core.dump.model import Call, Dump
 from msprobe_core.dump.names import other_direction
 from msprobe_core.dump.writer import JOURNAL
@@ -19,7 +20,9 @@ _LIBRARY = re.compile(r"[/\\](torch|torch_npu|mindspore|msprobe|msadapter)[/\\]"
 
 
 def read_dump(path: Path) -> Dump:
-    """Read a `dump.json` or `debug.json`, with the journal and the other files beside it."""
+    """Read a `dump.json` or `debug.json`, with the journal and the other files beside it, or a folder of kernels."""
+    if is_iteration(path):
+        return read_iteration(path)
     problems: list[str] = []
     journal = path.with_name(JOURNAL)
     document = _read_document(path) if path.exists() or not journal.exists() else {"data": {}}

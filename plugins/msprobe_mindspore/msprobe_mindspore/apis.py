@@ -4,13 +4,16 @@ import inspect
 import re
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from types import FunctionType, MethodDescriptorType, ModuleType
+from types import FunctionType, MethodDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import mindspore as ms
 from mindspore import mint, ops
+from mindspore.ops import functional_overload
+from mindspore.ops.auto_generate import pyboost_inner_prim
 
 from msprobe_core.record.backend import Api, Args, Kwargs, Observer
+from msprobe_core.record.custom import signature_of
 from msprobe_core.record.modules import plain_settings
 from msprobe_mindspore import collectives
 from msprobe_mindspore.cells import primitive_settings
@@ -25,14 +28,14 @@ _VIEW_PROPERTIES = ("T", "mT", "H", "mH")
 _QUERIES = frozenset(
     """allclose asnumpy assign_value_cpp constexpr data_ptr data_sync depend dim dtype element_size flush_from_cache
     get_bytes get_device grad hooks init_data item itemset jvp ms_kernel ndimension nelement numel numpy offload
-    offload_file_path pin_memory print_ rank register_hook requires_grad_ retain_grad backward shape size storage
+    offload_file_path pin_memory print_ rank register_hook requires_grad_ retain_grad backward tensordump shape size storage
     storage_offset stride to_dlpack tolist untyped_storage value vjp vmap wait_pipeline""".split()
 )
 _QUERY_PATTERN = re.compile(r"is_|set_|get_|.*_register$|make_|scalar_|(is|has)(constant|type)")
 _SILENT_PRIMITIVES = re.compile(
     r"Shape|TensorShape|DType|Rank|Size|Depend|Partial|Print|IsInstance|IsSubClass|Is(Constant|.*Unknown)|typeof"
     r"|TensorTo(Tuple|List|Scalar)|Scalar(?!To).*|Sequence.*|(Tuple|List)(?!ToTensor|ToArray).*|Make.*|.*Summary"
-    r"|TensorDump|HookBackward|CellBackwardHook|InsertGradientOf"
+    r"|TensorDump|HookBackward|CellBackwardHook|InsertGradientOf|DumpGradient|Generator"
 )
 _CASTS = ("astype", "to", "cast", "Cast")
 
@@ -46,16 +49,25 @@ class Function:
 
     def __init__(self, prefix: str, name: str, function: Any) -> None:
         self._prefix, self._name, self._function = prefix, name, function
-        self._is_cast = name in _CASTS
 
     @cached_property
     def api(self) -> Api:
-        return Api(self._prefix, self._name, *signature(self._function))
+        return Api(self._prefix, self._name, *signature_of(self._function))
 
     def __call__(self, observer: Observer, original: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
-        if self._is_cast and _changes_nothing(args):
+        return observer.call_api(self.api, original, args, kwargs)
+
+
+class Cast(Function):
+    def __call__(self, observer: Observer, original: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+        if _changes_nothing(args):
             return original(*args, **kwargs)
         return observer.call_api(self.api, original, args, kwargs)
+
+
+class _Kernel(Function):
+    def __call__(self, observer: Observer, original: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+        return observer.call_api(self.api, MethodType(original, args[0]), args[1:], kwargs)
 
 
 class Primitives:
@@ -67,7 +79,7 @@ class Primitives:
     def __call__(self, observer: Observer, original: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         primitive, operands = args[0], args[1:]
         kind = type(primitive)
-        name = kind.__name__ if kind is not ops.Primitive else primitive.name
+        name = kind.__name__
         if kind not in self._arguments:
             self._arguments[kind] = _primitive_arguments(primitive)
         known = self._arguments[kind]
@@ -75,34 +87,48 @@ class Primitives:
             return original(*args, **kwargs)
         api = Api("Primitive", name, known[0], {**known[1], **plain_settings(primitive_settings(primitive))})
         if collectives.is_collective(primitive):
-            return collectives.call_primitive(observer, api, original.__get__(primitive), primitive, operands)
-        return observer.call_api(api, original.__get__(primitive), operands, kwargs)
+            return collectives.call_primitive(observer, api, MethodType(original, primitive), primitive, operands)
+        return observer.call_api(api, MethodType(original, primitive), operands, kwargs)
 
 
 def add_functions(patches: Patches) -> None:
     for prefix, namespace in _NAMESPACES.items():
         for name, function in public_functions(namespace):
-            patches.add(namespace, name, Function(prefix, name, function))
-    add_tensor_methods(patches)
+            patches.add(namespace, name, (Cast if name in _CASTS else Function)(prefix, name, function))
+    for name, method in tensor_methods():
+        patches.add(ms.Tensor, name, (Cast if name in _CASTS else Function)("Tensor", name, method))
+    # A function that was imported by name before recording began escapes its patch. Most then call a primitive; the
+    # rest call one of these two kinds of objects.
+    for name, instance in list(vars(functional_overload).items()):
+        if match := re.fullmatch(r"_(\w+)_instance", name):
+            patches.add(functional_overload, name, Function("Mint", match[1], instance))
+    for name, kind in vars(pyboost_inner_prim).items():
+        if match := re.fullmatch(r"_Pyboost(\w+)Prim", name):
+            patches.add(kind, "__call__", _Kernel("Primitive", match[1], MethodType(kind.__call__, kind)))
     collectives.add_functions(patches)
 
 
 def add_primitives(patches: Patches, report: Primitives) -> None:
     """Most classes have a `__call__` of their own, and a program may add classes at any time."""
-    pending = [ops.Primitive]
-    while pending:
-        kind = pending.pop()
-        pending += kind.__subclasses__()
+    for kind in subclasses(ops.Primitive):
         if "__call__" in kind.__dict__ and not _is_constexpr(kind):
             patches.add(kind, "__call__", report)
 
 
-def add_tensor_methods(patches: Patches) -> None:
+def subclasses(base: type) -> list[type]:
+    """The class and all that derive from it."""
+    kinds = [base]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    return kinds
+
+
+def tensor_methods() -> Iterator[tuple[str, Any]]:
     for name in dir(ms.Tensor):
         method = inspect.getattr_static(ms.Tensor, name)
         is_op = _OPERATORS.fullmatch(name) or (name[0] != "_" and not is_query(name))
         if name in _VIEW_PROPERTIES or (is_op and isinstance(method, FunctionType | MethodDescriptorType)):
-            patches.add(ms.Tensor, name, Function("Tensor", name, getattr(method, "fget", method)))
+            yield name, getattr(method, "fget", method)
 
 
 def public_functions(namespace: ModuleType) -> Iterator[tuple[str, Any]]:
@@ -111,22 +137,12 @@ def public_functions(namespace: ModuleType) -> Iterator[tuple[str, Any]]:
             yield name, value
 
 
-def signature(function: Any) -> tuple[tuple[str, ...], dict[str, Any]]:
-    """The names of the positional arguments and the plain defaults."""
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except (TypeError, ValueError):
-        return (), {}
-    names = tuple("input" if p.name == "self" else p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD)
-    return names, plain_settings({p.name: p.default for p in parameters})
-
-
 def _primitive_arguments(primitive: Any) -> tuple[tuple[str, ...], dict[str, Any]] | None:
     """None for a primitive that is not recorded."""
     kind = type(primitive)
     if _is_constexpr(kind) or _SILENT_PRIMITIVES.fullmatch(kind.__name__) or kind is ops.Primitive:
         return None
-    names, defaults = signature(kind.__call__)
+    names, defaults = signature_of(kind.__call__)
     return names[1:] or tuple(primitive.attrs.get("input_names", ())), defaults
 
 
@@ -137,4 +153,4 @@ def _is_constexpr(kind: type) -> bool:
 
 def _changes_nothing(args: Args) -> bool:
     """MindSpore's layers cast every weight to the dtype that it has already."""
-    return len(args) == 2 and isinstance(args[0], ms.Tensor) and args[0].dtype is not None and args[0].dtype == args[1]
+    return len(args) == 2 and isinstance(args[0], ms.Tensor) and args[0].dtype is args[1]

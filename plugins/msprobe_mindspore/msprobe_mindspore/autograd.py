@@ -5,18 +5,20 @@ from contextlib import contextmanager
 from typing import Any
 
 import mindspore as ms
-from mindspore.common.api import _pynative_executor as executor
+import numpy as np
 
+from msprobe_core.numerics.dtypes import canonical_dtype, is_float
 from msprobe_core.record.backend import Autograd, Edge
+from msprobe_mindspore.internals import NativeTensor, executor
 
-_DIFFERENTIABLE = frozenset((ms.float16, ms.bfloat16, ms.float32, ms.float64, ms.complex64, ms.complex128))
+_NODE_METHODS = ("_unique_id", "_sequence_nr", "is_leaf", "next_functions", "register_hook", "register_prehook")
+_EXECUTOR_METHODS = ("queue_backward_final_callback", "get_current_autodiff_engine_id")
 
 
 def has_gradient_hooks() -> bool:
     """Whether this MindSpore's autograd nodes can be told apart and hooked."""
-    node = getattr(ms.Parameter(ms.Tensor(0.0)), "_grad_node", None)
-    needed = ("_unique_id", "_sequence_nr", "is_leaf", "next_functions", "register_hook", "register_prehook")
-    return all(hasattr(node, name) for name in needed) and hasattr(executor, "queue_backward_final_callback")
+    node = getattr(ms.Parameter(ms.Tensor(np.zeros(1, np.float32)), name="probe"), "_grad_node", None)
+    return all(hasattr(node, name) for name in _NODE_METHODS) and all(hasattr(executor, n) for n in _EXECUTOR_METHODS)
 
 
 class MindSporeAutograd(Autograd):
@@ -36,7 +38,7 @@ class MindSporeAutograd(Autograd):
         is_leaf = node.is_leaf()
         if not is_leaf:
             self._newest = max(self._newest, node._sequence_nr())
-        if tensor.dtype not in _DIFFERENTIABLE:  # MindSpore gives nodes to masks and indices too
+        if not is_float(canonical_dtype(str(tensor.dtype))):  # MindSpore gives nodes to masks and indices too
             return ()
         return (Edge(node._unique_id(), 0, None) if is_leaf else Edge(node._unique_id(), tensor._output_index, node),)
 
@@ -48,7 +50,7 @@ class MindSporeAutograd(Autograd):
 
     def add(self, a: Any, b: Any) -> Any:
         with ms._no_grad():
-            return ms.ops.add(a, b)
+            return NativeTensor.add(a, b)
 
     def watch_parameter(self, parameter: Any, callback: Callable[[Any], None]) -> Callable[[], None] | None:
         if not parameter._requires_grad:
@@ -60,12 +62,13 @@ class MindSporeAutograd(Autograd):
     @contextmanager
     def unhooked(self) -> Iterator[None]:
         """Take the hooks off the parameters for a while, since the compiler would build them into its graph."""
-        for _, _, handle in self._watched.values():
+        watched, self._watched = self._watched, {}
+        for _, _, handle in watched.values():
             handle.remove()
         try:
             yield
         finally:
-            for key, (parameter, callback, _) in self._watched.items():
+            for key, (parameter, callback, _) in watched.items():
                 self._watched[key] = (parameter, callback, parameter.register_hook(callback))
 
     def after_backward(self, callback: Callable[[], None]) -> None:

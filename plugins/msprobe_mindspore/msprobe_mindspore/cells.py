@@ -1,5 +1,6 @@
 """What a Cell holds: its parameters, its other state and its settings."""
 
+import os
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
@@ -9,6 +10,10 @@ from mindspore import nn, ops
 from mindspore.experimental import optim
 
 OPTIMIZERS = (nn.Optimizer, optim.Optimizer)
+_WRAPPER_MODULES = (
+    "mindspore.nn.wrap.cell_wrapper", "mindspore.nn.wrap.loss_scale", "mindspore.train.amp", "mindspore.boost",
+    "mindspore.common.recompute",
+)  # fmt: skip
 _WEIGHTS = frozenset(("weight", "bias", "gamma", "beta", "embedding_table"))
 _OPTIMIZER_SETTINGS = (
     "learning_rate", "momentum", "dampening", "weight_decay", "nesterov", "use_nesterov", "eps", "epsilon",
@@ -29,9 +34,29 @@ def children(cell: Any) -> Iterator[tuple[str, Any]]:
     return ((name, child) for name, child in cell.name_cells().items() if not isinstance(child, OPTIMIZERS))
 
 
+def is_wrapper(cell: Any) -> bool:
+    """Whether MindSpore itself put the Cell around a model, to train it or to recompute it."""
+    return type(cell).construct.__module__.startswith(_WRAPPER_MODULES)
+
+
 def own_parameters(cell: Any) -> dict[str, Any]:
+    """A compiled Cell has those of the Cells inside it too, since these are never seen to run."""
+    own = _direct_parameters(cell)
+    if cell._cells and _is_compiled(cell):
+        for path, inner in cell.cells_and_names():
+            if path and not isinstance(inner, OPTIMIZERS):
+                own.update((f"{path}.{name}", value) for name, value in _direct_parameters(inner).items())
+    return own
+
+
+def _direct_parameters(cell: Any) -> dict[str, Any]:
     # A ParameterTuple, such as a training wrapper's `weights`, adds other Cells' parameters under their dotted names.
     return {name: value for name, value in cell._params.items() if value is not None and "." not in name}
+
+
+def _is_compiled(cell: Any) -> bool:
+    compiled = hasattr(cell.construct, "__wrapped_by_jit__") or ms.get_context("mode") == ms.GRAPH_MODE
+    return compiled and os.environ.get("MS_JIT") != "0"
 
 
 def is_weight(name: str, parameter: Any) -> bool:

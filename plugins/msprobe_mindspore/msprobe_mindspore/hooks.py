@@ -1,70 +1,50 @@
 """The hook manager for MindSpore."""
 
+import atexit
+import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from types import MethodType
 from typing import Any
 
 import mindspore as ms
+import numpy as np
 from mindspore import communication, nn
-from mindspore.graph.api import _JitExecutor
 
 from msprobe_core.record.backend import HookManager, Observer
+from msprobe_core.record.config import Config
 from msprobe_core.record.patching import patched
-from msprobe_mindspore import apis as catalogue
-from msprobe_mindspore import cells, collectives
-from msprobe_mindspore.autograd import MindSporeAutograd
+from msprobe_mindspore import cells, collectives, kernels
+from msprobe_mindspore.apis import Primitives, add_functions, add_primitives
+from msprobe_mindspore.autograd import MindSporeAutograd, has_gradient_hooks
+from msprobe_mindspore.compiled import Compiler
 from msprobe_mindspore.patches import Patches
 from msprobe_mindspore.tensors import MindSporeTensors
 
+log = logging.getLogger("msprobe")
 
-class MindSporeHooks(HookManager):
-    framework = "mindspore"
-    module_prefix = "Cell"
+
+class RuntimeHooks(HookManager):
+    """What MindSpore and MindTorch have in common: the tensors, the autograd graph and the devices."""
+
+    autograd: MindSporeAutograd | None
 
     def __init__(self) -> None:
         self.tensors = MindSporeTensors()
-        self.autograd = self._autograd = MindSporeAutograd()
-        self._primitives = catalogue.Primitives()
-        self._patches = Patches()
-
-    @contextmanager
-    def observe(self, observer: Observer, apis: bool) -> Iterator[None]:
-        def call_cell(original: Callable[..., Any], cell: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if isinstance(cell, cells.OPTIMIZERS):
-                with observer.optimizer_step(cell):
-                    return original(cell, *args, **kwargs)
-            return observer.call_module(cell, MethodType(original, cell), args, kwargs)
-
-        def call_jit(original: Callable[..., Any], executor: Any, /, *args: Any, **kwargs: Any) -> Any:
-            with self._patches.lifted(), self._autograd.unhooked():
-                return original(executor, *args, **kwargs)
-
-        with ExitStack() as undo:
-            undo.enter_context(patched(nn.Cell, "__call__", call_cell))
-            undo.enter_context(patched(_JitExecutor, "__call__", call_jit))
-            if apis:
-                catalogue.add_functions(self._patches)
-                catalogue.add_primitives(self._patches, self._primitives)
-                undo.enter_context(self._patches.applied(observer))
-            yield
-
-    def is_module(self, value: Any) -> bool:
-        return isinstance(value, nn.Cell)
-
-    def children(self, module: Any) -> Iterable[tuple[str, Any]]:
-        return cells.children(module)
-
-    def parameters(self, module: Any) -> Mapping[str, Any]:
-        return {name: value for name, value in cells.own_parameters(module).items() if cells.is_weight(name, value)}
-
-    def buffers(self, module: Any) -> Mapping[str, Any]:
-        frozen = {n: value for n, value in cells.own_parameters(module).items() if not cells.is_weight(n, value)}
-        return frozen | cells.other_state(module)
-
-    def settings(self, owner: Any) -> Mapping[str, Any]:
-        return cells.optimizer_settings(owner) if isinstance(owner, cells.OPTIMIZERS) else cells.cell_settings(owner)
+        self.autograd = MindSporeAutograd() if has_gradient_hooks() else None
+        self.patches = Patches()
+        if self.autograd is None:
+            log.warning(
+                "msprobe: MindSpore %s has no hooks on its gradients, so only forward calls are recorded."
+                ' To record gradients, run: pip install "mindspore>=2.10"',
+                ms.__version__,
+            )
+        if not np.__version__.startswith("1."):
+            log.warning(
+                'msprobe: MindSpore fails on its first operation under NumPy %s. Run: pip install "numpy<2"',
+                np.__version__,
+            )
 
     def library_paths(self) -> tuple[str, ...]:
         return str(Path(ms.__file__).parent), str(Path(__file__).parent)
@@ -83,3 +63,65 @@ class MindSporeHooks(HookManager):
     def devices(self) -> list[str]:
         target = ms.get_context("device_target")
         return ["cpu"] if target == "CPU" else ["cpu", "npu" if target == "Ascend" else target.lower()]
+
+
+class MindSporeHooks(RuntimeHooks):
+    framework = "mindspore"
+    module_prefix = "Cell"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._primitives = Primitives()
+        self._kernel_config: Config | None = None
+        self._compiler = Compiler(self._hide)
+
+    @contextmanager
+    def observe(self, observer: Observer, apis: bool) -> Iterator[None]:
+        def call_cell(original: Callable[..., Any], cell: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if self._compiler.running or cells.is_wrapper(cell):
+                return original(cell, *args, **kwargs)
+            if isinstance(cell, cells.OPTIMIZERS):
+                with observer.optimizer_step(cell):
+                    return original(cell, *args, **kwargs)
+            return observer.call_module(cell, MethodType(original, cell), args, kwargs)
+
+        with ExitStack() as undo:
+            undo.enter_context(patched(nn.Cell, "__call__", call_cell))
+            undo.enter_context(self._compiler.reported_to(observer, apis))
+            if apis:
+                if not self.patches:
+                    add_functions(self.patches)
+                add_primitives(self.patches, self._primitives)
+                undo.enter_context(self.patches.applied(observer))
+            yield
+
+    def is_module(self, value: Any) -> bool:
+        return isinstance(value, nn.Cell)
+
+    def children(self, module: Any) -> Iterable[tuple[str, Any]]:
+        return cells.children(module)
+
+    def parameters(self, module: Any) -> Mapping[str, Any]:
+        return {name: value for name, value in cells.own_parameters(module).items() if cells.is_weight(name, value)}
+
+    def buffers(self, module: Any) -> Mapping[str, Any]:
+        frozen = {n: value for n, value in cells.own_parameters(module).items() if not cells.is_weight(n, value)}
+        return frozen | cells.other_state(module)
+
+    def settings(self, owner: Any) -> Mapping[str, Any]:
+        return cells.optimizer_settings(owner) if isinstance(owner, cells.OPTIMIZERS) else cells.cell_settings(owner)
+
+    def kernel_dump(self, config: Config, folder: Path) -> AbstractContextManager[None]:
+        if self._kernel_config is not config:
+            kernels.configure(config, self.rank())
+            atexit.register(kernels.warn_if_empty, config, self.rank())
+            self._kernel_config = config
+        return nullcontext()
+
+    @contextmanager
+    def _hide(self) -> Iterator[None]:
+        with ExitStack() as hidden:
+            hidden.enter_context(self.patches.lifted())
+            if self.autograd is not None:
+                hidden.enter_context(self.autograd.unhooked())
+            yield

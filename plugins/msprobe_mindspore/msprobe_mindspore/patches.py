@@ -27,6 +27,9 @@ class Patches:
         self._observer: Observer | None = None
         self._patches: dict[tuple[int, str], tuple[_Patch, Report]] = {}
 
+    def __len__(self) -> int:
+        return len(self._patches)
+
     def add(self, owner: Any, name: str, report: Report) -> None:
         if (id(owner), name) not in self._patches:
             self._patches[id(owner), name] = (self._build(owner, name, report), report)

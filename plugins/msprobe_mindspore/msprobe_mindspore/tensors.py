@@ -1,6 +1,5 @@
 """Read MindSpore's tensors without changing them."""
 
-import logging
 from typing import Any
 
 import mindspore as ms
@@ -8,20 +7,31 @@ import numpy as np
 
 from msprobe_core.dump.entries import Entry
 from msprobe_core.numerics.dtypes import Array, canonical_dtype, numpy_dtype
+from msprobe_core.numerics.summary import NATIVE_KINDS, summarise_memory
 from msprobe_core.record.backend import Tensors
-
-log = logging.getLogger("msprobe")
+from msprobe_mindspore.internals import NativeTensor, host_address
 
 
 class MindSporeTensors(Tensors):
-    type = ms.Tensor
+    type = NativeTensor
 
     def describe(self, tensor: Any) -> Entry:
-        return {"type": "mindspore.Tensor", "dtype": str(tensor.dtype), "shape": tensor.shape}
+        return {"type": "mindspore.Tensor", "dtype": str(tensor.dtype), "shape": tuple(tensor.shape)}
+
+    def summarise(self, tensor: Any) -> Any:
+        shape = tuple(tensor.shape)
+        if 0 in shape:
+            return None
+        kind = NATIVE_KINDS.get(canonical_dtype(str(tensor.dtype)))
+        if kind is not None and (address := host_address(tensor)):
+            summary = summarise_memory(address, kind, shape, tuple(NativeTensor.stride(tensor)))
+            if summary is not None:
+                return summary
+        return super().summarise(tensor)
 
     def to_numpy(self, tensor: Any) -> Array | None:
-        if tensor.dtype == ms.bfloat16:  # `asnumpy` needs a NumPy 1 for it, and gives a dtype of MindSpore's own
-            return np.frombuffer(tensor.get_bytes(), numpy_dtype("bfloat16")).reshape(tensor.shape)
+        if tensor.dtype is ms.bfloat16:  # `asnumpy` fails for it under NumPy 2, and else gives a dtype of its own
+            return np.frombuffer(tensor.get_bytes(), numpy_dtype("bfloat16")).reshape(tuple(tensor.shape))
         array = tensor.asnumpy()
         return array if array.dtype.kind in "biufc" else None
 

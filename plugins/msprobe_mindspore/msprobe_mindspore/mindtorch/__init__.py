@@ -1,0 +1,1 @@
+"""MindTorch: `import torch` backed by MindSpore, through msadapter."""

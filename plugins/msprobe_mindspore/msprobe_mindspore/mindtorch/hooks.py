@@ -1,0 +1,74 @@
+"""The hook manager for MindTorch. Its tensors and gradients are MindSpore's; its modules and names are PyTorch's."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from types import MethodType
+from typing import Any
+
+import msadapter
+
+from msprobe_core.dump.entries import Entry
+from msprobe_core.record.backend import Observer
+from msprobe_core.record.patching import patched
+from msprobe_mindspore.apis import subclasses
+from msprobe_mindspore.hooks import RuntimeHooks
+from msprobe_mindspore.internals import executor
+from msprobe_mindspore.mindtorch.apis import add_functions
+from msprobe_mindspore.tensors import MindSporeTensors
+
+
+class MindTorchTensors(MindSporeTensors):
+    def describe(self, tensor: Any) -> Entry:
+        executor.sync()  # a queued op has not yet said whether its result needs a gradient
+        return {**super().describe(tensor), "requires_grad": tensor.requires_grad}
+
+    def describe_other(self, value: Any) -> Entry | None:
+        if isinstance(value, msadapter.Size):
+            return {"type": "torch.Size", "value": list(value)}
+        return super().describe_other(value)
+
+
+class MindTorchHooks(RuntimeHooks):
+    framework = "mindtorch"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tensors = MindTorchTensors()
+
+    @contextmanager
+    def observe(self, observer: Observer, apis: bool) -> Iterator[None]:
+        def call_module(original: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return observer.call_module(module, MethodType(original, module), args, kwargs)
+
+        def step(original: Callable[..., Any], optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
+            with observer.optimizer_step(optimizer):
+                return original(optimizer, *args, **kwargs)
+
+        with ExitStack() as undo:
+            undo.enter_context(patched(msadapter.nn.Module, "__call__", call_module))
+            for kind in subclasses(msadapter.optim.Optimizer):  # their step hooks register, and never fire
+                if "step" in vars(kind):
+                    undo.enter_context(patched(kind, "step", step))
+            if apis:
+                add_functions(self.patches)
+                undo.enter_context(self.patches.applied(observer))
+            yield
+
+    def is_module(self, value: Any) -> bool:
+        return isinstance(value, msadapter.nn.Module)
+
+    def children(self, module: Any) -> Iterable[tuple[str, Any]]:
+        return module.named_children()
+
+    def parameters(self, module: Any) -> Mapping[str, Any]:
+        return dict(module.named_parameters(recurse=False))
+
+    def buffers(self, module: Any) -> Mapping[str, Any]:
+        return dict(module.named_buffers(recurse=False))
+
+    def settings(self, owner: Any) -> Mapping[str, Any]:
+        return owner.param_groups[0] if isinstance(owner, msadapter.optim.Optimizer) else vars(owner)
+
+    def library_paths(self) -> tuple[str, ...]:
+        return *super().library_paths(), str(Path(msadapter.__file__).parent)
