@@ -1,6 +1,22 @@
 """The import paths of mindstudio-probe. Everything here is re-exported from msprobe_core and the backends."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from msprobe_core import __version__
 from msprobe_core.errors import MsprobeError
 
-__all__ = ["MsprobeError", "__version__"]
+if TYPE_CHECKING:
+    from msprobe_core.comparison import Comparison, compare
+    from msprobe_core.monitor.similarity import GradComparator
+
+__all__ = ["Comparison", "GradComparator", "MsprobeError", "__version__", "compare"]
+
+# Imported on first use, so that a training script does not pay for the comparison.
+_HOMES = {"compare": "comparison", "Comparison": "comparison", "GradComparator": "monitor.similarity"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'msprobe' has no attribute {name!r}")
+    return getattr(import_module(f"msprobe_core.{_HOMES[name]}"), name)

@@ -1,0 +1,230 @@
+"""Sort the suspect observations into causes, echoes of earlier causes, and differences that come to nothing."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from msprobe_core.compare import ops
+from msprobe_core.compare.comparators import Objection
+from msprobe_core.compare.evidence import Node, Observation
+from msprobe_core.compare.patterns import constant_factor, is_permutation
+from msprobe_core.compare.side import INPUTS, value_of
+from msprobe_core.compare.tracing import ForwardTrace
+from msprobe_core.dump.model import Call
+from msprobe_core.numerics.dtypes import is_float, roundoff
+
+_ECHO = 8.0  # after a fault, errors are far beyond rounding and grow unevenly: a second fault must stand out this far
+_CONVENTION = 0.3  # a difference of convention is gross; a small one is never just another spelling
+_FARTHEST = 3000  # nodes followed from one suspect, which keeps the search linear
+_ANGLE_ERROR = 1e-4  # far above float32's rounding, below that of any half-precision angle
+
+
+@dataclass(frozen=True)
+class Finding:
+    seen: Observation
+    certain: bool = False
+    """Whether it rests on a setting or a weight, and so holds whatever went wrong before it."""
+    reason: str = ""
+    """Set where the rule that found it knows more than the numbers show."""
+
+
+class Blame:
+    def __init__(self, trace: ForwardTrace, objections: Mapping[Call, list[Objection]]) -> None:
+        self._trace = trace
+        self._tolerance = trace.tolerance
+        self._side = trace.pairing.target
+        self._objections = objections
+        self._taint: dict[Node, float] = {}
+        self._outputs: dict[Observation, list[Call]] = {}
+        for leaf, seen in trace.at.items():
+            if leaf.section == "output" and seen.error:
+                self._outputs.setdefault(seen, []).append(leaf.call.forward or leaf.call)
+
+    def findings(self) -> list[Finding]:
+        """In the order of the target run."""
+        special = {finding.seen: finding for finding in self._by_special_rules()}
+        found = []
+        for seen in self._trace.observations:
+            taint = self._taint_of(seen)
+            finding = self._by_numbers(seen, taint) if seen.is_suspect else None
+            finding = special.get(seen) if finding is None or seen in special else finding
+            if finding is not None:
+                found.append(finding)
+            if finding is not None or taint or (seen.excused and seen.error):
+                self._taint[seen] = max(taint, seen.error if seen.allowed <= seen.rounding else 0.0)
+        return found
+
+    def _taint_of(self, seen: Observation) -> float:
+        """The largest error since an earlier cause on the way to an observation."""
+        taint = self._taint
+        if not taint:
+            return 0.0
+        pending: list[Node] = [node for node in seen.upstream if type(node) is Node]
+        while pending:  # bare nodes have no place among the observations, so they are filled in on demand
+            node = pending[-1]
+            unknown = [up for up in node.upstream if type(up) is Node and up not in taint]
+            if unknown:
+                pending += unknown
+            elif pending.pop() not in taint:
+                taint[node] = max((taint.get(up, 0.0) for up in node.upstream), default=0.0)
+        return max((taint.get(node, 0.0) for node in seen.upstream), default=0.0)
+
+    def _by_numbers(self, seen: Observation, taint: float) -> Finding | None:
+        if seen.error <= _ECHO * taint * seen.allowed / (seen.rounding or 1.0) or self._is_optimizer_noise(seen):
+            return None
+        if seen.role == "weight":
+            small = seen.leaf.section != "buffers" and seen.error < _CONVENTION and not self._is_permuted(seen)
+            return Finding(seen, certain=True) if small or self._escapes(seen) else None
+        return Finding(seen) if self._speaks_for_itself(seen) or self._escapes(seen) else None
+
+    def _is_optimizer_noise(self, seen: Observation) -> bool:
+        """Adam turns the noise of a zero gradient into a full step, so only equal inputs prove anything here."""
+        in_step = seen.call.body.get("region") == "optimizer"
+        return in_step and (seen.role != "result" or seen.inherited > 0 or not self._same_ops(seen.call))
+
+    def _speaks_for_itself(self, seen: Observation) -> bool:
+        """In low precision a wrong result can drown in the noise before it leaves its module."""
+        if not self._tolerance.is_coarse or seen.role != "result" or seen.target is None or seen.golden is None:
+            return False
+        computes = self._side.op(seen.call) not in ops.REARRANGING and seen.difference.relation in ("", "nonfinite")
+        return computes and self._same_ops(seen.call) and not self._is_permuted(seen)
+
+    def _same_ops(self, call: Call) -> bool:
+        """Whether both runs spell the code around an API call alike."""
+        pairing = self._trace.pairing
+        other = pairing.partner[call]
+        if call.kind != "api":
+            return False
+        return all(
+            sibling in paired or side.op(sibling) in ops.REARRANGING
+            for side, one, paired in ((pairing.target, call, pairing.partner), (pairing.golden, other, pairing.reverse))
+            for sibling in side.children[one.parent if one.parent in side.children else None][:_FARTHEST]
+        )
+
+    def _is_permuted(self, seen: Observation) -> bool:
+        if seen.target is None or seen.golden is None:
+            return False
+        noise = self._tolerance.base + 2 * seen.background
+        return is_permutation(seen.target, seen.golden, seen.error, noise)
+
+    def _escapes(self, suspect: Observation) -> bool:
+        """Whether the difference reaches a place where two spellings of one model would have to agree."""
+        noise = self._noise_around(suspect)
+        around = {suspect.call, *suspect.call.ancestors()} if suspect.role == "result" else set()
+        around |= {suspect.scope, *suspect.scope.ancestors()} if suspect.scope else set()
+        if suspect.target is None or suspect.golden is None or suspect.difference.relation == "shape":
+            around = set()
+        elif suspect.error >= _CONVENTION and not self._tolerance.is_coarse:
+            around = set()  # nothing drowns in float32, so a real fault is still to be seen at the next weights
+        pending: list[Node] = [suspect]
+        visited = set(pending)
+        for node in pending:
+            if isinstance(node, Observation):
+                hidden = node.difference.relation in ("mask", "unknown", "layout")
+                if node.phase != suspect.phase or (node.error <= noise and not hidden):
+                    continue
+                if node.error > noise and self._is_checkpoint(node, around, suspect):
+                    return True
+            fresh = [later for later in node.downstream if later not in visited]
+            visited.update(fresh)
+            pending += fresh if len(pending) < _FARTHEST else []
+        return False
+
+    def _noise_around(self, suspect: Observation) -> float:
+        """The error that the places after a suspect would show without it."""
+        if suspect.role not in ("weight", "state"):
+            return min(suspect.rounding, suspect.error / 2)
+        inputs = [self._trace.at.get(leaf) for leaf in suspect.call.tensors(*INPUTS)]
+        others = [max(seen.level, seen.background) for seen in inputs if seen and seen.role not in ("weight", "state")]
+        return 0.0 if self._tolerance.exact else min(3 * max(others, default=0.0) + self._tolerance.base, _CONVENTION)
+
+    def _is_checkpoint(self, seen: Observation, around: set[Call], suspect: Observation) -> bool:
+        if seen.phase == "backward":
+            subject = self._trace.at.get(seen.subject) if seen.subject else None
+            of_weight = seen.role == "weight gradient" or (subject is not None and subject.role in ("weight", "state"))
+            if of_weight:  # one that is mostly cancellation differs in any two runs
+                absent = seen.target is None or seen.golden is None
+                return absent or seen.allowed < 10 * seen.rounding or seen.error > seen.allowed
+            return any(call in around for call in self._outputs.get(seen, ())) and not self._is_permuted(seen)
+        if seen.leaf.section == "buffers_after" or seen.call.kind == "debug":
+            return True
+        for call in self._outputs.get(seen, ()):
+            if call.parent is None and (call.kind != "api" or value_of(seen.leaf) not in self._side.consumed):
+                return True
+            has_weights = bool(call.body.get("parameters")) or self._uses_weights(call)
+            if (has_weights or (call in around and call.kind != "api")) and not self._is_permuted(seen):
+                return True
+        return False
+
+    def _uses_weights(self, call: Call) -> bool:
+        if call.kind != "api" or self._side.dump.level != "L1":
+            return False
+        given = (self._trace.at.get(leaf) for leaf in call.tensors(*INPUTS))
+        named = self._side.op(call) in ops.NORMALISING | ops.PRODUCTS - {"matmul", "einsum"}
+        return named or any(seen and seen.role in ("weight", "state") for seen in given)
+
+    def _by_special_rules(self) -> list[Finding]:
+        """Faults whose error can be smaller than rounding in low precision."""
+        found = [finding for call in self._objections if (finding := self._by_objection(call))]
+        if self._tolerance.is_coarse and not self._tolerance.exact:
+            for seen in self._trace.observations:
+                if seen.error and (finding := self._rounded_angles(seen) or self._small_factor(seen)):
+                    found.append(finding)
+        return found
+
+    def _by_objection(self, call: Call) -> Finding | None:
+        if not any(objection.decisive for objection in self._objections[call]):
+            return None
+        at = self._trace.at
+        results = [at[leaf] for leaf in call.tensors("output", "buffers_after") if leaf in at]
+        seen = max(results, key=lambda seen: seen.error, default=None)
+        if seen is None:
+            return None
+        if call.kind == "api" and self._side.op(call) in ops.COMMUTATIVE | {"div", "sub"}:
+            # The same constant can be applied in another place, or in other steps.
+            if not self._same_ops(call) or (seen.error >= _CONVENTION / 3 and not self._escapes(seen)):
+                return None
+        return Finding(seen, certain=True) if seen.error or self._tolerance.is_coarse else None
+
+    def _rounded_angles(self, seen: Observation) -> Finding | None:
+        """Sine and cosine turn an angle's relative error into an absolute one, which grows with the position."""
+        if seen.role != "result" or seen.phase != "forward":
+            return None
+        reason = "angles are rounded to low precision before their sine and cosine are taken"
+        if self._side.op(seen.call) not in ops.PERIODIC:
+            return Finding(seen, reason=reason) if self._is_rough_table(seen) else None
+        angles = [node for node in seen.upstream if isinstance(node, Observation) and node.error > _ANGLE_ERROR]
+        if not angles or (angles[0].leaf.statistics[0] or 0.0) < 2 * 3.1416:
+            return None
+        chain: list[Node] = [angles[0]]
+        for node in chain:
+            chain += [up for up in node.upstream if up.level > _ANGLE_ERROR and up not in chain]
+            if len(chain) > 40 or (isinstance(node, Observation) and self._is_learned(node)):
+                return None  # angles that depend on weights or data carry the run's ordinary noise
+        first = next(node for node in reversed(chain) if isinstance(node, Observation))
+        return Finding(first, reason=reason)
+
+    @staticmethod
+    def _is_learned(seen: Observation) -> bool:
+        is_data = seen.role == "passed" and seen.scope is None
+        return is_data or seen.leaf.section == "parameters" or bool(seen.leaf.entry.get("requires_grad"))
+
+    def _is_rough_table(self, seen: Observation) -> bool:
+        """Whether a module that only makes a table of cosines gives one that is off by more than a final rounding."""
+        call, leaf = seen.call, seen.leaf
+        if call.kind != "module" or call.body.get("parameters") or not call.body.get("buffers"):
+            return False
+        frequencies = [one for one in call.tensors("buffers") if len(one.shape) == 1 and is_float(one.dtype)]
+        if leaf.statistics[0] != 1.0 or not any(leaf.shape[-1:] in ([one.size], [2 * one.size]) for one in frequencies):
+            return False
+        assert seen.golden is not None
+        return seen.error > max(_ANGLE_ERROR, 0.6 * max(roundoff(leaf.dtype), roundoff(seen.golden.dtype)))
+
+    def _small_factor(self, seen: Observation) -> Finding | None:
+        """Rounding has no direction, so a common factor stands out well below the usual tolerance."""
+        noise = 3 * max(seen.inherited, seen.background) + 1.5 * self._tolerance.roundoff
+        if seen.is_suspect or seen.error <= noise or seen.allowed > seen.rounding or seen.role in ("weight", "state"):
+            return None
+        if seen.target is None or seen.golden is None or seen.leaf.size < 64 or seen.phase != "forward":
+            return None
+        is_factor = constant_factor(seen.target, seen.golden, seen.error) is not None
+        return Finding(seen) if is_factor and not self._taint_of(seen) else None

@@ -1,0 +1,74 @@
+"""How much more than usual an op magnifies relative error, judged from the sizes of what goes in and comes out."""
+
+import math
+
+from msprobe_core.compare import ops
+from msprobe_core.compare.measure import is_masked
+from msprobe_core.compare.side import INPUTS, Side, value_of
+from msprobe_core.dump.model import Call, Leaf
+from msprobe_core.numerics.dtypes import is_float
+
+_CONDITIONED = ops.ADDITIVE | ops.REDUCING | ops.PRODUCTS | ops.NORMALISING | ops.EXPONENTIAL | ops.ATTENTION
+_ORDINARY = 3.0  # sizes predict a result's norm to within about this factor, which the general gain already covers
+
+
+def rms(leaf: Leaf) -> float:
+    return leaf.norm / math.sqrt(leaf.size or 1)
+
+
+def forward_magnification(side: Side, call: Call, result: Leaf) -> float:
+    """At least 1. Errors are as large as the terms of a sum, even where the terms cancel and the sum is small."""
+    op = side.op(call)
+    if op not in _CONDITIONED and op not in ops.PERIODIC:
+        return 1.0
+    inputs = [leaf for leaf in call.tensors(*INPUTS, "parameters") if is_float(leaf.dtype)]
+    if not inputs:
+        return 1.0
+    first = inputs[0]
+    if result.section == "buffers_after":  # a running mean of values that are centred on zero
+        return _ratio(0.1 * rms(first), rms(result))
+    if op in ops.ADDITIVE:
+        return _ratio(_ORDINARY * max(map(rms, inputs)), rms(result))
+    if op in ops.REDUCING:
+        terms = first.size / (result.size or 1)
+        return _ratio(_ORDINARY * rms(first) * terms ** (0.5 if "sum" in op else -0.5), rms(result))
+    if op in ops.NORMALISING:
+        mean = first.statistics[2] or 0.0
+        return _ratio(_ORDINARY * rms(first), math.sqrt(max(rms(first) ** 2 - mean**2, 0.0)))
+    if op in ops.EXPONENTIAL or op in ops.PERIODIC:
+        return _ratio(_unmasked_rms(side, first), 1.0)
+    if len(inputs) < 2:
+        return 1.0
+    if op in ops.ATTENTION:
+        return _ratio(rms(first) * rms(inputs[1]), 1.0)
+    a, b = inputs[-2:] if op in ("addmm", "baddbmm") else inputs[:2]
+    terms = math.prod(b.shape[1:]) if "conv" in op and len(b.shape) > 2 else math.prod(a.shape[-1:])
+    return _ratio(rms(a) * rms(b) * math.sqrt(terms), rms(result))
+
+
+def _unmasked_rms(side: Side, leaf: Leaf) -> float:
+    """The size of attention scores, looking behind the mask that was laid over them."""
+    for _ in range(4):
+        if leaf.nonfinite or not is_masked(leaf):
+            return rms(leaf)
+        producer = side.producers.get(value_of(leaf))
+        earlier = [one for one in producer.call.tensors(*INPUTS) if is_float(one.dtype)] if producer else []
+        if not earlier:
+            break
+        leaf = min(earlier, key=is_masked)
+    return 1.0
+
+
+def backward_magnification(call: Call, subject: Leaf | None, incoming: float, norm: float) -> float:
+    """At least 1. A gradient far below its natural size is what is left of a cancellation, as a key's bias is.
+
+    `incoming` is the norm of the call's incoming gradient, and `norm` that of the gradient of `subject`.
+    """
+    outputs = call.tensors("output")
+    if not outputs or subject is None or len(subject.shape) < 2 or not subject.norm or is_masked(outputs[0]):
+        return _ratio(incoming * _ORDINARY if subject is None or len(subject.shape) < 2 else incoming, norm)
+    return _ratio(incoming * outputs[0].norm / subject.norm / _ORDINARY, norm)
+
+
+def _ratio(natural: float, actual: float) -> float:
+    return max(1.0, natural / _ORDINARY / actual) if actual else 1e12 if natural else 1.0

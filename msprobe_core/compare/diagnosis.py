@@ -1,0 +1,136 @@
+"""Diagnose one step of one rank: pair, measure, blame and explain."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from msprobe_core.compare.backtracing import BackwardTrace
+from msprobe_core.compare.blame import Blame, Finding
+from msprobe_core.compare.comparators import CallPair, Comparator, Objection
+from msprobe_core.compare.evidence import Observation
+from msprobe_core.compare.explaining import Explainer
+from msprobe_core.compare.measure import Ruler
+from msprobe_core.compare.pairing import Overrides, Pairing
+from msprobe_core.compare.side import Side
+from msprobe_core.compare.tolerance import Tolerance
+from msprobe_core.compare.tracing import ForwardTrace, Scope
+from msprobe_core.compare.verdict import Cause
+from msprobe_core.compare.vocabulary import Vocabulary
+from msprobe_core.dump.model import Call, Dump, Leaf
+from msprobe_core.plugins import Plugins
+
+log = logging.getLogger("msprobe")
+
+
+@dataclass(frozen=True)
+class Rules:
+    """How strictly two dumps are compared."""
+
+    exact: bool = False
+    """Demand equal bits."""
+    noise: Dump | None = None
+    """A second golden run, whose differences from the first are no fault."""
+    as_loaded: bool = True
+    """Whether no optimizer has touched the weights yet, so that they must agree to their storage's precision."""
+    overrides: Callable[[Side, Side], Overrides] | None = None
+    """What mapping files say of two dumps."""
+
+
+class Diagnosis:
+    """All that is known of one pair of dumps. Tables and pages are drawn from it."""
+
+    def __init__(self, target: Dump, golden: Dump, plugins: Plugins, rules: Rules | None = None) -> None:
+        rules = rules or Rules()
+        self.target, self.golden = target, golden
+        with_apis = "L0" not in (target.level, golden.level)
+        sides = [Side(dump, Vocabulary(plugins.api_registries(dump.framework)), with_apis) for dump in (target, golden)]
+        self.pairing = Pairing(sides[0], sides[1], rules.overrides(*sides) if rules.overrides else None)
+        self.ruler = Ruler(target, golden)
+        noise = {} if rules.noise is None else Diagnosis(rules.noise, golden, plugins).errors_by_golden_row()
+        self.tolerance = Tolerance(sides[0], sides[1], rules.exact, noise)
+        self.trace = ForwardTrace(self.pairing, self.ruler, self.tolerance, rules.as_loaded)
+        self.loss_scale = 1.0
+        self._follow()
+        self.objections = self._collect_objections(plugins.comparators())
+        """What the comparators say, by target call."""
+        explainer = Explainer(self.trace, self.objections)
+        self.findings: list[tuple[Finding, Cause]] = []
+        """The causes within this step and rank, in the order of the run: one for each module and phase."""
+        blamed = set()
+        for finding in Blame(self.trace, self.objections).findings():
+            cause = explainer.cause(finding)
+            if (cause.module, cause.phase) not in blamed:
+                blamed.add((cause.module, cause.phase))
+                self.findings.append((finding, cause))
+
+    @property
+    def observations(self) -> list[Observation]:
+        """Each distinct pair of tensors, in the order of the run."""
+        return self.trace.observations
+
+    def observation(self, leaf: Leaf) -> Observation | None:
+        """What is known of a tensor of the target run; None if it has no partner."""
+        return self.trace.at.get(leaf)
+
+    def methods(self) -> Counter[str]:
+        return Counter(seen.difference.method for seen in self.observations if seen.difference.relation != "unknown")
+
+    def errors_by_golden_row(self) -> Mapping[str, float]:
+        return {
+            other.row: seen.error
+            for call in self.pairing.partner
+            for leaf, other in self.pairing.leaves(call)
+            if (seen := self.observation(leaf))
+        }
+
+    def _follow(self) -> None:
+        """Observe the calls in the target's order, with each backward pass where it ran."""
+        target, top = self.pairing.target, self.trace.scopes[None]
+        backward = BackwardTrace(self.trace) if target.has_backward and self.pairing.golden.has_backward else None
+        outermost = set(target.children.get(None, ()))
+        waiting: list[Call] = []
+        parameters: list[Call] = []
+        passed = False
+
+        def go_backward() -> None:
+            if backward is not None:
+                scope = Scope(None)
+                scope.add([top.node()])
+                for call in reversed(waiting):
+                    backward.visit(call, scope)
+                for record in parameters:
+                    backward.visit_parameters(record)
+            waiting.clear()
+            parameters.clear()
+
+        for call in self.target.calls:
+            if call in outermost or call.kind == "debug":
+                if passed:
+                    go_backward()
+                    passed = False
+                self.trace.visit(call, top)
+                waiting += [call] * (call in outermost)
+            elif call.is_backward:
+                passed = True
+                parameters += [call] * (call.kind == "parameters_grad")
+        go_backward()
+        if backward is not None:
+            backward.visit_absent_parameters()
+            self.loss_scale = backward.loss_scale
+
+    def _collect_objections(self, comparators: list[Comparator]) -> dict[Call, list[Objection]]:
+        found: dict[Call, list[Objection]] = {}
+        pairs = [
+            CallPair(call, other, self.pairing) for call, other in self.pairing.partner.items() if not call.is_backward
+        ]
+        for comparator in comparators:
+            try:
+                for pair in pairs:
+                    if objections := comparator.objections(pair):
+                        found.setdefault(pair.target, []).extend(objections)
+            except Exception as error:  # a plugin's failure costs only its own rule
+                log.warning("msprobe: skipping the comparator %s, which failed (%r).", type(comparator).__name__, error)
+        return found

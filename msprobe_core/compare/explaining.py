@@ -1,0 +1,252 @@
+"""Say where a finding lies and why."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from msprobe_core.compare import ops, patterns
+from msprobe_core.compare.blame import Finding
+from msprobe_core.compare.comparators import Objection
+from msprobe_core.compare.evidence import Observation
+from msprobe_core.compare.likeness import agree
+from msprobe_core.compare.side import INPUTS, STATE, is_collective, value_of
+from msprobe_core.compare.tracing import ForwardTrace
+from msprobe_core.compare.verdict import Cause
+from msprobe_core.dump.model import Call, Leaf
+from msprobe_core.numerics.dtypes import is_float, roundoff
+
+
+class Site(NamedTuple):
+    """The target's forward call that is blamed."""
+
+    call: Call
+    module: str
+    source: str
+    reason: str = ""
+
+
+class Explainer:
+    def __init__(self, trace: ForwardTrace, objections: Mapping[Call, list[Objection]]) -> None:
+        self._trace = trace
+        self._pairing = trace.pairing
+        self._objections = objections
+
+    def cause(self, finding: Finding) -> Cause:
+        seen = finding.seen
+        site = self._site(seen)
+        objections = [] if seen.phase == "backward" else self._objections_near(site.call, seen)
+        decisive = [objection.message for objection in objections if objection.decisive]
+        hints = decisive or [objection.message for objection in objections[:2]]
+        if seen.role in ("weight", "state"):
+            clauses = [self._difference(seen), finding.reason]
+        elif finding.reason:
+            clauses = [finding.reason, self._cast(seen)]
+        elif decisive:
+            clauses = decisive
+        else:
+            clauses = [*hints, site.reason, self._cast(seen), self._difference(seen, brief=bool(hints or site.reason))]
+        other = self._pairing.partner.get(site.call)
+        record, golden_record = (self._record(call, seen) for call in (site.call, other))
+        return Cause(
+            phase=seen.phase,
+            module=site.module,
+            record=record or "",
+            golden_record=golden_record,
+            source=site.source,
+            golden_source=other.source if other and site.source == site.call.source else self._golden_source(seen),
+            input_error=min(seen.inherited, 2.0),
+            output_error=seen.error,
+            method=seen.difference.method,
+            row=seen.target.row if seen.target else "",
+            golden_row=seen.golden.row if seen.golden else "",
+            message="; ".join(dict.fromkeys(filter(None, clauses))),
+        )
+
+    @staticmethod
+    def _record(call: Call | None, seen: Observation) -> str | None:
+        return call and (call.backward[0] if seen.phase == "backward" and call.backward else call).name
+
+    def _golden_source(self, seen: Observation) -> str:
+        return self._pairing.partner[seen.call].source
+
+    def _objections_near(self, call: Call, seen: Observation) -> list[Objection]:
+        """Those of the module around the call first, since users set them there; else the call's own."""
+        module = call if call.kind != "api" else call.parent
+        wide = self._objections.get(module, []) if module is not None else []
+        own = self._objections.get(call, []) or (self._objections.get(seen.call, []) if seen.role == "result" else [])
+        if module is not None and any(child.kind == "module" for child in module.children):
+            wide = [objection for objection in wide if objection.decisive]
+        return wide if any(one.decisive for one in wide) or not own else own
+
+    def _site(self, seen: Observation) -> Site:
+        call = seen.call
+        if seen.target is None or seen.golden is None:
+            return self._absent_gradient(seen)
+        if seen.role != "passed":
+            return Site(call, call.module, call.source, self._nature(call, seen))
+        lone = [node.lone for node in seen.bridge() if node.lone is not None]
+        ours, theirs = self._lone_calls(lone)
+        if ours or theirs:
+            return self._lone_site(seen, ours, theirs)
+        at_exit = seen.scope is call
+        owner = call if at_exit else call.parent
+        if owner is None and seen.phase == "forward":
+            return Site(call, call.module, call.source, self._wiring(seen) or "the input data differs")
+        if seen.phase == "backward" and not at_exit and self._pairing.target.sees_every_op:
+            return Site(
+                call, call.module, call.source, "the gradient of its output is changed on the way, as by a hook"
+            )
+        if owner is None:
+            return Site(call, call.module, call.source, "the loss, or its scale, differs")
+        where = "after its last submodule" if at_exit else f"before it calls {call.module or call.op}"
+        if seen.phase == "backward":
+            where = "on the way to its input" if at_exit else f"after the call of {call.module or call.op}"
+        reason = self._wiring(seen) or f"the difference arises in its own code, {where}"
+        return Site(owner, owner.module, call.source, reason)
+
+    def _nature(self, call: Call, seen: Observation) -> str:
+        if self._pairing.target.op(call) in ops.RANDOM and seen.phase == "forward":
+            return "it draws other random numbers (seed_all(rm_dropout=True) turns dropout off)"
+        return "the communication gives another result from the same contributions" if is_collective(call) else ""
+
+    def _lone_calls(self, lone: list[Call]) -> tuple[list[Call], list[Call]]:
+        """Those that have no partner, by run and in its order, without the ops that both runs have."""
+        pairing = self._pairing
+        in_target = {call for call in lone if self._is_target(call)}
+        ours = sorted({call for call in in_target if call not in pairing.partner}, key=lambda call: call.index)
+        theirs = sorted({*lone} - in_target - pairing.reverse.keys(), key=lambda call: call.index)
+        names, other_names = set(map(pairing.target.op, ours)), set(map(pairing.golden.op, theirs))
+        ours = _telling(ours, [pairing.target.op(call) for call in ours], other_names)
+        return ours, _telling(theirs, [pairing.golden.op(call) for call in theirs], names)
+
+    def _is_target(self, call: Call) -> bool:
+        calls = self._pairing.target.dump.calls
+        return call.index < len(calls) and calls[call.index] is call
+
+    def _lone_site(self, seen: Observation, ours: list[Call], theirs: list[Call]) -> Site:
+        names, other_names = _listed(ours), _listed(theirs)
+        if ours and theirs:
+            reason = f"it computes {names} where the golden run computes {other_names}"
+        else:
+            reason = f"{names} runs only here" if ours else f"{other_names} runs only in the golden run"
+        around = seen.scope
+        if ours and not (theirs and around is seen.call and ours[0].module == around.module):
+            return Site(ours[0], ours[0].module, ours[0].source, reason)
+        if not ours:
+            inside = [self._pairing.reverse[call] for call in theirs[0].ancestors() if call in self._pairing.reverse]
+            around = inside[0] if inside else None
+        if around is None:
+            return Site(seen.call, "", seen.call.source, reason)
+        line = ours[0].source if ours else seen.call.source if seen.call.parent is around else around.source
+        return Site(around, around.module, line, reason)
+
+    def _wiring(self, seen: Observation) -> str:
+        if seen.phase != "forward" or seen.target is None or seen.golden is None:
+            return ""
+        ours = self._pairing.target.producers.get(value_of(seen.target))
+        theirs = self._pairing.golden.producers.get(value_of(seen.golden))
+        if ours is None or theirs is None or ours.call is seen.call:
+            return ""
+        verb = "returns" if seen.scope is seen.call else f"gives {seen.call.module or seen.call.op}"
+        return f"it {verb} {ours.row}, where the golden run has {theirs.row}"
+
+    def _absent_gradient(self, seen: Observation) -> Site:
+        """Trace a gradient that one run lacks back to the call that took a tensor out of the graph."""
+        where = "here" if seen.target is None else "in the golden run"
+        side = self._pairing.target if seen.target is None else self._pairing.golden
+        leaf = seen.subject
+        if leaf is not None and seen.target is not None:
+            leaf = next((other for one, other in self._pairing.leaves(leaf.call) if one is leaf), None)
+        if leaf is not None and (leaf.section in STATE or str(leaf.entry.get("origin")).count(".parameters.")):
+            return Site(seen.call, seen.call.module, seen.call.source, f"{leaf.label} gets no gradient {where}")
+        culprit = None
+        pending = [] if leaf is None or leaf.entry.get("requires_grad") else [leaf]
+        for leaf in pending:
+            made = side.producers.get(value_of(leaf))
+            inputs = [one for one in made.call.tensors(*INPUTS, "parameters") if is_float(one.dtype)] if made else []
+            if made and any(one.entry.get("requires_grad") for one in inputs):
+                culprit = made.call
+                break
+            pending += inputs if len(pending) < 200 else []
+        if culprit is None:
+            call = seen.scope if seen.role == "passed" and seen.scope else seen.call
+            call = seen.call.parent or call if pending and seen.call.kind != "api" and call is seen.call else call
+            return Site(call, call.module, seen.call.source, f"the gradient is cut {where}")
+        chain = (
+            call if seen.target is None else self._pairing.reverse.get(call) for call in [culprit, *culprit.ancestors()]
+        )
+        call = next(filter(None, chain), seen.call)
+        return Site(call, call.module, call.source, f"{culprit.op} cuts the gradient {where}")
+
+    def _cast(self, seen: Observation) -> str:
+        """A dtype that is coarser than the golden tensor's, and than that of the rest of its run."""
+        if seen.target is None or seen.golden is None:
+            return ""
+        between = (leaf for node in seen.bridge() if node.lone for leaf in node.lone.tensors("output"))
+        coarsest = max((seen.target, *between), key=lambda leaf: roundoff(leaf.dtype))
+        if roundoff(coarsest.dtype) <= roundoff(seen.golden.dtype) or seen.error > 20 * roundoff(coarsest.dtype):
+            return ""
+        return f"it is rounded to {coarsest.dtype} here and stays {seen.golden.dtype} in the golden run"
+
+    def _difference(self, seen: Observation, brief: bool = False) -> str:
+        """What the numbers show. With `brief`, nothing unless they show a pattern."""
+        target, golden = seen.target, seen.golden
+        if target is None or golden is None:
+            return ""
+        what = _subject(seen)
+        noise = self._trace.tolerance.base + 2 * seen.background
+        if seen.difference.relation == "shape":
+            return f"{what} has shape {target.shape} here and {golden.shape} in the golden run"
+        if seen.difference.relation == "nonfinite":
+            here = bool(target.nonfinite - golden.nonfinite) or not golden.nonfinite - target.nonfinite
+            kinds = "NaN" if "nan" in (target if here else golden).nonfinite else "Inf"
+            return f"{kinds} first appears in {what} {'here' if here else 'in the golden run'}"
+        if not target.norm or not golden.norm:
+            return f"{what} is all zeros {'in the golden run' if target.norm else 'here'}"
+        if seen.role == "weight" and (twin := self._other_weight(target, golden)):
+            return f"{what} holds the values of the golden run's {twin}"
+        if patterns.is_transposed(target, golden, self._trace.ruler, noise):
+            return f"{what} is transposed"
+        if patterns.is_permutation(target, golden, seen.error, noise):
+            square = len(target.shape) == 2 and target.shape[0] == target.shape[1] and "data_name" not in target.entry
+            return f"{what} has the same values in another order{', as if transposed' * square}"
+        if (factor := patterns.constant_factor(target, golden, seen.error)) is not None:
+            return f"{what} is {factor:.4g} times the golden one"
+        if (offset := patterns.constant_offset(target, golden, seen.error)) is not None:
+            return f"{what} is the golden one plus {offset:.4g}"
+        if seen.role in ("weight", "state"):
+            cast = self._cast(seen) if target.dtype != golden.dtype else ""
+            return cast.replace("it ", f"{what} ", 1) or f"{what} differs from the golden one"
+        if brief:
+            return ""
+        return f"{what} differs by {seen.error:.1e}, where inputs and rounding explain at most {seen.allowed:.1e}"
+
+    def _other_weight(self, target: Leaf, golden: Leaf) -> str:
+        if target.statistics[0] == target.statistics[1] or agree(target, golden):
+            return ""
+        for call in self._pairing.golden.calls:
+            for leaf in call.tensors("parameters") if call.kind == "module" else ():
+                if leaf.shape == target.shape and leaf.fingerprint and agree(target, leaf):
+                    return f"{call.module}.{leaf.label}".lstrip(".")
+        return ""
+
+
+def _subject(seen: Observation) -> str:
+    leaf = seen.subject or seen.leaf
+    named = leaf.section != "output" and leaf.label != leaf.path
+    name = leaf.label if named else "the output" if leaf.section == "output" else "the input"
+    if seen.call.kind == "debug":
+        name = seen.leaf.row
+    elif name == "input" or (seen.role == "passed" and seen.scope is not seen.call and seen.phase == "forward"):
+        name = "the value"
+    return f"the gradient of {name.replace('the value', 'the input')}" if seen.phase == "backward" else name
+
+
+def _telling(calls: list[Call], names: list[str], other_names: set[str]) -> list[Call]:
+    """The calls that say most: those of ops that the other run lacks here, and that compute something."""
+    own = [(call, name) for call, name in zip(calls, names) if name not in other_names] or list(zip(calls, names))
+    return [call for call, name in own if name not in ops.REARRANGING] or [call for call, _ in own]
+
+
+def _listed(calls: list[Call]) -> str:
+    names = list(dict.fromkeys(call.op.rpartition(".")[2].strip("_") for call in calls))
+    return ", ".join(names[:4]) + (" and more" if len(names) > 4 else "")

@@ -1,0 +1,181 @@
+"""What one step of one rank contributes to the verdict. It is small, and crosses process boundaries."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import msgspec
+
+from msprobe_core.compare.diagnosis import Diagnosis
+from msprobe_core.compare.evidence import Observation
+from msprobe_core.compare.ranks import Exchange, contributions, exchanges
+from msprobe_core.compare.updates import Weight, weights_of
+from msprobe_core.compare.verdict import Cause, Coverage, Outcome, Part
+from msprobe_core.dump.model import Call
+
+_ENOUGH_COVERED = 0.5  # of one run's calls; the other run may have made extra passes
+_UNEXPLAINED = 0.1  # an output this far off in float32 is not close, even if no one call is to blame
+
+
+class Candidate(NamedTuple):
+    """A cause, unless another rank or an earlier step explains it."""
+
+    cause: Cause
+    certain: bool
+    progress: float
+    """How far into its step it lies, from 0 to 1."""
+    exchange: Exchange | None
+    """The communication that delivered the difference."""
+
+
+@dataclass
+class Findings:
+    part: Part
+    candidates: list[Candidate] = field(default_factory=list)
+    sent: dict[Exchange, float] = field(default_factory=dict)
+    """The error of this rank's contribution to each communication."""
+    weights: dict[tuple[str, str], Weight] = field(default_factory=dict)
+    methods: Counter[str] = field(default_factory=Counter)
+    notes: list[str] = field(default_factory=list)
+    environment: dict[str, tuple[Any, Any]] = field(default_factory=dict)
+
+
+def condense(diagnosis: Diagnosis, step: int, rank: int) -> Findings:
+    ours, theirs = diagnosis.pairing.unpaired()
+    paired = sum(not call.is_frame for call in diagnosis.pairing.partner)
+    outputs = (leaf for call in diagnosis.pairing.target.children.get(None, ()) for leaf in call.tensors("output"))
+    final = [seen for leaf in outputs if leaf.call.kind == "module" and (seen := diagnosis.observation(leaf))]
+    largest = max((seen.error for seen in final), default=0.0)
+    doubts = _doubts(diagnosis, largest)
+    outcome: Outcome = "inconclusive" if doubts else "close"
+    if not doubts and not any(seen.error and not seen.excused for seen in diagnosis.observations):
+        outcome = "close" if any(seen.error for seen in final) else "identical"
+    part = Part(
+        step=step,
+        rank=rank,
+        verdict=outcome,
+        coverage=Coverage(paired, len(ours), len(theirs)),
+        largest_error=largest,
+        target_only=[call.name for call in ours],
+        golden_only=[call.name for call in theirs],
+    )
+    met = exchanges(diagnosis.target, rank)
+    environments = diagnosis.target.environment, diagnosis.golden.environment
+    return Findings(
+        part=part,
+        candidates=_candidates(diagnosis, met, step, rank),
+        sent={exchange: _sent_error(diagnosis, call) for call, exchange in met.items()},
+        weights=weights_of(diagnosis),
+        methods=diagnosis.methods(),
+        notes=doubts + _remarks(diagnosis),
+        environment={
+            key: (value, environments[1][key])
+            for key, value in environments[0].items()
+            if environments[1].get(key, value) != value
+        },
+    )
+
+
+def _candidates(diagnosis: Diagnosis, met: dict[Call, Exchange], step: int, rank: int) -> list[Candidate]:
+    places = {seen: place for place, seen in enumerate(diagnosis.observations)} if diagnosis.findings else {}
+    found = [
+        Candidate(cause, finding.certain, places[finding.seen] / len(places), _delivery(finding.seen, met))
+        for finding, cause in diagnosis.findings
+    ]
+    for call, objections in diagnosis.objections.items():
+        messages = [objection.message for objection in objections if objection.decisive]
+        if call.kind == "optimizer" and messages:
+            other = diagnosis.pairing.partner[call]
+            cause = Cause(
+                phase="optimizer",
+                module="",
+                record=call.name,
+                golden_record=other.name,
+                source=call.source,
+                golden_source=other.source,
+                input_error=0.0,
+                output_error=0.0,
+                message="the optimizer's " + "; ".join(messages),
+            )
+            found.append(Candidate(cause, True, 1.0, None))
+    return [one._replace(cause=msgspec.structs.replace(one.cause, step=step, rank=rank)) for one in found]
+
+
+def _delivery(seen: Observation, met: dict[Call, Exchange]) -> Exchange | None:
+    if seen.role == "result" and seen.call in met:
+        return met[seen.call]
+    if seen.phase != "backward" or seen.target is None:
+        return None
+    # A custom function may communicate in its backward pass: that record comes just before its own.
+    index = seen.target.call.index
+    return next((exchange for call, exchange in met.items() if 0 < index - call.index <= 3), None)
+
+
+def _sent_error(diagnosis: Diagnosis, call: Call) -> float:
+    if call.body.get("in_backward"):  # not paired: take the gradients that were being passed on around it
+        near = diagnosis.target.calls[max(0, call.index - 8) : call.index + 4]
+        leaves = [leaf for record in near if record.is_backward for leaf in record.tensors("input")]
+    else:
+        leaves = contributions(call)
+    return max((seen.level for leaf in leaves if (seen := diagnosis.observation(leaf))), default=0.0)
+
+
+def _doubts(diagnosis: Diagnosis, largest: float) -> list[str]:
+    """Why finding no cause would not be an all-clear."""
+    doubts = [
+        f"the {name} dump is incomplete: {problem}"
+        for name, dump in (("target", diagnosis.target), ("golden", diagnosis.golden))
+        for problem in dump.problems
+    ]
+    if not diagnosis.methods():
+        levels = f"levels {diagnosis.target.level} and {diagnosis.golden.level}"
+        empty = not diagnosis.target.calls or not diagnosis.golden.calls
+        doubts.append(f"no tensor could be compared ({'a dump has no records' if empty else levels})")
+    elif (covered := _covered(diagnosis)) < _ENOUGH_COVERED:
+        doubts.append(f"only {covered:.0%} of the calls could be paired")
+    excused = any(seen.excused and seen.error for seen in diagnosis.observations)
+    if largest > _UNEXPLAINED and not (diagnosis.tolerance.is_coarse or diagnosis.findings or excused):
+        drifted = any(seen.role == "state" and seen.error for seen in diagnosis.observations)
+        if not drifted:
+            doubts.append(f"the outputs differ by {largest:.1e}, but the error grows too gradually to blame one call")
+    return doubts
+
+
+def _covered(diagnosis: Diagnosis) -> float:
+    """The share of calls that are paired or lie inside a module whose tensors are, in the better covered run."""
+    pairing = diagnosis.pairing
+    shares = []
+    for side, paired in ((pairing.target, pairing.partner), (pairing.golden, pairing.reverse)):
+        covered: set[Call | None] = set()
+        for call in reversed(side.calls):
+            if call.parent in covered or (call in paired and call.leaves):
+                covered.add(call)
+        with_data = [call for call in side.calls if call.leaves]
+        shares.append(sum(call in covered for call in with_data) / len(with_data) if with_data else 1.0)
+    return max(shares)
+
+
+def _remarks(diagnosis: Diagnosis) -> list[str]:
+    target, golden = diagnosis.target, diagnosis.golden
+    remarks = [
+        f"the target has {key} {target.header.get(key)} and the golden run {key} {golden.header.get(key)}:"
+        " only what both hold was compared"
+        for key in ("task", "level")
+        if target.header.get(key) != golden.header.get(key)
+    ]
+    if diagnosis.pairing.target.has_backward != diagnosis.pairing.golden.has_backward:
+        remarks.append("only one run has a backward pass, so gradients were left out")
+    if diagnosis.loss_scale != 1:
+        remarks.append(f"the target's gradients were divided by a loss scale of {diagnosis.loss_scale:g}")
+    if unreadable := diagnosis.ruler.unreadable:
+        name, reason = next(iter(unreadable.items()))
+        remarks.append(f"{len(unreadable)} tensor files were unreadable, so summaries stood in ({name}: {reason})")
+    seen = next((one for one in diagnosis.observations if one.excused and one.error and not one.inherited >= 1), None)
+    if seen is not None and "empty" not in seen.call.op:
+        remarks.append(f"a near tie was broken differently in {seen.call.name}; what follows from it was not blamed")
+    shared = (one for one in diagnosis.observations if one.target and one.golden and not one.excused)
+    if seen := next(
+        (one for one in shared if "nonfinite" in one.leaf.entry and "nan" in one.leaf.nonfinite and not one.error), None
+    ):
+        remarks.append(f"both runs have NaN from {seen.call.name} on; `msprobe overflow_check` finds its origin")
+    return remarks

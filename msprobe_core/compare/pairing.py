@@ -1,0 +1,121 @@
+"""Pair the calls of two runs, from the outside in. The result is plain data."""
+
+from collections import defaultdict, deque
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass, field
+
+from msprobe_core.compare import matching
+from msprobe_core.compare.leaves import LeafPairs, pair_gradients, pair_leaves
+from msprobe_core.compare.likeness import Traits
+from msprobe_core.compare.side import Side
+from msprobe_core.dump.model import Call
+
+
+@dataclass(frozen=True)
+class Overrides:
+    """What mapping files decide for one pair of dumps. The evidence decides the rest."""
+
+    calls: Mapping[Call, Call | None] = field(default_factory=dict)
+    """The golden partner of a target's forward call; None keeps it unpaired."""
+    rows: Mapping[str, str | None] = field(default_factory=dict)
+    """The golden partner of a target's row, by row name; None keeps it unpaired."""
+
+
+class Pairing:
+    """Which record of the golden run each record of the target run is, and which tensor each tensor."""
+
+    def __init__(self, target: Side, golden: Side, overrides: Overrides | None = None) -> None:
+        self.target, self.golden = target, golden
+        self.partner: dict[Call, Call] = {}
+        """Target to golden, for records of every kind."""
+        self.reverse: dict[Call, Call] = {}
+        self._overrides = overrides or Overrides()
+        self._leaves: dict[Call, LeafPairs] = {}
+        self._traits = Traits(target), Traits(golden)
+        self._link((call, other) for call, other in self._overrides.calls.items() if other is not None)
+        scopes: list[tuple[Call | None, Call | None]] = [(None, None), *self.partner.items()]
+        while scopes:
+            scopes += self._pair_children(*scopes.pop())
+        self._pair_followers()
+
+    def leaves(self, call: Call) -> LeafPairs:
+        """The paired tensors and plain values of a paired target record."""
+        pairs = self._leaves.get(call)
+        if pairs is None:
+            other = self.partner[call]
+            forward = self.target.repeats.get(call.forward, call.forward) if call.forward else None
+            if "gradient_of" in call.body and "gradient_of" in other.body and forward in self.partner:
+                assert forward is not None
+                pairs = pair_gradients(call, other, self.leaves(forward))
+            else:
+                pairs = pair_leaves(call, other, self.target.vocabulary, self.golden.vocabulary)
+            self._leaves[call] = pairs = self._overridden(call, other, pairs) if self._overrides.rows else pairs
+        return pairs
+
+    def unpaired(self) -> tuple[list[Call], list[Call]]:
+        """The records of the target, and of the golden run, that have no partner. Recomputations need none."""
+        ours, theirs = (
+            [call for call in side.dump.calls if not (call in paired or call.is_frame or call in side.repeats)]
+            for side, paired in ((self.target, self.partner), (self.golden, self.reverse))
+        )
+        return ours, theirs
+
+    def _link(self, matches: Iterable[tuple[Call, Call]]) -> None:
+        for call, other in matches:
+            self.partner[call], self.reverse[other] = other, call
+
+    def _pair_children(self, call: Call | None, other: Call | None) -> matching.Matches:
+        """Match the calls inside two partners. Returns the new pairs that have calls inside them in turn."""
+        ours, theirs = self.target.children.get(call, []), self.golden.children.get(other, [])
+        found: matching.Matches = []
+
+        def apply(*matchers: matching.Matcher) -> None:
+            nonlocal ours, theirs
+            for matcher in matchers:
+                ours = [call for call in ours if call not in self.partner and call not in self._overrides.calls]
+                theirs = [call for call in theirs if call not in self.reverse]
+                if not ours or not theirs:
+                    return
+                matches = matcher(ours, theirs, *self._traits)
+                self._link(matches)
+                found.extend(matches)
+
+        apply(matching.match_in_step, matching.match_by_name, matching.match_by_evidence)
+        # A module without a partner may be a wrapper, or a function in the other run: look at what is inside it.
+        while True:
+            opened = self._opened(ours, self.target, self.partner), self._opened(theirs, self.golden, self.reverse)
+            if opened == (ours, theirs) or not all(opened):
+                break
+            ours, theirs = opened
+            apply(matching.match_by_name, matching.match_by_evidence)
+        apply(matching.match_by_order)
+        return [pair for pair in found if pair[0] in self.target.children and pair[1] in self.golden.children]
+
+    @staticmethod
+    def _opened(calls: list[Call], side: Side, paired: dict[Call, Call]) -> list[Call]:
+        return [inner for call in calls if call not in paired for inner in side.children.get(call) or [call]]
+
+    def _pair_followers(self) -> None:
+        """Gradients follow their forward calls; optimizer steps and saved variables go by name and order."""
+        for call, other in list(self.partner.items()):
+            self._link(zip(call.backward, other.backward))
+        modules = {call.module: other.module for call, other in self.partner.items() if call.kind == "module"}
+        queues: dict[Hashable, deque[Call]] = defaultdict(deque)
+        for other in self.golden.dump.calls:
+            if other.kind not in ("api", "module"):
+                queues[_follower_key(other, other.module)].append(other)
+        for call in self.target.dump.calls:
+            if call.kind not in ("api", "module"):
+                queue = queues[_follower_key(call, modules.get(call.module, call.module))]
+                self._link([(call, queue.popleft())] if queue else [])
+
+    def _overridden(self, call: Call, other: Call, pairs: LeafPairs) -> LeafPairs:
+        rows, theirs = self._overrides.rows, {leaf.row: leaf for leaf in other.leaves}
+        chosen = {leaf: theirs[row] for leaf in call.leaves if (row := rows.get(leaf.row)) in theirs and row}
+        kept = {leaf: partner for leaf, partner in pairs if leaf.row not in rows and partner not in chosen.values()}
+        merged = {leaf: partner for leaf, partner in (kept | chosen).items() if leaf.is_tensor == partner.is_tensor}
+        return [(leaf, merged[leaf]) for leaf in call.leaves if leaf in merged]
+
+
+def _follower_key(call: Call, module: str) -> Hashable:
+    return call.kind, {"parameters_grad": module, "debug": call.op}.get(call.kind)

@@ -1,0 +1,139 @@
+"""One run's dump, prepared for comparison: its tree of forward calls, its dataflow and the precision it works in."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator
+from functools import cached_property
+from typing import NamedTuple
+
+from msprobe_core.compare import ops
+from msprobe_core.compare.vocabulary import Vocabulary
+from msprobe_core.dump.model import Call, Dump, Leaf
+from msprobe_core.numerics.dtypes import is_float, roundoff
+
+INPUTS = ("input", "kwargs")
+STATE = ("parameters", "buffers")
+RESULTS = ("output", "buffers_after")
+
+
+def value_of(leaf: Leaf) -> Hashable:
+    """Equal for all rows of a dump that hold the same tensor. The peer's dumps have only the statistics to go by."""
+    return leaf.entry.get("origin") or content_of(leaf)
+
+
+def content_of(leaf: Leaf) -> Hashable:
+    entry = leaf.entry
+    return leaf.size, entry.get("Max"), entry.get("Min"), entry.get("Mean"), entry.get("Norm")
+
+
+def is_collective(call: Call) -> bool:
+    return call.kind == "api" and ("group_ranks" in call.body or call.prefix.endswith("Distributed"))
+
+
+class Precision(NamedTuple):
+    """The dtypes chosen for the whole run."""
+
+    compute: str
+    weights: str
+
+    @property
+    def roundoff(self) -> float:
+        return max(roundoff(self.compute), roundoff(self.weights))
+
+
+class Side:
+    def __init__(self, dump: Dump, vocabulary: Vocabulary, with_apis: bool = True) -> None:
+        self.dump = dump
+        self.vocabulary = vocabulary
+        self.op = vocabulary.op
+        self.sees_every_op = with_apis and "format" in dump.header and dump.level in ("L1", "mix") and self.is_whole
+        """Whether nothing is computed between the recorded calls."""
+        self.calls: list[Call] = []
+        """The forward calls that take part, in the order of their ends."""
+        self.repeats: dict[Call, Call] = {}
+        """The first run of each recomputed call."""
+        recomputed = []
+        for call in dump.calls:
+            if call.is_backward or call.kind not in ("api", "module") or (call.kind == "api" and not with_apis):
+                continue
+            if call.body.get("is_recompute"):
+                recomputed.append(call)
+            elif not call.body.get("in_backward"):
+                self.calls.append(call)
+        self.children: dict[Call | None, list[Call]] = defaultdict(list)
+        """By parent; the outermost calls stand under None."""
+        taking_part = set(self.calls)
+        for call in self.calls:
+            parent = call.parent
+            while parent is not None and parent not in taking_part:
+                parent = parent.parent
+            self.children[parent].append(call)
+        self._fold(recomputed)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether a record that is absent shows that the call was not made."""
+        return not self.dump.problems and not self.dump.header.get("filtered")
+
+    @cached_property
+    def producers(self) -> dict[Hashable, Leaf]:
+        """The output in which each value first appears."""
+        producers: dict[Hashable, Leaf] = {}
+        given: set[Hashable] = set()
+        for call in self.calls:
+            for leaf in call.leaves:
+                if leaf.is_tensor:
+                    value = value_of(leaf)
+                    if leaf.section not in RESULTS:
+                        given.add(value)
+                    elif value not in given:
+                        producers.setdefault(value, leaf)
+        return producers
+
+    @cached_property
+    def consumed(self) -> set[Hashable]:
+        return {value_of(leaf) for call in self.calls for leaf in call.tensors(*INPUTS)}
+
+    @cached_property
+    def has_backward(self) -> bool:
+        return any(call.is_backward for call in self.dump.calls)
+
+    @cached_property
+    def precision(self) -> Precision:
+        """The dtype of most matrix products and that of most weights. A minority in another dtype is a stray cast."""
+        products = [call for call in self.calls if self._multiplies(call)] or self.calls
+        compute = _majority(leaf for call in products for leaf in call.tensors("output"))
+        weights = (leaf for call in products for leaf in call.tensors("parameters"))
+        return Precision(compute, _majority(weights, compute))
+
+    def _multiplies(self, call: Call) -> bool:
+        if call.kind == "api":
+            return self.op(call) in ops.PRODUCTS
+        matrices = any(len(leaf.shape) > 1 for leaf in call.tensors("parameters"))
+        return matrices and any(is_float(leaf.dtype) for leaf in call.tensors(*INPUTS))
+
+    def _fold(self, recomputed: list[Call]) -> None:
+        """Give the gradients of each recomputed call to its first run, which may have had none."""
+        if not recomputed:
+            return
+        first_runs: dict[Hashable, list[Call]] = defaultdict(list)
+        for call in reversed(self.calls):
+            first_runs[_identity(call)].append(call)
+        for call in recomputed:
+            if twins := first_runs.get(_identity(call)):
+                twin = self.repeats[call] = twins.pop()
+                twin.backward = twin.backward or call.backward
+
+
+def _identity(call: Call) -> Hashable:
+    return call.op, call.module, *(content_of(leaf) for leaf in call.tensors(*INPUTS))
+
+
+def _majority(leaves: Iterator[Leaf], default: str = "float32") -> str:
+    """The coarsest float dtype that more than half of the tensors have or fall short of."""
+    counts = Counter(dtype for leaf in leaves if is_float(dtype := leaf.dtype))
+    seen = 0
+    for dtype in sorted(counts, key=roundoff, reverse=True):
+        seen += counts[dtype]
+        if 2 * seen > counts.total():
+            return dtype
+    return default

@@ -1,0 +1,118 @@
+"""How much error rounding explains. docs/diagnosis.md gives the reasons for the numbers."""
+
+import math
+from collections.abc import Mapping
+
+from msprobe_core.compare import ops
+from msprobe_core.compare.evidence import Node, Observation
+from msprobe_core.compare.side import Side
+from msprobe_core.numerics.dtypes import is_float, roundoff
+
+_GAIN = {"tensors": 5.0, "fingerprints": 6.0, "statistics": 20.0}
+"""How many times its inputs' error a healthy call may show. Estimates add their own scatter."""
+_OPAQUE_GAIN = 1.5  # further, for code that was not recorded and may be several ops
+_BACKGROUND_GAIN = 2.5
+_FLOAT32 = 1e-5  # sums of up to a million float32 terms, in another order
+_APPROXIMATED = 1e-4  # libraries' tanh, erf and exp differ by up to about 5e-5
+_FINGERPRINT = 1e-6  # stored in float32
+_TF32 = 2.0**-11
+_NOISE_GAIN = 4.0  # one second run is one sample of the noise
+_FLOAT16_STEP = 2.0**-24  # the spacing of float16's subnormal numbers
+
+
+class Tolerance:
+    """Judges each observation of two runs as it is made."""
+
+    def __init__(self, target: Side, golden: Side, exact: bool, noise: Mapping[str, float]) -> None:
+        self.exact = exact
+        self._target = target
+        self._noise = noise
+        environments = [side.dump.environment for side in (target, golden)]
+        tf32 = _TF32 * any(environment.get("tf32") for environment in environments)
+        self.roundoff = max(target.precision.roundoff, golden.precision.roundoff, tf32)
+        self.is_coarse = self.roundoff > _FLOAT32
+        self.same_platform = target.dump.framework == golden.dump.framework and (
+            environments[0].get("device") == environments[1].get("device")
+        )
+        self.same_precision = target.precision == golden.precision
+        self._underflows = "float16" in (target.precision.compute, golden.precision.compute)
+        # What a run of several ops adds: four roundings' worth; float64 leaves room as float32 does.
+        self.base = 4 * self.roundoff if self.is_coarse else _FLOAT32 * self.roundoff / roundoff("float32")
+        self._ceiling = 3 * self.base if self.is_coarse else _APPROXIMATED
+
+    def judge(self, seen: Observation, magnification: float = 1.0) -> None:
+        """Set what the observation may show, and what it hands on."""
+        leaf, relation = seen.leaf, seen.difference.relation
+        op = self._target.op(seen.call)
+        if not self.exact:
+            seen.rounding = self._rounding(seen, op)
+            seen.allowed = seen.rounding * magnification
+            if seen.error > seen.allowed:
+                self._allow_more(seen, op)
+        elif seen.inherited or seen.background:
+            seen.rounding = seen.allowed = math.inf
+        seen.excused = seen.excused or (seen.role == "result" and op in ops.UNINITIALISED)
+        if seen.error and (seen.excused or not is_float(leaf.dtype)):
+            seen.level = 1.0  # one changed index selects a wholly different value
+        elif relation in ("mask", "unknown"):
+            seen.level = max(seen.error, seen.inherited)
+        else:
+            seen.level = seen.error
+            if seen.background < seen.error <= self._ceiling and seen.role != "state":
+                seen.background = seen.error
+
+    def _rounding(self, seen: Observation, op: str) -> float:
+        if seen.role == "weight":  # loaded, not computed: only its storage rounds
+            storage = max(roundoff(leaf.dtype) for leaf in (seen.target, seen.golden) if leaf is not None)
+            return max(1.5 * storage, _FLOAT32 / 2)
+        if seen.role == "state":
+            return 3 * math.sqrt(self.base)
+        method = seen.difference.method
+        gain, own = _GAIN[method], self.base
+        if seen.role == "result" and seen.call.kind == "api":
+            own = own / 2 if self.is_coarse else own
+            approximated = op in ops.APPROXIMATED
+        else:
+            gain *= _OPAQUE_GAIN
+            approximated = not self.same_platform or op in ops.APPROXIMATED
+        if approximated and self.roundoff >= roundoff("float32"):
+            own = max(own, _APPROXIMATED)
+        floor = 0.0 if method == "tensors" else _FINGERPRINT
+        return max(gain * seen.inherited, _BACKGROUND_GAIN * seen.background) + max(own, floor)
+
+    def _allow_more(self, seen: Observation, op: str) -> None:
+        """The rarer reasons for a large error in a healthy run."""
+        leaf = seen.leaf
+        if seen.golden is not None and self._noise:
+            seen.allowed += _NOISE_GAIN * self._noise.get(seen.golden.row, 0.0)
+        if seen.target is None or seen.golden is None or seen.role in ("weight", "state"):
+            return
+        if self._underflows and (norm := max(seen.target.norm, seen.golden.norm)):
+            seen.allowed += 4 * _FLOAT16_STEP * math.sqrt(leaf.size) / norm
+        bridge = seen.bridge()
+        passed = {self._target.op(node.lone) for node in bridge if node.lone is not None}
+        passed |= {op} if seen.role != "passed" else set()
+        opaque = any(node.opaque for node in bridge)
+        perturbed = max(seen.inherited, seen.background)
+        # A share e of the values lies within e of a jump, and each of those then differs wholly: an error of √e.
+        jumps = 3 * math.sqrt(perturbed) + (2 / math.sqrt(leaf.size or 1) if perturbed else 0.0)
+        if seen.phase == "backward":
+            if opaque or passed & ops.KINKED:
+                seen.allowed = max(seen.allowed, jumps if self.is_coarse else min(jumps, 0.05))
+        elif not is_float(leaf.dtype) or passed & (ops.STEPPED | ops.CHOOSING):
+            self._allow_choice(seen, passed, jumps)
+
+    def _allow_choice(self, seen: Observation, passed: set[str], jumps: float) -> None:
+        discrete = not is_float(seen.leaf.dtype)
+        blurred = self.is_coarse and max(seen.inherited, seen.background) > 0
+        if discrete and (blurred or passed & ops.CHOOSING):
+            seen.excused = blurred or seen.difference.relation != "shape"
+        elif seen.error <= jumps and (discrete or blurred or passed & ops.STEPPED):
+            seen.excused = True
+
+
+def unjudged(upstream: list[Node]) -> Node:
+    """A node after which any error is explained."""
+    node = Node(upstream)
+    node.level = 1.0
+    return node

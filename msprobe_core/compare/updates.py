@@ -1,0 +1,144 @@
+"""Blame the optimizer: compare how each weight moved from one compared step to the next."""
+
+import math
+import statistics
+from typing import NamedTuple
+
+from msprobe_core.compare.diagnosis import Diagnosis
+from msprobe_core.compare.side import value_of
+from msprobe_core.compare.verdict import Cause
+from msprobe_core.numerics import fingerprint
+from msprobe_core.numerics.dtypes import is_float, roundoff
+
+_SAME_GRADIENTS = 1e-4  # of the update: room for another spelling of one optimizer
+_MEANINGFUL = 0.1  # a gradient with more error than this is mostly noise, and so is the step that Adam makes of it
+_FACTOR = 1.25  # flipped signs turn an update but keep its length, so lengths agree far better than this
+
+
+class Weight(NamedTuple):
+    """What one step shows of one parameter or buffer. It is small, and crosses process boundaries."""
+
+    module: str
+    label: str
+    record: str
+    golden_record: str
+    source: str
+    is_matrix: bool
+    error: float
+    gradient_error: float
+    """Infinite where the gradient is noise, or the buffer is changed by the forward pass."""
+    resolution: float
+    """The length of an update that storage and fingerprints would blur."""
+    ours: list[float]
+    theirs: list[float]
+    """The projections; for the peer's dumps, the norm alone."""
+    same_layout: bool
+
+
+def weights_of(diagnosis: Diagnosis) -> dict[tuple[str, str], Weight]:
+    gradients: dict[object, float] = {}
+    for seen in diagnosis.observations:
+        if seen.subject is not None:
+            gradients[value_of(seen.subject)] = seen.error
+    unknown = 0.0 if not any(seen.error for seen in diagnosis.observations) else diagnosis.tolerance.base
+    weights = {}
+    for seen in diagnosis.observations:
+        leaf, other = seen.target, seen.golden
+        if seen.role not in ("weight", "state") or leaf is None or other is None or leaf.size != other.size:
+            continue
+        if not is_float(leaf.dtype) or "region" in seen.call.body:
+            continue
+        has_prints = bool(leaf.fingerprint and other.fingerprint)
+        ours, theirs = (
+            fingerprint.unpack(one.fingerprint or b"", one.norm) if has_prints else [one.norm] for one in (leaf, other)
+        )
+        running = leaf.section == "buffers" or leaf.label.startswith(("running_", "moving_"))
+        storage = max(roundoff(leaf.dtype), roundoff(other.dtype), roundoff("float32"))
+        weight = Weight(
+            module=seen.call.module,
+            label=leaf.label,
+            record=seen.call.name,
+            golden_record=other.call.name,
+            source=seen.call.source,
+            is_matrix=len(leaf.shape) > 1 and has_prints,
+            error=seen.error,
+            gradient_error=math.inf if running and unknown else gradients.get(value_of(leaf), unknown),
+            resolution=(2 if storage > 1e-6 else 8) * storage * max(leaf.norm, other.norm),
+            ours=ours,
+            theirs=theirs,
+            same_layout=has_prints and seen.error < 0.5 and seen.difference.relation == "",
+        )
+        weights.setdefault((weight.module, weight.label), weight)
+    return weights
+
+
+class _Move(NamedTuple):
+    weight: Weight
+    error: float
+    """Of the update itself."""
+    ratio: float
+    """The length of the target's update over that of the golden one."""
+    wrong: bool
+
+
+def blame_updates(
+    before: dict[tuple[str, str], Weight], after: dict[tuple[str, str], Weight], steps_apart: int, exact: bool
+) -> list[Cause]:
+    """Causes in the updates between two steps whose calls showed none."""
+    undisturbed = not any(weight.error or weight.gradient_error for weight in before.values())
+    moves = [
+        move
+        for key, weight in before.items()
+        if key in after and (move := _move(weight, after[key], undisturbed and steps_apart == 1, steps_apart, exact))
+    ]
+    wrong = [move for move in moves if move.wrong]
+    ratios = [move.ratio for move in moves if move.weight.is_matrix and move.weight.gradient_error < _MEANINGFUL]
+    if len(ratios) > 2 and not 1 / _FACTOR < statistics.median(ratios) < _FACTOR:
+        wrong = moves
+    if len(wrong) > max(2, len(moves) / 2):
+        ratio = statistics.median(move.ratio for move in wrong)
+        return [_cause(wrong[0], f"{len(wrong)} weights, from {wrong[0].weight.label} on,", ratio, plural=True)]
+    firsts = {move.weight.module: move for move in reversed(wrong)}
+    return [_cause(move, move.weight.label, move.ratio) for move in reversed(firsts.values())]
+
+
+def _move(old: Weight, new: Weight, undisturbed: bool, steps_apart: int, exact: bool) -> _Move | None:
+    """None if the weight moved too little to tell anything."""
+    if len(old.ours) != len(new.ours):
+        return None
+    ours, theirs = ([b - a for a, b in zip(*pair)] for pair in ((old.ours, new.ours), (old.theirs, new.theirs)))
+    length, other_length = math.hypot(*ours), math.hypot(*theirs)
+    longest = max(length, other_length)
+    apart = math.dist(ours, theirs) if old.same_layout else abs(length - other_length)
+    ratio = length / other_length if other_length else math.inf
+    if undisturbed and new.error and (exact or apart > _SAME_GRADIENTS * longest + new.resolution):
+        return _Move(old, apart / (longest or 1.0), ratio, True)
+    if longest <= 3 * new.resolution or not (old.same_layout or len(ours) > 1):
+        return None
+    # Adam steps by the sign of a gradient, and an error e in it flips a share e of the signs: an error of about 2√e.
+    allowed = 0.01 + 5 * math.sqrt(max(old.gradient_error, old.error) * steps_apart)
+    turned = old.is_matrix and old.same_layout and apart > allowed * longest + new.resolution
+    stuck = min(length, other_length) + new.resolution < longest / 10 and old.gradient_error < _MEANINGFUL
+    return _Move(old, apart / longest, ratio, turned or stuck or not math.isfinite(new.error))
+
+
+def _cause(move: _Move, what: str, ratio: float, plural: bool = False) -> Cause:
+    if ratio < 0.01 or ratio > 100:
+        how = "not at all here" if ratio < 1 else "only here"
+    elif abs(ratio - 1) > 0.8 * move.error * max(ratio, 1):
+        how = f"{ratio:.3g} times as far as in the golden run"
+    else:
+        how = "in another direction than in the golden run"
+    weight = move.weight
+    return Cause(
+        phase="optimizer",
+        module=weight.module,
+        record=weight.record,
+        golden_record=weight.golden_record,
+        source=weight.source,
+        input_error=min(weight.gradient_error, 2.0),
+        output_error=move.error,
+        method="fingerprints" if len(weight.ours) > 1 else "statistics",
+        message=f"the update after this step moves {what} {how}, though the gradient{'s agree' if plural else ' agrees'}:"
+        " look at the optimizer, and at clipping and reduction before it",
+    )

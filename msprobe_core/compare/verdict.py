@@ -1,0 +1,66 @@
+"""The answer of a comparison, as verdict.json holds it."""
+
+from typing import Any, Literal
+
+import msgspec
+
+Outcome = Literal["identical", "close", "diverged", "inconclusive"]
+
+
+class Cause(msgspec.Struct, kw_only=True):
+    """A call that is to blame."""
+
+    step: int = 0
+    rank: int = 0
+    phase: Literal["forward", "backward", "optimizer"]
+    module: str
+    """The dotted path in the target model; empty for the root."""
+    record: str
+    golden_record: str | None
+    source: str
+    """`file:line` in the target's code."""
+    golden_source: str = ""
+    input_error: float
+    output_error: float
+    method: str = ""
+    """What the errors were measured from: `tensors`, `fingerprints` or `statistics`."""
+    row: str = ""
+    """The target's tensor in which the difference first shows."""
+    golden_row: str = ""
+    message: str
+
+
+class Coverage(msgspec.Struct):
+    """Counts of records."""
+
+    paired: int = 0
+    target_only: int = 0
+    golden_only: int = 0
+
+
+class Part(msgspec.Struct, kw_only=True):
+    """The result for one step of one rank."""
+
+    step: int
+    rank: int
+    verdict: Outcome
+    coverage: Coverage = msgspec.field(default_factory=Coverage)
+    largest_error: float = 0.0
+    """Among the outputs of the outermost calls."""
+    target_only: list[str] = []
+    golden_only: list[str] = []
+
+
+class Verdict(msgspec.Struct, kw_only=True):
+    format: int = 1
+    verdict: Outcome
+    causes: list[Cause]
+    """The likeliest first; empty unless the runs diverged."""
+    coverage: Coverage
+    methods: dict[str, int] = {}
+    """How many pairs of tensors were measured in each way."""
+    notes: list[str] = []
+    """What was left out or is incomplete, and other things that the reader should know."""
+    environment: dict[str, tuple[Any, Any]] = {}
+    """What differs between the two environments: the target's value, then the golden one."""
+    parts: list[Part] = []

@@ -1,0 +1,95 @@
+"""The verdict on one screen."""
+
+from collections import defaultdict
+from pathlib import Path
+
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from msprobe_core.compare.verdict import Cause, Verdict
+from msprobe_core.tables import printable
+
+_MOST_CAUSES = 3
+_MOST_NOTES = 5
+_STYLES = {"identical": "bold green", "close": "bold green", "diverged": "bold red", "inconclusive": "bold yellow"}
+
+
+def headline(verdict: Verdict) -> str:
+    """One sentence that follows the verdict's word."""
+    if verdict.causes:
+        cause = verdict.causes[0]
+        return (
+            f"the first cause is in {cause.module or 'the root'} ({cause.phase}, step {cause.step}, rank {cause.rank})"
+        )
+    largest = max((part.largest_error for part in verdict.parts), default=0.0)
+    return {
+        "identical": "every compared tensor is the same",
+        "close": "the runs differ only by rounding" + f" (the outputs by {largest:.1e})" * bool(largest),
+    }.get(verdict.verdict, "no cause was found, but the dumps do not show that there is none")
+
+
+def print_verdict(verdict: Verdict, output: Path | None, code: dict[str, str], console: Console | None = None) -> None:
+    """`code` holds the text of source lines, by `file:line`."""
+    console = console or Console(highlight=False)
+    console.print(
+        Text.assemble((verdict.verdict.upper(), _STYLES[verdict.verdict]), ": ", printable(headline(verdict)))
+    )
+    alike: dict[tuple[str, str], list[Cause]] = defaultdict(list)
+    for cause in verdict.causes:
+        alike[cause.phase, cause.message].append(cause)
+    for number, causes in enumerate(list(alike.values())[:_MOST_CAUSES], 1):
+        console.print(Text.assemble(f"\n{number}. ", (printable(causes[0].message), "bold")))
+        console.print(Padding(_grid(_details(causes, code)), (0, 0, 0, 3), expand=False))
+    if len(alike) > _MOST_CAUSES:
+        console.print(f"\n... and {len(alike) - _MOST_CAUSES} more in verdict.json")
+    console.print()
+    console.print(_grid(_summary(verdict, output)))
+
+
+def _details(causes: list[Cause], code: dict[str, str]) -> list[tuple[str, str]]:
+    cause = causes[0]
+    rows = [("call", cause.record), ("source", _short(cause.source)), ("", code.get(cause.source, ""))]
+    if cause.golden_record:
+        rows.append(("golden", f"{cause.golden_record}  {_short(cause.golden_source)}"))
+    if cause.method:
+        rows.append(("error", f"{cause.input_error:.1e} going in, {cause.output_error:.1e} coming out"))
+    others = list(dict.fromkeys(one.module if one.rank == cause.rank else f"rank {one.rank}" for one in causes[1:]))
+    if others:
+        rows.append(("also in", ", ".join(others[:4]) + f" and {len(others) - 4} more" * (len(others) > 4)))
+    return [row for row in rows if row[1]]
+
+
+def _summary(verdict: Verdict, output: Path | None) -> list[tuple[str, str]]:
+    coverage = verdict.coverage
+    steps, ranks = (len({getattr(part, axis) for part in verdict.parts}) for axis in ("step", "rank"))
+    methods = " and ".join(sorted(verdict.methods, key=lambda method: -verdict.methods[method]))
+    compared = f"{_count(coverage.paired, 'record')} in {_count(steps, 'step')} of {_count(ranks, 'rank')}"
+    rows = [("Compared", compared + f", from {methods}" * bool(methods))]
+    if coverage.target_only or coverage.golden_only:
+        rows.append(("Unpaired", f"{coverage.target_only} in the target, {coverage.golden_only} in the golden run"))
+    if verdict.environment:
+        differences = (f"{key} {ours} against {theirs}" for key, (ours, theirs) in verdict.environment.items())
+        rows.append(("Setup", "; ".join(differences)))
+    rows += [("Note", note) for note in verdict.notes[:_MOST_NOTES]]
+    if len(verdict.notes) > _MOST_NOTES:
+        rows.append(("Note", f"{len(verdict.notes) - _MOST_NOTES} more in verdict.json"))
+    return rows + ([] if output is None else [("Report", str(output / "report.html"))])
+
+
+def _grid(rows: list[tuple[str, str]]) -> Table:
+    grid = Table.grid(padding=(0, 2))
+    grid.add_column(style="dim", no_wrap=True)
+    grid.add_column(overflow="fold")
+    for label, text in rows:
+        grid.add_row(label, Text(printable(text)))
+    return grid
+
+
+def _short(source: str) -> str:
+    return source.removeprefix(f"{Path.cwd()}/")
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
