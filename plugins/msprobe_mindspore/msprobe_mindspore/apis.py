@@ -26,10 +26,10 @@ _OPERATORS = re.compile(
 _VIEW_PROPERTIES = ("T", "mT", "H", "mH")
 # Calls that compute no tensor: they ask about one, convert it to Python, manage its memory, or make other functions.
 _QUERIES = frozenset(
-    """allclose asnumpy assign_value_cpp constexpr data_ptr data_sync depend dim dtype element_size flush_from_cache
-    get_bytes get_device grad hooks init_data item itemset jvp ms_kernel ndimension nelement numel numpy offload
-    offload_file_path pin_memory print_ rank register_hook requires_grad_ retain_grad backward tensordump shape size storage
-    storage_offset stride to_dlpack tolist untyped_storage value vjp vmap wait_pipeline""".split()
+    """allclose asnumpy assign_value_cpp backward constexpr data_ptr data_sync depend dim dtype element_size
+    flush_from_cache grad hooks init_data item itemset jvp ms_kernel ndimension nelement numel numpy offload
+    offload_file_path pin_memory print_ rank register_hook requires_grad_ retain_grad shape size storage storage_offset
+    stride tensordump to_dlpack tolist untyped_storage value vjp vmap wait_pipeline""".split()
 )
 _QUERY_PATTERN = re.compile(r"is_|set_|get_|.*_register$|make_|scalar_|(is|has)(constant|type)")
 _SILENT_PRIMITIVES = re.compile(
