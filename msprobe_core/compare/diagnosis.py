@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from msprobe_core.compare.backtracing import BackwardTrace
 from msprobe_core.compare.blame import Blame, Finding
 from msprobe_core.compare.comparators import CallPair, Comparator, Objection
 from msprobe_core.compare.evidence import Observation
@@ -15,8 +14,9 @@ from msprobe_core.compare.explaining import Explainer
 from msprobe_core.compare.measure import Ruler
 from msprobe_core.compare.pairing import Overrides, Pairing
 from msprobe_core.compare.side import Side
+from msprobe_core.compare.timeline import follow
 from msprobe_core.compare.tolerance import Tolerance
-from msprobe_core.compare.tracing import ForwardTrace, Scope
+from msprobe_core.compare.tracing import ForwardTrace
 from msprobe_core.compare.verdict import Cause
 from msprobe_core.compare.vocabulary import Vocabulary
 from msprobe_core.dump.model import Call, Dump, Leaf
@@ -52,8 +52,7 @@ class Diagnosis:
         noise = {} if rules.noise is None else Diagnosis(rules.noise, golden, plugins).errors_by_golden_row()
         self.tolerance = Tolerance(sides[0], sides[1], rules.exact, noise)
         self.trace = ForwardTrace(self.pairing, self.ruler, self.tolerance, rules.as_loaded)
-        self.loss_scale = 1.0
-        self._follow()
+        self.loss_scale = follow(self.trace)
         self.objections = self._collect_objections(plugins.comparators())
         """What the comparators say, by target call."""
         explainer = Explainer(self.trace, self.objections)
@@ -85,41 +84,6 @@ class Diagnosis:
             for leaf, other in self.pairing.leaves(call)
             if (seen := self.observation(leaf))
         }
-
-    def _follow(self) -> None:
-        """Observe the calls in the target's order, with each backward pass where it ran."""
-        target, top = self.pairing.target, self.trace.scopes[None]
-        backward = BackwardTrace(self.trace) if target.has_backward and self.pairing.golden.has_backward else None
-        outermost = set(target.children.get(None, ()))
-        waiting: list[Call] = []
-        parameters: list[Call] = []
-        passed = False
-
-        def go_backward() -> None:
-            if backward is not None:
-                scope = Scope(None)
-                scope.add([top.node()])
-                for call in reversed(waiting):
-                    backward.visit(call, scope)
-                for record in parameters:
-                    backward.visit_parameters(record)
-            waiting.clear()
-            parameters.clear()
-
-        for call in self.target.calls:
-            if call in outermost or call.kind == "debug":
-                if passed:
-                    go_backward()
-                    passed = False
-                self.trace.visit(call, top)
-                waiting += [call] * (call in outermost)
-            elif call.is_backward:
-                passed = True
-                parameters += [call] * (call.kind == "parameters_grad")
-        go_backward()
-        if backward is not None:
-            backward.visit_absent_parameters()
-            self.loss_scale = backward.loss_scale
 
     def _collect_objections(self, comparators: list[Comparator]) -> dict[Call, list[Objection]]:
         found: dict[Call, list[Objection]] = {}

@@ -37,17 +37,33 @@ _COMMON_ARGUMENTS = _aliases(
     keepdim="keepdims keep_dims",
 )
 
-PYTORCH = ApiRegistry(frameworks=("pytorch", "mindtorch"), ops=_COMMON_OPS, arguments=_COMMON_ARGUMENTS)
+
+def _renamed(**old_names: str) -> Callable[[Settings], Settings]:
+    new_names = {old: new for new, old in old_names.items()}
+    return lambda settings: {new_names.get(name, name): value for name, value in settings.items()}
+
+
+PYTORCH = ApiRegistry(
+    frameworks=("pytorch", "mindtorch"),
+    ops=_COMMON_OPS,
+    arguments=_COMMON_ARGUMENTS,
+    # The peer's dumps do not name positional arguments. These are the ones that ports get wrong.
+    conventions={
+        "layernorm": _renamed(eps="input.4"),
+        "groupnorm": _renamed(eps="input.4"),
+        "rmsnorm": _renamed(eps="input.3"),
+        "batchnorm": _renamed(training="input.5", momentum="input.6", eps="input.7"),
+        "leakyrelu": _renamed(negative_slope="input.1"),
+        "softmax": _renamed(dim="input.1"),
+        "dropout": _renamed(p="input.1", training="input.2"),
+        **dict.fromkeys(("add", "sub", "mul", "div"), _renamed(other="input.1")),
+    },
+)
 
 
 def _gelu(settings: Settings) -> Settings:
     approximate = settings.get("approximate")
     return {**settings, "approximate": "tanh" if approximate else "none"} if isinstance(approximate, bool) else settings
-
-
-def _batch_norm(settings: Settings) -> Settings:
-    """`nn.BatchNorm` keeps the share of the new statistics, as PyTorch does, though its argument is the other share."""
-    return {name: value for name, value in settings.items() if name != "use_batch_statistics"}
 
 
 def _dropout(settings: Settings) -> Settings:
@@ -60,10 +76,6 @@ def _windowed(settings: Settings) -> Settings:
     """`pad_mode` decides the padding, unless it is `pad`."""
     mode = str(settings.get("pad_mode", "pad")).lower()
     return settings if mode == "pad" else {**settings, "padding": 0 if mode == "valid" else mode}
-
-
-def _renamed(old: str, new: str) -> Callable[[Settings], Settings]:
-    return lambda settings: {new if name == old else name: value for name, value in settings.items()}
 
 
 MINDSPORE = ApiRegistry(
@@ -102,9 +114,8 @@ MINDSPORE = ApiRegistry(
     },
     conventions={
         "gelu": _gelu,
-        "batchnorm": _batch_norm,
         "dropout": _dropout,
-        "leakyrelu": _renamed("alpha", "negative_slope"),
+        "leakyrelu": _renamed(negative_slope="alpha"),
         **dict.fromkeys(("conv1d", "conv2d", "conv3d", "maxpool1d", "maxpool2d", "avgpool1d", "avgpool2d"), _windowed),
     },
 )

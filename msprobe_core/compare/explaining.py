@@ -7,6 +7,7 @@ from msprobe_core.compare import ops, patterns
 from msprobe_core.compare.blame import Finding
 from msprobe_core.compare.comparators import Objection
 from msprobe_core.compare.evidence import Observation
+from msprobe_core.compare.frames import module_from_stack
 from msprobe_core.compare.likeness import agree
 from msprobe_core.compare.side import INPUTS, STATE, is_collective, value_of
 from msprobe_core.compare.tracing import ForwardTrace
@@ -48,7 +49,7 @@ class Explainer:
         record, golden_record = (self._record(call, seen) for call in (site.call, other))
         return Cause(
             phase=seen.phase,
-            module=site.module,
+            module=site.module or ("" if "module" in site.call.body else module_from_stack(site.call.stack)),
             record=record or "",
             golden_record=golden_record,
             source=site.source,

@@ -178,7 +178,7 @@ class ForwardTrace:
     def _observe(
         self, upstream: list[Node], leaf: Leaf, other: Leaf, call: Call, scope: Call | None, role: Role
     ) -> Observation:
-        phase: Phase = "optimizer" if "region" in call.body else "forward"
+        phase: Phase = "optimizer" if "region" in call.body else "backward" if call.is_backward else "forward"
         seen = Observation(upstream, leaf, other, self.ruler.measure(leaf, other), call, scope, phase, role)
         ours, theirs = value_of(leaf), value_of(other)
         self._known[ours, theirs] = seen

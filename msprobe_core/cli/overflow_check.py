@@ -1,0 +1,63 @@
+"""Name the call that made the first NaN or Inf of one run, following communication back across its ranks."""
+
+import argparse
+import json
+import time
+from collections import defaultdict
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from msprobe_core.compare.overflow import Origin, trace_nonfinite
+from msprobe_core.dump.layout import find_dumps
+from msprobe_core.dump.reader import read_dump
+from msprobe_core.tables import printable
+from msprobe_core.textfile import replacing
+
+_MOST_SHOWN = 3
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-i", "--input_path", type=Path, required=True, help="a dump, or one of its step folders")
+    parser.add_argument("-o", "--output_path", type=Path, default=Path("output"), help="default: ./output")
+    parser.add_argument("--check", action="store_true", help="exit with 1 if NaN or Inf is found")
+
+
+def run(args: argparse.Namespace) -> int:
+    origins: list[Origin] = []
+    for step, places in groupby(find_dumps(args.input_path), lambda place: place.step):
+        origins = trace_nonfinite((place.rank, read_dump(place.path)) for place in places)
+        for origin in origins[:_MOST_SHOWN]:
+            phase = "backward" if origin.call.is_backward else "forward"
+            where = f"{origin.call.module or 'the root'} ({phase}, step {step}, rank {origin.rank})"
+            print(printable(f"{origin.message} in {where}"))
+            print(f"  call    {printable(origin.call.name)}\n  source  {printable(origin.call.source or 'unknown')}")
+        if origins:
+            break
+    else:
+        print("No NaN or Inf in the recorded calls, other than in masks and uninitialised memory.")
+    by_rank = defaultdict(list)
+    for origin in origins:
+        by_rank[f"rank_{origin.rank}"].append(_described(origin))
+    args.output_path.mkdir(parents=True, exist_ok=True)
+    path = args.output_path / f"anomaly_analyze_{time.time_ns()}.json"
+    with replacing(path) as partial:
+        partial.write_text(json.dumps(by_rank, indent=1), encoding="utf-8")
+    print(f"Written to {path}")
+    return int(args.check and bool(origins))
+
+
+def _described(origin: Origin) -> dict[str, Any]:
+    """The peer's keys, then ours."""
+    call = origin.call
+    forward = call.forward or call
+    data_keys = ("input_args", "input_kwargs", "input", "output")
+    return {
+        "op_name": call.name,
+        "data_info": {key: call.body[key] for key in data_keys if key in call.body},
+        "construct_info": [one.name for one in reversed(forward.ancestors()) if not one.is_frame] + [call.name],
+        "stack_info": forward.stack,
+        "module": call.module,
+        "source": call.source,
+        "message": origin.message,
+    }
