@@ -1,0 +1,47 @@
+// What every page's script shares: its data, elements made without markup, numbers, and the theme.
+
+/** The data that the template embedded under an id. */
+export async function unpack(id) {
+  const text = atob(document.getElementById(id).textContent);
+  const bytes = new Uint8Array(text.length);
+  for (let i = 0; i < text.length; i++) bytes[i] = text.charCodeAt(i);
+  return new Response(new Response(bytes).body.pipeThrough(new DecompressionStream("deflate"))).json();
+}
+
+/** An element such as `span.badge.bad`. Strings among the children stay text; null and false are left out. */
+export function element(selector, properties = {}, ...children) {
+  const [tag, ...classes] = selector.split(".");
+  const node = Object.assign(document.createElement(tag), properties);
+  node.classList.add(...classes);
+  node.append(...children.flat().filter((child) => child != null && child !== false));
+  return node;
+}
+
+/** A number in at most `digits` significant digits. */
+export function number(value, digits = 4) {
+  if (value == null) return "–";
+  const size = Math.abs(value);
+  const isPlain = size === 0 || (size >= 1e-3 && size < 1e5);
+  const text = isPlain ? String(Number(value.toPrecision(digits))) : value.toExponential(digits - 1);
+  return text.replace("e+", "e").replaceAll("-", "−");
+}
+
+export function count(amount, noun) {
+  return `${amount.toLocaleString("en")} ${noun}${amount === 1 ? "" : "s"}`;
+}
+
+/** A colour of the stylesheet, such as `bad`, for a canvas. Draw again on the window's `themechange`. */
+export function colour(name) {
+  return getComputedStyle(document.documentElement).getPropertyValue(`--${name}`);
+}
+
+function setTheme(dark) {
+  document.documentElement.dataset.theme = dark ? "dark" : "light";
+  document.getElementById("theme").textContent = dark ? "Light theme" : "Dark theme";
+  dispatchEvent(new Event("themechange"));
+}
+
+const prefersDark = matchMedia("(prefers-color-scheme: dark)");
+prefersDark.addEventListener("change", () => setTheme(prefersDark.matches));
+document.getElementById("theme").onclick = () => setTheme(document.documentElement.dataset.theme !== "dark");
+setTheme(prefersDark.matches);
