@@ -1,8 +1,14 @@
 """What is known of a framework's calls, as plain data that needs no framework."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from msprobe_core.check.operators import Operators
 
 
 @dataclass(frozen=True)
@@ -17,3 +23,15 @@ class ApiRegistry:
     """The canonical name of each argument, setting, parameter or buffer, such as `gamma`: `weight`."""
     conventions: Mapping[str, Callable[[dict[str, Any]], dict[str, Any]]] = field(default_factory=dict)
     """By canonical op: restates its settings, already renamed, in PyTorch's convention."""
+    references: Callable[[], Mapping[str, Callable[..., Any]]] | None = None
+    """Loads the definitions that ops are judged against, by `Prefix.name` or by bare name.
+
+    Each takes the op's arguments, with PyTorch tensors on the CPU, and is differentiable. Only the process that
+    computes references calls this, so it may import PyTorch.
+    """
+    namesakes: Mapping[str, str] = field(default_factory=dict)
+    """By record prefix: the prefix of PyTorch's ops that have the same names and meanings, such as `Mint`: `Torch`."""
+    operators: Callable[[str], Operators] | None = None
+    """Imports the framework and returns a way to run its ops on a device, such as `cpu` or `npu:1`."""
+    script: Path | None = None
+    """A template that extends `reproduce.py.jinja` with this framework's spelling of a call."""

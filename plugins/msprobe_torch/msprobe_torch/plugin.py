@@ -1,12 +1,16 @@
-"""The entry point. It imports PyTorch only when a hook manager is asked for."""
+"""The entry point. It imports PyTorch only when something that needs it is asked for."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from msprobe_core.hookspecs import Backend, hookimpl
+from msprobe_core.registry import ApiRegistry
 
 if TYPE_CHECKING:
+    from msprobe_core.check.operators import Operators
     from msprobe_core.record.backend import HookManager
 
 
@@ -16,6 +20,27 @@ def _create() -> HookManager:
     return TorchHooks()
 
 
+def _operators(device: str) -> Operators:
+    from msprobe_torch.check.operators import TorchOperators
+
+    return TorchOperators(device)
+
+
+def _fused_ops() -> Mapping[str, Callable[..., Any]]:
+    from msprobe_torch.check.fused import DEFINITIONS
+
+    return DEFINITIONS
+
+
 @hookimpl
 def msprobe_hook_managers() -> list[Backend]:
     return [Backend("pytorch", "torch", _create)]
+
+
+@hookimpl
+def msprobe_api_registries() -> list[ApiRegistry]:
+    namesakes = {prefix: prefix for prefix in ("Torch", "Functional", "Tensor", "VF", "Aten")}
+    return [
+        ApiRegistry(("pytorch", "mindtorch"), references=_fused_ops, namesakes=namesakes),
+        ApiRegistry(("pytorch",), operators=_operators, script=Path(__file__).parent / "check" / "torch.py.jinja"),
+    ]

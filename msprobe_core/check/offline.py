@@ -1,0 +1,62 @@
+"""Check the calls of a dump."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from msprobe_core.check.cases import Case, cases_of
+from msprobe_core.check.examiners import Examiners
+from msprobe_core.check.ledger import RESULT_STEM, Ledger
+from msprobe_core.check.verdicts import Verdict
+from msprobe_core.dump.model import Dump
+from msprobe_core.dump.names import file_name
+from msprobe_core.errors import MsprobeError
+
+
+def checkable_cases(dump: Dump) -> list[Case]:
+    cases = cases_of(dump)
+    if not cases:
+        raise MsprobeError(
+            f"{dump.folder} holds no API calls. Record with the task `tensor` or `statistics` at level L1 or mix."
+        )
+    return cases
+
+
+def scripts_folder(result: Path, root: Path | None = None) -> Path:
+    """Where the scripts and tensors of the failures in a result file go."""
+    return (root or result.parent) / f"ut_error_data{result.stem.removeprefix(RESULT_STEM)}"
+
+
+def check_cases(
+    cases: list[Case], examiners: Examiners, ledger: Ledger, scripts: Path, by_values: bool, advance: Callable[[], None]
+) -> None:
+    """Add the calls that the ledger lacks. Without `by_values`, calls of equal shapes count as one."""
+    if strangers := ledger.rows.keys() - {case.name for case in cases}:
+        raise MsprobeError(f"{ledger.path} is from another dump: this one has no {min(strangers)}. Start a new check.")
+    left = [case for case in cases if case.name not in ledger.rows]
+    for case, twin, verdict in verdicts_of(left, examiners, scripts, by_values):
+        if twin is not case and not by_values:
+            verdict = Verdict("SKIP", message=f"it differs from an earlier call only in its values ({twin.name})")
+        ledger.add(case.name, verdict)
+        advance()
+
+
+def verdicts_of(
+    cases: list[Case], examiners: Examiners, scripts: Path | None, by_values: bool = True
+) -> Iterator[tuple[Case, Case, Verdict]]:
+    """Each call in order, the first call that is identical to it, and their verdict."""
+    threads = ThreadPoolExecutor(examiners.count)
+    try:
+        firsts = {}
+        for key, case in (keyed := [(_key(case, examiners, by_values), case) for case in cases]):
+            if key not in firsts:
+                folder = scripts and scripts / file_name(case.name, "")
+                firsts[key] = case, threads.submit(examiners.examine, case, folder)
+        for key, case in keyed:
+            yield case, firsts[key][0], firsts[key][1].result()
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)
+
+
+def _key(case: Case, examiners: Examiners, by_values: bool) -> str:
+    return case.name if examiners.objection(case) else case.identity(by_values)

@@ -1,0 +1,102 @@
+"""The keys that both ends of an online check have."""
+
+import ipaddress
+import ssl
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import msgspec
+
+Role = Literal["client", "server"]
+
+
+class Certificates(NamedTuple):
+    authority: Path
+    certificate: Path
+    key: Path
+
+    def server_context(self) -> ssl.SSLContext:
+        """For a server that demands a certificate. Raises OSError if the files do not make one."""
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.minimum_version, context.verify_mode = ssl.TLSVersion.TLSv1_2, ssl.CERT_REQUIRED
+        context.load_verify_locations(self.authority)
+        context.load_cert_chain(self.certificate, self.key, password="")  # never ask at a terminal
+        context.set_alpn_protocols(["h2"])
+        return context
+
+
+class Link(msgspec.Struct, kw_only=True):
+    host: str = ""
+    port: int = -1
+    tls_path: str = ""
+    nfs_path: str = ""
+    allow_plaintext: bool = False
+    queue_mb: float = 256
+
+    @property
+    def hostname(self) -> str:
+        return self.host.strip() or "127.0.0.1"
+
+    @property
+    def address(self) -> str:
+        return f"[{self.hostname}]:{self.port}" if ":" in self.hostname else f"{self.hostname}:{self.port}"
+
+    @property
+    def queue_bytes(self) -> int:
+        return int(self.queue_mb * 2**20)
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.nfs_path).expanduser().absolute()
+
+    def certificates(self, role: Role) -> Certificates | None:
+        folder = Path(self.tls_path).expanduser()
+        return (
+            Certificates(folder / "ca.crt", folder / f"{role}.crt", folder / f"{role}.key") if self.tls_path else None
+        )
+
+    def validate_link(self, role: Role) -> None:
+        """Raise ValueError for what would keep the two ends from ever meeting."""
+        if not 0 < self.queue_mb < 2**40:
+            raise ValueError("queue_mb must be a positive number")
+        if self.nfs_path:
+            if not self.folder.is_dir():
+                raise ValueError(
+                    f"nfs_path is {self.nfs_path}, which is no folder. Create or mount it on both machines"
+                )
+            return
+        if not 0 < self.port < 65536:
+            raise ValueError("an online check needs a `port` from 1 to 65535, or a shared folder in `nfs_path`")
+        if find_spec("grpc") is None:
+            raise ValueError(
+                "`host` and `port` need gRPC: run `pip install grpcio`, or use a shared folder in `nfs_path`"
+            )
+        if (certificates := self.certificates(role)) is not None:
+            _validate_certificates(certificates)
+        elif not (self.allow_plaintext or _is_loopback(self.hostname)):
+            raise ValueError(
+                f"without `tls_path`, anyone on the way to {self.hostname} could read the tensors."
+                ' Give certificates (docs/online-check.md), or set "allow_plaintext": true'
+            )
+
+
+def _validate_certificates(certificates: Certificates) -> None:
+    if missing := [path.name for path in certificates if not path.is_file()]:
+        raise ValueError(
+            f"tls_path ({certificates.key.parent}) lacks {', '.join(missing)}. docs/online-check.md shows how to make them"
+        )
+    try:
+        certificates.server_context()
+    except OSError as error:
+        raise ValueError(
+            f"the files in tls_path ({certificates.key.parent}) cannot be used ({error}). They must be PEM, and"
+            f" {certificates.key.name} the key of {certificates.certificate.name}, with no password"
+        ) from None
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"

@@ -1,0 +1,36 @@
+"""Replay the calls of a dump that met NaN or Inf, and say whether the device or the values are the cause."""
+
+import argparse
+from pathlib import Path
+
+from msprobe_core.check.examiners import Examiners
+from msprobe_core.check.overflow import replay_overflows
+from msprobe_core.cli.acc_check import add_replay_options, replay_plan
+from msprobe_core.dump.layout import find_dumps
+from msprobe_core.dump.reader import read_dump
+from msprobe_core.tables import printable
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-api_info",
+        "--api_info_file",
+        type=Path,
+        required=True,
+        metavar="DUMP",
+        help="a dump.json, or a folder of dumps",
+    )
+    add_replay_options(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    plan, count = replay_plan(args), 0
+    plan.replay = True
+    with Examiners(plan) as examiners:
+        for location in find_dumps(args.api_info_file):
+            for name, outcome in replay_overflows(read_dump(location.path), examiners):
+                print(printable(f"step {location.step}, rank {location.rank}, {name}: {outcome}"))
+                count += 1
+        devices = ", ".join(examiners.replayed_on) or "no device"
+    print(f"Calls that gave NaN or Inf: {count}, replayed on {devices}." if count else "No call gave NaN or Inf.")
+    return 0

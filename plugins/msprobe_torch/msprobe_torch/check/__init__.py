@@ -1,0 +1,1 @@
+"""PyTorch in the operator check: running its ops, and the definitions of the fused ones."""
