@@ -1,0 +1,1 @@
+"""The msprobe backend of tinynet."""
