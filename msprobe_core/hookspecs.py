@@ -14,6 +14,7 @@ import pluggy
 
 if TYPE_CHECKING:
     from msprobe_core.compare.comparators import Comparator
+    from msprobe_core.monitor.rules import Rule
     from msprobe_core.record.backend import HookManager
     from msprobe_core.record.collectors import Collector
     from msprobe_core.registry import ApiRegistry
@@ -66,5 +67,14 @@ def msprobe_comparators() -> Iterable[Comparator]:
     """Offer rules that are applied to each pair of calls, beside the comparison of their tensors.
 
     Called once for each step and rank that is compared. Every comparator's objections count.
+    """
+    raise NotImplementedError
+
+
+@hookspec
+def msprobe_alert_rules() -> Mapping[str, Callable[..., Rule]]:
+    """Offer alert rules for the training monitor, by `rule_name`. Each is created with its `args` as keywords.
+
+    Called when a monitor's configuration is read. An installed plugin may replace a built-in rule.
     """
     raise NotImplementedError

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from importlib import import_module
 from importlib.metadata import entry_points
 from typing import TYPE_CHECKING, Any
@@ -15,6 +15,7 @@ from msprobe_core.errors import MsprobeError, did_you_mean
 
 if TYPE_CHECKING:
     from msprobe_core.compare.comparators import Comparator
+    from msprobe_core.monitor.rules import Rule
     from msprobe_core.record.backend import HookManager
     from msprobe_core.record.collectors import Collector
     from msprobe_core.registry import ApiRegistry
@@ -74,6 +75,9 @@ class Plugins:
 
     def comparators(self) -> list[Comparator]:
         return list(self.offers("msprobe_comparators"))
+
+    def alert_rules(self) -> dict[str, Callable[..., Rule]]:
+        return dict(self.offers("msprobe_alert_rules"))
 
     def offers(self, hook: str) -> Iterator[Any]:
         """All that the plugins hand over through `hook`, built-ins first; a mapping gives its items."""

@@ -1,0 +1,1 @@
+"""The peer's paths that need no framework."""

@@ -1,0 +1,1 @@
+"""The peer's paths into the training monitor."""

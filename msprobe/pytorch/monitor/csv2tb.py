@@ -1,0 +1,3 @@
+from msprobe_core.monitor.convert import csv2tensorboard_by_step
+
+__all__ = ["csv2tensorboard_by_step"]

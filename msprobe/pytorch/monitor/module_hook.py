@@ -1,0 +1,3 @@
+from msprobe.pytorch import TrainerMon
+
+__all__ = ["TrainerMon"]

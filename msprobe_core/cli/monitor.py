@@ -1,0 +1,44 @@
+"""List the earliest anomalies of a monitored run across its ranks, causes before effects, and write its page."""
+
+import argparse
+import re
+from pathlib import Path
+
+from msprobe_core.errors import MsprobeError
+from msprobe_core.monitor.analysis import analyse
+from msprobe_core.monitor.anomalies import as_json
+from msprobe_core.record.config import Selection
+from msprobe_core.report.monitor import describe
+from msprobe_core.tables import printable
+from msprobe_core.textfile import replacing
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", metavar="DIR", nargs="?", help="the monitor's output; by default ./monitor_output")
+    parser.add_argument("-d", "--data_path", metavar="DIR", help="another way to give DIR, or its anomaly_detected")
+    parser.add_argument("-o", "--out_path", metavar="OUT", help="where to write the results; by default DIR")
+    parser.add_argument("-k", "--topk", metavar="K", type=int, default=8, help="how many anomalies to list (8)")
+    parser.add_argument("-s", "--step", metavar="STEPS", default="[]", help="only these steps, such as [3, 10-20]")
+    parser.add_argument("--check", action="store_true", help="exit with 1 if there is an anomaly")
+    parser.add_argument("--no_page", action="store_true", help="do not write monitor.html")
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.topk < 1:
+        raise MsprobeError(f"--topk must be at least 1, not {args.topk}.")
+    folder = Path(args.folder or args.data_path or "monitor_output").expanduser()
+    steps = Selection.parse(re.findall(r"[^,\[\]\s'\"]+", args.step), "--step")
+    analysis = analyse(folder, steps)
+    print(describe(analysis, args.topk))
+    output = Path(args.out_path).expanduser() if args.out_path else folder
+    output.mkdir(parents=True, exist_ok=True)
+    written = [output / "anomaly_analyse.json"]
+    with replacing(written[0]) as partial:
+        partial.write_text(as_json(analysis.anomalies[: args.topk]))
+    if not args.no_page:
+        from msprobe_core.report.monitor_page import write_page
+
+        written.append(output / "monitor.html")
+        write_page(analysis, written[1])
+    print("\nWrote", printable(" and ".join(map(str, written))))
+    return int(args.check and bool(analysis.anomalies))

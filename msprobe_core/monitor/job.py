@@ -1,0 +1,162 @@
+"""What stays the same for one rank while configurations come and go: the model, its place in the job, its folder."""
+
+import hashlib
+import logging
+import os
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from msprobe_core.monitor.access import Framework, OptimizerAccess
+from msprobe_core.monitor.anomalies import ANOMALY_FILE, Anomaly, append_anomalies
+from msprobe_core.monitor.config import MonitorConfig
+from msprobe_core.monitor.files import set_aside
+from msprobe_core.monitor.folders import ANOMALY_FOLDER, MANIFEST, Manifest, RankFolder, find_folders, new_folder
+from msprobe_core.monitor.model import Model, Part
+from msprobe_core.monitor.replicas import ReplicaLog, digest
+from msprobe_core.monitor.samples import Sampler
+from msprobe_core.numerics.summary import Summary
+from msprobe_core.record.backend import HookManager
+from msprobe_core.tables import printable
+from msprobe_core.textfile import replacing
+
+log = logging.getLogger("msprobe")
+
+# What tells one launch from another that runs at the same time.
+_LAUNCH = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "MS_SCHED_HOST", "MS_SCHED_PORT")
+
+
+@dataclass(frozen=True)
+class Groups:
+    """The framework's process groups, as far as the user gave them."""
+
+    pipeline: Any = None
+    tensor: Any = None
+    data: Any = None
+
+
+class Job:
+    def __init__(
+        self,
+        hooks: HookManager,
+        framework: Framework,
+        model: Model,
+        access: OptimizerAccess,
+        groups: Groups,
+        config: MonitorConfig,
+    ) -> None:
+        self.hooks, self.framework, self.model, self.access = hooks, framework, model, access
+        self.rank = hooks.rank()
+        self.root = Path(os.environ.get("MONITOR_OUTPUT_DIR") or "monitor_output").expanduser().absolute()
+        self.initial = self._initial_weights()
+        world = int(hooks.environment().get("world_size", 1))
+        pipeline, self._tensor_mates, self._data_mates = (
+            [self.rank] if group is None else framework.ranks(group)
+            for group in (groups.pipeline, groups.tensor, groups.data)
+        )
+        self._manifest = Manifest(
+            started=time.time(),
+            job=_hashed([world, config.module_ranks, *map(os.environ.get, _LAUNCH)]),
+            pp_stage=pipeline.index(self.rank),
+            group_mates=pipeline,
+        )
+        self.folder = self._choose_folder(config.append_output)
+        self.replicas = self._replica_log(groups.data) if world > 1 else None
+        self._opened: set[Path] = set()
+        self._cannot_write = False
+
+    def is_duplicate(self, parameter: Any) -> bool:
+        """Whether the first rank of a group that the user named has the same reduced gradient."""
+        if self.rank != self._tensor_mates[0] and not getattr(parameter, "tensor_model_parallel", True):
+            return True
+        return self.rank != self._data_mates[0] and self.access.is_replicated(parameter)
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """A disk that fails costs what was to be written, and is reported once."""
+        try:
+            yield
+        except OSError as error:
+            if not self._cannot_write:
+                self._cannot_write = True
+                log.warning("msprobe: cannot write to %s (%s). Training goes on.", self.root, error.strerror or error)
+
+    def open(self, config: MonitorConfig) -> None:
+        """Note the run in its folder, and move an earlier run's anomalies out of the way. Once is enough."""
+        manifest, shared = self.folder / MANIFEST, self._shared_anomalies()
+        with self.writing():
+            rules = [choice.rule_name for choice in config.alert.rules]
+            if config.format != "api" and (manifest not in self._opened or rules != self._manifest.rules):
+                self._manifest.rules = rules
+                self.folder.mkdir(parents=True, exist_ok=True)
+                with replacing(manifest) as partial:
+                    partial.write_bytes(msgspec.json.encode(self._manifest))
+                self._opened.add(manifest)
+            if config.alert.dump and shared not in self._opened:
+                shared.parent.mkdir(parents=True, exist_ok=True)
+                set_aside(shared)
+                self._opened.add(shared)
+
+    def anomaly(self, step: int, micro: int, stage: int, call_id: int, tag: str, message: str) -> Anomaly:
+        return Anomaly(
+            rank=self.rank,
+            step=step,
+            micro_step=micro,
+            pp_stage=self._manifest.pp_stage,
+            vpp_stage=stage,
+            call_id=call_id,
+            tag_name=tag,
+            message=message,
+            group_mates=self._manifest.group_mates,
+        )
+
+    def report(self, anomalies: Sequence[Anomaly], config: MonitorConfig) -> None:
+        """Log the first of a step's anomalies, and write them all."""
+        if anomalies:
+            first, others = anomalies[0], f" {len(anomalies) - 1} more follow." * (len(anomalies) > 1)
+            log.warning("msprobe: step %d, rank %d: %s%s", first.step, first.rank, printable(first.message), others)
+            wanted = {self.folder / ANOMALY_FILE: config.format != "api", self._shared_anomalies(): config.alert.dump}
+            for path in filter(wanted.get, wanted):
+                with self.writing():
+                    append_anomalies(path, anomalies)
+
+    def _shared_anomalies(self) -> Path:
+        return self.root / ANOMALY_FOLDER / f"rank{self.rank}" / ANOMALY_FILE
+
+    def _initial_weights(self) -> dict[Part, Summary | None]:
+        sampler = Sampler(self.hooks, self.framework, (), 0)
+        sampler.active = True
+        samples = {
+            part: sampler.guarded(lambda part: sampler.take("", 0, "", self.access.master(part.value)), part)
+            for part in self.model.slots
+        }
+        sampler.guarded(sampler.resolve, list(filter(None, samples.values())))
+        return {part: sample and sample.summary for part, sample in samples.items()}
+
+    def _choose_folder(self, times: Sequence[str]) -> Path:
+        if times:
+            for folder in find_folders(self.root, *times):
+                if folder.rank == self.rank:
+                    return folder.path
+            log.warning("msprobe: %s has no folder of this rank in `append_output`, so a new one is made.", self.root)
+        return new_folder(self.root, self.rank)
+
+    def _replica_log(self, data_group: Any) -> ReplicaLog | None:
+        """Where no group is known, the replicas are the ranks that begin with all the same weights."""
+        group = self.framework.replica_group(self.model.stages[0]) if data_group is None else data_group
+        identity: list[Any] = [(part.path, digest(summary)) for part, summary in self.initial.items()]
+        if group is not None:
+            identity = self.framework.ranks(group)
+        elif not any(self.initial.values()):
+            return None
+        folder = RankFolder(self.folder, self.rank, ())
+        return ReplicaLog(folder, _hashed([self._manifest.job, identity]), self._manifest.started)
+
+
+def _hashed(items: list[Any]) -> str:
+    return hashlib.sha256(repr(items).encode()).hexdigest()[:16]

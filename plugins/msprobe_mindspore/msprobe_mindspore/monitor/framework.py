@@ -1,0 +1,38 @@
+"""What the monitor needs of MindSpore and MindTorch beyond their hook managers."""
+
+from typing import Any
+
+import mindspore as ms
+from mindspore import mint, ops
+
+from msprobe_core.detection import is_mindtorch
+from msprobe_core.monitor.access import Framework, OptimizerAccess
+from msprobe_core.record.backend import HookManager
+from msprobe_mindspore import cells, collectives
+from msprobe_mindspore.internals import executor
+from msprobe_mindspore.monitor.optimizers import CellAccess, MindTorchAccess
+
+
+class MindSporeFramework(Framework):
+    math = mint
+
+    def __init__(self) -> None:
+        self.name = "mindtorch" if is_mindtorch() else "mindspore"
+
+    def optimizer(self, optimizer: Any, hooks: HookManager) -> OptimizerAccess | None:
+        if isinstance(optimizer, cells.OPTIMIZERS):
+            return CellAccess(optimizer, hooks)
+        is_alike = all(hasattr(optimizer, name) for name in ("step", "state", "param_groups"))
+        return MindTorchAccess(optimizer, hooks) if is_alike else None
+
+    def floats(self, tensor: Any) -> Any:
+        with ms._no_grad():
+            return ops.stop_gradient(tensor if tensor.dtype == ms.float64 else ops.cast(tensor, ms.float32))
+
+    def ranks(self, group: Any) -> list[int]:
+        """MindSpore's group is a name, and MindTorch's is an object that has one."""
+        return collectives.group_ranks(getattr(group, "name", group))
+
+    def is_training(self, module: Any) -> bool:
+        """A new Cell is in evaluation mode, and many scripts train it so."""
+        return bool(module.training or (self.name == "mindspore" and executor.requires_grad()))
