@@ -1,7 +1,7 @@
 """Sort the suspect observations into causes, echoes of earlier causes, and differences that come to nothing."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from msprobe_core.compare import ops
 from msprobe_core.compare.comparators import Objection
@@ -12,14 +12,14 @@ from msprobe_core.compare.tracing import ForwardTrace
 from msprobe_core.dump.model import Call
 from msprobe_core.numerics.dtypes import is_float, roundoff
 
-_ECHO = 8.0  # after a fault, errors are far beyond rounding and grow unevenly: a second fault must stand out this far
+_ECHO = 6.0  # after a fault, errors are far beyond rounding and grow unevenly: a second fault must stand out this far
+_FADING = 0.8  # of an earlier error, for each call since: a large value hides one for a few calls, not for a layer
 _CONVENTION = 0.3  # a difference of convention is gross; a small one is never just another spelling
 _FARTHEST = 3000  # nodes followed from one suspect, which keeps the search linear
 _ANGLE_ERROR = 1e-4  # far above float32's rounding, below that of any half-precision angle
 
 
-@dataclass(frozen=True)
-class Finding:
+class Finding(NamedTuple):
     seen: Observation
     certain: bool = False
     """Whether it rests on a setting or a weight, and so holds whatever went wrong before it."""
@@ -45,16 +45,17 @@ class Blame:
         found = []
         for seen in self._trace.observations:
             taint = self._taint_of(seen)
-            finding = self._by_numbers(seen, taint) if seen.is_suspect else None
-            finding = special.get(seen) if finding is None or seen in special else finding
+            finding = special.get(seen) or (self._by_numbers(seen, taint) if seen.is_suspect else None)
+            if finding is None and taint and seen.error > 2 * seen.inherited:
+                finding = self._by_structure(seen)
             if finding is not None:
                 found.append(finding)
             if finding is not None or taint or (seen.excused and seen.error):
-                self._taint[seen] = max(taint, seen.error if seen.allowed <= seen.rounding else 0.0)
+                self._taint[seen] = max(_FADING * taint, seen.error if seen.allowed <= seen.rounding else 0.0)
         return found
 
     def _taint_of(self, seen: Observation) -> float:
-        """The largest error since an earlier cause on the way to an observation."""
+        """The largest recent error on the way from an earlier cause to an observation; 0 if there is no such way."""
         taint = self._taint
         if not taint:
             return 0.0
@@ -75,6 +76,16 @@ class Blame:
             small = seen.leaf.section != "buffers" and seen.error < _CONVENTION and not self._is_permuted(seen)
             return Finding(seen, certain=True) if small or self._escapes(seen) else None
         return Finding(seen) if self._speaks_for_itself(seen) or self._escapes(seen) else None
+
+    def _by_structure(self, seen: Observation) -> Finding | None:
+        """Behind a large fault no jump can stand out far, so a modest one counts where the code differs too."""
+        if seen.phase != "forward" or seen.excused or seen.error <= self._tolerance.base or self._is_permuted(seen):
+            return None
+        pairing = self._trace.pairing
+        lone = {node.lone for node in seen.bridge() if node.lone and self._side.op(node.lone) not in ops.REARRANGING}
+        lone = {call for call in lone if call not in pairing.partner and call not in pairing.reverse}
+        differs = len(lone) == 1 or (seen.role == "result" and seen.call in self._objections)
+        return Finding(seen) if differs and self._escapes(seen, 1.5 * seen.inherited + self._tolerance.base) else None
 
     def _is_optimizer_noise(self, seen: Observation) -> bool:
         """Adam turns the noise of a zero gradient into a full step, so only equal inputs prove anything here."""
@@ -106,9 +117,9 @@ class Blame:
         noise = self._tolerance.base + 2 * seen.background
         return is_permutation(seen.target, seen.golden, seen.error, noise)
 
-    def _escapes(self, suspect: Observation) -> bool:
-        """Whether the difference reaches a place where two spellings of one model would have to agree."""
-        noise = self._noise_around(suspect)
+    def _escapes(self, suspect: Observation, noise: float | None = None) -> bool:
+        """Whether an error above `noise` reaches a place where two spellings of one model would have to agree."""
+        noise = self._noise_around(suspect) if noise is None else noise
         around = {suspect.call, *suspect.call.ancestors()} if suspect.role == "result" else set()
         around |= {suspect.scope, *suspect.scope.ancestors()} if suspect.scope else set()
         if suspect.target is None or suspect.golden is None or suspect.difference.relation == "shape":
@@ -131,7 +142,9 @@ class Blame:
 
     def _noise_around(self, suspect: Observation) -> float:
         """The error that the places after a suspect would show without it."""
-        if suspect.role not in ("weight", "state"):
+        if suspect.role == "state":
+            return suspect.rounding
+        if suspect.role != "weight":
             return min(suspect.rounding, suspect.error / 2)
         inputs = [self._trace.at.get(leaf) for leaf in suspect.call.tensors(*INPUTS)]
         others = [max(seen.level, seen.background) for seen in inputs if seen and seen.role not in ("weight", "state")]
@@ -142,8 +155,9 @@ class Blame:
             subject = self._trace.at.get(seen.subject) if seen.subject else None
             of_weight = seen.role == "weight gradient" or (subject is not None and subject.role in ("weight", "state"))
             if of_weight:  # one that is mostly cancellation differs in any two runs
-                absent = seen.target is None or seen.golden is None
-                return absent or seen.allowed < 10 * seen.rounding or seen.error > seen.allowed
+                if seen.target is None or seen.golden is None:  # one call's share may merely be unrecorded
+                    return seen.role == "weight gradient" or self._side.dump.level == "L1"
+                return seen.allowed < 10 * seen.rounding or seen.error > seen.allowed
             return any(call in around for call in self._outputs.get(seen, ())) and not self._is_permuted(seen)
         if seen.leaf.section == "buffers_after" or seen.call.kind == "debug":
             return True
@@ -158,7 +172,9 @@ class Blame:
     def _uses_weights(self, call: Call) -> bool:
         if call.kind != "api" or self._side.dump.level != "L1":
             return False
-        given = (self._trace.at.get(leaf) for leaf in call.tensors(*INPUTS))
+        given = [self._trace.at.get(leaf) for leaf in call.tensors(*INPUTS)]
+        if None in given or len(given) != len(self._trace.pairing.partner[call].tensors(*INPUTS)):
+            return False  # one run adds the bias in the same call, say, and the other in the next
         named = self._side.op(call) in ops.NORMALISING | ops.PRODUCTS - {"matmul", "einsum"}
         return named or any(seen and seen.role in ("weight", "state") for seen in given)
 
@@ -181,7 +197,10 @@ class Blame:
             return None
         if call.kind == "api" and self._side.op(call) in ops.COMMUTATIVE | {"div", "sub"}:
             # The same constant can be applied in another place, or in other steps.
-            if not self._same_ops(call) or (seen.error >= _CONVENTION / 3 and not self._escapes(seen)):
+            moved = seen.error >= _CONVENTION / 3 and not self._escapes(
+                seen, 1.5 * seen.inherited + self._tolerance.base
+            )
+            if moved or not self._same_ops(call):
                 return None
         return Finding(seen, certain=True) if seen.error or self._tolerance.is_coarse else None
 
@@ -197,7 +216,7 @@ class Blame:
             return None
         chain: list[Node] = [angles[0]]
         for node in chain:
-            chain += [up for up in node.upstream if up.level > _ANGLE_ERROR and up not in chain]
+            chain += [up for up in node.upstream if up.level > _ANGLE_ERROR and not up.opaque and up not in chain]
             if len(chain) > 40 or (isinstance(node, Observation) and self._is_learned(node)):
                 return None  # angles that depend on weights or data carry the run's ordinary noise
         first = next(node for node in reversed(chain) if isinstance(node, Observation))

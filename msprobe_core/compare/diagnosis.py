@@ -57,12 +57,12 @@ class Diagnosis:
         """What the comparators say, by target call."""
         explainer = Explainer(self.trace, self.objections)
         self.findings: list[tuple[Finding, Cause]] = []
-        """The causes within this step and rank, in the order of the run: one for each module and phase."""
+        """The causes within this step and rank, in the order of the run: one for each module."""
         blamed = set()
         for finding in Blame(self.trace, self.objections).findings():
             cause = explainer.cause(finding)
-            if (cause.module, cause.phase) not in blamed:
-                blamed.add((cause.module, cause.phase))
+            if cause.module not in blamed:
+                blamed.add(cause.module)
                 self.findings.append((finding, cause))
 
     @property

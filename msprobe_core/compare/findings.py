@@ -26,6 +26,8 @@ class Candidate(NamedTuple):
     """How far into its step it lies, from 0 to 1."""
     exchange: Exchange | None
     """The communication that delivered the difference."""
+    drifted: bool = False
+    """Whether it is a trained weight that differs. Where an earlier step was compared, the update is judged instead."""
 
 
 @dataclass
@@ -79,8 +81,8 @@ def condense(diagnosis: Diagnosis, step: int, rank: int) -> Findings:
 def _candidates(diagnosis: Diagnosis, met: dict[Call, Exchange], step: int, rank: int) -> list[Candidate]:
     places = {seen: place for place, seen in enumerate(diagnosis.observations)} if diagnosis.findings else {}
     found = [
-        Candidate(cause, finding.certain, places[finding.seen] / len(places), _delivery(finding.seen, met))
-        for finding, cause in diagnosis.findings
+        Candidate(cause, certain, places[seen] / len(places), _delivery(seen, met), seen.role == "state")
+        for (seen, certain, _), cause in diagnosis.findings
     ]
     for call, objections in diagnosis.objections.items():
         messages = [objection.message for objection in objections if objection.decisive]

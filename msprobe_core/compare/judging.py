@@ -23,6 +23,8 @@ def judge(all_findings: Iterable[Findings], notes: list[str], exact: bool = Fals
         blamed = {(cause.rank, cause.module) for cause in causes}
         for candidate in _own_causes(ranks):
             cause = candidate.cause
+            if candidate.drifted and cause.rank in earlier:
+                continue
             if not blamed or (candidate.certain and (cause.rank, cause.module) not in blamed):
                 causes.append(cause)
         earlier.update({findings.part.rank: findings for findings in ranks if findings.weights})
@@ -66,8 +68,10 @@ def _own_causes(ranks: list[Findings]) -> list[Candidate]:
         candidate
         for candidate in candidates
         if candidate.exchange is None
-        or (not (at_fault - {candidate.cause.rank} and sent[candidate.exchange])
-        and candidate.cause.output_error > _DELIVERED_GAIN * sent[candidate.exchange])
+        or (
+            not (at_fault - {candidate.cause.rank} and sent[candidate.exchange])
+            and candidate.cause.output_error > _DELIVERED_GAIN * sent[candidate.exchange]
+        )
     ]
     if len(ranks) == 1:
         return own
@@ -80,7 +84,7 @@ def _mark_parts(everything: list[Findings], causes: list[Cause]) -> None:
     for findings in everything if causes else ():
         part = findings.part
         follows = part.step > causes[0].step and part.verdict == "close"
-        if (part.step, part.rank) in blamed or findings.candidates or follows:
+        if (part.step, part.rank) in blamed or any(not one.drifted for one in findings.candidates) or follows:
             part.verdict = "diverged"
 
 

@@ -61,9 +61,9 @@ def _pair_group(mine: list[Leaf], yours: list[Leaf], ours: Vocabulary, theirs: V
         label = ours.label(leaf)
         other = named.get(label)
         # A bare position says little of a tensor when the two calls are written differently.
-        if other is not None and (not leaf.is_tensor or (label != leaf.path or leaf.call.kind == "debug")):
-            if not leaf.is_tensor or _same_kind(leaf, other):
-                partners[leaf] = named.pop(label)
+        is_named = label != leaf.path or leaf.call.kind == "debug"
+        if other is not None and (not leaf.is_tensor or (is_named and _same_kind(leaf, other))):
+            partners[leaf] = named.pop(label)
     taken = set(partners.values())
     rest, other_rest = [leaf for leaf in mine if leaf not in partners], [leaf for leaf in yours if leaf not in taken]
     if not mine[0].is_tensor:

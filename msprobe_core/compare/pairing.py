@@ -82,18 +82,28 @@ class Pairing:
 
         apply(matching.match_in_step, matching.match_by_name, matching.match_by_evidence)
         # A module without a partner may be a wrapper, or a function in the other run: look at what is inside it.
-        while True:
-            opened = self._opened(ours, self.target, self.partner), self._opened(theirs, self.golden, self.reverse)
-            if opened == (ours, theirs) or not all(opened):
-                break
+        while (opened := self._open_largest(ours, theirs)) is not None:
             ours, theirs = opened
             apply(matching.match_by_name, matching.match_by_evidence)
         apply(matching.match_by_order)
         return [pair for pair in found if pair[0] in self.target.children and pair[1] in self.golden.children]
 
-    @staticmethod
-    def _opened(calls: list[Call], side: Side, paired: dict[Call, Call]) -> list[Call]:
-        return [inner for call in calls if call not in paired for inner in side.children.get(call) or [call]]
+    def _open_largest(self, ours: list[Call], theirs: list[Call]) -> tuple[list[Call], list[Call]] | None:
+        """Replace the unpaired modules with the most weights by their children: the partners of the rest are there."""
+        ours = [call for call in ours if call not in self.partner]
+        theirs = [call for call in theirs if call not in self.reverse]
+        sizes = {
+            call: (traits.weights(call).size, traits.side.children[call])
+            for calls, traits in zip((ours, theirs), self._traits)
+            for call in calls
+            if call in traits.side.children
+        }
+        if not (sizes and ours and theirs):
+            return None
+        largest = max(size for size, _ in sizes.values())
+        inside = {call: children for call, (size, children) in sizes.items() if size >= 0.9 * largest}
+        ours, theirs = ([inner for call in calls for inner in inside.get(call, [call])] for calls in (ours, theirs))
+        return ours, theirs
 
     def _pair_followers(self) -> None:
         """Gradients follow their forward calls; optimizer steps and saved variables go by name and order."""

@@ -58,7 +58,10 @@ class Tolerance:
             seen.level = max(seen.error, seen.inherited)
         else:
             seen.level = seen.error
-            if seen.background < seen.error <= self._ceiling and seen.role != "state":
+            if seen.role == "state" and len(leaf.shape) > 1:
+                # Weights that have drifted in training set the level of the noise, whatever the dtype.
+                self._ceiling = max(self._ceiling, min(30 * seen.error, 0.1))
+            elif seen.background < seen.error <= self._ceiling and seen.role != "state":
                 seen.background = seen.error
 
     def _rounding(self, seen: Observation, op: str) -> float:

@@ -150,7 +150,8 @@ class ForwardTrace:
         if call.kind != "api" or side.dump.level != "L1" or value_of(leaf) in side.producers:
             return False
         named = side.vocabulary.label(leaf) in ("weight", "bias", "running_mean", "running_var")
-        return named or (side.sees_every_op and bool(call.module) and bool(leaf.entry.get("requires_grad")))
+        trained = bool(call.module and leaf.entry.get("requires_grad")) and len(leaf.shape) < 3
+        return named or (side.sees_every_op and trained)
 
     def _observe_result(self, call: Call, leaf: Leaf, other: Leaf, given: list[Node], inner: Scope | None) -> Node:
         seen = self._known.get((value_of(leaf), value_of(other)))

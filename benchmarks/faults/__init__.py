@@ -1,0 +1,1 @@
+"""Planted faults and healthy pairs, on which the diagnosis is scored."""

@@ -1,0 +1,69 @@
+"""The project's tasks. `./dev SESSION` runs one, and `./dev test` runs those tagged `test`."""
+
+import os
+from pathlib import Path
+
+import nox
+
+nox.options.default_venv_backend = "venv"
+nox.options.reuse_existing_virtualenvs = True
+
+TORCH = "torch==2.13.0"
+MINDSPORE = ("mindspore==2.10.0", "numpy<2")
+MINDTORCH = (*MINDSPORE, "msadapter==0.5.0b1", "typing_extensions")
+PYTEST = ("pytest", "pytest-xdist", "hypothesis")
+BOTH_BACKENDS = (TORCH, *MINDSPORE, "-e", "plugins/msprobe_torch", "-e", "plugins/msprobe_mindspore")
+
+
+def install(session, *requirements):
+    # The frameworks have tens of thousands of files, of which Python compiles the few that are used as it goes.
+    session.install("--no-compile", "--disable-pip-version-check", *requirements)
+
+
+@nox.session
+def demo(session):
+    """Record a PyTorch model and its MindSpore port, and name the layer to blame."""
+    install(session, "-e", ".", *BOTH_BACKENDS)
+    session.run("python", "examples/demo/run.py", *session.posargs)
+
+
+@nox.session(tags=["test"])
+def lint(session):
+    """Check style, types and the direction of imports."""
+    install(session, "-e", ".", "ruff==0.17.8", "mypy==2.5.0", "import-linter", "types-PyYAML", "numpy<2")
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+    session.run("mypy")
+    backends = os.pathsep.join(str(folder) for folder in Path("plugins").iterdir())
+    session.run("lint-imports", env={"PYTHONPATH": backends})
+
+
+@nox.session(tags=["test"])
+def tests(session):
+    """Run the tests that use PyTorch, MindSpore or neither."""
+    tools = ("cryptography", "expecttest", "openpyxl", "playwright")
+    install(session, "-e", ".[dask,grpc,tensorboard]", *BOTH_BACKENDS, *PYTEST, *tools)
+    session.run(
+        "pytest",
+        "--ignore=tests/mindtorch",
+        "--numprocesses=auto",
+        "--maxprocesses=4",
+        "--dist=loadfile",
+        *session.posargs,
+    )
+
+
+@nox.session(tags=["test"])
+def mindtorch(session):
+    """Run the MindTorch tests. Its wheel overwrites PyTorch, so the real one comes from the `tests` environment."""
+    install(session, "-e", ".", "-e", "plugins/msprobe_mindspore", *MINDTORCH, *PYTEST)
+    real_torch = Path(session.virtualenv.location).with_name("tests") / "bin" / "python"
+    if not real_torch.exists():
+        session.error("These tests need real PyTorch beside them: run `./dev tests` first.")
+    session.run(
+        "pytest",
+        "tests/mindtorch",
+        "--numprocesses=2",
+        "--dist=loadfile",
+        env={"MSPROBE_TORCH_PYTHON": str(real_torch)},
+    )
