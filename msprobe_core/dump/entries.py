@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from msprobe_core.numerics.dtypes import canonical_dtype
 from msprobe_core.numerics.summary import Summary
 
 Entry = dict[str, Any]
@@ -20,17 +21,24 @@ def number(value: float) -> float | msgspec.Raw:
     return msgspec.Raw(b"NaN" if math.isnan(value) else b"Infinity" if value > 0 else b"-Infinity")
 
 
+def encodable(text: str) -> str:
+    """Text that JSON can hold: a lone surrogate, as from a file name that is not UTF-8, becomes a question mark."""
+    return text if text.isascii() else text.encode(errors="replace").decode()
+
+
 def add_summary(entry: Entry, summary: Summary, dtype: str) -> None:
-    """Fill in the statistics and the fingerprint of a tensor whose canonical dtype is `dtype`."""
+    """Fill in the statistics and the fingerprint of a tensor of `dtype`, in any framework's spelling."""
     high, low, mean, norm, nan, posinf, neginf, entry["fingerprint"] = summary
     if nan or posinf or neginf:
         _add_nonfinite(entry, summary)
         return
+    dtype = canonical_dtype(dtype)
     if dtype == "bool":
         high, low = bool(high), bool(low)
     elif "int" in dtype:
         high, low = int(high), int(low)
-    entry["Max"], entry["Min"], entry["Mean"], entry["Norm"] = high, low, mean, number(norm)
+    entry["Max"], entry["Min"], entry["Mean"] = high, low, mean
+    entry["Norm"] = norm if norm < math.inf else number(norm)
 
 
 def _add_nonfinite(entry: Entry, summary: Summary) -> None:

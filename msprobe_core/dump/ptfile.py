@@ -4,6 +4,8 @@ import math
 import pickletools
 import struct
 import zipfile
+import zlib
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,19 +33,38 @@ _ALIGNMENT = 64
 _LONGEST_PICKLE = 1 << 16  # a tensor's description takes some 200 bytes
 
 
-def write_pt(path: Path, array: Array) -> None:
+def write_pt(path: str | Path, array: Array) -> None:
     """Write a contiguous array so that `torch.load` gives it back with its dtype."""
-    with path.open("wb") as file, zipfile.ZipFile(file, "w") as archive:
-        archive.writestr(zipfile.ZipInfo("t/data.pkl"), _describe(array))
-        archive.writestr(zipfile.ZipInfo("t/version"), b"3\n")
-        data = zipfile.ZipInfo("t/data/0")
-        padding = -(file.tell() + _LOCAL_HEADER.size + len(data.filename) + 4) % _ALIGNMENT
-        data.extra = struct.pack("<2sH", b"FB", padding) + bytes(padding)
-        archive.writestr(data, array.reshape(-1).view(np.uint8).data)
+    head, tail = _envelope(array.dtype, array.shape)
+    with open(path, "wb") as file:  # noqa: PTH123
+        file.writelines((head, array.reshape(-1).view(np.uint8).data, tail))
 
 
-def _describe(array: Array) -> bytes:
-    """The pickle that `torch.save` would write for this tensor."""
+@lru_cache(maxsize=1024)
+def _envelope(dtype: np.dtype[Any], shape: tuple[int, ...]) -> tuple[bytes, bytes]:
+    """The bytes of a ZIP64 archive before and after the values.
+
+    The values have no CRC, as after `torch.serialization.set_crc32_options(False)`: it costs more than the write.
+    """
+    size = math.prod(shape) * dtype.itemsize
+    members = {b"t/data.pkl": _describe(dtype, shape), b"t/version": b"3\n", b"t/data/0": b""}
+    head = directory = b""
+    for name, content in members.items():
+        sizes = struct.pack("<HHQQ", 1, 16, *[len(content) if content else size] * 2)
+        fields = struct.pack("<HHHHHIIIH", 45, 0, 0, 0, 33, zlib.crc32(content), 2**32 - 1, 2**32 - 1, len(name))
+        directory += b"PK\1\2\x2d\0" + fields + struct.pack("<H10xI", len(sizes), len(head)) + name + sizes
+        padding = -(len(head) + _LOCAL_HEADER.size + len(name) + len(sizes) + 4) % _ALIGNMENT
+        extra = sizes + struct.pack("<2sH", b"FB", padding) + bytes(padding)
+        head += b"PK\3\4" + fields + struct.pack("<H", len(extra)) + name + extra + content
+    start, count = len(head) + size, len(members)
+    end = struct.pack("<4sQHH8xQQQQ", b"PK\6\6", 44, 45, 45, count, count, len(directory), start)
+    end += struct.pack("<4sIQI", b"PK\6\7", 0, start + len(directory), 1)
+    end += struct.pack("<4s4xHHII2x", b"PK\5\6", count, count, len(directory), min(start, 2**32 - 1))
+    return head, directory + end
+
+
+def _describe(element: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
+    """The pickle that `torch.save` would write for such a tensor."""
 
     def text(value: str) -> bytes:
         return b"X" + struct.pack("<I", len(value)) + value.encode()
@@ -54,17 +75,22 @@ def _describe(array: Array) -> bytes:
     def integers(values: Any) -> bytes:
         return b"(" + b"".join(map(integer, values)) + b"t"
 
-    name = array.dtype.name
+    name, size = element.name, math.prod(shape)
     if name in _STORAGES:
-        version, storage, length, dtype = 2, f"ctorch\n{_STORAGES[name]}\n", array.size, ""
+        version, storage, length, dtype = 2, f"ctorch\n{_STORAGES[name]}\n", size, ""
     else:
-        version, storage, length, dtype = 3, "ctorch.storage\nUntypedStorage\n", array.nbytes, f"ctorch\n{name}\n"
-    strides = [math.prod(array.shape[axis + 1 :]) for axis in range(array.ndim)]
+        version, storage, length, dtype = (
+            3,
+            "ctorch.storage\nUntypedStorage\n",
+            size * element.itemsize,
+            f"ctorch\n{name}\n",
+        )
+    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
     return b"".join(
         [
             b"\x80\x02" + f"ctorch._utils\n_rebuild_tensor_v{version}\n(".encode(),
             b"(" + text("storage") + storage.encode() + text("0") + text("cpu") + integer(length) + b"tQ",
-            integer(0) + integers(array.shape) + integers(strides),
+            integer(0) + integers(shape) + integers(strides),
             b"\x89ccollections\nOrderedDict\n)R" + dtype.encode() + b"tR.",
         ]
     )

@@ -2,56 +2,90 @@
 
 import fcntl
 import logging
-import os
+import re
 import time
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 log = logging.getLogger("msprobe")
+
+_RANK_FOLDER = re.compile(r"step\d+/(?:rank(\d*)|proc\d+)")
+_GATE = 0  # the byte of the lock file that is held while a process looks around; byte r + 1 is rank r's claim
 
 
 class RunFolder:
     """One rank's claim on a `dump_path`, held until `release` or the end of the process."""
 
-    def __init__(self, dump_path: Path, rank: int) -> None:
+    def __init__(self, dump_path: Path, rank: int, in_this_run: Callable[[int], bool], job: int) -> None:
+        """`in_this_run` tells which other ranks may be recording too. `job` is a number that they all share."""
         self.root = dump_path
-        self._rank = rank
+        self.rank = rank
         dump_path.mkdir(parents=True, exist_ok=True)
-        self._lock = (dump_path / f".rank{rank}.lock").open("a")
-        if self._is_taken():
-            self.root = dump_path / "concurrent" / f"{_timestamp(time.time())}-{os.getpid()}"
-            log.warning("msprobe: another process is recording into %s, so this one uses %s.", dump_path, self.root)
-        else:
-            self._set_aside_earlier_run()
+        self._lock = (dump_path / ".lock").open("a")
+        try:
+            self._take(_GATE, wait=True)
+            if self._take(rank + 1):
+                self._set_aside_earlier_run(in_this_run)
+            else:
+                self._step_aside(job)
+            self._drop(_GATE)
+        except OSError:
+            self.release()
+            raise
 
     def folder(self, step: int) -> Path:
-        return self.root / f"step{step}" / f"rank{self._rank}"
+        return self.root / f"step{step}" / f"rank{self.rank}"
 
     def release(self) -> None:
         self._lock.close()
 
-    def _is_taken(self) -> bool:
+    def _take(self, byte: int, wait: bool = False) -> bool:
         try:
-            fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.lockf(self._lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB), 1, byte)
         except (BlockingIOError, PermissionError):
-            return True
+            return False
         except OSError:  # a file system without locks
             pass
-        return False
+        return True
 
-    def _set_aside_earlier_run(self) -> None:
-        earlier = sorted(self.root.glob(f"step*/rank{self._rank}"))
-        if not earlier:
+    def _drop(self, byte: int) -> None:
+        with suppress(OSError):
+            fcntl.lockf(self._lock, fcntl.LOCK_UN, 1, byte)
+
+    def _step_aside(self, job: int) -> None:
+        dump_path = self.root
+        self.root = _unused(dump_path / "concurrent" / f"job{job}", f"step*/rank{self.rank}")
+        log.warning("msprobe: another process is recording into %s, so this one uses %s.", dump_path, self.root)
+
+    def _set_aside_earlier_run(self, in_this_run: Callable[[int], bool]) -> None:
+        """The first rank to find one moves all of it, so that it stays whole and none of it mixes with this run."""
+        found = (_RANK_FOLDER.fullmatch(str(path.relative_to(self.root))) for path in self.root.glob("step*/*"))
+        ranks = {match[0]: int(match[1]) if match[1] else None for match in found if match}
+        busy = {rank for rank in set(ranks.values()) - {self.rank} if rank is not None and self._is_recording(rank)}
+        earlier = {name: rank for name, rank in ranks.items() if rank not in busy}
+        if not any(rank in (self.rank, None) or not in_this_run(rank or 0) for rank in earlier.values()):
             return
-        # Named for the time of the first step folder, which all ranks of that run see alike.
-        shelf = self.root / "earlier" / _timestamp(min(file.stat().st_mtime for file in earlier))
-        while any((shelf / folder.relative_to(self.root)).exists() for folder in earlier):
-            shelf = shelf.with_name(shelf.name + "+")
-        for folder in earlier:
-            place = shelf / folder.relative_to(self.root)
-            place.parent.mkdir(parents=True, exist_ok=True)
-            folder.rename(place)
+        began = min((self.root / name).stat().st_mtime for name in earlier)
+        shelf = _unused(self.root / "earlier" / time.strftime("%Y%m%d-%H%M%S", time.localtime(began)), "*")
+        for name in earlier:
+            (shelf / name).parent.mkdir(parents=True, exist_ok=True)
+            (self.root / name).rename(shelf / name)
+            with suppress(OSError):
+                (self.root / name).parent.rmdir()
         log.warning("msprobe: %s held an earlier run, which is now in %s.", self.root, shelf)
 
+    def _is_recording(self, rank: int) -> bool:
+        if not self._take(rank + 1):
+            return True
+        self._drop(rank + 1)
+        return False
 
-def _timestamp(seconds: float) -> str:
-    return time.strftime("%Y%m%d-%H%M%S", time.localtime(seconds))
+
+def _unused(folder: Path, pattern: str) -> Path:
+    """`folder`, or a numbered one beside it, in which nothing matches `pattern`."""
+    candidate, number = folder, 1
+    while any(candidate.glob(pattern)):
+        number += 1
+        candidate = folder.with_name(f"{folder.name}-{number}")
+    return candidate

@@ -3,19 +3,20 @@
 import os
 import shutil
 import threading
-from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import xxhash
 
 from msprobe_core.dump.names import file_name
 from msprobe_core.dump.ptfile import read_pt, write_pt
+from msprobe_core.dump.spool import Spool
 from msprobe_core.numerics.dtypes import Array
 
 TENSOR_FOLDER = "dump_tensor_data"
-_QUEUE_BYTES = 256 << 20  # how far the disk may fall behind before training waits for it
 
 _Content = tuple[bytes, np.dtype[np.generic], tuple[int, ...]]
 
@@ -38,79 +39,80 @@ def read_tensor(folder: Path, data_name: str) -> Array:
         raise ValueError(f"it is not a plain NumPy array ({error})") from None
 
 
-def _write_npy(path: Path, array: Array) -> None:
+def _write_npy(path: str, array: Array) -> None:
     # The format has no bfloat16 or float8; float32 holds them exactly.
     np.save(path, array if array.dtype.isbuiltin == 1 else array.astype(np.float32), allow_pickle=False)
 
 
 class TensorStore:
-    """Saves the tensors of one process. A content seen in this step or the one before becomes a hard link."""
+    """Saves the tensors of one process. A content seen in this step or the one before becomes a hard link.
+
+    Paths are plain text here: a step has thousands, and a `Path` costs as much as a link.
+    """
 
     def __init__(self, suffix: str, on_failure: Callable[[str, Exception], None]) -> None:
         self._suffix = suffix
         self._write = write_pt if suffix == ".pt" else _write_npy
         self._on_failure = on_failure
-        self._folder = Path()
-        self._stored: dict[_Content, Path] = {}
-        self._stored_before: dict[_Content, Path] = {}
-        self._jobs: deque[tuple[Path, Array | Path]] = deque()
-        self._queued_bytes = 0
-        self._changed = threading.Condition()
-        self._working = False
+        self._folder = ""
+        self._stored: dict[_Content, str] = {}
+        self._stored_before: dict[_Content, str] = {}
+        self._spool = Spool()
+        self._lock = threading.Lock()
 
     def begin_step(self, folder: Path) -> None:
-        self._folder = folder / TENSOR_FOLDER
+        self._folder = str(folder / TENSOR_FOLDER)
         self._stored_before, self._stored = self._stored, {}
 
     def save(self, row: str, array: Array) -> str:
         """Save the values that `array` has now, and return their `data_name`."""
-        contiguous = array if array.flags.c_contiguous else array.copy()
-        content = (xxhash.xxh3_128_digest(contiguous.reshape(-1).view(np.uint8).data), array.dtype, array.shape)
         name = file_name(row, self._suffix)
-        path = self._folder / name
-        twin = self._stored.get(content) or self._stored_before.get(content)
-        self._stored[content] = twin or path
-        self._submit(path, twin or (array.copy() if contiguous is array else contiguous))
+        path = f"{self._folder}/{name}"
+        with self._lock:
+            if not self._stored:
+                Path(self._folder).mkdir(parents=True, exist_ok=True)
+            is_copy = not array.flags.c_contiguous
+            array = self._spool.copy(array) if is_copy else array
+            content = (xxhash.xxh3_128_digest(array.reshape(-1).view(np.uint8).data), array.dtype, array.shape)
+            if content in self._stored:
+                self._spool.submit(self._put, _link, path, self._stored[content])
+            elif not self._link_to_last_step(content, path):
+                self._store(path, array, is_copy)
+            self._stored.setdefault(content, path)
         return name
 
     def drain(self) -> None:
         """Wait until every file is on disk."""
-        with self._changed:
-            self._changed.wait_for(lambda: not self._working)
+        with self._lock:
+            self._spool.drain()
 
-    def _submit(self, path: Path, source: Array | Path) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: self._queued_bytes < _QUEUE_BYTES)
-            self._jobs.append((path, source))
-            self._queued_bytes += getattr(source, "nbytes", 0)
-            if not self._working:
-                self._working = True
-                threading.Thread(target=self._work, name="msprobe-writer").start()
+    def _link_to_last_step(self, content: _Content, path: str) -> bool:
+        """At once, while the values are still at hand: that step may have been moved or deleted."""
+        if content in self._stored_before:
+            with suppress(OSError):
+                os.link(self._stored_before[content], path)
+                return True
+        return False
 
-    def _work(self) -> None:
-        written = 0
-        while True:
-            with self._changed:
-                self._queued_bytes -= written
-                self._working = bool(self._jobs)
-                self._changed.notify_all()
-                if not self._working:
-                    return
-                path, source = self._jobs.popleft()
-            try:
-                self._put(path, source)
-            except Exception as error:
-                self._stored.clear()  # a later twin must not link to a file that is not there
-                self._stored_before.clear()
-                self._on_failure(path.name, error)
-            written = getattr(source, "nbytes", 0)
+    def _store(self, path: str, array: Array, is_copy: bool) -> None:
+        if self._spool.has_room_for(array):
+            self._spool.submit(self._put, self._write, path, array if is_copy else self._spool.copy(array))
+        else:
+            self._put(self._write, path, array)
 
-    def _put(self, path: Path, source: Array | Path) -> None:
-        path.parent.mkdir(exist_ok=True)
-        if not isinstance(source, Path):
-            self._write(path, source)
-            return
+    def _put(self, write: Callable[[str, Any], None], path: str, source: Any) -> None:
         try:
-            os.link(source, path)
-        except OSError:  # the file system has no links, or no more for this file
-            shutil.copyfile(source, path)
+            write(path, source)
+        except Exception as error:
+            with suppress(OSError):
+                Path(path).unlink()  # half a file is of no use, and takes the room that dump.json needs
+            self._on_failure(Path(path).name, error)
+
+
+def _link(path: str, twin: str) -> None:
+    try:
+        os.link(twin, path)
+    except FileNotFoundError:  # the twin could not be written, which has been reported
+        pass
+    except OSError:  # the file system has no links, or no more for this file
+        shutil.copyfile(twin, path)

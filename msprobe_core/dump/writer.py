@@ -7,12 +7,13 @@ from typing import Any, BinaryIO
 
 import msgspec
 
-from msprobe_core.dump.entries import FORMAT, Entry
+from msprobe_core.dump.entries import FORMAT, Entry, encodable
 from msprobe_core.dump.tensorfiles import TENSOR_FOLDER
 from msprobe_core.textfile import replacing
 
 JOURNAL = "journal.jsonl"
 _MOST_LOSSES = 100  # listed by name; a full disk would otherwise list every record
+_LONGEST_LOSS = 500  # characters
 
 
 class StepWriter:
@@ -22,7 +23,7 @@ class StepWriter:
         self.folder = folder
         self.losses: list[str] = []
         """What could not be recorded. Any loss marks the dump as incomplete."""
-        self._header = {**header, "format": FORMAT}
+        self.header = {**header, "format": FORMAT}
         self._extra_info = extra_info
         self._encode = msgspec.json.Encoder().encode
         self._sections: dict[str, list[bytes]] = {"data": [], "frames": []}
@@ -54,7 +55,17 @@ class StepWriter:
 
     def lose(self, what: str) -> None:
         if len(self.losses) < _MOST_LOSSES:
-            self.losses.append(what)
+            self.losses.append(encodable(what[:_LONGEST_LOSS]))
+
+    @property
+    def unwritten(self) -> int:
+        """How many records the journal lacks."""
+        return len(self._unwritten)
+
+    def discard(self) -> None:
+        """Let go of the records. Hooks on a graph that the program keeps may hold this writer for long."""
+        self._sections, self._unwritten, self._parents, self._stacks = {"data": [], "frames": []}, [], {}, {}
+        self._close_journal()
 
     def flush(self) -> None:
         """Hand the new records to the operating system, where they survive the death of this process."""
@@ -63,23 +74,29 @@ class StepWriter:
             if self._journal is None:
                 self.folder.mkdir(parents=True, exist_ok=True)
                 self._journal = (self.folder / JOURNAL).open("ab", buffering=0)
-                lines.insert(0, self._encode(["header", self._header]) + b"\n")
-            self._journal.write(b"".join(lines))
+                lines.insert(0, self._encode(["header", self.header]) + b"\n")
+            text = b"".join(lines)
+            while text:  # a write falls short as the disk fills, and the next one says why
+                text = text[self._journal.write(text) :]
 
     def publish(self, complete: bool = True) -> None:
         """Write the final files and drop the journal. More records may follow, and another `publish`."""
         with self._lock:
             self._encode_unwritten()
             self.folder.mkdir(parents=True, exist_ok=True)
-            debug = self._header["level"] == "debug"
-            if self._extra_info and not debug:
-                self._write("stack.json", [self._encode(self._stacks)])
-                self._write("construct.json", [self._encode({} if self._header["level"] == "L1" else self._parents)])
+            debug = self.header["level"] == "debug"
+            self._close_journal()
+            # The records come first, since room may be short. The journal marks the step as open until all is there.
             self._write("debug.json" if debug else "dump.json", self._document(complete))
-            if self._journal is not None:
-                self._journal.close()
-                self._journal = None
+            if self._extra_info and not debug:
+                self._write("construct.json", [self._encode({} if self.header["level"] == "L1" else self._parents)])
+                self._write("stack.json", [self._encode(self._stacks)])
             (self.folder / JOURNAL).unlink(missing_ok=True)
+
+    def _close_journal(self) -> None:
+        journal, self._journal = self._journal, None
+        if journal is not None:
+            journal.close()
 
     def _encode_unwritten(self) -> list[bytes]:
         taken = self._unwritten[:]
@@ -89,7 +106,7 @@ class StepWriter:
             try:
                 member = self._encode({name: body})
             except (TypeError, ValueError, OverflowError) as error:
-                self.lose(f"{name!a}: {error}")
+                self.lose(f"{name}: {error}")
                 continue
             self._sections[section].append(member[1:-1])
             lines.append(b'["%s",%s]\n' % (section.encode(), member))
@@ -98,8 +115,8 @@ class StepWriter:
     def _document(self, complete: bool) -> Iterable[bytes]:
         tensors = self.folder / TENSOR_FOLDER
         header = {
-            **self._header,
-            "dump_data_dir": str(tensors) if tensors.is_dir() else None,
+            **self.header,
+            "dump_data_dir": encodable(str(tensors)) if tensors.is_dir() else None,
             "complete": complete and not self.losses,
             "losses": self.losses,
         }

@@ -1,5 +1,8 @@
 /* Read a strided tensor of any common dtype in row-major order. Shared by the kernels. */
 #pragma once
+#if defined(__GNUC__) && !defined(__clang__)
+#pragma GCC optimize("no-trapping-math") /* changes no result; without it, loops that compare floats stay scalar */
+#endif
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <math.h>
@@ -29,51 +32,63 @@ INLINE float from_bits(uint32_t bits) {
     return value;
 }
 
+/* Masks instead of branches, so that it is vectorised. */
 INLINE float from_half(uint16_t half) {
-    uint32_t magnitude = half & 0x7FFFu, negative = (uint32_t)(half & 0x8000u) << 16;
-    uint32_t rebias = magnitude >= 0x7C00u ? 0x70000000u : 0x38000000u;
-    float normal = from_bits(((magnitude << 13) + rebias) | negative);
-    float subnormal = (float)(int32_t)magnitude * from_bits(0x33800000u | negative);
-    return magnitude < 0x400u ? subnormal : normal;
+    const uint32_t magnitude = half & 0x7FFFu, negative = (uint32_t)(half & 0x8000u) << 16;
+    const uint32_t is_special = -(uint32_t)(magnitude >= 0x7C00u), is_subnormal = -(uint32_t)(magnitude < 0x400u);
+    const uint32_t normal = (magnitude << 13) + 0x38000000u + (is_special & 0x38000000u);
+    const float small = (float)(int32_t)magnitude * 0x1p-24f;
+    uint32_t subnormal;
+    memcpy(&subnormal, &small, sizeof subnormal);
+    return from_bits((subnormal & is_subnormal) | (normal & ~is_subnormal) | negative);
 }
 
-#define WIDEN(type, expression)                                                          \
-    {                                                                                    \
-        const type *from = (const type *)cursor->base + cursor->offset;                  \
-        if (step == 1)                                                                   \
-            for (int64_t i = 0; i < run; i++) { type x = from[i]; out[i] = expression; } \
-        else                                                                             \
-            for (int64_t i = 0; i < run; i++) { type x = from[i * step]; out[i] = expression; } \
-        break;                                                                           \
-    }
-
-/* Copy the next `count` elements, in row-major order, as doubles. */
-INLINE void take(Cursor *cursor, double *restrict out, int64_t count) {
+/* Move on by `run` elements, which end in the present run of the last axis. */
+INLINE void advance(Cursor *cursor, int64_t run) {
     const int last = cursor->dims - 1;
-    const int64_t step = cursor->stride[last];
-    while (count > 0) {
-        int64_t run = cursor->shape[last] - cursor->index[last];
-        if (run > count) run = count;
-        switch (cursor->kind) {
-        case FLOAT32: WIDEN(float, x)
-        case FLOAT64: WIDEN(double, x)
-        case FLOAT16: WIDEN(uint16_t, from_half(x))
-        case BFLOAT16: WIDEN(uint16_t, from_bits((uint32_t)x << 16))
-        case INT64: WIDEN(int64_t, (double)x)
-        case INT32: WIDEN(int32_t, x)
-        case INT16: WIDEN(int16_t, x)
-        case INT8: WIDEN(int8_t, x)
-        case UINT8: WIDEN(uint8_t, x)
-        default: WIDEN(uint8_t, x != 0)
-        }
-        out += run, count -= run;
-        cursor->index[last] += run, cursor->offset += run * step;
-        for (int axis = last; axis > 0 && cursor->index[axis] == cursor->shape[axis]; axis--) {
-            cursor->offset += cursor->stride[axis - 1] - cursor->shape[axis] * cursor->stride[axis];
-            cursor->index[axis] = 0, cursor->index[axis - 1]++;
-        }
+    cursor->index[last] += run, cursor->offset += run * cursor->stride[last];
+    for (int axis = last; axis > 0 && cursor->index[axis] == cursor->shape[axis]; axis--) {
+        cursor->offset += cursor->stride[axis - 1] - cursor->shape[axis] * cursor->stride[axis];
+        cursor->index[axis] = 0, cursor->index[axis - 1]++;
     }
 }
+
+#define WIDEN(type, expression)                                                                 \
+    {                                                                                           \
+        const type *from = (const type *)cursor->base + cursor->offset;                         \
+        if (step == 1)                                                                          \
+            for (int64_t i = 0; i < run; i++) { type x = from[i]; out[i] = expression; }        \
+        else                                                                                    \
+            for (int64_t i = 0; i < run; i++) { type x = from[i * step]; out[i] = expression; } \
+        break;                                                                                  \
+    }
+
+/* Copy the next `count` elements, in row-major order: `take` as doubles, `take_floats` as floats. */
+#define DEFINE_TAKE(name, result)                                           \
+    INLINE void name(Cursor *cursor, result *restrict out, int64_t count) { \
+        const int last = cursor->dims - 1;                                  \
+        const int64_t step = cursor->stride[last];                          \
+        while (count > 0) {                                                 \
+            int64_t run = cursor->shape[last] - cursor->index[last];        \
+            if (run > count) run = count;                                   \
+            switch (cursor->kind) {                                         \
+            case FLOAT32: WIDEN(float, x)                                   \
+            case FLOAT64: WIDEN(double, x)                                  \
+            case FLOAT16: WIDEN(uint16_t, from_half(x))                     \
+            case BFLOAT16: WIDEN(uint16_t, from_bits((uint32_t)x << 16))    \
+            case INT64: WIDEN(int64_t, x)                                   \
+            case INT32: WIDEN(int32_t, x)                                   \
+            case INT16: WIDEN(int16_t, x)                                   \
+            case INT8: WIDEN(int8_t, x)                                     \
+            case UINT8: WIDEN(uint8_t, x)                                   \
+            default: WIDEN(uint8_t, x != 0)                                 \
+            }                                                               \
+            out += run, count -= run;                                       \
+            advance(cursor, run);                                           \
+        }                                                                   \
+    }
+DEFINE_TAKE(take, double)
+DEFINE_TAKE(take_floats, float)
 
 /* Returns the number of elements, or -1 with an exception set. */
 static inline int64_t open_cursor(Cursor *cursor, PyObject *shape, PyObject *strides) {

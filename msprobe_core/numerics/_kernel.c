@@ -1,109 +1,217 @@
 /* The summary of summary.py in one pass over host memory. Plain C that compilers vectorise on any processor. */
 #include "_cursor.h"
 
-enum { MAX_WIDTH = 256, BLOCK = 4 };
+enum { MAX_WIDTH = 256, LANES = 16, PATTERNS = 16, BLOCK_ROWS = 8, SLAB_ROWS = 32, SLAB_BYTES = 4 << 20 };
 static const uint32_t ROW_SALT = 0x9E3779B9u, COLUMN_SALT = 0x7F4A7C15u;
+static double column_signs[4][MAX_WIDTH];
 
-/* Everything is summed per column, so the result does not depend on the processor's vector width. */
-typedef struct {
-    double high[MAX_WIDTH], low[MAX_WIDTH], sum[MAX_WIDTH], squares[MAX_WIDTH], signed_sum[4][MAX_WIDTH];
-    int64_t nan, posinf, neginf;
-} Columns;
-
-INLINE double sign(uint32_t index, uint32_t salt, int which) {
+/* The four signs of a row or column, as bits. */
+INLINE int pattern(uint32_t index, uint32_t salt) {
     uint32_t mixed = index + salt;
     mixed = (mixed ^ (mixed >> 16)) * 0x85EBCA6Bu;
-    mixed = (mixed ^ (mixed >> 13)) * 0xC2B2AE35u;
-    return 1.0 - 2.0 * (double)((mixed >> (28 + which)) & 1);
+    return ((mixed ^ (mixed >> 13)) * 0xC2B2AE35u) >> 28;
 }
 
-/* Add BLOCK whole rows at once, so that each column's sums are loaded and stored once for all of them. */
-#define DEFINE_ADD_BLOCK(name, type)                                                                     \
-    INLINE void name(Columns *restrict columns, const type *restrict rows, int width, uint32_t first) { \
-        double signs[BLOCK][4];                                                                          \
-        for (int r = 0; r < BLOCK; r++)                                                                  \
-            for (int k = 0; k < 4; k++) signs[r][k] = sign(first + r, ROW_SALT, k);                      \
-        _Pragma("omp simd") for (int c = 0; c < width; c++) {                                            \
-            double high = columns->high[c], low = columns->low[c];                                       \
-            double sum = columns->sum[c], squares = columns->squares[c];                                 \
-            double s0 = columns->signed_sum[0][c], s1 = columns->signed_sum[1][c];                       \
-            double s2 = columns->signed_sum[2][c], s3 = columns->signed_sum[3][c];                       \
-            _Pragma("GCC unroll 8") for (int r = 0; r < BLOCK; r++) {                                    \
-                double x = rows[r * width + c];                                                          \
-                high = x > high ? x : high, low = x < low ? x : low;                                     \
-                sum += x, squares += x * x;                                                              \
-                s0 += signs[r][0] * x, s1 += signs[r][1] * x, s2 += signs[r][2] * x, s3 += signs[r][3] * x; \
-            }                                                                                            \
-            columns->high[c] = high, columns->low[c] = low;                                              \
-            columns->sum[c] = sum, columns->squares[c] = squares;                                        \
-            columns->signed_sum[0][c] = s0, columns->signed_sum[1][c] = s1;                              \
-            columns->signed_sum[2][c] = s2, columns->signed_sum[3][c] = s3;                              \
-        }                                                                                                \
-    }
-DEFINE_ADD_BLOCK(add_floats, float)
-DEFINE_ADD_BLOCK(add_doubles, double)
+INLINE double sign(int bits, int which) { return 1.0 - 2.0 * ((bits >> which) & 1); }
 
-/* Add one row, which may be short, counting its non-finite elements and leaving them out. */
-INLINE void add_row(Columns *restrict columns, const double *restrict row, int width, uint32_t index) {
-    const double s0 = sign(index, ROW_SALT, 0), s1 = sign(index, ROW_SALT, 1);
-    const double s2 = sign(index, ROW_SALT, 2), s3 = sign(index, ROW_SALT, 3);
-    int64_t nan = 0, posinf = 0, neginf = 0;
-#pragma omp simd reduction(+ : nan, posinf, neginf)
-    for (int c = 0; c < width; c++) {
-        const int finite = fabs(row[c]) < INFINITY;
-        const double x = finite ? row[c] : 0.0, up = finite ? row[c] : -INFINITY, down = finite ? row[c] : INFINITY;
-        nan += row[c] != row[c], posinf += row[c] == INFINITY, neginf += row[c] == -INFINITY;
-        columns->high[c] = up > columns->high[c] ? up : columns->high[c];
-        columns->low[c] = down < columns->low[c] ? down : columns->low[c];
-        columns->sum[c] += x, columns->squares[c] += x * x;
-        columns->signed_sum[0][c] += s0 * x, columns->signed_sum[1][c] += s1 * x;
-        columns->signed_sum[2][c] += s2 * x, columns->signed_sum[3][c] += s3 * x;
+/* Rows with the same signs are added up, and the signs are applied once at the end: one addition an element instead
+   of five. All sums have fixed lanes, so the result depends neither on strides nor on the processor's vector width. */
+typedef struct {
+    double by_pattern[PATTERNS * MAX_WIDTH], squares[LANES], high[LANES], low[LANES];
+    int64_t nan, posinf, neginf;
+    int width, padded;
+} Sums;
+
+/* Add whole rows. LANES more elements can be read after the last; they must be the tensor's, or copies of them.
+   Unless `careful`, the elements are assumed finite, and the caller sees from the squares if they were not. */
+#define DEFINE_ADD_ROWS(name, type)                                                                                    \
+    INLINE void name(Sums *restrict sums, const type *restrict row, int rows, uint32_t first, const int careful) {     \
+        const int width = sums->width, padded = sums->padded;                                                          \
+        type high[LANES], low[LANES];                                                                                  \
+        double squares[LANES];                                                                                         \
+        int nan[LANES] = {0}, posinf[LANES] = {0}, neginf[LANES] = {0};                                                \
+        for (int k = 0; k < LANES; k++) high[k] = sums->high[k], low[k] = sums->low[k], squares[k] = sums->squares[k]; \
+        for (int r = 0; r < rows; r++, row += width) {                                                                 \
+            double *restrict added = sums->by_pattern + pattern(first + r, ROW_SALT) * padded;                         \
+            int c = 0;                                                                                                 \
+            for (; c < padded - LANES; c += LANES) ADD_LANES(type, LANES)                                              \
+            ADD_LANES(type, width - c)                                                                                 \
+        }                                                                                                              \
+        for (int k = 0; k < LANES; k++) sums->high[k] = high[k], sums->low[k] = low[k], sums->squares[k] = squares[k]; \
+        for (int k = 0; careful && k < LANES; k++)                                                                     \
+            sums->nan += nan[k], sums->posinf += posinf[k], sums->neginf += neginf[k];                                 \
     }
-    columns->nan += nan, columns->posinf += posinf, columns->neginf += neginf;
+#define ADD_LANES(type, valid)                                                                              \
+    {                                                                                                       \
+        __builtin_prefetch(row + c + 1024);                                                                 \
+        _Pragma("omp simd") for (int k = 0; k < LANES; k++) {                                               \
+            const type given = row[c + k];                                                                  \
+            const int inside = k < (valid), finite = (careful == 0) | ((given < INFINITY) & (given > -INFINITY)); \
+            const type up = finite ? given : -INFINITY, down = finite ? given : INFINITY;                   \
+            const double x = inside & finite ? given : 0;                                                   \
+            high[k] = up > high[k] ? up : high[k], low[k] = down < low[k] ? down : low[k];                  \
+            added[c + k] += x, squares[k] += x * x;                                                         \
+            nan[k] += inside & (given != given);                                                            \
+            posinf[k] += inside & (given == INFINITY), neginf[k] += inside & (given == -INFINITY);          \
+        }                                                                                                   \
+    }
+DEFINE_ADD_ROWS(add_floats, float)
+DEFINE_ADD_ROWS(add_doubles, double)
+
+/* Reading a transposed tensor row by row would fetch each cache line many times. It is turned a slab at a time. */
+typedef struct {
+    Cursor rows;   /* over the first element of each row; without a slab, over all elements */
+    Cursor turned; /* over the slab */
+    int64_t length, step, left;
+    char *slab;
+} Source;
+
+static const int ITEM_SIZE[] = {4, 8, 2, 2, 8, 4, 2, 1, 1, 1};
+
+static void open_source(Source *source, const Cursor *cursor, int64_t count) {
+    const int last = cursor->dims - 1, size = ITEM_SIZE[cursor->kind];
+    source->rows = *cursor, source->slab = NULL, source->left = 0;
+    source->length = cursor->shape[last], source->step = cursor->stride[last];
+    const int64_t bytes = SLAB_ROWS * (source->length + LANES) * size;
+    if (!last || cursor->stride[last - 1] != 1 || source->step <= 1 || count < 8192 || size % 2 || size > 4) return;
+    if (bytes <= SLAB_BYTES && (source->slab = malloc(bytes))) source->rows.dims--;
 }
 
-/* Unless `careful`, whole blocks are assumed finite; the caller sees from the squares if they were not. */
-PER_PROCESSOR static void scan(Cursor cursor, int64_t count, int width, int careful, Columns *columns) {
-    double rows[BLOCK * MAX_WIDTH] __attribute__((aligned(64)));
-    const int64_t block = BLOCK * width;
-    uint32_t row = 0;
-    for (int c = 0; c < width; c++) {
-        columns->high[c] = -INFINITY, columns->low[c] = INFINITY, columns->sum[c] = columns->squares[c] = 0;
-        for (int k = 0; k < 4; k++) columns->signed_sum[k][c] = 0;
+#define TURN(type)                                                                                                    \
+    {                                                                                                                 \
+        const type *restrict from = (const type *)rows->base + rows->offset;                                          \
+        type *restrict to = (type *)source->slab;                                                                     \
+        for (int64_t start = 0; start < length; start += LANES) {                                                     \
+            const int64_t end = start + LANES < length ? start + LANES : length;                                      \
+            type tile[LANES][SLAB_ROWS];                                                                              \
+            for (int64_t c = start; c < end; c++) {                                                                   \
+                __builtin_prefetch(from + (c + LANES) * step), __builtin_prefetch(from + (c + LANES) * step + LANES); \
+                if (count == SLAB_ROWS) memcpy(tile[c - start], from + c * step, sizeof tile[0]);                     \
+                else memcpy(tile[c - start], from + c * step, count * sizeof(type));                                  \
+            }                                                                                                         \
+            for (int r = 0; r < SLAB_ROWS; r++)                                                                       \
+                for (int k = 0; k < LANES; k++) to[r * (length + LANES) + start + k] = tile[k][r];                    \
+        }                                                                                                             \
     }
-    columns->nan = columns->posinf = columns->neginf = 0;
-    const int in_place = cursor.kind == FLOAT32 && cursor.dims == 1 && cursor.stride[0] == 1;
-    for (; !careful && count >= block; count -= block, row += BLOCK) {
-        if (in_place) {
-            add_floats(columns, (const float *)cursor.base + cursor.offset, width, row);
-            cursor.offset += block, cursor.index[0] += block;
-        } else {
-            take(&cursor, rows, block);
-            add_doubles(columns, rows, width, row);
+
+PER_PROCESSOR static void turn_slab(Source *source) {
+    Cursor *rows = &source->rows, *turned = &source->turned;
+    const int64_t length = source->length, step = source->step;
+    const int64_t in_run = rows->shape[rows->dims - 1] - rows->index[rows->dims - 1];
+    const int64_t count = in_run < SLAB_ROWS ? in_run : SLAB_ROWS;
+    if (ITEM_SIZE[rows->kind] == 4) TURN(uint32_t)
+    else TURN(uint16_t)
+    advance(rows, count);
+    turned->base = source->slab, turned->kind = rows->kind, turned->dims = 2;
+    turned->offset = turned->index[0] = turned->index[1] = 0;
+    turned->shape[0] = count, turned->shape[1] = length, turned->stride[0] = length + LANES, turned->stride[1] = 1;
+    source->left = count * length;
+}
+
+/* The cursor to take the next elements from. `count` is lowered to what it holds. */
+INLINE Cursor *next_cursor(Source *source, int64_t *count) {
+    if (!source->slab) return &source->rows;
+    if (!source->left) turn_slab(source);
+    if (*count > source->left) *count = source->left;
+    source->left -= *count;
+    return &source->turned;
+}
+
+/* Add an element of the last row, which is short. */
+INLINE void add_one(Sums *sums, double x, uint32_t row, int column) {
+    if (!isfinite(x)) {
+        sums->nan += x != x, sums->posinf += x > 0, sums->neginf += x < 0;
+        return;
+    }
+    const int k = column % LANES;
+    sums->by_pattern[pattern(row, ROW_SALT) * sums->padded + column] += x, sums->squares[k] += x * x;
+    sums->high[k] = x > sums->high[k] ? x : sums->high[k], sums->low[k] = x < sums->low[k] ? x : sums->low[k];
+}
+
+/* Add the next `size` elements through a contiguous copy. */
+#define ADD_COPY(type, take, add)                                                                              \
+    {                                                                                                          \
+        type copy[BLOCK_ROWS * MAX_WIDTH + LANES] __attribute__((aligned(64)));                                \
+        for (int64_t have = 0, more; (more = size - have); have += more) {                                     \
+            Cursor *cursor = next_cursor(source, &more);                                                       \
+            take(cursor, copy + have, more);                                                                   \
+        }                                                                                                      \
+        for (int k = 0; k < LANES; k++) copy[size + k] = copy[0];                                              \
+        if (careful) add(sums, copy, whole, row, 1);                                                           \
+        else add(sums, copy, whole, row, 0);                                                                   \
+        for (int c = 0; c < size - whole * width; c++) add_one(sums, copy[whole * width + c], row + whole, c); \
+    }
+
+/* Returns 0 as soon as a scan that is not `careful` has met a non-finite element. */
+PER_PROCESSOR static int scan(Source *source, int64_t count, int careful, Sums *sums) {
+    const int width = sums->width, kind = source->rows.kind, most = BLOCK_ROWS * MAX_WIDTH / width;
+    const int in_place = kind == FLOAT32 && !source->slab && source->rows.dims == 1 && source->step == 1;
+    memset(sums->by_pattern, 0, PATTERNS * sums->padded * sizeof(double));
+    for (int k = 0; k < LANES; k++) sums->high[k] = -INFINITY, sums->low[k] = INFINITY, sums->squares[k] = 0;
+    sums->nan = sums->posinf = sums->neginf = 0;
+    for (uint32_t row = 0; count > 0;) {
+        const int64_t readable = in_place && count > LANES ? (count - LANES) / width : 0;
+        const int64_t rows = readable ? readable : count / width, limit = readable ? 4 * most : most;
+        const int whole = rows < limit ? rows : limit;
+        const int64_t size = readable || whole == most ? whole * width : count;
+        if (readable) {
+            const float *from = (const float *)source->rows.base + source->rows.offset;
+            if (careful) add_floats(sums, from, whole, row, 1);
+            else add_floats(sums, from, whole, row, 0);
+            advance(&source->rows, size);
+        } else if (kind == FLOAT64 || kind == INT64 || kind == INT32) ADD_COPY(double, take, add_doubles)
+        else ADD_COPY(float, take_floats, add_floats)
+        count -= size, row += whole;
+        int overflowed = 0;
+        for (int k = 0; k < LANES; k++) overflowed |= !(sums->squares[k] < INFINITY);
+        if (overflowed && !careful) return 0;
+    }
+    return 1;
+}
+
+typedef struct {
+    double high, low, sum, squares, projections[4][4];
+    int64_t nan, posinf, neginf;
+} Totals;
+
+PER_PROCESSOR static Totals total(const Sums *sums) {
+    Totals totals = {-INFINITY, INFINITY, .nan = sums->nan, .posinf = sums->posinf, .neginf = sums->neginf};
+    double sum[LANES] = {0}, projections[4][4][LANES] = {0};
+    for (int c = 0; c < sums->padded; c += LANES) {
+#pragma omp simd
+        for (int k = 0; k < LANES; k++) {
+            double plain = 0, by_sign[4] = {0};
+#pragma GCC unroll 16
+            for (int bits = 0; bits < PATTERNS; bits++) {
+                const double x = sums->by_pattern[bits * sums->padded + c + k];
+                plain += x;
+                for (int i = 0; i < 4; i++) by_sign[i] += sign(bits, i) * x;
+            }
+            sum[k] += plain;
+#pragma GCC unroll 16
+            for (int n = 0; n < 16; n++) projections[n / 4][n % 4][k] += by_sign[n / 4] * column_signs[n % 4][c + k];
         }
     }
-    for (; count > 0; count -= width, row++) {
-        const int length = count < width ? (int)count : width;
-        take(&cursor, rows, length);
-        add_row(columns, rows, length, row);
-    }
-}
-
-static double column_signs[MAX_WIDTH][4];
-
-typedef struct { double high, low, sum, squares, projections[4][4]; } Totals;
-
-PER_PROCESSOR static Totals total(const Columns *columns, int width) {
-    Totals totals = {.high = -INFINITY, .low = INFINITY};
-    for (int c = 0; c < width; c++) {
-        totals.high = columns->high[c] > totals.high ? columns->high[c] : totals.high;
-        totals.low = columns->low[c] < totals.low ? columns->low[c] : totals.low;
-        totals.sum += columns->sum[c], totals.squares += columns->squares[c];
-        for (int i = 0; i < 4; i++)
-#pragma omp simd
-            for (int j = 0; j < 4; j++) totals.projections[i][j] += columns->signed_sum[i][c] * column_signs[c][j];
+    for (int k = 0; k < LANES; k++) {
+        totals.high = sums->high[k] > totals.high ? sums->high[k] : totals.high;
+        totals.low = sums->low[k] < totals.low ? sums->low[k] : totals.low;
+        totals.sum += sum[k], totals.squares += sums->squares[k];
+        for (int n = 0; n < 16; n++) totals.projections[n / 4][n % 4] += projections[n / 4][n % 4][k];
     }
     return totals;
+}
+
+static Totals measure(const Cursor *cursor, int64_t count) {
+    Sums sums __attribute__((aligned(64)));
+    sums.width = count < 256 ? 7 : count < 4096 ? 31 : 251;
+    sums.padded = (sums.width + LANES - 1) / LANES * LANES;
+    for (int careful = 0, done = 0; !done; careful++) {
+        Source source;
+        open_source(&source, cursor, count);
+        done = scan(&source, count, careful, &sums);
+        free(source.slab);
+    }
+    return total(&sums);
 }
 
 static PyObject *summarise(PyObject *module, PyObject *const *args, Py_ssize_t given) {
@@ -113,31 +221,32 @@ static PyObject *summarise(PyObject *module, PyObject *const *args, Py_ssize_t g
     cursor.base = PyLong_AsVoidPtr(args[1]), cursor.kind = (int)PyLong_AsLong(args[2]);
     const int64_t count = open_cursor(&cursor, args[3], args[4]);
     if (count < 0) return NULL;
-    const int width = count < 256 ? 7 : count < 4096 ? 31 : 251;
-    Columns columns __attribute__((aligned(64)));
+    if (cursor.kind < FLOAT32 || cursor.kind > BOOL || (count && !cursor.base))
+        return PyErr_Format(PyExc_ValueError, "expected a known kind and an address that is not null");
     /* Giving up the interpreter costs more than a small tensor does. */
     PyThreadState *released = count > 65536 ? PyEval_SaveThread() : NULL;
-    scan(cursor, count, width, 0, &columns);
-    Totals totals = total(&columns, width);
-    if (!isfinite(totals.squares)) {
-        scan(cursor, count, width, 1, &columns);
-        totals = total(&columns, width);
-    }
+    Totals totals = measure(&cursor, count);
     if (released) PyEval_RestoreThread(released);
 
-    const int64_t finite = count - columns.nan - columns.posinf - columns.neginf;
+    const int64_t finite = count - totals.nan - totals.posinf - totals.neginf;
     if (!finite) totals.high = totals.low = 0;
-    if (!isfinite(totals.squares) || (totals.squares < 1e-280 && (totals.high != 0 || totals.low != 0)))
+    const int rounded = cursor.kind == INT64 && (totals.high >= 0x1p53 || totals.low <= -0x1p53);
+    if (rounded || !isfinite(totals.squares) || (totals.squares < 1e-280 && (totals.high != 0 || totals.low != 0)))
         Py_RETURN_NONE;
     const double norm = sqrt(totals.squares);
     float fingerprint[16];
     for (int k = 0; k < 16; k++) fingerprint[k] = norm ? (float)(totals.projections[k / 4][k % 4] / norm) : 0.0f;
-    PyObject *fields = Py_BuildValue("((ddddLLLy#))", totals.high, totals.low, finite ? totals.sum / finite : 0.0, norm,
-                                     (long long)columns.nan, (long long)columns.posinf, (long long)columns.neginf,
-                                     (const char *)fingerprint, (Py_ssize_t)sizeof fingerprint);
-    if (!fields) return NULL;
-    PyObject *summary = PyTuple_Type.tp_new((PyTypeObject *)args[0], fields, NULL);
-    Py_DECREF(fields);
+    PyObject *fields[] = {
+        PyFloat_FromDouble(totals.high), PyFloat_FromDouble(totals.low),
+        PyFloat_FromDouble(finite ? totals.sum / finite : 0.0), PyFloat_FromDouble(norm),
+        PyLong_FromLongLong(totals.nan), PyLong_FromLongLong(totals.posinf), PyLong_FromLongLong(totals.neginf),
+        PyBytes_FromStringAndSize((const char *)fingerprint, sizeof fingerprint),
+    };
+    PyObject *summary = PyErr_Occurred() ? NULL : PyType_GenericAlloc((PyTypeObject *)args[0], 8);
+    for (int k = 0; k < 8; k++) {
+        if (summary) PyTuple_SET_ITEM(summary, k, fields[k]);
+        else Py_XDECREF(fields[k]);
+    }
     return summary;
 }
 
@@ -146,7 +255,7 @@ static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_kernel", NULL, 
 
 PyMODINIT_FUNC PyInit__kernel(void) {
     for (int c = 0; c < MAX_WIDTH; c++)
-        for (int j = 0; j < 4; j++) column_signs[c][j] = sign(c, COLUMN_SALT, j);
+        for (int j = 0; j < 4; j++) column_signs[j][c] = sign(pattern(c, COLUMN_SALT), j);
     PyObject *module = PyModule_Create(&definition);
     PyObject *dtypes = Py_BuildValue("(ssssssssss)", "float32", "float64", "float16", "bfloat16", "int64", "int32",
                                      "int16", "int8", "uint8", "bool");

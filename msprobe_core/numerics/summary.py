@@ -82,7 +82,29 @@ def summarise_with_numpy(array: Array) -> Summary:
         projections += fingerprint.row_signs(index * _CHUNK_ROWS, len(rows)) @ (rows @ columns)
     norm = math.sqrt(squares)
     packed = fingerprint.pack(projections, norm)
-    return Summary(float(high), float(low), total / count * scale, norm * scale, nan, posinf, neginf, packed)
+    high, low = (int(array.max()), int(array.min())) if array.dtype.kind in "iu" else (float(high), float(low))
+    return Summary(high, low, total / count * scale, norm * scale, nan, posinf, neginf, packed)
+
+
+def combine(chunks: Array, size: int) -> Summary:
+    """The summary of a tensor of `size` elements from a row for each of its chunks, as an accelerator makes them.
+
+    A row holds the finite maximum and minimum, the three counts, and a scale; then the sum, the sum of squares and
+    the sixteen projections of the finite elements divided by that scale.
+    """
+    nan, posinf, neginf = map(int, chunks[:, 2:5].sum(0))
+    count = size - nan - posinf - neginf
+    if not count:
+        return Summary(0.0, 0.0, 0.0, 0.0, nan, posinf, neginf, bytes(64))
+    scale = float(chunks[:, 5].max())
+    shares = chunks[:, 5] / scale
+    mean, norm = float(shares @ chunks[:, 6]) / count, math.sqrt(shares**2 @ chunks[:, 7])
+    high, low, packed = (
+        float(chunks[:, 0].max()),
+        float(chunks[:, 1].min()),
+        fingerprint.pack(shares @ chunks[:, 8:], norm),
+    )
+    return Summary(high, low, mean * scale, norm * scale, nan, posinf, neginf, packed)
 
 
 def _chunks(array: Array, width: int) -> Iterator[Array]:

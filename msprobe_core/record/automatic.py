@@ -4,17 +4,15 @@ import gc
 import sys
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from importlib.machinery import ModuleSpec
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from msprobe_core.detection import is_mindtorch
-from msprobe_core.dump.entries import Entry
 from msprobe_core.plugins import Plugins
-from msprobe_core.record.backend import Api, Args, Kwargs
+from msprobe_core.record.backend import Args, Bystander, Kwargs
 from msprobe_core.record.debugger import Debugger
 from msprobe_core.record.modules import has_weights
-from msprobe_core.record.patching import patched
+from msprobe_core.record.patching import ImportPatch
 
 
 class AutomaticRun:
@@ -31,8 +29,7 @@ class AutomaticRun:
         """The debugger of the framework that is recorded, once a model has run."""
 
     def __enter__(self) -> "AutomaticRun":
-        sys.meta_path.insert(0, self)
-        self._undo.callback(sys.meta_path.remove, self)
+        self._undo.enter_context(ImportPatch({backend.package for backend in self._waiting.values()}, self._import))
         self._watch_imported()
         return self
 
@@ -40,16 +37,6 @@ class AutomaticRun:
         if self.debugger is not None:
             self.debugger.close(complete=error_type in (None, SystemExit))
         self._undo.close()
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        """As an import hook: let the other finders find a framework, and learn when its import has ended."""
-        if all(backend.package != name for backend in self._waiting.values()):
-            return None
-        others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
-        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
-        if spec is not None and hasattr(spec.loader, "exec_module"):
-            self._undo.enter_context(patched(spec.loader, "exec_module", self._import))
-        return spec
 
     def _import(self, execute: Callable[[Any], None], module: Any) -> None:
         self._importing += 1
@@ -70,7 +57,7 @@ class AutomaticRun:
                 self._undo.enter_context(debugger.hooks.observe(_Stepper(debugger, self), apis=False))
 
 
-class _Stepper:
+class _Stepper(Bystander):
     """Starts a step when a model is called. An optimizer's step ends it, or else that model's next call."""
 
     def __init__(self, debugger: Debugger, run: AutomaticRun) -> None:
@@ -115,17 +102,6 @@ class _Stepper:
             self._optimizer_depth -= 1
         if not self._optimizer_depth and self._called:
             self._end_step()
-
-    def call_api(self, api: Api, func: Callable[..., Any], args: Args, kwargs: Kwargs, written: Any = None) -> Any:
-        return func(*args, **kwargs)
-
-    def call_collective(
-        self, api: Api, func: Callable[..., Any], args: Args, kwargs: Kwargs, notes: Entry
-    ) -> tuple[Any, Callable[[Any], None]]:
-        return func(*args, **kwargs), lambda output: None
-
-    def region(self, name: str) -> AbstractContextManager[None]:
-        return nullcontext()
 
     def _is_model_call(self, module: Any) -> bool:
         hooks = self._debugger.hooks

@@ -34,6 +34,10 @@ class Api:
     """The plain default values of its arguments."""
     container: bool = False
     """Whether the calls inside it are recorded too, as for a custom autograd function."""
+    receives: tuple[str, ...] = ()
+    """The arguments that are only written to, such as a collective's buffer: what they hold before is not recorded."""
+    in_place: bool = False
+    """Whether it writes to its first argument, which stands for the output if it returns nothing."""
 
 
 class Observer(Protocol):
@@ -66,6 +70,27 @@ class Observer(Protocol):
         """Marks the calls inside it, for example as `clip_grad`."""
 
 
+class Bystander:
+    """An observer that only lets calls run. Derive from it to watch some of them."""
+
+    def call_module(self, module: Any, func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+        return func(*args, **kwargs)
+
+    def call_api(self, api: Api, func: Callable[..., Any], args: Args, kwargs: Kwargs, written: Any = None) -> Any:
+        return func(*args, **kwargs)
+
+    def call_collective(
+        self, api: Api, func: Callable[..., Any], args: Args, kwargs: Kwargs, notes: Entry
+    ) -> tuple[Any, Callable[[Any], None]]:
+        return self.call_api(api, func, args, kwargs), lambda output: None
+
+    def optimizer_step(self, optimizer: Any) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def region(self, name: str) -> AbstractContextManager[None]:
+        return nullcontext()
+
+
 class Tensors(ABC):
     """Reads one framework's tensors, without changing them."""
 
@@ -90,9 +115,9 @@ class Tensors(ABC):
         """Turn tokens into summaries, with one wait for the device."""
         raise NotImplementedError
 
-    def stamp(self, tensor: Any) -> tuple[Hashable, Any] | None:
-        """A key and an owner: while the owner lives, an equal key means equal values. None if that is not certain."""
-        return None
+    def read(self, tensor: Any) -> tuple[Entry, Summary | Any | None]:
+        """`describe` and `summarise`, for a backend that is faster at both together."""
+        return self.describe(tensor), self.summarise(tensor)
 
     def describe_other(self, value: Any) -> Entry | None:
         """An entry for one of the framework's own non-tensor values, such as a dtype or a device."""
@@ -134,6 +159,10 @@ class Autograd(ABC):
     def add(self, a: Any, b: Any) -> Any:
         """The sum of two gradients, as a new tensor outside the graph."""
 
+    def reshape(self, gradient: Any, shape: Any) -> Any:
+        """The gradient in the `shape` of an edge, outside the graph."""
+        return gradient.reshape(shape)
+
     @abstractmethod
     def watch_parameter(self, parameter: Any, callback: Callable[[Any], None]) -> Callable[[], None] | None:
         """Call back with each gradient of a parameter. Returns a function that ends this; None if it is frozen."""
@@ -170,6 +199,10 @@ class HookManager(ABC):
     def parameters(self, module: Any) -> Mapping[str, Any]:
         """The module's own parameters, by name."""
 
+    def unwrap(self, module: Any) -> Any:
+        """The module that a wrapper, such as a compiler's, stands for. The wrapper has no part in any path."""
+        return module
+
     def buffers(self, module: Any) -> Mapping[str, Any]:
         """The module's own state that is not trained, by name."""
         return {}
@@ -177,6 +210,10 @@ class HookManager(ABC):
     def settings(self, owner: Any) -> Mapping[str, Any]:
         """The attributes of a module or an optimizer. The core keeps the public ones that have plain values."""
         return vars(owner)
+
+    def is_tracing(self) -> bool:
+        """Whether a compiler is tracing the program, so that calls have no values and must see no recorder."""
+        return False
 
     def shield(self) -> AbstractContextManager[Any]:
         """Hides the recorder's own work on tensors from the framework's hooks and the user's."""
@@ -195,6 +232,10 @@ class HookManager(ABC):
 
     def devices(self) -> list[str]:
         return ["cpu"]
+
+    def around_batches(self, around: Callable[..., Any]) -> AbstractContextManager[None]:
+        """Route each fetch of a data loader through `around(fetch, *args)`, for `enable_dataloader`."""
+        raise MsprobeError(f"The {self.framework} backend has no `enable_dataloader`. Call start() and step().")
 
     def kernel_dump(self, config: Config, folder: Path) -> AbstractContextManager[None]:
         """Drive the framework's own dump of kernels (level L2) for one step."""

@@ -1,6 +1,6 @@
 """Backward records: the gradients of a call, and those of a module's parameters."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -16,9 +16,7 @@ class _AwaitsGradients:
     def __init__(self, recording: Recording, autograd: Autograd) -> None:
         self._recording = recording
         self._autograd = autograd
-
-    def guarded(self, action: Callable[..., None], *args: Any) -> None:
-        self._recording.guarded(action, *args)
+        self.guarded = recording.guarded
 
     def unfinished(self, finish: Callable[[], None]) -> None:
         self._recording.unfinished[self] = finish
@@ -36,12 +34,14 @@ class BackwardRecords(_AwaitsGradients):
         api: Api | None,
         parent: str | None,
         is_frame: bool,
+        module: str,
     ) -> None:
         super().__init__(recording, autograd)
         self._forward = forward
         self._api = api
         self._parent = parent
         self._is_frame = is_frame
+        self._module = module
         self._passes = 0
         self._record: Record | None = None
         self._selected = True
@@ -51,7 +51,7 @@ class BackwardRecords(_AwaitsGradients):
 
     def incoming(self, index: int, gradient: Any) -> None:
         record = self._record or self._begin()
-        if self._selected and self._recording.options.wants("input", "output"):
+        if self._selected and self._recording.inputs:
             record.body["input"][index] = self._recording.taker(record, None, True)(gradient, f"input.{index}")
 
     def outgoing(self, gradients: list[Any]) -> None:
@@ -61,15 +61,17 @@ class BackwardRecords(_AwaitsGradients):
         if record is None:
             return
         recording.scope.leave(record.name)
+        if self._api is not None and self._api.container:
+            recording.thread.backward_of = ""
         if not self._selected:
             return
-        if recording.options.wants("output", "input"):
+        if recording.outputs:
             take = recording.taker(record, None, True, produced=self._api is not None and not self._api.container)
             record.body["output"] = [
                 None if gradient is None else take(gradient, f"output.{index}")
                 for index, gradient in enumerate(gradients)
             ]
-        if not recording.options.wants("input", "output"):
+        if not recording.inputs:
             del record.body["input"]
         if self._is_frame:
             recording.writer.add_frame(record.name, record.body)
@@ -86,6 +88,8 @@ class BackwardRecords(_AwaitsGradients):
             number = self._recording.count(label)
             name = f"{label}.backward.{number}" if self._api is None else f"{label}.{number}.backward"
         self._passes += 1
+        if self._api is not None and self._api.container:
+            self._recording.thread.backward_of = self._module
         scope = self._recording.scope
         self._selected = scope.selects_all or not scope.reaches_backward or scope.enter(name)
         body: Entry = {
@@ -104,34 +108,48 @@ def _backward_of(parent: str) -> str:
 class ParameterGradients(_AwaitsGradients):
     """Writes a `parameters_grad` record for each accumulation into one module's parameters."""
 
-    def __init__(self, recording: Recording, autograd: Autograd, label: str, parameters: Any) -> None:
+    def __init__(self, recording: Recording, autograd: Autograd, label: str) -> None:
         super().__init__(recording, autograd)
         self._label = f"{label}.parameters_grad"
         self._record: Record | None = None
-        removers = {
-            name: autograd.watch_parameter(parameter, partial(self.guarded, self._arrived, name))
-            for name, parameter in parameters.items()
-        }
-        self._removers = {name: remove for name, remove in removers.items() if remove is not None}
+        self._watched: dict[str, tuple[Any, Callable[[], None]]] = {}
+        """By name: the parameter, and what ends the watch."""
+
+    @property
+    def watches_any(self) -> bool:
+        return bool(self._watched)
+
+    def watch(self, parameters: Mapping[str, Any]) -> None:
+        """Called at each use, since a module may have been unfrozen or given other parameters by now."""
+        for name, parameter in parameters.items():
+            known = self._watched.get(name)
+            if known is None or known[0] is not parameter:
+                remove = self._autograd.watch_parameter(parameter, partial(self.guarded, self._arrived, name))
+                if remove is not None:
+                    if known is not None:
+                        known[1]()
+                    self._watched[name] = (parameter, remove)
 
     def remove(self) -> None:
-        for remove in self._removers.values():
+        for _, remove in self._watched.values():
             remove()
+        self._recording.guarded(self._finish)
+        self._watched.clear()
 
     def _arrived(self, name: str, gradient: Any) -> None:
         if self._record is not None and name in self._record.body:
             self._finish()
         if self._record is None:
             self._record = Record(f"{self._label}.{self._recording.count(self._label)}", {})
-            if len(self._removers) > 1:
+            if len(self._watched) > 1:
                 self.unfinished(self._finish)
         self._record.body[name] = [self._recording.taker(self._record, None, True)(gradient, name)]
-        if len(self._record.body) == len(self._removers):
+        if len(self._record.body) == len(self._watched):
             self._finish()
 
     def _finish(self) -> None:
         self._recording.unfinished.pop(self, None)
         record, self._record = self._record, None
         if record is not None:
-            record.body = {name: record.body[name] for name in self._removers if name in record.body}
+            record.body = {name: record.body[name] for name in self._watched if name in record.body}
             self._recording.emit(record, None)

@@ -14,6 +14,8 @@ from msprobe_core.record.backend import Api, Args, HookManager, Kwargs
 from msprobe_core.record.config import Config, TaskOptions
 from msprobe_core.record.values import Values
 
+_ALLOCATORS = frozenset(("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"))
+
 
 class Record:
     """A record that is being made."""
@@ -63,7 +65,8 @@ class Collector:
 
     def tensor(self, record: Record, tensor: Any, row: str, produced: bool) -> Entry:
         """The entry for one tensor of `record`. Inputs come before the call runs, outputs after it."""
-        return self.context.values.entry(tensor, row, produced)
+        unset = produced and record.api is not None and record.api.name in _ALLOCATORS
+        return self.context.values.entry(tensor, row, produced, unset)
 
     def run(self, record: Record, func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         """Make a selected API call. An exception from here reaches the program, as the call's own would."""

@@ -33,8 +33,8 @@ class Selection:
     @classmethod
     def parse(cls, items: list[Any], what: str) -> Selection:
         spans = []
-        for item in items:
-            match = _SPAN.fullmatch(str(item).strip())
+        for item in (part for text in items for part in str(text).split(",")):
+            match = _SPAN.fullmatch(item.strip())
             if not match or int(match[1]) > int(match[2] or match[1]):
                 raise MsprobeError(f'{what} cannot hold {item!r}. Give whole numbers or ranges, such as [0, "2-5"].')
             spans.append(range(int(match[1]), int(match[2] or match[1]) + 1))

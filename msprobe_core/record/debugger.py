@@ -8,11 +8,13 @@ import os
 import sys
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from types import MethodType
 from typing import Any, ClassVar
 
+from msprobe_core.dump.entries import encodable
 from msprobe_core.errors import MsprobeError
 from msprobe_core.plugins import Plugins
 from msprobe_core.record.config import load_config
@@ -78,6 +80,10 @@ class Debugger:
         if type(self).__dict__.get("_latest") is not None:
             self.latest().close()
         type(self)._latest = self
+        self._batches = ExitStack()
+        self._in_batch = False
+        if self._session.config.enable_dataloader:
+            self._batches.enter_context(self.hooks.around_batches(self._fetch_batch))
         atexit.register(self._close_at_exit)
         os.register_at_fork(after_in_child=partial(_after_fork, weakref.ref(self)))
 
@@ -123,6 +129,7 @@ class Debugger:
         """End the step. Its files are complete when this returns."""
         self._session.end_step()
         self.current_step += 1
+        self._in_batch = False
 
     @on_latest
     def set_init_step(self, step: int) -> None:
@@ -137,7 +144,7 @@ class Debugger:
         elif self._session.config.level == "debug" and self._session.selects(self.current_step):
             recording = self._session.open(self.current_step)
             if recording is not None:
-                recording.guarded(save_variable, recording, variable, name, bool(save_backward))
+                recording.guarded(save_variable, recording, variable, encodable(name), bool(save_backward))
 
     @on_latest
     def register_custom_api(self, module: Any, api: str, api_prefix: str | None = None) -> None:
@@ -173,6 +180,7 @@ class Debugger:
     def close(self, complete: bool = True) -> None:
         """End the run, and report options that matched nothing. The end of the program does this too."""
         atexit.unregister(self._close_at_exit)
+        self._batches.close()
         self._session.close(complete)
         self._session = Session(self._session.config, self.hooks, self._collector_class)
 
@@ -188,8 +196,17 @@ class Debugger:
         # An uncaught exception leaves `last_value` behind: the step that it cut short is not whole.
         self._session.close(complete=not hasattr(sys, "last_value"))
 
+    def _fetch_batch(self, fetch: Callable[..., Any], *args: Any) -> Any:
+        """With `enable_dataloader`, a step lasts from one batch to the next."""
+        if self._in_batch:
+            self.step()
+        batch = fetch(*args)
+        self.start()
+        self._in_batch = True
+        return batch
+
     def _api_observer(self) -> Recorder | None:
-        return None if self._session.config.level == "L0" else self.recorder
+        return None if self._session.config.level == "L0" or self.hooks.is_tracing() else self.recorder
 
     def _is_model(self, value: Any) -> bool:
         return self.hooks.is_module(value[0] if isinstance(value, list | tuple) and value else value)

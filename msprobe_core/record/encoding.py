@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from msprobe_core.dump.entries import Entry, add_summary, number
+from msprobe_core.dump.entries import Entry, add_summary, encodable, number
 from msprobe_core.numerics.summary import summarise
 from msprobe_core.record.backend import Tensors
 
 OnTensor = Callable[[Any, str], Any]
 """Takes a tensor and its path, such as `input.0`, and returns what stands for it."""
 
-_DEEPEST = 12  # ends cycles; real arguments nest three or four deep
+_DEEPEST = 12  # real arguments nest three or four deep
 _LONGEST = 10_000  # items or characters; more is a data set passed as an argument
 
 
@@ -23,8 +23,11 @@ class Encoder:
         self._tensors = tensors
         self._tensor_type = tensors.type
 
-    def encode(self, value: Any, path: str, on_tensor: OnTensor, depth: int = 0) -> Any:
-        """A list for a sequence, an object for a mapping or dataclass, null for None, and an entry for the rest."""
+    def encode(self, value: Any, path: str, on_tensor: OnTensor, around: tuple[int, ...] = ()) -> Any:
+        """A list for a sequence, an object for a mapping or dataclass, null for None, and an entry for the rest.
+
+        `around` holds the ids of the containers around `value`, so that a cycle ends.
+        """
         kind = type(value)
         if kind is int or kind is bool:
             return {"type": kind.__name__, "value": value}
@@ -32,21 +35,25 @@ class Encoder:
             return {"type": "float", "value": number(value)}
         if value is None:
             return None
-        if isinstance(value, self._tensor_type):
+        if issubclass(kind, self._tensor_type):
             return on_tensor(value, path)
-        if depth < _DEEPEST:
+        if len(around) < _DEEPEST and id(value) not in around:
+            around = (*around, id(value))
             if (kind is tuple or kind is list) and len(value) <= _LONGEST:
-                return [self.encode(item, f"{path}.{i}", on_tensor, depth + 1) for i, item in enumerate(value)]
+                return [self.encode(item, f"{path}.{i}", on_tensor, around) for i, item in enumerate(value)]
             try:
-                return self._encode_rare(value, path, on_tensor, depth)
+                return self._encode_rare(value, path, on_tensor, around)
             except Exception:  # a user's object may fail in any way when it is looked at
                 pass
         return _opaque(value)
 
-    def encode_items(self, items: Mapping[Any, Any], path: str, on_tensor: OnTensor, depth: int = 0) -> Entry:
-        return {str(key): self.encode(item, f"{path}.{key}", on_tensor, depth + 1) for key, item in items.items()}
+    def encode_items(
+        self, items: Mapping[Any, Any], path: str, on_tensor: OnTensor, around: tuple[int, ...] = ()
+    ) -> Entry:
+        named = ((key if type(key) is str and key.isascii() else _key(key), item) for key, item in items.items())
+        return {key: self.encode(item, f"{path}.{key}", on_tensor, around) for key, item in named}
 
-    def _encode_rare(self, value: Any, path: str, on_tensor: OnTensor, depth: int) -> Any:
+    def _encode_rare(self, value: Any, path: str, on_tensor: OnTensor, around: tuple[int, ...]) -> Any:
         entry = self._tensors.describe_other(value) or _describe_plain(value)
         if entry is not None:
             return entry
@@ -55,9 +62,9 @@ class Encoder:
         elif dataclasses.is_dataclass(value) and not isinstance(value, type | Mapping):
             value = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
         if isinstance(value, Mapping) and len(value) <= _LONGEST:
-            return self.encode_items(value, path, on_tensor, depth)
-        if isinstance(value, list | tuple):
-            return self.encode(list(value), path, on_tensor, depth + 1)
+            return self.encode_items(value, path, on_tensor, around)
+        if isinstance(value, list | tuple) and len(value) <= _LONGEST:
+            return self.encode(list(value), path, on_tensor, around)
         return _opaque(value)
 
 
@@ -65,12 +72,18 @@ def _describe_plain(value: Any) -> Entry | None:
     if isinstance(value, enum.Enum):
         return {"type": type(value).__name__, "value": value.name}
     if isinstance(value, str):
-        return {"type": "str", "value": value[:_LONGEST].encode(errors="replace").decode()}
+        return {"type": "str", "value": encodable(value[:_LONGEST])}
     if isinstance(value, complex | np.complexfloating):
         return {"type": "complex", "value": [number(float(value.real)), number(float(value.imag))]}
     if isinstance(value, np.bool_ | np.number):
         item = value.item()
         return {"type": type(value).__name__, "value": number(item) if isinstance(item, float) else item}
+    if isinstance(value, int | float):  # a subclass
+        return (
+            {"type": "int", "value": int(value)}
+            if isinstance(value, int)
+            else {"type": "float", "value": number(float(value))}
+        )
     if isinstance(value, slice):
         bounds = (value.start, value.stop, value.step)
         return {"type": "slice", "value": [int(at) if isinstance(at, int | np.integer) else None for at in bounds]}
@@ -81,6 +94,12 @@ def _describe_plain(value: Any) -> Entry | None:
         add_summary(entry, summarise(value), value.dtype.name)
         return entry
     return None
+
+
+def _key(key: Any) -> str:
+    """The text of other objects may hold an address, which differs from run to run, or a whole tensor."""
+    plain = isinstance(key, str | int | float | tuple | enum.Enum | None)
+    return encodable(str(key) if plain else type(key).__qualname__)
 
 
 def _opaque(value: Any) -> Entry:

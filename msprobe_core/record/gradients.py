@@ -17,8 +17,9 @@ Found = list[tuple[str, Any]]
 class GradientSink(Protocol):
     """Receives the gradients of one call, once for each backward pass through it."""
 
-    def guarded(self, action: Callable[..., None], *args: Any) -> None:
-        """Run `action(*args)` unless recording has ended, and let no exception out."""
+    @property
+    def guarded(self) -> Callable[..., Any]:
+        """Runs `action(*args)` unless recording has ended, and lets no exception out."""
 
     def incoming(self, index: int, gradient: Any) -> None:
         """The gradient of `watch.outputs[index]`."""
@@ -59,8 +60,8 @@ class GradientWatch:
             if edge is not None:
                 given = self._wanted.get((edge.key, edge.slot))
                 passed_through = None if given is None else given[0]
-                action = partial(self._before, len(self.outputs), edge.slot, edge.shape, passed_through)
-                edge.node.register_prehook(partial(sink.guarded, action))
+                before = partial(sink.guarded, self._before, len(self.outputs), edge.slot, edge.shape, passed_through)
+                edge.node.register_prehook(before)
                 self.outputs.append(path)
                 self._expected += 1
                 if given is not None:
@@ -104,12 +105,12 @@ class GradientWatch:
             pending += reversed(deeper)
             if reached:
                 self._expected += 1
-                node.register_hook(partial(self._sink.guarded, partial(self._after, reached)))
+                node.register_hook(partial(self._sink.guarded, self._after, reached))
 
     def _before(self, index: int, slot: int, shape: Any, passed_through: int | None, gradients: Sequence[Any]) -> None:
         gradient = gradients[slot]
         if gradient is not None:
-            gradient = gradient if shape is None else gradient.reshape(shape)
+            gradient = gradient if shape is None else self._autograd.reshape(gradient, shape)
             self._sink.incoming(index, gradient)
             if passed_through is not None:
                 self._add_share(passed_through, gradient)
@@ -117,8 +118,8 @@ class GradientWatch:
 
     def _after(self, reached: list[tuple[int, int, Any]], gradients: Sequence[Any], _: Any) -> None:
         for slot, index, shape in reached:
-            if gradients[slot] is not None:
-                self._add_share(index, gradients[slot] if shape is None else gradients[slot].reshape(shape))
+            if (share := gradients[slot]) is not None:
+                self._add_share(index, share if shape is None else self._autograd.reshape(share, shape))
         self._count()
 
     def _add_share(self, index: int, share: Any) -> None:

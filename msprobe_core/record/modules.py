@@ -1,18 +1,21 @@
 """Name modules by their path in the model, storing nothing on them."""
 
+import weakref
 from collections.abc import Iterator, Mapping
+from types import FrameType
 from typing import Any, NamedTuple
 
+from msprobe_core.dump.entries import encodable, number
 from msprobe_core.errors import MsprobeError
 from msprobe_core.record.backend import HookManager
 
-_PLAIN = (bool, int, float, str, type(None))
+_PLAIN = frozenset((bool, int, float, str, type(None)))
 _LONGEST_SETTING = 200  # characters or items; more is data, not a setting
 
 
 class Place(NamedTuple):
-    module: Any
-    """Held so that no other object takes its id."""
+    module: weakref.ref[Any]
+    """Weak, since the program may be done with a model before the run ends."""
     path: str
     label: str
     """How its records' names begin, such as `Module.h.0.ln_1.LayerNorm`."""
@@ -36,6 +39,7 @@ def named_modules(hooks: HookManager, module: Any, path: str = "") -> Iterator[t
     pending, seen = [(path, module)], set()
     while pending:
         path, module = pending.pop()
+        module = hooks.unwrap(module)
         if id(module) not in seen:
             seen.add(id(module))
             yield path, module
@@ -55,31 +59,46 @@ class ModuleTree:
         self.places: dict[int, Place] = {}
         self._found = 0
 
-    def add_found(self, module: Any) -> None:
+    def add_found(self, module: Any, caller: FrameType) -> None:
         """Adopt an outermost module that the user did not name. The first with weights is taken for the model."""
         if has_weights(self._hooks, module):
-            self.add(module, f"model{self._found}" if self._found else "")
+            self.add(self._owner(module, caller), f"model{self._found}" if self._found else "")
             self._found += 1
 
     def add(self, model: Any, root_path: str = "", is_root: bool = True) -> None:
+        model = self._hooks.unwrap(model)
         for path, module in named_modules(self._hooks, model, root_path):
             self.places.setdefault(id(module), self.place(module, path, is_root and module is model))
 
     def place(self, module: Any, path: str, is_root: bool = False) -> Place:
+        path, places, key = encodable(path), self.places, id(module)
         label = ".".join(filter(None, (self._hooks.module_prefix, path, type(module).__name__)))
-        return Place(module, path, label, is_root)
+        return Place(weakref.ref(module, lambda _: places.pop(key, None)), path, label, is_root)
+
+    def _owner(self, module: Any, frame: FrameType | None) -> Any:
+        """A model that was entered by another method than a call, such as `generate`, is found on the stack."""
+        while frame is not None:
+            if frame.f_code.co_varnames[:1] == ("self",):
+                outer = frame.f_locals.get("self")
+                if self._hooks.is_module(outer) and any(module is m for _, m in named_modules(self._hooks, outer)):
+                    module = outer
+            frame = frame.f_back
+        return module
 
 
 def plain_settings(attributes: Mapping[str, Any]) -> dict[str, Any]:
     """The public attributes that are numbers, short text, or short sequences of those."""
-    return {
-        name: value
-        for name, value in attributes.items()
-        if name[:1] != "_" and (type(value) in (bool, int, float, type(None)) or _is_short(value))
-    }
-
-
-def _is_short(value: Any) -> bool:
-    if type(value) not in (str, tuple, list) or len(value) > _LONGEST_SETTING:
-        return False
-    return type(value) is str or all(type(item) in _PLAIN for item in value)
+    settings = {}
+    for name, value in attributes.items():
+        if name[:1] == "_":
+            continue
+        kind = type(value)
+        if kind is bool or kind is int or value is None:
+            settings[name] = value
+        elif isinstance(value, float):
+            settings[name] = number(float(value))
+        elif kind is str and len(value) <= _LONGEST_SETTING:
+            settings[name] = encodable(value)
+        elif kind in (tuple, list) and len(value) <= _LONGEST_SETTING and _PLAIN.issuperset(map(type, value)):
+            settings[name] = kind(value)
+    return settings

@@ -1,8 +1,12 @@
 """Replace an attribute for a while, where a framework offers no hook."""
 
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import inspect
+import sys
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from importlib.machinery import ModuleSpec
+from types import ClassMethodDescriptorType
 from typing import Any
 
 _ABSENT = object()
@@ -15,8 +19,7 @@ def patched(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[None]
     Patches may end in any order, and a reference taken meanwhile keeps working: an ended patch only passes calls on.
     """
     before = vars(owner).get(name, _ABSENT)
-    kind = type(before) if isinstance(before, classmethod | staticmethod) else None
-    original = before.__func__ if kind else getattr(owner, name)
+    kind, original = _unbound(owner, name)
     live = True
 
     @functools.wraps(original, updated=())
@@ -37,3 +40,36 @@ def patched(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[None]
             delattr(owner, name)
         elif current is not top:
             setattr(owner, name, current)
+
+
+def _unbound(owner: Any, name: str) -> tuple[type | None, Any]:
+    """The function behind an attribute, and the decorator that binds it in a class."""
+    found = inspect.getattr_static(owner, name, None) if isinstance(owner, type) else None
+    if isinstance(found, classmethod | staticmethod):
+        return type(found), found.__func__
+    if isinstance(found, ClassMethodDescriptorType):
+        return classmethod, found
+    return None, getattr(owner, name)
+
+
+class ImportPatch(ExitStack):
+    """While entered, routes the first import of some modules through `around(execute, module)`."""
+
+    def __init__(self, names: Collection[str], around: Callable[..., None]) -> None:
+        super().__init__()
+        self._names = names
+        self._around = around
+
+    def __enter__(self) -> "ImportPatch":
+        sys.meta_path.insert(0, self)
+        self.callback(sys.meta_path.remove, self)
+        return self
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name not in self._names:
+            return None
+        later = (finder for finder in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(finder, "find_spec"))
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
+        if spec is not None and hasattr(spec.loader, "exec_module"):
+            self.enter_context(patched(spec.loader, "exec_module", self._around))
+        return spec

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from types import FrameType
@@ -13,6 +13,7 @@ from msprobe_core.dump.entries import Entry
 from msprobe_core.record.backend import Api, Args, Kwargs
 from msprobe_core.record.backward import BackwardRecords, ParameterGradients
 from msprobe_core.record.collectors import Record
+from msprobe_core.record.encoding import OnTensor
 from msprobe_core.record.gradients import Found, GradientWatch
 from msprobe_core.record.modules import ModuleTree, Place, plain_settings
 from msprobe_core.record.recording import Recording
@@ -48,10 +49,9 @@ class Recorder:
         self._autograd = recording.hooks.autograd if config.options.wants("backward", "forward") else None
         self._modules = config.level != "L1"
         self._forward = config.options.wants("forward", "backward")
-        data = self._forward and recording.collector.wants_data
-        self._inputs = data and config.options.wants("input", "output")
-        self._outputs = data and config.options.wants("output", "input")
-        self._parameter_gradients: dict[int, ParameterGradients] = {}
+        self._inputs = self._forward and recording.inputs
+        self._outputs = self._forward and recording.outputs
+        self._parameter_gradients: dict[str, ParameterGradients] = {}
         self.model_calls = 0
         """How many times the outermost module has been called."""
         self.token_range: range | None = None
@@ -94,7 +94,8 @@ class Recorder:
     ) -> Any:
         call, output = self._run_api(api, func, args, kwargs, written or (args, kwargs))
         if call is not None:
-            self._recording.guarded(self._end, call, output)
+            shown = args[0] if api.in_place and output is None and args else output
+            self._recording.guarded(self._end, call, shown)
         return output
 
     def call_collective(
@@ -160,16 +161,17 @@ class Recorder:
 
     def _begin_module(self, module: Any, args: Args, kwargs: Kwargs, frame: FrameType) -> _OpenCall | None:
         recording = self._recording
-        outermost = not any(call.api is None for call in recording.thread.calls)
+        calls = recording.thread.calls
+        outermost = not calls or (calls[0].api is not None and all(call.api is not None for call in calls))
         if self._finds_models and outermost and id(module) not in self._tree.places:
-            self._tree.add_found(module)
-        singled_out = self.singled_out is not None and self.singled_out.module is module
+            self._tree.add_found(module, frame)
+        singled_out = self.singled_out is not None and self.singled_out.module() is module
         place = self.singled_out if singled_out else self._tree.places.get(id(module))
         if place is None or recording.collector.finished:
             return None
         if outermost and place.is_root:
             self.model_calls += 1
-        if self.token_range is not None and self.model_calls - 1 not in self.token_range:
+        if self.token_range is not None and max(self.model_calls - 1, 0) not in self.token_range:
             return None
         call = self._open(f"{place.label}.forward.{recording.count(place.label)}", None, place.path, frame)
         call.place = place
@@ -183,11 +185,24 @@ class Recorder:
             for section, state in (("parameters", parameters), ("buffers", self._hooks.buffers(module))):
                 if state:
                     call.body[section] = recording.encoder.encode_items(state, section, take)
-        watched = self._parameter_gradients
-        has_data = call.selected and recording.collector.wants_data
-        if parameters and has_data and self._autograd is not None and id(module) not in watched:
-            watched[id(module)] = ParameterGradients(recording, self._autograd, place.label, parameters)
+        if parameters and call.selected:
+            self._watch_parameters(place, parameters)
         return call
+
+    def _watch_parameters(self, place: Place, parameters: Mapping[str, Any]) -> None:
+        if self._autograd is not None and self._recording.collector.wants_data:
+            if place.label not in self._parameter_gradients:
+                self._parameter_gradients[place.label] = ParameterGradients(
+                    self._recording, self._autograd, place.label
+                )
+            self._parameter_gradients[place.label].watch(parameters)
+
+    def _watch_remaining_parameters(self) -> None:
+        """Those of modules that were not seen to run: compiled ones, lists of parameters, weights used directly."""
+        for place in list(self._tree.places.values()):
+            gradients = self._parameter_gradients.get(place.label)
+            if (gradients is None or not gradients.watches_any) and (own := self._hooks.parameters(place.module())):
+                self._watch_parameters(place, own)
 
     def _begin_api(self, api: Api, args: Args, kwargs: Kwargs, frame: FrameType) -> _OpenCall | None:
         recording = self._recording
@@ -195,7 +210,8 @@ class Recorder:
         if recording.collector.finished or self.singled_out or (self.token_range is not None and not calls):
             return None
         label = f"{api.prefix}.{api.name}"
-        call = self._open(f"{label}.{recording.count(label)}.forward", api, calls[-1].path if calls else "", frame)
+        path = calls[-1].path if calls else recording.thread.backward_of
+        call = self._open(f"{label}.{recording.count(label)}.forward", api, path, frame)
         if not api.container:
             call.frame = None
         if not recording.scope.selects_all:
@@ -241,6 +257,8 @@ class Recorder:
         found: Found = []
         wanted = call.selected and self._inputs
         take = recording.taker(call, found, wanted)
+        if wanted and call.api is not None and call.api.receives:
+            take = self._skipping_buffers(call.api, take)
         encoded_args = recording.encoder.encode(args, "input", take)
         encoded_kwargs = recording.encoder.encode_items(kwargs, "kwargs", take) if kwargs else {}
         if wanted:
@@ -249,9 +267,17 @@ class Recorder:
             call.watch = GradientWatch(self._autograd, mark, found)
         return call.selected
 
+    def _skipping_buffers(self, api: Api, take: OnTensor) -> OnTensor:
+        positions = {f"input.{at}" for at, name in enumerate(api.arg_names) if name in api.receives}
+        buffers = tuple(f"{path}." for path in (*positions, *(f"kwargs.{name}" for name in api.receives)))
+        blank = self._recording.collector.context.values.without_values
+        return lambda tensor, path: blank(tensor) if f"{path}.".startswith(buffers) else take(tensor, path)
+
     def _abandon(self, call: _OpenCall) -> None:
         """A module raised. Its frame stays, so that the calls inside it keep their parent."""
-        call.body["raised"] = True
+        if "is_recompute" not in call.body:  # checkpointing ends a recomputation early with an exception
+            call.body["raised"] = True
+        self._recording.scope.leave(call.name)
         self._recording.writer.add_frame(call.name, call.body)
 
     def _end(self, call: _OpenCall, output: Any) -> None:
@@ -266,10 +292,10 @@ class Recorder:
             if wanted:
                 call.body["output"] = encoded
         if call.place is not None and "buffers" in call.body:
-            self._take_changed_buffers(call, call.place.module)
+            self._take_changed_buffers(call, call.place.module())
         if call.watch is not None and self._autograd is not None:
             is_frame = call.is_frame and call.selected
-            sink = BackwardRecords(recording, self._autograd, call.name, call.api, call.parent, is_frame)
+            sink = BackwardRecords(recording, self._autograd, call.name, call.api, call.parent, is_frame, call.path)
             call.watch.attach(found, sink, in_node_order=call.api is not None)
             sink.describe(call.watch)
         if call.selected and self._forward and not call.is_frame:
@@ -278,17 +304,21 @@ class Recorder:
             recording.writer.add_frame(call.name, call.body)
         if call.stack is not None and call.selected and not call.is_frame:
             recording.writer.add_stack(call.name, call.stack.number, call.stack.frames)
-        if call.api is None:
+        if call.place is not None:
+            if call.place.is_root and call.watch is not None and recording.scope.selects_all and self._modules:
+                self._watch_remaining_parameters()
             recording.checkpoint()
 
     def _take_changed_buffers(self, call: _OpenCall, module: Any) -> None:
-        values, before = self._recording.collector.context.values, call.body["buffers"]
-        changed = {
-            name: buffer
-            for name, buffer in self._hooks.buffers(module).items()
-            if values.entry(buffer, f"{call.name}.buffers_after.{name}", False)["origin"]
-            != (before.get(name) or {}).get("origin")
-        }
-        if changed:
-            take = self._recording.taker(call, None, True)
-            call.body["buffers_after"] = self._recording.encoder.encode_items(changed, "buffers_after", take)
+        recording, before = self._recording, call.body["buffers"]
+        take = recording.taker(call, None, True)
+        after = recording.encoder.encode_items(self._hooks.buffers(module), "buffers_after", take)
+
+        def keep_changed() -> None:
+            changed = {
+                name: now for name, now in after.items() if now.get("origin") != before.get(name, {}).get("origin")
+            }
+            if changed:
+                call.body["buffers_after"] = changed
+
+        recording.collector.context.values.when_resolved(keep_changed)

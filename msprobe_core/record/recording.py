@@ -1,9 +1,11 @@
 """One step's recording: the path from a finished record to the disk, and the net under everything that may fail."""
 
+import itertools
 import logging
 import threading
-from collections import Counter
-from collections.abc import Callable
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from msprobe_core.dump.entries import Entry
@@ -16,6 +18,8 @@ from msprobe_core.record.scope import Scope
 log = logging.getLogger("msprobe")
 
 _BATCH = 4096  # summaries fetched from an accelerator at once: a handful of waits in a large step
+_LOOSE_RECORDS = 64  # calls outside any module that may wait for the next write of the journal
+_LONGEST_LAG = 30.0  # seconds of records that the journal may lack while their summaries are on an accelerator
 
 
 class ThreadState(threading.local):
@@ -23,6 +27,8 @@ class ThreadState(threading.local):
         self.busy = False
         """Set while the recorder works or a recorded API runs: calls made meanwhile are not recorded."""
         self.region: str | None = None
+        self.backward_of = ""
+        """The module of the custom autograd function whose backward is running."""
         self.calls: list[Any] = []
         """The open calls, outermost first."""
 
@@ -33,7 +39,9 @@ class Recording:
         self.collector = collector
         self.scope = scope
         self.hooks = collector.context.hooks
-        self.options = collector.context.config.options
+        options = collector.context.config.options
+        self.inputs = collector.wants_data and options.wants("input", "output")
+        self.outputs = collector.wants_data and options.wants("output", "input")
         self.encoder = Encoder(self.hooks.tensors)
         self.thread = ThreadState()
         self.active = False
@@ -42,13 +50,13 @@ class Recording:
         """How to end each record that still waits for a gradient or a communication."""
         self._values = collector.context.values
         self._reported = reported
-        self._counts: Counter[str] = Counter()
+        self._counts: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
+        self._shield = self.hooks.shield
+        self._fetched = time.monotonic()
 
     def count(self, label: str) -> int:
         """The number of the next record of this label."""
-        number = self._counts[label]
-        self._counts[label] = number + 1
-        return number
+        return next(self._counts[label])
 
     def guarded(self, action: Callable[..., Any], *args: Any) -> Any:
         """Do a piece of the recorder's work, unseen. A failure costs that piece, and gives None."""
@@ -57,7 +65,7 @@ class Recording:
         thread = self.thread
         busy, thread.busy = thread.busy, True
         try:
-            with self.hooks.shield():
+            with self._shield():
                 return action(*args)
         except Exception as error:
             self.lose("a record", error)
@@ -67,7 +75,7 @@ class Recording:
 
     def lose(self, what: str, error: Exception) -> None:
         """Note a failure in the dump, and log each kind of failure once in a run."""
-        self.writer.lose(f"{what!a}: {error!a}")
+        self.writer.lose(f"{what}: {type(error).__name__}: {error}")
         kind = f"{type(error).__name__} {getattr(error, 'errno', '')}"
         if kind not in self._reported:
             self._reported.add(kind)
@@ -99,12 +107,16 @@ class Recording:
         elif self.collector.keep(record):
             self.writer.add(record.name, record.body, parent)
         record.held.clear()
+        if not self.thread.calls and self.writer.unwritten > _LOOSE_RECORDS:
+            self.checkpoint()
 
     def checkpoint(self) -> None:
         """Bring the journal up to date, unless that would mean waiting for an accelerator."""
-        if len(self._values.pending) >= _BATCH:
+        pending = self._values.pending
+        if pending and (len(pending) >= _BATCH or time.monotonic() - self._fetched > _LONGEST_LAG):
             self._values.resolve()
-        if not self._values.pending:
+            self._fetched = time.monotonic()
+        if not pending:
             self.writer.flush()
 
     def publish(self, complete: bool) -> None:

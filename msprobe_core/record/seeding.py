@@ -2,10 +2,15 @@
 
 import os
 import random
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from msprobe_core.errors import MsprobeError
+from msprobe_core.record.patching import patched
 
 
 def seed_host(seed: int, mode: bool, **switches: bool) -> None:
@@ -20,3 +25,35 @@ def seed_host(seed: int, mode: bool, **switches: bool) -> None:
     os.environ["PYTHONHASHSEED"] = str(seed)  # reaches only the processes started from here on
     if mode:
         os.environ["HCCL_DETERMINISTIC"] = "true"
+
+
+@contextmanager
+def reseeding(owner: Any, names: Iterable[str], reseed: Callable[[], Any]) -> Iterator[None]:
+    """Call `reseed` after each of these functions, so that no draw depends on how many came before it."""
+
+    def draw(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return original(*args, **kwargs)
+        finally:
+            reseed()
+
+    with ExitStack() as patches:
+        for name in names:
+            patches.enter_context(patched(owner, name, draw))
+        yield
+
+
+@contextmanager
+def reseeding_host(seed: int) -> Iterator[None]:
+    """`reseeding` for the global generators of Python and NumPy."""
+    with (
+        reseeding(random, _draws(random, random.Random), partial(random.seed, int(seed))),
+        reseeding(np.random, _draws(np.random, np.random.RandomState), partial(np.random.seed, seed)),
+    ):
+        yield
+
+
+def _draws(module: Any, generator: type) -> list[str]:
+    """The functions of `module` that are methods of its global generator, and do not manage its state."""
+    methods = [name for name in module.__all__ if hasattr(generator, name)]
+    return [name for name in methods if name != "seed" and not name.endswith("state")]

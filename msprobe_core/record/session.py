@@ -1,6 +1,7 @@
 """The life cycle of a recording run: which steps and ranks are recorded, and when their files are written."""
 
 import logging
+import math
 import os
 import platform
 import time
@@ -14,7 +15,7 @@ from msprobe_core.dump.writer import StepWriter
 from msprobe_core.errors import MsprobeError
 from msprobe_core.record.backend import HookManager
 from msprobe_core.record.collectors import Collector, Context
-from msprobe_core.record.config import Config
+from msprobe_core.record.config import Config, Selection
 from msprobe_core.record.modules import ModuleTree
 from msprobe_core.record.recorder import Recorder
 from msprobe_core.record.recording import Recording
@@ -91,11 +92,13 @@ class Session:
         if self.recording is None:
             self._pid = os.getpid()
             try:
-                self._run = self._run or RunFolder(self.config.dump_path, self.rank)
+                self._run = self._claim()
             except OSError as error:
                 if "folder" not in self._reported:
                     self._reported.add("folder")
-                    log.warning("msprobe: cannot write to %s (%s). Training goes on unrecorded.", error.filename, error)
+                    log.warning(
+                        "msprobe: cannot write to %s (%s). Training goes on unrecorded.", self.config.dump_path, error
+                    )
                 return None
             collector = self.collector
             writer = StepWriter(self._run.folder(step), self._header(step), self.config.extra_info)
@@ -115,13 +118,14 @@ class Session:
             attached.close()
         if self.recording is not None and not self._published and self.config.level != "L2":
             self._published = True
-            if self._pid == os.getpid():
-                self.recording.publish(complete)
+            self.recording.guarded(self._note_environment, self.recording.writer)
+            self.recording.publish(complete)
 
     def end_step(self, complete: bool = True) -> None:
         self.stop(complete)
         if self.recording is not None:
             self.recording.collector.context.values.clear()
+            self.recording.writer.discard()
             self.recording = None
 
     def continue_from(self, earlier: "Session") -> None:
@@ -135,6 +139,7 @@ class Session:
         """In a forked child, such as a data loader's worker: the open step is the parent's to write."""
         if self.recording is not None:
             self.recording.active = False
+            self.recording = self._run = self._collector = None
 
     def close(self, complete: bool = True) -> None:
         """End the run, and say which options matched nothing."""
@@ -148,10 +153,28 @@ class Session:
         for complaint in self._complaints():
             log.warning("msprobe: %s", complaint)
 
+    def _claim(self) -> RunFolder:
+        if self._run is not None:
+            if self._run.rank == self.rank:
+                return self._run
+            self._run.release()
+        world_size = int(self.hooks.environment().get("world_size", 1))
+        # Processes that are only told their rank, and form no group, do not know how many they are.
+        is_open_ended = world_size == 1 and (self.rank_id is not None or bool({"RANK", "RANK_ID"} & set(os.environ)))
+        return RunFolder(
+            self.config.dump_path,
+            self.rank,
+            lambda rank: rank in self.config.ranks and (is_open_ended or rank < world_size),
+            job=os.getppid() if world_size > 1 else os.getpid(),
+        )
+
     def _complaints(self) -> list[str]:
         config = self.config
         if self._run is not None:
-            return self._scope.complaints() if config.level in ("L0", "L1", "mix") else []
+            first, last = self._steps_seen or (0, math.inf)
+            missed = Selection(tuple(span for span in config.steps.spans if span[0] > last or span[-1] < first))
+            complaints = [f"`step` {missed} never came: the run had steps {first} to {last}."] if missed.spans else []
+            return complaints + (self._scope.complaints() if config.level in ("L0", "L1", "mix") else [])
         if not self._steps_seen or config.dump_enable is False or self._reported:
             return []
         if self.rank in config.ranks:
@@ -184,10 +207,13 @@ class Session:
             "rank": self.rank,
             "started": self._started,
             "filtered": not self._scope.selects_all or bool(set(options.data_mode) - {"all"}),
-            "environment": {
-                "msprobe": msprobe_core.__version__,
-                "python": platform.python_version(),
-                "machine": platform.machine(),
-                **self.hooks.environment(),
-            },
+            "environment": self._environment(),
         }
+
+    def _note_environment(self, writer: StepWriter) -> None:
+        """Again as the step ends, when it is known which device it ran on."""
+        writer.header["environment"] = self._environment()
+
+    def _environment(self) -> dict[str, Any]:
+        own = {"msprobe": msprobe_core.__version__, "python": platform.python_version(), "machine": platform.machine()}
+        return own | self.hooks.environment()

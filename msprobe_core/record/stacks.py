@@ -1,13 +1,14 @@
 """Where each call was made. A stack is formatted once, however often it recurs."""
 
+import itertools
 import linecache
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import NamedTuple
 
-import msprobe_core
+from msprobe_core.dump.entries import encodable
 
-_OWN_CODE = str(Path(msprobe_core.__file__).parent)
+_OWN_PACKAGES = ("msprobe_core.", "msprobe_torch.", "msprobe_mindspore.")
 
 
 class Stack(NamedTuple):
@@ -23,6 +24,7 @@ class Stack(NamedTuple):
 class Stacks:
     def __init__(self, library_paths: tuple[str, ...]) -> None:
         self._libraries = tuple(str(Path(path) / "_")[:-1] for path in library_paths)
+        self._numbers = itertools.count()
         self._known: dict[tuple[int, ...], Stack] = {}
 
     def capture(self, frame: FrameType, outer: Stack | None, outer_frame: FrameType | None) -> Stack:
@@ -30,31 +32,26 @@ class Stacks:
         key = []
         current: FrameType | None = frame
         while current is not None and current is not outer_frame:
-            key.append(id(current.f_code) << 20 ^ current.f_lasti)
+            key += id(current.f_code), current.f_lasti
             current = current.f_back
         if current is None:
             outer = outer_frame = None
         key.append(-1 if outer is None else outer.number)
-        stack = self._known.get(tuple(key))
-        if stack is None:
-            stack = self._known[tuple(key)] = self._format(frame, outer, outer_frame)
-        return stack
+        return self._known.get(tuple(key)) or self._known.setdefault(
+            tuple(key), self._format(frame, outer, outer_frame)
+        )
 
     def _format(self, frame: FrameType | None, outer: Stack | None, outer_frame: FrameType | None) -> Stack:
         frames, source, code = [], "", []
         while frame is not None and frame is not outer_frame:
             code.append(frame.f_code)
             file, line = frame.f_code.co_filename, frame.f_lineno or 0
-            if not file.startswith(_OWN_CODE):
+            if not str(frame.f_globals.get("__name__")).startswith(_OWN_PACKAGES):
                 text = linecache.getline(file, line).strip()
-                frames.append(_encodable(f"File {file}, line {line}, in {frame.f_code.co_name}, \n {text}"))
+                frames.append(encodable(f"File {file}, line {line}, in {frame.f_code.co_name}, \n {text}"))
                 if not source and not file.startswith(self._libraries):
-                    source = _encodable(f"{file}:{line}")
+                    source = encodable(f"{file}:{line}")
             frame = frame.f_back
         if outer is not None:
             frames, source = frames + outer.frames, source or outer.source
-        return Stack(len(self._known), frames, source, code)
-
-
-def _encodable(text: str) -> str:
-    return text.encode(errors="replace").decode()
+        return Stack(next(self._numbers), frames, source, code)

@@ -8,13 +8,14 @@ from typing import Any, Literal
 
 import numpy as np
 
-from msprobe_core.dump.entries import Entry
+from msprobe_core.dump.entries import Entry, number
 from msprobe_core.dump.layout import find_dumps
 from msprobe_core.dump.model import Call
 from msprobe_core.dump.reader import read_dump
 from msprobe_core.numerics.dtypes import Array
 from msprobe_core.record.collectors import Collector, Context, Record
 from msprobe_core.record.config import TaskOptions
+from msprobe_core.record.values import UNSET
 
 log = logging.getLogger("msprobe")
 
@@ -22,6 +23,8 @@ log = logging.getLogger("msprobe")
 class StatisticsOptions(TaskOptions, kw_only=True):
     summary_mode: builtins.list[str] = []
     tensor_list: builtins.list[str] = []
+    slice: builtins.list[Any] = []
+    request_id: Any = None
     # Read only by a framework's own kernel dump, at level L2.
     file_format: Literal["npy", "bin"] = "npy"
     device: Literal["host", "device"] = "host"
@@ -29,6 +32,8 @@ class StatisticsOptions(TaskOptions, kw_only=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.slice or self.request_id:
+            log.warning("msprobe: `slice` and `request_id` have no effect. Whole tensors are recorded.")
         self.summary_mode = [mode.lower() for mode in self.summary_mode]
         for mode in self.summary_mode:
             of_kernels = mode in ("max", "min", "mean", "l2norm", "hash") or mode.endswith("count")
@@ -42,6 +47,8 @@ class TensorOptions(StatisticsOptions, kw_only=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.diff_nums < -1 or self.diff_nums == 0:
+            raise ValueError("diff_nums must be a positive number, or -1 for no limit")
         if self.bench_path and "md5" not in self.summary_mode:
             raise ValueError('`bench_path` compares checksums: add "summary_mode": "md5"')
 
@@ -56,8 +63,10 @@ class OverflowOptions(TaskOptions, kw_only=True):
             raise ValueError("overflow_nums must be a positive number, or -1 for no limit")
 
 
-def checksum(array: Array, mode: str) -> str:
-    """The peer's `md5`, which is a CRC-32, or its `xor` of 64-bit words."""
+def checksum(array: Array, mode: str) -> Any:
+    """The peer's `md5`, which is a CRC-32, or its `xor` of 64-bit words, where a lone float stands for itself."""
+    if mode == "xor" and not array.ndim and "float" in array.dtype.name:
+        return number(float(array))
     raw = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
     if mode == "md5":
         return f"{zlib.crc32(raw.data):08x}"
@@ -79,16 +88,16 @@ class Statistics(Collector):
         return any(word in record.name for word in self.options.tensor_list) if self.options.tensor_list else False
 
     def tensor(self, record: Record, tensor: Any, row: str, produced: bool) -> Entry:
-        entry = self.context.values.entry(tensor, row, produced)
+        entry = super().tensor(record, tensor, row, produced)
         saves = self.saves(record)
         if not (saves or self._checksum) or (array := self.context.hooks.tensors.to_numpy(tensor)) is None:
             return entry
         entry = self.context.values.copy(entry)
-        if self._checksum:
+        if self._checksum and UNSET not in entry:
             # The checksum is of the bytes that the tensor's file has, and .npy files hold bfloat16 as float32.
             widen = self.context.hooks.tensors.file_suffix == ".npy" and array.dtype.name == "bfloat16"
             entry["md5"] = checksum(array.astype(np.float32) if widen else array, self._checksum)
-        if saves:
+        if saves and UNSET not in entry:
             entry["data_name"] = self.context.store.save(row, array)
         return entry
 
@@ -108,6 +117,8 @@ class Tensor(Statistics):
         super().begin_step(step)
         paths = [place.path for place in self._bench if (place.step, place.rank) == (step, self.context.rank)]
         self._expected = {call.name: call for path in paths for call in read_dump(path).calls}
+        if self._bench and not paths:
+            log.warning("msprobe: `bench_path` has no step %d of rank %d to compare with.", step, self.context.rank)
 
     def saves(self, record: Record) -> bool:
         return not self._bench
@@ -127,7 +138,7 @@ class Tensor(Statistics):
     def _departs(call: Call, expected: Call) -> bool:
         sums = {leaf.path: leaf.entry.get("md5") for leaf in expected.leaves}
         differing = {leaf.section for leaf in call.leaves if sums.get(leaf.path) not in (None, leaf.entry.get("md5"))}
-        return differing == {"output"}
+        return bool(differing) and differing <= {"output", "buffers_after"}
 
 
 class Structure(Collector):
@@ -150,8 +161,7 @@ class OverflowCheck(Collector):
 
     def keep(self, record: Record) -> bool:
         self.context.values.resolve()
-        uninitialised = record.api is not None and "empty" in record.api.name
-        if self.finished or uninitialised or not any("nonfinite" in entry for _, entry, _ in record.held):
+        if self.finished or not any("nonfinite" in entry for _, entry, _ in record.held):
             return False
         log.warning("msprobe: NaN or Inf in %s at step %d.", record.name, self.step)
         self.save_held(record)

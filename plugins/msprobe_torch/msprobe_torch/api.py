@@ -1,5 +1,6 @@
 """What `msprobe.pytorch` exports for recording."""
 
-from msprobe_torch.debugger import PrecisionDebugger
+from msprobe_torch.debugger import PrecisionDebugger, module_dump, module_dump_end
+from msprobe_torch.seeding import seed_all
 
-__all__ = ["PrecisionDebugger"]
+__all__ = ["PrecisionDebugger", "module_dump", "module_dump_end", "seed_all"]

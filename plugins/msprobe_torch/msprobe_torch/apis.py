@@ -1,71 +1,123 @@
-"""The record name and the argument names of each function that a TorchFunctionMode reports."""
+"""The record name of each function that a TorchFunctionMode reports, and what is known of its arguments."""
 
 import inspect
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 
-from msprobe_core.record.backend import Api
-from msprobe_core.record.modules import plain_settings
+from msprobe_core.record.backend import Api, Args, Kwargs
+from msprobe_core.record.custom import signature_of
+from msprobe_torch import schemas
+from msprobe_torch.callsites import CallSite
 
 _VIEW_PROPERTIES = {"T", "mT", "H", "mH", "real", "imag"}
 # Calls that compute no tensor: they ask about one, convert it to Python, or manage its hooks and memory.
 _QUERIES = frozenset(
-    """size dim ndimension numel nelement stride storage_offset element_size data_ptr is_contiguous is_floating_point
-    is_complex is_signed is_conj is_neg is_inference is_pinned is_shared is_set_to is_same_size is_nonzero
-    is_coalesced get_device item tolist numpy untyped_storage storage register_hook register_post_accumulate_grad_hook
-    retain_grad requires_grad_ record_stream share_memory_ backward grad result_type promote_types can_cast has_names
-    dim_order device _is_view _set_grad_enabled __len__ __repr__ __format__ __hash__ __int__ __float__ __index__
-    __complex__ __array__ __array_wrap__ __deepcopy__ __reduce_ex__ __setstate__ __dir__ __contains__ __dlpack__
-    __dlpack_device__ __set__ __delete__""".split()
+    """size dim ndimension numel nelement stride storage_offset element_size data_ptr const_data_ptr get_device item
+    tolist numpy untyped_storage storage storage_type register_hook register_post_accumulate_grad_hook retain_grad
+    requires_grad_ record_stream share_memory_ backward grad result_type promote_types can_cast has_names dim_order
+    device sparse_dim dense_dim qscheme _nnz _typed_storage _parse_to _set_grad_enabled _set_multithreading_enabled
+    _set_view_replay_enabled _enter_autocast _exit_autocast _log_api_usage_once _has_compatible_shallow_copy_type
+    _assert __len__ __repr__ __format__ __hash__ __int__ __float__ __index__ __complex__ __array__ __array_wrap__
+    __deepcopy__ __reduce_ex__ __setstate__ __dir__ __contains__ __dlpack__ __dlpack_device__ __set__
+    __delete__""".split()
 )
+_RECURRENT = {f"{name}{cell}" for name in ("lstm", "gru", "rnn_tanh", "rnn_relu") for cell in ("", "_cell")}
+_NAMESPACES = {"aten": "Aten", "npu": "NPU", "_c10d_functional": "Distributed"}
+# The mode is told the method behind an operator. These are the ones whose own name differs from the operator's.
+_OPERATORS = {"div": "truediv", "remainder": "mod", "floor_divide": "floordiv", "positive": "pos"}
+_MISNAMED = {"__rdiv__": "__rtruediv__", "__idiv__": "__itruediv__"}
 
 
-def identify(func: Callable[..., Any]) -> Api | None:
-    """None for a function that is not recorded."""
+class Usage(NamedTuple):
+    """One way of calling a function."""
+
+    api: Api
+    moved: tuple[str, ...] = ()
+    """The keyword arguments that the caller wrote by position."""
+    unwritten: tuple[tuple[str, Any], ...] = ()
+    """The keyword arguments that the caller seems not to have written, with their defaults."""
+
+    def written(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+        """The same call as its caller wrote it. PyTorch's Python functions hand a mode every argument, by name."""
+        kwargs = dict(kwargs)
+        args += tuple(map(kwargs.pop, self.moved))
+        for name, default in self.unwritten:
+            if kwargs[name] is default:
+                del kwargs[name]
+        return args, kwargs
+
+
+class Function:
+    """A function that the mode has seen."""
+
+    def __init__(self, func: Callable[..., Any]) -> None:
+        self.api = _identify(func)
+        """None if it is not recorded."""
+        self.is_python = inspect.isfunction(func)
+        self.parameters = _parameters(func)
+        """Empty unless it is written in Python."""
+        self.has_varargs = any(p.kind is p.VAR_POSITIONAL for p in self.parameters.values())
+        self._func = func
+
+    def usage(self, site: CallSite, positional: int, keywords: Collection[str]) -> Usage:
+        api = self.api
+        assert api is not None
+        if site.operator and api.prefix == "Tensor" and not api.name.startswith("__"):
+            stem = api.name.removesuffix("_")
+            api = replace(api, name=f"__{site.operator_side or 'i' * (stem != api.name)}{_OPERATORS.get(stem, stem)}__")
+        if not self.parameters:
+            names, defaults = schemas.arguments(self._func, api.prefix == "Tensor", positional, keywords)
+            return Usage(replace(api, arg_names=names, defaults=defaults))
+        moved = []
+        for name in api.arg_names[positional : site.positional + (api.prefix == "Tensor")]:
+            if name not in keywords:
+                break
+            moved.append(name)
+        unwritten = [name for name in keywords if name not in (*moved, *site.keywords) and name in self.parameters]
+        return Usage(api, tuple(moved), tuple((name, self.parameters[name].default) for name in unwritten))
+
+
+def _identify(func: Callable[..., Any]) -> Api | None:
     name = getattr(func, "__name__", "")
     if name == "__get__":
-        name = getattr(func.__self__, "__name__", "")  # type: ignore[attr-defined]
-        return Api("Tensor", name, ("input",)) if name in _VIEW_PROPERTIES else None
-    if not name or name in _QUERIES:
+        name = getattr(getattr(func, "__self__", None), "__name__", "")
+        return Api("Tensor", name) if name in _VIEW_PROPERTIES else None
+    if qualified := schemas.qualified_name(func):
+        namespace, _, name = qualified.partition("::")
+        prefix = _NAMESPACES.get(namespace, namespace)
+        return None if namespace == "profiler" else Api(prefix, name, in_place=name.endswith("_"))
+    if not name or name in _QUERIES or name.lstrip("_").startswith(("is_", "sym_")):
         return None
-    if isinstance(func, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
-        packet = getattr(func, "overloadpacket", func)
-        namespace, _, name = packet._qualified_op_name.partition("::")
-        if namespace == "profiler":
-            return None
-        return Api({"aten": "Aten", "npu": "NPU"}.get(namespace, namespace), name, *_from_schema(packet))
-    arguments = _from_signature(func) if inspect.isfunction(func) else _from_schema(getattr(torch.ops.aten, name, None))
-    return Api(_prefix(func, name), name, *arguments)
+    arguments = signature_of(_declared(func)) if inspect.isfunction(func) else ((), {})
+    in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+    return Api(*_record_name(func, name), *arguments, in_place=in_place)
 
 
-def _prefix(func: Callable[..., Any], name: str) -> str:
-    if getattr(torch.Tensor, name, None) is func or getattr(func, "__qualname__", "").startswith("Tensor"):
-        return "Tensor"
-    if getattr(torch.nn.functional, name, None) is func or getattr(func, "__module__", "") == "torch.nn.functional":
-        return "Functional"
-    return "Torch"
+def _record_name(func: Callable[..., Any], name: str) -> tuple[str, str]:
+    module = getattr(func, "__module__", None) or ""
+    owner = getattr(func, "__qualname__", "").partition(".")[0]
+    if owner in ("Tensor", "TensorBase") or getattr(torch.Tensor, name, None) is func:
+        return "Tensor", _MISNAMED.get(name, name)
+    if module == "torch.distributed.distributed_c10d":
+        return "Distributed", name
+    functional = [key for key, value in vars(torch.nn.functional).items() if value is func]
+    if functional or module == "torch.nn.functional":
+        return "Functional", name if name in functional or not functional else functional[0]
+    # The peer drops the `linalg_`, also where that confuses two functions such as torch.norm and torch.linalg.norm.
+    short = name.removeprefix("linalg_")
+    return "VF" if name in _RECURRENT else "Torch", name if short in vars(torch) else short
 
 
-def _from_signature(func: Callable[..., Any]) -> tuple[tuple[str, ...], dict[str, Any]]:
-    parameters = inspect.signature(func).parameters.values()
-    names = tuple("input" if p.name == "self" else p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD)
-    return names, plain_settings({p.name: p.default for p in parameters})
+def _declared(func: Callable[..., Any]) -> Callable[..., Any]:
+    """The function that has the signature: `max_pool2d` and its like only choose between two that share one."""
+    return schemas.dispatched(func) or func
 
 
-def _from_schema(packet: Any) -> tuple[tuple[str, ...], dict[str, Any]]:
-    """The names and defaults on which all of an op's overloads agree."""
-    if not isinstance(packet, torch._ops.OpOverloadPacket):
-        return (), {}
-    schemas = [getattr(packet, overload)._schema for overload in packet.overloads()]
-    overloads = [s.arguments for s in schemas if "Tensor" in str(s) and not any(a.is_out for a in s.arguments)]
-    positional = [[a.name.replace("self", "input") for a in given if not a.kwarg_only] for given in overloads]
-    names = []
-    for position in range(max(map(len, positional), default=0)):
-        candidates = {overload[position] for overload in positional if position < len(overload)}
-        if len(candidates) > 1:
-            break
-        names.append(candidates.pop())
-    defaults = {a.name: a.default_value for given in overloads for a in given if a.has_default_value()}
-    return tuple(names), plain_settings(defaults)
+def _parameters(func: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    try:
+        return dict(inspect.signature(_declared(func)).parameters) if inspect.isfunction(func) else {}
+    except (TypeError, ValueError):
+        return {}

@@ -6,26 +6,35 @@ from typing import Any
 import torch
 
 from msprobe_core.record.backend import Autograd, Edge
+from msprobe_torch.unwrapping import is_transformed, unobserved
 
 _AccumulateGrad = torch._C._functions.AccumulateGrad
+_next_number = torch._C._autograd._get_sequence_nr
+_graph_task = torch._C._current_graph_task_id
+
+ENGINE_ENTRY = "_engine_run_backward"
+"""The function in `torch.autograd` through which `backward` and `grad` run."""
+FUNCTION_BASE = getattr(torch.autograd.function, "_SingleLevelFunction", torch.autograd.Function)
+"""Its `apply` is reached even from a `Function.apply` that was bound before recording began."""
 
 
 class TorchAutograd(Autograd):
     def mark(self) -> Any:
-        return (torch._C._autograd._get_sequence_nr(),) if torch.is_grad_enabled() else None
+        return (_next_number(),) if torch.is_grad_enabled() and not is_transformed() else None
 
     def edges(self, tensor: Any) -> Sequence[Edge]:
         if not tensor.requires_grad:
             return ()
-        node = tensor.grad_fn
+        try:
+            node = tensor.grad_fn
+        except RuntimeError:  # a view whose base was written to in a way that autograd cannot follow
+            return ()
         if node is None:
             return (Edge(id(tensor), 0, None),)
         own = Edge(node, tensor.output_nr, node)
         base = tensor._base
         # A write to a view reroutes its gradient through the base. A reshaped base has that gradient whole.
-        if base is None or base.grad_fn is None or base.numel() != tensor.numel() or base.dtype != tensor.dtype:
-            return (own,)
-        if not (tensor.is_contiguous() and base.is_contiguous()):
+        if base is None or base.grad_fn is None or not _is_reshaped(tensor, base):
             return (own,)
         return own, Edge(base.grad_fn, base.output_nr, base.grad_fn, tensor.shape)
 
@@ -36,12 +45,20 @@ class TorchAutograd(Autograd):
         return type(node) is _AccumulateGrad or node._sequence_nr() < mark[0]
 
     def add(self, a: Any, b: Any) -> Any:
-        return a.detach() + b.detach()
+        with unobserved():
+            return a + b
+
+    def reshape(self, gradient: Any, shape: Any) -> Any:
+        with unobserved():
+            return gradient.reshape(shape)
 
     def watch_parameter(self, parameter: Any, callback: Callable[[Any], None]) -> Callable[[], None] | None:
-        if not parameter.requires_grad or not parameter.is_leaf or torch.is_inference_mode_enabled():
+        if torch.nn.parameter.is_lazy(parameter) or not parameter.requires_grad or not parameter.is_leaf:
             return None
-        node = torch.autograd.graph.get_gradient_edge(parameter).node
+        if torch.is_inference_mode_enabled() or is_transformed() or parameter.is_inference():
+            return None
+        with unobserved():
+            node = torch.autograd.graph.get_gradient_edge(parameter).node
 
         def accumulated(_: Any, gradients: Sequence[Any]) -> None:
             # Megatron's own hook, which ran before this one, has moved the gradient into `main_grad`.
@@ -57,4 +74,11 @@ class TorchAutograd(Autograd):
         torch.autograd.Variable._execution_engine.queue_callback(callback)
 
     def in_backward(self) -> bool:
-        return torch._C._current_graph_task_id() != -1
+        return _graph_task() != -1
+
+
+def _is_reshaped(view: Any, base: Any) -> bool:
+    plain = type(view) is torch.Tensor and view.layout is base.layout is torch.strided and not view.is_nested
+    if not plain or base.is_nested or base.numel() != view.numel() or base.dtype != view.dtype:
+        return False
+    return view.is_contiguous() and base.is_contiguous() and not (view.is_conj() or view.is_neg())

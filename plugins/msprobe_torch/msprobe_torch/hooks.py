@@ -1,47 +1,47 @@
 """The hook manager for PyTorch."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from types import MethodType
 from typing import Any
 
 import torch
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from msprobe_core.record.backend import Api, HookManager, Observer
+from msprobe_core.record.backend import HookManager, Observer
+from msprobe_core.record.config import Config
 from msprobe_core.record.patching import patched
+from msprobe_torch import collectives, compiled, npu
 from msprobe_torch.autograd import TorchAutograd
-from msprobe_torch.mode import ApiMode
+from msprobe_torch.interception import Interception
+from msprobe_torch.mode import Catalogue
 from msprobe_torch.optimizers import OptimizerSteps
 from msprobe_torch.tensors import TorchTensors
 
 
 class TorchHooks(HookManager):
     framework = "pytorch"
+    tensors: TorchTensors
+    autograd: TorchAutograd
 
     def __init__(self) -> None:
         self.tensors = TorchTensors()
         self.autograd = TorchAutograd()
-        self._optimizer_steps = OptimizerSteps()
-        self._apis: dict[Any, Api | None] = {}
+        self._catalogue = Catalogue()
+        self._optimizers = OptimizerSteps()
 
-    @contextmanager
-    def observe(self, observer: Observer, apis: bool) -> Iterator[None]:
-        def call_module(original: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any:
-            return observer.call_module(module, MethodType(original, module), args, kwargs)
-
-        with ExitStack() as undo:
-            undo.enter_context(patched(torch.nn.Module, "__call__", call_module))
-            undo.enter_context(self._optimizer_steps.reported_to(observer))
-            if apis:
-                undo.enter_context(ApiMode(observer, self._apis))
-            yield
+    def observe(self, observer: Observer, apis: bool) -> AbstractContextManager[None]:
+        return Interception(observer, self._catalogue if apis else None, self._optimizers).installed()
 
     def is_module(self, value: Any) -> bool:
         return isinstance(value, torch.nn.Module)
 
     def children(self, module: Any) -> Iterable[tuple[str, Any]]:
         return module.named_children()
+
+    def unwrap(self, module: Any) -> Any:
+        return compiled.uncompiled(module)
 
     def parameters(self, module: Any) -> Mapping[str, Any]:
         return {name: parameter for name, parameter in module._parameters.items() if parameter is not None}
@@ -52,24 +52,52 @@ class TorchHooks(HookManager):
     def settings(self, owner: Any) -> Mapping[str, Any]:
         return owner.param_groups[0] if isinstance(owner, torch.optim.Optimizer) else vars(owner)
 
-    def shield(self) -> AbstractContextManager[Any]:
-        return torch._C.DisableTorchFunction()
+    def is_tracing(self) -> bool:
+        return compiled.is_tracing()
+
+    shield = torch._C.DisableTorchFunction
 
     def library_paths(self) -> tuple[str, ...]:
         return str(Path(torch.__file__).parent), str(Path(__file__).parent)
 
     def rank(self) -> int:
-        return torch.distributed.get_rank() if _is_distributed() else super().rank()
+        return torch.distributed.get_rank() if collectives.world_size() else super().rank()
 
     def environment(self) -> dict[str, Any]:
-        return {
+        device = next(iter(self.tensors.devices_seen), "cpu").partition(":")[0]
+        environment = {
             "version": str(torch.__version__),
-            "device": self.devices()[-1],
+            "device": device,
             "threads": torch.get_num_threads(),
-            "world_size": torch.distributed.get_world_size() if _is_distributed() else 1,
+            "world_size": collectives.world_size() or int(os.environ.get("WORLD_SIZE") or 1),
             "deterministic": torch.are_deterministic_algorithms_enabled(),
+            "tf32": _has_reduced_matmul(device),
         }
+        return environment | ({"torch_npu": npu.version()} if npu.driver() else {})
+
+    def devices(self) -> list[str]:
+        return ["cpu"] + ["cuda"] * torch.cuda.is_available() + ["npu"] * bool(npu.driver())
+
+    def around_batches(self, around: Callable[..., Any]) -> AbstractContextManager[None]:
+        return patched(_BaseDataLoaderIter, "__next__", around)
+
+    @contextmanager
+    def kernel_dump(self, config: Config, folder: Path) -> Iterator[None]:
+        dump = npu.KernelDump(config, folder, self)
+        with self.observe(dump, apis=True):
+            yield
+        dump.finish()
 
 
-def _is_distributed() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()
+def _has_reduced_matmul(device: str) -> bool:
+    """Whether float32 matrices are multiplied with fewer bits: TF32, an NPU's HF32, or bfloat16 on a processor."""
+    if device == "npu":
+        return bool(getattr(getattr(npu.driver(), "matmul", None), "allow_hf32", False))
+    matmul = torch.backends.cuda.matmul if device == "cuda" else getattr(torch.backends.mkldnn, "matmul", None)
+    try:
+        precision = matmul.fp32_precision  # type: ignore[union-attr]
+    except (AttributeError, AssertionError):  # before PyTorch 2.9
+        precision = {"high": "tf32", "medium": "bf16"}.get(torch.get_float32_matmul_precision())
+    if device == "cuda":
+        return precision in ("tf32", "bf16")
+    return precision == "bf16" and torch.ops.mkldnn._is_mkldnn_bf16_supported()

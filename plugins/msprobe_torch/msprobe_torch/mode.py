@@ -1,27 +1,139 @@
-"""See PyTorch's API calls through a TorchFunctionMode, which needs no list of ops and replaces no function."""
+"""See PyTorch's API calls through a TorchFunctionMode, which needs no list of ops and replaces no function.
 
-from collections.abc import Callable
+Every use of the private stack of modes is here.
+"""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import CodeType, FrameType
 from typing import Any
 
-from torch.overrides import TorchFunctionMode
+import torch
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, _pop_mode, _push_mode
+from torch.utils._device import DeviceContext
 
-from msprobe_core.record.backend import Api, Observer
-from msprobe_torch.apis import identify
+from msprobe_core.record.backend import Args, Kwargs, Observer
+from msprobe_torch.apis import Function, Usage
+from msprobe_torch.callsites import call_site, caller_of, dispatching_frame
+from msprobe_torch.collectives import Collectives
+from msprobe_torch.compiled import is_tracing
+
+
+class Catalogue:
+    """What has been learnt of functions and of the places that call them. It outlives each step's mode."""
+
+    def __init__(self) -> None:
+        self.functions: dict[Any, Function] = {}
+        self.usages: dict[tuple[Any, ...], tuple[Usage, bool, CodeType]] = {}
+        """Also whether the place clips gradients, and its code, so that no other takes its id."""
 
 
 class ApiMode(TorchFunctionMode):
-    def __init__(self, observer: Observer, known: dict[Any, Api | None]) -> None:
+    def __init__(self, observer: Observer, catalogue: Catalogue, collectives: Collectives) -> None:
         super().__init__()
         self._observer = observer
-        self._known = known
+        self._functions, self._usages = catalogue.functions, catalogue.usages
+        self._collectives = collectives
+        self.live = True
+        """False once it is of no more use. PyTorch may keep it a while, as on the threads of a backward pass."""
 
     def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+        self, func: Callable[..., Any], types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
+        kwargs = kwargs or {}
         try:
-            api = self._known[func]
-        except KeyError:
-            api = self._known[func] = identify(func)
-        if api is None:
-            return func(*args, **(kwargs or {}))
-        return self._observer.call_api(api, func, args, kwargs or {})
+            function = self._functions[func]
+        except (KeyError, TypeError):
+            function = self._learn(func)
+        if function.api is None and not function.is_python:
+            return func(*args, **kwargs)
+        frame = sys._getframe(1)
+        if function.is_python and (dispatcher := dispatching_frame(frame)) is not None:
+            if len(args) + len(kwargs) < len(function.parameters) or function.has_varargs:
+                kwargs = _with_dropped(function, dispatcher, args, kwargs)
+            frame = caller_of(dispatcher)
+        if function.api is None or not self.live or is_tracing():
+            return func(*args, **kwargs)
+        key = (function, id(frame.f_code), frame.f_lasti, len(args), *kwargs)
+        usage, clips, _ = self._usages.get(key) or self._learn_usage(key, function, frame, args, kwargs)
+        written = usage.written(args, kwargs) if usage.moved or usage.unwritten else None
+        if usage.api.prefix == "Distributed":
+            return self._collectives.call(usage.api, func, *(written or (args, kwargs)), frame)
+        if clips:
+            with self._observer.region("clip_grad"):
+                return self._observer.call_api(usage.api, func, args, kwargs, written)
+        return self._observer.call_api(usage.api, func, args, kwargs, written)
+
+    def _learn(self, func: Callable[..., Any]) -> Function:
+        function = Function(func)
+        if type(func).__hash__ is not None:
+            self._functions[func] = function
+        return function
+
+    def _learn_usage(
+        self, key: tuple[Any, ...], function: Function, frame: FrameType, args: Args, kwargs: Kwargs
+    ) -> tuple[Usage, bool, CodeType]:
+        site = call_site(frame)
+        usage = function.usage(site, len(args), kwargs.keys())
+        return self._usages.setdefault(key, (usage, site.clips_gradients, frame.f_code))
+
+    def is_on(self) -> bool:
+        """Whether this thread's calls reach the mode."""
+        return self in _get_current_function_mode_stack()
+
+    @contextmanager
+    def turned_on(self) -> Iterator[None]:
+        """For this thread. It goes beneath the program's own modes, so that those may end before it or after it."""
+        modes = _get_current_function_mode_stack()
+        devices = [mode for mode in modes if isinstance(mode, DeviceContext)]  # PyTorch wants these lowest
+        _set_modes([*devices, self, *(mode for mode in modes if mode not in devices)])
+        try:
+            yield
+        finally:
+            modes = _get_current_function_mode_stack()
+            _set_modes([mode for mode in modes if mode is not self and not _is_spent(mode)])
+
+    @contextmanager
+    def turned_off(self) -> Iterator[None]:
+        modes = _get_current_function_mode_stack()
+        _set_modes([mode for mode in modes if mode is not self])
+        try:
+            yield
+        finally:
+            _set_modes(modes)
+
+
+def has_foreign_torch_function(original: Callable[[Any], bool], values: Any) -> bool:
+    """`has_torch_function` as it would be without the recorder."""
+    modes = _get_current_function_mode_stack()
+    _set_modes([mode for mode in modes if not isinstance(mode, ApiMode)])
+    try:
+        return original(values)
+    finally:
+        _set_modes(modes)
+
+
+def _is_spent(mode: Any) -> bool:
+    return isinstance(mode, ApiMode) and not mode.live
+
+
+def _set_modes(modes: list[Any]) -> None:
+    for _ in range(torch._C._len_torch_function_stack()):
+        _pop_mode()
+    for mode in modes:
+        _push_mode(mode)
+
+
+def _with_dropped(function: Function, dispatcher: FrameType, args: Args, kwargs: Kwargs) -> Kwargs:
+    """PyTorch forgets to hand a mode some arguments, such as the `weight` of `l1_loss`, which would change results."""
+    given = dispatcher.f_locals
+    dropped = {
+        name: given[name]
+        for place, (name, parameter) in enumerate(function.parameters.items())
+        if (place >= len(args) or parameter.kind is parameter.KEYWORD_ONLY)
+        and parameter.default is not parameter.empty
+        and name not in kwargs
+        and given.get(name, parameter.default) is not parameter.default
+    }
+    return {**kwargs, **dropped}

@@ -1,5 +1,7 @@
 """Read PyTorch's tensors without changing them."""
 
+from collections.abc import Sequence
+from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
@@ -8,67 +10,120 @@ import torch
 
 from msprobe_core.dump.entries import Entry
 from msprobe_core.numerics.dtypes import Array, canonical_dtype, numpy_dtype
-from msprobe_core.numerics.summary import NATIVE_KINDS, summarise_memory
+from msprobe_core.numerics.summary import NATIVE_KINDS, Summary, summarise, summarise_memory
 from msprobe_core.record.backend import Tensors
+from msprobe_torch import collectives
+from msprobe_torch.accelerator import DeviceSummaries
+from msprobe_torch.unwrapping import unobserved, unwrap
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
-_KINDS = {getattr(torch, name): kind for name, kind in NATIVE_KINDS.items()}
+_KINDS = {getattr(torch, name): (kind, f"torch.{name}") for name, kind in NATIVE_KINDS.items()}
+# `data_ptr` would make a tensor that shares its memory until the first write take a copy.
+_address = getattr(torch.Tensor, "const_data_ptr", torch.Tensor.data_ptr)
 
 
 class TorchTensors(Tensors):
     type = torch.Tensor
     file_suffix = ".pt"
 
+    def __init__(self) -> None:
+        self._on_device = DeviceSummaries()
+        self.devices_seen: dict[str, None] = {}
+        """The accelerators that tensors were on."""
+
+    def read(self, tensor: Any) -> tuple[Entry, Any]:
+        known = _KINDS.get(tensor.dtype)
+        if known is not None and (address := _host_address(tensor)):
+            shape = tensor.shape
+            summary = summarise_memory(address, known[0], shape, tensor.stride())
+            if summary is not None and 0 not in shape:
+                entry = {
+                    "type": "torch.Tensor",
+                    "dtype": known[1],
+                    "shape": shape,
+                    "requires_grad": tensor.requires_grad,
+                }
+                return entry, summary
+        with unobserved():
+            values, notes = unwrap(tensor)
+            return _describe(tensor, values, notes), self._summarise(values)
+
     def describe(self, tensor: Any) -> Entry:
-        return {
-            "type": "torch.Tensor",
-            "dtype": str(tensor.dtype),
-            "shape": tuple(tensor.shape),
-            "requires_grad": tensor.requires_grad,
-        }
+        with unobserved():
+            return _describe(tensor, *unwrap(tensor))
 
     def summarise(self, tensor: Any) -> Any:
-        if not tensor.numel():
-            return None
-        kind = _KINDS.get(tensor.dtype)
-        if kind is not None and _is_plain_host_memory(tensor):
-            summary = summarise_memory(tensor.data_ptr(), kind, tensor.shape, tensor.stride())
-            if summary is not None:
-                return summary
-        return super().summarise(tensor)
+        return self.read(tensor)[1]
+
+    def fetch(self, tokens: Sequence[Any]) -> list[Summary]:
+        with unobserved():
+            return self._on_device.fetch(tokens)
 
     def to_numpy(self, tensor: Any) -> Array | None:
-        if tensor.is_meta:
-            return None
-        if not _is_plain_host_memory(tensor):
-            tensor = tensor.detach().to_dense().cpu().resolve_conj().resolve_neg()
-        dtype = numpy_dtype(canonical_dtype(str(tensor.dtype)))
-        if not tensor.numel():
-            return np.empty(tensor.shape, dtype)
-        # `Tensor.numpy` would forbid the program to resize this storage ever again.
-        interface = {
-            "version": 3,
-            "data": (tensor.data_ptr(), True),
-            "typestr": f"|V{dtype.itemsize}",
-            "shape": tuple(tensor.shape),
-            "strides": tuple(stride * dtype.itemsize for stride in tensor.stride()),
-        }
-        return np.asarray(SimpleNamespace(__array_interface__=interface, owner=tensor)).view(dtype)
+        if tensor.dtype in _KINDS and _host_address(tensor):
+            return _as_array(tensor)
+        with unobserved():
+            values = unwrap(tensor)[0]
+            return None if values is None else _as_array(values.cpu())
 
     def describe_other(self, value: Any) -> Entry | None:
         if isinstance(value, torch.Size):
-            return {"type": "torch.Size", "value": list(value)}
+            return {"type": "torch.Size", "value": [int(size) for size in value]}
         if isinstance(value, torch.memory_format):
             return {"type": "torch.memory_format", "format": str(value).removeprefix("torch.")}
         if isinstance(value, torch.dtype | torch.device | torch.layout):
             return {"type": f"torch.{type(value).__name__}", "value": str(value)}
+        return collectives.describe(value)
+
+    def _summarise(self, values: Any) -> Any:
+        if values is None or not values.numel():
+            return None
+        if not values.is_cpu:
+            self.devices_seen[str(values.device)] = None
+            if not values.is_complex() and (values.itemsize > 1 or not values.is_floating_point()):
+                return self._on_device.begin(values)
+        array = _as_array(values.cpu())  # few devices have arithmetic for complex numbers and float8
+        return None if array is None else summarise(array)
+
+
+def _host_address(tensor: Any) -> int:
+    """Where the values of an ordinary tensor lie in host memory; 0 for any other tensor."""
+    if type(tensor) not in _PLAIN_TYPES or not tensor.is_cpu or tensor.is_nested or tensor.is_neg():
+        return 0
+    try:
+        address = _address(tensor)
+    except RuntimeError:  # it has no storage: it is sparse, or a transform's wrapper
+        return 0
+    offset = tensor.storage_offset()
+    return 0 if offset and address == offset * tensor.itemsize else address  # a view of storage that has been freed
+
+
+def _describe(tensor: Any, values: Any, notes: Entry) -> Entry:
+    shape = ()
+    with suppress(RuntimeError):  # a lazy module's parameter has no shape yet
+        shape = (tensor if values is None else values).shape
+    return {
+        "type": "torch.Tensor",
+        "dtype": str((tensor if values is None else values).dtype),
+        "shape": tuple(size if type(size) is int else -1 for size in shape),  # a traced size has no value
+        "requires_grad": tensor.requires_grad,
+        **notes,
+    }
+
+
+def _as_array(tensor: Any) -> Array | None:
+    """A view of a host tensor. `Tensor.numpy` would forbid the program to resize this storage ever again."""
+    try:
+        dtype = numpy_dtype(canonical_dtype(str(tensor.dtype)))
+    except TypeError:  # packed bits, such as float4_e2m1fn_x2
         return None
-
-
-def _is_plain_host_memory(tensor: Any) -> bool:
-    return (
-        type(tensor) in _PLAIN_TYPES
-        and tensor.is_cpu
-        and tensor.layout is torch.strided
-        and not (tensor.is_conj() or tensor.is_neg())
-    )
+    if not tensor.numel():
+        return np.empty(tensor.shape, dtype)
+    interface = {
+        "version": 3,
+        "data": (_address(tensor), True),
+        "typestr": f"|V{dtype.itemsize}",
+        "shape": tuple(tensor.shape),
+        "strides": None if tensor.is_contiguous() else tuple(step * dtype.itemsize for step in tensor.stride()),
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=tensor)).view(dtype)

@@ -1,0 +1,138 @@
+"""Everything that is changed in PyTorch while one observer watches it, and how all of that is undone."""
+
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import lru_cache, partial
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import nn
+
+from msprobe_core.record.backend import Api, Observer
+from msprobe_core.record.custom import signature_of
+from msprobe_core.record.patching import patched
+from msprobe_torch.autograd import ENGINE_ENTRY, FUNCTION_BASE
+from msprobe_torch.callsites import reflected
+from msprobe_torch.collectives import Collectives
+from msprobe_torch.compiled import CompiledRegions, is_tracing, uncompiled
+from msprobe_torch.mode import ApiMode, Catalogue, has_foreign_torch_function
+from msprobe_torch.optimizers import OptimizerSteps
+
+# In evaluation these run one fused kernel, unless they find a mode.
+_FAST_PATHS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
+# PyTorch's own autograd functions that only pass tensors through, for hooks and checkpoints.
+_PLUMBING = ("torch.utils.", "torch.nn.parallel.", "torch.distributed.fsdp.", "torch._functorch.")
+
+
+class Interception:
+    def __init__(self, observer: Observer, catalogue: Catalogue | None, optimizers: OptimizerSteps) -> None:
+        """Without a catalogue, API calls are not observed."""
+        self._observer = observer
+        self._optimizers = optimizers
+        self._collectives = Collectives(observer)
+        self._mode = None if catalogue is None else ApiMode(observer, catalogue, self._collectives)
+        self._thread = threading.get_ident()
+        self._patches = ExitStack()
+        self._holds = 1
+        """How many reasons there are for the patches to be off."""
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        with ExitStack() as undo:
+            undo.enter_context(self._optimizers.reported_to(self._observer))
+            undo.enter_context(CompiledRegions(self._observer, self._mode is not None, self._suspended).watched())
+            if self._mode is not None:
+                undo.enter_context(self._mode.turned_on())
+                undo.callback(setattr, self._mode, "live", False)
+            undo.callback(self._hold)
+            self._release()
+            yield
+
+    @contextmanager
+    def _suspended(self) -> Iterator[None]:
+        self._hold()
+        try:
+            with ExitStack() as undo:
+                if self._mode is not None:
+                    undo.enter_context(self._mode.turned_off())
+                yield
+        finally:
+            self._release()
+
+    def _hold(self) -> None:
+        self._holds += 1
+        self._patches.close()
+
+    def _release(self) -> None:
+        self._holds -= 1
+        if self._holds:
+            return
+        patch = self._patches.enter_context
+        patch(patched(nn.Module, "__call__", self._call_module))
+        if self._mode is not None:
+            patch(patched(FUNCTION_BASE, "apply", self._apply_function))
+            patch(patched(torch.Tensor, "__radd__", reflected))
+            patch(patched(torch.Tensor, "__rmul__", reflected))
+            patch(self._collectives.watching_waits())
+            if hasattr(torch.autograd, ENGINE_ENTRY):
+                patch(patched(torch.autograd, ENGINE_ENTRY, self._with_mode))
+            for module, name, api in _mindspeed_ops():
+                patch(patched(module, name, partial(self._call_api, api)))
+
+    def _call_module(self, original: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if is_tracing():
+            return original(module, *args, **kwargs)
+        if self._optimizers.open_steps:
+            self._optimizers.end_failed_steps()
+        call: Callable[..., Any] = MethodType(original, module)
+        if self._mode is not None:
+            if isinstance(module, _FAST_PATHS) and not module.training:
+                call = partial(_with_fast_path, call)
+            # A mode belongs to one thread. Another is followed into models, but not into a loader's transforms.
+            if threading.get_ident() != self._thread and next(module.parameters(), None) is not None:
+                call = partial(self._with_mode, call)
+        return self._observer.call_module(uncompiled(module), call, args, kwargs)
+
+    def _with_mode(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Also for the backward pass: `backward` is itself a call that the mode has stepped aside for."""
+        if self._mode is None or self._mode.is_on():
+            return call(*args, **kwargs)
+        with self._mode.turned_on():
+            return call(*args, **kwargs)
+
+    def _apply_function(self, original: Callable[..., Any], cls: type, /, *args: Any, **kwargs: Any) -> Any:
+        api = None if is_tracing() or self._mode is None or not self._mode.is_on() else _function_api(cls)
+        if api is None:
+            return original(cls, *args, **kwargs)
+        return self._observer.call_api(api, MethodType(original, cls), args, kwargs)
+
+    def _call_api(self, api: Api, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return self._observer.call_api(api, original, args, kwargs)
+
+
+def _with_fast_path(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with patched(torch.overrides, "has_torch_function", has_foreign_torch_function):
+        return call(*args, **kwargs)
+
+
+@lru_cache(maxsize=256)
+def _function_api(cls: Any) -> Api | None:
+    if cls.__module__.startswith(_PLUMBING) or cls.__name__ == "BackwardHookFunction":
+        return None
+    names, defaults = signature_of(cls.forward)
+    takes_context = cls.setup_context is torch.autograd.Function.setup_context
+    return Api("Function", cls.__name__, names[takes_context:], defaults, container=True)
+
+
+def _mindspeed_ops() -> Iterator[tuple[Any, str, Api]]:
+    """MindSpeed's fused ops are extensions that no mode sees. Each has a Python function named `npu_...`."""
+    names = (
+        [name for name in list(sys.modules) if name.startswith("mindspeed.ops.")] if "mindspeed" in sys.modules else []
+    )
+    for module in map(sys.modules.get, names):
+        for name, value in list(vars(module).items()):
+            if name.startswith("npu_") and callable(value):
+                yield module, name, Api("MindSpeed", name, *signature_of(value))

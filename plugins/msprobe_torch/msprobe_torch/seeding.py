@@ -1,0 +1,60 @@
+"""`seed_all`: make two runs draw the same random numbers."""
+
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn import functional
+from torch.utils._device import _device_constructors
+
+from msprobe_core.record.patching import patched
+from msprobe_core.record.seeding import reseeding, reseeding_host, seed_host
+from msprobe_torch import npu
+
+_DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
+_DRAWS = {
+    torch: "rand randn randint randperm rand_like randn_like randint_like normal bernoulli multinomial poisson",
+    torch.Tensor: "normal_ uniform_ bernoulli_ random_ exponential_ cauchy_ geometric_ log_normal_"
+    " bernoulli multinomial",
+    functional: " ".join(_DROPOUTS),
+}
+_patches = ExitStack()  # what the last call changed in PyTorch; it holds for the process, as the seeds do
+
+
+def seed_all(seed: int = 1234, mode: bool = False, rm_dropout: bool = False, is_enhanced: bool = False) -> None:
+    """Seed Python, NumPy, PyTorch and its devices. A later call replaces this one's dropout and reseeding.
+
+    `mode` selects deterministic algorithms. `rm_dropout` makes every dropout keep all its input. `is_enhanced` starts
+    each random call from the seed, so that runs agree even if one of them draws more often.
+    """
+    seed_host(seed, mode, rm_dropout=rm_dropout, is_enhanced=is_enhanced)
+    _patches.close()
+    _seed_generators(int(seed))
+    if mode:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+        torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
+    if rm_dropout:
+        for name in _DROPOUTS:
+            _patches.enter_context(patched(functional, name, partial(_with_zero, "p", 1)))
+        _patches.enter_context(patched(functional, "scaled_dot_product_attention", partial(_with_zero, "dropout_p", 4)))
+    if is_enhanced:
+        _device_constructors()  # PyTorch lists its factories once, for `set_default_device`: let it find the real ones
+        _patches.enter_context(reseeding_host(seed))
+        for owner, names in _DRAWS.items():
+            _patches.enter_context(reseeding(owner, names.split(), partial(_seed_generators, int(seed))))
+
+
+def _seed_generators(seed: int) -> None:
+    torch.manual_seed(seed)
+    if (driver := npu.driver()) is not None:
+        driver.manual_seed_all(seed)
+
+
+def _with_zero(name: str, position: int, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if len(args) > position:
+        return original(*args[:position], 0.0, *args[position + 1 :], **kwargs)
+    return original(*args, **{**kwargs, name: 0.0})

@@ -1,0 +1,85 @@
+"""Find the plain tensor that holds the values of an unusual one. Every use of the private API for that is here."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from msprobe_core.dump.entries import Entry
+
+_DENSE_LIMIT = 1 << 26  # elements; a sparse tensor may be far too large to fill in
+_functorch = torch._C._functorch
+
+is_transformed = torch._C._are_functorch_transforms_active
+"""Whether a transform of `torch.func` is running."""
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Hides the recorder's own ops from autograd, transforms, and dispatch modes such as selective checkpointing's."""
+    with ExitStack() as hidden:
+        hidden.enter_context(torch.no_grad())
+        if torch._C._len_torch_dispatch_stack():
+            hidden.enter_context(_disable_current_modes())
+        if is_transformed():
+            hidden.enter_context(torch._C._DisableFuncTorch())
+        yield
+
+
+def unwrap(tensor: Any) -> tuple[Any, Entry]:
+    """A dense tensor with the values, or None if there are none; and what the entry should say of the original."""
+    notes: Entry = {}
+    while _functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    if _is_instance(tensor, "torch.distributed.tensor", "DTensor"):
+        notes = _distribution(tensor)
+        tensor = tensor._local_tensor
+    if _is_instance(tensor, "torch.distributed._functional_collectives", "AsyncCollectiveTensor"):
+        tensor = torch.ops._c10d_functional.wait_tensor(tensor.elem)
+    if tensor.is_nested:
+        notes["layout"] = "nested"
+        tensor = torch.cat([part.reshape(-1) for part in tensor.unbind()] or [torch.empty(0, dtype=tensor.dtype)])
+    if not _has_values(tensor):
+        return None, notes
+    if tensor.layout is not torch.strided:
+        notes["layout"] = str(tensor.layout).removeprefix("torch.")
+        if tensor.numel() > _DENSE_LIMIT and not tensor.is_mkldnn:
+            notes["global_shape"] = tuple(tensor.shape)
+            tensor = (tensor.coalesce() if tensor.is_sparse else tensor).values()
+        tensor = tensor.to_dense()
+    if tensor.is_quantized:
+        notes["quantised_as"] = str(tensor.dtype)
+        tensor = tensor.dequantize()
+    if tensor.dtype is torch.complex32:
+        tensor = tensor.to(torch.complex64)
+    return tensor.resolve_conj().resolve_neg(), notes
+
+
+def _is_instance(tensor: Any, module: str, name: str) -> bool:
+    return isinstance(tensor, getattr(sys.modules.get(module), name, ()))
+
+
+def _has_values(tensor: Any) -> bool:
+    if tensor.is_meta or torch.nn.parameter.is_lazy(tensor) or _is_instance(tensor, "torch._subclasses", "FakeTensor"):
+        return False
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        # A subclass that runs its own ops may count or log them, so it is only read where it has to be: on a device.
+        return not tensor.is_cpu
+    if tensor.layout is not torch.strided or not tensor.numel():
+        return True
+    return not tensor._is_zerotensor() and tensor.untyped_storage().nbytes() > 0  # FSDP frees a weight between uses
+
+
+def _distribution(tensor: Any) -> Entry:
+    def settings(placement: Any) -> Entry:
+        return {key: getattr(placement, key) for key in ("dim", "reduce_op") if hasattr(placement, key)}
+
+    return {
+        "type": "torch.distributed.tensor.DTensor",
+        "global_shape": tuple(tensor.shape),
+        "device_mesh": tensor.device_mesh.mesh.tolist(),
+        "placements": [{type(placement).__name__: settings(placement)} for placement in tensor.placements],
+    }
