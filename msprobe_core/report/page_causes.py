@@ -1,12 +1,11 @@
 """What a cause's card shows beyond the verdict: the way to the call, its code, its settings and its difference."""
 
 import re
-from pathlib import PurePosixPath
 
 import msgspec
 
 from msprobe_core.compare.diagnosis import Diagnosis
-from msprobe_core.compare.side import Side
+from msprobe_core.compare.vocabulary import Vocabulary
 from msprobe_core.dump.model import Call
 from msprobe_core.report.page_pictures import Picture, picture
 from msprobe_core.report.page_tables import settings_of
@@ -21,61 +20,67 @@ class Setting(msgspec.Struct):
     """Both runs' names for it, if they differ."""
     target: str | None
     golden: str | None
-    objected: bool
+    blamed: bool = False
 
 
 class Context(msgspec.Struct):
     way: list[tuple[str, str]]
     """The record and the label of each call from the root down to this one."""
-    code: dict[str, str]
-    """The text of source lines, by `file:line`."""
+    code: str
+    golden_code: str = ""
     settings: list[Setting] = []
     picture: Picture | None = None
 
 
 def contexts(diagnosis: Diagnosis) -> dict[str, Context]:
     """By the name of the record that a cause may blame."""
-    blamed = [call for call in diagnosis.pairing.partner if call.kind == "optimizer"][:_MOST_CONTEXTS]
-    found = {call.name: _context(diagnosis, call) for call in blamed}
+    partner = diagnosis.pairing.partner
+    found = {}
+    for call in [call for call in diagnosis.objections if call.kind == "optimizer"][:_MOST_CONTEXTS]:
+        reasons = "; ".join(objection.message for objection in diagnosis.objections[call] if objection.decisive)
+        code = _code(call.source, call), _code(partner[call].source, partner[call])
+        found[call.name] = Context(_way(call), *code, _settings(diagnosis, call, reasons))
     by_name = {call.name: call for call in diagnosis.target.calls} if diagnosis.findings else {}
     for number, (finding, cause) in enumerate(diagnosis.findings[:_MOST_CONTEXTS]):
         seen = finding.seen
         record = by_name.get(cause.record, seen.call)
-        context = found.setdefault(cause.record, _context(diagnosis, record.forward or record))
-        context.code |= _code(diagnosis.pairing.partner.get(seen.call), cause.golden_source)
-        context.code |= _code(seen.call, cause.source) | _code(record.forward or record, cause.source)
-        if number < _MOST_PICTURES and seen.target and seen.golden and context.picture is None:
+        call = record.forward or record
+        context = Context(
+            way=_way(call),
+            code=_code(cause.source, call, seen.call),
+            golden_code=_code(cause.golden_source, partner.get(call), partner.get(seen.call)),
+            settings=_settings(diagnosis, call, cause.message),
+        )
+        if number < _MOST_PICTURES and seen.target and seen.golden:
             arrays = diagnosis.ruler.load(seen.target, seen.golden)
-            scale = diagnosis.loss_scale if seen.phase == "backward" else 1.0
-            context.picture = arrays and picture(*arrays, scale)
+            context.picture = arrays and picture(*arrays, diagnosis.loss_scale if seen.phase == "backward" else 1.0)
+        found.setdefault(cause.record, context)
     return found
 
 
-def lone_context(side: Side, record: Call) -> Context:
+def lone_context(record: Call, vocabulary: Vocabulary) -> Context:
     """For a call of a dump that is shown by itself."""
     call = record.forward or record
-    settings = [Setting(own, value, None, False) for own, value in settings_of(side, call).values()]
-    return Context(_way(call), _code(call, call.source), settings)
+    settings = [Setting(own, value, None) for own, value in settings_of(vocabulary, call).values()]
+    return Context(_way(call), _code(call.source, call), settings=settings)
 
 
-def short_source(source: str) -> str:
-    """The file with the folder that holds it, which tells two `model.py` apart."""
-    return "/".join(PurePosixPath(source).parts[-2:]).replace("//", "/")
-
-
-def _context(diagnosis: Diagnosis, call: Call) -> Context:
+def _settings(diagnosis: Diagnosis, call: Call, reason: str) -> list[Setting]:
+    """Those of the call, or of the module around it if the reason speaks of that module's."""
     pairing = diagnosis.pairing
+    if call.parent and any(objection.message in reason for objection in diagnosis.objections.get(call.parent, ())):
+        call = call.parent
     other = pairing.partner.get(call)
-    ours, theirs = settings_of(pairing.target, call), settings_of(pairing.golden, other) if other else {}
-    objections = [objection.message for objection in diagnosis.objections.get(call, ())]
+    ours = settings_of(pairing.target.vocabulary, call)
+    theirs = settings_of(pairing.golden.vocabulary, other) if other else {}
     settings = []
     for name in ours | theirs:
         (own, value), (other_name, other_value) = ours.get(name, ("", None)), theirs.get(name, ("", None))
-        spellings = " / ".join(dict.fromkeys(filter(None, (own, other_name))))
         differs = None not in (value, other_value) and value != other_value
-        settings.append(Setting(spellings, value, other_value, differs and bool(objections)))
-    settings.sort(key=lambda setting: (not setting.objected, None in (setting.target, setting.golden)))
-    return Context(_way(call), _code(call, call.source) | _code(other, other.source if other else ""), settings)
+        named = any(f" {words} " in f" {reason}" for words in (f"{own} is", f"is {value} here and {other_value}"))
+        spellings = " / ".join(dict.fromkeys(filter(None, (own, other_name))))
+        settings.append(Setting(spellings, value, other_value, differs and named))
+    return sorted(settings, key=lambda setting: (not setting.blamed, None in (setting.target, setting.golden)))
 
 
 def _way(call: Call) -> list[tuple[str, str]]:
@@ -87,6 +92,7 @@ def _way(call: Call) -> list[tuple[str, str]]:
     return way
 
 
-def _code(call: Call | None, source: str) -> dict[str, str]:
-    frames = (_FRAME.match(str(frame)) for frame in (call.stack if call else ()))
-    return {source: match[3].strip() for match in frames if match and f"{match[1]}:{match[2]}" == source}
+def _code(source: str, *calls: Call | None) -> str:
+    """The text of a source line, as it was when one of the calls was recorded."""
+    frames = (_FRAME.match(str(frame)) for call in calls if call for frame in call.stack)
+    return next((match[3].strip() for match in frames if match and f"{match[1]}:{match[2]}" == source), "")

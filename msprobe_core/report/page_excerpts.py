@@ -1,4 +1,4 @@
-"""What one step of one rank hands to the page, across a process boundary."""
+"""What one step of one rank hands to the page, and how many of them a page holds."""
 
 import json
 from collections.abc import Mapping
@@ -13,11 +13,19 @@ Place = tuple[int, int]
 """A step and a rank."""
 
 _BUDGET = 15 << 20  # in base 64 this is 20 MB, which mail and issue trackers still take
+_FRAMEWORKS = {"pytorch": "PyTorch", "mindspore": "MindSpore", "mindtorch": "MindTorch"}
+
+
+class Label(msgspec.Struct):
+    """How the page names a run."""
+
+    folder: str
+    framework: str
+    recording: str
 
 
 class Excerpt(msgspec.Struct):
-    runs: list[tuple[str, str]]
-    """The folder of each dump, and how it was recorded."""
+    runs: list[Label]
     contexts: dict[str, Context]
     table: bytes
 
@@ -34,20 +42,23 @@ def decode(raw: bytes) -> Excerpt:
     return msgspec.msgpack.decode(raw, type=Excerpt)
 
 
-def label(dump: Dump) -> tuple[str, str]:
+def label(dump: Dump) -> Label:
     folder = dump.folder.parent.parent if dump.folder.parent.name.startswith("step") else dump.folder
-    framework = {"pytorch": "PyTorch", "mindspore": "MindSpore", "mindtorch": "MindTorch"}.get(dump.framework)
-    how = (framework or dump.framework, dump.header.get("task"), dump.level and f"level {dump.level}")
-    return str(folder).removeprefix(f"{Path.cwd()}/"), ", ".join(str(word) for word in how if word)
+    recording = (dump.header.get("task"), dump.level and f"level {dump.level}")
+    return Label(
+        str(folder).removeprefix(f"{Path.cwd()}/"),
+        _FRAMEWORKS.get(dump.framework, dump.framework),
+        ", ".join(str(word) for word in recording if word),
+    )
 
 
-def within_budget(excerpts: Mapping[Place, Excerpt]) -> dict[Place, bytes]:
-    """The tables of as many of the first excerpts as a page can hold, and at least one."""
-    tables: dict[Place, bytes] = {}
+def within_budget(tables: Mapping[Place, bytes]) -> dict[Place, bytes]:
+    """As many of the first tables as a page can hold, and at least one."""
+    kept: dict[Place, bytes] = {}
     size = 0
-    for place, excerpt in excerpts.items():
-        size += len(excerpt.table)
-        if tables and size > _BUDGET:
+    for place, table in tables.items():
+        size += len(table)
+        if kept and size > _BUDGET:
             break
-        tables[place] = excerpt.table
-    return tables
+        kept[place] = table
+    return kept

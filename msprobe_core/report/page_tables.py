@@ -13,6 +13,7 @@ import numpy as np
 from msprobe_core.compare.diagnosis import Diagnosis
 from msprobe_core.compare.evidence import Node
 from msprobe_core.compare.side import Side, content_of, value_of
+from msprobe_core.compare.vocabulary import Vocabulary
 from msprobe_core.dump.model import Call, Leaf
 
 Table = dict[str, Any]
@@ -39,12 +40,14 @@ class Run:
             "op": _pooled(call.op for call in calls),
             "kind": _pooled(call.kind for call in calls),
             "module": _pooled(call.module for call in calls),
-            "parent": _places(parents.get(call) for call in calls),
+            "source": _pooled(call.body.get("source", "") for call in calls),
+            "parent": _places(parents.get(call, call.parent) for call in calls),
             "forward": _places(repeats.get(call.forward, call.forward) if call.forward else None for call in calls),
             "backward": [int(call.is_backward) for call in calls],
             "recomputed": [call.index for call in repeats],
             "firstLeaf": [0, *accumulate(map(len, self._leaves_of))],
             "argumentNames": _pooled(tuple(call.body.get("arg_names", ())) for call in calls),
+            "gradientOf": [call.body.get("gradient_of", 0) for call in calls],
         }
 
     def _tensors(self) -> Table:
@@ -76,10 +79,9 @@ class Run:
         places = {key: place for place, key in enumerate(stacks)}
         frames: dict[str, int] = {}
         return {
-            "stack": [places.get(id(call.stack), -1) for call in self._calls],
+            "stackOf": [places.get(id(call.stack), -1) for call in self._calls],
             "stacks": [[frames.setdefault(str(line), len(frames)) for line in stack] for stack in stacks.values()],
             "frames": list(frames),
-            "source": _pooled(call.body.get("source", "") for call in self._calls),
         }
 
     def _settings(self) -> Table:
@@ -93,17 +95,17 @@ class Run:
             ):
                 continue
             plain = [(leaf.path, leaf.entry.get("value")) for leaf in call.leaves if not leaf.is_tensor]
-            key = repr((call.op, len(tensors), body.get("settings"), body.get("defaults"), plain))
+            key = repr((call.prefix, call.op, len(tensors), body.get("settings"), body.get("defaults"), plain))
             if key not in known:
                 known[key] = len(pool)
-                pool.append(settings_of(self._side, call))
+                pool.append(settings_of(self._side.vocabulary, call))
             places[call.index] = known[key]
         return {"settings": {"pool": pool, "at": places}}
 
 
-def settings_of(side: Side, call: Call) -> dict[str, tuple[str, str]]:
+def settings_of(vocabulary: Vocabulary, call: Call) -> dict[str, tuple[str, str]]:
     """By canonical name: the call's own name for each argument or setting, and its value as text."""
-    return {name: (own, _shown(value)) for name, (own, value) in side.vocabulary.settings(call).items()}
+    return {name: (own, _shown(value)) for name, (own, value) in vocabulary.settings(call).items()}
 
 
 def comparison_table(diagnosis: Diagnosis) -> Table:
@@ -126,9 +128,10 @@ def comparison_table(diagnosis: Diagnosis) -> Table:
             "inherited": _rounded(_column([seen.inherited for seen in observations])),
             "allowed": _rounded(_column([seen.allowed for seen in observations])),
             "nature": _pooled((seen.phase, seen.role, *seen.difference[1:]) for seen in observations),
+            "lacking": {places[seen]: 1 for seen in observations if seen.target is None or seen.golden is None},
             "downstream": [int(seen in downstream) for seen in observations],
         },
-        "rounding": level,
+        "rounding": _rounded(_column([level]))[0],
         "findings": [(places[finding.seen], cause.record) for finding, cause in diagnosis.findings],
         "objections": {call.index: [one.message for one in found] for call, found in diagnosis.objections.items()},
     }

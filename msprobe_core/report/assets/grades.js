@@ -1,0 +1,148 @@
+// What the marks in the chart and the tree mean. A comparison grades errors; a single run grades magnitudes.
+
+import { pooled } from "msprobe/model.js";
+import { element, number } from "msprobe/shell.js";
+
+// Each has a shape of its own, so that colour is never the only signal. A higher weight is worse.
+const grade = (weight, sign, colour, meaning, isNotable = false) => ({ weight, sign, colour, meaning, isNotable });
+const UNKNOWN = grade(0, "", "faint", "has no values to compare");
+const SAME = grade(1, "=", "faint", "equal");
+const ROUNDING = grade(2, "●", "good", "within rounding");
+const TOLERATED = grade(3, "□", "muted", "larger, but not blamed", true);
+const INHERITED = grade(4, "▲", "warn-mark", "inherited from an earlier difference", true);
+const CAUSE = grade(5, "◆", "bad", "introduced here", true);
+const FINITE = grade(1, "●", "accent", "finite");
+const NONFINITE = grade(4, "✕", "warn-mark", "holds NaN or Inf", true);
+const ORIGIN = grade(5, "◆", "bad", "NaN or Inf enters here", true);
+
+// An error this many times larger than its inputs allow, and than any cause, does not come from them.
+const ECHO = 8;
+
+export function errorText(error) {
+  if (!error) return "0";
+  return error >= 0.01 ? error.toPrecision(2) : error.toExponential(1).replace("-", "−");
+}
+
+export function mark({ sign, colour, meaning }) {
+  const node = element("i.mark", { title: meaning }, sign);
+  node.style.color = `var(--${colour})`;
+  return node;
+}
+
+/** A reading is the `grade`, `value` and `text` of one tensor. A point is one with its `call` and `phase`. */
+class Grader {
+  constructor(part) {
+    this.part = part;
+  }
+
+  /** The worst readings of a call's outputs and of its gradients; null where it has none. */
+  summary(call) {
+    const isBackward = call.run.records.backward[call.record];
+    call.summary ??= [
+      this.#worst(call, isBackward ? [] : [call.record], false),
+      this.#worst(call, isBackward ? [call.record] : call.gradients, true),
+    ];
+    return call.summary;
+  }
+
+  #worst(call, records, isBackward) {
+    let worst = null;
+    for (const leaf of call.target < 0 ? [] : records.flatMap((record) => call.run.results(record))) {
+      const one = this.reading(call, leaf);
+      if (one && (!worst || (one.grade.weight - worst.grade.weight || one.value - worst.value) > 0)) worst = one;
+    }
+    const isBlamed = call.causes.some((cause) => (cause.phase === "backward") === isBackward);
+    return isBlamed ? new Reading({ ...(worst ?? { special: "" }), grade: this.blame }) : worst;
+  }
+}
+
+export class Errors extends Grader {
+  blame = CAUSE;
+  nothing = "No tensor could be compared, so there is nothing to draw. The tree below shows the calls of both runs.";
+
+  constructor(part) {
+    super(part);
+    this.seen = part.table.observations;
+    this.band = part.table.rounding;
+    this.largestFound = part.table.findings.reduce((most, [place]) => Math.max(most, this.seen.error[place]), 0);
+    // The verdict has the last word: a finding that it dropped is the echo of another rank or step.
+    const blamed = new Set(part.causes.map((cause) => cause.record));
+    const upheld = part.table.findings.filter(([, record]) => blamed.has(record));
+    this.culprits = new Map(upheld.map(([place, record]) => [place, part.named(record)]));
+  }
+
+  reading(call, leaf) {
+    const place = this.part.table.leafObservation[leaf];
+    return place < 0 ? null : this.#read(place, call);
+  }
+
+  points() {
+    const points = [];
+    for (let place = 0; place < this.seen.call.length; place++) {
+      const call = this.culprits.get(place) ?? this.part.call(this.part.target, this.seen.call[place]);
+      const point = this.#read(place, call);
+      const isEqualWeight = point.grade === SAME && ["weight", "state"].includes(point.role);
+      const isMeasured = point.special == null || point.grade.weight > TOLERATED.weight;
+      if (call && isMeasured && !isEqualWeight) points.push(point);
+    }
+    return points;
+  }
+
+  #read(place, call) {
+    const [phase, role, method, relation] = pooled(this.seen.nature, place);
+    const value = this.seen.error[place] ?? 2;
+    const [from, allowed] = [this.seen.inherited[place], this.seen.allowed[place]];
+    const follows = role === "state" || value <= ECHO * Math.max(allowed ?? Infinity, this.largestFound);
+    let found = this.seen.downstream[place] && follows ? INHERITED : TOLERATED;
+    if (value <= this.band) found = value ? ROUNDING : SAME;
+    if (relation === "unknown") found = UNKNOWN;
+    if (call && this.culprits.get(place) === call) found = CAUSE;
+    const shape = this.seen.lacking[place] ? "in one run" : "other shape";
+    const special = { shape, nonfinite: "NaN or Inf", unknown: "" }[relation];
+    const height = relation === "nonfinite" ? Infinity : value;
+    return new Reading({ grade: found, value: height, special, call, phase, role, method, from, allowed });
+  }
+}
+
+export class Magnitudes extends Grader {
+  blame = ORIGIN;
+  band = 0;
+  nothing = "This dump holds no values, so there is nothing to draw. The tree below shows its calls.";
+
+  reading(call, leaf) {
+    const run = this.part.target;
+    const [high, low] = [run.tensors.max[run.tensor(leaf)], run.tensors.min[run.tensor(leaf)]];
+    const special = run.nonfinite(leaf)?.replace(/\d[\d,]* /g, "");
+    if (special) return new Reading({ grade: NONFINITE, value: Infinity, special, call });
+    return high == null ? null : new Reading({ grade: FINITE, value: Math.max(high, -low), call });
+  }
+
+  points() {
+    const run = this.part.target;
+    const drawn = new Set();
+    const points = [];
+    for (let record = 0; record < run.size; record++) {
+      const call = this.part.call(run, record);
+      const cause = call?.causes.find((one) => one.record === run.name(record));
+      const phase = run.records.backward[record] ? "backward" : "forward";
+      const fresh = call ? run.results(record).filter((leaf) => !drawn.has(run.tensor(leaf))) : [];
+      for (const leaf of fresh) {
+        drawn.add(run.tensor(leaf));
+        const point = this.reading(call, leaf);
+        if (point && !(cause && point.grade === NONFINITE)) points.push(Object.assign(point, { phase }));
+      }
+      if (cause) points.push(new Reading({ grade: ORIGIN, value: Infinity, special: "NaN or Inf", call, phase }));
+    }
+    return points;
+  }
+}
+
+class Reading {
+  constructor(facts) {
+    Object.assign(this, facts);
+  }
+
+  get text() {
+    return this.special ?? (this.method ? errorText(this.value) : number(this.value, 3));
+  }
+}

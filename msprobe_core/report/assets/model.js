@@ -1,0 +1,211 @@
+// One step of one rank: the columns of page_tables.py, and the tree of calls that pairs two runs.
+
+/** A value of a column with few distinct values. */
+export const pooled = (column, row) => column.pool[column.at[row]];
+
+const range = (start, end) => Array.from({ length: end - start }, (_, offset) => start + offset);
+
+/** The records of one run. A record, a leaf (a tensor in its place in a record) and a tensor are row numbers. */
+export class Run {
+  constructor(table) {
+    Object.assign(this, table);
+    this.size = table.records.name.length;
+  }
+
+  name = (record) => this.records.name[record];
+  op = (record) => pooled(this.records.op, record);
+  kind = (record) => pooled(this.records.kind, record);
+  module = (record) => pooled(this.records.module, record);
+  source = (record) => pooled(this.records.source, record);
+  leavesOf = (record) => range(this.records.firstLeaf[record], this.records.firstLeaf[record + 1]);
+  path = (leaf) => pooled(this.leaves.path, leaf);
+  tensor = (leaf) => this.leaves.tensor[leaf];
+  nonfinite = (leaf) => this.tensors.nonfinite[this.tensor(leaf)];
+
+  /** The leaves that a record gives: outputs, or for a backward record the gradients that it sends back. */
+  results(record) {
+    const givesAll = ["parameters_grad", "debug"].includes(this.kind(record));
+    return this.leavesOf(record).filter((leaf) => givesAll || this.path(leaf).startsWith("output"));
+  }
+
+  inputs(record) {
+    return this.leavesOf(record).filter((leaf) => /^(input|kwargs)/.test(this.path(leaf)));
+  }
+
+  type(leaf) {
+    const [dtype, ...shape] = pooled(this.tensors.type, this.tensor(leaf));
+    return {
+      dtype: String(dtype)
+        .replace(/^\w+\./, "")
+        .toLowerCase(),
+      shape: `[${shape.join(", ")}]`,
+    };
+  }
+
+  /** A leaf's name in the words of its call: an argument, a parameter, or what a gradient belongs to. */
+  leafLabel(record, leaf) {
+    const path = this.path(leaf);
+    const { backward, forward, gradientOf } = this.records;
+    if (this.kind(record) === "debug") return path || "value";
+    if (!backward[record]) return this.#pathLabel(record, path);
+    if (this.kind(record) === "parameters_grad") return `for ${path}`;
+    const [section, place] = path.split(".");
+    const subject = gradientOf[record]?.[section]?.[place];
+    if (subject && forward[record] >= 0) return `for ${this.#pathLabel(forward[record], subject)}`;
+    return `for ${section === "input" ? "output" : "input"} ${place}`;
+  }
+
+  #pathLabel(record, path) {
+    const [section, key, ...rest] = path.split(".");
+    const name = section === "input" ? pooled(this.records.argumentNames, record)[key] : key;
+    if (section === "output" || !name) return path.replace(".", " ");
+    return [name, ...rest].join(".") + (section === "buffers_after" ? " afterwards" : "");
+  }
+
+  /** A module's name inside the module around it, or an operation's name. */
+  label(record) {
+    const path = this.module(record);
+    if (this.kind(record) !== "module" || !path) return this.op(record);
+    const parent = this.records.parent[record];
+    const outer = parent < 0 ? "" : `${this.module(parent)}.`;
+    return path.startsWith(outer) ? path.slice(outer.length) : path;
+  }
+
+  /** The label with the path of its module. */
+  title(record) {
+    const path = this.module(record);
+    if (!path) return this.op(record);
+    return this.kind(record) === "module" ? path : `${path} › ${this.op(record)}`;
+  }
+
+  /** The records that made the inputs of a record. */
+  feeders(record) {
+    const made = this.inputs(record).map((leaf) => this.tensors.producer[this.tensor(leaf)]);
+    return [...new Set(made)].filter((other) => other >= 0 && other < record);
+  }
+
+  /** The later forward records that take the outputs of a record. */
+  users(record) {
+    const given = new Set(this.results(record).map(this.tensor));
+    const { backward, firstLeaf, parent } = this.records;
+    const found = [];
+    for (let other = record + 1; other < this.size; other++) {
+      for (let leaf = firstLeaf[other]; leaf < firstLeaf[other + 1] && !backward[other]; leaf++) {
+        if (given.has(this.tensor(leaf)) && this.inputs(other).includes(leaf)) found.push(other);
+      }
+    }
+    const around = new Set(found.map((other) => parent[other]));
+    return [...new Set(found)].filter((other) => !around.has(other));
+  }
+}
+
+/**
+ * A call of the target run, of the golden run, or of both: `target` and `golden` are its records, or -1.
+ * `run` and `record` name the first of them, and `gradients` are that record's backward records.
+ */
+class Call {
+  parent = null;
+  children = [];
+  gradients = [];
+  causes = [];
+  depth = 0;
+  holdsCause = false;
+  isOpen = false;
+
+  constructor(run, target, golden, order) {
+    Object.assign(this, { run, target, golden, order });
+    this.record = target >= 0 ? target : golden;
+  }
+
+  get title() {
+    return this.run.title(this.record);
+  }
+
+  *ancestors() {
+    for (let call = this.parent; call; call = call.parent) yield call;
+  }
+}
+
+export class Part {
+  /** Every call, each before those inside it. */
+  calls = [];
+  roots = [];
+
+  constructor(table, causes) {
+    this.table = table;
+    this.target = new Run(table.target);
+    this.golden = table.golden ? new Run(table.golden) : null;
+    this.callOf = new Map([
+      [this.target, []],
+      [this.golden, []],
+    ]);
+    const all = this.#addCalls(this.target, (record) => new Call(this.target, record, this.partner(record), record));
+    if (this.golden) this.#addGoldenCalls(all);
+    this.#arrange(all);
+    this.causes = causes.filter((cause) => cause.step === table.step && cause.rank === table.rank);
+    for (const cause of this.causes) this.#blame(cause);
+  }
+
+  partner(record) {
+    return this.table.partner?.[record] ?? -1;
+  }
+
+  /** The call that a record belongs to. */
+  call(run, record) {
+    return this.callOf.get(run)[record];
+  }
+
+  named(name) {
+    this.byName ??= new Map(this.target.records.name.map((one, record) => [one, record]));
+    return this.call(this.target, this.byName.get(name));
+  }
+
+  #addCalls(run, make) {
+    const callOf = this.callOf.get(run);
+    const { forward } = run.records;
+    const recomputed = new Set(run.records.recomputed);
+    const added = [];
+    for (let record = 0; record < run.size; record++) {
+      if (forward[record] >= 0 || recomputed.has(record)) continue;
+      callOf[record] = make(record);
+      if (callOf[record].run === run) added.push(callOf[record]);
+    }
+    for (let record = 0; record < run.size; record++) {
+      if (forward[record] < 0) continue;
+      callOf[record] = callOf[forward[record]];
+      if (callOf[record]?.run === run) callOf[record].gradients.push(record);
+    }
+    for (const call of added) call.parent = run.records.parent[call.record];
+    return added;
+  }
+
+  /** A call that only the golden run makes stands after the last paired call before it. */
+  #addGoldenCalls(all) {
+    const paired = new Map(all.map((call) => [call.golden, call]));
+    let order = -1;
+    const make = (record) => {
+      order = paired.get(record)?.order ?? order;
+      return paired.get(record) ?? new Call(this.golden, -1, record, order + 0.5);
+    };
+    for (const call of this.#addCalls(this.golden, make)) all.push(call);
+  }
+
+  #arrange(all) {
+    for (const call of all.sort((a, b) => a.order - b.order)) {
+      call.parent = this.call(call.run, call.parent) ?? null;
+      (call.parent?.children ?? this.roots).push(call);
+    }
+    const visit = (call, depth) => {
+      call.depth = depth;
+      this.calls.push(call);
+      for (const child of call.children) visit(child, depth + 1);
+    };
+    for (const root of this.roots) visit(root, 0);
+  }
+
+  #blame(cause) {
+    const call = this.named(cause.record);
+    call?.causes.push(cause);
+    for (const outer of call?.ancestors() ?? []) outer.holdsCause = true;
+  }
+}

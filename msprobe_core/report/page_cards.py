@@ -1,0 +1,32 @@
+"""The cards at the top of a page: one for each reason."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from msprobe_core.compare.verdict import Cause
+from msprobe_core.report.page_causes import Context
+from msprobe_core.report.shell import pack
+
+_MOST_CARDS = 12
+
+
+class Card(NamedTuple):
+    cause: Cause
+    context: Context | None
+    alike: list[Cause]
+    """Later causes with the same reason."""
+
+
+def cards_of(causes: Sequence[Cause], context: Callable[[Cause], Context | None]) -> dict[str, Any]:
+    """The templates' variables for the causes."""
+    alike: dict[tuple[str, str], list[Cause]] = defaultdict(list)
+    for cause in causes:
+        alike[cause.phase, cause.message].append(cause)
+    cards = [Card(first, context(first), others) for first, *others in list(alike.values())[:_MOST_CARDS]]
+    return {
+        "cards": cards,
+        "more": len(alike) - len(cards),
+        "blamed": {(cause.step, cause.rank) for cause in causes},
+        "causes": pack(causes),
+    }
