@@ -16,6 +16,7 @@ from msprobe_core.dump.model import Dump
 from msprobe_core.dump.tensorfiles import TENSOR_FOLDER, read_tensor
 from msprobe_core.numerics.dtypes import Array, canonical_dtype, numpy_dtype
 
+UNKNOWN_OP = "unknown op"
 _INPUTS = ("input_args", "input_kwargs")
 
 

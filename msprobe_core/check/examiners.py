@@ -7,6 +7,7 @@ import queue
 import shutil
 import sys
 import tempfile
+from concurrent.futures import CancelledError
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -147,6 +148,8 @@ class _Examiner:
         try:
             if self._plan.replay or not case.has_results:
                 replayer = self._replayer(case.framework)
+                judge = replayer if case.framework == REFERENCE_FRAMEWORK else judge
+                self._ask(judge, "find", case, self.evidence)  # only a name that has a reference is ever run
                 replayer.start()
                 self.replayed_on.add(replayer.device)
                 case = replace(case, environment={"device": replayer.device})
@@ -154,7 +157,6 @@ class _Examiner:
                     case = Case(**self._ask(replayer, "replay", case, self._parcel))
                 except WorkerLost as fate:
                     return case, Verdict("error", "N/A", f"it {fate} on {replayer.device}")
-                judge = replayer if case.framework == REFERENCE_FRAMEWORK else judge
             return case, msgspec.convert(self._ask(judge, "judge", case, self.evidence), Verdict)
         except WorkerLost as fate:
             return case, _skipped(case, f"its reference {fate}")
@@ -170,7 +172,7 @@ class _Examiner:
 
     def _replayer(self, framework: str) -> Worker:
         if self._closed:
-            raise WorkerLost("was stopped")
+            raise CancelledError
         if framework not in self._replayers:
             judges = framework == REFERENCE_FRAMEWORK
             setup = {"imports": self._plan.imports, "framework": framework, "device": self._device, "judges": judges}

@@ -20,7 +20,10 @@ def _names(text: str) -> frozenset[str]:
 class Family:
     """Sets of plain names."""
 
-    CASTS = _names("to type type_as astype cast float double half bfloat16 long int short char byte bool cpu cuda npu")
+    CASTS = _names(
+        """to type type_as astype cast float double half bfloat16 long int short char byte bool cfloat cdouble cpu cuda
+        npu"""
+    )
     PRODUCTS = _names("matmul mm bmm mv addmm addbmm baddbmm linear bilinear chain_matmul hspmm smm sspaddmm")
     SUMS = (PRODUCTS - {"bilinear", "chain_matmul"}) | _names(
         """addmv dot sum mean conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d npu_linear dense

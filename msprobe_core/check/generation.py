@@ -120,7 +120,7 @@ def _add_nonfinite(generator: np.random.Generator, values: Array, shape: tuple[i
 
 
 def _scatter(generator: np.random.Generator, values: Array, shape: tuple[int, ...], count: int, value: float) -> None:
-    """Write `value` in `count` places, sparing the first column if that can be, so that a mask leaves each row something."""
+    """Write `value` in `count` places, the first column last, so that a mask leaves each row something."""
     if count:
         places = generator.permutation(values.size)
         values[places[np.argsort(places % (shape[-1] if shape else 1) == 0, kind="stable")][:count]] = value

@@ -18,6 +18,7 @@ Pick = Callable[[Results], Array | None]
 _ORDER = 128
 _TF32 = 2.0**-11
 _DRAWS = 3
+_RESIDUE = 8  # roundings of a typical element: the terms that cancel are several times the result
 
 
 class Reference:
@@ -76,7 +77,7 @@ class Reference:
         if is_gradient and not single_step:
             # Fused backward kernels leave a residue where terms cancel exactly, as in a causal attention's first row.
             sizes = np.abs(expected[np.isfinite(expected)], dtype=np.float64)
-            noise.floor = self._work * float(np.sqrt(sizes @ sizes / max(sizes.size, 1)))
+            noise.residue = _RESIDUE * self._work * float(np.sqrt(sizes @ sizes / max(sizes.size, 1)))
         # What the algorithm itself loses in this precision: twice the error of the CPU's kernel.
         known = 4 * _squared_change(self.native and pick(self.native), expected)
         yield replace(noise, variance=known)
@@ -124,9 +125,7 @@ def _squared_change(other: Array | None, expected: Array) -> Array:
 
 def _allows_tf32(case: Case, name: str) -> bool:
     """Accelerators round float32 to 11 bits in convolutions by default, and in matrix products on request."""
-    environment = case.environment
-    if str(environment.get("device", "")).lower().startswith("cpu"):
+    if str(case.environment.get("device", "")).startswith("cpu"):
         return False
-    requested = any(environment[key] is True for key in environment if "matmul" in key and "f32" in key)
-    requested = requested or environment.get("float32_matmul_precision") in ("high", "medium")
-    return "conv" in name or (requested and (name in Family.PRODUCTS or name == "einsum" or "attention" in name))
+    has_products = name in Family.PRODUCTS or name == "einsum" or "attention" in name
+    return "conv" in name or (has_products and case.environment.get("tf32") is True)

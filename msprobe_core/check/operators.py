@@ -58,9 +58,8 @@ class Operators(ABC):
         """Work inside it tracks no gradients and leaves the random state as it was."""
         return nullcontext()
 
-    def autocasts(self) -> bool:
-        """Whether ops now choose a lower precision than that of their arguments."""
-        return False
+    def device_of(self, tensor: Any) -> str:
+        return self.device
 
     def without_autocast(self) -> AbstractContextManager[Any]:
         return nullcontext()

@@ -91,7 +91,7 @@ def verify_parcel(path: Path) -> None:
             digest.update(chunk)
             left -= len(chunk)
         if file.read() != digest.digest():
-            raise ValueError("its checksum does not match")
+            raise ValueError("it is damaged: its checksum does not match")
 
 
 def _padded(size: int) -> int:

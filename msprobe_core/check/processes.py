@@ -8,6 +8,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Mapping
+from concurrent.futures import CancelledError
 from contextlib import suppress
 from typing import Any
 
@@ -35,7 +36,7 @@ class Worker:
 
     def start(self) -> None:
         if self._closed:
-            raise WorkerLost("was stopped")
+            raise CancelledError
         if self._process is not None:
             return
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
@@ -63,7 +64,7 @@ class Worker:
         return self._exchange(request, seconds)
 
     def close(self) -> None:
-        """End it for good. Another thread may be waiting for its answer."""
+        """End it for good. A thread that waits for its answer gets CancelledError."""
         self._closed = True
         if (process := self._process) is not None:
             process.kill()
@@ -82,7 +83,7 @@ class Worker:
                     self._stop()
                     raise WorkerLost(f"did not finish in {seconds:g} s")
                 if not (part := os.read(process.stdout.fileno(), 1 << 16)):
-                    raise WorkerLost(self._cause_of_death(process))
+                    raise CancelledError if self._closed else WorkerLost(self._cause_of_death(process))
                 answer += part
         return json.loads(answer)
 

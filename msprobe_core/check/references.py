@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from functools import partial
 
 from msprobe_core.check.arguments import is_cast
-from msprobe_core.check.cases import Case, Unjudgeable
+from msprobe_core.check.cases import UNKNOWN_OP, Case, Unjudgeable
 from msprobe_core.check.operators import Function, Operators, load_operators
 from msprobe_core.plugins import Plugins
 
@@ -30,7 +30,7 @@ class References:
             return partial(func, case.forward.get("defaults") or {}) if case.prefix == "Primitive" else func
         func = self.operators.find(namesakes[case.prefix], op, {}) if case.prefix in namesakes else None
         if func is None:
-            raise Unjudgeable(f"unknown op: there is no reference for it ({case.prefix}.{op})")
+            raise Unjudgeable(f"{UNKNOWN_OP}: there is no reference for it ({case.prefix}.{op})")
         return func
 
     def _table(self, framework: str) -> tuple[Mapping[str, Function], Mapping[str, str]]:

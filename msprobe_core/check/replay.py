@@ -8,7 +8,7 @@ import numpy as np
 
 from msprobe_core.check import randomness
 from msprobe_core.check.arguments import decode, is_cast, result_entries
-from msprobe_core.check.cases import Case, Unjudgeable, dtype_of, is_tensor, leaves
+from msprobe_core.check.cases import UNKNOWN_OP, Case, Unjudgeable, dtype_of, is_tensor, leaves
 from msprobe_core.check.generation import generate, inputs_for
 from msprobe_core.check.gradients import read_pass
 from msprobe_core.check.operators import Operators, Results, Trial
@@ -27,7 +27,7 @@ def replay(case: Case, operators: Operators, parcel: Path) -> Case:
         else operators.find(case.prefix, op, case.forward.get("defaults") or {})
     )
     if func is None:
-        raise Unjudgeable(f"unknown op: the device under test does not have it ({case.prefix}.{op})")
+        raise Unjudgeable(f"{UNKNOWN_OP}: the device under test does not have it ({case.prefix}.{op})")
     forward = randomness.without_inner_dropout(case)
     arguments = decode(replace(case, forward=forward))
     trial = Trial(func, arguments, inputs_for(case, arguments))

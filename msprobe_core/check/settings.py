@@ -16,7 +16,7 @@ class CheckSettings(Link, kw_only=True):
     error_data_path: str = ""
     is_online: bool = False
     rank_list: list[int] = []
-    max_call_mb: int = 16384
+    max_call_mb: float = 16384
 
     def __post_init__(self) -> None:
         if self.error_data_path and not Path(self.error_data_path).is_dir():

@@ -39,7 +39,8 @@ class Excess(NamedTuple):
 class Noise:
     relative: float
     """The part that is in proportion to the element."""
-    floor: float = 0.0
+    residue: float = 0.0
+    """A further noise that any element or row may have, though not the whole tensor."""
     variance: Array | None = None
     """The square of each element's further part."""
 
@@ -66,7 +67,7 @@ def differences(tested: Array, reference: Array) -> Array:
 def worst_excess(tested: Array, reference: Array, noise: Noise) -> Excess:
     """Judge a float tensor against a reference of its shape."""
     width = _row_width(tested.shape)
-    floor = max(noise.floor, smallest_step(tested.dtype), _SMALLEST_NOISE)
+    floor = max(smallest_step(tested.dtype), _SMALLEST_NOISE)
     flat = [array.reshape(-1) for array in (tested, reference, noise.variance) if array is not None]
     worst, totals = Excess(0.0), np.zeros(4)
     with np.errstate(all="ignore"):
@@ -81,6 +82,9 @@ def worst_excess(tested: Array, reference: Array, noise: Noise) -> Excess:
                 variance += further[0].reshape(errors.shape)
             sums = np.stack([errors.sum(1), variance.sum(1), np.einsum("ij,ij->i", variance, variance), sizes.sum(1)])
             totals += sums.sum(1)
+            if noise.residue:
+                variance += noise.residue**2
+                sums[1:3] = variance.sum(1), np.einsum("ij,ij->i", variance, variance)
             row = _worst_group(sums, start, errors.shape[1])
             element = _worst_element(errors, variance + sums[1, :, None] / errors.shape[1], sizes, start)
             # Where a whole row is wrong, say so, though one of its elements is always the further out.

@@ -65,6 +65,8 @@ class _Service:
             assert self.operators is not None
             return asdict(replay(Case(**case), self.operators, Path(file)))
         assert self._references is not None
+        if verb == "find":
+            return callable(self._references.find(Case(**case)))
         return msgspec.to_builtins(judge(Case(**case), self._references, standard, Path(file)), enc_hook=float)
 
 

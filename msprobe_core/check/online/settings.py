@@ -9,6 +9,8 @@ from typing import Literal, NamedTuple
 import msgspec
 
 Role = Literal["client", "server"]
+CHECKER_STATE = ".online"
+"""The folder under the checker's output in which it keeps what it has not yet judged."""
 
 
 class Certificates(NamedTuple):
@@ -83,9 +85,7 @@ class Link(msgspec.Struct, kw_only=True):
 
 def _validate_certificates(certificates: Certificates) -> None:
     if missing := [path.name for path in certificates if not path.is_file()]:
-        raise ValueError(
-            f"tls_path ({certificates.key.parent}) lacks {', '.join(missing)}. docs/online-check.md shows how to make them"
-        )
+        raise ValueError(f"tls_path ({certificates.key.parent}) lacks {', '.join(missing)}. See docs/online-check.md")
     try:
         certificates.server_context()
     except OSError as error:

@@ -1,12 +1,17 @@
-"""The entry point. It imports MindSpore only when a hook manager is asked for."""
+"""The entry point. It imports MindSpore only when something that needs it is asked for."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from msprobe_core.hookspecs import Backend, hookimpl
+from msprobe_core.registry import ApiRegistry
 
 if TYPE_CHECKING:
+    from msprobe_core.check.operators import Operators
     from msprobe_core.record.backend import HookManager
 
 
@@ -22,6 +27,32 @@ def _create_mindtorch() -> HookManager:
     return MindTorchHooks()
 
 
+def _operators(framework: str, device: str) -> Operators:
+    from msprobe_mindspore.check.operators import MindSporeOperators
+
+    return MindSporeOperators(framework, device)
+
+
+def _definitions() -> Mapping[str, Callable[..., Any]]:
+    from msprobe_mindspore.check import definitions, primitives
+
+    return {**definitions.DEFINITIONS, **primitives.DEFINITIONS}
+
+
 @hookimpl
 def msprobe_hook_managers() -> list[Backend]:
     return [Backend("mindspore", "mindspore", _create), Backend("mindtorch", "msadapter", _create_mindtorch)]
+
+
+@hookimpl
+def msprobe_api_registries() -> list[ApiRegistry]:
+    script = Path(__file__).parent / "check" / "mindspore.py.jinja"
+    return [
+        ApiRegistry(
+            ("mindspore",), references=_definitions, namesakes={"Mint": "Torch", "MintFunctional": "Functional"}
+        ),
+        *(
+            ApiRegistry((name,), operators=partial(_operators, name), script=script)
+            for name in ("mindspore", "mindtorch")
+        ),
+    ]

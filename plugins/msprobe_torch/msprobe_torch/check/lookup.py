@@ -16,7 +16,6 @@ _OPERATORS = re.compile(
 )
 # Ops on tensors that the dispatcher knows under other names or not at all.
 _WITHOUT_SCHEMA = {"Tensor": ("to", "new_tensor"), "Torch": ("tensor", "as_tensor", "asarray")}
-_WRITTEN_IN_PYTHON = ("torch.nn.functional", "torch.functional")
 # They have a tensor op's schema, but reach a file or memory that is not their arguments'.
 _UNSAFE = re.compile(
     r"from_file|set_?$|set_data|.*unsafe_(index|view|masked).*|.*as_strided.*|_reshape_alias.*|_?backward$"
@@ -35,10 +34,8 @@ def find_op(prefix: str, name: str) -> Callable[..., Any] | None:
     func = getattr(_NAMESPACES[prefix], name, None)
     if name in _WITHOUT_SCHEMA.get(prefix, ()) or (prefix == "Tensor" and _OPERATORS.fullmatch(name)):
         return func
-    if inspect.isfunction(func) and (
-        func.__module__ in _WRITTEN_IN_PYTHON or func in _overridable(torch.nn.functional)
-    ):
-        return func if func in _overridable(_NAMESPACES[prefix]) | _overridable(torch.functional) else None
+    if inspect.isfunction(func) and func in _overridable(torch.nn.functional) | _overridable(torch.functional):
+        return func
     if (op := _dispatched("aten", name)) is None:
         return None
     package, _, member = name.partition("_")

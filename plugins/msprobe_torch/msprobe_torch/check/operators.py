@@ -61,6 +61,8 @@ class TorchOperators(Operators):
             if not pairs:
                 return parts, []
             outputs, incoming = zip(*pairs)
+            for output, seed in pairs:  # where one output feeds another, its recorded gradient has that share already
+                output.register_hook(lambda _, seed=seed: seed)
             outputs[0].grad_fn.register_hook(lambda gradients, _: of_last_node.extend(gradients))
             gradients = torch.autograd.grad(outputs, inputs, incoming, allow_unused=True)
         return parts, [*gradients, *of_last_node]
@@ -72,8 +74,8 @@ class TorchOperators(Operators):
         with torch.no_grad(), torch.random.fork_rng(devices, device_type=self._type if devices else "cuda"):
             yield
 
-    def autocasts(self) -> bool:
-        return any(map(torch.is_autocast_enabled, {"cpu", self._type}))
+    def device_of(self, tensor: Any) -> str:
+        return str(tensor.device)
 
     def without_autocast(self) -> AbstractContextManager[Any]:
         stack = ExitStack()

@@ -1,0 +1,110 @@
+"""The checker: takes the calls of a job's ranks until each has finished."""
+
+import fcntl
+import shutil
+import sys
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from msprobe_core.check.examiners import Examiners, Plan
+from msprobe_core.check.online.docket import Docket
+from msprobe_core.check.online.folder import showing_life
+from msprobe_core.check.online.messages import inbox, waiting_files
+from msprobe_core.check.online.settings import CHECKER_STATE
+from msprobe_core.check.settings import CheckSettings
+from msprobe_core.check.summary import is_all_clear, summarise
+from msprobe_core.errors import MsprobeError
+from msprobe_core.tables import printable
+
+_POLL_SECONDS = 0.05
+_REPEAT_SECONDS = 60
+
+
+class _Log:
+    """A refused client tries again and again, so a line is not repeated within a minute."""
+
+    def __init__(self) -> None:
+        self.refusals: Counter[str] = Counter()
+        self._said: dict[str, float] = {}
+
+    def say(self, line: str) -> None:
+        now = time.monotonic()
+        self._said = {said: then for said, then in list(self._said.items()) if now - then < _REPEAT_SECONDS}
+        if line not in self._said:
+            self._said[line] = now
+            sys.stderr.write(f"msprobe: {printable(line)}\n")
+
+    def refuse(self, what: str) -> None:
+        self.refusals[what.split()[1]] += 1
+        self.say(f"refused {what}.")
+
+
+def serve(settings: CheckSettings, plan: Plan, out: Path) -> bool:
+    """Returns whether all was judged and nothing failed."""
+    state, log = out.absolute() / CHECKER_STATE, _Log()
+    inboxes = {rank: inbox(settings.folder if settings.nfs_path else state, rank) for rank in settings.rank_list}
+    threads, done = ThreadPoolExecutor(len(inboxes)), threading.Event()
+    with ExitStack() as cleanup:
+        cleanup.enter_context(_sole_checker(state))
+        for folder in inboxes.values():
+            folder.mkdir(exist_ok=True)
+        cleanup.callback(threads.shutdown)
+        examiners = cleanup.enter_context(Examiners(replace(plan, workers=min(plan.workers, len(inboxes)))))
+        cleanup.callback(done.set)
+        dockets = {
+            rank: Docket(rank, folder, out.absolute(), settings, examiners, log.say) for rank, folder in inboxes.items()
+        }
+        if settings.nfs_path:
+            cleanup.enter_context(showing_life(list(inboxes.values())))
+        else:
+            from msprobe_core.check.online.rpc import listening
+
+            cleanup.enter_context(listening(settings, inboxes, int(settings.max_call_mb * 2**20), log.refuse))
+        place = settings.folder if settings.nfs_path else settings.address + " with TLS" * bool(settings.tls_path)
+        log.say(f"waiting at {place} for rank {', '.join(map(str, inboxes))}.")
+        examiners.start()
+        loops = [threads.submit(_follow, dockets[rank], folder, done) for rank, folder in inboxes.items()]
+        while not all(docket.finished for docket in dockets.values()):
+            for ended in wait(loops, 2 * _POLL_SECONDS, FIRST_EXCEPTION).done:
+                ended.result()
+    shutil.rmtree(state)
+    return _report(dockets, log.refusals["message"])
+
+
+def _follow(docket: Docket, folder: Path, done: threading.Event) -> None:
+    while not done.wait(_POLL_SECONDS):
+        while files := waiting_files(folder):
+            for path in files:
+                if done.is_set():
+                    return
+                docket.take(path)
+
+
+def _report(dockets: dict[int, Docket], refused: int) -> bool:
+    for rank, docket in dockets.items():
+        for ledger in docket.ledgers.values():
+            print(f"\nRank {rank}: {summarise(ledger.rows, docket.sources, ledger.path, docket.scripts(ledger))}")
+    if refused := refused + sum(docket.refused for docket in dockets.values()):
+        print(f"\nMessages refused, and so not judged: {refused}.")
+    return not refused and all(
+        is_all_clear(ledger.rows) for docket in dockets.values() for ledger in docket.ledgers.values()
+    )
+
+
+@contextmanager
+def _sole_checker(state: Path) -> Iterator[None]:
+    state.mkdir(parents=True, exist_ok=True)
+    with (state / "lock").open("a") as lock:
+        try:
+            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            raise MsprobeError(f"Another checker is writing to {state.parent}. Stop it, or give another -o.") from None
+        except OSError:  # a file system without locks
+            pass
+        yield

@@ -1,0 +1,69 @@
+"""The transport through a shared folder. The job writes straight into the checker's inbox."""
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from msprobe_core.check.online.messages import Away, Backlog, inbox
+from msprobe_core.check.online.settings import Link
+from msprobe_core.check.parcels import Packed
+
+_PULSE = ".checker"
+_BEAT_SECONDS = 0.2
+
+
+class FolderTransport:
+    def __init__(self, link: Link, rank: int) -> None:
+        self.peer = str(link.folder)
+        self._inbox = inbox(link.folder, rank)
+        self._backlog = Backlog(link.queue_bytes)
+        self._pulse = self._read_pulse()
+
+    def deliver(self, name: str, packed: Packed) -> bool:
+        """False if the checker is there, but has no room yet."""
+        try:
+            if self._backlog.is_full():
+                time.sleep(0.02)
+                # The machines' clocks may differ, so only a change counts, not the time of it.
+                before, self._pulse = self._pulse, self._read_pulse()
+                if before == self._pulse:
+                    raise Away("")
+                return False
+            self._inbox.mkdir(exist_ok=True)
+            packed.write(self._inbox / name)
+        except OSError as error:
+            raise Away(str(error)) from None
+        self._backlog.add(self._inbox / name, packed.size)
+        return True
+
+    def close(self) -> None:
+        """Nothing is held open."""
+
+    def _read_pulse(self) -> bytes:
+        with suppress(OSError):
+            return (self._inbox / _PULSE).read_bytes()
+        return b""
+
+
+@contextmanager
+def showing_life(inboxes: list[Path]) -> Iterator[None]:
+    """Let the jobs tell a checker that is slow from one that is gone."""
+    done = threading.Event()
+
+    def beat() -> None:
+        while not done.wait(_BEAT_SECONDS):
+            for folder in inboxes:
+                with suppress(OSError):
+                    (folder / _PULSE).write_text(str(time.time()))
+
+    thread = threading.Thread(target=beat, name="msprobe-pulse", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+        for folder in inboxes:
+            (folder / _PULSE).unlink(missing_ok=True)
