@@ -53,7 +53,7 @@ class Survey:
     def _read(self, location: Location) -> Dump:
         dump, step, rank = read_dump(location.path), location.step, location.rank
         vocabulary = self._vocabularies[rank] = Vocabulary(self._plugins.api_registries(dump.framework))
-        run = Run(Side(dump, vocabulary))
+        run = Run(Side(dump, vocabulary), dump.calls, dump.calls)
         self._tables[step, rank] = pack({"target": run.table(), "step": step, "rank": rank})
         self._outcomes[step, rank] = "nonfinite" if first_nonfinite(dump) else "finite"
         self._runs = self._runs or [label(dump)]

@@ -1,11 +1,12 @@
 // All that is known of the selected call.
 
 import { errorText, mark } from "msprobe/grades.js";
-import { pooled } from "msprobe/model.js";
 import { count, element, number } from "msprobe/shell.js";
 
 const STATISTICS = ["min", "max", "mean", "norm"];
 const MOST_ROWS = 40; // an optimizer's call may take thousands of tensors
+const BRIEF = `In a step this large, only the calls near a cause or near the top of the model keep their shapes,
+  statistics and settings. The comparison's CSV table has shapes and statistics for the others.`;
 const FRAME = /^File (.*), line (\d+), in (.*?), \n (.*)$/s;
 
 export class Details {
@@ -38,7 +39,8 @@ export class Details {
           sides.map((side) => this.#identity(side)),
         ),
       ),
-      this.#tensors(call, run.records.backward[record] ? "Gradients" : "Tensors", [record]),
+      this.#tensors(call, run.isBackward(record) ? "Gradients" : "Tensors", [record]),
+      !run.detail(record) && element("p.hint", {}, BRIEF),
       this.#settings(call, sides),
       this.#links("Takes from", run, run.feeders(record)),
       this.#links("Feeds", run, run.users(record)),
@@ -86,6 +88,7 @@ export class Details {
 
   #tensors(call, heading, records) {
     const leaves = records.flatMap((record) => call.run.leavesOf(record).map((leaf) => [record, leaf]));
+    const hasValues = leaves.some(([, leaf]) => call.run.tensors.max[call.run.tensor(leaf)] != null);
     if (!leaves.length) return null;
     const rows = leaves.slice(0, MOST_ROWS).flatMap(([record, leaf]) => this.#tensor(call, record, leaf));
     const head = element(
@@ -96,7 +99,7 @@ export class Details {
     );
     return [
       element("h3", {}, heading),
-      element("table.tensors", {}, element("thead", {}, head), element("tbody", {}, rows)),
+      element("table.tensors", {}, hasValues && element("thead", {}, head), element("tbody", {}, rows)),
       rest(leaves, "more tensor"),
     ];
   }
@@ -113,7 +116,7 @@ export class Details {
       element("b", {}, run.leafLabel(record, leaf)),
       element("span.muted", {}, [...new Set(types)].join(" against ")),
       golden && reading && element("span", { title: explain(reading) }, mark(reading.grade), " ", reading.text),
-      golden && other < 0 && element("span.tag", {}, "unpaired"),
+      golden && other < 0 && !reading && element("span.tag", {}, "unpaired"),
     );
     return [
       element("tr.title", {}, element("th", { colSpan: 1 + STATISTICS.length }, title)),
@@ -123,7 +126,7 @@ export class Details {
   }
 
   #settings(call, sides) {
-    const all = sides.map(({ run, record }) => pooled(run.settings, record) ?? {});
+    const all = sides.map(({ run, record }) => run.detail(record)?.settings ?? {});
     const names = [...new Set(all.flatMap(Object.keys))];
     const objections = this.part.table.objections?.[call.target] ?? [];
     const rows = names.map((name) => {
@@ -186,6 +189,7 @@ function place(source) {
 }
 
 function describe(run, leaf) {
+  if (run.tensor(leaf) < 0) return "";
   const { dtype, shape } = run.type(leaf);
   return `${dtype} ${shape}${run.nonfinite(leaf) ? ` with ${run.nonfinite(leaf)}` : ""}`;
 }

@@ -37,7 +37,7 @@ class Grader {
 
   /** The worst readings of a call's outputs and of its gradients; null where it has none. */
   summary(call) {
-    const isBackward = call.run.records.backward[call.record];
+    const isBackward = call.run.isBackward(call.record);
     call.summary ??= [
       this.#worst(call, isBackward ? [] : [call.record], false),
       this.#worst(call, isBackward ? [call.record] : call.gradients, true),
@@ -89,15 +89,15 @@ export class Errors extends Grader {
   }
 
   #read(place, call) {
-    const [phase, role, method, relation] = pooled(this.seen.nature, place);
+    const [phase, role, isDownstream, isLacking, method, relation] = pooled(this.seen.nature, place);
     const value = this.seen.error[place] ?? 2;
     const [from, allowed] = [this.seen.inherited[place], this.seen.allowed[place]];
     const follows = role === "state" || value <= ECHO * Math.max(allowed ?? Infinity, this.largestFound);
-    let found = this.seen.downstream[place] && follows ? INHERITED : TOLERATED;
+    let found = isDownstream && follows ? INHERITED : TOLERATED;
     if (value <= this.band) found = value ? ROUNDING : SAME;
     if (relation === "unknown") found = UNKNOWN;
     if (call && this.culprits.get(place) === call) found = CAUSE;
-    const shape = this.seen.lacking[place] ? "in one run" : "other shape";
+    const shape = isLacking ? "in one run" : "other shape";
     const special = { shape, nonfinite: "NaN or Inf", unknown: "" }[relation];
     const height = relation === "nonfinite" ? Infinity : value;
     return new Reading({ grade: found, value: height, special, call, phase, role, method, from, allowed });
@@ -124,7 +124,7 @@ export class Magnitudes extends Grader {
     for (let record = 0; record < run.size; record++) {
       const call = this.part.call(run, record);
       const cause = call?.causes.find((one) => one.record === run.name(record));
-      const phase = run.records.backward[record] ? "backward" : "forward";
+      const phase = run.isBackward(record) ? "backward" : "forward";
       const fresh = call ? run.results(record).filter((leaf) => !drawn.has(run.tensor(leaf))) : [];
       for (const leaf of fresh) {
         drawn.add(run.tensor(leaf));
@@ -143,6 +143,6 @@ class Reading {
   }
 
   get text() {
-    return this.special ?? (this.method ? errorText(this.value) : number(this.value, 3));
+    return this.special ?? (this.method ? errorText(this.value) : number(this.value));
   }
 }

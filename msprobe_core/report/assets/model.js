@@ -1,4 +1,4 @@
-// One step of one rank: the columns of page_tables.py, and the tree of calls that pairs two runs.
+// One step of one rank: the columns of page_tables.py and page_errors.py, and the tree of calls that pairs two runs.
 
 /** A value of a column with few distinct values. */
 export const pooled = (column, row) => column.pool[column.at[row]];
@@ -7,17 +7,25 @@ const range = (start, end) => Array.from({ length: end - start }, (_, offset) =>
 
 /** The records of one run. A record, a leaf (a tensor in its place in a record) and a tensor are row numbers. */
 export class Run {
-  constructor(table) {
+  /** `observations` tell which leaves hold the same value where a large step lacks the tensors themselves. */
+  constructor(table, observations) {
     Object.assign(this, table);
     this.size = table.records.name.length;
+    this.firstLeaf = [0];
+    for (const leaves of table.records.leafCount) this.firstLeaf.push(this.firstLeaf.at(-1) + leaves);
+    const isBrief = observations && this.leaves.tensor.includes(-1);
+    this.value = (leaf) => (isBrief ? observations[leaf] : this.tensors.value[this.tensor(leaf)]);
   }
 
   name = (record) => this.records.name[record];
-  op = (record) => pooled(this.records.op, record);
-  kind = (record) => pooled(this.records.kind, record);
+  kind = (record) => pooled(this.records.nature, record)[0];
+  op = (record) => pooled(this.records.nature, record)[1];
+  isBackward = (record) => pooled(this.records.nature, record)[2];
+  source = (record) => pooled(this.records.nature, record)[3];
   module = (record) => pooled(this.records.module, record);
-  source = (record) => pooled(this.records.source, record);
-  leavesOf = (record) => range(this.records.firstLeaf[record], this.records.firstLeaf[record + 1]);
+  /** Its argument names and settings; undefined where a large step leaves them out. */
+  detail = (record) => pooled(this.details, record);
+  leavesOf = (record) => range(this.firstLeaf[record], this.firstLeaf[record + 1]);
   path = (leaf) => pooled(this.leaves.path, leaf);
   tensor = (leaf) => this.leaves.tensor[leaf];
   nonfinite = (leaf) => this.tensors.nonfinite[this.tensor(leaf)];
@@ -45,19 +53,19 @@ export class Run {
   /** A leaf's name in the words of its call: an argument, a parameter, or what a gradient belongs to. */
   leafLabel(record, leaf) {
     const path = this.path(leaf);
-    const { backward, forward, gradientOf } = this.records;
+    const { forward } = this.records;
     if (this.kind(record) === "debug") return path || "value";
-    if (!backward[record]) return this.#pathLabel(record, path);
+    if (!this.isBackward(record)) return this.#pathLabel(record, path);
     if (this.kind(record) === "parameters_grad") return `for ${path}`;
     const [section, place] = path.split(".");
-    const subject = gradientOf[record]?.[section]?.[place];
+    const subject = this.detail(record)?.gradientOf?.[section]?.[place];
     if (subject && forward[record] >= 0) return `for ${this.#pathLabel(forward[record], subject)}`;
     return `for ${section === "input" ? "output" : "input"} ${place}`;
   }
 
   #pathLabel(record, path) {
     const [section, key, ...rest] = path.split(".");
-    const name = section === "input" ? pooled(this.records.argumentNames, record)[key] : key;
+    const name = section === "input" ? this.detail(record)?.argumentNames[key] : key;
     if (section === "output" || !name) return path.replace(".", " ");
     return [name, ...rest].join(".") + (section === "buffers_after" ? " afterwards" : "");
   }
@@ -78,24 +86,37 @@ export class Run {
     return this.kind(record) === "module" ? path : `${path} › ${this.op(record)}`;
   }
 
-  /** The records that made the inputs of a record. */
+  /** The records in which the inputs of a record first appear as outputs. */
   feeders(record) {
-    const made = this.inputs(record).map((leaf) => this.tensors.producer[this.tensor(leaf)]);
-    return [...new Set(made)].filter((other) => other >= 0 && other < record);
+    const wanted = new Set(this.inputs(record).map(this.value));
+    const found = [];
+    for (const [other, leaf] of this.#holding(wanted, 0, record)) {
+      const isMade = this.results(other).includes(leaf);
+      if (isMade && !this.#isInside(other, record)) found.push(other);
+      wanted.delete(this.value(leaf));
+    }
+    return [...new Set(found)];
   }
 
-  /** The later forward records that take the outputs of a record. */
+  /** The later forward records that take the outputs of a record, without the modules around those. */
   users(record) {
-    const given = new Set(this.results(record).map(this.tensor));
-    const { backward, firstLeaf, parent } = this.records;
-    const found = [];
-    for (let other = record + 1; other < this.size; other++) {
-      for (let leaf = firstLeaf[other]; leaf < firstLeaf[other + 1] && !backward[other]; leaf++) {
-        if (given.has(this.tensor(leaf)) && this.inputs(other).includes(leaf)) found.push(other);
+    const holders = [...this.#holding(new Set(this.results(record).map(this.value)), record + 1, this.size)];
+    const found = holders.filter(([other, leaf]) => this.inputs(other).includes(leaf)).map(([other]) => other);
+    const around = new Set(found.map((other) => this.records.parent[other]));
+    return [...new Set(found)].filter((other) => !around.has(other));
+  }
+
+  *#holding(values, start, end) {
+    values.delete(-1);
+    for (let record = start; record < end; record++) {
+      for (let leaf = this.firstLeaf[record]; leaf < this.firstLeaf[record + 1]; leaf++) {
+        if (values.has(this.value(leaf)) && !this.isBackward(record)) yield [record, leaf];
       }
     }
-    const around = new Set(found.map((other) => parent[other]));
-    return [...new Set(found)].filter((other) => !around.has(other));
+  }
+
+  #isInside(record, outer) {
+    return record === outer || (record >= 0 && this.#isInside(this.records.parent[record], outer));
   }
 }
 
@@ -133,7 +154,7 @@ export class Part {
 
   constructor(table, causes) {
     this.table = table;
-    this.target = new Run(table.target);
+    this.target = new Run(table.target, table.leafObservation);
     this.golden = table.golden ? new Run(table.golden) : null;
     this.callOf = new Map([
       [this.target, []],

@@ -1,0 +1,107 @@
+"""What report.html costs: its size, the time to write it, and the time to open and scroll it in Chromium.
+
+python benchmarks/report.py
+"""
+
+import argparse
+import gc
+import shutil
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+from playwright.sync_api import sync_playwright
+
+from msprobe_core.compare.diagnosis import Diagnosis
+from msprobe_core.compare.findings import condense
+from msprobe_core.compare.judging import judge
+from msprobe_core.dump.layout import find_dumps
+from msprobe_core.dump.reader import read_dump
+from msprobe_core.plugins import Plugins
+from msprobe_core.report.page import excerpt, write_page
+
+FRAMES = 100
+SCROLL = """async (frames) => {
+    const tree = document.getElementById("tree");
+    for (let frame = 0; frame < frames; frame++) {
+        tree.scrollTop += 700;
+        await new Promise(requestAnimationFrame);
+    }
+}"""
+
+
+def record(folder, layers):
+    """A step of the small decoder, and the same with one wrong epsilon."""
+    from decoder import build
+
+    from msprobe.pytorch import PrecisionDebugger
+
+    for side in ("golden", "target"):
+        model, batch = build("small", layers=layers)
+        if side == "target":
+            model.blocks[layers // 2].norm2.eps = 0.1
+        with PrecisionDebugger(dump_path=folder / side, level="mix", model=model):
+            model(batch).backward()
+
+
+def write(folder):
+    """The number of records, and the CPU seconds to read and diagnose them and then to write their page."""
+    gc.disable()
+    began = time.process_time()
+    diagnosis = Diagnosis(*(read_dump(find_dumps(folder / side)[0].path) for side in ("target", "golden")), Plugins())
+    verdict = judge([condense(diagnosis, 0, 0)], [], False)
+    diagnosed = time.process_time()
+    part = excerpt(diagnosis, 0, 0)
+    excerpted = time.process_time()
+    write_page(folder / "report.html", verdict, {(0, 0): part})
+    gc.enable()
+    return verdict.coverage.paired, diagnosed - began, excerpted - diagnosed, time.process_time() - excerpted
+
+
+def browse(browser, path):
+    """The wall time to open the page; then its main thread's CPU time to open, to search, and to scroll a frame."""
+    page = browser.new_page(viewport={"width": 1280, "height": 900})
+    session = page.context.new_cdp_session(page)
+    session.send("Performance.enable", {"timeDomain": "threadTicks"})
+
+    def busy():
+        return next(
+            m["value"] for m in session.send("Performance.getMetrics")["metrics"] if m["name"] == "TaskDuration"
+        )
+
+    began = time.perf_counter()
+    page.goto(path.resolve().as_uri())
+    page.wait_for_selector("#explorer[aria-busy=false]", timeout=120_000)
+    wall, opened = time.perf_counter() - began, busy()
+    page.fill("#search", "forward")  # every call matches, so the whole tree unfolds
+    searched = busy()
+    page.evaluate(SCROLL, FRAMES)
+    frame = (busy() - searched) / FRAMES
+    page.close()
+    return wall, opened, searched - opened, frame
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--layers", type=int, nargs="+", default=[14, 270, 1350], help="each gives 74 records")
+    parser.add_argument("--folder", type=Path, help="keep the dumps here and reuse them (default: a temporary one)")
+    args = parser.parse_args()
+    print("| Records | Page | Diagnosis | Excerpt | Writing | Opening, wall | Opening | Search | Frame |")
+    print("|---" * 9 + "|")
+    with tempfile.TemporaryDirectory() as scratch, sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        for layers in args.layers:
+            folder = (args.folder or Path(scratch)) / f"layers-{layers}"
+            if not folder.exists():
+                record(folder, layers)
+            records, *seconds = write(folder)
+            rounds = [browse(browser, folder / "report.html") for _ in range(3)]
+            *browsing, frame = map(statistics.median, zip(*rounds))
+            size = (folder / "report.html").stat().st_size / 1e6
+            cells = [f"{records:,}", f"{size:.2f} MB", *(f"{one:.2f} s" for one in seconds + browsing)]
+            print("|", " | ".join(cells), f"| {frame * 1e3:.0f} ms |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
