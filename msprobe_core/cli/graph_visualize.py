@@ -3,13 +3,81 @@
 import argparse
 from pathlib import Path
 
+from msprobe_core.comparison import compare
 from msprobe_core.dump.layout import find_dumps
 from msprobe_core.errors import MsprobeError
 from msprobe_core.plugins import Plugins
 from msprobe_core.record.config import Selection
 from msprobe_core.report.page_single import Survey
+from msprobe_core.report.terminal import print_verdict
 from msprobe_core.tables import printable
+from msprobe_core.textfile import read_document
+
+# The peer's switches for what is always done here, and for its logs.
+_SWITCHES = (
+    ("-oc", "--overflow_check"),
+    ("-fm", "--fuzzy_match"),
+    ("-tensor_log", "--is_print_compare_log"),
+    ("-progress_log", "--is_print_progress_log"),
+)
+_MERGING = ("--rank_size", "--tp", "--pp", "--vpp", "--order")
+_NO_MERGING = (
+    "msprobe does not merge the ranks of a parallel run into one graph. Leave out {}: the page has a grid that leads"
+    " to each rank."
+)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("-tp", "--target_path", type=Path, required=True)
+    add = parser.add_argument
+    add("-tp", "--target_path", type=Path, help="a dump, or a step folder, rank folder or dump.json inside it")
+    add("-gp", "--golden_path", type=Path, help="the dump to compare it with")
+    add("-i", "--input_path", type=Path, help="instead of both: a JSON file with npu_path, and perhaps bench_path")
+    add("-o", "--output_path", type=Path, default=Path("output"), help="default: ./output")
+    add("-lm", "--layer_mapping", nargs="?", type=Path, help="a YAML file that says which layers are partners")
+    add("--step", nargs="+", default=[], help="only these steps, such as 0 2-5")
+    add("--rank", nargs="+", default=[], help="only these ranks")
+    older = parser.add_argument_group("accepted for mindstudio-probe's scripts, and without effect")
+    for flags in _SWITCHES:
+        older.add_argument(*flags, action="store_true")
+    older.add_argument("--file_type", choices=("db", "json"))
+    older.add_argument("-f", "--framework")
+    for flag in _MERGING:
+        add(flag, nargs="+", help=argparse.SUPPRESS)
+
+
+def run(args: argparse.Namespace) -> int:
+    if merging := [flag for flag in _MERGING if getattr(args, flag[2:])]:
+        raise MsprobeError(_NO_MERGING.format(", ".join(merging)))
+    target, golden = _paths_in(args.input_path) if args.input_path else (args.target_path, args.golden_path)
+    if target is None:
+        raise MsprobeError("Give the dump to show with -tp. See `msprobe graph_visualize --help`.")
+    if golden is None:
+        _show_one(target, args)
+    else:
+        result = compare(target, golden, args.output_path, steps=args.step, ranks=args.rank)
+        print_verdict(result.details, args.output_path, result.code)
+    return 0
+
+
+def _paths_in(file: Path) -> tuple[Path, Path | None]:
+    content = read_document(file)
+    paths = [content.get(key) for key in ("npu_path", "bench_path")] if isinstance(content, dict) else [None, None]
+    if not paths[0] or not all(isinstance(path, str | None) for path in paths):
+        raise MsprobeError(f'{file} must name a dump, as in {{"npu_path": "dump"}}. Or give the dump itself with -tp.')
+    if content.get("parallel_merge"):
+        raise MsprobeError(_NO_MERGING.format("parallel_merge"))
+    return Path(str(paths[0])), Path(paths[1]) if paths[1] else None
+
+
+def _show_one(target: Path, args: argparse.Namespace) -> None:
+    steps, ranks = Selection.parse(args.step, "--step"), Selection.parse(args.rank, "--rank")
+    locations = [one for one in find_dumps(target) if one.step in steps and one.rank in ranks]
+    if not locations:
+        raise MsprobeError(f"{target} has none of the chosen steps and ranks. Check --step and --rank.")
+    args.output_path.mkdir(parents=True, exist_ok=True)
+    survey = Survey(locations, Plugins())
+    survey.write_page(args.output_path / "report.html")
+    for cause in survey.causes[:1]:
+        where = f"{cause.module or 'the root'} ({cause.phase}, step {cause.step}, rank {cause.rank})"
+        print(printable(f"{cause.message} in {where}"))
+    print(printable(f"Written to {args.output_path / 'report.html'}"))

@@ -7,8 +7,8 @@ from msprobe_core.compare.diagnosis import Diagnosis
 from msprobe_core.compare.verdict import Cause, Verdict
 from msprobe_core.report.page_cards import cards_of
 from msprobe_core.report.page_causes import Context, contexts
-from msprobe_core.report.page_excerpts import Excerpt, Place, decode, encode, label, within_budget
 from msprobe_core.report.page_errors import comparison_table
+from msprobe_core.report.page_excerpts import Excerpt, Place, decode, encode, label, within_budget
 from msprobe_core.report.shell import pack, render, write_html
 
 
