@@ -1,6 +1,7 @@
 """The time that monitoring adds to a training step, as a share of what mindstudio-probe adds.
 
     python benchmarks/monitoring.py PEER_PYTHON
+    python benchmarks/monitoring.py --memory
 
 Both watch all activations, their gradients, the weights' gradients and Adam's moments, and write CSV files. msprobe
 also runs its checks. Each tool trains in a process of its own, and the processes take turns step by step, so that
@@ -74,11 +75,46 @@ def measure(peer, size):
     return dict(zip(runs, map(statistics.median, zip(*rounds))))
 
 
+def memory():
+    """Print the resident memory over 10,000 steps of a one-layer decoder, with everything watched."""
+    import resource
+
+    import torch
+    from decoder import build
+
+    from msprobe.pytorch import TrainerMon
+
+    torch.set_num_threads(1)
+    model, ids = build("small", layers=1, width=8, tokens=4)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
+    rules = [{"rule_name": "AnomalyNan"}, {"rule_name": "AnomalyTurbulence", "args": {"threshold": 1000}}]
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["MONITOR_OUTPUT_DIR"], config = scratch, Path(scratch, "config.json")
+        config.write_text(json.dumps({**WATCHED, "step_count_per_record": 1000, "alert": {"rules": rules}}))
+        monitor = TrainerMon(config)
+        monitor.set_monitor(model, optimizer)
+        for count in range(1, 10_001):
+            optimizer.zero_grad()
+            model(ids).backward()
+            optimizer.step()
+            if count in (100, 1000, 5000, 10_000):
+                print(f"after {count:6} steps: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024:.1f} MB")
+        monitor.close()
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("peer", type=os.path.abspath, help="a Python that has mindstudio-probe and the same PyTorch")
+    parser.add_argument(
+        "peer", nargs="?", type=os.path.abspath, help="a Python that has mindstudio-probe and the same PyTorch"
+    )
     parser.add_argument("--sizes", nargs="+", choices=STEPS, default=list(STEPS))
+    parser.add_argument("--memory", action="store_true", help="measure memory over a long run, and not time")
     args = parser.parse_args()
+    if args.memory:
+        memory()
+        return
+    if args.peer is None:
+        parser.error("give the peer's Python")
     print(f"{'decoder':8}{'ops':24}{'plain step':>12}{'peer adds':>12}{'msprobe adds':>14}{'ratio':>7}")
     for size in args.sizes:
         times = measure(args.peer, size)

@@ -74,7 +74,7 @@ class Framework(ABC):
     name: str
     """The name of its hook manager."""
     math: Any
-    """A namespace with NumPy's `sign`, `log`, `sin`, `cumsum`, `ones_like`, `tril` and `where`, and `softmax`."""
+    """A namespace with PyTorch's `cumsum`, `div`, `log`, `ones_like`, `sign`, `sin`, `softmax`, `tril`, `where`."""
 
     @abstractmethod
     def optimizer(self, optimizer: Any, hooks: HookManager) -> OptimizerAccess | None:

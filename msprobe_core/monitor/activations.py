@@ -10,9 +10,8 @@ from typing import Any
 from msprobe_core.monitor import features
 from msprobe_core.monitor.config import MonitorConfig
 from msprobe_core.monitor.model import Model, Part
-from msprobe_core.monitor.observer import Bystander
 from msprobe_core.monitor.samples import Sample, Sampler
-from msprobe_core.record.backend import Args, Kwargs
+from msprobe_core.record.backend import Args, Bystander, Kwargs
 from msprobe_core.record.gradients import Found, GradientWatch
 from msprobe_core.record.stacks import Stacks
 
@@ -20,10 +19,11 @@ from msprobe_core.record.stacks import Stacks
 class _Call:
     """One call of a module, and the sink of its gradients."""
 
-    __slots__ = ("_arrived", "_sampler", "inputs", "micro", "name", "outputs", "part", "samples", "watched")
+    __slots__ = ("_arrived", "_sampler", "guarded", "inputs", "micro", "name", "outputs", "part", "samples", "watched")
 
     def __init__(self, sampler: Sampler, part: Part, name: str, micro: int) -> None:
         self._sampler = sampler
+        self.guarded = sampler.guarded
         self._arrived: dict[str | None, Sample] = {}
         self.part, self.name, self.micro = part, name, micro
         self.samples: list[Sample] = []
@@ -34,9 +34,6 @@ class _Call:
 
     def take(self, kind: str, slot: str | None, value: Any) -> Sample:
         return self._sampler.take(kind, self.part.stage, f"{self.name}.{slot}", value, self.micro)
-
-    def guarded(self, action: Callable[..., None], *args: Any) -> None:
-        self._sampler.guarded(action, *args)
 
     def incoming(self, index: int, gradient: Any) -> None:
         slot = self.watched[1][index]
@@ -53,6 +50,23 @@ class _Call:
     def unfinished(self, finish: Callable[[], None]) -> None:
         if (autograd := self._sampler.hooks.autograd) is not None:
             autograd.after_backward(partial(self.guarded, finish))
+
+
+class _Replay(_Call):
+    """Reentrant checkpointing has a graph only when it runs a call again, so the gradients are named for the first."""
+
+    __slots__ = ("_waiting",)
+
+    def __init__(self, sampler: Sampler, part: Part, waiting: list[_Call]) -> None:
+        super().__init__(sampler, part, part.name, 0)
+        self._waiting = waiting
+
+    def incoming(self, index: int, gradient: Any) -> None:
+        waiting, self._waiting = self._waiting, []
+        if waiting:  # micro-batches go backward in their order, and the calls within one in reverse
+            first = waiting.pop(max(at for at, call in enumerate(waiting) if call.micro == waiting[0].micro))
+            self.name, self.micro = first.name, first.micro
+        super().incoming(index, gradient)
 
 
 class Activations(Bystander):
@@ -90,7 +104,7 @@ class Activations(Bystander):
         """Whether the model ran in this step, but never in training mode."""
 
     def call_module(self, module: Any, func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
-        part = self._parts.get(id(module))
+        part = None if self._hooks.is_tracing() else self._parts.get(id(module))
         begun = part and self._sampler.guarded(self._begin, part, args, kwargs, sys._getframe(1))
         if part is None or begun is None:
             return func(*args, **kwargs)
@@ -111,9 +125,9 @@ class Activations(Bystander):
             self.only_evaluated = self.only_evaluated is not False
             return None
         self.only_evaluated = False
-        call = self._replayed_call(part) if replayed else self._new_call(part)
-        if call is None:
+        if replayed and not self._without_graph.get(part):
             return None
+        call = _Replay(self._sampler, part, self._without_graph[part]) if replayed else self._new_call(part)
         if part in self._traced:
             self._traced.remove(part)
             self.stacks[f"{part.stage}:{part.name}"] = " \n".join(self._stacks.capture(frame, None, None).frames)
@@ -129,7 +143,8 @@ class Activations(Bystander):
             return call, None, replayed
         if (mark := autograd.mark()) is not None:
             return call, GradientWatch(autograd, mark, self._tensors_in(inputs)), replayed
-        self._without_graph.setdefault(part, []).append(call)
+        if not replayed:
+            self._without_graph.setdefault(part, []).append(call)
         return call, None, replayed
 
     def _new_call(self, part: Part) -> _Call:
@@ -143,13 +158,6 @@ class Activations(Bystander):
         if micro is None:  # the model was entered by another method than a call
             return _Call(self._sampler, part, part.name, self._passes[part.stage] + earlier)
         return _Call(self._sampler, part, f"{part.name}@{earlier}" if earlier else part.name, micro)
-
-    def _replayed_call(self, part: Part) -> _Call | None:
-        """Reentrant checkpointing has a graph only in the replay: micro-batches come in order, their calls reversed."""
-        waiting = self._without_graph.get(part)
-        if not waiting:
-            return None
-        return waiting.pop(max(index for index, call in enumerate(waiting) if call.micro == waiting[0].micro))
 
     def _end(self, call: _Call, watch: GradientWatch | None, replayed: bool, output: Any) -> None:
         several = (

@@ -55,7 +55,7 @@ class Alerts:
         return None
 
     def _is_masked(self, tag: str, sample: Sample) -> bool:
-        """Attention masks with -inf on purpose. A mask holds nothing else but zeros, and masked scores always had it."""
+        """Attention uses -inf on purpose. A mask holds only zeros beside it, and masked scores have always had it."""
         summary = sample.summary
         if sample.kind != "actv" or summary is None:
             return False

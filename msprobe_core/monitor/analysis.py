@@ -31,7 +31,7 @@ def analyse(path: Path, steps: Container[int] | None = None) -> Analysis:
         files = sorted([*path.glob(f"rank*/{ANOMALY_FILE}"), *path.glob(f"{ANOMALY_FOLDER}/rank*/{ANOMALY_FILE}")])
     if not files and not folders and path.name != ANOMALY_FOLDER:
         raise MsprobeError(
-            f"{path} holds no output of the monitor. Give the folder that MONITOR_OUTPUT_DIR named, or ./monitor_output."
+            f"{path} holds no output of the monitor. Give the run's MONITOR_OUTPUT_DIR, or its ./monitor_output."
         )
     found = [*(anomaly for file in files for anomaly in read_anomalies(file)), *compare_replicas(folders)]
     chosen = [anomaly for anomaly in found if steps is None or anomaly.step in steps]

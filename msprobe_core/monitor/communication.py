@@ -10,9 +10,8 @@ from typing import Any
 
 from msprobe_core.dump.entries import Entry
 from msprobe_core.monitor.config import CommunicationOptions
-from msprobe_core.monitor.observer import Bystander
 from msprobe_core.monitor.samples import Sampler
-from msprobe_core.record.backend import Api, Args, Kwargs
+from msprobe_core.record.backend import Api, Args, Bystander, Kwargs
 from msprobe_core.record.stacks import Stacks
 from msprobe_core.tables import printable
 

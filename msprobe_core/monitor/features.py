@@ -1,4 +1,7 @@
-"""Quantities derived from tensors, computed on their device. `xp` is the framework's `math` namespace."""
+"""Quantities derived from tensors, computed on their device. `xp` is the framework's `math` namespace.
+
+Single numbers are divided with `xp.div`, since MindTorch's `/` fails on them.
+"""
 
 from typing import Any
 
@@ -15,14 +18,14 @@ def linear(xp: Any, weight: Any) -> dict[str, Any]:
     for _ in range(_POWER_ITERATIONS):
         vector = _unit_rows(_unit_rows(vector @ weight.T) @ weight)
     spectral = _length(vector @ weight.T)
-    return {"sr": _length(weight) / (spectral + _TINY), "kernel_norm": spectral}
+    return {"sr": xp.div(_length(weight), spectral + _TINY), "kernel_norm": spectral}
 
 
 def router_weight(xp: Any, weight: Any) -> dict[str, Any]:
     """The mean cosine between the rows of two different experts."""
     units, experts = _unit_rows(weight), weight.shape[0]
     pairs = (units @ units.T).sum() - (units * units).sum()
-    return {"router_weight_similarity": pairs / max(experts * (experts - 1), 1)}
+    return {"router_weight_similarity": xp.div(pairs, max(experts * (experts - 1), 1))}
 
 
 def router_logits(xp: Any, logits: Any) -> dict[str, Any]:
@@ -39,7 +42,7 @@ def attention(xp: Any, query: Any, key: Any) -> dict[str, Any]:
 
 def agreement(xp: Any, gradient: Any, momentum: Any) -> Any:
     """1 where all signs agree, 0 where all are opposed."""
-    return ((xp.sign(gradient) * xp.sign(momentum).reshape(gradient.shape)).mean() + 1) / 2
+    return ((xp.sign(gradient) * xp.sign(momentum).reshape(gradient.shape)).mean() + 1) * 0.5
 
 
 def adam_steps(xp: Any, first: Any, second: Any, step: Any, betas: Any, eps: float) -> dict[str, Any]:

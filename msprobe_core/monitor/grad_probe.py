@@ -18,10 +18,10 @@ from msprobe_core.errors import MsprobeError, did_you_mean
 from msprobe_core.monitor.access import around, attached_gradient
 from msprobe_core.monitor.files import file_stem, set_aside
 from msprobe_core.monitor.model import Model
-from msprobe_core.monitor.observer import Bystander
 from msprobe_core.monitor.samples import statistics
 from msprobe_core.numerics.dtypes import Array
 from msprobe_core.numerics.summary import summarise
+from msprobe_core.record.backend import Bystander
 from msprobe_core.record.collectors import Collector, Context
 from msprobe_core.record.config import TaskOptions
 from msprobe_core.record.modules import as_models

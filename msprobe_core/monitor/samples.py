@@ -66,7 +66,7 @@ class Sampler:
             with self.hooks.shield():
                 return action(*args)
         except Exception as error:
-            self.warn_once(type(error).__name__, f"some values are lost ({error!r}). Training goes on.")
+            self.warn_once(type(error).__name__, f"some values are lost ({_briefly(error)}). Training goes on.")
             return None
 
     def warn_once(self, key: str, message: str) -> None:
@@ -82,9 +82,8 @@ class Sampler:
         self.calls += 1
         if isinstance(value, self._tensors.type):
             value = self.framework.local(value)
-            entry = self._tensors.describe(value)
+            entry, sample.summary = self._tensors.read(value)
             sample.shape, sample.dtype = entry["shape"], entry["dtype"]
-            sample.summary = self._tensors.summarise(value)
             if "zeros" in sample.ops and sample.summary is not None:
                 sample.derived = {"zeros": self._tensors.summarise(abs(self.framework.floats(value)) < self._eps)}
         return sample
@@ -116,6 +115,10 @@ class Sampler:
                 if sample.derived:
                     sample.derived = {op: fetched.get(id(found), found) for op, found in sample.derived.items()}
             sample.values = _values(sample)
+
+
+def _briefly(error: Exception) -> str:
+    return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"
 
 
 def _is_token(summary: Any) -> bool:

@@ -3,7 +3,7 @@
 from typing import Any
 
 import mindspore as ms
-from mindspore import mint, ops
+from mindspore import ops
 
 from msprobe_core.detection import is_mindtorch
 from msprobe_core.monitor.access import Framework, OptimizerAccess
@@ -14,7 +14,7 @@ from msprobe_mindspore.monitor.optimizers import CellAccess, MindTorchAccess
 
 
 class MindSporeFramework(Framework):
-    math = mint
+    math = ops
 
     def __init__(self) -> None:
         self.name = "mindtorch" if is_mindtorch() else "mindspore"

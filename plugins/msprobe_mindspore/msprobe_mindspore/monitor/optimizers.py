@@ -8,8 +8,7 @@ from typing import Any
 from mindspore import nn
 
 from msprobe_core.monitor.access import Callback, OnGradient, OptimizerAccess, StatefulAccess, around
-from msprobe_core.monitor.observer import Bystander
-from msprobe_core.record.backend import HookManager
+from msprobe_core.record.backend import Bystander, HookManager
 
 _MOMENTS = {"exp_avg": ("exp_avg", "moment1", "moments1"), "exp_avg_sq": ("exp_avg_sq", "moment2", "moments2")}
 
@@ -90,7 +89,8 @@ class CellAccess(_SummingAccess):
         rate = optimizer.get_lr()
         if optimizer.is_group_lr:
             return {key: {**shared, "lr": _number(rate[place])} for key, place in self._places.items()}
-        return dict.fromkeys(self._places, {**shared, "lr": _number(rate)})
+        shared["lr"] = _number(rate)
+        return dict.fromkeys(self._places, shared)
 
 
 class MindTorchAccess(_SummingAccess, StatefulAccess):

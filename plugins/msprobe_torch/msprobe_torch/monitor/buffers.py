@@ -40,12 +40,16 @@ def after_accumulation(parameter: Any, callback: Callable[[Any], None]) -> Itera
 
 
 @contextmanager
-def before_reduce_scatter(parameters: Sequence[Any], callback: OnGradient) -> Iterator[None]:
-    """FSDP2 accumulates into whole copies of the parameters, whose gradients it takes away in `post_backward`."""
+def before_reduce_scatter(parameters: Sequence[Any], callback: OnGradient) -> Iterator[set[int]]:
+    """FSDP2 accumulates into whole copies of the parameters, whose gradients it takes away in `post_backward`.
+
+    Yields the ids of the parameters met there. FSDP2 runs their own accumulation hooks only after the reduction.
+    """
+    met: set[int] = set()
     modules = [sys.modules[name] for name in _FSDP_GROUP_MODULES if name in sys.modules]
     group_class = next((module.FSDPParamGroup for module in modules if hasattr(module, "FSDPParamGroup")), None)
-    if not hasattr(group_class, "post_backward"):
-        yield
+    if not (parameters and hasattr(group_class, "post_backward")):
+        yield met
         return
     wanted = set(map(id, parameters))
 
@@ -54,9 +58,10 @@ def before_reduce_scatter(parameters: Sequence[Any], callback: OnGradient) -> It
             parameter = getattr(held, "sharded_param", None)
             gradient = getattr(getattr(held, "_unsharded_param", None), "grad", None)
             if gradient is not None and id(parameter) in wanted:
+                met.add(id(parameter))
                 earlier = getattr(held, "unsharded_accumulated_grad", None)
                 callback(parameter, gradient if earlier is None else earlier + gradient)
         return original(group, *args, **kwargs)
 
     with patched(group_class, "post_backward", post_backward):
-        yield
+        yield met

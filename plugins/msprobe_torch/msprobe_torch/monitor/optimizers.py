@@ -23,10 +23,10 @@ class TorchAccess(StatefulAccess):
     @contextmanager
     def accumulations(self, parameters: Sequence[Any], callback: OnGradient) -> Iterator[None]:
         with ExitStack() as undo:
-            if sharded := [parameter for parameter in parameters if buffers.is_distributed(parameter)]:
-                undo.enter_context(buffers.before_reduce_scatter(sharded, callback))
+            sharded = [parameter for parameter in parameters if buffers.is_distributed(parameter)]
+            in_fsdp = undo.enter_context(buffers.before_reduce_scatter(sharded, callback))
             for parameter in parameters:
-                undo.enter_context(buffers.after_accumulation(parameter, partial(_accumulated, callback)))
+                undo.enter_context(buffers.after_accumulation(parameter, partial(_accumulated, callback, in_fsdp)))
             yield
 
     def is_replicated(self, parameter: Any) -> bool:
@@ -34,13 +34,13 @@ class TorchAccess(StatefulAccess):
         return not buffers.is_sharded(parameter) and getattr(parameter, "allreduce", True)
 
 
-def _accumulated(callback: OnGradient, parameter: Any) -> None:
+def _accumulated(callback: OnGradient, in_fsdp: set[int], parameter: Any) -> None:
     """Megatron's own hook has yet to add `grad` to `main_grad`, and may then start the reduction at once."""
     gradient, total = parameter.grad, getattr(parameter, "main_grad", None)
     if total is not None:
         added = getattr(parameter, "grad_added_to_main_grad", False) and not getattr(parameter, "zero_out_wgrad", False)
         gradient = total if added or gradient is None or gradient is total else total + gradient
-    if gradient is not None:
+    if gradient is not None and id(parameter) not in in_fsdp:
         callback(parameter, gradient)
 
 
