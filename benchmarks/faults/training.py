@@ -70,8 +70,10 @@ def _cast(model, changes):
 
 
 def _pretrained(run):
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM, logging
 
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
     changes = set(run.changes)
     options = {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0}
     options = options if run.model == "distilgpt2" else {"num_hidden_layers": _SMOLLM2_LAYERS}

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable
 
+from msprobe_core.compare import ops
 from msprobe_core.compare.conditioning import backward_magnification
 from msprobe_core.compare.evidence import Node, Observation, Role
 from msprobe_core.compare.leaves import gradient_of
@@ -58,8 +59,13 @@ class BackwardTrace:
         if other is None:
             for child in reversed(children):
                 self.visit(child, scope)
-            if not children:
+            if not children or call.kind == "api":
                 self._pass_through(0, call, scope)
+            return
+        if call.kind == "api" and self._pairing.target.op(call) in ops.OFTEN_IDLE:
+            self._pull_golden(list(map(value_of, other.tensors("output"))), scope)
+            self._pass_through(0, call, scope)
+            self._pass_through(1, other, scope)
             return
         incoming, outgoing = self._gradients(call, other)
         given: list[Node] = [
@@ -144,7 +150,7 @@ class BackwardTrace:
                     found[leaf.section].append((leaf, partner, subjects.get(gradient_of(leaf) or "")))
                     paired.update((leaf, partner))
         lone = [leaf for records in (call.backward, other.backward) for record in records[:1] for leaf in record.leaves]
-        if self._notices_absence and len(paired) < len(lone):
+        if self._notices_absence and len(paired) < len(lone) and not any(map(_is_replaced, (call, other))):
             forward = self._pairing.leaves(call)
             ours, theirs = {leaf.path: leaf for leaf, _ in forward}, {partner.path: leaf for leaf, partner in forward}
             for leaf in lone:
@@ -164,8 +170,7 @@ class BackwardTrace:
 
     def _arriving(self, gradients: _Gradients, scope: Scope) -> list[Node]:
         values = self._subject_values(gradients)
-        if len(values) > 1:
-            self._pull_golden(values[1], scope)
+        self._pull_golden(values[1:], scope)
         upstream = [node for shares, value in zip(self._shares, values) for node in shares.get(value, ())]
         if not upstream or not all(side.sees_every_op for side in self._sides):
             upstream.append(scope.node())
@@ -175,9 +180,9 @@ class BackwardTrace:
         for shares, value in zip(self._shares, self._subject_values(gradients)):
             shares[value].append(seen)
 
-    def _pull_golden(self, value: Hashable, scope: Scope) -> None:
-        """Bring in the gradients that reach a golden value through calls without partners."""
-        pending, order = [value], []
+    def _pull_golden(self, values: list[Hashable], scope: Scope) -> None:
+        """Bring in the gradients that reach golden values through calls without partners."""
+        pending, order = list(values), []
         while pending:
             for call in self._golden_users.pop(pending.pop(), ()):
                 if call in self._golden_left:
@@ -201,7 +206,7 @@ class BackwardTrace:
         for leaf in call.tensors("input", "kwargs", "parameters"):
             node = Node(upstream, lone=call, opaque=call.kind != "api")
             if leaf.path in norms:
-                magnification = backward_magnification(call, leaf, incoming, norms[leaf.path])
+                magnification = backward_magnification(flow.side, call, leaf, incoming, norms[leaf.path])
                 node.level = max(node.level, self._forward.tolerance.roundoff) * magnification
             if leaf.path in norms or leaf.section == "parameters":
                 shares[value_of(leaf)].append(node)
@@ -222,10 +227,12 @@ class BackwardTrace:
             difference = self._forward.ruler.measure(leaf, other, self.loss_scale) if leaf and other else _MISSING
             seen = Observation(upstream, leaf, other, difference, call, scope, "backward", role)
             seen.subject = subject
+            forward = self._forward.at.get(subject) if subject else None
+            seen.of_weight = role == "weight gradient" or (forward is not None and forward.role in ("weight", "state"))
             norm = max(leaf.norm / self.loss_scale if leaf else 0.0, other.norm if other else 0.0)
             magnified = seen.error and incoming and key
             self._forward.tolerance.judge(
-                seen, backward_magnification(call, subject, incoming, norm) if magnified else 1.0
+                seen, backward_magnification(self._sides[0], call, subject, incoming, norm) if magnified else 1.0
             )
             self._forward.observations.append(seen)
             if key:
@@ -233,3 +240,8 @@ class BackwardTrace:
         if leaf is not None:
             self._forward.at[leaf] = seen
         return seen
+
+
+def _is_replaced(call: Call) -> bool:
+    """Whether a custom function around the call supplies the gradient in its place."""
+    return not call.backward and any(outer.kind == "api" for outer in call.ancestors())

@@ -133,6 +133,8 @@ class Blame:
                 hidden = node.difference.relation in ("mask", "unknown", "layout")
                 if node.phase != suspect.phase or (node.error <= noise and not hidden):
                     continue
+                if node.excused and self._is_permuted(suspect):
+                    continue  # the same values in another order may break a tie the other way
                 if node.error > noise and self._is_checkpoint(node, around, suspect):
                     return True
             fresh = [later for later in node.downstream if later not in visited]
@@ -152,9 +154,7 @@ class Blame:
 
     def _is_checkpoint(self, seen: Observation, around: set[Call], suspect: Observation) -> bool:
         if seen.phase == "backward":
-            subject = self._trace.at.get(seen.subject) if seen.subject else None
-            of_weight = seen.role == "weight gradient" or (subject is not None and subject.role in ("weight", "state"))
-            if of_weight:  # one that is mostly cancellation differs in any two runs
+            if seen.of_weight:  # one that is mostly cancellation differs in any two runs
                 if seen.target is None or seen.golden is None:  # one call's share may merely be unrecorded
                     return seen.role == "weight gradient" or self._side.dump.level == "L1"
                 return seen.allowed < 10 * seen.rounding or seen.error > seen.allowed
@@ -188,12 +188,13 @@ class Blame:
         return found
 
     def _by_objection(self, call: Call) -> Finding | None:
-        if not any(objection.decisive for objection in self._objections[call]):
+        chooses = self._side.op(call) in ops.CHOOSING  # its indices are never blamed on their own
+        if not chooses and not any(objection.decisive for objection in self._objections[call]):
             return None
         at = self._trace.at
         results = [at[leaf] for leaf in call.tensors("output", "buffers_after") if leaf in at]
         seen = max(results, key=lambda seen: seen.error, default=None)
-        if seen is None:
+        if seen is None or (chooses and not (seen.excused and self._same_ops(call) and self._escapes(seen))):
             return None
         if call.kind == "api" and self._side.op(call) in ops.COMMUTATIVE | {"div", "sub"}:
             # The same constant can be applied in another place, or in other steps.

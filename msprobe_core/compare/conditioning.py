@@ -8,7 +8,8 @@ from msprobe_core.compare.side import INPUTS, Side, value_of
 from msprobe_core.dump.model import Call, Leaf
 from msprobe_core.numerics.dtypes import is_float
 
-_CONDITIONED = ops.ADDITIVE | ops.REDUCING | ops.PRODUCTS | ops.NORMALISING | ops.EXPONENTIAL | ops.ATTENTION
+_CONDITIONED = ops.ADDITIVE | ops.REDUCING | ops.PRODUCTS | ops.NORMALISING
+_STEEP = ops.EXPONENTIAL | ops.ATTENTION | ops.PERIODIC | ops.DISTANCES
 _ORDINARY = 3.0  # sizes predict a result's norm to within about this factor, which the general gain already covers
 
 
@@ -19,7 +20,7 @@ def rms(leaf: Leaf) -> float:
 def forward_magnification(side: Side, call: Call, result: Leaf) -> float:
     """At least 1. Errors are as large as the terms of a sum, even where the terms cancel and the sum is small."""
     op = side.op(call)
-    if op not in _CONDITIONED and op not in ops.PERIODIC:
+    if op not in _CONDITIONED and op not in _STEEP:
         return 1.0
     inputs = [leaf for leaf in call.tensors(*INPUTS, "parameters") if is_float(leaf.dtype)]
     if not inputs:
@@ -32,6 +33,8 @@ def forward_magnification(side: Side, call: Call, result: Leaf) -> float:
     if op in ops.REDUCING:
         terms = first.size / (result.size or 1)
         return _ratio(_ORDINARY * rms(first) * terms ** (0.5 if "sum" in op else -0.5), rms(result))
+    if op in ops.DISTANCES:
+        return _ratio(_ORDINARY * rms(first), math.sqrt(rms(result)) if op == "mseloss" else rms(result))
     if op in ops.NORMALISING:
         mean = first.statistics[2] or 0.0
         return _ratio(_ORDINARY * rms(first), math.sqrt(max(rms(first) ** 2 - mean**2, 0.0)))
@@ -59,15 +62,20 @@ def _unmasked_rms(side: Side, leaf: Leaf) -> float:
     return 1.0
 
 
-def backward_magnification(call: Call, subject: Leaf | None, incoming: float, norm: float) -> float:
+def backward_magnification(side: Side, call: Call, subject: Leaf | None, incoming: float, norm: float) -> float:
     """At least 1. A gradient far below its natural size is what is left of a cancellation, as a key's bias is.
 
     `incoming` is the norm of the call's incoming gradient, and `norm` that of the gradient of `subject`.
     """
-    outputs = call.tensors("output")
-    if not outputs or subject is None or len(subject.shape) < 2 or not subject.norm or is_masked(outputs[0]):
-        return _ratio(incoming * _ORDINARY if subject is None or len(subject.shape) < 2 else incoming, norm)
-    return _ratio(incoming * outputs[0].norm / subject.norm / _ORDINARY, norm)
+    output = next(iter(call.tensors("output")), None)
+    if subject is None or len(subject.shape) < 2:
+        natural = incoming * _ORDINARY  # a sum of incoming gradients, as a bias has
+    elif output is None or not subject.norm or is_masked(output):
+        natural = incoming
+    else:
+        natural = incoming * output.norm / subject.norm  # exact for an op that is linear in `subject`
+    is_steep = output is not None and side.op(call) in _STEEP
+    return max(_ratio(natural, norm), forward_magnification(side, call, output) if output and is_steep else 1.0)
 
 
 def _ratio(natural: float, actual: float) -> float:

@@ -24,6 +24,8 @@ from msprobe_core.plugins import Plugins
 
 log = logging.getLogger("msprobe")
 
+_MOST_CAUSES = 200  # in one step of one rank; more means unrelated weights, which a note says in one line
+
 
 @dataclass(frozen=True)
 class Rules:
@@ -60,6 +62,8 @@ class Diagnosis:
         """The causes within this step and rank, in the order of the run: one for each module."""
         blamed = set()
         for finding in Blame(self.trace, self.objections).findings():
+            if len(blamed) == _MOST_CAUSES:
+                break
             cause = explainer.cause(finding)
             if cause.module not in blamed:
                 blamed.add(cause.module)

@@ -45,7 +45,18 @@ class Observation(Node):
     """A value of the target run beside the same value of the golden run, where the two are first seen together."""
 
     __slots__ = (
-        "allowed", "call", "difference", "error", "excused", "golden", "phase", "role", "rounding", "scope", "subject",
+        "allowed",
+        "call",
+        "difference",
+        "error",
+        "excused",
+        "golden",
+        "of_weight",
+        "phase",
+        "role",
+        "rounding",
+        "scope",
+        "subject",
         "target",
     )  # fmt: skip
 
@@ -73,6 +84,8 @@ class Observation(Node):
         self.role = role
         self.subject: Leaf | None = None
         """For a gradient, the target's forward tensor that it belongs to."""
+        self.of_weight = False
+        """Whether it is the gradient of a parameter, or one call's share of that."""
         self.rounding = 0.0
         """The error that inherited error and rounding explain in a well-conditioned call."""
         self.allowed = 0.0

@@ -1,6 +1,7 @@
 """Say where a finding lies and why."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import NamedTuple
 
 from msprobe_core.compare import ops, patterns
@@ -98,9 +99,9 @@ class Explainer:
             )
         if owner is None:
             return Site(call, call.module, call.source, "the loss, or its scale, differs")
-        where = "after its last submodule" if at_exit else f"before it calls {call.module or call.op}"
+        where = "after its last submodule" if at_exit else f"before it calls {_named(call)}"
         if seen.phase == "backward":
-            where = "on the way to its input" if at_exit else f"after the call of {call.module or call.op}"
+            where = "on the way to its input" if at_exit else f"after the call of {_named(call)}"
         reason = self._wiring(seen) or f"the difference arises in its own code, {where}"
         return Site(owner, owner.module, call.source, reason)
 
@@ -128,7 +129,7 @@ class Explainer:
         if ours and theirs:
             reason = f"it computes {names} where the golden run computes {other_names}"
         else:
-            reason = f"{names} runs only here" if ours else f"{other_names} runs only in the golden run"
+            reason = f"only this run computes {names}" if ours else f"only the golden run computes {other_names}"
         around = seen.scope
         if ours and not (theirs and around is seen.call and ours[0].module == around.module):
             return Site(ours[0], ours[0].module, ours[0].source, reason)
@@ -147,8 +148,8 @@ class Explainer:
         theirs = self._pairing.golden.producers.get(value_of(seen.golden))
         if ours is None or theirs is None or ours.call is seen.call:
             return ""
-        verb = "returns" if seen.scope is seen.call else f"gives {seen.call.module or seen.call.op}"
-        return f"it {verb} {ours.row}, where the golden run has {theirs.row}"
+        verb = "returns" if seen.scope is seen.call else f"gives {_named(seen.call)}"
+        return f"it {verb} {_made_by(ours)}, where the golden run has {_made_by(theirs)}"
 
     def _absent_gradient(self, seen: Observation) -> Site:
         """Trace a gradient that one run lacks back to the call that took a tensor out of the graph."""
@@ -210,6 +211,8 @@ class Explainer:
         if patterns.is_permutation(target, golden, seen.error, noise):
             square = len(target.shape) == 2 and target.shape[0] == target.shape[1] and "data_name" not in target.entry
             return f"{what} has the same values in another order{', as if transposed' * square}"
+        if target.size == 1 and seen.phase == "backward":
+            return f"{what} is {target.norm / golden.norm:.4g} times the golden one"
         if (factor := patterns.constant_factor(target, golden, seen.error)) is not None:
             return f"{what} is {factor:.4g} times the golden one"
         if (offset := patterns.constant_offset(target, golden, seen.error)) is not None:
@@ -224,11 +227,25 @@ class Explainer:
     def _other_weight(self, target: Leaf, golden: Leaf) -> str:
         if target.statistics[0] == target.statistics[1] or agree(target, golden):
             return ""
-        for call in self._pairing.golden.calls:
-            for leaf in call.tensors("parameters") if call.kind == "module" else ():
-                if leaf.shape == target.shape and leaf.fingerprint and agree(target, leaf):
-                    return f"{call.module}.{leaf.label}".lstrip(".")
-        return ""
+        twins = (leaf for leaf in self._golden_weights if leaf.shape == target.shape and agree(target, leaf))
+        return next((f"{leaf.call.module}.{leaf.label}".lstrip(".") for leaf in twins), "")
+
+    @cached_property
+    def _golden_weights(self) -> list[Leaf]:
+        return [leaf for call in self._pairing.golden.calls for leaf in call.tensors("parameters") if leaf.fingerprint]
+
+
+def _named(call: Call) -> str:
+    return call.op.rpartition(".")[2].strip("_") if call.kind == "api" else call.module or call.op
+
+
+def _made_by(leaf: Leaf) -> str:
+    """The outermost call that returns the value, which users know better than the op inside it."""
+    call = leaf.call
+    for outer in call.ancestors()[:1]:
+        if any(value_of(one) == value_of(leaf) for one in outer.tensors("output")):
+            return f"the output of {_named(outer)}"
+    return f"the output of {call.name.removesuffix('.forward')}"
 
 
 def _subject(seen: Observation) -> str:
@@ -249,5 +266,5 @@ def _telling(calls: list[Call], names: list[str], other_names: set[str]) -> list
 
 
 def _listed(calls: list[Call]) -> str:
-    names = list(dict.fromkeys(call.op.rpartition(".")[2].strip("_") for call in calls))
+    names = list(dict.fromkeys(_named(call) if call.kind == "api" else call.op for call in calls))
     return ", ".join(names[:4]) + (" and more" if len(names) > 4 else "")

@@ -167,12 +167,15 @@ def _remarks(diagnosis: Diagnosis) -> list[str]:
     ]
     if diagnosis.pairing.target.has_backward != diagnosis.pairing.golden.has_backward:
         remarks.append("only one run has a backward pass, so gradients were left out")
+    matrices = [seen for seen in diagnosis.observations if seen.role == "weight" and len(seen.leaf.shape) > 1]
+    if len(matrices) > 2 and all(seen.error > 0.5 for seen in matrices) and diagnosis.findings:
+        remarks.append("every weight differs: start both runs from the same checkpoint or the same seed")
     if diagnosis.loss_scale != 1:
         remarks.append(f"the target's gradients were divided by a loss scale of {diagnosis.loss_scale:g}")
     if unreadable := diagnosis.ruler.unreadable:
         name, reason = next(iter(unreadable.items()))
         remarks.append(f"{len(unreadable)} tensor files were unreadable, so summaries stood in ({name}: {reason})")
-    seen = next((one for one in diagnosis.observations if one.excused and one.error and not one.inherited >= 1), None)
+    seen = next((one for one in diagnosis.observations if one.excused and one.error), None)
     if seen is not None and "empty" not in seen.call.op:
         remarks.append(f"a near tie was broken differently in {seen.call.name}; what follows from it was not blamed")
     shared = (one for one in diagnosis.observations if one.target and one.golden and not one.excused)

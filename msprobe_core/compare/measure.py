@@ -13,6 +13,7 @@ Method = Literal["tensors", "fingerprints", "statistics"]
 Relation = Literal["", "layout", "shape", "nonfinite", "mask", "unknown"]
 
 _MASK = -1e4  # the mildest fill value in common use; no activation that is not a mask lies this low on one side only
+_UNMASKED_SHARE = 0.01  # of a masked tensor's norm, at most: scores of 100 beside the mildest fill value
 _UNRELATED = 0.5  # two tensors in different orders are about √2 apart
 _SUMMATION = 1e-13  # what the order of a float64 sum changes in a mean or norm
 
@@ -108,7 +109,8 @@ def _special(target: Leaf, golden: Leaf) -> Difference | None:
         # The fill values may differ; the places that they fill must not.
         ours, theirs = target.fingerprint, golden.fingerprint
         if ours and theirs and _axes(target) == _axes(golden):
-            return Difference(fingerprint.distance(ours, 1.0, theirs, 1.0), method, "mask")
+            apart = fingerprint.distance(ours, 1.0, theirs, 1.0)
+            return Difference(apart if apart > _UNMASKED_SHARE else 0.0, method, "mask")
         return Difference(0.0, method, "mask")
     return None if _same_counts(target, golden) else Difference(1.0, method, "nonfinite")
 

@@ -10,13 +10,17 @@ REARRANGING = _family(
     " repeat tile detach identity"
 )
 """They move values and compute none, so two spellings of one computation differ in them freely."""
+OFTEN_IDLE = _family("to contiguous")
+"""In one run they may return their input itself, and then their gradient includes that of its other uses."""
 COMMUTATIVE = _family("add mul maximum minimum and or eq ne logicaland logicalor")
 ADDITIVE = _family("add sub rsub biasadd lerp addcmul addcdiv allreduce")
 REDUCING = _family("sum mean nansum nanmean cumsum avgpool1d avgpool2d adaptiveavgpool1d adaptiveavgpool2d")
 PRODUCTS = _family("linear matmul addmm baddbmm einsum dot mv conv1d conv2d conv3d convtranspose2d")
 NORMALISING = _family("layernorm groupnorm batchnorm instancenorm")
-EXPONENTIAL = _family("softmax logsoftmax exp sigmoid logsumexp crossentropy tanh")
+EXPONENTIAL = _family("softmax logsoftmax exp sigmoid logsumexp crossentropy binarycrossentropywithlogits tanh")
 """An absolute error in their input becomes a relative one in their output."""
+DISTANCES = _family("mseloss l1loss smoothl1loss huberloss dist cdist")
+"""They subtract two tensors that training has made alike."""
 ATTENTION = _family("scaleddotproductattention npufusionattention flashattentionscore")
 PERIODIC = _family("sin cos polar")
 APPROXIMATED = EXPONENTIAL | ATTENTION | _family("gelu silu erf mish softplus elu sin cos log log1p pow rsqrt")

@@ -31,6 +31,8 @@ class Pairing:
         self.reverse: dict[Call, Call] = {}
         self._overrides = overrides or Overrides()
         self._leaves: dict[Call, LeafPairs] = {}
+        self._settled: set[Call] = set(self._overrides.calls)
+        """The calls of both runs that have a partner, or are to have none."""
         self._traits = Traits(target), Traits(golden)
         self._link((call, other) for call, other in self._overrides.calls.items() if other is not None)
         scopes: list[tuple[Call | None, Call | None]] = [(None, None), *self.partner.items()]
@@ -63,6 +65,7 @@ class Pairing:
     def _link(self, matches: Iterable[tuple[Call, Call]]) -> None:
         for call, other in matches:
             self.partner[call], self.reverse[other] = other, call
+            self._settled.update((call, other))
 
     def _pair_children(self, call: Call | None, other: Call | None) -> matching.Matches:
         """Match the calls inside two partners. Returns the new pairs that have calls inside them in turn."""
@@ -72,11 +75,10 @@ class Pairing:
         def apply(*matchers: matching.Matcher) -> None:
             nonlocal ours, theirs
             for matcher in matchers:
-                ours = [call for call in ours if call not in self.partner and call not in self._overrides.calls]
-                theirs = [call for call in theirs if call not in self.reverse]
+                ours, theirs = self._free(ours), self._free(theirs)
                 if not ours or not theirs:
                     return
-                matches = matcher(ours, theirs, *self._traits)
+                matches = [self._unwrapped(*match) for match in matcher(ours, theirs, *self._traits)]
                 self._link(matches)
                 found.extend(matches)
 
@@ -88,10 +90,23 @@ class Pairing:
         apply(matching.match_by_order)
         return [pair for pair in found if pair[0] in self.target.children and pair[1] in self.golden.children]
 
+    def _free(self, calls: list[Call]) -> list[Call]:
+        settled = self._settled
+        return [call for call in calls if call not in settled]
+
+    def _unwrapped(self, call: Call, other: Call) -> tuple[Call, Call]:
+        """A wrapper looks just like the one module inside it. That module is the partner, if its class is."""
+        if call.kind == "api" or self.target.op(call) == self.golden.op(other):
+            return call, other
+        ours, theirs = _wrapped(call, self.target), _wrapped(other, self.golden)
+        alike = ((a, b) for a in ours for b in theirs if self.target.op(a) == self.golden.op(b))
+        inner = next(alike, (call, other))
+        self._settled.update(ours[: ours.index(inner[0])], theirs[: theirs.index(inner[1])])
+        return inner
+
     def _open_largest(self, ours: list[Call], theirs: list[Call]) -> tuple[list[Call], list[Call]] | None:
         """Replace the unpaired modules with the most weights by their children: the partners of the rest are there."""
-        ours = [call for call in ours if call not in self.partner]
-        theirs = [call for call in theirs if call not in self.reverse]
+        ours, theirs = self._free(ours), self._free(theirs)
         sizes = {
             call: (traits.weights(call).size, traits.side.children[call])
             for calls, traits in zip((ours, theirs), self._traits)
@@ -125,6 +140,14 @@ class Pairing:
         kept = {leaf: partner for leaf, partner in pairs if leaf.row not in rows and partner not in chosen.values()}
         merged = {leaf: partner for leaf, partner in (kept | chosen).items() if leaf.is_tensor == partner.is_tensor}
         return [(leaf, merged[leaf]) for leaf in call.leaves if leaf in merged]
+
+
+def _wrapped(call: Call, side: Side) -> list[Call]:
+    """A module, the only module inside it, and so on."""
+    chain = [call]
+    while len(inside := [one for one in side.children.get(chain[-1], ()) if one.kind == "module"]) == 1:
+        chain += inside
+    return chain
 
 
 def _follower_key(call: Call, module: str) -> Hashable:

@@ -29,9 +29,10 @@ def plan(
         Job(one, other, noises.get(other)) for one, other in goldens.items() if one.step in steps and one.rank in ranks
     ]
     if not jobs:
+        unselected = ", of which --step and --rank select none" if goldens else ""
         raise MsprobeError(
-            f"Nothing to compare: {target} has {_extent(ours)}, and {golden} has {_extent(theirs)}"
-            f"{', of which --step and --rank select none' * bool(goldens)}. Give two step or rank folders to compare those."
+            f"Nothing to compare: {target} has {_extent(ours)}, and {golden} has {_extent(theirs)}{unselected}."
+            " Give two step or rank folders to compare those."
         )
     used = set(goldens.values())
     left = (

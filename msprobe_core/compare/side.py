@@ -52,8 +52,11 @@ class Side:
         self.repeats: dict[Call, Call] = {}
         """The first run of each recomputed call."""
         recomputed = []
+        sealed = _inside_custom_functions(dump.calls)
         for call in dump.calls:
-            if call.is_backward or call.kind not in ("api", "module") or (call.kind == "api" and not with_apis):
+            if call.is_backward or call.kind not in ("api", "module") or call in sealed:
+                continue
+            if call.kind == "api" and not with_apis:
                 continue
             if call.body.get("is_recompute"):
                 recomputed.append(call)
@@ -122,6 +125,17 @@ class Side:
             if twins := first_runs.get(_identity(call)):
                 twin = self.repeats[call] = twins.pop()
                 twin.backward = twin.backward or call.backward
+
+
+def _inside_custom_functions(calls: list[Call]) -> set[Call]:
+    """A custom function with a gradient of its own is one op, unless modules or communication are inside it."""
+    sealed: set[Call] = set()
+    for call in calls:
+        if call.children and call.kind == "api":
+            plain = (one.kind == "api" and not is_collective(one) for one in call.children)
+            if all(plain) and all(inner in sealed for one in call.children for inner in one.children):
+                sealed.update(call.children)
+    return sealed
 
 
 def _identity(call: Call) -> Hashable:

@@ -11,10 +11,13 @@ from msprobe_core.numerics.dtypes import is_float, roundoff
 _GAIN = {"tensors": 5.0, "fingerprints": 6.0, "statistics": 20.0}
 """How many times its inputs' error a healthy call may show. Estimates add their own scatter."""
 _OPAQUE_GAIN = 1.5  # further, for code that was not recorded and may be several ops
+_SUMMED_GAIN = 2.0  # further, for a weight's gradient: a sum over the batch of terms with both signs
 _BACKGROUND_GAIN = 2.5
 _FLOAT32 = 1e-5  # sums of up to a million float32 terms, in another order
 _APPROXIMATED = 1e-4  # libraries' tanh, erf and exp differ by up to about 5e-5
 _FINGERPRINT = 1e-6  # stored in float32
+_FEW_JUMPS = 0.05  # float32 puts at most one or two elements of a tensor on the other side of a jump
+_UNSEEN_LOSS = 0.45  # an unrecorded loss may magnify without bound; a factor of two, an error of 0.5, still counts
 _TF32 = 2.0**-11
 _NOISE_GAIN = 4.0  # one second run is one sample of the noise
 _FLOAT16_STEP = 2.0**-24  # the spacing of float16's subnormal numbers
@@ -51,7 +54,9 @@ class Tolerance:
                 self._allow_more(seen, op)
         elif seen.inherited or seen.background:
             seen.rounding = seen.allowed = math.inf
-        seen.excused = seen.excused or (seen.role == "result" and op in ops.UNINITIALISED)
+        if seen.role == "result" and seen.error:
+            is_choice = op in ops.CHOOSING and not is_float(leaf.dtype) and relation != "shape" and not self.exact
+            seen.excused = seen.excused or is_choice or op in ops.UNINITIALISED
         if seen.error and (seen.excused or not is_float(leaf.dtype)):
             seen.level = 1.0  # one changed index selects a wholly different value
         elif relation in ("mask", "unknown"):
@@ -80,6 +85,8 @@ class Tolerance:
             approximated = not self.same_platform or op in ops.APPROXIMATED
         if approximated and self.roundoff >= roundoff("float32"):
             own = max(own, _APPROXIMATED)
+        if seen.phase == "backward" and seen.of_weight:
+            gain *= _SUMMED_GAIN
         floor = 0.0 if method == "tensors" else _FINGERPRINT
         return max(gain * seen.inherited, _BACKGROUND_GAIN * seen.background) + max(own, floor)
 
@@ -96,14 +103,24 @@ class Tolerance:
         passed = {self._target.op(node.lone) for node in bridge if node.lone is not None}
         passed |= {op} if seen.role != "passed" else set()
         opaque = any(node.opaque for node in bridge)
+        if not self.is_coarse and self._may_be_rough(seen, passed):
+            seen.allowed = max(seen.allowed, _APPROXIMATED + seen.rounding)
         perturbed = max(seen.inherited, seen.background)
         # A share e of the values lies within e of a jump, and each of those then differs wholly: an error of √e.
         jumps = 3 * math.sqrt(perturbed) + (2 / math.sqrt(leaf.size or 1) if perturbed else 0.0)
         if seen.phase == "backward":
             if opaque or passed & ops.KINKED:
-                seen.allowed = max(seen.allowed, jumps if self.is_coarse else min(jumps, 0.05))
+                seen.allowed = max(seen.allowed, jumps if self.is_coarse else min(jumps, _FEW_JUMPS))
+            if opaque and seen.scope is None and self.is_coarse and perturbed:
+                seen.allowed = max(seen.allowed, _UNSEEN_LOSS)
         elif not is_float(leaf.dtype) or passed & (ops.STEPPED | ops.CHOOSING):
             self._allow_choice(seen, passed, jumps)
+
+    def _may_be_rough(self, seen: Observation, passed: set[str]) -> bool:
+        """Whether unpaired ops may be one run's own tanh, exp or the like. GELU's tanh form is another function."""
+        edge = (up for node in seen.bridge() if node.lone for up in node.upstream if isinstance(up, Observation))
+        near = passed | {self._target.op(up.call) for up in edge if up.role == "result"}
+        return bool(near & ops.APPROXIMATED) and "gelu" not in near and self.roundoff >= roundoff("float32")
 
     def _allow_choice(self, seen: Observation, passed: set[str], jumps: float) -> None:
         discrete = not is_float(seen.leaf.dtype)

@@ -97,7 +97,7 @@ def blame_updates(
         wrong = moves
     if len(wrong) > max(2, len(moves) / 2):
         ratio = statistics.median(move.ratio for move in wrong)
-        return [_cause(wrong[0], f"{len(wrong)} weights, from {wrong[0].weight.label} on,", ratio, plural=True)]
+        return [_cause(wrong[0], f"{len(wrong)} weights", ratio)]
     firsts = {move.weight.module: move for move in reversed(wrong)}
     return [_cause(move, move.weight.label, move.ratio) for move in reversed(firsts.values())]
 
@@ -122,7 +122,7 @@ def _move(old: Weight, new: Weight, undisturbed: bool, steps_apart: int, exact: 
     return _Move(old, apart / longest, ratio, turned or stuck or not math.isfinite(new.error))
 
 
-def _cause(move: _Move, what: str, ratio: float, plural: bool = False) -> Cause:
+def _cause(move: _Move, what: str, ratio: float) -> Cause:
     if ratio < 0.01 or ratio > 100:
         how = "not at all here" if ratio < 1 else "only here"
     elif abs(ratio - 1) > 0.8 * move.error * max(ratio, 1):
@@ -139,6 +139,6 @@ def _cause(move: _Move, what: str, ratio: float, plural: bool = False) -> Cause:
         input_error=min(weight.gradient_error, 2.0),
         output_error=move.error,
         method="fingerprints" if len(weight.ours) > 1 else "statistics",
-        message=f"the update after this step moves {what} {how}, though the gradient{'s agree' if plural else ' agrees'}:"
-        " look at the optimizer, and at clipping and reduction before it",
+        message=f"the update after this step moves {what} {how}, and the recorded gradients do not explain it:"
+        " look at the optimizer, and at the clipping and reduction before it",
     )
