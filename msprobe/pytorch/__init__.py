@@ -1,9 +1,15 @@
-"""Recording and monitoring PyTorch, torch_npu and MindTorch."""
+"""Recording, comparing and monitoring PyTorch, torch_npu and MindTorch."""
 
 from typing import TYPE_CHECKING
 
+from msprobe_core.comparison.older import compare_distributed as compare_distributed
 from msprobe_core.detection import is_mindtorch
 from msprobe_core.errors import needs_backend
+
+if TYPE_CHECKING:
+    from msprobe_core.comparison.older import compare as compare
+else:
+    from msprobe.pytorch import compare as compare
 
 if not TYPE_CHECKING and is_mindtorch():
     with needs_backend("msprobe-mindspore", "msprobe_mindspore"):

@@ -22,8 +22,8 @@ _NUMPY_TILE = 1 << 16  # elements: NumPy's temporaries then stay in the cache
 class PairSums(NamedTuple):
     """The target `a` against the golden `b`. A position where either is not finite counts as 0 in both.
 
-    Sums are taken in float64. Single differences are taken as the peer's tables do: in float32 if that holds both
-    dtypes, and relative to `b`, after adding the machine epsilon to both where `b` is 0.
+    Sums are taken in float64. Single differences are taken as the peer's tables do: in float32 between floats no
+    wider than that, and relative to `b`, after adding the machine epsilon to both where `b` is 0.
     """
 
     aa: float = 0.0
@@ -107,8 +107,7 @@ def _is_native(array: Array) -> bool:
 
 
 def _is_wide(*arrays: Array) -> bool:
-    """Whether float32 cannot hold all of their dtypes."""
-    return any(array.itemsize > {"f": 4, "c": 8}.get(array.dtype.kind, 2) for array in arrays)
+    return any(array.dtype.kind in "iub" or array.real.itemsize > 4 for array in arrays)
 
 
 def _in_kernel(a: Array, b: Array) -> PairSums:

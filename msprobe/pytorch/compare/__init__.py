@@ -1,0 +1,13 @@
+"""In mindstudio-probe, `msprobe.pytorch.compare` is both a package and a function. So this package can be called."""
+
+import sys
+from types import ModuleType
+
+from msprobe_core.comparison import older
+
+
+class _Callable(ModuleType):
+    __call__ = staticmethod(older.compare)
+
+
+sys.modules[__name__].__class__ = _Callable

@@ -1,0 +1,7 @@
+"""Where mindstudio-probe keeps `compare`, which its release 26 calls `pt_compare`."""
+
+from msprobe_core.comparison.older import compare
+
+pt_compare = compare
+
+__all__ = ["compare", "pt_compare"]

@@ -1,0 +1,48 @@
+"""Put the comparison tables of several ranks side by side: a sheet for each metric, a column for each rank."""
+
+import argparse
+import time
+from pathlib import Path
+
+import msgspec
+
+from msprobe_core.report.merge import find_tables, merge
+from msprobe_core.report.xlsx import write_xlsx
+from msprobe_core.settings import parse_settings
+from msprobe_core.tables import printable
+from msprobe_core.textfile import read_document, replacing
+
+
+class _Config(msgspec.Struct):
+    api: list[str]
+    compare_index: list[str] = []
+
+    def __post_init__(self) -> None:
+        if not self.api:
+            raise ValueError("`api` is empty. List the APIs to merge, such as Distributed.all_reduce")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("-i", "--input_dir", type=Path, required=True, help="the output folder of `msprobe compare`")
+    add("-o", "--output_dir", type=Path, required=True, help="the folder for the workbook")
+    add(
+        "-config",
+        "--config-path",
+        "--config_path",
+        type=Path,
+        required=True,
+        help="YAML with `api` and `compare_index`",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    config = parse_settings(read_document(args.config_path), _Config, str(args.config_path))
+    tables = find_tables(args.input_dir)
+    sheets = merge(tables, config.api, config.compare_index)
+    args.output_dir.mkdir(parents=True, exist_ok=True)
+    path = args.output_dir / f"multi_ranks_compare_merge_{time.strftime('%Y%m%d%H%M%S')}.xlsx"
+    with replacing(path) as partial:
+        write_xlsx(partial, sheets)
+    print(f"Merged {len(tables)} tables into {printable(str(path))}")
+    return 0

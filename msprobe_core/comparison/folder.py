@@ -1,0 +1,75 @@
+"""The output folder: it holds the whole result of the latest comparison, or none."""
+
+import re
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from msprobe_core.errors import MsprobeError
+
+VERDICT = "verdict.json"
+PAGE = "report.html"
+EARLIER = "earlier"
+
+_TIME = "%Y%m%d%H%M%S"
+
+
+class Staging(NamedTuple):
+    """A hidden folder inside the output folder, whose files move up once all are whole."""
+
+    folder: Path
+    stamp: str
+
+    @property
+    def drafts(self) -> Path:
+        return self.folder / "drafts"
+
+
+@contextmanager
+def staging(output: Path, suffix: str) -> Iterator[Staging]:
+    """Earlier results are set aside first, so that a comparison that fails leaves no verdict to be taken for its own."""
+    if output.exists() and not output.is_dir():
+        raise MsprobeError(f"{output} is a file, and the results need a folder. Choose another output path.")
+    is_new = not output.exists()
+    output.mkdir(parents=True, exist_ok=True)
+    stamp = _unused_stamp(output)
+    _set_aside(output, suffix, stamp)
+    stage = Staging(Path(tempfile.mkdtemp(".partial", ".compare.", output.absolute())), stamp)
+    try:
+        stage.folder.chmod(output.stat().st_mode & 0o7777)  # a cluster's workers may run as another user
+        stage.drafts.mkdir()
+        stage.drafts.chmod(stage.folder.stat().st_mode & 0o7777)
+        yield stage
+        for file in sorted(filter(Path.is_file, stage.folder.iterdir()), key=lambda file: file.name == VERDICT):
+            file.replace(output / file.name)
+    finally:
+        shutil.rmtree(stage.folder, ignore_errors=True)
+        if is_new and not any(output.iterdir()):
+            output.rmdir()
+
+
+def _unused_stamp(output: Path) -> str:
+    """The time, or the next second that no result bears: a file's name then stands for one comparison."""
+    now = time.time()
+    while (stamp := time.strftime(_TIME, time.localtime(now))) and (
+        any(output.glob(f"*_{stamp}.*")) or (output / EARLIER / stamp).exists()
+    ):
+        now += 1
+    return stamp
+
+
+def _set_aside(output: Path, suffix: str, now: str) -> None:
+    middle = re.escape(suffix) if suffix else ".*"
+    ours = re.compile(rf"(debug_)?compare_result{middle}_\d{{14}}\.(csv|xlsx|json)|diff_analyze_\d+\.json")
+    files = [file for file in output.iterdir() if file.name in (VERDICT, PAGE) or ours.fullmatch(file.name)]
+    stamps = [file.stem[-14:] for file in files if "compare_result" in file.name]
+    shelf = output / EARLIER / max(stamps, default=now)
+    while shelf.exists():
+        shelf = shelf.with_name(shelf.name + "+")
+    for file in sorted(files, key=lambda file: file.name != VERDICT):
+        shelf.mkdir(parents=True, exist_ok=True)
+        file.replace(shelf / file.name)

@@ -1,0 +1,42 @@
+"""What a user asks of a comparison."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from msprobe_core.errors import MsprobeError
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """docs/compare.md describes each under its option."""
+
+    target: Path
+    golden: Path
+    output: Path | None = None
+    noise: Path | None = None
+    exact: bool = False
+    steps: Sequence[int | str] = ()
+    ranks: Sequence[int | str] = ()
+    data_mapping: PathLike | Mapping[str, str] | None = None
+    cell_mapping: PathLike | None = None
+    layer_mapping: PathLike | None = None
+    api_mapping: PathLike | None = None
+    write_mapping: Path | None = None
+    xlsx: bool = False
+    diff_analyze: bool = False
+    workers: int | None = None
+    scheduler: str | None = None
+    suffix: str = ""
+    """For the tables' names. Earlier tables with another suffix stay where they are, as with the peer."""
+
+    def __post_init__(self) -> None:
+        if self.workers is not None and self.workers < 1:
+            raise MsprobeError(f"The number of workers cannot be {self.workers}. Give 1 or more.")
+        if self.output is None and (self.xlsx or self.diff_analyze):
+            raise MsprobeError("`xlsx` and `diff_analyze` write files. Give an output folder too.")
+        if Path(f"x{self.suffix}").name != f"x{self.suffix}":
+            raise MsprobeError(f"The suffix {self.suffix!r} cannot be part of a file name. Leave out the slash.")

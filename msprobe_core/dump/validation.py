@@ -1,0 +1,130 @@
+"""Read a dump that may be damaged or hostile: what passes here has the types and sizes that its readers rely on."""
+
+import math
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from msprobe_core.dump.model import Call, Dump
+from msprobe_core.dump.reader import read_dump
+from msprobe_core.dump.writer import JOURNAL
+from msprobe_core.errors import MsprobeError
+
+LARGEST_FILE = 2 << 30  # bytes of JSON: over a million records in one step of one rank
+DEEPEST = 100  # values within values, and calls within calls
+_MOST_ELEMENTS = 1 << 62
+
+_Count = Annotated[int, msgspec.Meta(ge=0, le=_MOST_ELEMENTS)]
+_Statistic = float | bool | None
+
+
+class _Statistics(msgspec.Struct, kw_only=True, gc=False):
+    Max: _Statistic = None
+    Min: _Statistic = None
+    Mean: _Statistic = None
+    Norm: _Statistic = None
+
+
+class _Tensor(_Statistics, kw_only=True, gc=False):
+    dtype: str
+    shape: Annotated[list[_Count], msgspec.Meta(max_length=64)]
+    fingerprint: Annotated[bytes, msgspec.Meta(min_length=64, max_length=64)] | None = None
+    finite: _Statistics = msgspec.field(default_factory=_Statistics)
+    nonfinite: dict[Literal["nan", "posinf", "neginf"], _Count] = {}
+    origin: str = ""
+    data_name: str = ""
+    md5: str | float | None = None
+
+
+class _Record(msgspec.Struct, gc=False):
+    module: str = ""
+    source: str = ""
+    arg_names: list[str] = []
+    settings: dict[str, Any] = {}
+    defaults: dict[str, Any] = {}
+    gradient_of: dict[str, list[str | None]] = {}
+    group_ranks: list[int] | None = None
+
+
+class _Header(msgspec.Struct):
+    framework: str
+    task: str | None = None
+    level: str = ""
+    environment: dict[str, Any] = {}
+
+
+def read_checked(path: Path) -> Dump:
+    """`read_dump`, with every fault of the files turned into a message."""
+    try:
+        for file in (path, *map(path.with_name, (JOURNAL, "stack.json", "construct.json"))):
+            _check_file(file)
+        dump = read_dump(path)
+        _check(dump, path)
+    except RecursionError:
+        raise _damaged(path, f"it nests more than {DEEPEST} levels deep") from None
+    except OSError as error:
+        raise MsprobeError(f"Cannot read {error.filename or path}: {error.strerror}. Check its rights.") from None
+    return dump
+
+
+def _damaged(path: Path, reason: str) -> MsprobeError:
+    return MsprobeError(f"{path} is damaged: {reason}. Copy or record it again.")
+
+
+def _check_file(file: Path) -> None:
+    if file.is_file() and file.stat().st_size > LARGEST_FILE:
+        raise MsprobeError(
+            f"{file} is larger than {LARGEST_FILE >> 30} GiB, the limit for one step of one rank."
+            " Record less of the step, with `scope` or `list`."
+        )
+    if file.exists() and not (file.is_file() or file.is_dir()):  # reading a pipe or a device may never end
+        raise _damaged(file, "it is not a plain file")
+
+
+def _check(dump: Dump, path: Path) -> None:
+    def expect(values: list[Any], kind: Any, names: Any) -> Any:
+        try:
+            return msgspec.convert(values, list[kind])
+        except msgspec.ValidationError as error:
+            problem, _, place = str(error).partition(" - at `$[")
+            index, _, key = place.rstrip("`").partition("]")
+            raise _damaged(path, f"in {names(int(index))[:200]}{key}: {problem[0].lower()}{problem[1:]}") from None
+
+    calls = dump.calls
+    expect([dump.header], _Header, lambda _: "header")
+    # Parameter gradients are keyed by the user's names, which may be any of a record's own keys.
+    records = [call for call in calls if call.kind != "parameters_grad"]
+    expect([call.body for call in records], _Record, lambda index: records[index].name)
+    stacks = list({id(call.stack): call.stack for call in calls}.values())
+    expect(stacks, list[str], lambda _: "stack.json")
+    for call in calls:
+        if call.kind == "debug":
+            call.body.setdefault("value", None)
+    tensors = [leaf for call in calls for leaf in call.leaves if leaf.is_tensor]
+    checked = expect([leaf.entry for leaf in tensors], _Tensor, lambda index: tensors[index].row)
+    for leaf, tensor in zip(tensors, checked):
+        if (tensor.Max is None) != (tensor.Min is None):
+            raise _damaged(path, f"{leaf.row} has only one of Max and Min")
+        if math.prod(tensor.shape) > _MOST_ELEMENTS:
+            raise _damaged(path, f"{leaf.row} has more elements than any tensor")
+    if max(_call_depth(calls), _value_depth(calls)) > DEEPEST:
+        raise RecursionError
+
+
+def _call_depth(calls: list[Call]) -> int:
+    depths: dict[Call | None, int] = {None: 0}
+    for call in reversed(calls):
+        depths[call] = depths.get(call.parent, 0) + 1
+    return max(depths.values())
+
+
+def _value_depth(calls: list[Call]) -> int:
+    """Each level adds two characters or more to a path, so only records with a long one are walked."""
+    level: list[Any] = [call.body for call in calls for leaf in call.leaves if len(leaf.path) > DEEPEST]
+    depth = 0
+    while level and depth <= DEEPEST:
+        nodes = {id(node): node for node in level if isinstance(node, list | dict)}.values()
+        level = [item for node in nodes for item in (node.values() if isinstance(node, dict) else node)]
+        depth += 1
+    return depth

@@ -1,0 +1,140 @@
+"""The peer's columns, and the cells that describe and measure one pair of values, spelt as the peer spells them."""
+
+import math
+import zlib
+from typing import Any, Literal
+
+from msprobe_core.compare.measure import Ruler
+from msprobe_core.dump.entries import STATISTICS
+from msprobe_core.dump.model import Dump, Leaf
+from msprobe_core.tables import as_text, printable
+
+Mode = Literal["tensor", "statistics", "md5"]
+
+ABSENT = "N/A"
+METRICS: dict[Mode, list[str]] = {
+    "tensor": [
+        "Cosine", "EucDist", "MaxAbsErr", "MaxRelativeErr", "One Thousandth Err Ratio", "Five Thousandths Err Ratio",
+    ],
+    "statistics": [
+        "Max diff", "Min diff", "Mean diff", "L2norm diff",
+        "MaxRelativeErr", "MinRelativeErr", "MeanRelativeErr", "NormRelativeErr",
+    ],
+    "md5": ["NPU MD5", "BENCH MD5"],
+}  # fmt: skip
+SUMMARIES = [f"{side} {name}" for side in ("NPU", "Bench") for name in ("max", "min", "mean", "l2norm")]
+
+_UNSUPPORTED = "unsupported"
+_ZERO_NORM = 2.0**-52
+
+
+def mode_of(target: Dump, golden: Dump) -> Mode:
+    """The most that both dumps hold."""
+    dumps = (target, golden)
+    if all(dump.header.get("task") in ("tensor", "overflow_check") for dump in dumps):
+        return "tensor"
+    firsts = (next((leaf.entry for call in dump.calls for leaf in call.leaves if leaf.is_tensor), {}) for dump in dumps)
+    return "md5" if all("md5" in entry for entry in firsts) else "statistics"
+
+
+def columns(mode: Mode, with_stacks: bool) -> list[str]:
+    start = [
+        f"{side} {name}" for name in ("Name", "Dtype", "Tensor Shape", "Requires_grad") for side in ("NPU", "Bench")
+    ]
+    end = ["Requires_grad Consistent", "Result", "Err_message"]
+    optional = ["NPU_Stack_Info"] * with_stacks + ["Data_name"] * (mode == "tensor")
+    return start + METRICS[mode] + SUMMARIES * (mode != "md5") + end + optional
+
+
+def quoted(text: str) -> str:
+    """Text as a CSV cell: on one line, and no formula."""
+    text = as_text(printable(text))
+    return '"' + text.replace('"', '""') + '"' if "," in text or '"' in text else text
+
+
+class Value:
+    """What a row says of one side: a tensor, a plain value, a null, or nothing."""
+
+    __slots__ = ("dtype", "gradient", "leaf", "shape", "shown", "statistics")
+
+    def __init__(self, leaf: Leaf | None, is_null: bool = False) -> None:
+        self.leaf = leaf
+        self.dtype = self.shape = self.gradient = ABSENT
+        self.statistics: list[Any] | None = [None] * 4 if is_null else None
+        if leaf is not None and leaf.is_tensor:
+            entry = leaf.entry
+            self.dtype, self.shape = quoted(entry["dtype"]), quoted(str(entry["shape"]))
+            self.gradient = str(bool(entry["requires_grad"])) if "requires_grad" in entry else ABSENT
+            self.statistics = list(map(entry.get, STATISTICS))
+        elif leaf is not None:
+            self.dtype, self.shape, self.statistics = str(type(leaf.value)), "[]", [leaf.value] * 4
+        self.shown = ",".join(map(_shown, self.statistics) if self.statistics else [ABSENT] * 4)
+
+    @property
+    def checksum(self) -> str:
+        if self.leaf is None:
+            return ABSENT
+        if self.leaf.is_tensor:
+            return _shown(self.leaf.entry.get("md5") or ABSENT)
+        return f"{zlib.crc32(str(self.leaf.value).encode(errors='replace')):08x}"
+
+
+def measurements(mode: Mode, ours: Value, theirs: Value, ruler: Ruler) -> str:
+    """The cells from `NPU Dtype` to `Requires_grad Consistent`."""
+    if mode == "md5":
+        metrics = f"{ours.checksum},{theirs.checksum}"
+    else:
+        cells = _of_tensors(ours.leaf, theirs.leaf, ruler) if mode == "tensor" else _of_statistics(ours, theirs)
+        metrics = f"{','.join(cells)},{ours.shown},{theirs.shown}"
+    return (
+        f"{ours.dtype},{theirs.dtype},{ours.shape},{theirs.shape},{ours.gradient},{theirs.gradient},{metrics},"
+        f"{ours.gradient == theirs.gradient}"
+    )
+
+
+def _shown(value: Any) -> str:
+    if type(value) is float:
+        # The space keeps a spreadsheet from reading -inf as a formula.
+        return repr(value) if math.isfinite(value) else "Nan" if math.isnan(value) else f" {value}"
+    return str(value) if isinstance(value, int) else quoted(str(value))
+
+
+def _of_statistics(ours: Value, theirs: Value) -> list[str]:
+    if ours.statistics is None or theirs.statistics is None:
+        return [ABSENT] * 8
+    if ours.shown == theirs.shown:
+        return ["0"] * 8
+    differences, shares = zip(*map(_difference, ours.statistics, theirs.statistics))
+    return [*differences, *shares]
+
+
+def _difference(a: Any, b: Any) -> tuple[str, str]:
+    if a == b or (a != a and b != b):
+        return "0", "0"
+    if type(a) not in (int, float) or type(b) not in (int, float):
+        return "Diff", "Diff"
+    difference = float(a) - float(b)
+    if not math.isfinite(difference):
+        return (_shown(difference),) * 2
+    return repr(difference), f"{abs(difference / b) * 100}%" if b else "inf"
+
+
+def _of_tensors(target: Leaf | None, golden: Leaf | None, ruler: Ruler) -> list[str]:
+    if target is None or golden is None or not (target.is_tensor and golden.is_tensor and target.size):
+        return [_UNSUPPORTED] * 6
+    if [size for size in target.shape if size != 1] != [size for size in golden.shape if size != 1]:
+        return ["shape unmatched"] * 6
+    sums = ruler.sums(target, golden)
+    if sums is None or sums.unaligned:
+        return [_UNSUPPORTED if sums is None else ABSENT] * 6
+    maxima = [_shown(round(error, 12)) for error in (sums.largest, sums.largest_relative)]
+    count = target.size * (2 if "complex" in target.dtype + golden.dtype else 1)
+    if count == 1:
+        return [_UNSUPPORTED] * 2 + maxima + [_UNSUPPORTED] * 2
+    ratios = [_shown(round(within / count, 12)) for within in (sums.within_1, sums.within_5)]
+    norms = math.sqrt(sums.aa), math.sqrt(sums.bb)
+    if min(norms) <= _ZERO_NORM:
+        cosine = 1.0 if max(norms) <= _ZERO_NORM else math.nan
+    else:
+        cosine = sums.ab / norms[0] / norms[1]
+    return [_shown(round(cosine, 6 if cosine > 0.9999 else 12)), _shown(math.sqrt(sums.dd)), *maxima, *ratios]
