@@ -35,6 +35,15 @@ def choose(word: Any, choices: Any, what: str) -> str:
     )
 
 
+def by_lower_case(written: dict[Any, Any], where: str) -> dict[str, Any]:
+    """The same items under keys in lower case. Two spellings of a key must agree."""
+    lowered: dict[str, Any] = {}
+    for key, value in written.items():
+        if lowered.setdefault(str(key).strip().lower(), value) not in [value]:
+            raise MsprobeError(f"{where} gives {key!r} twice, with different values. Keep one of them.")
+    return lowered
+
+
 def _tidy(value: Any, info: inspect.Type, where: str, key: str) -> Any:
     if isinstance(info, inspect.UnionType):
         kinds = [kind for kind in info.types if not isinstance(kind, inspect.NoneType)]
@@ -54,6 +63,7 @@ def _tidy_struct(value: Any, info: inspect.StructType, where: str, key: str) -> 
         raise MsprobeError(f'{where}: {key or "the content"} must be keys with values, such as {{"key": 1}}.')
     fields = {field.encode_name.lower(): field for field in info.fields}
     tidy = {}
+    by_lower_case(value, where)
     for name, item in value.items():
         field = fields.get(str(name).strip().lower())
         path = f"{key}.{name}" if key else str(name)

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -50,9 +51,24 @@ def _parse_json(text: str, path: Path) -> Any:
     text = _COMMENT.sub(lambda match: match[1] or "\n" * match[0].count("\n"), text)
     text = _TRAILING_COMMA.sub(lambda match: match[1] or "", text)
     try:
-        return json.loads(text)
+        return json.loads(text, object_pairs_hook=partial(_unique_keys, path))
     except json.JSONDecodeError as error:
-        raise MsprobeError(f"{path}, line {error.lineno}: this is not valid JSON ({error.msg}).") from None
+        hint = _hint(text[error.pos : error.pos + 1]) if text.strip() else " The file is empty."
+        raise MsprobeError(f"{path}, line {error.lineno}: this is not valid JSON ({error.msg}).{hint}") from None
+
+
+def _unique_keys(path: Path, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    unique: dict[str, Any] = {}
+    for key, value in pairs:
+        if unique.setdefault(key, value) is not value and unique[key] != value:
+            raise MsprobeError(f"{path} gives {key!r} twice, with different values. Keep one of them.")
+    return unique
+
+
+def _hint(found: str) -> str:
+    if found == "\\":
+        return " Write a path with / or with doubled backslashes."
+    return "" if found.isascii() else f" It has {found!r} where plain ASCII punctuation belongs."
 
 
 def _parse_yaml(text: str, path: Path) -> Any:
@@ -69,9 +85,9 @@ def _parse_yaml(text: str, path: Path) -> Any:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a temporary path that takes the place of `path` once the block has succeeded."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    temporary = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
-        yield partial
-        partial.replace(path)
+        yield temporary
+        temporary.replace(path)
     finally:
-        partial.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from msprobe_core.numerics import fingerprint
-from msprobe_core.numerics.dtypes import Array
+from msprobe_core.numerics.dtypes import Array, numpy_dtype
 
 try:
     from msprobe_core.numerics import _kernel
@@ -17,6 +17,7 @@ except ImportError:
 NATIVE_KINDS: dict[str, int] = {name: kind for kind, name in enumerate(_kernel.DTYPES)} if _kernel else {}
 """The kernel's number for each dtype that it reads; empty where the kernel could not be built."""
 
+_KINDS_BY_DTYPE = {numpy_dtype(name): kind for name, kind in NATIVE_KINDS.items()}
 _CHUNK_ROWS = 1024  # 2 MB of float64: the NumPy path's whole working memory, whatever the tensor's size
 
 
@@ -41,9 +42,9 @@ def summarise(array: Array) -> Summary:
     """Summarise an array of any numeric dtype and any strides. Complex statistics are those of the magnitudes."""
     if array.dtype.kind == "c":
         parts = summarise(np.stack([array.real, array.imag], axis=-1))
-        return summarise(np.abs(array))._replace(norm=parts.norm, fingerprint=parts.fingerprint)
-    kind = NATIVE_KINDS.get(array.dtype.name)
-    if kind is not None and array.dtype.isnative and array.flags.aligned:
+        return summarise(np.abs(np.atleast_1d(array)))._replace(norm=parts.norm, fingerprint=parts.fingerprint)
+    kind = _KINDS_BY_DTYPE.get(array.dtype)
+    if kind is not None and array.flags.aligned:
         strides = tuple(stride // array.itemsize for stride in array.strides)
         summary = summarise_memory(array.ctypes.data, kind, array.shape, strides)
         if summary is not None:

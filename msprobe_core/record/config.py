@@ -14,7 +14,7 @@ from typing import Any, Literal
 import msgspec
 
 from msprobe_core.errors import MsprobeError, did_you_mean
-from msprobe_core.settings import choose, parse_settings
+from msprobe_core.settings import by_lower_case, choose, parse_settings
 from msprobe_core.textfile import read_document
 
 log = logging.getLogger("msprobe")
@@ -101,7 +101,7 @@ def load_config(
     written = {} if path is None else read_document(Path(path))
     if not isinstance(written, dict):
         raise MsprobeError(f'{where} must hold keys with values, such as {{"task": "statistics"}}.')
-    written = {str(key).strip().lower(): value for key, value in written.items() if value is not None}
+    written = {key: value for key, value in by_lower_case(written, where).items() if value is not None}
     written.update({key: value for key, value in overrides.items() if value is not None})
     if isinstance(written.get("dump_path"), os.PathLike):
         written["dump_path"] = os.fspath(written["dump_path"])

@@ -105,7 +105,7 @@ def _describe(tensor: Any, values: Any, notes: Entry) -> Entry:
     return {
         "type": "torch.Tensor",
         "dtype": str((tensor if values is None else values).dtype),
-        "shape": tuple(size if type(size) is int else -1 for size in shape),  # a traced size has no value
+        "shape": tuple(shape) if all(type(size) is int for size in shape) else (),  # a traced size has no value
         "requires_grad": tensor.requires_grad,
         **notes,
     }

@@ -39,6 +39,8 @@ def unwrap(tensor: Any) -> tuple[Any, Entry]:
         tensor = tensor._local_tensor
     if _is_instance(tensor, "torch.distributed._functional_collectives", "AsyncCollectiveTensor"):
         tensor = torch.ops._c10d_functional.wait_tensor(tensor.elem)
+    if tensor.is_meta or _functorch.is_legacy_batchedtensor(tensor):
+        return None, notes
     if tensor.is_nested:
         notes["layout"] = "nested"
         tensor = torch.cat([part.reshape(-1) for part in tensor.unbind()] or [torch.empty(0, dtype=tensor.dtype)])
@@ -63,7 +65,7 @@ def _is_instance(tensor: Any, module: str, name: str) -> bool:
 
 
 def _has_values(tensor: Any) -> bool:
-    if tensor.is_meta or torch.nn.parameter.is_lazy(tensor) or _is_instance(tensor, "torch._subclasses", "FakeTensor"):
+    if torch.nn.parameter.is_lazy(tensor) or _is_instance(tensor, "torch._subclasses", "FakeTensor"):
         return False
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         # A subclass that runs its own ops may count or log them, so it is only read where it has to be: on a device.

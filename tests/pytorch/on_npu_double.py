@@ -1,0 +1,120 @@
+"""Checks of the recorder on the npu test double, which needs a process of its own. It is run by test_npu.py."""
+
+import json
+import math
+import sys
+import types
+from contextlib import nullcontext
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+from msprobe.pytorch import PrecisionDebugger, seed_all
+from msprobe_core.dump.reader import read_dump
+from msprobe_core.numerics import fingerprint
+from msprobe_core.numerics.summary import summarise
+from msprobe_torch import accelerator
+from tests.pytorch import npu_double
+from tests.pytorch.models import Lambda
+
+
+def forward(self, x):
+    x, _ = npu_double.torch_npu.npu_rms_norm(self.layers(x), x[0])
+    return self.norm(x).square().mean()
+
+
+def train(device, around):
+    torch.manual_seed(0)
+    layers = nn.Sequential(*(layer for _ in range(3) for layer in (nn.Linear(8, 8), nn.GELU())))
+    model, x = Lambda(forward, layers=layers, norm=nn.BatchNorm1d(8).eval()).to(device), torch.randn(4, 8).to(device)
+    npu_double.syncs.clear()
+    with around:
+        model(x).backward()
+    syncs = len(npu_double.syncs)
+    return [parameter.grad.cpu() for parameter in model.parameters()], syncs
+
+
+def dump(name):
+    return read_dump(Path(name, "step0/rank0/dump.json"))
+
+
+def check_step_has_the_hosts_records_after_one_wait():
+    gradients, syncs = train("npu", PrecisionDebugger(dump_path="npu", level="mix"))
+    assert all(map(torch.equal, gradients, train("npu", nullcontext())[0]))
+    train("cpu", PrecisionDebugger(dump_path="cpu", level="mix"))
+    on_device, on_host = (
+        {leaf.row: leaf for c in dump(d).calls for leaf in c.leaves if leaf.is_tensor} for d in ("npu", "cpu")
+    )
+    assert (syncs, dump("npu").environment["device"], dump("npu").problems) == (1, "npu", [])
+    assert on_device.keys() == on_host.keys() and len(on_host) > 100
+    assert "NPU.npu_rms_norm.0.backward.output.1" in on_host
+    for row, leaf in on_host.items():
+        mine = on_device[row]
+        assert mine.statistics == pytest.approx(leaf.statistics, rel=1e-5, abs=1e-6 * leaf.norm), row
+        assert fingerprint.distance(mine.fingerprint, mine.norm, leaf.fingerprint, leaf.norm) <= 1e-6 * leaf.norm
+        assert leaf.call.is_backward or mine.entry["origin"] == leaf.entry["origin"], row
+
+
+def check_tensors_are_saved_and_an_uncounted_write_is_seen():
+    model, x = nn.Identity(), torch.zeros(3).to("npu")
+    with PrecisionDebugger(dump_path="saved", task="tensor", level="L0", model=model):
+        model(x)
+        x.host[1] = 9
+        model(x)
+    leaves = [call.leaves[0] for call in dump("saved").calls]
+    assert [(leaf.entry["Max"], dump("saved").load(leaf).max()) for leaf in leaves] == [(0, 0), (9, 9)]
+
+
+def check_device_summaries_of_hard_values():
+    accelerator._CHUNK_ROWS = 8
+    summaries, lowest = accelerator.DeviceSummaries(), torch.finfo().min
+    rising = torch.randn(100, 50).T * torch.logspace(-3, 3, 100)
+    cases = [
+        [lowest, lowest, 1],
+        [1e-30, 3e-30],
+        [math.nan, math.inf, -2],
+        [math.nan],
+        [0.0],
+        [True, False],
+        [3, -7],
+        2.5,
+    ]
+    for host in (*map(torch.tensor, cases), rising, rising.half()):
+        (found,), expected = summaries.fetch([summaries.begin(host.to("npu"))]), summarise(host.numpy())
+        assert found[:7] == pytest.approx(expected[:7], rel=1e-5, abs=0), host
+        assert (
+            fingerprint.distance(found.fingerprint, found.norm, expected.fingerprint, expected.norm)
+            <= 1e-6 * found.norm
+        )
+
+
+def check_kernel_dump_surrounds_one_call():
+    for direction in ("forward", "backward"):
+        config = {"task": "tensor", "level": "L2", "tensor": {"list": [f"Functional.gelu.1.{direction}"]}}
+        Path("l2.json").write_text(json.dumps(config))
+        npu_double.driver_calls.clear()
+        train("npu", PrecisionDebugger("l2.json", dump_path=direction))
+        calls = [call for call in npu_double.driver_calls if call[0] != "synchronize"]
+        (file,) = Path(direction).absolute().glob("step0/kernel_config_*.json")
+        assert calls == [("init_dump",), ("set_dump", str(file)), ("finalize_dump",)]
+        assert json.loads(file.read_text())["dump"]["dump_path"] == str(file.parent)
+
+
+def check_mindspeed_ops_and_seeding():
+    sys.modules["mindspeed"], ffn = types.ModuleType("mindspeed"), types.ModuleType("mindspeed.ops.ffn")
+    sys.modules[ffn.__name__], ffn.npu_ffn = ffn, lambda x, weight: x @ weight
+    x = torch.ones(2, 2).to("npu")
+    with PrecisionDebugger(dump_path="mindspeed"):
+        ffn.npu_ffn(x, x)
+    assert [call.name for call in dump("mindspeed").calls] == ["MindSpeed.npu_ffn.0.forward"]
+    seed_all(7, mode=True)
+    assert ("manual_seed_all", 7) in npu_double.driver_calls and torch.are_deterministic_algorithms_enabled()
+
+
+if __name__ == "__main__":
+    for name, check in list(globals().items()):
+        if name.startswith("check_"):
+            check()
+            print(name)

@@ -1,0 +1,93 @@
+"""Records one scenario a step on each of two gloo ranks. It is run by test_distributed.py."""
+
+import os
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed import all_reduce
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+from tests.pytorch.models import Tiny, train_tiny
+
+
+def peer_sample(debugger, rank):
+    model = Tiny()
+    debugger.start(model)
+    train_tiny(model, rank)
+    for parameter in model.parameters():
+        dist.all_reduce(parameter.grad)
+
+
+def collectives(debugger, rank):
+    alone = [dist.new_group([member]) for member in range(2)][rank]
+    mine = [torch.full((2,), rank + 1.0) for _ in range(6)]
+    debugger.start()
+    all_reduce(mine[0], op=dist.ReduceOp.MAX)
+    work = dist.all_reduce(mine[1], async_op=True)
+    dist.all_reduce(mine[2], group=alone)
+    work.wait()
+    dist.broadcast(mine[3], 1)
+    dist.all_gather_into_tensor(torch.empty(4), mine[2])
+    dist.all_gather([torch.empty(2), torch.empty(2)], mine[2])
+    dist.send(mine[2], group_dst=1) if rank == 0 else dist.recv(mine[4], 0)
+    for work in dist.batch_isend_irecv(
+        [dist.P2POp(dist.isend, mine[2], 1 - rank), dist.P2POp(dist.irecv, mine[5], 1 - rank)]
+    ):
+        work.wait()
+
+
+def trains_alike(wrap):
+    def scenario(debugger, rank):
+        results = []
+        for recorded in (False, True):
+            torch.manual_seed(0)
+            model = wrap(nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 4)))
+            optimizer, x = torch.optim.AdamW(model.parameters()), torch.randn(2, 3, 4)[rank]
+            if recorded:
+                debugger.start(model)
+            for _ in range(2):
+                model(x).square().sum().backward()
+                optimizer.step()
+            debugger.stop()
+            results.append([getattr(p, "full_tensor", p.detach)() for p in model.parameters()])
+        assert all(map(torch.equal, *results))
+
+    return scenario
+
+
+def fully_sharded(model):
+    fully_shard(model[0])
+    return fully_shard(model)
+
+
+def tensor_parallel(model):
+    return parallelize_module(model, init_device_mesh("cpu", (2,)), {"0": ColwiseParallel(), "2": RowwiseParallel()})
+
+
+def dtensor(debugger, rank):
+    x = distribute_tensor(torch.arange(4.0), init_device_mesh("cpu", (2,)), [Shard(0)])
+    debugger.start()
+    x.neg().redistribute(placements=[Replicate()])
+
+
+SCENARIOS = {
+    "peer_sample": peer_sample,
+    "collectives": collectives,
+    "ddp": trains_alike(nn.parallel.DistributedDataParallel),
+    "fsdp": trains_alike(fully_sharded),
+    "tensor_parallel": trains_alike(tensor_parallel),
+    "dtensor": dtensor,
+}
+
+
+def main(debugger, rank, meeting_place):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo", init_method=f"file://{meeting_place}", rank=rank, world_size=2)
+    for scenario in SCENARIOS.values():
+        scenario(debugger, rank)
+        debugger.step()
+    dist.destroy_process_group()
