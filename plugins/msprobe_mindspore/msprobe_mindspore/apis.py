@@ -37,7 +37,7 @@ _SILENT_PRIMITIVES = re.compile(
     r"|TensorTo(Tuple|List|Scalar)|Scalar(?!To).*|Sequence.*|(Tuple|List)(?!ToTensor|ToArray).*|Make.*|.*Summary"
     r"|TensorDump|HookBackward|CellBackwardHook|InsertGradientOf|DumpGradient|Generator"
 )
-_CASTS = ("astype", "to", "cast", "Cast")
+_CASTS = ("cast", "Cast")
 
 
 def is_query(name: str) -> bool:
@@ -52,7 +52,7 @@ class Function:
 
     @cached_property
     def api(self) -> Api:
-        return Api(self._prefix, self._name, *signature_of(self._function))
+        return Api(self._prefix, self._name, *signature_of(self._function), in_place=self._name == "__setitem__")
 
     def __call__(self, observer: Observer, original: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         return observer.call_api(self.api, original, args, kwargs)
@@ -96,7 +96,7 @@ def add_functions(patches: Patches) -> None:
         for name, function in public_functions(namespace):
             patches.add(namespace, name, (Cast if name in _CASTS else Function)(prefix, name, function))
     for name, method in tensor_methods():
-        patches.add(ms.Tensor, name, (Cast if name in _CASTS else Function)("Tensor", name, method))
+        patches.add(ms.Tensor, name, Function("Tensor", name, method))
     # A function that was imported by name before recording began escapes its patch. Most then call a primitive; the
     # rest call one of these two kinds of objects.
     for name, instance in list(vars(functional_overload).items()):
@@ -152,5 +152,5 @@ def _is_constexpr(kind: type) -> bool:
 
 
 def _changes_nothing(args: Args) -> bool:
-    """MindSpore's layers cast every weight to the dtype that it has already."""
+    """Such a cast returns its input."""
     return len(args) == 2 and isinstance(args[0], ms.Tensor) and args[0].dtype is args[1]

@@ -29,5 +29,12 @@ class MsprobeInitStep(Callback):
     """Numbers the steps of a resumed run from where it resumes."""
 
     def on_train_begin(self, run_context: Any) -> None:
-        run = run_context.original_args()
-        PrecisionDebugger.set_init_step(run.cur_step_num)
+        self._is_first_epoch = True
+
+    def on_train_epoch_begin(self, run_context: Any) -> None:
+        if self._is_first_epoch:
+            self._is_first_epoch = False
+            run = run_context.original_args()
+            # MindSpore's own count goes on after a failure that it has repaired, and starts anew with `initial_epoch`.
+            done = (run.cur_epoch_num - 1) * run.batch_num + (run.get("initial_step") or 0)
+            PrecisionDebugger.set_init_step(run.cur_step_num or done)

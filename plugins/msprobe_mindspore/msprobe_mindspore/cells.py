@@ -39,6 +39,13 @@ def is_wrapper(cell: Any) -> bool:
     return type(cell).construct.__module__.startswith(_WRAPPER_MODULES)
 
 
+def unwrap(cell: Any) -> Any:
+    """The network inside the Cells with which MindSpore adds a loss and an optimizer to it."""
+    while is_wrapper(cell) and (inner := cell._cells.get("network", cell._cells.get("_backbone"))) is not None:
+        cell = inner
+    return cell
+
+
 def own_parameters(cell: Any) -> dict[str, Any]:
     """A compiled Cell has those of the Cells inside it too, since these are never seen to run."""
     own = _direct_parameters(cell)

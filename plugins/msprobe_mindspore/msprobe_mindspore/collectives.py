@@ -4,6 +4,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from typing import Any
 
 from mindspore import communication
@@ -21,6 +22,7 @@ _NAMESPACES = {
     "mindspore.mint.distributed": "MintDistributed",
 }
 _COLLECTIVES = ("all_", "reduce", "gather", "scatter", "broadcast", "send", "isend", "recv", "irecv", "barrier")
+_BUFFERS = ("output", "output_tensor", "output_tensor_list", "tensor_list", "gather_list")
 _POINT_TO_POINT = {"send": "dst", "isend": "dst", "recv": "src", "irecv": "src"}
 
 
@@ -69,7 +71,8 @@ class _Collective:
     def __call__(self, observer: Observer, original: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         named = {**self._api.defaults, **dict(zip(self._api.arg_names, args)), **kwargs}
         notes = _notes(self._ranks, named.get("group"), named.get(_POINT_TO_POINT.get(self._api.name, "")))
-        result, finish = observer.call_collective(self._api, original, args, kwargs, notes)
+        api = replace(self._api, receives=_buffers(self._api.name, named))
+        result, finish = observer.call_collective(api, original, args, kwargs, notes)
         parts = result if isinstance(result, tuple) else (result,)
         output = tuple(filter(_holds_tensors, parts)) or tuple(filter(_holds_tensors, (*args, *kwargs.values())))
         handle = next((part for part in parts if hasattr(part, "wait") and hasattr(part, "__dict__")), None)
@@ -78,6 +81,14 @@ class _Collective:
         else:
             _after_wait(handle, lambda: finish(output))
         return result
+
+
+def _buffers(name: str, named: Kwargs) -> tuple[str, ...]:
+    """The arguments whose content the call only overwrites."""
+    receives = name in ("recv", "irecv", "scatter")
+    if name == "broadcast" and is_initialised():
+        receives = named.get("src") != communication.get_rank()
+    return (*_BUFFERS, "tensor") if receives else _BUFFERS
 
 
 def _after_wait(handle: Any, action: Callable[[], None]) -> None:

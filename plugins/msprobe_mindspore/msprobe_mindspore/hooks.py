@@ -3,7 +3,7 @@
 import atexit
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from types import MethodType
 from typing import Any
@@ -42,9 +42,11 @@ class RuntimeHooks(HookManager):
             )
         if not np.__version__.startswith("1."):
             log.warning(
-                'msprobe: MindSpore fails on its first operation under NumPy %s. Run: pip install "numpy<2"',
+                'msprobe: MindSpore does not support NumPy %s, and some of its ops fail. Run: pip install "numpy<2"',
                 np.__version__,
             )
+            with suppress(SystemError):  # let the failure cost this op, and not a record or the program's first op
+                (ms.Tensor([1.0]) * ms.Tensor([1.0])).asnumpy()
 
     def library_paths(self) -> tuple[str, ...]:
         return str(Path(ms.__file__).parent), str(Path(__file__).parent)
@@ -104,12 +106,21 @@ class MindSporeHooks(RuntimeHooks):
     def parameters(self, module: Any) -> Mapping[str, Any]:
         return {name: value for name, value in cells.own_parameters(module).items() if cells.is_weight(name, value)}
 
+    def unwrap(self, module: Any) -> Any:
+        return cells.unwrap(module)
+
     def buffers(self, module: Any) -> Mapping[str, Any]:
         frozen = {n: value for n, value in cells.own_parameters(module).items() if not cells.is_weight(n, value)}
         return frozen | cells.other_state(module)
 
     def settings(self, owner: Any) -> Mapping[str, Any]:
         return cells.optimizer_settings(owner) if isinstance(owner, cells.OPTIMIZERS) else cells.cell_settings(owner)
+
+    def is_tracing(self) -> bool:
+        return bool(self._compiler.running)
+
+    def around_batches(self, around: Callable[..., Any]) -> AbstractContextManager[None]:
+        return patched(ms.dataset.engine.iterators.Iterator, "__next__", around)
 
     def kernel_dump(self, config: Config, folder: Path) -> AbstractContextManager[None]:
         if self._kernel_config is not config:

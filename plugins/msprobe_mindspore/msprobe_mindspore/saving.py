@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from mindspore import Tensor, _c_expression, ops
+from mindspore import Tensor, get_context, int32, ops
+
+_steps_on_cpu = [0]  # MindSpore counts them only on an Ascend
 
 
 def save(save_dir: str, name: str, data: Any) -> None:
@@ -24,8 +26,11 @@ def save_grad(save_dir: str, name: str, data: Any) -> Any:
 
 def step() -> None:
     """Begin the next step of `save` and `save_grad`."""
-    _c_expression._dump_step(1)
+    _steps_on_cpu[0] += 1
+    if get_context("device_target") == "Ascend":  # as an op, so that it takes its turn among the queued ones
+        ops.primitive._run_op(ops.TensorDump(), "TensorDump", ("<tensordump-update-step>", Tensor([1], int32)))
 
 
 def _path(save_dir: str, name: str) -> str:
-    return save_dir + "/{step}/{rank}/" + name
+    folder = "{step}" if get_context("device_target") == "Ascend" else "step" + str(_steps_on_cpu[0])
+    return save_dir + "/" + folder + "/{rank}/" + name

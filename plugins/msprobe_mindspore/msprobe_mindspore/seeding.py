@@ -1,51 +1,66 @@
-"""Make two runs draw the same random numbers."""
+"""`seed_all`: make two runs draw the same random numbers."""
 
 import sys
-from functools import partialmethod
+from contextlib import ExitStack
+from functools import partial, partialmethod
 from typing import Any
 
 import mindspore as ms
 from mindspore import mint, nn, ops
 
 from msprobe_core.detection import is_mindtorch
-from msprobe_core.record.seeding import seed_host
+from msprobe_core.record.seeding import reseeding, reseeding_host, seed_host
 
 _DROPOUT_FUNCTIONS = ("dropout", "dropout1d", "dropout2d", "dropout3d")
 _DROPOUT_LAYERS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, mint.nn.Dropout, mint.nn.Dropout2d)
 _MINDTORCH_FUNCTIONALS = ("msadapter.nn.functional", "torch.nn.functional")
+_DRAWS = ("rand", "randn", "randint", "randperm", "rand_like", "randn_like", "normal", "bernoulli", "multinomial")
+_changes = ExitStack()  # of the last call; they last as long as its seeds do
 
 
 def seed_all(seed: int = 1234, mode: bool = False, rm_dropout: bool = False, is_enhanced: bool = False) -> None:
-    """Seed Python, NumPy and MindSpore. `mode` selects deterministic kernels; `rm_dropout` turns dropout off for good.
+    """Seed Python, NumPy and MindSpore. A later call replaces this one's dropout and reseeding.
 
-    `is_enhanced` is accepted so that a PyTorch script runs under MindTorch, and changes nothing.
+    `mode` selects deterministic kernels, and `rm_dropout` turns dropout off. `is_enhanced` starts each random call of
+    Python, NumPy and MindSpore from the seed.
     """
     seed_host(seed, mode, rm_dropout=rm_dropout, is_enhanced=is_enhanced)
-    ms.set_seed(int(seed))
-    ms.manual_seed(int(seed))
+    _changes.close()
+    _seed_generators(int(seed))
     if mode:
         ms.set_deterministic(True)
     if rm_dropout:
         _remove_dropout()
+    if is_enhanced:
+        _changes.enter_context(reseeding_host(seed))
+        for namespace in (mint, ops):
+            _changes.enter_context(reseeding(namespace, _DRAWS, partial(_seed_generators, int(seed))))
+
+
+def _seed_generators(seed: int) -> None:
+    ms.set_seed(seed)
+    ms.manual_seed(seed)
 
 
 def _remove_dropout() -> None:
-    # Plain functions and no wrappers, since the compiler has to parse them.
+    """The replacements are plain functions and not wrappers, since the compiler has to parse them."""
     namespaces: list[Any] = [ops, mint.nn.functional]
     if is_mindtorch():
         namespaces += filter(None, map(sys.modules.get, _MINDTORCH_FUNCTIONALS))
-    for namespace in namespaces:
-        for name in _DROPOUT_FUNCTIONS:
-            if hasattr(namespace, name):
-                setattr(namespace, name, _no_dropout)
-    for layer in _DROPOUT_LAYERS:
-        layer.construct = _pass_on
-    ops.Dropout.__init__ = partialmethod(_keep_all, vars(ops.Dropout)["__init__"])
+    replacements: list[tuple[Any, str, Any]] = [
+        *((space, name, _no_dropout) for space in namespaces for name in _DROPOUT_FUNCTIONS if hasattr(space, name)),
+        *((layer, "construct", _pass_on) for layer in _DROPOUT_LAYERS),
+        (ops.Dropout, "__init__", partialmethod(_keep_all, ops.Dropout.__init__)),
+    ]
+    for owner, name, _ in replacements:
+        _changes.callback(setattr, owner, name, getattr(owner, name))
+    for replacement in replacements:
+        setattr(*replacement)
 
 
 def _keep_all(primitive: Any, initialise: Any, keep_prob: float = 0.5, *seeds: int, **named_seeds: int) -> None:
     """Attention layers and programs make the primitive themselves."""
-    initialise.__get__(primitive)(1.0, *seeds, **named_seeds)
+    initialise(primitive, 1.0, *seeds, **named_seeds)
 
 
 def _no_dropout(input: Any, p: float = 0.5, training: bool = True, inplace: Any = None, seed: Any = None) -> Any:

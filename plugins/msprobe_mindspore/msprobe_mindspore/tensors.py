@@ -19,15 +19,18 @@ class MindSporeTensors(Tensors):
         return {"type": "mindspore.Tensor", "dtype": str(tensor.dtype), "shape": tuple(tensor.shape)}
 
     def summarise(self, tensor: Any) -> Any:
-        shape = tuple(tensor.shape)
-        if 0 in shape:
-            return None
-        kind = NATIVE_KINDS.get(canonical_dtype(str(tensor.dtype)))
+        return self.read(tensor)[1]
+
+    def read(self, tensor: Any) -> tuple[Entry, Any]:
+        entry = self.describe(tensor)
+        if 0 in entry["shape"]:
+            return entry, None
+        kind = NATIVE_KINDS.get(canonical_dtype(entry["dtype"]))
         if kind is not None and (address := host_address(tensor)):
-            summary = summarise_memory(address, kind, shape, tuple(NativeTensor.stride(tensor)))
+            summary = summarise_memory(address, kind, entry["shape"], tuple(NativeTensor.stride(tensor)))
             if summary is not None:
-                return summary
-        return super().summarise(tensor)
+                return entry, summary
+        return entry, super().summarise(tensor)
 
     def to_numpy(self, tensor: Any) -> Array | None:
         if tensor.dtype is ms.bfloat16:  # `asnumpy` fails for it under NumPy 2, and else gives a dtype of its own

@@ -1,7 +1,8 @@
 """The hook manager for MindTorch. Its tensors and gradients are MindSpore's; its modules and names are PyTorch's."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from importlib import import_module
 from pathlib import Path
 from types import MethodType
 from typing import Any
@@ -69,6 +70,9 @@ class MindTorchHooks(RuntimeHooks):
 
     def settings(self, owner: Any) -> Mapping[str, Any]:
         return owner.param_groups[0] if isinstance(owner, msadapter.optim.Optimizer) else vars(owner)
+
+    def around_batches(self, around: Callable[..., Any]) -> AbstractContextManager[None]:
+        return patched(import_module("msadapter.utils.data.dataloader")._BaseDataLoaderIter, "__next__", around)
 
     def library_paths(self) -> tuple[str, ...]:
         return *super().library_paths(), str(Path(msadapter.__file__).parent)
