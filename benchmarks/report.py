@@ -21,6 +21,7 @@ from msprobe_core.dump.reader import read_dump
 from msprobe_core.plugins import Plugins
 from msprobe_core.report.page import excerpt, write_page
 
+SIZES = {"1": (14, 1), "20": (270, 1), "100": (270, 5)}  # layers, and batches in the step
 FRAMES = 100
 SCROLL = """async (frames) => {
     const tree = document.getElementById("tree");
@@ -31,7 +32,7 @@ SCROLL = """async (frames) => {
 }"""
 
 
-def record(folder, layers):
+def record(folder, layers, batches):
     """A step of the small decoder, and the same with one wrong epsilon."""
     from decoder import build
 
@@ -42,7 +43,8 @@ def record(folder, layers):
         if side == "target":
             model.blocks[layers // 2].norm2.eps = 0.1
         with PrecisionDebugger(dump_path=folder / side, level="mix", model=model):
-            model(batch).backward()
+            for shift in range(batches):
+                model(batch.roll(shift)).backward()
 
 
 def write(folder):
@@ -84,17 +86,17 @@ def browse(browser, path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--layers", type=int, nargs="+", default=[14, 270, 1350], help="each gives 74 records")
+    parser.add_argument("--only", nargs="+", choices=SIZES, default=list(SIZES), help="thousands of records")
     parser.add_argument("--folder", type=Path, help="keep the dumps here and reuse them (default: a temporary one)")
     args = parser.parse_args()
     print("| Records | Page | Diagnosis | Excerpt | Writing | Opening, wall | Opening | Search | Frame |")
     print("|---" * 9 + "|")
     with tempfile.TemporaryDirectory() as scratch, sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        for layers in args.layers:
-            folder = (args.folder or Path(scratch)) / f"layers-{layers}"
+        for name in args.only:
+            folder = (args.folder or Path(scratch)) / name
             if not folder.exists():
-                record(folder, layers)
+                record(folder, *SIZES[name])
             records, *seconds = write(folder)
             rounds = [browse(browser, folder / "report.html") for _ in range(3)]
             *browsing, frame = map(statistics.median, zip(*rounds))

@@ -34,8 +34,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("-i", "--input_path", type=Path, help="instead of both: a JSON file with npu_path, and perhaps bench_path")
     add("-o", "--output_path", type=Path, default=Path("output"), help="default: ./output")
     add("-lm", "--layer_mapping", nargs="?", type=Path, help="a YAML file that says which layers are partners")
-    add("--step", nargs="+", default=[], help="only these steps, such as 0 2-5")
-    add("--rank", nargs="+", default=[], help="only these ranks")
+    add("--step", nargs="+", action="extend", default=[], help="only these steps, such as 0 2-5")
+    add("--rank", nargs="+", action="extend", default=[], help="only these ranks")
     older = parser.add_argument_group("accepted for mindstudio-probe's scripts, and without effect")
     for flags in _SWITCHES:
         older.add_argument(*flags, action="store_true")
@@ -48,13 +48,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if merging := [flag for flag in _MERGING if getattr(args, flag[2:])]:
         raise MsprobeError(_NO_MERGING.format(", ".join(merging)))
+    if args.input_path and (args.target_path or args.golden_path):
+        raise MsprobeError("Give either -i, or -tp and -gp, but not both.")
     target, golden = _paths_in(args.input_path) if args.input_path else (args.target_path, args.golden_path)
     if target is None:
         raise MsprobeError("Give the dump to show with -tp. See `msprobe graph_visualize --help`.")
     if golden is None:
         _show_one(target, args)
     else:
-        result = compare(target, golden, args.output_path, steps=args.step, ranks=args.rank)
+        options = {"steps": args.step, "ranks": args.rank, "layer_mapping": args.layer_mapping}
+        result = compare(target, golden, args.output_path, **options)
         print_verdict(result.details, args.output_path, result.code)
     return 0
 

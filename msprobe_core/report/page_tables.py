@@ -69,6 +69,9 @@ class Run:
         statistics = np.array([leaf.statistics for leaf in distinct], np.float64).reshape(-1, len(STATISTICS))
         is_odd = ~np.isfinite(statistics).all(axis=1)
         odd = [place for place, leaf in enumerate(distinct) if is_odd[place] or "nonfinite" in leaf.entry]
+        for place in odd:
+            if sum(distinct[place].entry.get("nonfinite", {}).values()) == distinct[place].size:
+                statistics[place] = math.nan  # they are those of the finite elements, and there are none
         return {
             "leaves": {"path": pooled([leaf.path for leaf in self.leaves]), "tensor": tensor},
             "tensors": {

@@ -4,7 +4,7 @@ import { mark } from "msprobe/grades.js";
 import { colour, element } from "msprobe/shell.js";
 
 const MARGIN = { left: 58, right: 10, top: 26, bottom: 6 };
-const RAIL = 24; // the height of the rows for 0 and for NaN, which a logarithm cannot place
+const RAIL = 32; // the height of the rows for 0 and for NaN, which a logarithm cannot place
 const REACH = 24; // how near the pointer must come to a point, in pixels
 const MOST_LABELS = 4;
 
@@ -76,9 +76,9 @@ export class Chart {
   }
 
   #y(value) {
-    if (value === Infinity) return MARGIN.top + RAIL / 2;
-    const [top, bottom] = [MARGIN.top + (this.hasNonfinite ? RAIL + 8 : 0), this.height - MARGIN.bottom - RAIL];
-    if (!value) return bottom + 0.7 * RAIL;
+    if (value === Infinity) return MARGIN.top + 10;
+    const [top, bottom] = [MARGIN.top + (this.hasNonfinite ? RAIL + 4 : 0), this.height - MARGIN.bottom - RAIL];
+    if (!value) return bottom + 0.8 * RAIL;
     const share = (Math.log10(value) - this.low) / (this.high - this.low);
     return bottom - Math.max(0, Math.min(1, share)) * (bottom - top);
   }
@@ -121,7 +121,7 @@ export class Chart {
     }
     this.#text("muted", "0", left - 8, this.#y(0), "right");
     if (this.hasNonfinite) this.#text("muted", "NaN, Inf", left - 8, this.#y(Infinity), "right");
-    if (band) this.#text("good", "rounding explains this much", left + span - 8, this.#y(0), "right");
+    if (band) this.#text("good", "rounding explains this much", left + span - 8, this.#y(0) - 13, "right");
   }
 
   #drawPhases() {

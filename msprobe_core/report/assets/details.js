@@ -27,18 +27,11 @@ export class Details {
       { title: "Golden", run: golden, record: call.golden },
     ].filter((side) => side.record >= 0);
     const { run, record } = call;
+    const identities = sides.map((side) => this.#identity(side));
     const content = [
       element("h2", {}, call.title),
       this.#findings(call),
-      element(
-        "table.pairs",
-        {},
-        element(
-          "tbody",
-          {},
-          sides.map((side) => this.#identity(side)),
-        ),
-      ),
+      element("table.identity", {}, element("tbody", {}, identities)),
       this.#tensors(call, run.isBackward(record) ? "Gradients" : "Tensors", [record]),
       !run.detail(record) && element("p.hint", {}, BRIEF),
       this.#settings(call, sides),
@@ -128,7 +121,8 @@ export class Details {
   #settings(call, sides) {
     const all = sides.map(({ run, record }) => run.detail(record)?.settings ?? {});
     const names = [...new Set(all.flatMap(Object.keys))];
-    const objections = this.part.table.objections?.[call.target] ?? [];
+    const isNews = (message) => !call.causes.some((cause) => cause.message.includes(message));
+    const objections = (this.part.table.objections?.[call.target] ?? []).filter(isNews);
     const rows = names.map((name) => {
       const found = all.map((settings) => (Object.hasOwn(settings, name) ? settings[name] : []));
       const spellings = [...new Set(found.map(([own]) => own).filter(Boolean))].join(" / ");

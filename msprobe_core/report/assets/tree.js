@@ -4,7 +4,7 @@ import { mark } from "msprobe/grades.js";
 import { count, element } from "msprobe/shell.js";
 
 const ROW = 26; // pixels, as in explorer.css
-const SPARE_ROWS = 8;
+const SPARE_ROWS = 5;
 const ROWS_AT_FIRST = 24; // levels are unfolded while they fit in this many rows
 
 export class Tree {
