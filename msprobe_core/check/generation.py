@@ -3,7 +3,6 @@
 import math
 import re
 
-import ml_dtypes
 import numpy as np
 
 from msprobe_core.check.arguments import Arguments, Slot, flatten
@@ -69,8 +68,8 @@ def generate(entry: Entry, stream: int) -> Array:
     else:
         low, high = _finite_range(low, high)
         values = _floats(generator, shape, low, high, mean, norm)
-    if size > 1 and not _is_mask(low, dtype):
-        values[0], values[-1] = low, high
+    if size > 1 and (values.min() > low or values.max() < high):
+        values[-1], values[0] = low, high
     if dtype.kind not in "iu":
         _add_nonfinite(generator, values, shape, entry)
     return values.astype(dtype, copy=False).reshape(shape)
@@ -80,11 +79,6 @@ def _finite_range(low: float, high: float) -> tuple[float, float]:
     """Where a dump has no statistics of the finite elements, those are taken to be of ordinary size."""
     ends = [end for end in (low, high) if math.isfinite(end)]
     return (min(ends), max(ends)) if ends else (-1.0, 1.0)
-
-
-def _is_mask(low: float, dtype: np.dtype[np.generic]) -> bool:
-    """Whether the lowest value is one that stands for minus infinity."""
-    return "float" in dtype.name and low <= -min(1e9, float(ml_dtypes.finfo(dtype).max) / 2)
 
 
 def _floats(

@@ -69,7 +69,7 @@ def worst_excess(tested: Array, reference: Array, noise: Noise) -> Excess:
     width = _row_width(tested.shape)
     floor = max(smallest_step(tested.dtype), _SMALLEST_NOISE)
     flat = [array.reshape(-1) for array in (tested, reference, noise.variance) if array is not None]
-    worst, totals = Excess(0.0), np.zeros(4)
+    element, row, totals = Excess(0.0), Excess(0.0), np.zeros(4)
     with np.errstate(all="ignore"):
         for start, stop in _spans(tested.size, width):
             got, expected, *further = (array[start:stop] for array in flat)
@@ -85,12 +85,17 @@ def worst_excess(tested: Array, reference: Array, noise: Noise) -> Excess:
             if noise.residue:
                 variance += noise.residue**2
                 sums[1:3] = variance.sum(1), np.einsum("ij,ij->i", variance, variance)
-            row = _worst_group(sums, start, errors.shape[1])
-            element = _worst_element(errors, variance + sums[1, :, None] / errors.shape[1], sizes, start)
-            # Where a whole row is wrong, say so, though one of its elements is always the further out.
-            worst = max(worst, row if row.score > max(1, element.score / 2) else max(row, element))
+            row = max(row, _worst_group(sums, start, errors.shape[1]))
+            element = max(element, _worst_element(errors, variance + sums[1, :, None] / errors.shape[1], sizes, start))
         whole = _worst_group(totals[:, None], 0, tested.size)
-    return max(worst, whole)
+    return _most_telling(_most_telling(element, row), whole)
+
+
+def _most_telling(small: Excess, large: Excess) -> Excess:
+    """If both fail: the smaller group if it holds most of the larger one's error."""
+    if min(small.score, large.score) <= 1:
+        return max(small, large)
+    return small if small.error >= 0.8 * large.error else large
 
 
 def _worst_group(sums: Array, start: int, width: int) -> Excess:

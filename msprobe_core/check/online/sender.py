@@ -77,6 +77,7 @@ class Sender(Statistics):
             self._withheld.add(record.name)
             self._unsent[reason] += forward not in self._withheld
             return True
+        self.context.values.resolve()  # the origins tell the checker which arguments are one tensor
         self._awaiting.discard(forward or "")
         name, hooks = forward or record.name, self.context.hooks
         message = Message("backward" if forward else "forward", self._run, self.step, name, record.body)

@@ -31,10 +31,12 @@ def find_op(prefix: str, name: str) -> Callable[..., Any] | None:
         return _dispatched(prefix.lower(), name)
     if prefix not in _NAMESPACES:
         return None
-    func = getattr(_NAMESPACES[prefix], name, None)
+    if prefix == "Torch" and name not in vars(torch) and _dispatched("aten", f"linalg_{name}"):
+        name = f"linalg_{name}"  # records drop the package where that is not ambiguous
+    func = vars(torch).get(name) if prefix == "Torch" else getattr(_NAMESPACES[prefix], name, None)
     if name in _WITHOUT_SCHEMA.get(prefix, ()) or (prefix == "Tensor" and _OPERATORS.fullmatch(name)):
         return func
-    if inspect.isfunction(func) and func in _overridable(torch.nn.functional) | _overridable(torch.functional):
+    if inspect.isroutine(func) and func in _overridable(torch.nn.functional) | _overridable(torch.functional):
         return func
     if (op := _dispatched("aten", name)) is None:
         return None
