@@ -104,7 +104,7 @@ class Activations(Bystander):
         """Whether the model ran in this step, but never in training mode."""
 
     def call_module(self, module: Any, func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
-        part = None if self._hooks.is_tracing() else self._parts.get(id(module))
+        part = self._parts.get(id(module))
         begun = part and self._sampler.guarded(self._begin, part, args, kwargs, sys._getframe(1))
         if part is None or begun is None:
             return func(*args, **kwargs)

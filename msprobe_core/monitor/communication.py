@@ -42,6 +42,8 @@ class Communication(Bystander):
 
     def _begin(self, api: Api, arguments: list[Any], frame: FrameType) -> str | None:
         """The name of the call's rows; None if it is not sampled."""
+        if api.prefix == "Compiled":  # a compiled region is reported in the way of a collective
+            return None
         if self._lines or self.only_lists:
             stack = self._stacks.capture(frame, None, None)
             if self.only_lists:
