@@ -194,7 +194,7 @@ def one_tensor(args):
 def main():
     parts = {
         "statistics": lambda args: beside_peer(args, "statistics", "small", args.layers),
-        "tensor": lambda args: beside_peer(args, "tensor", "larger", 2),
+        "tensor": lambda args: beside_peer(args, "tensor", "larger", 4),
         "records": lambda args: growth("Ten times the records", *decoders(args)),
         "unrelated": nothing_matches,
         "ranks": more_ranks,
@@ -206,13 +206,15 @@ def main():
         "--folder", help="keep the dumps here and reuse them; they need 8 GB (default: a temporary one)"
     )
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts), help="the measurements to make")
-    parser.add_argument("--layers", type=int, default=270, help="of the small decoder; 270 give 20,000 records")
+    parser.add_argument("--layers", type=int, default=300, help="of the small decoder; 300 give 20,000 records")
     parser.add_argument("--rounds", type=int, default=2, help="runs of each tool")
     args = parser.parse_args()
     print("| Work | msprobe | mindstudio-probe | Result | Target |\n|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
         args.folder = Path(args.folder or scratch).resolve()
         args.folder.mkdir(exist_ok=True)
+        # Both tools start from compiled bytecode, however they were installed.
+        os.environ.update(PYTHONPYCACHEPREFIX=str(args.folder / "bytecode"), PYTHONDONTWRITEBYTECODE="")
         for name in args.only:
             parts[name](args)
 

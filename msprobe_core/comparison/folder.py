@@ -31,7 +31,7 @@ class Staging(NamedTuple):
 
 @contextmanager
 def staging(output: Path, suffix: str) -> Iterator[Staging]:
-    """Earlier results are set aside first, so that a comparison that fails leaves no verdict to be taken for its own."""
+    """Earlier results are set aside first, so that a failed comparison leaves no verdict to be taken for its own."""
     if output.exists() and not output.is_dir():
         raise MsprobeError(f"{output} is a file, and the results need a folder. Choose another output path.")
     is_new = not output.exists()

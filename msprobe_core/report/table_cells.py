@@ -2,10 +2,12 @@
 
 import math
 import zlib
+from functools import lru_cache
 from typing import Any, Literal
 
+import msgspec
+
 from msprobe_core.compare.measure import Ruler
-from msprobe_core.dump.entries import STATISTICS
 from msprobe_core.dump.model import Dump, Leaf
 from msprobe_core.tables import as_text, printable
 
@@ -26,6 +28,8 @@ SUMMARIES = [f"{side} {name}" for side in ("NPU", "Bench") for name in ("max", "
 
 _UNSUPPORTED = "unsupported"
 _ZERO_NORM = 2.0**-52
+_FOUR_FLOATS = [float] * 4
+_encode = msgspec.json.Encoder().encode
 
 
 def mode_of(target: Dump, golden: Dump) -> Mode:
@@ -48,6 +52,8 @@ def columns(mode: Mode, with_stacks: bool) -> list[str]:
 
 def quoted(text: str) -> str:
     """Text as a CSV cell: on one line, and no formula."""
+    if text.replace(".", "_").isidentifier() and text.isascii():
+        return text
     text = as_text(printable(text))
     return '"' + text.replace('"', '""') + '"' if "," in text or '"' in text else text
 
@@ -55,20 +61,24 @@ def quoted(text: str) -> str:
 class Value:
     """What a row says of one side: a tensor, a plain value, a null, or nothing."""
 
-    __slots__ = ("dtype", "gradient", "leaf", "shape", "shown", "statistics")
+    __slots__ = ("dtype", "gradient", "is_ordinary", "leaf", "shape", "shown", "statistics")
 
     def __init__(self, leaf: Leaf | None, is_null: bool = False) -> None:
         self.leaf = leaf
-        self.dtype = self.shape = self.gradient = ABSENT
-        self.statistics: list[Any] | None = [None] * 4 if is_null else None
-        if leaf is not None and leaf.is_tensor:
-            entry = leaf.entry
-            self.dtype, self.shape = quoted(entry["dtype"]), quoted(str(entry["shape"]))
-            self.gradient = str(bool(entry["requires_grad"])) if "requires_grad" in entry else ABSENT
-            self.statistics = list(map(entry.get, STATISTICS))
-        elif leaf is not None:
-            self.dtype, self.shape, self.statistics = str(type(leaf.value)), "[]", [leaf.value] * 4
-        self.shown = ",".join(map(_shown, self.statistics) if self.statistics else [ABSENT] * 4)
+        statistics: list[Any]
+        if leaf is None:
+            self.dtype = self.shape = self.gradient = ABSENT
+            statistics = [None if is_null else ABSENT] * 4
+        elif leaf.is_tensor:
+            get = leaf.entry.get
+            self.dtype, self.shape, self.gradient = _described(get("dtype"), _flag(get("requires_grad")), *leaf.shape)
+            statistics = [get("Max"), get("Min"), get("Mean"), get("Norm")]
+        else:
+            self.dtype, self.shape, self.gradient = str(type(leaf.value)), "[]", ABSENT
+            statistics = [leaf.value] * 4
+        self.statistics = statistics if leaf or is_null else None
+        self.is_ordinary = list(map(type, statistics)) == _FOUR_FLOATS and math.isfinite(sum(statistics))
+        self.shown = _floats(statistics) if self.is_ordinary else ",".join(map(_shown, statistics))
 
     @property
     def checksum(self) -> str:
@@ -77,6 +87,20 @@ class Value:
         if self.leaf.is_tensor:
             return _shown(self.leaf.entry.get("md5") or ABSENT)
         return f"{zlib.crc32(str(self.leaf.value).encode(errors='replace')):08x}"
+
+
+def _flag(value: Any) -> bool | None:
+    return None if value is None else bool(value)
+
+
+@lru_cache(maxsize=1024)
+def _described(dtype: str, requires_grad: bool | None, *shape: int) -> tuple[str, str, str]:
+    return quoted(dtype), quoted(str(list(shape))), ABSENT if requires_grad is None else str(requires_grad)
+
+
+def _floats(values: list[Any]) -> str:
+    """Finite numbers as cells. This is several times as fast as `repr`, and as exact."""
+    return _encode(values)[1:-1].decode()
 
 
 def measurements(mode: Mode, ours: Value, theirs: Value, ruler: Ruler) -> str:
@@ -104,6 +128,11 @@ def _of_statistics(ours: Value, theirs: Value) -> list[str]:
         return [ABSENT] * 8
     if ours.shown == theirs.shown:
         return ["0"] * 8
+    if ours.is_ordinary and theirs.is_ordinary and 0 not in theirs.statistics:
+        gaps = [a - b or 0 for a, b in zip(ours.statistics, theirs.statistics)]
+        percents = [abs(gap / b) * 100 for gap, b in zip(gaps, theirs.statistics)]
+        if math.isfinite(sum(percents)):
+            return [_floats(gaps), *("0" if cell == "0.0" else f"{cell}%" for cell in _floats(percents).split(","))]
     differences, shares = zip(*map(_difference, ours.statistics, theirs.statistics))
     return [*differences, *shares]
 
