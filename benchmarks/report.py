@@ -92,7 +92,7 @@ def main():
     print("| Records | Page | Diagnosis | Excerpt | Writing | Opening, wall | Opening | Search | Frame |")
     print("|---" * 9 + "|")
     with tempfile.TemporaryDirectory() as scratch, sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=["--disable-gpu"])
         for name in args.only:
             folder = (args.folder or Path(scratch)) / name
             if not folder.exists():

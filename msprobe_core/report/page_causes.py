@@ -30,6 +30,8 @@ class Context(msgspec.Struct):
     golden_code: str = ""
     settings: list[Setting] = []
     picture: Picture | None = None
+    is_faint: bool = False
+    """Whether rounding would explain its error, so that it is blamed on other evidence."""
 
 
 def contexts(diagnosis: Diagnosis) -> dict[str, Context]:
@@ -50,6 +52,7 @@ def contexts(diagnosis: Diagnosis) -> dict[str, Context]:
             code=_code(cause.source, call, seen.call),
             golden_code=_code(cause.golden_source, partner.get(call), partner.get(seen.call)),
             settings=_settings(diagnosis, call, cause.message),
+            is_faint=seen.error <= diagnosis.tolerance.base and not diagnosis.tolerance.exact,
         )
         if number < _MOST_PICTURES and seen.target and seen.golden:
             arrays = diagnosis.ruler.load(seen.target, seen.golden)

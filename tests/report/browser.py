@@ -17,7 +17,7 @@ def chromium(unavailable):
     except ImportError:
         unavailable("Playwright is not installed. Get it with: pip install playwright")
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=program)
+        browser = playwright.chromium.launch(executable_path=program, args=["--disable-gpu"])
         yield browser
         browser.close()
 

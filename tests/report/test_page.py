@@ -2,7 +2,6 @@
 
 import json
 import math
-import shutil
 
 import pytest
 
@@ -23,6 +22,11 @@ FIND_MARK = """(name) => {
     const at = pixels.findIndex((_, i) => around.every((offset) => pixels[i + offset] === wanted));
     return at < 0 ? null : { x: at % canvas.width, y: Math.floor(at / canvas.width) };
 }"""
+
+VISIT_ROWS = """(length) => Array.from({ length }, (_, row) => {
+    document.getElementById("tree").dispatchEvent(new KeyboardEvent("keydown", { key: row ? "ArrowDown" : "Home" }));
+    return document.querySelector("#details h2").textContent;
+})"""
 
 
 def selected(page):
@@ -60,11 +64,13 @@ def test_the_cause_comes_first(report, runs):
 
 def test_the_tree_tells_introduced_from_inherited_error(report, runs):
     page = report(runs / "epsilon", runs / "golden")
-    signs = {row.split()[0]: [word for word in row.split() if word in "=●▲◆◇"] for row in rows(page)}
-    assert signs["blocks.0"][0] == "="
-    assert signs["blocks.1"] == ["◇", "▲", "▲"]
-    assert signs["layer_norm"] == ["◆", "▲"]
-    assert signs["blocks.2"] == ["▲", "▲"]
+
+    def signs(label):
+        return ["".join(sign for sign in row if sign in "=●□▲◆◇") for row in rows(page) if row.startswith(label)]
+
+    assert signs("blocks.") == ["=", "◇▲▲", "▲▲"]
+    assert signs("norm ") == ["=▲", "◇▲▲", "▲▲"]
+    assert signs("layer_norm") == ["=▲", "◆▲", "▲▲"]
 
 
 def test_details_show_tensors_dataflow_and_stack(report, runs):
@@ -246,17 +252,15 @@ def test_nothing_paired(report, tmp_path, names):
     assert "only in golden exp" in rows(page)
 
 
-def test_every_call_of_the_peers_dumps_can_be_selected(report, peer_samples, tmp_path):
-    for sample in sorted(peer_samples.glob("*/*_*")):
-        page = report(sample / "target", sample / "golden")
-        page.fill("#search", ".")
-        page.focus("#tree")
-        page.keyboard.press("Home")
-        for _ in range(int(words(page, "#matches").split()[0]) - 1):
-            page.keyboard.press("ArrowDown")
-        assert page.locator(".row").last.get_attribute("aria-selected") == "true", sample
-        page.close()
-        shutil.rmtree(tmp_path / "out")
+@pytest.mark.parametrize("sample", ["1.2.2/torch_tensor_mix", "26.2.0/mindspore_tensor_mix", "26.2.0/torch_debug"])
+def test_every_call_of_the_peers_dumps_can_be_selected(report, peer_samples, sample):
+    page = report(peer_samples / sample / "target", peer_samples / sample / "golden")
+    page.fill("#search", ".")
+    calls = int(words(page, "#matches").split()[0])
+    titles = page.evaluate(VISIT_ROWS, calls)
+    assert len(titles) == calls > 1
+    assert all(titles)
+    assert page.locator(".row").last.get_attribute("aria-selected") == "true"
 
 
 def test_a_notebook_shows_the_verdict(open_page, runs, tmp_path):

@@ -45,17 +45,17 @@ export class Chart {
     this.points = grader.points();
     this.current = -1;
     this.grades = [...new Set(this.points.map((point) => point.grade))].sort((a, b) => a.weight - b.weight);
-    let [low, high] = grader.band ? [grader.band / 10, grader.band * 10] : [Infinity, 0];
+    let [low, high] = grader.band ? [grader.band / 10, grader.band] : [Infinity, 0];
     for (const { value } of this.points) {
       if (value > 0 && value < Infinity) [low, high] = [Math.min(low, value), Math.max(high, value)];
     }
     // A mask's fill value, or a denormal number, must not flatten everything else.
-    const decade = (value) => Math.max(-15, Math.min(12, Math.log10(value)));
-    [this.low, this.high] = high ? [Math.floor(decade(low)), Math.floor(decade(high) + 1.2)] : [-1, 1];
+    const decade = (value) => Math.min(12, Math.log10(Math.max(value, grader.band / 1000 || 1e-15)));
+    [this.low, this.high] = high ? [Math.floor(decade(low)), Math.ceil(decade(high) + 0.7)] : [-1, 1];
     this.hasNonfinite = this.points.some((point) => point.value === Infinity);
     const legend = this.grades.map((grade) => element("span", {}, mark(grade), " ", grade.meaning)).reverse();
     document.getElementById("legend").replaceChildren(...(legend.length ? legend : [grader.nothing]));
-    this.canvas.parentElement.hidden = !legend.length;
+    for (const part of document.querySelectorAll("#chart, #overview .hint")) part.hidden = !legend.length;
     this.#zoom(0, this.points.length);
   }
 

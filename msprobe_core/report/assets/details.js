@@ -56,10 +56,14 @@ export class Details {
       const run = call.target < 0 ? "target" : "golden";
       return `This call has no partner in the ${run} run. Its effect shows in the next tensor that both runs have.`;
     }
-    const readings = this.grader
-      .summary(call)
-      .map((one, i) => one && `${["Output", "Gradients"][i]}: ${one.grade.meaning}.`);
-    return [call.holdsCause && "A cause lies inside it.", ...readings].filter(Boolean).join(" ");
+    const [output, gradients] = this.grader.summary(call).map((reading) => reading?.grade);
+    const sentences = [
+      call.holdsCause && "A cause lies inside it.",
+      output && `Output: ${output.meaning}.`,
+      gradients && `Gradients: ${gradients.meaning}.`,
+      output?.why ?? gradients?.why,
+    ];
+    return sentences.filter(Boolean).join(" ");
   }
 
   #identity({ title, run, record }) {

@@ -8,7 +8,10 @@ const grade = (weight, sign, colour, meaning, isNotable = false) => ({ weight, s
 const UNKNOWN = grade(0, "", "faint", "has no values to compare");
 const SAME = grade(1, "=", "faint", "equal");
 const ROUNDING = grade(2, "●", "good", "within rounding");
-const TOLERATED = grade(3, "□", "muted", "larger, but not blamed", true);
+const TOLERATED = {
+  ...grade(3, "□", "muted", "larger, but not blamed", true),
+  why: "Usually rounding grew on the way here, or the runs spell this step differently and agree again later.",
+};
 const INHERITED = grade(4, "▲", "warn-mark", "inherited from an earlier difference", true);
 const CAUSE = grade(5, "◆", "bad", "introduced here", true);
 const FINITE = grade(1, "●", "accent", "finite");

@@ -51,3 +51,5 @@ for (const link of document.querySelectorAll("[data-part]")) {
   link.addEventListener("click", () => open(link.dataset.part, link.dataset.record));
 }
 await open(document.querySelector('script[id^="part-"]').id);
+const first = document.querySelector("#grid [aria-pressed=true]");
+first?.offsetParent.scrollTo({ top: first.offsetTop - first.offsetParent.clientHeight / 2 });
