@@ -14,7 +14,7 @@ import tempfile
 import time
 from contextlib import ExitStack
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 
 import numpy as np
 
@@ -51,8 +51,8 @@ class Worker:
                 return self.samples[-1]
         sys.exit(f"A worker failed:\n{self._log.read_text()}")
 
-    def typical(self, measure):
-        return median(sample[measure] for sample in self.samples[WARM_UP:])
+    def typical(self, measure, average=median):
+        return average(sample[measure] for sample in self.samples[WARM_UP:])
 
     def disk(self):
         """The bytes that the dump takes, with linked files counted once."""
@@ -116,6 +116,12 @@ def time_added(args, size, layers, task, rounds, target):
             work = f"{name} time added to a step of {base * 1e3:.0f} ms: {case}"
             row(work, *(f"{seconds * 1e3:.0f} ms" for seconds in added), share(*added), target)
         if task == "statistics":
+            # Python's full garbage collections fall in few steps, so a median leaves them out.
+            base, *totals = (worker.typical("cpu", mean) for worker in (plain, ours, peer))
+            added = [total - base for total in totals]
+            row(
+                f"Mean CPU time added: {case}", *(f"{seconds * 1e3:.0f} ms" for seconds in added), share(*added), target
+            )
             records = [len(json.loads(worker.last_dump().read_text())["data"]) for worker in (ours, peer)]
             row(f"Records in a step: {case}", *records, "", "no fewer")
             distinct, reading = floor(ours.last_dump())
@@ -159,10 +165,10 @@ def memory(args):
 
 def main():
     parts = {
-        "small": lambda args: time_added(args, "small", 8, "statistics", 20, "1/6"),
-        "larger": lambda args: time_added(args, "larger", 8, "statistics", 12, "1/6"),
-        "tensor-small": lambda args: time_added(args, "small", 8, "tensor", 6, "1/4"),
-        "tensor-larger": lambda args: time_added(args, "larger", 2, "tensor", 5, "1/4"),
+        "small": lambda args: time_added(args, "small", 8, "statistics", 40, "1/6"),
+        "larger": lambda args: time_added(args, "larger", 8, "statistics", 10, "1/6"),
+        "tensor-small": lambda args: time_added(args, "small", 8, "tensor", 5, "1/4"),
+        "tensor-larger": lambda args: time_added(args, "larger", 2, "tensor", 4, "1/4"),
         "weights": unchanged_weights,
         "unselected": not_selected,
         "memory": memory,

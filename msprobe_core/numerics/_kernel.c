@@ -247,6 +247,7 @@ static PyObject *summarise(PyObject *module, PyObject *const *args, Py_ssize_t g
         if (summary) PyTuple_SET_ITEM(summary, k, fields[k]);
         else Py_XDECREF(fields[k]);
     }
+    if (summary) PyObject_GC_UnTrack(summary); /* it holds only numbers, and a step keeps thousands */
     return summary;
 }
 

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -38,6 +39,10 @@ class Summary(NamedTuple):
         return not (self.nan or self.posinf or self.neginf)
 
 
+summarise_memory: Any = partial(_kernel.summarise, Summary) if _kernel else None
+"""Takes an address, one of `NATIVE_KINDS`, a shape, and strides in elements. Gives None for values too extreme."""
+
+
 def summarise(array: Array) -> Summary:
     """Summarise an array of any numeric dtype and any strides. Complex statistics are those of the magnitudes."""
     if array.dtype.kind == "c":
@@ -50,11 +55,6 @@ def summarise(array: Array) -> Summary:
         if summary is not None:
             return summary
     return summarise_with_numpy(array)
-
-
-def summarise_memory(address: int, kind: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Summary | None:
-    """Summarise host memory in place; strides count elements. None if the values are too extreme for the kernel."""
-    return _kernel.summarise(Summary, address, kind, shape, strides)
 
 
 def summarise_with_numpy(array: Array) -> Summary:

@@ -116,7 +116,10 @@ class Tensors(ABC):
         raise NotImplementedError
 
     def read(self, tensor: Any) -> tuple[Entry, Summary | Any | None]:
-        """`describe` and `summarise`, for a backend that is faster at both together."""
+        """`describe` and `summarise`, for a backend that is faster at both together.
+
+        The description may be shared, and is not changed. A token must equal no other.
+        """
         return self.describe(tensor), self.summarise(tensor)
 
     def describe_other(self, value: Any) -> Entry | None:

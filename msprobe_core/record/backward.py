@@ -1,7 +1,7 @@
 """Backward records: the gradients of a call, and those of a module's parameters."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from msprobe_core.dump.entries import Entry
@@ -52,7 +52,7 @@ class BackwardRecords(_AwaitsGradients):
     def incoming(self, index: int, gradient: Any) -> None:
         record = self._record or self._begin()
         if self._selected and self._recording.inputs:
-            record.body["input"][index] = self._recording.taker(record, None, True)(gradient, f"input.{index}")
+            record.body["input"][index] = self._recording.take(record, None, False, gradient, f"input.{index}")
 
     def outgoing(self, gradients: list[Any]) -> None:
         recording = self._recording
@@ -66,9 +66,9 @@ class BackwardRecords(_AwaitsGradients):
         if not self._selected:
             return
         if recording.outputs:
-            take = recording.taker(record, None, True, produced=self._api is not None and not self._api.container)
+            produced = self._api is not None and not self._api.container
             record.body["output"] = [
-                None if gradient is None else take(gradient, f"output.{index}")
+                None if gradient is None else recording.take(record, None, produced, gradient, f"output.{index}")
                 for index, gradient in enumerate(gradients)
             ]
         if not recording.inputs:
@@ -81,7 +81,7 @@ class BackwardRecords(_AwaitsGradients):
             recording.checkpoint()
 
     def _begin(self) -> Record:
-        name = other_direction(self._forward, "backward")
+        name = _backward_of(self._forward)
         if self._passes:  # a graph that was retained is passed through again, under a number of its own
             label = name.rpartition(".backward")[0]
             label = label if self._api is None else label.rpartition(".")[0]
@@ -101,8 +101,10 @@ class BackwardRecords(_AwaitsGradients):
         return self._record
 
 
-def _backward_of(parent: str) -> str:
-    return other_direction(parent, "backward") if "forward" in parent else parent
+@lru_cache(maxsize=1 << 14)
+def _backward_of(name: str) -> str:
+    """Also for the name of a region, which has no direction."""
+    return other_direction(name, "backward") if "forward" in name else name
 
 
 class ParameterGradients(_AwaitsGradients):
@@ -143,7 +145,7 @@ class ParameterGradients(_AwaitsGradients):
             self._record = Record(f"{self._label}.{self._recording.count(self._label)}", {})
             if len(self._watched) > 1:
                 self.unfinished(self._finish)
-        self._record.body[name] = [self._recording.taker(self._record, None, True)(gradient, name)]
+        self._record.body[name] = [self._recording.take(self._record, None, False, gradient, name)]
         if len(self._record.body) == len(self._watched):
             self._finish()
 

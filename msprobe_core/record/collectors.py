@@ -20,13 +20,15 @@ _ALLOCATORS = frozenset(("empty", "empty_like", "empty_strided", "empty_permuted
 class Record:
     """A record that is being made."""
 
-    __slots__ = ("api", "body", "held", "name")
+    __slots__ = ("allocates", "api", "body", "held", "name")
 
     def __init__(self, name: str, body: Entry, api: Api | None = None) -> None:
         self.name = name
         self.body = body
         self.api = api
         """None for a module."""
+        self.allocates = api is not None and api.name in _ALLOCATORS
+        """Whether its outputs are memory that holds no values yet."""
         self.held: list[tuple[str, Entry, Array]] = []
         """Copies that a collector keeps until the record ends: the row's name, its entry, and the values."""
 
@@ -57,6 +59,8 @@ class Collector:
         self.context = context
         self.options: Any = context.config.options
         self.step = 0
+        self.summarises_only = False
+        """Set if `tensor` would add nothing to a summary, so that it need not be called."""
         self.finished = False
         """Set once the task has all that it wants; nothing more is recorded."""
 
@@ -65,8 +69,7 @@ class Collector:
 
     def tensor(self, record: Record, tensor: Any, row: str, produced: bool) -> Entry:
         """The entry for one tensor of `record`. Inputs come before the call runs, outputs after it."""
-        unset = produced and record.api is not None and record.api.name in _ALLOCATORS
-        return self.context.values.entry(tensor, row, produced, unset)
+        return self.context.values.entry(tensor, row, produced, produced and record.allocates)
 
     def run(self, record: Record, func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         """Make a selected API call. An exception from here reaches the program, as the call's own would."""

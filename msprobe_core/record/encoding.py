@@ -40,18 +40,30 @@ class Encoder:
         if len(around) < _DEEPEST and id(value) not in around:
             around = (*around, id(value))
             if (kind is tuple or kind is list) and len(value) <= _LONGEST:
-                return [self.encode(item, f"{path}.{i}", on_tensor, around) for i, item in enumerate(value)]
+                return self.encode_sequence(value, path, on_tensor, around)
             try:
                 return self._encode_rare(value, path, on_tensor, around)
             except Exception:  # a user's object may fail in any way when it is looked at
                 pass
         return _opaque(value)
 
+    def encode_sequence(self, items: Any, path: str, on_tensor: OnTensor, around: tuple[int, ...] = ()) -> list[Any]:
+        encoded = []
+        for index, item in enumerate(items):
+            if issubclass(type(item), self._tensor_type):
+                encoded.append(on_tensor(item, f"{path}.{index}"))
+            else:
+                encoded.append(self.encode(item, f"{path}.{index}", on_tensor, around))
+        return encoded
+
     def encode_items(
         self, items: Mapping[Any, Any], path: str, on_tensor: OnTensor, around: tuple[int, ...] = ()
     ) -> Entry:
-        named = ((key if type(key) is str and key.isascii() else _key(key), item) for key, item in items.items())
-        return {key: self.encode(item, f"{path}.{key}", on_tensor, around) for key, item in named}
+        encoded = {}
+        for key, item in items.items():
+            name = key if type(key) is str and key.isascii() else _key(key)
+            encoded[name] = self.encode(item, f"{path}.{name}", on_tensor, around)
+        return encoded
 
     def _encode_rare(self, value: Any, path: str, on_tensor: OnTensor, around: tuple[int, ...]) -> Any:
         entry = self._tensors.describe_other(value) or _describe_plain(value)

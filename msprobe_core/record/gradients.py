@@ -37,16 +37,18 @@ class GradientWatch:
     def __init__(self, autograd: Autograd, mark: Any, inputs: Found) -> None:
         self._autograd = autograd
         self._mark = mark
-        self.inputs: list[str | None] = [path for path, _ in inputs]
+        self.inputs: list[str | None] = []
         """The path of the input that each outgoing gradient belongs to."""
         self.outputs: list[str] = []
         """The path of the output that each incoming gradient belongs to."""
-        self._wanted: dict[tuple[Hashable, int], tuple[int, Edge]] = {}
-        for index, (_, tensor) in enumerate(inputs):
-            for place, edge in enumerate(autograd.edges(tensor)):
-                if place == 0 and self._wanted.get((edge.key, edge.slot), (0, edge))[1].shape is not None:
-                    del self._wanted[edge.key, edge.slot]  # a tensor's own edge wins over its view's claim
-                self._wanted.setdefault((edge.key, edge.slot), (index, edge))
+        self._wanted: dict[tuple[Hashable, int], tuple[int, Any]] = {}
+        """By the key and slot of an edge: the input's index, and its shape if the edge has another."""
+        for index, (path, tensor) in enumerate(inputs):
+            self.inputs.append(path)
+            for key, slot, _, shape in autograd.edges(tensor):
+                claim = self._wanted.setdefault((key, slot), (index, shape))
+                if shape is None and claim[1] is not None:  # a tensor's own edge wins over its view's claim
+                    self._wanted[key, slot] = (index, None)
         self._order: list[int | None] = []
         self._expected = self._arrived = 0
         self._shares: dict[int, Any] = {}
@@ -68,13 +70,16 @@ class GradientWatch:
                     self._order.append(given[0])
                 elif self._wanted:
                     starts.append(edge.node)
-        self._walk(starts)
-        self._wanted = {}  # hooks that held nodes would make cycles, and keep activations alive
+        if starts:
+            self._walk(starts)
+        self._wanted.clear()  # hooks that held nodes would make cycles, and keep activations alive
         if in_node_order:
-            self._order = [at for place, at in enumerate(self._order) if at is None or self._order.index(at) == place]
+            self._order, paths = _without_repeats(self._order), self.inputs
+            self.inputs = [None if index is None else paths[index] for index in self._order]
+        elif self._order:
+            self._order = list(range(len(self.inputs)))
         else:
-            self._order = list(range(len(self.inputs))) if self._order else []
-        self.inputs = [None if index is None else self.inputs[index] for index in self._order]
+            self.inputs = []
         return bool(self.outputs)
 
     def _output_edge(self, tensor: Any) -> Edge | None:
@@ -85,24 +90,29 @@ class GradientWatch:
         return edges[0] if edges and edges[0].node is not None else None
 
     def _walk(self, starts: list[Any]) -> None:
-        key, is_older = self._autograd.key, self._autograd.is_older
-        seen = set()
-        pending = [(node, True) for node in reversed(starts) if not is_older(node, self._mark)]
+        key_of, is_older, mark, wanted = self._autograd.key, self._autograd.is_older, self._mark, self._wanted
+        tops = {key_of(node): node for node in starts if not is_older(node, mark)}
+        seen, pending = set(tops), list(reversed(tops.values()))
+        tops_left = len(pending)
         while pending:
-            node, is_top = pending.pop()
-            if key(node) in seen:
-                continue
-            seen.add(key(node))
-            reached, deeper = [], []
+            node = pending.pop()
+            depth = len(pending)
+            is_top = depth < tops_left
+            tops_left -= is_top
+            reached = []
             for slot, (child, child_slot) in enumerate(node.next_functions):
                 if child is None:
-                    self._order += [None] * is_top
-                elif (wanted := self._wanted.get((key(child), child_slot))) is not None:
-                    reached.append((slot, wanted[0], wanted[1].shape))
-                    self._order.append(wanted[0])
-                elif not is_older(child, self._mark):
-                    deeper.append((child, False))
-            pending += reversed(deeper)
+                    if is_top:
+                        self._order.append(None)
+                    continue
+                key = key_of(child)
+                if (key, child_slot) in wanted:
+                    index, shape = wanted[key, child_slot]
+                    reached.append((slot, index, shape))
+                    self._order.append(index)
+                elif key not in seen and not is_older(child, mark):
+                    seen.add(key)
+                    pending.insert(depth, child)  # beneath its elder siblings, so that they are visited first
             if reached:
                 self._expected += 1
                 node.register_hook(partial(self._sink.guarded, self._after, reached))
@@ -136,3 +146,9 @@ class GradientWatch:
         if self._arrived:
             shares, self._shares, self._arrived = self._shares, {}, 0
             self._sink.outgoing([None if index is None else shares.get(index) for index in self._order])
+
+
+def _without_repeats(order: list[int | None]) -> list[int | None]:
+    if len(set(order)) == len(order):
+        return order
+    return [index for place, index in enumerate(order) if index is None or order.index(index) == place]

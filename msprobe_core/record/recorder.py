@@ -259,7 +259,7 @@ class Recorder:
         take = recording.taker(call, found, wanted)
         if wanted and call.api is not None and call.api.receives:
             take = self._skipping_buffers(call.api, take)
-        encoded_args = recording.encoder.encode(args, "input", take)
+        encoded_args = recording.encoder.encode_sequence(args, "input", take)
         encoded_kwargs = recording.encoder.encode_items(kwargs, "kwargs", take) if kwargs else {}
         if wanted:
             call.body["input_args"], call.body["input_kwargs"] = encoded_args, encoded_kwargs
@@ -288,7 +288,7 @@ class Recorder:
         if wanted or call.watch is not None:
             take = recording.taker(call, found, wanted, produced=call.api is not None and not call.api.container)
             several = isinstance(output, tuple) and not hasattr(output, "_asdict")
-            encoded = recording.encoder.encode(tuple(output) if several else (output,), "output", take)
+            encoded = recording.encoder.encode_sequence(output if several else (output,), "output", take)
             if wanted:
                 call.body["output"] = encoded
         if call.place is not None and "buffers" in call.body:

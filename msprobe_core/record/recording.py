@@ -6,6 +6,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from msprobe_core.dump.entries import Entry
@@ -49,6 +50,7 @@ class Recording:
         self.unfinished: dict[Any, Callable[[], None]] = {}
         """How to end each record that still waits for a gradient or a communication."""
         self._values = collector.context.values
+        self._summarises_only = collector.summarises_only
         self._reported = reported
         self._counts: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
         self._shield = self.hooks.shield
@@ -87,19 +89,21 @@ class Recording:
 
     def taker(self, record: Record, found: Found | None, wanted: bool, produced: bool = False) -> OnTensor:
         """A function that adds each tensor to `found`, and gives its entry if that is `wanted`."""
+        if wanted:
+            return partial(self.take, record, found, produced)
+        return lambda tensor, path: None if found is None else found.append((path, tensor))
 
-        def take(tensor: Any, path: str) -> Entry | None:
-            if found is not None:
-                found.append((path, tensor))
-            if not wanted:
-                return None
-            try:
-                return self.collector.tensor(record, tensor, f"{record.name}.{path}" if path else record.name, produced)
-            except Exception as error:
-                self.lose(f"{record.name}.{path}", error)
-                return {"type": "opaque", "value": type(tensor).__qualname__}
-
-        return take
+    def take(self, record: Record, found: Found | None, produced: bool, tensor: Any, path: str) -> Entry:
+        if found is not None:
+            found.append((path, tensor))
+        row = f"{record.name}.{path}" if path else record.name
+        try:
+            if self._summarises_only:
+                return self._values.entry(tensor, row, produced, produced and record.allocates)
+            return self.collector.tensor(record, tensor, row, produced)
+        except Exception as error:
+            self.lose(row, error)
+            return {"type": "opaque", "value": type(tensor).__qualname__}
 
     def emit(self, record: Record, parent: str | None) -> None:
         if not self.collector.wants_data:
@@ -107,7 +111,7 @@ class Recording:
         elif self.collector.keep(record):
             self.writer.add(record.name, record.body, parent)
         record.held.clear()
-        if not self.thread.calls and self.writer.unwritten > _LOOSE_RECORDS:
+        if parent is None and self.writer.unwritten > _LOOSE_RECORDS:
             self.checkpoint()
 
     def checkpoint(self) -> None:

@@ -14,22 +14,7 @@ from msprobe_core.record.backend import Tensors
 
 UNSET = "uninitialised"
 """The key that marks an entry whose memory holds no values yet. It has no statistics."""
-
-
-class _Seen:
-    """What a tensor held when it was last read."""
-
-    __slots__ = ("entry", "summary")
-
-    def __init__(self, entry: Entry, summary: Any) -> None:
-        self.entry = entry
-        self.summary = summary
-
-    def holds(self, entry: Entry, summary: Any) -> bool:
-        """An id can be taken over and memory can be written unseen, so only equal content shows the same value."""
-        mine = self.entry
-        same = type(self.summary) is type(summary) and self.summary == summary
-        return same and mine["shape"] == entry["shape"] and mine["dtype"] == entry["dtype"]
+_NO_STATISTICS = dict.fromkeys(STATISTICS)
 
 
 class Values:
@@ -37,11 +22,13 @@ class Values:
 
     def __init__(self, tensors: Tensors) -> None:
         self._tensors = tensors
-        self._latest: dict[int, _Seen] = {}
+        self._read = tensors.read
+        self._latest: dict[int, list[Any]] = {}
+        """By a tensor's id, its last reading and the entry made of that."""
         self._followers: list[Callable[[], None]] = []
         self._resolving = threading.Lock()
-        self.pending: list[tuple[_Seen, _Seen | None]] = []
-        """The tensors whose summaries are still on an accelerator, each with what had its id before."""
+        self.pending: list[tuple[list[Any], list[Any] | None]] = []
+        """The readings whose summaries are still on an accelerator, each with the one before it of the same id."""
 
     def clear(self) -> None:
         self._latest.clear()
@@ -52,28 +39,25 @@ class Values:
         `produced` says that the call at `row` made the values, even if it returned a tensor that it was given.
         `unset` says that they are whatever the memory happened to hold.
         """
-        entry, summary = self._tensors.read(tensor)
+        reading = self._read(tensor)
         before = None if produced else self._latest.get(id(tensor))
-        is_known = summary is None or type(summary) is Summary
-        if is_known and before is not None and before.holds(entry, summary):
-            if entry.items() <= before.entry.items():
-                return before.entry
-            row, unset = before.entry["origin"], UNSET in before.entry
-        entry["origin"] = row
-        seen = self._latest[id(tensor)] = _Seen(entry, summary)
+        if before is not None and before[0] == reading:
+            return before[1]
+        description, summary = reading
+        entry = {**description, "origin": row}
+        seen = self._latest[id(tensor)] = [reading, entry]
         if unset:
             entry[UNSET] = True
-        if is_known and summary is not None and not unset:
-            add_summary(entry, summary, entry["dtype"])
+        if type(summary) is Summary or summary is None:
+            _complete(seen, before)
         else:
-            entry.update(dict.fromkeys(STATISTICS))
-            if not is_known:
-                self.pending.append((seen, before))
+            entry.update(_NO_STATISTICS)
+            self.pending.append((seen, before))
         return entry
 
     def without_values(self, tensor: Any) -> Entry:
         """The entry of a buffer that a call is about to fill."""
-        return {**self._tensors.describe(tensor), **dict.fromkeys(STATISTICS), UNSET: True}
+        return {**self._tensors.describe(tensor), **_NO_STATISTICS, UNSET: True}
 
     def copy(self, entry: Entry) -> Entry:
         """A copy to add keys to. A summary that is still pending reaches the copy too."""
@@ -94,18 +78,24 @@ class Values:
         with self._resolving:
             pending, followers = self.pending[:], self._followers[:]
             try:
-                summaries = self._tensors.fetch([seen.summary for seen, _ in pending]) if pending else []
+                summaries = self._tensors.fetch([seen[0][1] for seen, _ in pending]) if pending else []
                 for (seen, before), summary in zip(pending, summaries):
-                    _settle(seen, before, summary)
+                    seen[0] = (seen[0][0], summary)
+                    _complete(seen, before)
                 for action in followers:
                     action()
             finally:  # another thread may have added more by now
                 del self.pending[: len(pending)], self._followers[: len(followers)]
 
 
-def _settle(seen: _Seen, before: _Seen | None, summary: Summary) -> None:
-    entry, seen.summary = seen.entry, summary
-    if before is not None and before.holds(entry, summary):
-        entry.update((key, before.entry[key]) for key in ("origin", UNSET) if key in before.entry)
-    if UNSET not in entry:
+def _complete(seen: list[Any], before: list[Any] | None) -> None:
+    (_, summary), entry = seen
+    # An id can be taken over and memory can be written unseen, so only equal content shows the same value.
+    if before is not None and before[0][1] == summary:
+        earlier = before[1]
+        if earlier["shape"] == entry["shape"] and earlier["dtype"] == entry["dtype"]:
+            entry.update((key, earlier[key]) for key in ("origin", UNSET) if key in earlier)
+    if summary is None or UNSET in entry:
+        entry.update(_NO_STATISTICS)
+    else:
         add_summary(entry, summary, entry["dtype"])

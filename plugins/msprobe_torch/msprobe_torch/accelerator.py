@@ -3,7 +3,8 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +15,8 @@ from msprobe_core.numerics.summary import Summary, combine
 _CHUNK_ROWS = 1 << 13  # 2M elements: it bounds the working memory, and float32 still counts them exactly
 
 
-class _Token(NamedTuple):
+@dataclass(eq=False)
+class _Token:
     size: int
     chunks: list[Any]
     """For each chunk, a vector on the device in the form that `combine` takes."""

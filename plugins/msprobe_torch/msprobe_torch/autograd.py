@@ -1,16 +1,18 @@
 """PyTorch's autograd graph. Every use of its private API is here."""
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
 from msprobe_core.record.backend import Autograd, Edge
-from msprobe_torch.unwrapping import is_transformed, unobserved
+from msprobe_torch.unwrapping import is_transformed, unobserved, without_dispatch_modes
 
 _AccumulateGrad = torch._C._functions.AccumulateGrad
 _next_number = torch._C._autograd._get_sequence_nr
 _graph_task = torch._C._current_graph_task_id
+_edge = partial(tuple.__new__, Edge)  # a named tuple's own constructor is written in Python
 
 ENGINE_ENTRY = "_engine_run_backward"
 """The function in `torch.autograd` through which `backward` and `grad` run."""
@@ -30,13 +32,13 @@ class TorchAutograd(Autograd):
         except RuntimeError:  # a view whose base was written to in a way that autograd cannot follow
             return ()
         if node is None:
-            return (Edge(id(tensor), 0, None),)
-        own = Edge(node, tensor.output_nr, node)
+            return (_edge((id(tensor), 0, None, None)),)
+        own = _edge((node, tensor.output_nr, node, None))
         base = tensor._base
         # A write to a view reroutes its gradient through the base. A reshaped base has that gradient whole.
-        if base is None or base.grad_fn is None or not _is_reshaped(tensor, base):
+        if base is None or (base_node := base.grad_fn) is None or not _is_reshaped(tensor, base):
             return (own,)
-        return own, Edge(base.grad_fn, base.output_nr, base.grad_fn, tensor.shape)
+        return own, _edge((base_node, base.output_nr, base_node, tensor.shape))
 
     def key(self, node: Any) -> Hashable:
         return id(node.variable) if type(node) is _AccumulateGrad else node
@@ -57,7 +59,7 @@ class TorchAutograd(Autograd):
             return None
         if torch.is_inference_mode_enabled() or is_transformed() or parameter.is_inference():
             return None
-        with unobserved():
+        with without_dispatch_modes():
             node = torch.autograd.graph.get_gradient_edge(parameter).node
 
         def accumulated(_: Any, gradients: Sequence[Any]) -> None:
@@ -78,7 +80,8 @@ class TorchAutograd(Autograd):
 
 
 def _is_reshaped(view: Any, base: Any) -> bool:
-    plain = type(view) is torch.Tensor and view.layout is base.layout is torch.strided and not view.is_nested
-    if not plain or base.is_nested or base.numel() != view.numel() or base.dtype != view.dtype:
+    if type(view) is not torch.Tensor or view.layout is not torch.strided or view.is_nested or base.is_nested:
         return False
-    return view.is_contiguous() and base.is_contiguous() and not (view.is_conj() or view.is_neg())
+    if not (view.is_contiguous() and base.numel() == view.numel() and base.is_contiguous()):
+        return False
+    return base.dtype is view.dtype and not (view.is_conj() or view.is_neg())

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cache, lru_cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,7 +18,7 @@ from msprobe_torch.accelerator import DeviceSummaries
 from msprobe_torch.unwrapping import unobserved, unwrap
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
-_KINDS = {getattr(torch, name): (kind, f"torch.{name}") for name, kind in NATIVE_KINDS.items()}
+_KINDS = {getattr(torch, name): kind for name, kind in NATIVE_KINDS.items()}
 # `data_ptr` would make a tensor that shares its memory until the first write take a copy.
 _address = getattr(torch.Tensor, "const_data_ptr", torch.Tensor.data_ptr)
 
@@ -32,18 +33,10 @@ class TorchTensors(Tensors):
         """The accelerators that tensors were on."""
 
     def read(self, tensor: Any) -> tuple[Entry, Any]:
-        known = _KINDS.get(tensor.dtype)
-        if known is not None and (address := _host_address(tensor)):
-            shape = tensor.shape
-            summary = summarise_memory(address, known[0], shape, tensor.stride())
-            if summary is not None and 0 not in shape:
-                entry = {
-                    "type": "torch.Tensor",
-                    "dtype": known[1],
-                    "shape": shape,
-                    "requires_grad": tensor.requires_grad,
-                }
-                return entry, summary
+        if in_memory := _in_host_memory(tensor):
+            description, address, kind, shape, strides = in_memory
+            if summary := summarise_memory(address, kind, shape, strides):
+                return description, summary
         with unobserved():
             values, notes = unwrap(tensor)
             return _describe(tensor, values, notes), self._summarise(values)
@@ -60,7 +53,7 @@ class TorchTensors(Tensors):
             return self._on_device.fetch(tokens)
 
     def to_numpy(self, tensor: Any) -> Array | None:
-        if tensor.dtype in _KINDS and _host_address(tensor):
+        if _in_host_memory(tensor):
             return _as_array(tensor)
         with unobserved():
             values = unwrap(tensor)[0]
@@ -86,16 +79,24 @@ class TorchTensors(Tensors):
         return None if array is None else summarise(array)
 
 
-def _host_address(tensor: Any) -> int:
-    """Where the values of an ordinary tensor lie in host memory; 0 for any other tensor."""
-    if type(tensor) not in _PLAIN_TYPES or not tensor.is_cpu or tensor.is_nested or tensor.is_neg():
-        return 0
+def _in_host_memory(tensor: Any) -> tuple[Entry, int, int, Any, Any] | None:
+    """For an ordinary tensor: its description, and its address, kind, shape and strides for the kernel."""
+    if type(tensor) not in _PLAIN_TYPES or not tensor.is_cpu or tensor.is_neg():
+        return None
     try:
-        address = _address(tensor)
-    except RuntimeError:  # it has no storage: it is sparse, or a transform's wrapper
-        return 0
-    offset = tensor.storage_offset()
-    return 0 if offset and address == offset * tensor.itemsize else address  # a view of storage that has been freed
+        shape, address = tensor.shape, _address(tensor)
+        description, kind, itemsize = _ordinary(tensor.dtype, shape, tensor.requires_grad)
+    except (RuntimeError, KeyError, TypeError):  # nested, sparse, a transform's wrapper, or of a rare dtype
+        return None
+    if not itemsize or not address or address == tensor.storage_offset() * itemsize:  # empty, or its storage was freed
+        return None
+    return description, address, kind, shape, tensor.stride()
+
+
+@lru_cache(maxsize=4096)
+def _ordinary(dtype: Any, shape: Any, requires_grad: bool) -> tuple[Entry, int, int]:
+    description = {"type": "torch.Tensor", "dtype": str(dtype), "shape": tuple(shape), "requires_grad": requires_grad}
+    return description, _KINDS[dtype], dtype.itemsize if shape.numel() else 0
 
 
 def _describe(tensor: Any, values: Any, notes: Entry) -> Entry:
@@ -111,10 +112,15 @@ def _describe(tensor: Any, values: Any, notes: Entry) -> Entry:
     }
 
 
+@cache
+def _numpy_dtype(dtype: Any) -> np.dtype[Any]:
+    return numpy_dtype(canonical_dtype(str(dtype)))
+
+
 def _as_array(tensor: Any) -> Array | None:
     """A view of a host tensor. `Tensor.numpy` would forbid the program to resize this storage ever again."""
     try:
-        dtype = numpy_dtype(canonical_dtype(str(tensor.dtype)))
+        dtype = _numpy_dtype(tensor.dtype)
     except TypeError:  # packed bits, such as float4_e2m1fn_x2
         return None
     if not tensor.numel():

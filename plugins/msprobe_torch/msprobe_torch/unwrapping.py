@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -11,21 +11,27 @@ from torch.utils._python_dispatch import _disable_current_modes
 from msprobe_core.dump.entries import Entry
 
 _DENSE_LIMIT = 1 << 26  # elements; a sparse tensor may be far too large to fill in
+_NOTHING = nullcontext()
 _functorch = torch._C._functorch
 
 is_transformed = torch._C._are_functorch_transforms_active
 """Whether a transform of `torch.func` is running."""
 
 
-@contextmanager
-def unobserved() -> Iterator[None]:
+def unobserved() -> AbstractContextManager[Any]:
     """Hides the recorder's own ops from autograd, transforms, and dispatch modes such as selective checkpointing's."""
-    with ExitStack() as hidden:
-        hidden.enter_context(torch.no_grad())
-        if torch._C._len_torch_dispatch_stack():
-            hidden.enter_context(_disable_current_modes())
-        if is_transformed():
-            hidden.enter_context(torch._C._DisableFuncTorch())
+    if torch._C._len_torch_dispatch_stack() or is_transformed():
+        return _hidden()
+    return torch.no_grad() if torch.is_grad_enabled() else _NOTHING
+
+
+def without_dispatch_modes() -> AbstractContextManager[Any]:
+    return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else _NOTHING
+
+
+@contextmanager
+def _hidden() -> Iterator[None]:
+    with torch.no_grad(), without_dispatch_modes(), torch._C._DisableFuncTorch():
         yield
 
 
