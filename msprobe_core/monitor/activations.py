@@ -105,7 +105,7 @@ class Activations(Bystander):
 
     def call_module(self, module: Any, func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         part = self._parts.get(id(module))
-        begun = part and self._sampler.guarded(self._begin, part, args, kwargs, sys._getframe(1))
+        begun = None if part is None else self._sampler.guarded(self._begin, part, args, kwargs, sys._getframe(1))
         if part is None or begun is None:
             return func(*args, **kwargs)
         try:

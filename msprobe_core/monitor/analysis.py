@@ -1,6 +1,5 @@
 """Gather what a monitored run found on all its ranks."""
 
-from collections.abc import Container
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,6 +7,7 @@ from msprobe_core.errors import MsprobeError
 from msprobe_core.monitor.anomalies import ANOMALY_FILE, Anomaly, in_causal_order, read_anomalies
 from msprobe_core.monitor.folders import ANOMALY_FOLDER, RankFolder, find_folders, latest_run
 from msprobe_core.monitor.replicas import compare_replicas
+from msprobe_core.record.config import Selection
 
 
 class Analysis(NamedTuple):
@@ -19,7 +19,7 @@ class Analysis(NamedTuple):
     """In causal order."""
 
 
-def analyse(path: Path, steps: Container[int] | None = None) -> Analysis:
+def analyse(path: Path, steps: Selection | None = None) -> Analysis:
     """`path` is the monitor's output folder, its `anomaly_detected`, or one rank's folder."""
     if not path.is_dir():
         raise MsprobeError(f"{path} is not a folder. Give the monitor's output folder, such as ./monitor_output.")

@@ -56,7 +56,7 @@ class Progress:
         idle = not all(summary.finite for summary in gradients) or {step.rate for step in steps} - {None} == {0}
         largest = max(map(_magnitude, gradients), default=0.0)
         for step in reversed(steps):  # the layer nearest to the loss is the one that cut off the others
-            part, now = step.part, step.master and step.master.summary
+            part, now = step.part, step.master.summary if step.master else None
             moved = now is not None and (now != self._last.get(part) or not now.finite)
             self._last[part] = now
             if step.trainable:

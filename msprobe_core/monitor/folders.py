@@ -12,7 +12,7 @@ import msgspec
 from msprobe_core.errors import MsprobeError
 
 FORMAT = 1
-MANIFEST = "monitor.json"
+MANIFEST = "run.json"
 ANOMALY_FOLDER = "anomaly_detected"
 
 _MONTHS = "Jan Feb Mar Apr May Jun Jul Aug Sep Oct Nov Dec".split()  # strftime would follow the locale

@@ -67,7 +67,7 @@ class ReplicaLog:
         if self._header is None:
             set_aside(self._folder.path / _FILE)
         header = _Header(FORMAT, self._group, [(step.part.stage, step.part.name) for step in steps])
-        digests = [digest(step.updated and step.updated.summary) for step in steps]
+        digests = [digest(step.updated.summary if step.updated else None) for step in steps]
         line = _Step(number, digests, [index for index, step in enumerate(steps) if _is_unreduced(step)])
         lines = [line] if header == self._header else [header, line]
         append(self._folder.path / _FILE, msgspec.json.Encoder().encode_lines(lines))

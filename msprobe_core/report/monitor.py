@@ -37,7 +37,7 @@ def why(anomaly: Anomaly) -> str:
     if match is None:
         return anomaly.message
     history = f", against a history of {float(match['history']):.4g}" if match["history"] else ""
-    return f"{match['op']} is {float(match['value']):.4g}{history} ({match['rule']})."
+    return f"Its {match['op']} is {float(match['value']):.4g}{history} ({match['rule']})."
 
 
 def headline(analysis: Analysis) -> str:

@@ -68,7 +68,7 @@ def megatron():
 
     # Megatron names the GPU outright, so those names are pointed at the CPU.
     torch.cuda.current_device = lambda: "cpu"
-    torch.Tensor.type = lambda tensor, name=torch.Tensor.type: name(tensor).replace("torch.", "torch.cuda.")
+    torch.Tensor.type = lambda x, to=None, name=torch.Tensor.type: x.to(to) if to else name(x).replace(".", ".cuda.")
     torch.cuda.synchronize = lambda *_: None
     for factory in ("tensor", "zeros", "ones"):
         original = getattr(torch, factory)
