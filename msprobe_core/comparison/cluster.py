@@ -24,7 +24,7 @@ class Cluster:
         from distributed import KilledWorker, as_completed
 
         futures = {self._client.submit(attempt, task, pure=False): place for place, task in enumerate(tasks)}
-        finished = as_completed(futures)
+        finished = as_completed(futures, loop=self._client.loop)
         last_news = time.monotonic()
         while futures:
             for future in finished.next_batch(block=False):

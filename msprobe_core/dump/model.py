@@ -149,12 +149,17 @@ class Call:
         return self._leaves
 
     def _add_leaves(self, section: str, path: str, node: Any) -> None:
-        assert self._leaves is not None
+        leaves = self._leaves
+        assert leaves is not None
         if type(node) is dict and type(node.get("type")) is str:
-            self._leaves.append(Leaf(self, section, path, node))
+            leaves.append(Leaf(self, section, path, node))
         elif type(node) in (list, dict):
+            prefix = f"{path}." if path else ""
             for key, item in enumerate(node) if type(node) is list else node.items():
-                self._add_leaves(section, f"{path}.{key}" if path else str(key), item)
+                if type(item) is dict and type(item.get("type")) is str:  # the usual case, without another call
+                    leaves.append(Leaf(self, section, f"{prefix}{key}", item))
+                else:
+                    self._add_leaves(section, f"{prefix}{key}", item)
 
     def tensors(self, *sections: str) -> list[Leaf]:
         return [leaf for leaf in self.leaves if leaf.is_tensor and leaf.section in sections]

@@ -63,6 +63,8 @@ def read_checked(path: Path) -> Dump:
         _check(dump, path)
     except RecursionError:
         raise _damaged(path, f"it nests more than {DEEPEST} levels deep") from None
+    except (LookupError, OverflowError, UnicodeError) as error:
+        raise _damaged(path, f"{error!r:.200}") from None
     except OSError as error:
         raise MsprobeError(f"Cannot read {error.filename or path}: {error.strerror}. Check its rights.") from None
     return dump
@@ -87,9 +89,10 @@ def _check(dump: Dump, path: Path) -> None:
         try:
             return msgspec.convert(values, list[kind])
         except msgspec.ValidationError as error:
-            problem, _, place = str(error).partition(" - at `$[")
-            index, _, key = place.rstrip("`").partition("]")
-            raise _damaged(path, f"in {names(int(index))[:200]}{key}: {problem[0].lower()}{problem[1:]}") from None
+            problem, _, place = str(error).rpartition(" - at `")
+            index, _, key = place.partition("$[")[2].rstrip("`").partition("]")
+            reason = f"{problem[:1].lower()}{problem[1:200]}"
+            raise _damaged(path, f"in {names(int(index))[:200]}{key}: {reason}") from None
 
     calls = dump.calls
     expect([dump.header], _Header, lambda _: "header")
@@ -98,14 +101,13 @@ def _check(dump: Dump, path: Path) -> None:
     expect([call.body for call in records], _Record, lambda index: records[index].name)
     stacks = list({id(call.stack): call.stack for call in calls}.values())
     expect(stacks, list[str], lambda _: "stack.json")
-    for call in calls:
-        if call.kind == "debug":
-            call.body.setdefault("value", None)
     tensors = [leaf for call in calls for leaf in call.leaves if leaf.is_tensor]
     checked = expect([leaf.entry for leaf in tensors], _Tensor, lambda index: tensors[index].row)
     for leaf, tensor in zip(tensors, checked):
         if (tensor.Max is None) != (tensor.Min is None):
             raise _damaged(path, f"{leaf.row} has only one of Max and Min")
+        if tensor.fingerprint and None in (tensor.Max, tensor.Mean, tensor.Norm):
+            raise _damaged(path, f"{leaf.row} has a fingerprint, but not all of its statistics")
         if math.prod(tensor.shape) > _MOST_ELEMENTS:
             raise _damaged(path, f"{leaf.row} has more elements than any tensor")
     if max(_call_depth(calls), _value_depth(calls)) > DEEPEST:

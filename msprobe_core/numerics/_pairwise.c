@@ -9,21 +9,23 @@ typedef struct {
     int64_t mismatched, unaligned, within_1, within_5;
 } Sums;
 
-/* `real` is the type in which single differences are taken; sums are always in double. */
+/* `real` is the type in which relative errors are taken; all else is in double. */
 #define DEFINE_PASS(name, real, own_kind, take_as, magnitude, epsilon)                                            \
     INLINE Sums name##_block(const real *restrict x, const real *restrict y, int count) {                         \
-        double aa = 0, bb = 0, ab = 0, dd = 0;                                                                    \
-        real largest = 0, relative = 0;                                                                           \
+        double aa = 0, bb = 0, ab = 0, dd = 0, largest = 0;                                                       \
+        real relative = 0;                                                                                        \
         int within_1 = 0, within_5 = 0;                                                                           \
-        _Pragma("omp simd reduction(+ : aa, bb, ab, dd)") for (int i = 0; i < count; i++) {                       \
-            const double a = x[i], b = y[i];                                                                      \
-            aa += a * a, bb += b * b, ab += a * b, dd += (a - b) * (a - b);                                       \
-        }                                                                                                         \
-        _Pragma("omp simd reduction(+ : within_1, within_5) reduction(max : largest, relative)")                  \
+        _Pragma("omp simd reduction(+ : aa, bb, ab, dd) reduction(max : largest)")                                \
         for (int i = 0; i < count; i++) {                                                                         \
-            const real shift = y[i] == 0 ? epsilon : 0, gap = magnitude(x[i] - y[i]);                             \
+            const double a = x[i], b = y[i], gap = fabs(a - b);                                                   \
+            aa += a * a, bb += b * b, ab += a * b, dd += gap * gap;                                               \
+            largest = gap > largest ? gap : largest;                                                              \
+        }                                                                                                         \
+        _Pragma("omp simd reduction(+ : within_1, within_5) reduction(max : relative)")                           \
+        for (int i = 0; i < count; i++) {                                                                         \
+            const real shift = y[i] == 0 ? epsilon : 0;                                                           \
             const real ratio = magnitude(((x[i] + shift) - (y[i] + shift)) / (y[i] + shift));                     \
-            largest = gap > largest ? gap : largest, relative = ratio > relative ? ratio : relative;              \
+            relative = ratio > relative ? ratio : relative;                                                       \
             within_1 += ratio < (real)0.001, within_5 += ratio < (real)0.005;                                     \
         }                                                                                                         \
         return (Sums){aa, bb, ab, dd, largest, relative, 0, 0, within_1, within_5};                               \

@@ -22,8 +22,8 @@ _NUMPY_TILE = 1 << 16  # elements: NumPy's temporaries then stay in the cache
 class PairSums(NamedTuple):
     """The target `a` against the golden `b`. A position where either is not finite counts as 0 in both.
 
-    Sums are taken in float64. Single differences are taken as the peer's tables do: in float32 between floats no
-    wider than that, and relative to `b`, after adding the machine epsilon to both where `b` is 0.
+    All is in float64 but the relative errors, which are the peer's: in float32 between floats no wider than
+    that, and relative to `b`, after adding the machine epsilon to both where `b` is 0.
     """
 
     aa: float = 0.0
@@ -134,4 +134,4 @@ def _in_numpy(a: Array, b: Array) -> PairSums:
     within = (int((relative < real(bound)).sum()) for bound in (0.001, 0.005))
     p, q = x.astype(np.float64), y.astype(np.float64)
     sums = (float(np.einsum("i,i", u, v)) for u, v in ((p, p), (q, q), (p, q), (p - q, p - q)))
-    return PairSums._make((*sums, mismatched, unaligned, *within, float(abs(x - y).max()), float(relative.max())))
+    return PairSums._make((*sums, mismatched, unaligned, *within, float(abs(p - q).max()), float(relative.max())))

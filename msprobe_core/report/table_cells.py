@@ -1,6 +1,7 @@
 """The peer's columns, and the cells that describe and measure one pair of values, spelt as the peer spells them."""
 
 import math
+import sys
 import zlib
 from functools import lru_cache
 from typing import Any, Literal
@@ -140,7 +141,7 @@ def _of_statistics(ours: Value, theirs: Value) -> list[str]:
 def _difference(a: Any, b: Any) -> tuple[str, str]:
     if a == b or (a != a and b != b):
         return "0", "0"
-    if type(a) not in (int, float) or type(b) not in (int, float):
+    if not all(type(one) is float or (type(one) is int and abs(one) <= sys.float_info.max) for one in (a, b)):
         return "Diff", "Diff"
     difference = float(a) - float(b)
     if not math.isfinite(difference):

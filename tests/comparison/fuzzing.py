@@ -97,7 +97,7 @@ def main(seconds, *runs):
         while time.monotonic() < end:
             seed += 1
             try:
-                trial(*map(Path, runs), seed)
+                trial(*map(Path, runs), seed, files=seed % 4 == 0)
             except Exception as error:
                 place = traceback.extract_tb(error.__traceback__)[-1]
                 if place[:2] not in found:

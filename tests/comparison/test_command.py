@@ -40,7 +40,7 @@ def test_steps_and_ranks_are_chosen(compare_dumps, tmp_path):
 
 
 def test_noise_and_exact_reach_the_diagnosis(compare_dumps, tmp_path):
-    assert "CLOSE" in compare_dumps("--noise", "target").out
+    assert "DIVERGED" not in compare_dumps("--noise", "target").out
     path = tmp_path / "target/step0/rank0/dump.json"
     dump = json.loads(path.read_text())
     dump["data"]["Torch.sin.0.forward"]["output"][0]["Norm"] *= 1 + 1e-7

@@ -2,6 +2,7 @@ import csv
 import json
 import os
 import pickle
+import re
 import shutil
 import zipfile
 
@@ -97,14 +98,11 @@ def test_no_pickle_is_run(runs, tmp_path):
 def test_no_data_name_leads_outside(runs, tmp_path, name):
     np.save(tmp_path / "outside.npy", np.zeros((4, 8), np.float32))
     (runs[0] / "step0/rank0/dump_tensor_data/link.npy").symlink_to(tmp_path / "outside.npy")
-    change = {"data_name": name.format(tmp_path)}
-    edit(
-        runs[0] / "step0/rank0/dump.json",
-        lambda dump: dump["data"]["Torch.sin.0.forward"]["input_args"][0].update(change),
-    )
+    dump = runs[0] / "step0/rank0/dump.json"
+    dump.write_text(re.sub(r'"[\d.]+\.pt"', f'"{name.format(tmp_path)}"', dump.read_text()))
     result = compare(*runs, tmp_path / "out")
     assert "leads outside" in result.details.notes[0]
-    assert only_table(tmp_path / "out")["Torch.sin.0.forward.input.0"]["EucDist"] in ("unsupported", "0.0")
+    assert {row["EucDist"] for row in only_table(tmp_path / "out").values()} == {"unsupported"}
 
 
 HOSTILE = [

@@ -54,7 +54,7 @@ def test_the_numbers_are_those_of_float64(pair, measure):
     terms = [(a * a, b * b, a * b, (a - b) ** 2) for a, b in finite]
     assert sums[:4] == pytest.approx([math.fsum(term[k] for term in terms) for k in range(4)], rel=1e-11, abs=1e-9)
     assert (sums.mismatched, sums.unaligned) == (len(odd), sum(abs(a) != abs(b) for a, b in odd))
-    assert sums.largest == pytest.approx(max((abs(a - b) for a, b in finite), default=0), rel=1e-6)
+    assert sums.largest == max((abs(a - b) for a, b in finite), default=0)
     relative = [abs((a - b) / b) if b else math.inf if a else 0 for a, b in finite] + [0] * (len(both) - len(finite))
     if math.inf not in relative:
         assert sums.largest_relative == pytest.approx(max(relative, default=0), rel=1e-6)

@@ -38,9 +38,10 @@ def start(runs, folder, *args, **options):
     return subprocess.Popen(command, text=True, **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options})
 
 
-def wait_for(condition):
+def wait_for(condition, process):
     deadline = time.monotonic() + 120
     while not condition():
+        assert process.poll() is None, process.communicate()
         assert time.monotonic() < deadline
         time.sleep(0.002)
 
@@ -83,7 +84,7 @@ def test_a_terminal_shows_progress(runs, tmp_path):
 def test_ctrl_c_leaves_no_file_and_no_process(runs, tmp_path):
     listening = partial(signal.signal, signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     process = start(runs, tmp_path / "out", "--workers", "2", start_new_session=True, preexec_fn=listening)
-    wait_for(lambda: drafts(tmp_path / "out") > 2)
+    wait_for(lambda: drafts(tmp_path / "out") > 2, process)
     os.killpg(process.pid, signal.SIGINT)
     assert process.communicate() == ("", "msprobe: interrupted.\n")
     assert (process.returncode, list(tmp_path.iterdir())) == (130, [])
@@ -116,14 +117,14 @@ def dask(tmp_path):
 def test_a_cluster_gives_the_local_verdict_though_a_worker_is_killed(dask, runs, serial, tmp_path, monkeypatch):
     address = free_address()
     dask("scheduler", "--port", address.rpartition(":")[2])
-    with Client(address, timeout=120, set_as_default=False) as client:
+    with Client(address, timeout=60, set_as_default=False) as client:
         with monkeypatch.context() as patch, pytest.raises(MsprobeError, match="has no workers"):
             patch.setattr(cluster, "_PATIENCE", 2)
             compare(*runs, scheduler=address)
         workers = [dask("worker", address, "--nthreads", "1", "--no-nanny") for _ in range(2)]
-        client.wait_for_workers(2, timeout=120)
+        client.wait_for_workers(2, timeout=60)
     process = start(runs, tmp_path / "out", "--scheduler", address)
-    wait_for(lambda: drafts(tmp_path / "out") > RANKS // 4)
+    wait_for(lambda: drafts(tmp_path / "out") > RANKS // 4, process)
     workers[0].kill()
     assert drafts(tmp_path / "out") < RANKS
     out, err = process.communicate()
