@@ -9,6 +9,7 @@ import json
 import os
 import shutil
 import sys
+from importlib import import_module
 from importlib.metadata import entry_points
 from pathlib import Path
 
@@ -70,7 +71,8 @@ def miss(case, task):
 
 
 if __name__ == "__main__":
-    import torch._dynamo  # noqa: F401  (imported once here, not in every child)
+    for name in ("torch._dynamo", "msprobe.pytorch", "msprobe.msprobe", "msprobe.pytorch.compare.pt_compare"):
+        import_module(name)  # once here, and not in every child
 
     csv.field_size_limit(1 << 24)
     everything, misses = cases.HEALTHY + cases.FAULTS, []

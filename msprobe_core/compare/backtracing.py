@@ -4,12 +4,11 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable
 
-from msprobe_core.compare import ops
 from msprobe_core.compare.conditioning import backward_magnification
 from msprobe_core.compare.evidence import Node, Observation, Role
 from msprobe_core.compare.leaves import gradient_of
 from msprobe_core.compare.measure import Difference
-from msprobe_core.compare.side import value_of
+from msprobe_core.compare.side import is_idle, value_of
 from msprobe_core.compare.tracing import ForwardTrace, Scope
 from msprobe_core.dump.model import Call, Leaf
 
@@ -62,26 +61,32 @@ class BackwardTrace:
             if not children or call.kind == "api":
                 self._pass_through(0, call, scope)
             return
-        if call.kind == "api" and self._pairing.target.op(call) in ops.OFTEN_IDLE:
+        if is_idle(call) or is_idle(other):
             self._pull_golden(list(map(value_of, other.tensors("output"))), scope)
             self._pass_through(0, call, scope)
             self._pass_through(1, other, scope)
             return
         incoming, outgoing = self._gradients(call, other)
-        given: list[Node] = [
-            self._observe(self._arriving(one, scope), one, call, scope.call, "passed") for one in incoming
-        ]
         norm = max((leaf.norm / self.loss_scale for leaf, _, _ in incoming if leaf), default=0.0)
-        at = self._forward.at
-        inner = None
+        # A module's further outputs are often used inside it too, and then their gradients are not all incoming.
+        early = self._main_output(call, incoming) if call in self._forward.scopes else incoming
+        given: list[Node] = [
+            self._observe(self._arriving(one, scope), one, call, scope.call, "passed") for one in early
+        ]
+        arrived, at, inner = list(given), self._forward.at, None
         if call in self._forward.scopes:
             inner = Scope(call)
-            inner.add([*(given or [scope.node()]), self._forward.scopes[call].node()])
+            inner.add([*given, self._forward.scopes[call].node()])
+            if len(early) < len(incoming) or not early:
+                inner.add([scope.node()])
             for child in reversed(children):
                 self.visit(child, inner)
+            for one in incoming:
+                if one not in early:
+                    inner.add([self._observe([*self._arriving(one, scope), inner.node()], one, call, call, "passed")])
             self._pass_to_parameters(call, inner, norm)
         else:
-            given = [*given, *(at[leaf] for leaf in call.leaves if leaf in at)]
+            given += [at[leaf] for leaf in call.leaves if leaf in at]
         results: list[Node] = []
         for one in outgoing:
             role: Role = "passed" if children else "result"
@@ -89,7 +94,15 @@ class BackwardTrace:
             seen = self._observe(upstream, one, call, call, role, norm)
             results.append(seen)
             self._share(one, seen)
-        scope.add(results or given[: len(incoming)] or ([inner.node()] if inner else []))
+        scope.add(results or arrived or ([inner.node()] if inner else []))
+
+    def _main_output(self, call: Call, incoming: list[_Gradients]) -> list[_Gradients]:
+        if len(incoming) < 2:
+            return incoming
+        first_use = self._pairing.target.first_use
+        unused = (one for one in incoming if one[2] is None or first_use.get(value_of(one[2]), math.inf) > call.index)
+        main = next(unused, incoming[0])
+        return [one for one in incoming if one[2] is main[2]]
 
     def visit_parameters(self, record: Call) -> None:
         """Observe a `parameters_grad` record, after the calls that it comes from."""
@@ -204,7 +217,7 @@ class BackwardTrace:
         incoming = max((leaf.norm for leaf in record.tensors("input")), default=0.0)
         norms = {gradient_of(leaf): leaf.norm for leaf in record.tensors("output")}
         for leaf in call.tensors("input", "kwargs", "parameters"):
-            node = Node(upstream, lone=call, opaque=call.kind != "api")
+            node = Node(upstream, lone=call, opaque=call.kind != "api" and not is_idle(call))
             if leaf.path in norms:
                 magnification = backward_magnification(flow.side, call, leaf, incoming, norms[leaf.path])
                 node.level = max(node.level, self._forward.tolerance.roundoff) * magnification

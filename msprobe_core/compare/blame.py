@@ -46,6 +46,8 @@ class Blame:
         for seen in self._trace.observations:
             taint = self._taint_of(seen)
             finding = special.get(seen) or (self._by_numbers(seen, taint) if seen.is_suspect else None)
+            if finding is None and not taint and self._tolerance.is_coarse:
+                finding = self._small_factor(seen)
             if finding is None and taint and seen.error > 2 * seen.inherited:
                 finding = self._by_structure(seen)
             if finding is not None:
@@ -114,7 +116,7 @@ class Blame:
     def _is_permuted(self, seen: Observation) -> bool:
         if seen.target is None or seen.golden is None:
             return False
-        noise = self._tolerance.base + 2 * seen.background
+        noise = self._tolerance.base / 2 + seen.background
         return is_permutation(seen.target, seen.golden, seen.error, noise)
 
     def _escapes(self, suspect: Observation, noise: float | None = None) -> bool:
@@ -162,7 +164,7 @@ class Blame:
         if seen.leaf.section == "buffers_after" or seen.call.kind == "debug":
             return True
         for call in self._outputs.get(seen, ()):
-            if call.parent is None and (call.kind != "api" or value_of(seen.leaf) not in self._side.consumed):
+            if call.parent is None and (call.kind != "api" or value_of(seen.leaf) not in self._side.first_use):
                 return True
             has_weights = bool(call.body.get("parameters")) or self._uses_weights(call)
             if (has_weights or (call in around and call.kind != "api")) and not self._is_permuted(seen):
@@ -183,7 +185,7 @@ class Blame:
         found = [finding for call in self._objections if (finding := self._by_objection(call))]
         if self._tolerance.is_coarse and not self._tolerance.exact:
             for seen in self._trace.observations:
-                if seen.error and (finding := self._rounded_angles(seen) or self._small_factor(seen)):
+                if seen.error and (finding := self._rounded_angles(seen)):
                     found.append(finding)
         return found
 
@@ -211,7 +213,8 @@ class Blame:
             return None
         reason = "angles are rounded to low precision before their sine and cosine are taken"
         if self._side.op(seen.call) not in ops.PERIODIC:
-            return Finding(seen, reason=reason) if self._is_rough_table(seen) else None
+            rough = self._rough_table(seen)
+            return rough and Finding(rough, reason=reason)
         angles = [node for node in seen.upstream if isinstance(node, Observation) and node.error > _ANGLE_ERROR]
         if not angles or (angles[0].leaf.statistics[0] or 0.0) < 2 * 3.1416:
             return None
@@ -228,23 +231,30 @@ class Blame:
         is_data = seen.role == "passed" and seen.scope is None
         return is_data or seen.leaf.section == "parameters" or bool(seen.leaf.entry.get("requires_grad"))
 
-    def _is_rough_table(self, seen: Observation) -> bool:
-        """Whether a module that only makes a table of cosines gives one that is off by more than a final rounding."""
+    def _rough_table(self, seen: Observation) -> Observation | None:
+        """For a module that only turns frequencies into a table of cosines: what is rounded too early, if anything."""
         call, leaf = seen.call, seen.leaf
         if call.kind != "module" or call.body.get("parameters") or not call.body.get("buffers"):
-            return False
-        frequencies = [one for one in call.tensors("buffers") if len(one.shape) == 1 and is_float(one.dtype)]
-        if leaf.statistics[0] != 1.0 or not any(leaf.shape[-1:] in ([one.size], [2 * one.size]) for one in frequencies):
-            return False
-        assert seen.golden is not None
-        return seen.error > max(_ANGLE_ERROR, 0.6 * max(roundoff(leaf.dtype), roundoff(seen.golden.dtype)))
+            return None
+        vectors = (one for one in call.tensors("buffers") if len(one.shape) == 1 and is_float(one.dtype))
+        frequencies = next((one for one in vectors if leaf.shape[-1:] in ([one.size], [2 * one.size])), None)
+        if leaf.statistics[0] != 1.0 or frequencies is None or seen.golden is None:
+            return None
+        stored = self._trace.at.get(frequencies)
+        if stored is not None and stored.error > _ANGLE_ERROR:
+            return stored
+        # A table that only one run rounds at the end is off by up to that rounding.
+        final = max(roundoff(leaf.dtype), roundoff(seen.golden.dtype)) * (
+            1.25 if leaf.dtype != seen.golden.dtype else 0.25
+        )
+        return seen if seen.error > max(_ANGLE_ERROR, final) else None
 
     def _small_factor(self, seen: Observation) -> Finding | None:
         """Rounding has no direction, so a common factor stands out well below the usual tolerance."""
         noise = 3 * max(seen.inherited, seen.background) + 1.5 * self._tolerance.roundoff
         if seen.is_suspect or seen.error <= noise or seen.allowed > seen.rounding or seen.role in ("weight", "state"):
             return None
-        if seen.target is None or seen.golden is None or seen.leaf.size < 64 or seen.phase != "forward":
+        if seen.target is None or seen.golden is None or seen.leaf.size < 64 or seen.of_weight:
             return None
         is_factor = constant_factor(seen.target, seen.golden, seen.error) is not None
-        return Finding(seen) if is_factor and not self._taint_of(seen) else None
+        return Finding(seen) if is_factor and self._escapes(seen, noise) else None

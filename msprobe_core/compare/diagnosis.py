@@ -60,7 +60,7 @@ class Diagnosis:
         explainer = Explainer(self.trace, self.objections)
         self.findings: list[tuple[Finding, Cause]] = []
         """The causes within this step and rank, in the order of the run: one for each module."""
-        blamed = set()
+        blamed: set[str] = set()
         for finding in Blame(self.trace, self.objections).findings():
             if len(blamed) == _MOST_CAUSES:
                 break

@@ -35,9 +35,9 @@ class Node:
                 background = node.background
         self.inherited = inherited
         """The largest error among the values that it is computed from."""
-        self.level = inherited
+        self.level: float = inherited
         """The error that it hands on."""
-        self.background = background
+        self.background: float = background
         """The largest rounding error so far on the way here. One large value can hide it for a while."""
 
 

@@ -10,7 +10,7 @@ from msprobe_core.compare.comparators import Objection
 from msprobe_core.compare.evidence import Observation
 from msprobe_core.compare.frames import module_from_stack
 from msprobe_core.compare.likeness import agree
-from msprobe_core.compare.side import INPUTS, STATE, is_collective, value_of
+from msprobe_core.compare.side import INPUTS, STATE, is_collective, is_idle, value_of
 from msprobe_core.compare.tracing import ForwardTrace
 from msprobe_core.compare.verdict import Cause
 from msprobe_core.dump.model import Call, Leaf
@@ -65,7 +65,9 @@ class Explainer:
 
     @staticmethod
     def _record(call: Call | None, seen: Observation) -> str | None:
-        return call and (call.backward[0] if seen.phase == "backward" and call.backward else call).name
+        if call is None:
+            return None
+        return (call.backward[0] if seen.phase == "backward" and call.backward else call).name
 
     def _golden_source(self, seen: Observation) -> str:
         return self._pairing.partner[seen.call].source
@@ -114,11 +116,16 @@ class Explainer:
         """Those that have no partner, by run and in its order, without the ops that both runs have."""
         pairing = self._pairing
         in_target = {call for call in lone if self._is_target(call)}
-        ours = sorted({call for call in in_target if call not in pairing.partner}, key=lambda call: call.index)
+        ours = sorted({call for call in in_target if self._stands_alone(call)}, key=lambda call: call.index)
         theirs = sorted({*lone} - in_target - pairing.reverse.keys(), key=lambda call: call.index)
         names, other_names = set(map(pairing.target.op, ours)), set(map(pairing.golden.op, theirs))
         ours = _telling(ours, [pairing.target.op(call) for call in ours], other_names)
         return ours, _telling(theirs, [pairing.golden.op(call) for call in theirs], names)
+
+    def _stands_alone(self, call: Call) -> bool:
+        """Whether a target call has no partner, or one that does nothing."""
+        other = self._pairing.partner.get(call)
+        return other is None or not (is_idle(call) or self._pairing.target.op(call) in ops.REARRANGING)
 
     def _is_target(self, call: Call) -> bool:
         calls = self._pairing.target.dump.calls

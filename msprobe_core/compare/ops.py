@@ -10,8 +10,6 @@ REARRANGING = _family(
     " repeat tile detach identity"
 )
 """They move values and compute none, so two spellings of one computation differ in them freely."""
-OFTEN_IDLE = _family("to contiguous")
-"""In one run they may return their input itself, and then their gradient includes that of its other uses."""
 COMMUTATIVE = _family("add mul maximum minimum and or eq ne logicaland logicalor")
 ADDITIVE = _family("add sub rsub biasadd lerp addcmul addcdiv allreduce")
 REDUCING = _family("sum mean nansum nanmean cumsum avgpool1d avgpool2d adaptiveavgpool1d adaptiveavgpool2d")

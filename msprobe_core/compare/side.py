@@ -25,6 +25,18 @@ def content_of(leaf: Leaf) -> Hashable:
     return leaf.size, entry.get("Max"), entry.get("Min"), entry.get("Mean"), entry.get("Norm")
 
 
+def is_idle(call: Call) -> bool:
+    """Whether a call may have returned its input itself. Its gradient then includes that of the input's other uses."""
+    for record in (call, *call.backward[:1]):
+        given, made = record.tensors(*INPUTS), record.tensors("output")
+        if len(made) != 1 or not given or made[0].shape != given[0].shape:
+            return False
+        ours, theirs = made[0].entry, given[0].entry
+        if any(ours.get(key) != theirs.get(key) for key in ("fingerprint", "Max", "Mean", "Norm")):
+            return False
+    return bool(call.backward)
+
+
 def is_collective(call: Call) -> bool:
     return call.kind == "api" and ("group_ranks" in call.body or call.prefix.endswith("Distributed"))
 
@@ -93,8 +105,9 @@ class Side:
         return producers
 
     @cached_property
-    def consumed(self) -> set[Hashable]:
-        return {value_of(leaf) for call in self.calls for leaf in call.tensors(*INPUTS)}
+    def first_use(self) -> dict[Hashable, int]:
+        """The index of the first call that takes each value."""
+        return {value_of(leaf): call.index for call in reversed(self.calls) for leaf in call.tensors(*INPUTS)}
 
     @cached_property
     def has_backward(self) -> bool:

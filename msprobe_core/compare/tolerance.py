@@ -17,7 +17,9 @@ _FLOAT32 = 1e-5  # sums of up to a million float32 terms, in another order
 _APPROXIMATED = 1e-4  # libraries' tanh, erf and exp differ by up to about 5e-5
 _FINGERPRINT = 1e-6  # stored in float32
 _FEW_JUMPS = 0.05  # float32 puts at most one or two elements of a tensor on the other side of a jump
-_UNSEEN_LOSS = 0.45  # an unrecorded loss may magnify without bound; a factor of two, an error of 0.5, still counts
+_UNSEEN = (
+    0.45  # unrecorded code, a loss above all, may magnify without bound; a factor of two, an error of 0.5, still counts
+)
 _TF32 = 2.0**-11
 _NOISE_GAIN = 4.0  # one second run is one sample of the noise
 _FLOAT16_STEP = 2.0**-24  # the spacing of float16's subnormal numbers
@@ -109,10 +111,10 @@ class Tolerance:
         # A share e of the values lies within e of a jump, and each of those then differs wholly: an error of √e.
         jumps = 3 * math.sqrt(perturbed) + (2 / math.sqrt(leaf.size or 1) if perturbed else 0.0)
         if seen.phase == "backward":
-            if opaque or passed & ops.KINKED:
-                seen.allowed = max(seen.allowed, jumps if self.is_coarse else min(jumps, _FEW_JUMPS))
-            if opaque and seen.scope is None and self.is_coarse and perturbed:
-                seen.allowed = max(seen.allowed, _UNSEEN_LOSS)
+            if passed & ops.KINKED or opaque:
+                most = _FEW_JUMPS if not self.is_coarse else math.inf if passed & ops.KINKED else _UNSEEN
+                is_loss = opaque and seen.scope is None and self.is_coarse and perturbed
+                seen.allowed = max(seen.allowed, _UNSEEN if is_loss else min(jumps, most))
         elif not is_float(leaf.dtype) or passed & (ops.STEPPED | ops.CHOOSING):
             self._allow_choice(seen, passed, jumps)
 

@@ -41,7 +41,7 @@ def weights_of(diagnosis: Diagnosis) -> dict[tuple[str, str], Weight]:
         if seen.subject is not None:
             gradients[value_of(seen.subject)] = seen.error
     unknown = 0.0 if not any(seen.error for seen in diagnosis.observations) else diagnosis.tolerance.base
-    weights = {}
+    weights: dict[tuple[str, str], Weight] = {}
     for seen in diagnosis.observations:
         leaf, other = seen.target, seen.golden
         if seen.role not in ("weight", "state") or leaf is None or other is None or leaf.size != other.size:

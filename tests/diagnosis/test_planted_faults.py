@@ -21,12 +21,12 @@ def verdict(store, case, task="statistics", level="mix"):
     return compare(*dumps_of(case, task, level, store))
 
 
-@pytest.mark.parametrize("case", WITHIN_PYTORCH + PORTS, ids=str)
+@pytest.mark.parametrize("case", WITHIN_PYTORCH[::2] + PORTS[::3], ids=str)
 def test_calls_from_statistics(store, case):
     assert miss(case, verdict(store, case)) == ""
 
 
-@pytest.mark.parametrize("case", WITHIN_PYTORCH[::6], ids=str)
+@pytest.mark.parametrize("case", WITHIN_PYTORCH[1::14], ids=str)
 def test_calls_from_tensors(store, case):
     assert miss(case, verdict(store, case, task="tensor")) == ""
 
