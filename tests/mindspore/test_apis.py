@@ -10,7 +10,7 @@ from mindspore.ops import tanh
 
 from msprobe.mindspore import PrecisionDebugger
 from msprobe_core.numerics.summary import summarise
-from msprobe_mindspore import autograd
+from msprobe_mindspore import autograd, internals
 from tests.mindspore.nets import Net, apis, by_name, read, sample, train
 
 
@@ -98,6 +98,32 @@ def test_a_gradient_passes_an_in_place_write(record):
     np.testing.assert_array_equal(found[0].asnumpy(), [[0, 0], [4, 4]])
     (incoming,) = by_name(dump)["Tensor.__mul__.0.backward"].tensors("input")
     np.testing.assert_array_equal(dump.load(incoming), [[0, 0], [1, 1]])
+
+
+@pytest.mark.parametrize("level", ["L0", "mix"])
+def test_queued_ops_have_run_when_a_tensor_and_its_node_are_read(record, level):
+    class Overwrite(nn.Cell):
+        def construct(self, x):
+            y = x * 1
+            y.copy_(x * 3)
+            return y
+
+    cell, x = Overwrite(), ms.Tensor(np.ones((300, 300), np.float32))
+    dump = record(lambda: ms.grad(lambda x: cell(x * 1).sum())(x), cell, level)
+    call = by_name(dump)["Cell.Overwrite.forward.0"]
+    assert [one.tensors("output")[0].entry["Min"] for one in (call, *call.backward)] == [3, 3]
+
+
+def test_ops_are_queued_again_after_recording(record):
+    def is_inline():
+        was_inline = internals.executor.disable_frontend_and_bprop_pipeline()
+        if not was_inline:
+            internals.executor.enable_frontend_and_bprop_pipeline()
+        return was_inline
+
+    during = []
+    record(lambda: during.append(is_inline()))
+    assert (during, is_inline()) == ([True], False)
 
 
 def test_a_custom_api_is_one_call(tmp_path):

@@ -93,7 +93,8 @@ def test_a_table_of_statistics_and_a_damaged_file(tmp_path):
     folder = tmp_path / "rank_3" / "Net" / "0" / "5"
     folder.mkdir(parents=True)
     (folder / "statistic.csv").write_text(
-        "Op Type,Op Name,Task ID,Stream ID,Timestamp,IO,Slot,Data Size,Data Type,Shape,Max Value,Min Value,L2Norm Value\n"
+        "Op Type,Op Name,Task ID,Stream ID,Timestamp,IO,Slot,Data Size,Data Type,Shape,"
+        "Max Value,Min Value,L2Norm Value\n"
         'Tanh,Default_act-Tanh_Tanh-op0,0,0,10,input,0,32,float32,"(2,4)",2,-inf,inf\n'
         'Tanh,Default_act-Tanh_Tanh-op0,0,0,11,output,0,32,float32,"(2,4)",0.96,-1,1.5\n'
     )

@@ -9,7 +9,7 @@ import numpy as np
 
 from msprobe_core.numerics.dtypes import canonical_dtype, is_float
 from msprobe_core.record.backend import Autograd, Edge
-from msprobe_mindspore.internals import NativeTensor, executor
+from msprobe_mindspore.internals import NativeTensor, await_graph, executor
 
 _NODE_METHODS = ("_unique_id", "_sequence_nr", "is_leaf", "next_functions", "register_hook", "register_prehook")
 _EXECUTOR_METHODS = ("queue_backward_final_callback", "get_current_autodiff_engine_id")
@@ -31,7 +31,7 @@ class MindSporeAutograd(Autograd):
         return (self._newest,) if executor.requires_grad() else None
 
     def edges(self, tensor: Any) -> Sequence[Edge]:
-        executor.sync()  # ops are queued, and after an in-place one the tensor still shows its old node
+        await_graph(tensor)
         node = tensor._grad_node
         if node is None:
             return ()

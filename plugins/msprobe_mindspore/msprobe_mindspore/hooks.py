@@ -19,6 +19,7 @@ from msprobe_mindspore import cells, collectives, kernels
 from msprobe_mindspore.apis import Primitives, add_functions, add_primitives
 from msprobe_mindspore.autograd import MindSporeAutograd, has_gradient_hooks
 from msprobe_mindspore.compiled import Compiler
+from msprobe_mindspore.internals import dispatching_inline
 from msprobe_mindspore.patches import Patches
 from msprobe_mindspore.tensors import MindSporeTensors
 
@@ -94,6 +95,7 @@ class MindSporeHooks(RuntimeHooks):
                 if not self.patches:
                     add_functions(self.patches)
                 add_primitives(self.patches, self._primitives)
+                undo.enter_context(dispatching_inline())
                 undo.enter_context(self.patches.applied(observer))
             yield
 

@@ -1,6 +1,8 @@
 """MindSpore's executor and the memory of its tensors, which have no public interface."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import mindspore as ms
@@ -20,7 +22,27 @@ _HAS_ADDRESSES = all(hasattr(NativeTensor, name) for name in ("_data_ptr", "devi
 
 def host_address(tensor: Any) -> int:
     """Where the tensor's first element lies, once the queued ops have run; 0 if that is not in host memory."""
-    if not _HAS_ADDRESSES:
+    if not _HAS_ADDRESSES or NativeTensor.device.__get__(tensor) != "CPU":
         return 0
     executor.sync()
-    return NativeTensor._data_ptr(tensor) if NativeTensor.device.__get__(tensor) == "CPU" else 0
+    return NativeTensor._data_ptr(tensor)
+
+
+def await_graph(tensor: Any) -> None:
+    """Ops are queued, and until an in-place one has been dispatched its tensor shows the node that it had before."""
+    NativeTensor.wait_pipeline(tensor)
+
+
+@contextmanager
+def dispatching_inline() -> Iterator[None]:
+    """Dispatch ops on the calling thread. Handing each to other threads only costs time when each is awaited."""
+    if not hasattr(executor, "disable_frontend_and_bprop_pipeline"):
+        yield
+        return
+    executor.sync()
+    was_inline = executor.disable_frontend_and_bprop_pipeline()
+    try:
+        yield
+    finally:
+        if not was_inline:
+            executor.enable_frontend_and_bprop_pipeline()

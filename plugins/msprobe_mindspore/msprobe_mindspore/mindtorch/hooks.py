@@ -14,14 +14,14 @@ from msprobe_core.record.backend import Observer
 from msprobe_core.record.patching import patched
 from msprobe_mindspore.apis import subclasses
 from msprobe_mindspore.hooks import RuntimeHooks
-from msprobe_mindspore.internals import executor
+from msprobe_mindspore.internals import await_graph, dispatching_inline
 from msprobe_mindspore.mindtorch.apis import add_functions
 from msprobe_mindspore.tensors import MindSporeTensors
 
 
 class MindTorchTensors(MindSporeTensors):
     def describe(self, tensor: Any) -> Entry:
-        executor.sync()  # a queued op has not yet said whether its result needs a gradient
+        await_graph(tensor)
         return {**super().describe(tensor), "requires_grad": tensor.requires_grad}
 
     def describe_other(self, value: Any) -> Entry | None:
@@ -53,6 +53,7 @@ class MindTorchHooks(RuntimeHooks):
                     undo.enter_context(patched(kind, "step", step))
             if apis:
                 add_functions(self.patches)
+                undo.enter_context(dispatching_inline())
                 undo.enter_context(self.patches.applied(observer))
             yield
 
