@@ -1,6 +1,9 @@
 """The project's tasks. `./dev SESSION` runs one, and `./dev test` runs those tagged `test`."""
 
 import os
+import shutil
+import sys
+import tempfile
 from pathlib import Path
 
 import nox
@@ -67,3 +70,32 @@ def mindtorch(session):
         "--dist=loadfile",
         env={"MSPROBE_TORCH_PYTHON": str(real_torch)},
     )
+
+
+@nox.session
+def release(session):
+    """Build the distributions. Install them, and the committed checkout by its git URL, into fresh environments."""
+    install(session, "build")
+    checkout, dist = Path.cwd(), Path("dist").absolute()
+    shutil.rmtree(dist, ignore_errors=True)
+    for project in (".", "plugins/msprobe_torch", "plugins/msprobe_mindspore"):
+        session.run("python", "-m", "build", "--outdir", dist, project, silent=True)
+    core, torch, mindspore = (next(dist.glob(f"msprobe_{name}-*.whl")) for name in ("core", "torch", "mindspore"))
+    (sdist,) = dist.glob("msprobe_core-*.tar.gz")
+    git = f"git+{checkout.as_uri()}"
+    from_git = [git, *(f"{git}#subdirectory=plugins/msprobe_{name}" for name in ("torch", "mindspore"))]
+    trials = [
+        ("python3.10", [sdist], []),
+        ("python3.13", [sdist], []),
+        (sys.executable, [core, torch, TORCH, "numpy>=2"], ["pytorch"]),
+        (sys.executable, [core, mindspore, *MINDSPORE], ["mindspore"]),
+        (sys.executable, [*from_git, TORCH, *MINDSPORE], ["pytorch", "mindspore"]),
+    ]
+    for interpreter, requirements, frameworks in trials:
+        if not shutil.which(interpreter):
+            session.error(f"The release is tried on {interpreter}: put that on PATH.")
+        with tempfile.TemporaryDirectory() as folder, session.chdir(folder):
+            python = Path(folder, "environment", "bin", "python")
+            session.run(interpreter, "-m", "venv", "environment", external=True)
+            session.run(python, "-m", "pip", "install", "--no-compile", *requirements, external=True, silent=True)
+            session.run(python, checkout / "tests" / "release" / "main_job.py", *frameworks, external=True)

@@ -178,8 +178,8 @@ class BackwardTrace:
         subject = gradients[2]
         if subject is None:
             return []
-        other = next((partner for leaf, partner in self._pairing.leaves(subject.call) if leaf is subject), None)
-        return [value_of(subject)] + ([] if other is None else [value_of(other)])
+        seen = self._forward.at.get(subject)
+        return [value_of(subject)] + ([value_of(seen.golden)] if seen and seen.golden else [])
 
     def _arriving(self, gradients: _Gradients, scope: Scope) -> list[Node]:
         values = self._subject_values(gradients)
@@ -242,11 +242,11 @@ class BackwardTrace:
             seen.subject = subject
             forward = self._forward.at.get(subject) if subject else None
             seen.of_weight = role == "weight gradient" or (forward is not None and forward.role in ("weight", "state"))
-            norm = max(leaf.norm / self.loss_scale if leaf else 0.0, other.norm if other else 0.0)
-            magnified = seen.error and incoming and key
-            self._forward.tolerance.judge(
-                seen, backward_magnification(self._sides[0], call, subject, incoming, norm) if magnified else 1.0
-            )
+            magnification = 1.0
+            if leaf and other and incoming and (seen.has_grown or (seen.error and seen.of_weight)):
+                norm = max(leaf.norm / self.loss_scale, other.norm)
+                magnification = backward_magnification(self._sides[0], call, subject, incoming, norm)
+            self._forward.tolerance.judge(seen, magnification)
             self._forward.observations.append(seen)
             if key:
                 self._known[key] = seen

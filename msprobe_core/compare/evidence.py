@@ -100,6 +100,11 @@ class Observation(Node):
         return leaf
 
     @property
+    def has_grown(self) -> bool:
+        """Whether the error is large enough for the call's conditioning to be worth working out."""
+        return self.error > 2 * self.inherited
+
+    @property
     def is_suspect(self) -> bool:
         return self.error > self.allowed and not self.excused
 

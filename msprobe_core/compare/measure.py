@@ -27,6 +27,9 @@ class Difference(NamedTuple):
     Inf is in one only. `mask`: fill values swamp the rest. `unknown`: there are no values to compare."""
 
 
+_SAME = Difference(0.0, "fingerprints")
+
+
 def statistics_error(target: Leaf, golden: Leaf, scale: float = 1.0) -> float | None:
     """An error that no reordering of the elements changes; None without statistics."""
     ours, theirs = target.statistics, golden.statistics
@@ -59,16 +62,17 @@ def estimate(target: Leaf, golden: Leaf, scale: float = 1.0) -> Difference:
     ours, theirs = a.get("fingerprint"), b.get("fingerprint")
     if not ours or not theirs:
         return _from_statistics(target, golden, scale)
+    finite, other_finite = a.get("finite", a), b.get("finite", b)
     norm, other_norm = target.norm / scale, golden.norm
-    if ours == theirs and norm == other_norm and a["Mean"] == b["Mean"] and a.get("md5") == b.get("md5"):
-        return Difference(0.0, "fingerprints")
+    means = abs((finite["Mean"] or 0.0) / scale - (other_finite["Mean"] or 0.0))
+    if ours == theirs and norm == other_norm and not means and a.get("md5") == b.get("md5"):
+        return _SAME
     largest = max(norm, other_norm) or 1.0
     error = fingerprint.distance(target.fingerprint or b"", norm, golden.fingerprint or b"", other_norm) / largest
     if not same_shape and error > _UNRELATED and _axes(target) != _axes(golden):
         return Difference(statistics_error(target, golden, scale) or 0.0, "statistics", "layout")
     # The norms and the means bound the true error from below, whatever the projections happen to miss.
-    means = abs((target.statistics[2] or 0.0) / scale - (golden.statistics[2] or 0.0)) * math.sqrt(target.size)
-    error = max(error, abs(norm - other_norm) / largest, means / largest)
+    error = max(error, abs(norm - other_norm) / largest, means * math.sqrt(target.size) / largest)
     return Difference(min(error, 2.0) if error > _SUMMATION else _bits(target, golden), "fingerprints")
 
 
@@ -94,7 +98,9 @@ def _from_statistics(target: Leaf, golden: Leaf, scale: float) -> Difference:
 
 def is_masked(leaf: Leaf) -> bool:
     low, high = leaf.entry.get("Min"), leaf.entry.get("Max")
-    return low is not None and low <= 0.99 * _MASK and high is not None and high < -low / 20
+    if low is None or high is None or not low <= 0.99 * _MASK:
+        return False
+    return abs(high) < -low / 20 or (high == low and leaf.size > 1)
 
 
 def _special(target: Leaf, golden: Leaf) -> Difference | None:

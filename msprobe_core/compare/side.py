@@ -27,14 +27,16 @@ def content_of(leaf: Leaf) -> Hashable:
 
 def is_idle(call: Call) -> bool:
     """Whether a call may have returned its input itself. Its gradient then includes that of the input's other uses."""
-    for record in (call, *call.backward[:1]):
-        given, made = record.tensors(*INPUTS), record.tensors("output")
-        if len(made) != 1 or not given or made[0].shape != given[0].shape:
-            return False
-        ours, theirs = made[0].entry, given[0].entry
-        if any(ours.get(key) != theirs.get(key) for key in ("fingerprint", "Max", "Mean", "Norm")):
-            return False
-    return bool(call.backward)
+    return bool(call.backward) and _changes_nothing(call) and _changes_nothing(call.backward[0])
+
+
+def _changes_nothing(record: Call) -> bool:
+    leaves = record.leaves
+    if not leaves or leaves[0].entry.get("Mean") != leaves[-1].entry.get("Mean") or len(record.tensors("output")) != 1:
+        return False
+    given, made = leaves[0], leaves[-1]
+    alike = all(given.entry.get(key) == made.entry.get(key) for key in ("shape", "fingerprint", "Max", "Norm"))
+    return alike and given.section in INPUTS and made.section == "output"
 
 
 def is_collective(call: Call) -> bool:

@@ -168,7 +168,7 @@ class ForwardTrace:
             else:
                 upstream = self._sources(leaf, other, inner)
             seen = self._observe(upstream, leaf, other, call, call, "result" if own else "passed")
-            self.tolerance.judge(seen, forward_magnification(side, call, leaf) if seen.error else 1.0)
+            self.tolerance.judge(seen, forward_magnification(side, call, leaf) if seen.has_grown else 1.0)
         self.at[leaf] = seen
         return seen
 
