@@ -94,7 +94,8 @@ def move(sender, receiver, tls_path, size, count):
 
 if __name__ == "__main__":
     ways = {"socket": (send_plainly, receive_plainly, ""), "gRPC": (send, receive, "")}
-    ways.update({"gRPC with TLS": (send, receive, path) for path in sys.argv[1:]})
+    if len(sys.argv) > 1:
+        ways["gRPC with TLS"] = (send, receive, sys.argv[1])
     for size, count in LOADS:
         rounds = [{name: move(*way, size, count) for name, way in ways.items()} for _ in range(ROUNDS)]
         best = {name: max(results[name] for results in rounds) for name in ways}

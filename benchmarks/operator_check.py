@@ -23,7 +23,7 @@ def distilgpt2(dtype):
 
 
 def resnet50(dtype):
-    batch = {"pixel_values": torch.randn(2, 3, 224, 224).to(dtype), "labels": torch.tensor([1, 2])}
+    batch = {"pixel_values": torch.randn(2, 3, 64, 64).to(dtype), "labels": torch.tensor([1, 2])}
     return AutoModelForImageClassification.from_pretrained("microsoft/resnet-50").to(dtype), batch
 
 

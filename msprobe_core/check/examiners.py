@@ -137,7 +137,7 @@ class _Examiner:
         self.evidence = folder / "evidence"
         self._plan, self._device, self._parcel = plan, device, folder / "replayed"
         self._threads = max(1, _cores() // plan.workers)
-        setup = {"imports": [], "framework": None, "device": "cpu", "judges": True}
+        setup: dict[str, Any] = {"imports": [], "framework": None, "device": "cpu", "judges": True}
         self.judge = Worker(os.environ.get(TORCH_PYTHON) or sys.executable, setup, self._threads, _TORCH_ADVICE)
         self._replayers: dict[str, Worker] = {}
         self._closed = False

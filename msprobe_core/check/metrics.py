@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -126,7 +126,7 @@ class _Tally:
     def _count(self, **masks: Array) -> None:
         self._sum(**{name: np.count_nonzero(mask) for name, mask in masks.items()})
 
-    def _sum(self, **values: float) -> None:
+    def _sum(self, **values: Any) -> None:
         for name, value in values.items():
             self._sums[name] += float(value)
 

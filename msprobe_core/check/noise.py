@@ -18,6 +18,7 @@ Pick = Callable[[Results], Array | None]
 _ORDER = 128
 _TF32 = 2.0**-11
 _DRAWS = 3
+_MOST_EXCUSED = 16  # roundings
 _RESIDUE = 8  # roundings of a typical element: the terms that cancel are several times the result
 
 
@@ -74,21 +75,27 @@ class Reference:
         unit = max(roundoff(tested.dtype.name), self._result_unit if is_gradient else 0.0)
         noise = Noise(max(self._fine, unit if single_step else 2 * unit))
         yield noise
+        squares = np.nan_to_num(np.square(np.abs(expected), dtype=np.float64), posinf=0.0)
+        typical = float(squares.mean())
         if is_gradient and not single_step:
             # Fused backward kernels leave a residue where terms cancel exactly, as in a causal attention's first row.
-            sizes = np.abs(expected[np.isfinite(expected)], dtype=np.float64)
-            noise.residue = _RESIDUE * self._work * float(np.sqrt(sizes @ sizes / max(sizes.size, 1)))
+            noise.residue = _RESIDUE * self._work * typical**0.5
         # What the algorithm itself loses in this precision: twice the error of the CPU's kernel.
-        known = 4 * _squared_change(self.native and pick(self.native), expected)
+        known = 4 * _squared_change(self.native, pick, expected)
         yield replace(noise, variance=known)
         if self._name in Family.EXACT and not is_gradient:
             return
         # What the problem loses: the effect of rounding each input. Between the steps of a sum nothing is rounded.
-        changes = np.zeros(expected.shape)
+        amount, total = self._fine if single_step else max(self._fine, 2 * self._work), np.zeros(expected.shape)
         for draw in range(_DRAWS):
-            shaken = self._shake(draw, self._fine if single_step else max(self._fine, 2 * self._work))
-            changes += _squared_change(shaken and pick(shaken), expected)
-            yield replace(noise, variance=known + changes / (draw + 1))
+            shaken = self._shake(draw, amount)
+            total += _squared_change(shaken, pick, expected)
+            changes = total / (draw + 1)
+            # An ill-conditioned call excuses only so much of half precision: a kernel can work in float32 inside.
+            most = np.maximum(
+                (_MOST_EXCUSED * self._work) ** 2 * (squares + typical), changes * (self._fine / amount) ** 2
+            )
+            yield replace(noise, variance=known + np.minimum(changes, most))
 
     def _shake(self, draw: int, amount: float) -> Results | None:
         """The reference again, with each float input and incoming gradient moved by a random share of itself."""
@@ -116,7 +123,8 @@ class Reference:
         return self._shaken[draw]
 
 
-def _squared_change(other: Array | None, expected: Array) -> Array:
+def _squared_change(results: Results | None, pick: Pick, expected: Array) -> Array:
+    other = None if results is None else pick(results)
     if other is None or other.shape != expected.shape:
         return np.zeros(expected.shape)
     with np.errstate(all="ignore"):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from msprobe_core.check.arguments import Arguments, Device, DType, Slot, flatten
@@ -107,6 +107,14 @@ class Trial:
     """The slots whose gradients are wanted."""
     incoming: Callable[[int, tuple[int, ...], str], Array | None] = lambda index, shape, dtype: None
     """Gives the gradient of a part of the result from its index, shape and dtype."""
+
+    def with_gradients(self, wanted: list[str], incoming: Mapping[int, Array]) -> Trial:
+        """The same call with a backward pass. `incoming` has the gradients of its results, by index."""
+
+        def find(index: int, shape: tuple[int, ...], dtype: str) -> Array | None:
+            return incoming[index].reshape(shape) if index in incoming else None
+
+        return replace(self, wanted=wanted, incoming=find)
 
     def run(self, operators: Operators, floats: str | None = None) -> Results:
         """Make the call on copies of the inputs. With `floats`, every real floating-point dtype becomes that one."""

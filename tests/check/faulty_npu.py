@@ -54,7 +54,8 @@ npu_double.NpuTensor.__torch_dispatch__ = classmethod(
 
 @npu_double.define(
     "npu_fusion_attention(Tensor query, Tensor key, Tensor value, int head_num, str input_layout, Tensor? pse=None,"
-    " Tensor? padding_mask=None, Tensor? atten_mask=None, float scale=1., float keep_prob=1.) -> (Tensor, Tensor, Tensor)"
+    " Tensor? padding_mask=None, Tensor? atten_mask=None, float scale=1., float keep_prob=1.)"
+    " -> (Tensor, Tensor, Tensor)"
 )
 def _attention(
     query, key, value, head_num, input_layout, pse=None, padding_mask=None, atten_mask=None, scale=1.0, keep_prob=1.0

@@ -1,4 +1,4 @@
-"""Records healthy calls that are hard to judge: random, in-place, tied, aliased, under autocast, with made-up inputs."""
+"""Records healthy calls that are hard to judge: random, in-place, tied, aliased, or under autocast."""
 
 import sys
 from pathlib import Path

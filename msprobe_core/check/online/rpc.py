@@ -1,11 +1,12 @@
 """The transport over gRPC. A message is a stream of chunks, and is acknowledged once it lies in the inbox."""
 
+import ctypes
 import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,12 @@ _COMMON_OPTIONS = [
     ("grpc.keepalive_timeout_ms", 20_000),
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.http2.max_ping_strikes", 0),
+    # Large frames and a fixed window: fewer wake-ups than the defaults, and a bound on what is in flight.
+    ("grpc.http2.max_frame_size", 4 << 20),
+    ("grpc.http2.lookahead_bytes", 8 << 20),
+    ("grpc.http2.write_buffer_size", 4 << 20),
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.max_receive_message_length", 16 << 20),
 ]
 _CLIENT_OPTIONS = [
     ("grpc.enable_http_proxy", 0),
@@ -105,9 +112,18 @@ def _receive(chunks: Iterator[bytes], path: Path, size: int) -> None:
             raise Refused("it is damaged: its length is not the one announced")
 
 
+def _keep_freed_memory() -> None:
+    """glibc would hand each chunk's memory back to the system, and faulting it in again slows receiving."""
+    with suppress(AttributeError, OSError):  # another C library
+        mallopt = ctypes.CDLL(None).mallopt
+        for trim_or_mmap_threshold in (-1, -3):
+            mallopt(trim_or_mmap_threshold, 32 << 20)
+
+
 @contextmanager
 def listening(link: Link, inboxes: Mapping[int, Path], largest: int, refuse: Callable[[str], None]) -> Iterator[None]:
     """Take messages of at most `largest` bytes into the inbox of each rank. `refuse` hears of all others."""
+    _keep_freed_memory()
     receiver = _Receiver(inboxes, link.queue_bytes, largest, refuse)
     handler = grpc.method_handlers_generic_handler(
         SERVICE, {METHOD: grpc.stream_unary_rpc_method_handler(receiver.deliver)}

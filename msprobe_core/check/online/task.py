@@ -35,7 +35,7 @@ class OnlineOptions(TensorOptions, kw_only=True):
 class TensorTask(Tensor):
     """Saves every tensor. With `online_run_ut` a sender is made in its place, so saving pays nothing for the choice."""
 
-    Options: Any = OnlineOptions
+    Options = OnlineOptions
 
     def __new__(cls, context: Context) -> Any:
         if not getattr(context.config.options, "online_run_ut", False):

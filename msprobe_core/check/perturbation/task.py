@@ -50,7 +50,7 @@ class PerturbationOptions(TaskOptions, kw_only=True):
 class Perturbation(Collector):
     """Probes each selected call on copies of its arguments, so `check` leaves the run exactly as it was."""
 
-    Options: Any = PerturbationOptions
+    Options = PerturbationOptions
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -94,7 +94,7 @@ class Perturbation(Collector):
             results = list(leaves(forward.body.get("output", []), "output"))
             places = [[path for path, _ in results].index(path) for path in record.body["gradient_of"]["input"]]
             incoming = {places[int(row.rpartition(".")[2])]: array for row, _, array in record.held}
-            probe.trial.incoming = lambda index, shape, _: incoming[index].reshape(shape) if index in incoming else None
+            probe.trial = probe.trial.with_gradients(probe.trial.wanted, incoming)
             probe.dtype = next((dtype_of(entry) for _, entry in results[:1] if is_tensor(entry)), None)
             try:
                 self._unstable(probe, probe.run(), record.name, forward.body.get("source", ""))

@@ -110,7 +110,8 @@ def _primitive(name: str, attributes: Mapping[str, Any]) -> Function | None:
     given = {
         key: tuple(value) if isinstance(value, list) else value for key, value in attributes.items() if key in known
     }
-    return kind(**given)
+    primitive: Any = kind(**given)
+    return primitive
 
 
 def _choose_device(wanted: str) -> str:

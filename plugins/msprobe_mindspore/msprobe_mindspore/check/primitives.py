@@ -114,7 +114,7 @@ _PRIMITIVES: dict[str, Function] = {
     "BatchNorm": _batch_norm,
     "Concat": _along_axis(torch.cat),
     "Conv2D": _conv2d,
-    "Gather": lambda attributes, *operands: gather(*operands, attributes.get("batch_dims", 0)),
+    "Gather": lambda attributes, x, indices, axis: gather(x, indices, axis, attributes.get("batch_dims", 0)),
     "LayerNorm": _layer_norm,
     "LogSoftmax": _along_axis(torch.log_softmax),
     "MatMul": _matmul,

@@ -100,7 +100,7 @@ def _attend(
 ) -> tuple[Tensor, ...]:
     options, layout = _Options(*rest, **named), input_layout.upper()
 
-    def attend(q: Tensor, k: Tensor, v: Tensor, batches: range) -> tuple[Tensor, ...]:
+    def attend(batches: range, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
         k, v = (part.repeat_interleave(q.shape[1] // part.shape[1], 1) for part in (k, v))
         rows, columns = q.shape[2], k.shape[2]
         return kernel(
@@ -110,7 +110,7 @@ def _attend(
     if layout == "TND":
         pieces = [
             attend(
-                *(part.transpose(0, 1)[None] for part in (query[queries], key[keys], value[keys])), range(at, at + 1)
+                range(at, at + 1), *(part.transpose(0, 1)[None] for part in (query[queries], key[keys], value[keys]))
             )
             for at, (queries, keys) in enumerate(zip(_spans(options.actual_seq_qlen), _spans(options.actual_seq_kvlen)))
             if queries.stop > queries.start
@@ -134,7 +134,7 @@ def _attend(
         )
     axes = layout.replace("H", "ND")
     query, key, value = (torch.einsum(f"{axes}->BNSD", part) for part in (query, key, value))
-    result, *rows = attend(query, key, value, range(len(query)))
+    result, *rows = attend(range(len(query)), query, key, value)
     result = torch.einsum(f"BNSD->{axes}", result)
     return result.flatten(2) if layout.endswith("H") else result, *(part.expand(-1, -1, -1, _REPEATS) for part in rows)
 
