@@ -60,7 +60,7 @@ class Mapper:
         for rule in self._mappings.rows:
             if self._found(rule, "row", ours, theirs):
                 leaf, other = ours[rule.target], theirs.get(rule.golden)
-                self.rows[leaf.row] = other and other.row
+                self.rows[leaf.row] = None if other is None else other.row
                 if other is not None:
                     # A result says more about which call it is than an input, which other calls share.
                     votes[_first_run(leaf, target), _first_run(other, golden)] += 1 + (leaf.section == "output")

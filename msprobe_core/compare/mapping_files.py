@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from msprobe_core.compare.mapping_yaml import Written, read_yaml
 from msprobe_core.compare.pairing import Pairing
+from msprobe_core.dump.model import Leaf
 from msprobe_core.errors import did_you_mean
 from msprobe_core.textfile import replacing
 
@@ -107,7 +108,7 @@ def write_mapping(path: Path, pairing: Pairing) -> None:
     with replacing(path) as partial, partial.open("w", encoding="utf-8") as file:
         file.write("# Target row: golden row. Edit it and pass it to --data_mapping.\n")
         file.write("# N/A keeps a row unpaired; a row without a line is paired by the evidence.\n")
-        used = set()
+        used: set[Leaf] = set()
         for call in pairing.target.dump.calls:
             partners = dict(pairing.leaves(call)) if call in pairing.partner else {}
             used.update(partners.values())

@@ -96,7 +96,7 @@ class _Table:
         """Equal for the rows of one run whose cells are. Most tensors stand in several rows."""
         entry = leaf.entry
         if not leaf.is_tensor:
-            return (repr(entry.get("value")),)
+            return entry["type"], repr(entry.get("value"))
         if origin := entry.get("origin"):
             return origin if self._mode != "tensor" else (origin, "data_name" in entry)
         get = entry.get
@@ -126,7 +126,7 @@ def _slots(call: Call) -> list[Leaf] | list[Leaf | str]:
     body = call.body
     if call.kind == "debug":
         parts = [("", body["value"])]
-    elif call.kind != "parameters_grad" and any(_has_null(body.get(key)) for key in _SECTIONS):
+    elif call.kind != "parameters_grad" and any(map(_has_null, filter(None, map(body.get, _SECTIONS)))):
         parts = [(section, body[key]) for key, section in _SECTIONS.items() if body.get(key)]
     else:
         return call.leaves
@@ -143,7 +143,10 @@ def _slots(call: Call) -> list[Leaf] | list[Leaf | str]:
 
 
 def _has_null(node: Any) -> bool:
-    return None in node if type(node) is list else type(node) is dict and None in node.values()
+    for item in node.values() if type(node) is dict else node if type(node) is list else ():
+        if item is None or ((type(item) is not dict or "type" not in item) and _has_null(item)):
+            return True
+    return False
 
 
 def _walk(path: str, node: Any) -> Iterator[tuple[str, Any]]:

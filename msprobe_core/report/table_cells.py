@@ -75,7 +75,9 @@ class Value:
             self.dtype, self.shape, self.gradient = _described(get("dtype"), _flag(get("requires_grad")), *leaf.shape)
             statistics = [get("Max"), get("Min"), get("Mean"), get("Norm")]
         else:
-            self.dtype, self.shape, self.gradient = str(type(leaf.value)), "[]", ABSENT
+            is_slice = leaf.entry["type"] == "slice"
+            self.dtype, self.shape = ("slice", '"(3,)"') if is_slice else (str(type(leaf.value)), "[]")
+            self.gradient = ABSENT
             statistics = [leaf.value] * 4
         self.statistics = statistics if leaf or is_null else None
         self.is_ordinary = list(map(type, statistics)) == _FOUR_FLOATS and math.isfinite(sum(statistics))

@@ -60,7 +60,7 @@ def test_files_as_people_save_them(partners, encoding):
 @pytest.mark.parametrize(
     "text",
     [
-        "- {ms_api: Torch.first, pt_api: Torch.second, ms_args: [0, 1], pt_args: [1, 0], ms_output: [0], pt_output: [0]}",
+        "- {ms_api: Torch.first, pt_api: Torch.second, ms_args: [0, 1], pt_args: [1, 0], ms_output: 0, pt_output: 0}",
         "MS_API: Torch.first\npt_api: Torch.second\nms_args: [0, 1]\npt_args: [1, 0]\nms_outputs: 0\npt_outputs: 0",
     ],
 )

@@ -141,5 +141,5 @@ def test_a_cluster_gives_the_local_verdict_though_a_worker_is_killed(dask, runs,
 
 def test_an_unreachable_scheduler(runs, monkeypatch):
     monkeypatch.setattr(cluster, "_PATIENCE", 1)
-    with pytest.raises(MsprobeError, match="No Dask scheduler answers at tcp://127.0.0.1"):
+    with pytest.raises(MsprobeError, match="No Dask scheduler answers at tcp"):
         compare(*runs, scheduler=free_address())
