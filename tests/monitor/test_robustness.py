@@ -140,11 +140,11 @@ def test_a_name_like_a_formula_stays_text(watch, pair, out):
 def test_nothing_accumulates_from_step_to_step(watch, pair):
     watch(EVERYTHING | ALERTING, *pair)
     counts = []
-    for _ in range(2):
+    for _ in range(3):  # counting fills caches of its own, the first time
         train(*pair, 30)
         gc.collect()
         counts.append(Counter(map(type, gc.get_objects())))
-    assert (counts[1] - counts[0]).total() < 30, counts[1] - counts[0]
+    assert (counts[2] - counts[1]).total() < 30, counts[2] - counts[1]
 
 
 def test_results_leave_an_accelerator_once_a_step(python, tmp_path):
