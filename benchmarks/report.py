@@ -22,11 +22,12 @@ from msprobe_core.plugins import Plugins
 from msprobe_core.report.page import excerpt, write_page
 
 SIZES = {"1": (14, 1), "20": (270, 1), "100": (270, 5)}  # layers, and batches in the step
-FRAMES = 100
+FRAMES = 40
 SCROLL = """async (frames) => {
     const tree = document.getElementById("tree");
+    tree.scrollTop = 0;
     for (let frame = 0; frame < frames; frame++) {
-        tree.scrollTop += 700;
+        tree.scrollTop += 260;  // ten rows
         await new Promise(requestAnimationFrame);
     }
 }"""
@@ -62,26 +63,29 @@ def write(folder):
 
 
 def browse(browser, path):
-    """The wall time to open the page; then its main thread's CPU time to open, to search, and to scroll a frame."""
+    """Wall time, and CPU time of all Chromium's processes, to open it; then its main thread's to search and scroll."""
     page = browser.new_page(viewport={"width": 1280, "height": 900})
-    session = page.context.new_cdp_session(page)
+    system, session = browser.new_browser_cdp_session(), page.context.new_cdp_session(page)
     session.send("Performance.enable", {"timeDomain": "threadTicks"})
 
-    def busy():
-        return next(
-            m["value"] for m in session.send("Performance.getMetrics")["metrics"] if m["name"] == "TaskDuration"
-        )
+    def processes():
+        return {one["id"]: one["cpuTime"] for one in system.send("SystemInfo.getProcessInfo")["processInfo"]}
 
-    began = time.perf_counter()
+    def busy():
+        metrics = session.send("Performance.getMetrics")["metrics"]
+        return next(metric["value"] for metric in metrics if metric["name"] == "TaskDuration")
+
+    before, began = processes(), time.perf_counter()
     page.goto(path.resolve().as_uri())
     page.wait_for_selector("#explorer[aria-busy=false]", timeout=120_000)
-    wall, opened = time.perf_counter() - began, busy()
+    wall = time.perf_counter() - began
+    cpu, opened = sum(spent - before.get(process, 0) for process, spent in processes().items()), busy()
     page.fill("#search", "forward")  # every call matches, so the whole tree unfolds
     searched = busy()
     page.evaluate(SCROLL, FRAMES)
     frame = (busy() - searched) / FRAMES
     page.close()
-    return wall, opened, searched - opened, frame
+    return wall, cpu, searched - opened, frame
 
 
 def main():
@@ -89,7 +93,7 @@ def main():
     parser.add_argument("--only", nargs="+", choices=SIZES, default=list(SIZES), help="thousands of records")
     parser.add_argument("--folder", type=Path, help="keep the dumps here and reuse them (default: a temporary one)")
     args = parser.parse_args()
-    print("| Records | Page | Diagnosis | Excerpt | Writing | Opening, wall | Opening | Search | Frame |")
+    print("| Records | Page | Diagnosis | Excerpt | Writing | Opening, wall | Opening, CPU | Search | Frame |")
     print("|---" * 9 + "|")
     with tempfile.TemporaryDirectory() as scratch, sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=["--disable-gpu"])

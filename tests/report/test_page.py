@@ -188,7 +188,12 @@ def test_a_large_step_draws_only_the_rows_in_view(report, runs, tmp_path):
     page.focus("#tree")
     page.keyboard.press("End")
     assert rows(page)[-1].startswith("sum")
-    assert len(rows(page)) < 60
+    for top in (26 * 500, 26 * 497, 26 * 503):
+        page.evaluate("(top) => document.getElementById('tree').scrollTo({ top })", top)
+        page.wait_for_selector(f"#row-{top // 26 - 5}:first-child", state="attached")
+        tops = page.locator(".row").evaluate_all("(rows) => rows.map((row) => row.offsetTop)")
+        assert 20 < len(tops) < 60
+        assert tops == list(range(tops[0], tops[-1] + 1, 26))
     # A call far from the cause keeps its errors and its dataflow, and says what it lacks.
     page.fill("#search", "blocks.250.mix functional")
     page.keyboard.press("Enter")

@@ -9,6 +9,7 @@ const ROWS_AT_FIRST = 24; // levels are unfolded while they fit in this many row
 
 export class Tree {
   rows = [];
+  drawn = new Map();
   filter = "all";
 
   constructor(onSelect) {
@@ -16,7 +17,7 @@ export class Tree {
     this.search = document.getElementById("search");
     this.buttons = document.querySelectorAll("#filters button");
     this.onSelect = onSelect;
-    this.view.onscroll = () => this.#draw();
+    this.view.onscroll = () => this.#follow();
     this.view.onkeydown = (event) => this.#press(event);
     this.search.oninput = () => this.#narrow();
     this.search.onkeydown = (event) => this.#pressInSearch(event);
@@ -31,7 +32,7 @@ export class Tree {
       event.preventDefault();
       this.search.focus();
     });
-    new ResizeObserver(() => this.#draw()).observe(this.view);
+    new ResizeObserver(() => this.#follow()).observe(this.view);
   }
 
   show(part, grader) {
@@ -132,14 +133,27 @@ export class Tree {
   }
 
   #draw() {
-    const { view } = this;
-    const first = Math.max(0, Math.floor(view.scrollTop / ROW) - SPARE_ROWS);
-    const inView = this.rows.slice(first, first + Math.ceil(view.clientHeight / ROW) + 2 * SPARE_ROWS);
     const nothing = element("p.hint.more", {}, this.kept ? "No call matches." : "No call was recorded.");
-    view.firstChild.replaceChildren(
-      ...(inView.length ? inView.map((call, i) => this.#row(call, first + i)) : [nothing]),
-    );
-    view.setAttribute("aria-activedescendant", `row-${this.rows.indexOf(this.selected)}`);
+    this.view.firstChild.replaceChildren(...(this.rows.length ? [] : [nothing]));
+    this.view.setAttribute("aria-activedescendant", `row-${this.rows.indexOf(this.selected)}`);
+    this.drawn.clear();
+    this.#follow();
+  }
+
+  /** Add the rows that have come into view, and drop those that have left it. */
+  #follow() {
+    const { view, drawn } = this;
+    const start = Math.max(0, Math.floor(view.scrollTop / ROW) - SPARE_ROWS);
+    const end = Math.min(this.rows.length, Math.ceil((view.scrollTop + view.clientHeight) / ROW) + SPARE_ROWS);
+    for (const [place, row] of drawn) {
+      if (place >= start && place < end) continue;
+      row.remove();
+      drawn.delete(place);
+    }
+    for (let place = end - 1; place >= start; place--) {
+      if (drawn.has(place)) continue;
+      drawn.set(place, view.firstChild.insertBefore(this.#row(this.rows[place], place), drawn.get(place + 1) ?? null));
+    }
   }
 
   #row(call, place) {
