@@ -32,7 +32,7 @@ def read_tensor(folder: Path, data_name: str) -> Array:
     if path.suffix == ".pt":
         return read_pt(path)
     try:
-        return np.asarray(np.lib.format.open_memmap(path, "r"))
+        return np.asarray(np.lib.format.open_memmap(path, "r"))  # type: ignore[no-untyped-call,unused-ignore]
     except OSError:
         raise
     except Exception as error:  # NumPy's header parser fails in many ways

@@ -50,7 +50,7 @@ class AutomaticRun:
     def _watch_imported(self) -> None:
         for name, backend in list(self._waiting.items()):
             imported = backend.package in sys.modules and not (backend.package == "torch" and is_mindtorch())
-            if imported and self._waiting.pop(name, None):
+            if imported and self._waiting.pop(name, None) is not None:
                 debugger = type("PrecisionDebugger", (Debugger,), {"framework": name})(
                     **self._options, plugins=self._plugins
                 )

@@ -35,7 +35,7 @@ def patched(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[None]
         installed.msprobe_covers = before
         top = current = vars(owner).get(name)
         while "msprobe_covers" in getattr(current, "__dict__", ()):
-            current = current.msprobe_covers  # type: ignore[union-attr]
+            current = current.msprobe_covers
         if current is _ABSENT:
             delattr(owner, name)
         elif current is not top:

@@ -92,8 +92,8 @@ class Session:
         if self.recording is None:
             self._pid = os.getpid()
             try:
-                self._run = self._claim()
-            except OSError as error:
+                self._run = self._claim(step)
+            except (OSError, ValueError) as error:  # a ValueError is a name that the file system cannot spell
                 if "folder" not in self._reported:
                     self._reported.add("folder")
                     log.warning(
@@ -153,9 +153,10 @@ class Session:
         for complaint in self._complaints():
             log.warning("msprobe: %s", complaint)
 
-    def _claim(self) -> RunFolder:
+    def _claim(self, step: int) -> RunFolder:
+        """A step that comes again, as after going back to a checkpoint, begins another run."""
         if self._run is not None:
-            if self._run.rank == self.rank:
+            if self._run.rank == self.rank and not self._run.folder(step).exists():
                 return self._run
             self._run.release()
         world_size = int(self.hooks.environment().get("world_size", 1))

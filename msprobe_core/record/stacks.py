@@ -29,7 +29,7 @@ class Stacks:
 
     def capture(self, frame: FrameType, outer: Stack | None, outer_frame: FrameType | None) -> Stack:
         """The stack from `frame` outwards. `outer` is the known stack from `outer_frame` outwards."""
-        key = []
+        key: list[int] = []
         current: FrameType | None = frame
         while current is not None and current is not outer_frame:
             key += id(current.f_code), current.f_lasti

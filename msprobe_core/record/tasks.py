@@ -4,7 +4,7 @@ import builtins
 import logging
 import zlib
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
@@ -78,7 +78,7 @@ def checksum(array: Array, mode: str) -> Any:
 class Statistics(Collector):
     """Summaries, checksums on request, and the tensors of the records in `tensor_list`."""
 
-    Options: Any = StatisticsOptions
+    Options: ClassVar[type[TaskOptions]] = StatisticsOptions
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -106,7 +106,7 @@ class Statistics(Collector):
 class Tensor(Statistics):
     """Every tensor. With `bench_path`, only those of calls that turn that dump's inputs into other outputs."""
 
-    Options: Any = TensorOptions
+    Options: ClassVar[type[TaskOptions]] = TensorOptions
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -151,7 +151,7 @@ class Structure(Collector):
 class OverflowCheck(Collector):
     """The records and tensors of the first calls that meet NaN or Inf."""
 
-    Options: Any = OverflowOptions
+    Options: ClassVar[type[TaskOptions]] = OverflowOptions
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)

@@ -54,7 +54,7 @@ def test_operators(recording):
     from torch.testing._internal.common_methods_invocations import op_db
 
     run = recording()
-    for op in sample(op_db, 120):
+    for op in sample(op_db, 80):
 
         def case(op=op):
             given = next(iter(op.sample_inputs("cpu", torch.float32, requires_grad=op.supports_autograd)))

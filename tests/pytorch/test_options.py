@@ -170,6 +170,15 @@ def test_each_content_is_stored_once_also_across_steps(recording):
     assert record_tiny(run).tensor("Torch.relu.0.forward.output.0").shape == (2, 8)
 
 
+def test_a_step_that_comes_again_does_not_overwrite_the_first(recording):
+    run = record_tiny(recording(task="tensor"))
+    run.debugger.set_init_step(0)
+    with run.step():
+        torch.ones(1)
+    assert files(run) == ["Torch.ones.0.forward.output.0"]
+    assert steps(next(run.path.glob("earlier/*"))) == [0]
+
+
 def test_dump_enable_is_reloaded(recording, caplog):
     run = recording(dump_enable=False)
     config = json.loads(run.config.read_text())
@@ -242,7 +251,7 @@ def test_module_dump(recording):
     assert list(run.calls())[1:] == [*names.split(), "Module.suspect.Sequential.backward.0"]
 
 
-def test_seed_all():
+def test_seed_all(recording):
     def draws():
         return torch.rand(1).item(), torch.zeros(1).normal_().item(), random.random(), np.random.rand()
 
@@ -250,7 +259,10 @@ def test_seed_all():
     try:
         seed_all(5, mode=False, rm_dropout=True, is_enhanced=True)
         assert draws() == draws()
-        assert torch.equal(nn.Dropout(0.9)(ones), ones) and torch.equal(attend(ones, 0.9), attend(ones, 0.0))
+        with recording().step() as run:
+            dropped, attended = nn.Dropout(0.9)(ones), attend(ones, 0.9)
+        assert torch.equal(dropped, ones) and torch.equal(attended, attend(ones, 0.0))
+        assert [call.prefix for call in run.calls().values()] == ["Functional"] * 2
     finally:
         seed_all(5)
     first = draws()

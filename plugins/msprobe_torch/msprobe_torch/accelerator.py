@@ -39,7 +39,7 @@ class DeviceSummaries:
         alike = defaultdict(list)
         for chunk in (chunk for token in tokens for chunk in token.chunks):
             alike[chunk.device, chunk.dtype].append(chunk)
-        on_host = {}
+        on_host: dict[int, list[float]] = {}
         for (device, _), chunks in alike.items():
             if synchronize := getattr(getattr(torch, device.type, None), "synchronize", None):
                 synchronize(device)  # some may have been computed on other streams

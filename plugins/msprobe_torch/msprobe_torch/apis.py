@@ -103,12 +103,17 @@ def _record_name(func: Callable[..., Any], name: str) -> tuple[str, str]:
         return "Tensor", _MISNAMED.get(name, name)
     if module == "torch.distributed.distributed_c10d":
         return "Distributed", name
-    functional = [key for key, value in vars(torch.nn.functional).items() if value is func]
+    # `seed_all` may have wrapped it.
+    functional = [key for key, value in vars(torch.nn.functional).items() if func in (value, _inside(value))]
     if functional or module == "torch.nn.functional":
         return "Functional", name if name in functional or not functional else functional[0]
     # The peer drops the `linalg_`, also where that confuses two functions such as torch.norm and torch.linalg.norm.
     short = name.removeprefix("linalg_")
     return "VF" if name in _RECURRENT else "Torch", name if short in vars(torch) else short
+
+
+def _inside(value: Any) -> Any:
+    return getattr(value, "__wrapped__", None) if inspect.isfunction(value) else None
 
 
 def _declared(func: Callable[..., Any]) -> Callable[..., Any]:

@@ -100,7 +100,7 @@ def _ordinary(dtype: Any, shape: Any, requires_grad: bool) -> tuple[Entry, int, 
 
 
 def _describe(tensor: Any, values: Any, notes: Entry) -> Entry:
-    shape = ()
+    shape: Sequence[Any] = ()
     with suppress(RuntimeError):  # a lazy module's parameter has no shape yet
         shape = (tensor if values is None else values).shape
     return {
