@@ -110,8 +110,20 @@ def _check(dump: Dump, path: Path) -> None:
             raise _damaged(path, f"{leaf.row} has a fingerprint, but not all of its statistics")
         if math.prod(tensor.shape) > _MOST_ELEMENTS:
             raise _damaged(path, f"{leaf.row} has more elements than any tensor")
+    for call in records:
+        if "gradient_of" in call.body and not _gradients_fit(call):
+            raise _damaged(path, f"the `gradient_of` of {call.name} does not fit its gradients")
     if max(_call_depth(calls), _value_depth(calls)) > DEEPEST:
         raise RecursionError
+
+
+def _gradients_fit(call: Call) -> bool:
+    owners = call.body["gradient_of"]
+    for leaf in call.leaves:
+        place = leaf.path.partition(".")[2]
+        if not place.isdecimal() or int(place) >= len(owners.get(leaf.section, ())):
+            return False
+    return True
 
 
 def _call_depth(calls: list[Call]) -> int:
