@@ -39,6 +39,10 @@ def lint(session):
     session.run("mypy")
     backends = os.pathsep.join(str(folder) for folder in Path("plugins").iterdir())
     session.run("lint-imports", env={"PYTHONPATH": backends})
+    if shutil.which("npx"):
+        session.run("npx", "--yes", "@biomejs/biome@2.6.11", "ci", "--error-on-warnings", external=True)
+    else:
+        (session.error if os.environ.get("CI") else session.warn)("JavaScript and CSS are not linted: install Node.js.")
 
 
 @nox.session(tags=["test"])

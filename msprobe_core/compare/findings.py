@@ -99,6 +99,7 @@ def _candidates(diagnosis: Diagnosis, met: dict[Call, Exchange], step: int, rank
                 output_error=0.0,
                 message="the optimizer's " + "; ".join(messages),
             )
+            found = [one for one in found if one.cause.phase != "optimizer"]  # the ops of its step only show the effect
             found.append(Candidate(cause, True, 1.0, None))
     return [one._replace(cause=msgspec.structs.replace(one.cause, step=step, rank=rank)) for one in found]
 
@@ -144,13 +145,13 @@ def _doubts(diagnosis: Diagnosis, largest: float) -> list[str]:
 
 
 def _covered(diagnosis: Diagnosis) -> float:
-    """The share of calls that are paired or lie inside a module whose tensors are, in the better covered run."""
+    """The share of calls that are paired, or have no weights and lie inside such a call, in the better covered run."""
     pairing = diagnosis.pairing
     shares = []
     for side, paired in ((pairing.target, pairing.partner), (pairing.golden, pairing.reverse)):
         covered: set[Call | None] = set()
         for call in reversed(side.calls):
-            if call.parent in covered or (call in paired and call.leaves):
+            if (call in paired and call.leaves) or (call.parent in covered and not call.body.get("parameters")):
                 covered.add(call)
         with_data = [call for call in side.calls if call.leaves]
         shares.append(sum(call in covered for call in with_data) / len(with_data) if with_data else 1.0)

@@ -98,9 +98,11 @@ def _value_points(target: Call, golden: Call) -> float:
 def _weight_points(ours: Weights, theirs: Weights) -> float:
     if ours.largest is None or theirs.largest is None:
         return 0.0 if ours.largest is theirs.largest else -3.0
-    if min(ours.size, theirs.size) < 0.7 * max(ours.size, theirs.size):
-        # One holds the other, or is another layer; a forgotten bias changes far less, except in a norm.
-        return -0.5 if len(ours.largest.shape) == 1 else -3.0
+    share = min(ours.size, theirs.size) / (max(ours.size, theirs.size) or 1)
+    if share < 0.7 and ours.largest.shape != theirs.largest.shape:
+        return -math.inf if share < 0.25 else -3.0  # one holds the other, or is another layer
+    if share < 0.5:  # a block and its largest layer; a norm that lacks its bias keeps half
+        return -3.0
     points = 0.5 + 0.25 * (ours.size == theirs.size)
     if ours.largest.size != theirs.largest.size:
         return points

@@ -89,3 +89,11 @@ def test_work_grows_in_step_with_the_records(record, monkeypatch, related):
         pairing_of(run(count, 0), run(count, 1))
         work.append(len(scored))
     assert 0 < work[1] <= 16 * work[0]  # 100 times, if every call met every other
+
+
+def test_a_last_layer_is_not_taken_for_the_body_that_ends_with_it(record):
+    layers, batch = [nn.Linear(8, 8), nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 8)], torch.randn(4, 8)
+    flat, nested = nn.Sequential(*layers), nn.Sequential(nn.Sequential(*layers[:3]), layers[3])
+    pairing = pairing_of(record(flat, batch), record(nested, batch))
+    found = {call.module: other.module for call, other in pairing.partner.items() if call.kind == "module"}
+    assert found == {"": "", "0": "0.0", "1": "0.1", "2": "0.2", "3": "1"}

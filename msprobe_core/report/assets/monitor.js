@@ -50,7 +50,10 @@ function choose(name) {
 function strip(name, series) {
   const canvas = element("canvas", { width: columns, height: 1 });
   const pen = canvas.getContext("2d");
-  const sizes = series.filter(isNumber).map(Math.abs).sort((a, b) => a - b);
+  const sizes = series
+    .filter(isNumber)
+    .map(Math.abs)
+    .sort((a, b) => a - b);
   const usual = sizes[(sizes.length - 1) >> 1];
   series.forEach((value, column) => {
     if (value === null || Math.abs(value) === usual) return;
@@ -61,7 +64,12 @@ function strip(name, series) {
   });
   canvas.onpointermove = (event) => readOut(name, series, event.offsetX / canvas.clientWidth);
   const properties = { type: "button", title: name, onclick: () => choose(name) };
-  return element(marksOf(name).length ? "button.row.marked" : "button.row", properties, element("span", {}, name), canvas);
+  return element(
+    marksOf(name).length ? "button.row.marked" : "button.row",
+    properties,
+    element("span", {}, name),
+    canvas,
+  );
 }
 
 function readOut(name, series, share) {
@@ -96,12 +104,13 @@ function drawCurve() {
   const x = (column) => left + ((column + 0.5) / columns) * (right - left);
   const { y, ticks } = verticalScale([own, ...beside].flat().filter(isNumber), top, bottom);
   const box = (ink, ...place) => Object.assign(pen, { fillStyle: palette[ink] }).fillRect(...place);
-  const label = (ink, textAlign, ...text) => Object.assign(pen, { fillStyle: palette[ink], textAlign }).fillText(...text);
+  const label = (ink, textAlign, ...text) =>
+    Object.assign(pen, { fillStyle: palette[ink], textAlign }).fillText(...text);
 
   pen.font = `12px ${colour("sans")}`;
   const band = (ink, column) => box(ink, x(column - 0.5), top, x(1) - x(0), bottom - top);
   for (const mark of marksOf(chosen)) band("bad-wash", Math.floor((mark.step - trends.first) / trends.stride));
-  own.forEach((value, column) => typeof value === "string" && band("other-wash", column));
+  for (const [column, value] of own.entries()) if (typeof value === "string") band("other-wash", column);
   for (const tick of ticks) {
     box("line", left, y(tick), right - left, 1);
     label("muted", "right", number(tick, 3), left - 8, y(tick) + 4);
@@ -132,7 +141,7 @@ function readPalette() {
 }
 
 function showAnomaly(index) {
-  anomalyRows.forEach((row, at) => row.classList.toggle("chosen", at === index));
+  for (const [at, row] of anomalyRows.entries()) row.classList.toggle("chosen", at === index);
   filter.value = "";
   show(marks[index]);
 }
