@@ -11,7 +11,7 @@ from msprobe_core.compare.evidence import Observation
 from msprobe_core.compare.ranks import Exchange, contributions, exchanges
 from msprobe_core.compare.updates import Weight, weights_of
 from msprobe_core.compare.verdict import Cause, Coverage, Outcome, Part
-from msprobe_core.dump.model import Call
+from msprobe_core.dump.model import Call, Dump
 
 _ENOUGH_COVERED = 0.5  # of one run's calls; the other run may have made extra passes
 _UNEXPLAINED = 0.1  # an output this far off in float32 is not close, even if no one call is to blame
@@ -62,7 +62,6 @@ def condense(diagnosis: Diagnosis, step: int, rank: int) -> Findings:
         golden_only=[call.name for call in theirs],
     )
     met = exchanges(diagnosis.target, rank)
-    environments = diagnosis.target.environment, diagnosis.golden.environment
     return Findings(
         part=part,
         candidates=_candidates(diagnosis, met, step, rank),
@@ -70,12 +69,16 @@ def condense(diagnosis: Diagnosis, step: int, rank: int) -> Findings:
         weights=weights_of(diagnosis),
         methods=diagnosis.methods(),
         notes=doubts + _remarks(diagnosis),
-        environment={
-            key: (value, environments[1][key])
-            for key, value in environments[0].items()
-            if environments[1].get(key, value) != value
-        },
+        environment=_environment_differences(diagnosis.target, diagnosis.golden),
     )
+
+
+def _environment_differences(target: Dump, golden: Dump) -> dict[str, tuple[Any, Any]]:
+    ours, theirs = dict(target.environment), dict(golden.environment)
+    for environment, dump in ((ours, target), (theirs, golden)):
+        if "version" in environment:
+            environment["framework"] = f"{dump.framework} {environment.pop('version')}"
+    return {key: (value, theirs[key]) for key, value in ours.items() if theirs.get(key, value) != value}
 
 
 def _candidates(diagnosis: Diagnosis, met: dict[Call, Exchange], step: int, rank: int) -> list[Candidate]:
