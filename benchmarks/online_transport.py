@@ -21,10 +21,9 @@ from msprobe_core.check.online.settings import Link
 from msprobe_core.check.parcels import Packed
 
 MB = 1 << 20
-LOADS = [(16 * MB, 64), (1024 * MB, 2)]
-"""The bytes of a tensor, and how many are sent."""
+LOADS = [(16 * MB, 32, 5), (1024 * MB, 1, 1)]
+"""The bytes of a tensor, how many are sent, and in how many rounds."""
 QUEUE_MB = 64
-ROUNDS = 3
 
 
 def peak_mb():
@@ -96,10 +95,10 @@ if __name__ == "__main__":
     ways = {"socket": (send_plainly, receive_plainly, ""), "gRPC": (send, receive, "")}
     if len(sys.argv) > 1:
         ways["gRPC with TLS"] = (send, receive, sys.argv[1])
-    for size, count in LOADS:
-        rounds = [{name: move(*way, size, count) for name, way in ways.items()} for _ in range(ROUNDS)]
+    for size, count, repeats in LOADS:
+        rounds = [{name: move(*way, size, count) for name, way in ways.items()} for _ in range(repeats)]
         best = {name: max(results[name] for results in rounds) for name in ways}
-        print(f"{count} tensors of {size // MB} MB, a queue of {QUEUE_MB} MB, the best of {ROUNDS} rounds")
+        print(f"{count} tensors of {size // MB} MB, a queue of {QUEUE_MB} MB, the best of {repeats}")
         for name, (speed, sender_mb, receiver_mb) in best.items():
             memory = f"sender +{sender_mb:.0f} MB, receiver +{receiver_mb:.0f} MB"
             print(f"  {name:<14}{speed:6.0f} MB/s, {speed / best['socket'][0]:.2f} of the socket; {memory}")

@@ -21,7 +21,7 @@ _MAGIC = b"MSPROBE1"  # the digit is the format's version
 _ALIGNMENT = 64
 _LONGEST_JSON = 64 << 20
 _DIGEST = 8
-_CHUNK = 2 << 20
+_CHUNK = 1 << 20
 
 
 class Parcel(NamedTuple):
@@ -40,7 +40,7 @@ class Packed:
         self.size = sum(_padded(part.size) for part in self._parts) + _DIGEST
 
     def chunks(self) -> Iterator[bytes]:
-        """The bytes, a few megabytes at a time."""
+        """The bytes, about a megabyte at a time."""
         digest = xxhash.xxh3_64()
         pending: list[Any] = []
         for part in self._parts:

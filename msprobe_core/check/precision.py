@@ -1,6 +1,7 @@
 """Judge one device's details file against that of a trusted device, by the standards."""
 
 from collections import defaultdict
+from itertools import dropwhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -113,7 +114,8 @@ def _cells(name: str, outcome: _Outcome) -> list[str]:
 
 
 def _read_details(path: Path) -> dict[str, _Details]:
-    header, *rows = parse_table(read_text(path), path) or [[]]
+    table = parse_table(read_text(path), path)
+    header, *rows = list(dropwhile(lambda row: "api name" not in [cell.strip().lower() for cell in row], table)) or [[]]
     titles = [title.strip().lower() for title in header]
     if not {"api name", "device dtype", COLUMNS["rmse"]} <= set(titles):
         raise MsprobeError(f"{path} is not a details file. Give the accuracy_checking_details_*.csv of a PyTorch dump.")
@@ -126,7 +128,7 @@ def _read_details(path: Path) -> dict[str, _Details]:
             canonical_dtype(cells["device dtype"]), metrics, cells["status"].lower(), from_text(cells["message"])
         )
         details[from_text(cells["api name"])] = entry
-    return details
+    return {name: entry for name, entry in details.items() if ".output." in name}  # not a row of totals or notes
 
 
 def _number(cell: str) -> float | None:

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 import torch
 
@@ -82,6 +83,9 @@ def test_mindspore_offline_replayed_online_and_perturbed(python, cli, tmp_path):
         assert f"Mint.matmul.0.{stage}" in (tmp_path / stage / "free_benchmark.csv").read_text()
 
     (tmp_path / "dump/statistics/step0").rename(tmp_path / "dump/tensor/step1")
+    copy = shutil.copytree(tmp_path / "dump/tensor/step0", tmp_path / "dump/tensor/step2")
+    spoilt = max(copy.glob("*/*/Primitive.Conv2D.0.backward.output.*"))
+    np.save(spoilt, np.load(spoilt) * np.float32(1.01))
     cli("acc_check", "-api_info", "dump/tensor", "-o", "out", "-n", "1")
     (tmp_path / "checker.json").write_text('{"acc_check": {"is_online": true, "nfs_path": "shared"}}')
     cli("acc_check", "-config", "checker.json", "-o", "live")
@@ -90,3 +94,6 @@ def test_mindspore_offline_replayed_online_and_perturbed(python, cli, tmp_path):
         assert {name: row for name, row in rows.items() if row[0] != "pass" or row[1] not in ("pass", "N/A")} == {}
         assert rows["Primitive.Conv2D.0"][1] == rows["Mint.matmul.0"][1] == "pass"
     assert rows_of(tmp_path / "live") == rows_of(tmp_path / "out/step0/rank0")
+    assert failing(rows_of(tmp_path / "out/step2/rank0")) == {"Primitive.Conv2D.0": ["pass", "error"]}
+    (script,) = tmp_path.glob("out/step2/rank0/*/*/reproduce.py")
+    assert "correct: the error is" in python(script).stdout  # the record was spoilt, and the kernel is sound

@@ -13,6 +13,7 @@ class OnlineOptions(TensorOptions, kw_only=True):
     online_run_ut: bool = False
     online_run_ut_recompute: bool = False
     checker_timeout: float = 300
+    # The fields of `Link`: a struct cannot have two bases with fields.
     host: str = ""
     port: int = -1
     tls_path: str = ""

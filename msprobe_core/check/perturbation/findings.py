@@ -48,10 +48,8 @@ class Findings:
         self._worst[key] = max(self._worst.get(key, (0.0, "")), (worst.amplification, f"{name} {effect}"))
 
     def summary(self, fixed: bool) -> str:
-        unstable = (
-            f"{sum(self._counts.values())} were unstable{' and fixed' * fixed}" if self._counts else "none was unstable"
-        )
-        lines = [f"rank {self._rank} perturbed {self.probed} calls with {self._mode}, and {unstable}."]
+        outcome = f"{sum(self._counts.values())} unstable{' and fixed' * (fixed and self.found)}"
+        lines = [f"rank {self._rank} perturbed {self.probed} calls with {self._mode}: {outcome}."]
         ranked = sorted(self._worst, key=lambda key: -self._worst[key][0])  # ties stay in the order of the run
         for place, key in enumerate(ranked[:_MOST_LINES], 1):
             op, stage, source = key

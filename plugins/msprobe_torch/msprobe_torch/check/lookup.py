@@ -27,10 +27,8 @@ def find_op(prefix: str, name: str) -> Callable[..., Any] | None:
         return None
     if prefix == "Tensor" and name in _PROPERTIES:
         return lambda tensor: getattr(tensor, name)
-    if prefix in ("Aten", "NPU"):
-        return _dispatched(prefix.lower(), name)
-    if prefix not in _NAMESPACES:
-        return None
+    if prefix not in _NAMESPACES:  # a namespace of the dispatcher
+        return _dispatched(prefix.lower() if prefix in ("Aten", "NPU") else prefix, name)
     if prefix == "Torch" and name not in vars(torch) and _dispatched("aten", f"linalg_{name}"):
         name = f"linalg_{name}"  # records drop the package where that is not ambiguous
     func = vars(torch).get(name) if prefix == "Torch" else getattr(_NAMESPACES[prefix], name, None)
@@ -54,7 +52,7 @@ def _overridable(namespace: Any) -> frozenset[Any]:
 
 def _dispatched(namespace: str, name: str) -> Callable[..., Any] | None:
     """The dispatcher's op of that name, if it returns or writes a tensor."""
-    packet = getattr(getattr(torch.ops, namespace), name, None)
+    packet = getattr(getattr(torch.ops, namespace, None), name, None)
     if not isinstance(packet, torch._ops.OpOverloadPacket):
         return None
     schemas = [getattr(packet, overload)._schema for overload in packet.overloads()]
