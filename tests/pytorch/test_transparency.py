@@ -69,14 +69,17 @@ def test_no_activation_lives_longer(recording):
 
 
 def test_memory_does_not_grow_from_step_to_step(recording):
-    run, blocks = recording(), []
+    run, model, blocks = recording(), Tiny(), []
     for _ in range(3):
         for _ in range(10):
             with run.step():
-                train_tiny(Tiny())
+                train_tiny(model)
         gc.collect()
         blocks.append(sys.getallocatedblocks())
     assert blocks[2] - blocks[1] < 100  # one step's records take thousands
+    found = weakref.ref(model)
+    del model
+    assert found() is None
 
 
 def test_nothing_stays_patched_and_an_unselected_step_patches_nothing(recording):
