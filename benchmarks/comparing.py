@@ -179,10 +179,10 @@ def one_tensor(args):
     folders = [args.folder / f"tensor-{millions}" for millions in (50, 500)]
     for folder, millions in zip(folders, (50, 500)):
         for side, value in (("target", 2.0), ("golden", 1.0)):
-            output = entry(millions * 10**6, value, data_name="x.npy", shape=[millions * 1000, 1000])
+            output = entry(millions * 10**6, value, data_name="x.npy")
             write_dump(folder / side, {"Torch.exp.0.forward": {"input_args": [entry(1, 1.0)], "output": [output]}})
             with (dump_file(folder, side).parent / "dump_tensor_data" / "x.npy").open("wb") as file:
-                header = {"descr": "<f4", "fortran_order": False, "shape": (millions * 1000, 1000)}
+                header = {"descr": "<f4", "fortran_order": False, "shape": (millions * 10**6,)}
                 np.lib.format.write_array_header_1_0(file, header)
                 file.writelines([np.full(10**6, value, np.float32).tobytes()] * millions)
     cost = growth("Ten times the bytes", *folders)

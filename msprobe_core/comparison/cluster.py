@@ -71,9 +71,9 @@ def connect(address: str) -> Iterator[Cluster]:
         from distributed import Client
     except ImportError:
         raise MsprobeError('--scheduler needs Dask. Install it with: pip install "dask[distributed]"') from None
-    log = logging.getLogger("distributed")
+    log = logging.getLogger("distributed.client")
     level = log.level
-    log.setLevel(logging.CRITICAL)  # each failure is told once, in our words
+    log.setLevel(logging.CRITICAL)  # a lost worker is no news, and a failure is told once, in our words
     try:
         try:
             client = Client(address, timeout=_PATIENCE, set_as_default=False)

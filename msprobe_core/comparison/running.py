@@ -2,13 +2,13 @@
 
 import json
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import msgspec
 
@@ -67,11 +67,11 @@ def run(request: Request) -> tuple[Verdict, dict[str, str], dict[Place, Path]]:
 
 
 def _plan(request: Request) -> tuple[list[Job], list[str]]:
-    chosen = Selection.parse(list(request.steps), "--step"), Selection.parse(list(request.ranks), "--rank")
+    steps, ranks = Selection.parse(list(request.steps), "--step"), Selection.parse(list(request.ranks), "--rank")
     target, golden, noise = request.target, request.golden, request.noise
     if request.scheduler is not None:  # the workers have their own working folders
         target, golden, noise = target.absolute(), golden.absolute(), noise and noise.absolute()
-    return plan(target, golden, noise, *chosen)
+    return plan(target, golden, noise, cast("Container[int]", steps), cast("Container[int]", ranks))
 
 
 def _orders(request: Request, jobs: list[Job], stage: Staging | None) -> list[Order]:

@@ -151,7 +151,7 @@ def _has_null(node: Any) -> bool:
 
 def _walk(path: str, node: Any) -> Iterator[tuple[str, Any]]:
     if type(node) is list or (type(node) is dict and type(node.get("type")) is not str):
-        for key, item in enumerate(node) if type(node) is list else node.items():
+        for key, item in node.items() if isinstance(node, dict) else enumerate(node):
             yield from _walk(f"{path}.{key}" if path else str(key), item)
     else:
         yield path, node

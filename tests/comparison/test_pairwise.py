@@ -1,3 +1,4 @@
+import json
 import math
 import textwrap
 
@@ -77,13 +78,20 @@ def test_a_complex_element_counts_as_its_two_parts():
     assert (sums.aa, sums.bb, sums.dd, sums.largest) == (25, 9, 16, 4)
 
 
-def test_mapped_files_do_not_stay_in_memory(python):
+def test_memory_does_not_grow_with_a_tensor(python, tmp_path):
+    shape = (1 << 13, 1 << 14)
+    for side, value in (("target", 2.0), ("golden", 1.0)):
+        (tmp_path / side / "dump_tensor_data").mkdir(parents=True)
+        # All but the first element is a hole in the file.
+        np.lib.format.open_memmap(tmp_path / side / "dump_tensor_data/x.npy", "w+", np.float32, shape)[0, 0] = value
+        entry = {"type": "torch.Tensor", "dtype": "torch.float32", "shape": shape, "data_name": "x.npy"}
+        entry.update(Max=value, Min=0.0, Mean=value / math.prod(shape), Norm=value)
+        dump = {"task": "tensor", "level": "L0", "data": {"Module.a.A.forward.0": {"output": [entry]}}}
+        (tmp_path / side / "dump.json").write_text(json.dumps(dump))
     script = """
-        import numpy as np
-        from msprobe_core.numerics.pairwise import pair_sums
-        np.lib.format.open_memmap("holes.npy", "w+", np.float32, (1 << 13, 1 << 14))
-        a, b = (np.load("holes.npy", mmap_mode="r") for _ in range(2))
-        assert pair_sums(a, b).within_1 == a.size
+        import msprobe
+        (cause,) = msprobe.compare("target", "golden", "out", workers=1).causes
+        assert (cause.method, cause.output_error) == ("tensors", 0.5)
         print(open("/proc/self/status").read().partition("VmHWM:")[2].split()[0])
     """
-    assert int(python("-c", textwrap.dedent(script)).stdout) < 350_000  # KiB; the two maps hold 1 GiB
+    assert int(python("-c", textwrap.dedent(script)).stdout) < 350_000  # KiB; the two files hold 1 GiB
