@@ -135,6 +135,8 @@ class Blame:
                 hidden = node.difference.relation in ("mask", "unknown", "layout")
                 if node.phase != suspect.phase or (node.error <= noise and not hidden):
                     continue
+                if suspect.role != "weight" and node is not suspect and self._is_explained_by_earlier(node, visited):
+                    continue
                 if node.excused and self._is_permuted(suspect):
                     continue  # the same values in another order may break a tie the other way
                 if node.error > noise and self._is_checkpoint(node, around, suspect):
@@ -144,6 +146,11 @@ class Blame:
             pending += fresh if len(pending) < _FARTHEST else []
         return False
 
+    def _is_explained_by_earlier(self, seen: Observation, followed: set[Node]) -> bool:
+        """Whether an earlier cause arrives here by another way, with error enough of its own."""
+        others = (up for up in seen.upstream if up not in followed and 2 * up.level > seen.error)
+        return any(self._taint.get(up) or (self._taint and up.lone is not None) for up in others)
+
     def _noise_around(self, suspect: Observation) -> float:
         """The error that the places after a suspect would show without it."""
         if suspect.role == "state":
@@ -152,7 +159,11 @@ class Blame:
             return min(suspect.rounding, suspect.error / 2)
         inputs = [self._trace.at.get(leaf) for leaf in suspect.call.tensors(*INPUTS)]
         others = [max(seen.level, seen.background) for seen in inputs if seen and seen.role not in ("weight", "state")]
-        return 0.0 if self._tolerance.exact else min(3 * max(others, default=0.0) + self._tolerance.base, _CONVENTION)
+        noise = 0.0 if self._tolerance.exact else 3 * max(others, default=0.0) + self._tolerance.base
+        # Behind a large fault nothing can be proven. A gross difference then counts, unless it may be a layout.
+        shape = suspect.leaf.shape
+        may_be_layout = len(shape) == 2 and shape[0] == shape[1] and self._is_permuted(suspect)
+        return noise if may_be_layout else min(noise, _CONVENTION)
 
     def _is_checkpoint(self, seen: Observation, around: set[Call], suspect: Observation) -> bool:
         if seen.phase == "backward":

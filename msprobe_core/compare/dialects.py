@@ -97,6 +97,7 @@ MINDSPORE = ApiRegistry(
             layernorm="layernormext",
             gelu="geluext",
             sequential="sequentialcell",
+            detach="stopgradient",
             adamw="adamweightdecay",
         ),
     },
@@ -110,6 +111,9 @@ MINDSPORE = ApiRegistry(
             input="x input_x logits",
             groups="group",
             lr="learning_rate",
+            nesterov="use_nesterov",
+            training="is_training",
+            stride="strides",
         ),
     },
     conventions={

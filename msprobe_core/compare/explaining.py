@@ -45,7 +45,12 @@ class Explainer:
         elif decisive:
             clauses = decisive
         else:
-            clauses = [*hints, site.reason, self._cast(seen), self._difference(seen, brief=bool(hints or site.reason))]
+            clauses = [
+                *hints,
+                self._unturned(seen) or site.reason,
+                self._cast(seen),
+                self._difference(seen, brief=bool(hints or site.reason)),
+            ]
         other = self._pairing.partner.get(site.call)
         record, golden_record = (self._record(call, seen) for call in (site.call, other))
         return Cause(
@@ -88,7 +93,9 @@ class Explainer:
         if seen.role != "passed":
             return Site(call, call.module, call.source, self._nature(call, seen))
         lone = [node.lone for node in seen.bridge() if node.lone is not None]
-        ours, theirs = self._lone_calls(lone)
+        # Those in the module where the difference shows come first: an unpaired mask from outside reaches them all.
+        around = {seen.scope, self._pairing.partner.get(seen.scope) if seen.scope else None}
+        ours, theirs = self._lone_calls([one for one in lone if around.intersection(one.ancestors())] or lone)
         if ours or theirs:
             return self._lone_site(seen, ours, theirs)
         at_exit = seen.scope is call
@@ -185,6 +192,17 @@ class Explainer:
         )
         call = next(filter(None, chain), seen.call)
         return Site(call, call.module, call.source, f"{culprit.op} cuts the gradient {where}")
+
+    def _unturned(self, seen: Observation) -> str:
+        """Two classes of layer that give unrelated results from one square weight store it the other way round."""
+        layer = seen.scope
+        if layer is None or seen.error < 0.5 or layer.op == self._pairing.partner[layer].op or seen.phase != "forward":
+            return ""
+        for leaf in layer.tensors("parameters"):
+            weight = self._trace.at.get(leaf)
+            if weight and not weight.is_suspect and len(leaf.shape) == 2 and leaf.shape[0] == leaf.shape[1]:
+                return f"its square {leaf.label} is the golden one as it is, and may need transposing"
+        return ""
 
     def _cast(self, seen: Observation) -> str:
         """A dtype that is coarser than the golden tensor's, and than that of the rest of its run."""

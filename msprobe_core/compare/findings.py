@@ -134,9 +134,7 @@ def _doubts(diagnosis: Diagnosis, largest: float) -> list[str]:
         for problem in dump.problems
     ]
     if not diagnosis.methods():
-        levels = f"levels {diagnosis.target.level} and {diagnosis.golden.level}"
-        empty = not diagnosis.target.calls or not diagnosis.golden.calls
-        doubts.append(f"no tensor could be compared ({'a dump has no records' if empty else levels})")
+        doubts.append(f"no tensor could be compared: {_why_nothing(diagnosis.target, diagnosis.golden)}")
     elif (covered := _covered(diagnosis)) < _ENOUGH_COVERED:
         doubts.append(f"only {covered:.0%} of the calls could be paired")
     excused = any(seen.excused and seen.error for seen in diagnosis.observations)
@@ -145,6 +143,15 @@ def _doubts(diagnosis: Diagnosis, largest: float) -> list[str]:
         if not drifted:
             doubts.append(f"the outputs differ by {largest:.1e}, but the error grows too gradually to blame one call")
     return doubts
+
+
+def _why_nothing(*dumps: Dump) -> str:
+    if any(dump.header.get("task") == "structure" for dump in dumps):
+        return "the task structure records none, so see the unpaired calls"
+    if not all(dump.calls for dump in dumps):
+        return "a dump has no records"
+    levels = {dump.level for dump in dumps}
+    return "the levels have no calls in common" if len(levels) > 1 else "no call has a partner with values"
 
 
 def _covered(diagnosis: Diagnosis) -> float:

@@ -74,10 +74,27 @@ def score(target: Call, golden: Call, ours: Traits, theirs: Traits) -> float:
     points = _value_points(target, golden) + 0.25 * (bool(target.backward) == bool(golden.backward))
     if target.kind == "api":
         return points + 0.25 * (target.source == golden.source) + 0.25 * (bare_path(target) == bare_path(golden))
+    if not _same_extent(target, golden, ours, theirs):
+        return -math.inf
     path, other_path = bare_path(target), bare_path(golden)
     same_name = path.rpartition(".")[2] == other_path.rpartition(".")[2]
     points += 1.25 * (path == other_path) + 0.5 * same_name + 1.0 * (ours.side.op(target) == theirs.side.op(golden))
     return points + _weight_points(ours.weights(target), theirs.weights(golden))
+
+
+def _same_extent(target: Call, golden: Call, ours: Traits, theirs: Traits) -> bool:
+    """False where one module may be only a part of the other. Little is lost: unpaired modules are looked into."""
+    nested = [any(child.kind == "module" for child in call.children) for call in (target, golden)]
+    if not any(nested):
+        return True
+    if _share(ours.weights(target), theirs.weights(golden)) < 0.9:
+        return False
+    ends = zip(target.tensors("output")[:1], golden.tensors("output")[:1])
+    return all(nested) or all(agree(*pair) for pair in ends)
+
+
+def _share(ours: Weights, theirs: Weights) -> float:
+    return min(ours.size, theirs.size) / max(ours.size, theirs.size) if ours.size or theirs.size else 1.0
 
 
 def _value_points(target: Call, golden: Call) -> float:
@@ -98,10 +115,7 @@ def _value_points(target: Call, golden: Call) -> float:
 def _weight_points(ours: Weights, theirs: Weights) -> float:
     if ours.largest is None or theirs.largest is None:
         return 0.0 if ours.largest is theirs.largest else -3.0
-    share = min(ours.size, theirs.size) / (max(ours.size, theirs.size) or 1)
-    if share < 0.7 and ours.largest.shape != theirs.largest.shape:
-        return -math.inf if share < 0.25 else -3.0  # one holds the other, or is another layer
-    if share < 0.5:  # a block and its largest layer; a norm that lacks its bias keeps half
+    if ours.largest.shape != theirs.largest.shape and _share(ours, theirs) < 0.7:
         return -3.0
     points = 0.5 + 0.25 * (ours.size == theirs.size)
     if ours.largest.size != theirs.largest.size:

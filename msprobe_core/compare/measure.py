@@ -59,6 +59,8 @@ def estimate(target: Leaf, golden: Leaf, scale: float = 1.0) -> Difference:
     ordinary = low > _MASK and other_low > _MASK and a["Max"] < math.inf and b["Max"] < math.inf
     if not ordinary and (special := _special(target, golden)) is not None:
         return special
+    if low is False and other_low is False and _is_inverted(target, golden):
+        return Difference(0.0, "statistics", "mask")
     ours, theirs = a.get("fingerprint"), b.get("fingerprint")
     if not ours or not theirs:
         return _from_statistics(target, golden, scale)
@@ -74,6 +76,12 @@ def estimate(target: Leaf, golden: Leaf, scale: float = 1.0) -> Difference:
     # The norms and the means bound the true error from below, whatever the projections happen to miss.
     error = max(error, abs(norm - other_norm) / largest, means * math.sqrt(target.size) / largest)
     return Difference(min(error, 2.0) if error > _SUMMATION else _bits(target, golden), "fingerprints")
+
+
+def _is_inverted(target: Leaf, golden: Leaf) -> bool:
+    """Some ops take a mask of what to keep, and others of what to drop. A wrong one shows where it is applied."""
+    share, other_share = target.entry.get("Mean"), golden.entry.get("Mean")
+    return bool(share and other_share and share != other_share and math.isclose(share + other_share, 1))
 
 
 def _axes(leaf: Leaf) -> list[int]:

@@ -9,6 +9,7 @@ from msprobe_core.dump.writer import JOURNAL
 from msprobe_core.errors import MsprobeError, did_you_mean
 
 _STEP = re.compile(r"step(\d+)")
+_STARTED = re.compile(rb'"started": ?(\d+\.?\d*)')
 _RANK = re.compile(r"rank(\d*)|proc\d+")
 
 
@@ -32,7 +33,7 @@ def find_dumps(path: Path) -> list[Location]:
             near = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
             raise MsprobeError(f"{path} does not exist.{did_you_mean(path.name, near) or ' Check the path.'}")
         file = path if path.is_file() else _dump_file(path)
-        found = [_locate(file)] if file else _in_step(path) or _in_root(path) or _in_root(path / "pynative")
+        found = [_locate(file)] if file else _in_step(path) or _newest_run(path) or _in_root(path / "pynative")
         found = found or [Location(*at) for root in (path, path / "graph") for at in find_iterations(root)]
     except OSError as error:
         raise MsprobeError(f"Cannot read {error.filename}: {error.strerror}. Check the path.") from None
@@ -62,6 +63,19 @@ def _in_step(step: Path) -> list[Location]:
     # The peer names a lone process's folder by its id, so reruns pile up side by side: the newest counts.
     oldest_first = sorted(filter(None, files), key=lambda file: file.parent.stat().st_mtime)
     return list({location.rank: location for location in map(_locate, oldest_first)}.values())
+
+
+def _newest_run(root: Path) -> list[Location]:
+    """A process that found another one recording into `root` has stepped aside, and is the later of the two."""
+    runs = [run for run in map(_in_root, [root, *root.glob("concurrent/*")]) if run]
+    return max(runs, key=lambda run: _started(min(run).path)) if len(runs) > 1 else next(iter(runs), [])
+
+
+def _started(file: Path) -> float:
+    """From the dump's header, since copying and unpacking change the times of files."""
+    with (file if file.exists() else file.with_name(JOURNAL)).open("rb") as stream:
+        match = _STARTED.search(stream.read(1024))
+    return float(match[1]) if match else 0.0
 
 
 def _in_root(root: Path) -> list[Location]:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -35,9 +36,12 @@ def read_dump(path: Path) -> Dump:
     if not isinstance(version := document.get("format", FORMAT), int) or version > FORMAT:
         raise MsprobeError(f"{path} has format {version}, and this release reads format {FORMAT}. Upgrade msprobe.")
     try:
+        construct = _read_optional(path.with_name("construct.json"))
+        if document.get("task") == "structure":
+            document["data"], document["frames"] = {name: {} for name in _children_first(construct)}, {}
         calls = _calls(document)
         by_name = {call.name: call for call in calls}
-        _link(calls, by_name, _read_optional(path.with_name("construct.json")))
+        _link(calls, by_name, construct)
         _add_stacks(by_name, _read_optional(path.with_name("stack.json")))
     except (AttributeError, TypeError, ValueError, KeyError) as error:
         raise MsprobeError(f"{path} is damaged ({error}). Copy or record it again.") from None
@@ -126,9 +130,25 @@ def _link(calls: list[Call], by_name: dict[str, Call], construct: dict[str, Any]
             call.module = call.forward.module
 
 
+def _parent_name(entry: Any) -> Any:
+    return entry[0] if entry and isinstance(entry, list) else entry  # Megatron adds the micro-step
+
+
+def _children_first(construct: dict[str, Any]) -> list[str]:
+    """The calls of a `structure` dump, which only construct.json names, in the order of their ends."""
+    children: dict[str | None, list[str]] = defaultdict(list)
+    for name, entry in construct.items():
+        parent = _parent_name(entry)
+        children[parent if parent in construct else None].append(name)
+    order, pending = [], children[None]
+    while pending:
+        order.append(pending.pop())
+        pending += children[order[-1]]
+    return order[::-1]
+
+
 def _parent(call: Call, by_name: dict[str, Call], construct: dict[str, Any]) -> Call | None:
-    name = call.body["parent"] if "parent" in call.body else construct.get(call.name)
-    name = name[0] if isinstance(name, list) else name  # Megatron adds the micro-step
+    name = call.body["parent"] if "parent" in call.body else _parent_name(construct.get(call.name))
     if name in ("optimizer", "clip_grad"):
         call.body.setdefault("region", name)
     parent = by_name.get(name) if name else None

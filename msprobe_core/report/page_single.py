@@ -15,7 +15,6 @@ from msprobe_core.plugins import Plugins
 from msprobe_core.report.page_cards import cards_of
 from msprobe_core.report.page_causes import Context, lone_context
 from msprobe_core.report.page_excerpts import Label, Place, label, within_budget
-from msprobe_core.report.page_structure import structure_of
 from msprobe_core.report.page_tables import Run
 from msprobe_core.report.shell import pack, write_html
 
@@ -53,8 +52,6 @@ class Survey:
 
     def _read(self, location: Location) -> Dump:
         dump, step, rank = read_dump(location.path), location.step, location.rank
-        if dump.header.get("task") == "structure":
-            dump.calls = structure_of(dump)
         vocabulary = self._vocabularies[rank] = Vocabulary(self._plugins.api_registries(dump.framework))
         run = Run(Side(dump, vocabulary), dump.calls, dump.calls)
         self._tables[step, rank] = pack({"target": run.table(), "step": step, "rank": rank})
