@@ -10,7 +10,7 @@ from typing import Any
 
 from msprobe_core.compare.overflow import Origin, trace_nonfinite
 from msprobe_core.dump.layout import find_dumps
-from msprobe_core.dump.reader import read_dump
+from msprobe_core.dump.validation import read_checked
 from msprobe_core.tables import printable
 from msprobe_core.textfile import replacing
 
@@ -26,7 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     origins: list[Origin] = []
     for step, places in groupby(find_dumps(args.input_path), lambda place: place.step):
-        origins = trace_nonfinite((place.rank, read_dump(place.path)) for place in places)
+        origins = trace_nonfinite((place.rank, read_checked(place.path)) for place in places)
         for origin in origins[:_MOST_SHOWN]:
             phase = "backward" if origin.call.is_backward else "forward"
             where = f"{origin.call.module or 'the root'} ({phase}, step {step}, rank {origin.rank})"

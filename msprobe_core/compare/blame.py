@@ -1,5 +1,6 @@
 """Sort the suspect observations into causes, echoes of earlier causes, and differences that come to nothing."""
 
+import sys
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -53,7 +54,8 @@ class Blame:
             if finding is not None:
                 found.append(finding)
             if finding is not None or taint or (seen.excused and seen.error):
-                self._taint[seen] = max(_FADING * taint, seen.error if seen.allowed <= seen.rounding else 0.0)
+                magnified = finding is None and seen.rounding < seen.error <= seen.allowed
+                self._taint[seen] = max(_FADING * taint, 0.0 if magnified else seen.error, sys.float_info.min)
         return found
 
     def _taint_of(self, seen: Observation) -> float:

@@ -138,7 +138,7 @@ def _doubts(diagnosis: Diagnosis, largest: float) -> list[str]:
     elif (covered := _covered(diagnosis)) < _ENOUGH_COVERED:
         doubts.append(f"only {covered:.0%} of the calls could be paired")
     excused = any(seen.excused and seen.error for seen in diagnosis.observations)
-    if largest > _UNEXPLAINED and not (diagnosis.tolerance.is_coarse or diagnosis.findings or excused):
+    if largest > _UNEXPLAINED and not (diagnosis.tolerance.is_lenient or diagnosis.findings or excused):
         drifted = any(seen.role == "state" and seen.error for seen in diagnosis.observations)
         if not drifted:
             doubts.append(f"the outputs differ by {largest:.1e}, but the error grows too gradually to blame one call")

@@ -36,10 +36,11 @@ class Tolerance:
         tf32 = _TF32 * any(environment.get("tf32") for environment in environments)
         self.roundoff = max(target.precision.roundoff, golden.precision.roundoff, tf32)
         self.is_coarse = self.roundoff > _FLOAT32
-        self.same_platform = target.dump.framework == golden.dump.framework and (
+        self.is_lenient = self.is_coarse or bool(noise)
+        """Whether large errors can be healthy."""
+        self._same_platform = target.dump.framework == golden.dump.framework and (
             environments[0].get("device") == environments[1].get("device")
         )
-        self.same_precision = target.precision == golden.precision
         self._underflows = "float16" in (target.precision.compute, golden.precision.compute)
         # What a run of several ops adds: four roundings' worth; float64 leaves room as float32 does.
         self.base = 4 * self.roundoff if self.is_coarse else _FLOAT32 * self.roundoff / roundoff("float32")
@@ -84,7 +85,7 @@ class Tolerance:
             approximated = op in ops.APPROXIMATED
         else:
             gain *= _OPAQUE_GAIN
-            approximated = not self.same_platform or op in ops.APPROXIMATED
+            approximated = not self._same_platform or op in ops.APPROXIMATED
         if approximated and self.roundoff >= roundoff("float32"):
             own = max(own, _APPROXIMATED)
         if seen.phase == "backward" and seen.of_weight:

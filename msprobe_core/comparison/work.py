@@ -11,14 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 from msprobe_core.compare.diagnosis import Diagnosis, Rules
 from msprobe_core.compare.findings import Findings, condense
-from msprobe_core.compare.measure import Ruler
 from msprobe_core.compare.planning import Job
 from msprobe_core.compare.verdict import Cause, Outcome
 from msprobe_core.comparison.processes import alongside
-from msprobe_core.dump.model import Leaf
 from msprobe_core.dump.validation import read_checked
 from msprobe_core.errors import MsprobeError
-from msprobe_core.numerics.dtypes import Array
 from msprobe_core.plugins import Plugins
 from msprobe_core.report import table
 from msprobe_core.report.table_results import Settlement
@@ -26,7 +23,6 @@ from msprobe_core.report.table_results import Settlement
 if TYPE_CHECKING:
     from msprobe_core.compare.mapping_files import Mappings, Rule
 
-_LARGEST_DRAWN = 1 << 25  # elements: 128 MiB of float32 a side
 _FRAME = re.compile(r"File (.*), line (\d+), in .*?, \n (.*)", re.S)
 
 
@@ -107,19 +103,10 @@ def _summarise(diagnosis: Diagnosis, order: Order) -> Examined:
     if order.draft is not None:
         from msprobe_core.report.page import excerpt
 
-        diagnosis.ruler = _SmallTensorsOnly(diagnosis.target, diagnosis.golden)
         examined.excerpt = excerpt(diagnosis, step, rank)
     if order.with_outline:
         examined.outline = table.outline(diagnosis)
     return examined
-
-
-class _SmallTensorsOnly(Ruler):
-    """The page draws a difference from whole rows all over both files, so it is not handed the largest tensors."""
-
-    def load(self, target: Leaf, golden: Leaf) -> tuple[Array, Array] | None:
-        fits = target.size <= _LARGEST_DRAWN and max(target.shape, default=1) <= _LARGEST_DRAWN // 8
-        return super().load(target, golden) if fits else None
 
 
 def _code(diagnosis: Diagnosis, sources: set[str]) -> dict[str, str]:

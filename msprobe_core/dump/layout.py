@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from msprobe_core.dump.kernels import find_iterations
+from msprobe_core.dump.tensorfiles import TENSOR_FOLDER
 from msprobe_core.dump.writer import JOURNAL
 from msprobe_core.errors import MsprobeError, did_you_mean
 
 _STEP = re.compile(r"step(\d+)")
 _STARTED = re.compile(rb'"started": ?(\d+\.?\d*)')
+_BESIDE_A_DUMP = (JOURNAL, "stack.json", "construct.json", TENSOR_FOLDER)
 _RANK = re.compile(r"rank(\d*)|proc\d+")
 
 
@@ -49,7 +51,8 @@ def _dump_file(folder: Path) -> Path | None:
     for name in ("dump.json", "debug.json"):
         if (folder / name).is_file():
             return folder / name
-    return folder / "dump.json" if (folder / JOURNAL).is_file() else None
+    # A rank that has lost its dump.json must be reported, not overlooked.
+    return folder / "dump.json" if any((folder / name).exists() for name in _BESIDE_A_DUMP) else None
 
 
 def _locate(file: Path) -> Location:

@@ -8,7 +8,7 @@ def rounding_and_fallout(diagnosis: Diagnosis) -> tuple[float, set[Node]]:
     """The error that rounding alone reaches in this step, and all that is computed from a real difference."""
     tolerance, observations = diagnosis.tolerance, diagnosis.observations
     base = 0.0 if tolerance.exact else tolerance.base
-    pending: list[Node] = [finding.seen for finding, _ in diagnosis.findings]
+    pending: list[Node] = [finding.seen for finding, _ in diagnosis.findings if finding.seen.error > base]
     pending += [seen for seen in observations if seen.error > base and (seen.excused or seen.role == "state")]
     reached = set(pending)
     while pending:

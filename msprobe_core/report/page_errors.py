@@ -3,8 +3,8 @@
 from itertools import islice
 
 from msprobe_core.compare.diagnosis import Diagnosis
-from msprobe_core.compare.evidence import Node
 from msprobe_core.dump.model import Call, Dump
+from msprobe_core.report.fallout import rounding_and_fallout
 from msprobe_core.report.page_tables import Run, Table, pooled, rounded
 
 # Details cost three times the time and the size of all else, so a large step keeps them where they will be read.
@@ -21,7 +21,7 @@ def comparison_table(diagnosis: Diagnosis) -> Table:
     target, golden = Run(pairing.target, diagnosis.target.calls, ours), Run(pairing.golden, theirs, theirs)
     places: dict[object, int] = {seen: place for place, seen in enumerate(observations)}
     pairs = (pair for call in ours if call in pairing.partner for pair in pairing.leaves(call) if pair[0].is_tensor)
-    level, downstream = _rounding_and_fallout(diagnosis)
+    level, downstream = rounding_and_fallout(diagnosis)
     return {
         "target": target.table(),
         "golden": golden.table(),
@@ -68,19 +68,3 @@ def _with_followers(dump: Dump, chosen: set[Call]) -> list[Call]:
     if len(dump.calls) <= 3 * _MOST_DETAILED:
         return dump.calls
     return [call for call in dump.calls if (call.forward or call) in chosen or call.kind in ("optimizer", "debug")]
-
-
-def _rounding_and_fallout(diagnosis: Diagnosis) -> tuple[float, set[Node]]:
-    """The error that rounding alone reaches in this step, and all that is computed from a real difference."""
-    tolerance, observations = diagnosis.tolerance, diagnosis.observations
-    base = 0.0 if tolerance.exact else tolerance.base
-    pending: list[Node] = [finding.seen for finding, _ in diagnosis.findings if finding.seen.error > base]
-    pending += [seen for seen in observations if seen.error > base and (seen.excused or seen.role == "state")]
-    reached = set(pending)
-    while pending:
-        for node in pending.pop().downstream:
-            if node not in reached:
-                reached.add(node)
-                pending.append(node)
-    healthy = max((seen.background for seen in observations if seen not in reached), default=0.0)
-    return (0.0 if tolerance.exact else max(base, healthy)), reached

@@ -8,6 +8,7 @@ from msprobe_core.numerics.dtypes import Array
 _BINS = 41  # odd, so that no difference at all has a bar of its own
 _MOST_ROWS, _MOST_COLUMNS = 32, 64
 _MOST_ELEMENTS = 1 << 22  # of a larger tensor, evenly spaced rows stand for the rest
+_LARGEST_DRAWN = 1 << 25  # rows from all over a mapped file bring all of it into memory
 
 
 class Picture(msgspec.Struct):
@@ -25,8 +26,10 @@ class Picture(msgspec.Struct):
 
 
 def picture(target: Array, golden: Array, scale: float = 1.0) -> Picture | None:
-    """None for tensors that cannot be subtracted, or that are equal. `scale` divides the target."""
+    """None for tensors that cannot be subtracted, are equal or are huge. `scale` divides the target."""
     if np.squeeze(target).shape != np.squeeze(golden).shape or not target.size:
+        return None
+    if target.size > _LARGEST_DRAWN or max(target.shape, default=1) > _MOST_ELEMENTS:
         return None
     columns = (np.squeeze(target).shape or (1,))[-1]
     rows = target.size // columns

@@ -10,7 +10,7 @@ from msprobe_core.compare.verdict import Cause
 from msprobe_core.compare.vocabulary import Vocabulary
 from msprobe_core.dump.layout import Location
 from msprobe_core.dump.model import Dump
-from msprobe_core.dump.reader import read_dump
+from msprobe_core.dump.validation import read_checked
 from msprobe_core.plugins import Plugins
 from msprobe_core.report.page_cards import cards_of
 from msprobe_core.report.page_causes import Context, lone_context
@@ -51,7 +51,7 @@ class Survey:
         )
 
     def _read(self, location: Location) -> Dump:
-        dump, step, rank = read_dump(location.path), location.step, location.rank
+        dump, step, rank = read_checked(location.path), location.step, location.rank
         vocabulary = self._vocabularies[rank] = Vocabulary(self._plugins.api_registries(dump.framework))
         run = Run(Side(dump, vocabulary), dump.calls, dump.calls)
         self._tables[step, rank] = pack({"target": run.table(), "step": step, "rank": rank})
