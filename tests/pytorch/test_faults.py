@@ -112,7 +112,8 @@ def test_unrelated_processes_are_not_mixed(tmp_path):
     together = FORK.Barrier(3)
     children = [Child(lambda s=s: train(tmp_path, slope=s, before_layer=together.wait)) for s in (0.1, 0.2, 0.3)]
     assert sum("another process" in line for child in children for line in child.result()[1]) == 2
-    runs = [slopes(path) for path in (tmp_path, *(tmp_path / "concurrent").iterdir())]
+    roots = [tmp_path, *(tmp_path / "concurrent").iterdir()]
+    runs = [slopes(root / "step0") | slopes(root / "step1") for root in roots]
     assert sorted(tuple(run.values()) for run in runs) == [(0.1, 0.1), (0.2, 0.2), (0.3, 0.3)]
 
 
