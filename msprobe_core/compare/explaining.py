@@ -10,7 +10,7 @@ from msprobe_core.compare.comparators import Objection
 from msprobe_core.compare.evidence import Observation
 from msprobe_core.compare.frames import module_from_stack
 from msprobe_core.compare.likeness import agree
-from msprobe_core.compare.side import INPUTS, STATE, is_collective, is_idle, value_of
+from msprobe_core.compare.side import INPUTS, STATE, changes_nothing, is_collective, is_idle, value_of
 from msprobe_core.compare.tracing import ForwardTrace
 from msprobe_core.compare.verdict import Cause
 from msprobe_core.dump.model import Call, Leaf
@@ -145,6 +145,11 @@ class Explainer:
         else:
             reason = f"only this run computes {names}" if ours else f"only the golden run computes {other_names}"
         around = seen.scope
+        if around is seen.call and self._pairing.partner[around] not in self._pairing.golden.children:
+            return Site(around, around.module, around.source)  # the golden module does it all in unrecorded code
+        holder = _innermost_around(ours) if ours else None
+        if holder is not None and holder.module != ours[0].module:  # several layers: no one of them is to blame
+            return Site(holder, holder.module, holder.source, reason)
         if ours and not (theirs and around is seen.call and ours[0].module == around.module):
             return Site(ours[0], ours[0].module, ours[0].source, reason)
         if not ours:
@@ -287,7 +292,19 @@ def _subject(seen: Observation) -> str:
 def _telling(calls: list[Call], names: list[str], other_names: set[str]) -> list[Call]:
     """The calls that say most: those of ops that the other run lacks here, and that compute something."""
     own = [(call, name) for call, name in zip(calls, names) if name not in other_names] or list(zip(calls, names))
-    return [call for call, name in own if name not in ops.REARRANGING] or [call for call, _ in own]
+    return [call for call, name in own if name not in ops.REARRANGING and not _is_inert(call)] or [
+        call for call, _ in own
+    ]
+
+
+def _is_inert(call: Call) -> bool:
+    return changes_nothing(call) and all(map(changes_nothing, call.backward))
+
+
+def _innermost_around(calls: list[Call]) -> Call | None:
+    """The innermost module that is, or holds, each of the calls."""
+    chains = [[one for one in (call, *call.ancestors()) if one.kind == "module"] for call in calls]
+    return next((module for module in chains[0] if all(module in chain for chain in chains)), None)
 
 
 def _listed(calls: list[Call]) -> str:

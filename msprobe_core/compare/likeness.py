@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from msprobe_core.compare.measure import estimate, statistics_error
-from msprobe_core.compare.side import INPUTS, Side
+from msprobe_core.compare.side import INPUTS, Side, value_of
 from msprobe_core.dump.model import Call, Leaf
 
 AGREE = 0.15
@@ -44,12 +44,35 @@ class Traits:
 
     def weights(self, call: Call) -> Weights:
         if call not in self._weights:
-            parts = [Weights(leaf.size, leaf) for leaf in call.tensors("parameters")]
-            parts += [self.weights(child) for child in self.side.children.get(call, ()) if child.kind == "module"]
+            parts = [Weights(leaf.size, leaf) for leaf in self._parameters(call)]
+            parts += [self.weights(child) for child in self.modules(call)]
             leaves = [part.largest for part in parts if part.largest is not None]
             largest = max(leaves, key=lambda leaf: (leaf.size, leaf.norm), default=None)
             self._weights[call] = Weights(sum(part.size for part in parts), largest)
         return self._weights[call]
+
+    def _parameters(self, call: Call) -> list[Leaf]:
+        if call.leaves:
+            return call.tensors("parameters")
+        # Level L1 records no module's tensors. Its weights are what its ops take that no call has made.
+        own = (child for child in self.side.children.get(call, ()) if child.kind == "api")
+        given = {value_of(leaf): leaf for child in own for leaf in child.tensors(*INPUTS) if self.side.is_weight(leaf)}
+        return list(given.values())
+
+    def inputs(self, call: Call) -> list[Leaf]:
+        """A call's tensor arguments. For a module without recorded tensors, those of the first op inside it."""
+        while not call.leaves and call in self.side.children:
+            call = self.side.children[call][0]
+        return [leaf for leaf in call.tensors(*INPUTS) if call.kind != "api" or not self.side.is_weight(leaf)][:4]
+
+    def output(self, call: Call) -> Leaf | None:
+        """A call's first result, or that of the last op inside it."""
+        while not call.leaves and call in self.side.children:
+            call = self.side.children[call][-1]
+        return next(iter(call.tensors("output")), None)
+
+    def modules(self, call: Call) -> list[Call]:
+        return [child for child in self.side.children.get(call, ()) if child.kind == "module"]
 
     def name(self, call: Call) -> Hashable:
         return (call.kind, self.side.op(call), bare_path(call) if call.kind == "module" else "")
@@ -58,7 +81,8 @@ class Traits:
         """Where to look for a call's partner: it shares at least one of these keys."""
         family = self.side.op(call) if call.kind == "api" else ""
         keys: list[Hashable] = [family, self.name(call)]
-        keys += [(family, *_magnitude(leaf)) for leaf in call.tensors("output")[:1]]
+        if (output := self.output(call)) is not None:
+            keys.append((family, *_magnitude(output)))
         if call.kind == "module":
             largest = self.weights(call).largest
             keys += [("path", bare_path(call))] + ([] if largest is None else [("weight", *_magnitude(largest))])
@@ -69,47 +93,59 @@ def _magnitude(leaf: Leaf) -> tuple[int, int]:
     return leaf.size, round(50 * math.log(leaf.norm)) if leaf.norm else 0
 
 
+class _Values(NamedTuple):
+    """How the tensors at the two ends of two calls compare."""
+
+    inputs: float
+    """The share of the target's inputs that agree with one of the golden ones."""
+    output: float | None
+    """The error of the first output, if that agrees."""
+    same_size: bool
+
+
 def score(target: Call, golden: Call, ours: Traits, theirs: Traits) -> float:
     """Higher for likelier partners. API calls come here only with others of their op."""
-    points = _value_points(target, golden) + 0.25 * (bool(target.backward) == bool(golden.backward))
-    if target.kind == "api":
-        return points + 0.25 * (target.source == golden.source) + 0.25 * (bare_path(target) == bare_path(golden))
-    if not _same_extent(target, golden, ours, theirs):
-        return -math.inf
+    values = _compare_values(target, golden, ours, theirs)
+    points = 0.25 * values.same_size + 0.25 * (bool(target.backward) == bool(golden.backward))
+    # Closer is better: a residual stream changes little from one call to the next.
+    points += 0.0 if values.output is None else 2.5 - 2 * values.output
     path, other_path = bare_path(target), bare_path(golden)
+    if target.kind == "api":
+        return points + 1.75 * values.inputs + 0.25 * (target.source == golden.source) + 0.25 * (path == other_path)
+    if not _same_extent(target, golden, ours, theirs, values):
+        return -math.inf
     same_name = path.rpartition(".")[2] == other_path.rpartition(".")[2]
     points += 1.25 * (path == other_path) + 0.5 * same_name + 1.0 * (ours.side.op(target) == theirs.side.op(golden))
-    return points + _weight_points(ours.weights(target), theirs.weights(golden))
+    return points + values.inputs + _weight_points(ours.weights(target), theirs.weights(golden))
 
 
-def _same_extent(target: Call, golden: Call, ours: Traits, theirs: Traits) -> bool:
+def _compare_values(target: Call, golden: Call, ours: Traits, theirs: Traits) -> _Values:
+    inputs, other_inputs = ours.inputs(target), theirs.inputs(golden)
+    share = sum(any(agree(leaf, other) for other in other_inputs) for leaf in inputs) / (len(inputs) or 1)
+    output, other = ours.output(target), theirs.output(golden)
+    if output is None or other is None:
+        return _Values(share, None, False)
+    return _Values(share, estimate(output, other).error if agree(output, other) else None, output.size == other.size)
+
+
+def _same_extent(target: Call, golden: Call, ours: Traits, theirs: Traits, values: _Values) -> bool:
     """False where one module may be only a part of the other. Little is lost: unpaired modules are looked into."""
-    nested = [any(child.kind == "module" for child in call.children) for call in (target, golden)]
-    if not any(nested):
-        return True
-    if _share(ours.weights(target), theirs.weights(golden)) < 0.9:
-        return False
-    ends = zip(target.tensors("output")[:1], golden.tensors("output")[:1])
-    return all(nested) or all(agree(*pair) for pair in ends)
+    inside, other_inside = ours.modules(target), theirs.modules(golden)
+    op, other_op = ours.side.op(target), theirs.side.op(golden)
+    share = _share(ours.weights(target), theirs.weights(golden))
+    if values.inputs and values.output is not None:
+        return share >= 0.6
+    if not inside and not other_inside:
+        # An idle dropout gives the same output as the activation before it.
+        return op == other_op or values.output is None or bool(ours.weights(target).size)
+    if op in map(theirs.side.op, other_inside) or other_op in map(ours.side.op, inside):
+        return op == other_op and share >= 0.9
+    # A fused layer may leave a quarter of its weights unrecorded, in a child that it never calls.
+    return share >= (0.7 if values.inputs and values.same_size else 0.85)
 
 
 def _share(ours: Weights, theirs: Weights) -> float:
     return min(ours.size, theirs.size) / max(ours.size, theirs.size) if ours.size or theirs.size else 1.0
-
-
-def _value_points(target: Call, golden: Call) -> float:
-    outputs, other_outputs = target.tensors("output"), golden.tensors("output")
-    points = 0.0
-    if outputs and other_outputs:
-        points += 0.25 * (outputs[0].size == other_outputs[0].size)
-        if agree(outputs[0], other_outputs[0]):
-            # Closer is better: a residual stream changes little from one call to the next.
-            points += 2.5 - 2 * estimate(outputs[0], other_outputs[0]).error
-    inputs, other_inputs = target.tensors(*INPUTS)[:4], golden.tensors(*INPUTS)[:4]
-    if inputs and other_inputs:
-        found = sum(any(agree(leaf, other) for other in other_inputs) for leaf in inputs)
-        points += (1.75 if target.kind == "api" else 1.0) * found / len(inputs)
-    return points
 
 
 def _weight_points(ours: Weights, theirs: Weights) -> float:

@@ -27,10 +27,10 @@ def content_of(leaf: Leaf) -> Hashable:
 
 def is_idle(call: Call) -> bool:
     """Whether a call may have returned its input itself. Its gradient then includes that of the input's other uses."""
-    return bool(call.backward) and _changes_nothing(call) and _changes_nothing(call.backward[0])
+    return bool(call.backward) and changes_nothing(call) and changes_nothing(call.backward[0])
 
 
-def _changes_nothing(record: Call) -> bool:
+def changes_nothing(record: Call) -> bool:
     leaves = record.leaves
     if not leaves or leaves[0].entry.get("Mean") != leaves[-1].entry.get("Mean") or len(record.tensors("output")) != 1:
         return False
@@ -122,6 +122,17 @@ class Side:
         compute = _majority(leaf for call in products for leaf in call.tensors("output"))
         weights = (leaf for call in products for leaf in call.tensors("parameters"))
         return Precision(compute, _majority(weights, compute))
+
+    def is_weight(self, leaf: Leaf) -> bool:
+        """Whether a tensor is a parameter or buffer. At level L1 that is told from how an op uses it."""
+        call = leaf.call
+        if leaf.section in STATE:
+            return True
+        if call.kind != "api" or self.dump.level != "L1" or value_of(leaf) in self.producers:
+            return False
+        trained = bool(call.module and leaf.entry.get("requires_grad")) and len(leaf.shape) < 3
+        named = self.vocabulary.label(leaf) in ("weight", "bias", "running_mean", "running_var")
+        return named or (self.sees_every_op and trained)
 
     def _multiplies(self, call: Call) -> bool:
         if call.kind == "api":

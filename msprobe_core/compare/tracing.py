@@ -129,7 +129,7 @@ class ForwardTrace:
     def _observe_given(self, call: Call, leaf: Leaf, other: Leaf, scope: Scope) -> Observation:
         seen = self._known.get((value_of(leaf), value_of(other)))
         if seen is None:
-            if self._is_state(call, leaf):
+            if self.pairing.target.is_weight(leaf):
                 labels = self._state_seen[call.module]
                 fresh = self._as_loaded and (call.kind == "api" or leaf.label not in labels)
                 labels.add(leaf.label)
@@ -142,16 +142,6 @@ class ForwardTrace:
             self.tolerance.judge(seen)
         self.at[leaf] = seen
         return seen
-
-    def _is_state(self, call: Call, leaf: Leaf) -> bool:
-        side = self.pairing.target
-        if leaf.section in STATE:
-            return True
-        if call.kind != "api" or side.dump.level != "L1" or value_of(leaf) in side.producers:
-            return False
-        named = side.vocabulary.label(leaf) in ("weight", "bias", "running_mean", "running_var")
-        trained = bool(call.module and leaf.entry.get("requires_grad")) and len(leaf.shape) < 3
-        return named or (side.sees_every_op and trained)
 
     def _observe_result(self, call: Call, leaf: Leaf, other: Leaf, given: list[Node], inner: Scope | None) -> Node:
         seen = self._known.get((value_of(leaf), value_of(other)))
