@@ -15,7 +15,7 @@ from msprobe_core.check.settings import CheckSettings, read_settings
 from msprobe_core.check.standards import STANDARDS
 from msprobe_core.check.summary import is_all_clear, summarise
 from msprobe_core.dump.layout import Location, find_dumps
-from msprobe_core.dump.reader import read_dump
+from msprobe_core.dump.validation import read_checked
 from msprobe_core.errors import MsprobeError, did_you_mean
 from msprobe_core.tables import printable
 
@@ -94,7 +94,7 @@ def _check_dumps(args: argparse.Namespace, settings: CheckSettings, plan: Plan) 
 def _check_dump(
     location: Location, place: Path, args: argparse.Namespace, settings: CheckSettings, examiners: Examiners
 ) -> bool:
-    dump = read_dump(location.path)
+    dump = read_checked(location.path)
     cases = checkable_cases(dump)
     for warning in [f"the dump is incomplete: {why}." for why in dump.problems] + _unmatched(settings, cases):
         print("msprobe:", printable(warning), file=sys.stderr)

@@ -7,7 +7,7 @@ from msprobe_core.check.examiners import Examiners
 from msprobe_core.check.overflow import replay_overflows
 from msprobe_core.cli.acc_check import add_replay_options, replay_plan
 from msprobe_core.dump.layout import find_dumps
-from msprobe_core.dump.reader import read_dump
+from msprobe_core.dump.validation import read_checked
 from msprobe_core.tables import printable
 
 
@@ -28,7 +28,7 @@ def run(args: argparse.Namespace) -> int:
     plan.replay = True
     with Examiners(plan) as examiners:
         for location in find_dumps(args.api_info_file):
-            for name, outcome in replay_overflows(read_dump(location.path), examiners):
+            for name, outcome in replay_overflows(read_checked(location.path), examiners):
                 print(printable(f"step {location.step}, rank {location.rank}, {name}: {outcome}"))
                 count += 1
         devices = ", ".join(examiners.replayed_on) or "no device"

@@ -227,7 +227,7 @@ class Blame:
         reason = "angles are rounded to low precision before their sine and cosine are taken"
         if self._side.op(seen.call) not in ops.PERIODIC:
             rough = self._rough_table(seen)
-            return rough and Finding(rough, reason=reason)
+            return None if rough is None else Finding(rough, reason=reason)
         angles = [node for node in seen.upstream if isinstance(node, Observation) and node.error > _ANGLE_ERROR]
         if not angles or (angles[0].leaf.statistics[0] or 0.0) < 2 * 3.1416:
             return None

@@ -90,7 +90,7 @@ class StepWriter:
             self._write("debug.json" if debug else "dump.json", self._document(complete))
             if self._extra_info and not debug:
                 self._write("construct.json", [self._encode({} if self.header["level"] == "L1" else self._parents)])
-                self._write("stack.json", [self._encode(self._stacks)])
+                self._write("stack.json", [self._encode(dict(enumerate(self._stacks.values())))])
             (self.folder / JOURNAL).unlink(missing_ok=True)
 
     def _close_journal(self) -> None:

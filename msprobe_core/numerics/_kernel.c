@@ -234,8 +234,13 @@ static PyObject *summarise(PyObject *module, PyObject *const *args, Py_ssize_t g
     if (rounded || !isfinite(totals.squares) || (totals.squares < 1e-280 && (totals.high != 0 || totals.low != 0)))
         Py_RETURN_NONE;
     const double norm = sqrt(totals.squares);
-    float fingerprint[16];
-    for (int k = 0; k < 16; k++) fingerprint[k] = norm ? (float)(totals.projections[k / 4][k % 4] / norm) : 0.0f;
+    unsigned char fingerprint[64];
+    for (int k = 0; k < 16; k++) {
+        const float share = norm ? (float)(totals.projections[k / 4][k % 4] / norm) : 0.0f;
+        uint32_t bits;
+        memcpy(&bits, &share, sizeof bits);
+        for (int byte = 0; byte < 4; byte++) fingerprint[4 * k + byte] = (unsigned char)(bits >> (24 - 8 * byte));
+    }
     PyObject *fields[] = {
         PyFloat_FromDouble(totals.high), PyFloat_FromDouble(totals.low),
         PyFloat_FromDouble(finite ? totals.sum / finite : 0.0), PyFloat_FromDouble(norm),

@@ -11,7 +11,8 @@ import numpy as np
 
 from msprobe_core.numerics.dtypes import Array
 
-_LAYOUT = struct.Struct("<16f")
+# Big-endian, so that the base64 never begins with `+`: the peer refuses a dump with text that looks like a formula.
+_LAYOUT = struct.Struct(">16f")
 _ROW_SALT, _COLUMN_SALT = 0x9E3779B9, 0x7F4A7C15
 
 
@@ -51,4 +52,13 @@ def unpack(fingerprint: bytes, norm: float) -> list[float]:
 
 def distance(a: bytes, a_norm: float, b: bytes, b_norm: float) -> float:
     """An estimate of ‖a - b‖."""
-    return math.dist(unpack(a, a_norm), unpack(b, b_norm))
+    ours, theirs = _LAYOUT.unpack(a), _LAYOUT.unpack(b)
+    scale = max(a_norm, b_norm)
+    if min(a_norm, b_norm) <= 0:
+        return math.dist(unpack(a, a_norm), unpack(b, b_norm))
+    # ‖xA - yB‖² = xy‖A - B‖² + (x - y)(x‖A‖² - y‖B‖²): no scaled copies, and no cancellation when A ≈ B.
+    x, y = a_norm / scale, b_norm / scale
+    squared = x * y * math.dist(ours, theirs) ** 2 + (x - y) * (
+        x * math.hypot(*ours) ** 2 - y * math.hypot(*theirs) ** 2
+    )
+    return math.sqrt(max(squared, 0.0)) * scale / 4
