@@ -33,7 +33,7 @@ def demo(session):
 @nox.session(tags=["test"])
 def lint(session):
     """Check style, types and the direction of imports."""
-    install(session, "-e", ".", "ruff==0.17.8", "mypy==2.5.0", "import-linter", "types-PyYAML", "numpy<2")
+    install(session, "-e", ".[testing]", "ruff==0.17.8", "mypy==2.5.0", "import-linter", "types-PyYAML", "numpy<2")
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
     session.run("mypy")
