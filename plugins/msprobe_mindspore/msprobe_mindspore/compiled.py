@@ -22,8 +22,7 @@ log = logging.getLogger("msprobe")
 Call = Callable[..., Any]
 
 _GRAPH_MODE = (
-    "in GRAPH_MODE only the inputs and outputs of whole graphs are recorded, not the Cells, calls and gradients inside"
-    " them. Use PYNATIVE_MODE to record those, or level L2 for the kernels."
+    "in GRAPH_MODE the Cells, calls and gradients inside a graph cannot be seen. To see them, use PYNATIVE_MODE."
 )
 
 
@@ -77,11 +76,12 @@ class Compiler:
             self.running.pop().close()
 
     def announce(self, name: str) -> None:
+        """The observer may be the recorder or the monitor, so the words have to hold for both."""
         message = (
             _GRAPH_MODE
             if ms.get_context("mode") == ms.GRAPH_MODE
-            else f"{name} is compiled, so it is recorded as one call, Jit.{name}. To see inside it, set MS_JIT=0 in the"
-            " environment, or record its kernels at level L2."
+            else f"{name} is compiled, so the Cells and calls inside it cannot be seen. To see them, set MS_JIT=0 in"
+            " the environment."
         )
         if message not in self._announced:
             self._announced.add(message)
