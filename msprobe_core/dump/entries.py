@@ -12,6 +12,8 @@ Entry = dict[str, Any]
 
 FORMAT = 1
 STATISTICS = ("Max", "Min", "Mean", "Norm")
+NO_STATISTICS = dict.fromkeys(STATISTICS)
+"""Those of a tensor that has no values."""
 
 
 def number(value: float) -> float | msgspec.Raw:

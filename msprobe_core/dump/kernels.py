@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from msprobe_core.dump.entries import STATISTICS, Entry, add_summary
+from msprobe_core.dump.entries import NO_STATISTICS, STATISTICS, Entry, add_summary
 from msprobe_core.dump.model import Call, Dump, Leaf
 from msprobe_core.numerics.dtypes import Array
 from msprobe_core.numerics.summary import summarise
@@ -103,7 +103,7 @@ def _from_files(graph: Path, dump: KernelDump) -> Iterator[_Tensor]:
         try:
             array = _read(path)
             entry = {"type": "mindspore.Tensor", "dtype": match[6] or array.dtype.name, "shape": list(array.shape)}
-            entry.update(_statistics(array) if array.size else dict.fromkeys(STATISTICS))
+            entry.update(_statistics(array) if array.size else NO_STATISTICS)
         except (OSError, ValueError, TypeError) as error:
             dump.problems.append(f"{path.name} cannot be read: {error}")
             continue

@@ -109,7 +109,7 @@ class Tensors(ABC):
     def summarise(self, tensor: Any) -> Summary | Any | None:
         """The tensor's summary, or None if it has no values. An accelerator may return a token for `fetch` instead."""
         array = self.to_numpy(tensor)
-        return None if array is None else summarise(array)
+        return None if array is None or not array.size else summarise(array)
 
     def fetch(self, tokens: Sequence[Any]) -> list[Summary]:
         """Turn tokens into summaries, with one wait for the device."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from msprobe_core.dump.entries import Entry, add_summary, encodable, number
+from msprobe_core.dump.entries import NO_STATISTICS, Entry, add_summary, encodable, number
 from msprobe_core.numerics.summary import summarise
 from msprobe_core.record.backend import Tensors
 
@@ -103,6 +103,8 @@ def _describe_plain(value: Any) -> Entry | None:
         return {"type": "ellipsis", "value": "..."}
     if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
         entry = {"type": "numpy.ndarray", "dtype": value.dtype.name, "shape": value.shape}
+        if not value.size:
+            return entry | NO_STATISTICS
         add_summary(entry, summarise(value), value.dtype.name)
         return entry
     return None

@@ -8,13 +8,12 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from msprobe_core.dump.entries import STATISTICS, Entry, add_summary
+from msprobe_core.dump.entries import NO_STATISTICS, Entry, add_summary
 from msprobe_core.numerics.summary import Summary
 from msprobe_core.record.backend import Tensors
 
 UNSET = "uninitialised"
 """The key that marks an entry whose memory holds no values yet. It has no statistics."""
-_NO_STATISTICS = dict.fromkeys(STATISTICS)
 
 
 class Values:
@@ -51,13 +50,13 @@ class Values:
         if type(summary) is Summary or summary is None:
             _complete(seen, before)
         else:
-            entry.update(_NO_STATISTICS)
+            entry.update(NO_STATISTICS)
             self.pending.append((seen, before))
         return entry
 
     def without_values(self, tensor: Any) -> Entry:
         """The entry of a buffer that a call is about to fill."""
-        return {**self._tensors.describe(tensor), **_NO_STATISTICS, UNSET: True}
+        return {**self._tensors.describe(tensor), **NO_STATISTICS, UNSET: True}
 
     def copy(self, entry: Entry) -> Entry:
         """A copy to add keys to. A summary that is still pending reaches the copy too."""
@@ -96,6 +95,6 @@ def _complete(seen: list[Any], before: list[Any] | None) -> None:
         if earlier["shape"] == entry["shape"] and earlier["dtype"] == entry["dtype"]:
             entry.update((key, earlier[key]) for key in ("origin", UNSET) if key in earlier)
     if summary is None or UNSET in entry:
-        entry.update(_NO_STATISTICS)
+        entry.update(NO_STATISTICS)
     else:
         add_summary(entry, summary, entry["dtype"])

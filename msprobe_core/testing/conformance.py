@@ -124,6 +124,7 @@ class BackendConformance(Subject):
         leaf = self._recorded(debugger, tmp_path, array)
         assert (leaf.dtype, tuple(leaf.shape)) == (array.dtype.name, array.shape)
         assert leaf.norm == np.linalg.norm(array.reshape(-1))
+        assert [value is None for value in leaf.statistics] == [not array.size] * 4
 
     def test_results_keep_their_bits(self, debugger: Open) -> None:
         plain, model = self.train(self.model()), self.model()
