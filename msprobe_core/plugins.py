@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from importlib import import_module
 from importlib.metadata import entry_points
 from typing import TYPE_CHECKING, Any
@@ -85,7 +85,7 @@ class Plugins:
         for implementation in getattr(self._manager.hook, hook).get_hookimpls():
             try:
                 offer = implementation.function() or ()
-                yield from list(offer.items() if isinstance(offer, dict) else offer)
+                yield from list(offer.items() if isinstance(offer, Mapping) else offer)
             except Exception as error:
                 self._skip(implementation.plugin_name, error)
 
