@@ -116,7 +116,7 @@ class ConfigFile:
     def switch_off(self) -> None:
         """Set `dynamic_on` to false, keeping the rest as it was written. A newer edit is left alone."""
         if self._version() == self._seen:
-            text = re.sub(r"""(?i)(dynamic_on["']?\s*:\s*["']?)(true|1)""", r"\1false", read_text(self.path))
+            text = re.sub(r"""(?i)(dynamic_on["']?\s*:\s*["']?)(true|yes|on|1)""", r"\1false", read_text(self.path))
             with replacing(self.path.resolve()) as partial:
                 partial.write_text(text, encoding="utf-8")
                 partial.chmod(self.path.stat().st_mode)
