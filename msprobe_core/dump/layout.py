@@ -71,14 +71,17 @@ def _in_step(step: Path) -> list[Location]:
 def _newest_run(root: Path) -> list[Location]:
     """A process that found another one recording into `root` has stepped aside, and is the later of the two."""
     runs = [run for run in map(_in_root, [root, *root.glob("concurrent/*")]) if run]
-    return max(runs, key=lambda run: _started(min(run).path)) if len(runs) > 1 else next(iter(runs), [])
+    return max(runs, key=_started) if len(runs) > 1 else next(iter(runs), [])
 
 
-def _started(file: Path) -> float:
-    """From the dump's header, since copying and unpacking change the times of files."""
-    with (file if file.exists() else file.with_name(JOURNAL)).open("rb") as stream:
-        match = _STARTED.search(stream.read(1024))
-    return float(match[1]) if match else 0.0
+def _started(run: list[Location]) -> float:
+    """From the first header that is left, since copying and unpacking change the times of files."""
+    for location in sorted(run):
+        for file in filter(Path.exists, (location.path, location.path.with_name(JOURNAL))):
+            with file.open("rb") as stream:
+                match = _STARTED.search(stream.read(1024))
+            return float(match[1]) if match else 0.0
+    return 0.0
 
 
 def _in_root(root: Path) -> list[Location]:
