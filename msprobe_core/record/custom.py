@@ -1,24 +1,13 @@
 """The functions that users ask to have recorded as APIs."""
 
-import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 from msprobe_core.errors import MsprobeError, did_you_mean
+from msprobe_core.record.arguments import signature_of
 from msprobe_core.record.backend import Api, Observer
-from msprobe_core.record.modules import plain_settings
 from msprobe_core.record.patching import patched
-
-
-def signature_of(func: Callable[..., Any]) -> tuple[tuple[str, ...], dict[str, Any]]:
-    """The names of a Python function's positional arguments, and its plain defaults. Both are empty if unknown."""
-    try:
-        parameters = inspect.signature(func).parameters.values()
-    except (TypeError, ValueError):
-        return (), {}
-    names = tuple("input" if p.name == "self" else p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD)
-    return names, plain_settings({p.name: p.default for p in parameters})
 
 
 class CustomApis:

@@ -1,16 +1,13 @@
 """Name modules by their path in the model, storing nothing on them."""
 
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
-from msprobe_core.dump.entries import encodable, number
+from msprobe_core.dump.entries import encodable
 from msprobe_core.errors import MsprobeError
 from msprobe_core.record.backend import HookManager
-
-_PLAIN = frozenset((bool, int, float, str, type(None)))
-_LONGEST_SETTING = 200  # characters or items; more is data, not a setting
 
 
 class Place(NamedTuple):
@@ -84,21 +81,3 @@ class ModuleTree:
                     module = outer
             frame = frame.f_back
         return module
-
-
-def plain_settings(attributes: Mapping[str, Any]) -> dict[str, Any]:
-    """The public attributes that are numbers, short text, or short sequences of those."""
-    settings = {}
-    for name, value in attributes.items():
-        if name[:1] == "_":
-            continue
-        kind = type(value)
-        if kind is bool or kind is int or value is None:
-            settings[name] = value
-        elif isinstance(value, float):
-            settings[name] = number(float(value))
-        elif kind is str and len(value) <= _LONGEST_SETTING:
-            settings[name] = encodable(value)
-        elif kind in (tuple, list) and len(value) <= _LONGEST_SETTING and _PLAIN.issuperset(map(type, value)):
-            settings[name] = kind(value)
-    return settings

@@ -10,12 +10,13 @@ from types import FrameType
 from typing import Any
 
 from msprobe_core.dump.entries import Entry
+from msprobe_core.record.arguments import plain_settings
 from msprobe_core.record.backend import Api, Args, Kwargs
 from msprobe_core.record.backward import BackwardRecords, ParameterGradients
 from msprobe_core.record.collectors import Record
 from msprobe_core.record.encoding import OnTensor
 from msprobe_core.record.gradients import Found, GradientWatch
-from msprobe_core.record.modules import ModuleTree, Place, plain_settings
+from msprobe_core.record.modules import ModuleTree, Place
 from msprobe_core.record.recording import Recording
 from msprobe_core.record.stacks import Stack, Stacks
 

@@ -1,0 +1,38 @@
+"""What a record says of how a call was set up: the names of its arguments, their defaults, and plain settings."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from msprobe_core.dump.entries import encodable, number
+
+_PLAIN = frozenset((bool, int, float, str, type(None)))
+_LONGEST_SETTING = 200  # characters or items; more is data, not a setting
+
+
+def signature_of(func: Callable[..., Any]) -> tuple[tuple[str, ...], dict[str, Any]]:
+    """The names of a Python function's positional arguments, and its plain defaults. Both are empty if unknown."""
+    try:
+        parameters = inspect.signature(func).parameters.values()
+    except (TypeError, ValueError):
+        return (), {}
+    names = tuple("input" if p.name == "self" else p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD)
+    return names, plain_settings({p.name: p.default for p in parameters})
+
+
+def plain_settings(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    """The public attributes that are numbers, short text, or short sequences of those."""
+    settings = {}
+    for name, value in attributes.items():
+        if name[:1] == "_":
+            continue
+        kind = type(value)
+        if kind is bool or kind is int or value is None:
+            settings[name] = value
+        elif isinstance(value, float):
+            settings[name] = number(float(value))
+        elif kind is str and len(value) <= _LONGEST_SETTING:
+            settings[name] = encodable(value)
+        elif kind in (tuple, list) and len(value) <= _LONGEST_SETTING and _PLAIN.issuperset(map(type, value)):
+            settings[name] = kind(value)
+    return settings
