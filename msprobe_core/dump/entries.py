@@ -45,10 +45,6 @@ def add_summary(entry: Entry, summary: Summary, dtype: str) -> None:
 
 def _add_nonfinite(entry: Entry, summary: Summary) -> None:
     """The four statistics are what plain arithmetic gives; those of the finite elements stand beside them."""
-    infinities = [math.inf] * bool(summary.posinf) + [-math.inf] * bool(summary.neginf)
-    any_finite = summary.nan + summary.posinf + summary.neginf < math.prod(entry["shape"])
-    extremes = infinities + [summary.max, summary.min] * any_finite
-    plain = [math.nan] * 4 if summary.nan else [max(extremes), min(extremes), sum(infinities), math.inf]
-    entry.update(zip(STATISTICS, map(number, plain)))
+    entry.update(zip(STATISTICS, map(number, summary.overall(math.prod(entry["shape"])))))
     entry["nonfinite"] = {"nan": summary.nan, "posinf": summary.posinf, "neginf": summary.neginf}
     entry["finite"] = dict(zip(STATISTICS, map(number, summary[:4])))

@@ -137,12 +137,6 @@ def _values(sample: Sample) -> dict[str, float]:
 
 
 def statistics(summary: Summary, count: int) -> dict[str, float]:
-    """The ops over all `count` elements. A summary leaves out NaN and Inf; here they spread as in a framework."""
-    high, low, mean, norm, nan, posinf, neginf, _ = summary
-    if nan:
-        high = low = mean = norm = math.nan
-    elif posinf or neginf:
-        high = math.inf if posinf else -math.inf if neginf == count else high
-        low = -math.inf if neginf else math.inf if posinf == count else low
-        mean, norm = high + low, math.inf
-    return {"min": low, "max": high, "mean": mean, "norm": norm, "nans": nan}
+    """The ops over all `count` elements, NaN and Inf included."""
+    high, low, mean, norm = summary.overall(count)
+    return {"min": low, "max": high, "mean": mean, "norm": norm, "nans": summary.nan}

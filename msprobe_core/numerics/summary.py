@@ -38,6 +38,17 @@ class Summary(NamedTuple):
     def finite(self) -> bool:
         return not (self.nan or self.posinf or self.neginf)
 
+    def overall(self, size: int) -> tuple[float, float, float, float]:
+        """The first four over all `size` elements, with NaN and Inf spreading as in plain arithmetic."""
+        high, low, mean, norm, nan, posinf, neginf, _ = self
+        if nan:
+            return math.nan, math.nan, math.nan, math.nan
+        if posinf or neginf:
+            high = math.inf if posinf else -math.inf if neginf == size else high
+            low = -math.inf if neginf else math.inf if posinf == size else low
+            mean, norm = high + low, math.inf
+        return high, low, mean, norm
+
 
 summarise_memory: Any = partial(_kernel.summarise, Summary) if _kernel else None
 """Takes an address, one of `NATIVE_KINDS`, a shape, and strides in elements. Gives None for values too extreme."""
