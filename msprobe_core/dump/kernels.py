@@ -11,14 +11,13 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from tokenize import TokenError
 from typing import Any, NamedTuple
 
 import msgspec
-import numpy as np
 
 from msprobe_core.dump.entries import NO_STATISTICS, STATISTICS, Entry, add_summary
 from msprobe_core.dump.model import Call, Dump, Leaf
+from msprobe_core.dump.tensorfiles import read_npy
 from msprobe_core.numerics.dtypes import Array
 from msprobe_core.numerics.summary import summarise
 from msprobe_core.textfile import read_text
@@ -115,10 +114,7 @@ def _from_files(graph: Path, dump: KernelDump) -> Iterator[_Tensor]:
 def _read(path: Path) -> Array:
     if path.is_symlink():
         raise ValueError("it is a link")
-    try:
-        return np.asarray(np.load(path, mmap_mode="r", allow_pickle=False))
-    except (EOFError, SyntaxError, TokenError) as error:
-        raise ValueError(f"it is not a plain NumPy array ({error})") from None
+    return read_npy(path)
 
 
 def _statistics(array: Array) -> Entry:

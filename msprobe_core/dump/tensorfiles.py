@@ -29,8 +29,11 @@ def read_tensor(folder: Path, data_name: str) -> Array:
         raise ValueError("its name leads outside the dump")
     if not path.is_file():
         raise FileNotFoundError("the file is missing")
-    if path.suffix == ".pt":
-        return read_pt(path)
+    return read_pt(path) if path.suffix == ".pt" else read_npy(path)
+
+
+def read_npy(path: Path) -> Array:
+    """Map the array of a `.npy` file into memory. Raises ValueError for anything but one plain array."""
     try:
         return np.asarray(np.lib.format.open_memmap(path, "r"))  # type: ignore[no-untyped-call,unused-ignore]
     except OSError:
