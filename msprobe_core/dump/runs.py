@@ -67,7 +67,7 @@ class RunFolder:
         if not any(rank in (self.rank, None) or not in_this_run(rank or 0) for rank in earlier.values()):
             return
         began = min((self.root / name).stat().st_mtime for name in earlier)
-        shelf = _unused(self.root / "earlier" / time.strftime("%Y%m%d-%H%M%S", time.localtime(began)), "*")
+        shelf = shelf_for(self.root, began, "*")
         for name in earlier:
             (shelf / name).parent.mkdir(parents=True, exist_ok=True)
             (self.root / name).rename(shelf / name)
@@ -80,6 +80,11 @@ class RunFolder:
             return True
         self._drop(rank + 1)
         return False
+
+
+def shelf_for(dump_path: Path, began: float, pattern: str) -> Path:
+    """Where to keep an earlier run that `began` at that time. Nothing there matches `pattern` yet."""
+    return _unused(dump_path / "earlier" / time.strftime("%Y%m%d-%H%M%S", time.localtime(began)), pattern)
 
 
 def _unused(folder: Path, pattern: str) -> Path:

@@ -4,13 +4,13 @@ import json
 import logging
 import os
 import re
-import time
 from pathlib import Path
 from typing import Any
 
 import mindspore as ms
 
 from msprobe_core.dump.kernels import KERNEL_CONFIG, kernel_folder
+from msprobe_core.dump.runs import shelf_for
 from msprobe_core.errors import MsprobeError
 from msprobe_core.record.config import Config
 
@@ -57,13 +57,12 @@ def dump_settings(config: Config, target: str) -> dict[str, Any]:
     options: Any = config.options
     _check(config, target)
     inputs, outputs = options.wants("input", "output"), options.wants("output", "input")
-    spans = (f"{span[0]}-{span[-1]}" if len(span) > 1 else str(span[0]) for span in config.steps.spans)
     common = {
         "op_debug_mode": 3 if config.task == "overflow_check" else 0,
         "dump_mode": 1 if options.list else 0,
         "path": str(config.dump_path),
         "net_name": "Net",
-        "iteration": "|".join(spans) or "all",
+        "iteration": str(config.steps).replace(", ", "|") or "all",
         "saved_data": "statistic" if config.task == "statistics" else "tensor",
         "input_output": 0 if inputs and outputs else 1 if inputs else 2,
         "kernels": options.list,
@@ -98,7 +97,7 @@ def _check(config: Config, target: str) -> None:
 def _set_aside(earlier: Path) -> None:
     """MindSpore would add its files to those of an earlier run."""
     if earlier.exists():
-        shelf = earlier.parent / "earlier" / time.strftime("%Y%m%d-%H%M%S", time.localtime(earlier.stat().st_mtime))
+        shelf = shelf_for(earlier.parent, earlier.stat().st_mtime, earlier.name)
         shelf.mkdir(parents=True, exist_ok=True)
         earlier.rename(shelf / earlier.name)
         log.warning("msprobe: %s held an earlier run, which is now in %s.", earlier.parent, shelf)
