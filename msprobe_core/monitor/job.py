@@ -21,7 +21,7 @@ from msprobe_core.monitor.model import Model, Part
 from msprobe_core.monitor.replicas import ReplicaLog, digest
 from msprobe_core.monitor.samples import Sampler
 from msprobe_core.numerics.summary import Summary
-from msprobe_core.record.backend import HookManager
+from msprobe_core.record.backend import HookManager, count_ranks
 from msprobe_core.tables import printable
 from msprobe_core.textfile import replacing
 
@@ -54,7 +54,7 @@ class Job:
         self.rank = hooks.rank()
         self.root = Path(os.environ.get("MONITOR_OUTPUT_DIR") or "monitor_output").expanduser().absolute()
         self.initial = self._initial_weights()
-        world = int(hooks.environment().get("world_size", 1))
+        world = count_ranks(hooks)
         pipeline, self._tensor_mates, self._data_mates = (
             [self.rank] if group is None else framework.ranks(group)
             for group in (groups.pipeline, groups.tensor, groups.data)

@@ -243,3 +243,8 @@ class HookManager(ABC):
     def kernel_dump(self, config: Config, folder: Path) -> AbstractContextManager[None]:
         """Drive the framework's own dump of kernels (level L2) for one step."""
         raise MsprobeError(f"The {self.framework} backend has no level L2. Use level L1 or mix.")
+
+
+def count_ranks(hooks: HookManager) -> int:
+    """How many ranks the job has, as far as the framework knows."""
+    return int(hooks.environment().get("world_size", 1))

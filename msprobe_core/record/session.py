@@ -13,7 +13,7 @@ from msprobe_core.dump.runs import RunFolder
 from msprobe_core.dump.tensorfiles import TensorStore
 from msprobe_core.dump.writer import StepWriter
 from msprobe_core.errors import MsprobeError
-from msprobe_core.record.backend import HookManager
+from msprobe_core.record.backend import HookManager, count_ranks
 from msprobe_core.record.collectors import Collector, Context
 from msprobe_core.record.config import Config, Selection
 from msprobe_core.record.modules import ModuleTree
@@ -159,7 +159,7 @@ class Session:
             if self._run.rank == self.rank and not self._run.folder(step).exists():
                 return self._run
             self._run.release()
-        world_size = int(self.hooks.environment().get("world_size", 1))
+        world_size = count_ranks(self.hooks)
         # Processes that are only told their rank, and form no group, do not know how many they are.
         is_open_ended = world_size == 1 and (self.rank_id is not None or bool({"RANK", "RANK_ID"} & set(os.environ)))
         return RunFolder(
@@ -181,7 +181,7 @@ class Session:
         if self.rank in config.ranks:
             first, last = self._steps_seen
             return [f"nothing was recorded: `step` is {config.steps}, and the run had steps {first} to {last}."]
-        ranks = int(self.hooks.environment().get("world_size", 1))
+        ranks = count_ranks(self.hooks)
         if self.rank == 0 and not any(rank in config.ranks for rank in range(ranks)):
             return [f"nothing was recorded: `rank` is {config.ranks}, and the run had ranks 0 to {ranks - 1}."]
         return []
