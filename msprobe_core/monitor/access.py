@@ -55,6 +55,10 @@ class OptimizerAccess(ABC):
 class StatefulAccess(OptimizerAccess):
     """For an optimizer shaped like PyTorch's: `step()`, `param_groups`, `state`, and gradients on the parameters."""
 
+    @staticmethod
+    def fits(optimizer: Any) -> bool:
+        return all(hasattr(optimizer, name) for name in ("step", "state", "param_groups"))
+
     def steps(self, before: Callback, after: Callback) -> AbstractContextManager[None]:
         return around(self.optimizer, "step", lambda *_, **__: before(), after)
 

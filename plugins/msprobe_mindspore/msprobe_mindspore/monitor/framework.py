@@ -22,8 +22,7 @@ class MindSporeFramework(Framework):
     def optimizer(self, optimizer: Any, hooks: HookManager) -> OptimizerAccess | None:
         if isinstance(optimizer, cells.OPTIMIZERS):
             return CellAccess(optimizer, hooks)
-        is_alike = all(hasattr(optimizer, name) for name in ("step", "state", "param_groups"))
-        return MindTorchAccess(optimizer, hooks) if is_alike else None
+        return MindTorchAccess(optimizer, hooks) if MindTorchAccess.fits(optimizer) else None
 
     def floats(self, tensor: Any) -> Any:
         with ms._no_grad():

@@ -27,8 +27,7 @@ class TorchFramework(Framework):
         if isinstance(optimizer, torch.optim.Optimizer):  # the wrappers of Accelerate and Lightning pass for one
             inner = vars(optimizer).get("optimizer") or vars(optimizer).get("_optimizer")
             return self.optimizer(inner, hooks) or TorchAccess(optimizer)
-        is_alike = all(hasattr(optimizer, name) for name in ("step", "state", "param_groups"))
-        return TorchAccess(optimizer) if is_alike else None
+        return TorchAccess(optimizer) if TorchAccess.fits(optimizer) else None
 
     def local(self, tensor: Any) -> Any:
         return buffers.local(tensor)
