@@ -47,20 +47,23 @@ class TensorOptions(StatisticsOptions, kw_only=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.diff_nums < -1 or self.diff_nums == 0:
-            raise ValueError("diff_nums must be a positive number, or -1 for no limit")
+        _check_limit("diff_nums", self.diff_nums)
         if self.bench_path and "md5" not in self.summary_mode:
             raise ValueError('`bench_path` compares checksums: add "summary_mode": "md5"')
 
 
 class OverflowOptions(TaskOptions, kw_only=True):
     overflow_nums: int = 1
-    check_mode: Literal["all", "aicore", "atomic"] = "all"
+    check_mode: Literal["all", "aicore", "atomic"] = "all"  # accepted for the peer's configurations, and not read
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.overflow_nums < -1 or self.overflow_nums == 0:
-            raise ValueError("overflow_nums must be a positive number, or -1 for no limit")
+        _check_limit("overflow_nums", self.overflow_nums)
+
+
+def _check_limit(key: str, limit: int) -> None:
+    if limit < -1 or limit == 0:
+        raise ValueError(f"{key} must be a positive number, or -1 for no limit")
 
 
 def checksum(array: Array, mode: str) -> Any:
