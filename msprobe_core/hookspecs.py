@@ -1,6 +1,6 @@
 """Every extension point. A plugin is a module, named by an entry point of the group `msprobe`.
 
-Each hook is called once and hands over objects, which msprobe then calls directly. A plugin module must not import
+A hook hands over objects, which msprobe then calls directly; it may be called again. A plugin module must not import
 its framework: `msprobe compare` loads every plugin and no framework.
 """
 
@@ -39,7 +39,7 @@ class Backend:
 def msprobe_hook_managers() -> Iterable[Backend]:
     """Offer hook managers, which observe the calls of one framework and describe its tensors.
 
-    Called when a debugger or monitor is created, and by `msprobe doctor`.
+    Called when a debugger or monitor is created, and by `msprobe run` and `msprobe doctor`.
     """
     raise NotImplementedError
 
@@ -57,7 +57,7 @@ def msprobe_data_collectors() -> Mapping[str, type[Collector]]:
 def msprobe_api_registries() -> Iterable[ApiRegistry]:
     """Offer what is known of a framework's calls: their canonical names, and how to run them again.
 
-    Called once for a comparison or an operator check. All registries of one framework apply together.
+    Called for each dump that is compared, shown or checked. All registries of one framework apply together.
     """
     raise NotImplementedError
 

@@ -1,4 +1,4 @@
-"""The observer that turns a framework's calls into forward records."""
+"""The observer that turns a framework's calls into forward records, and has their gradients watched."""
 
 from __future__ import annotations
 

@@ -1,3 +1,5 @@
+"""Where mindstudio-probe keeps `TrainerMon`."""
+
 from msprobe.pytorch import TrainerMon
 
 __all__ = ["TrainerMon"]

@@ -1,4 +1,4 @@
-"""MindSpore's autograd graph. Every use of its private API is here."""
+"""MindSpore's autograd graph. Every use of the private API of its nodes is here."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager

@@ -21,7 +21,7 @@ class _Patch(NamedTuple):
 
 
 class Patches:
-    """The wrappers are built once, since they go on at every step and come off around every compiled call."""
+    """The wrappers are built once, since they go on at every step and come off whenever the compiler runs."""
 
     def __init__(self) -> None:
         self._observer: Observer | None = None
