@@ -22,7 +22,7 @@ log = logging.getLogger("msprobe")
 Call = Callable[..., Any]
 
 _GRAPH_MODE = (
-    "in GRAPH_MODE the Cells, calls and gradients inside a graph cannot be seen. To see them, use PYNATIVE_MODE."
+    "in GRAPH_MODE the Cells, calls and gradients inside a graph cannot be seen. Use PYNATIVE_MODE to see them."
 )
 
 
