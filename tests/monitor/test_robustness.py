@@ -12,6 +12,7 @@ from torch import nn
 from msprobe import MsprobeError
 from msprobe_core.monitor.analysis import analyse
 from msprobe_core.monitor.anomalies import Anomaly, append_anomalies, read_anomalies
+from msprobe_core.monitor.config import ConfigFile
 from msprobe_core.monitor.tables import read_rows
 from tests.monitor.runs import ALERTING, EVERYTHING, mlp, steps_in, table, train
 
@@ -75,6 +76,15 @@ def test_switching_while_the_job_runs(watch, pair, out, tmp_path, monkeypatch, c
     assert {step: "max" in row for (_, step), row in rows.items()} == {2: False, 3: False, 6: True, 7: True, 8: True}
     assert texts[4] == edits[1].replace("true", "false", 1)
     assert caplog.text.count("keeping the earlier configuration") == 1
+
+
+@pytest.mark.parametrize("word", ["true", "yes", "On", "1"])
+def test_every_spelling_of_true_is_switched_off(tmp_path, word):
+    file = ConfigFile(tmp_path / "monitor.yaml")
+    file.path.write_text(f"dynamic_on: {word}\n")
+    assert file.changed() and file.read().dynamic_on
+    file.switch_off()
+    assert not file.read().dynamic_on
 
 
 def test_a_full_disk_costs_only_its_steps(watch, pair, out, caplog):

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from msprobe_core.dump import spool
+from msprobe_core.dump.layout import find_dumps
 from msprobe_core.dump.names import file_name
 from msprobe_core.dump.tensorfiles import TensorStore, read_tensor
 from msprobe_core.record.patching import patched
@@ -35,6 +36,18 @@ def test_files_hold_the_values_of_their_moment_in_bounded_memory(tmp_path, monke
     assert not failures and peak < 3 << 20
     for number, view in enumerate(views):
         np.testing.assert_array_equal(read_tensor(tmp_path, f"{number}.pt"), np.full_like(view, number), strict=True)
+
+
+def test_the_newest_concurrent_run_is_found_though_its_first_rank_lost_its_dump(tmp_path):
+    files = {
+        "step0/rank0/dump.json": '{"started": 1.0}',
+        "concurrent/job7/step0/rank0/stack.json": "{}",
+        "concurrent/job7/step0/rank1/dump.json": '{"started": 2.0}',
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text(text)
+    assert [(place.rank, place.path.parts[-4]) for place in find_dumps(tmp_path)] == [(0, "job7"), (1, "job7")]
 
 
 def test_patches_end_in_any_order():
