@@ -1,7 +1,6 @@
 """What a worker does for one step of one rank: examine it, and finish its files once the verdict is known."""
 
 import gc
-import re
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,12 +17,11 @@ from msprobe_core.dump.validation import read_checked
 from msprobe_core.errors import MsprobeError
 from msprobe_core.plugins import Plugins
 from msprobe_core.report import table
+from msprobe_core.report.stacks import source_lines
 from msprobe_core.report.table_results import Settlement
 
 if TYPE_CHECKING:
     from msprobe_core.compare.mapping_files import Mappings, Rule
-
-_FRAME = re.compile(r"File (.*), line (\d+), in .*?, \n (.*)", re.S)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,10 +108,9 @@ def _summarise(diagnosis: Diagnosis, order: Order) -> Examined:
 
 
 def _code(diagnosis: Diagnosis, sources: set[str]) -> dict[str, str]:
-    """From the dump's own stacks: a local file of that name may be another version, or none of the dump's business."""
     stacks = {id(call.stack): call.stack for call in diagnosis.target.calls} if sources else {}
-    matches = filter(None, map(_FRAME.match, {frame for stack in stacks.values() for frame in stack}))
-    return {source: match[3].strip() for match in matches if (source := f"{match[1]}:{match[2]}") in sources}
+    lines = source_lines({frame for stack in stacks.values() for frame in stack})
+    return {source: line for source, line in lines.items() if source in sources}
 
 
 @contextmanager

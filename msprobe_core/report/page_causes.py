@@ -1,7 +1,5 @@
 """What a cause's card shows beyond the verdict: the way to the call, its code, its settings and its difference."""
 
-import re
-
 import msgspec
 
 from msprobe_core.compare.diagnosis import Diagnosis
@@ -9,10 +7,10 @@ from msprobe_core.compare.vocabulary import Vocabulary
 from msprobe_core.dump.model import Call
 from msprobe_core.report.page_pictures import Picture, picture
 from msprobe_core.report.page_tables import settings_of
+from msprobe_core.report.stacks import source_lines
 
 _MOST_CONTEXTS = 50  # of one step and rank; a page has fewer cards than this
 _MOST_PICTURES = 5  # each reads two tensors again
-_FRAME = re.compile(r"File (.*), line (\d+), in .*?, \n (.*)", re.S)
 
 
 class Setting(msgspec.Struct):
@@ -97,5 +95,4 @@ def _way(call: Call) -> list[tuple[str, str]]:
 
 def _code(source: str, *calls: Call | None) -> str:
     """The text of a source line, as it was when one of the calls was recorded."""
-    frames = (_FRAME.match(str(frame)) for call in calls if call for frame in call.stack)
-    return next((match[3].strip() for match in frames if match and f"{match[1]}:{match[2]}" == source), "")
+    return source_lines(frame for call in calls if call for frame in call.stack).get(source, "")
