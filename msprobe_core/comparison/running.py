@@ -1,6 +1,5 @@
 """Hand out the steps and ranks, join what comes back into a verdict, and write the results."""
 
-import json
 import time
 from collections.abc import Callable, Container, Sequence
 from contextlib import ExitStack, closing
@@ -9,8 +8,6 @@ from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
-
-import msgspec
 
 from msprobe_core.compare.findings import Findings
 from msprobe_core.compare.judging import judge
@@ -25,6 +22,7 @@ from msprobe_core.comparison.work import Examined, Order, examine, finish
 from msprobe_core.errors import MsprobeError
 from msprobe_core.plugins import Plugins
 from msprobe_core.record.config import Selection
+from msprobe_core.report.encoding import encode_json
 
 if TYPE_CHECKING:
     from msprobe_core.compare.mapping_files import Mappings
@@ -162,13 +160,5 @@ def _write(
         from msprobe_core.report.table_json import write_causes
 
         write_causes(stage.folder / f"diff_analyze_{time.time_ns()}.json", entries)
-    (stage.folder / VERDICT).write_bytes(_encode(verdict))
+    (stage.folder / VERDICT).write_bytes(encode_json(verdict, indent=1))
     return {place: stage.folder.parent / name for place, name in names.items()}
-
-
-def _encode(verdict: Verdict) -> bytes:
-    try:
-        return msgspec.json.format(msgspec.json.encode(verdict), indent=1)
-    except UnicodeEncodeError:  # half of a surrogate pair in a name or a path
-        plain = json.loads(json.dumps(msgspec.to_builtins(verdict)), parse_constant=lambda _: None)
-        return json.dumps(plain, indent=1).encode()

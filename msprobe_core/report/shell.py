@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
-import msgspec
 from markupsafe import Markup
 
+from msprobe_core.report.encoding import encode_json
 from msprobe_core.textfile import replacing
 
 _ASSETS = Path(__file__).with_name("assets")
@@ -22,12 +22,7 @@ _IMPORT = re.compile(r'from "msprobe/([\w.-]+)"')
 
 def pack(data: Any) -> bytes:
     """Compressed JSON, for `embedded(id, packed)` in a template and `unpack(id)` in a script. NaN becomes null."""
-    try:
-        text = msgspec.json.encode(data)
-    except UnicodeEncodeError:  # half of a surrogate pair in a name
-        plain = json.loads(json.dumps(msgspec.to_builtins(data)), parse_constant=lambda _: None)
-        text = json.dumps(plain).encode()
-    return zlib.compress(text, 1)
+    return zlib.compress(encode_json(data), 1)
 
 
 def render(template: str, **context: Any) -> str:
