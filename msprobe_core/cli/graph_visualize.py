@@ -8,6 +8,8 @@ from msprobe_core.dump.layout import find_dumps
 from msprobe_core.errors import MsprobeError
 from msprobe_core.plugins import Plugins
 from msprobe_core.record.config import Selection
+from msprobe_core.report import PAGE
+from msprobe_core.report.causes import where
 from msprobe_core.report.page_single import Survey
 from msprobe_core.report.terminal import print_verdict
 from msprobe_core.tables import printable
@@ -79,8 +81,7 @@ def _show_one(target: Path, args: argparse.Namespace) -> None:
         raise MsprobeError(f"{target} has none of the chosen steps and ranks. Check --step and --rank.")
     args.output_path.mkdir(parents=True, exist_ok=True)
     survey = Survey(locations, Plugins())
-    survey.write_page(args.output_path / "report.html")
+    survey.write_page(args.output_path / PAGE)
     for cause in survey.causes[:1]:
-        where = f"{cause.module or 'the root'} ({cause.phase}, step {cause.step}, rank {cause.rank})"
-        print(printable(f"{cause.message} in {where}"))
-    print(printable(f"Written to {args.output_path / 'report.html'}"))
+        print(printable(f"{cause.message} in {where(cause)}"))
+    print(printable(f"Written to {args.output_path / PAGE}"))

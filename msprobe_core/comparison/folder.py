@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from msprobe_core.errors import MsprobeError
+from msprobe_core.report import PAGE
 
 VERDICT = "verdict.json"
-PAGE = "report.html"
-EARLIER = "earlier"
 
+_EARLIER = "earlier"
 _TIME = "%Y%m%d%H%M%S"
 
 
@@ -56,7 +56,7 @@ def _unused_stamp(output: Path) -> str:
     """The time, or the next second that no result bears: a file's name then stands for one comparison."""
     now = time.time()
     while (stamp := time.strftime(_TIME, time.localtime(now))) and (
-        any(output.glob(f"*_{stamp}.*")) or (output / EARLIER / stamp).exists()
+        any(output.glob(f"*_{stamp}.*")) or (output / _EARLIER / stamp).exists()
     ):
         now += 1
     return stamp
@@ -67,7 +67,7 @@ def _set_aside(output: Path, suffix: str, now: str) -> None:
     ours = re.compile(rf"(debug_)?compare_result{middle}_\d{{14}}\.(csv|xlsx|json)|diff_analyze_\d+\.json")
     files = [file for file in output.iterdir() if file.name in (VERDICT, PAGE) or ours.fullmatch(file.name)]
     stamps = [file.stem[-14:] for file in files if "compare_result" in file.name]
-    shelf = output / EARLIER / max(stamps, default=now)
+    shelf = output / _EARLIER / max(stamps, default=now)
     while shelf.exists():
         shelf = shelf.with_name(shelf.name + "+")
     for file in sorted(files, key=lambda file: file.name != VERDICT):

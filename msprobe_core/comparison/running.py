@@ -13,7 +13,7 @@ from msprobe_core.compare.findings import Findings
 from msprobe_core.compare.judging import judge
 from msprobe_core.compare.planning import Job, plan
 from msprobe_core.compare.verdict import Part, Verdict
-from msprobe_core.comparison.folder import PAGE, VERDICT, Staging, staging
+from msprobe_core.comparison.folder import VERDICT, Staging, staging
 from msprobe_core.comparison.processes import Outcomes, Result, alongside, run_tasks
 from msprobe_core.comparison.progress import with_progress
 from msprobe_core.comparison.request import Request
@@ -22,6 +22,7 @@ from msprobe_core.comparison.work import Examined, Order, examine, finish
 from msprobe_core.errors import MsprobeError
 from msprobe_core.plugins import Plugins
 from msprobe_core.record.config import Selection
+from msprobe_core.report import PAGE
 from msprobe_core.report.encoding import encode_json
 
 if TYPE_CHECKING:

@@ -1,10 +1,10 @@
 """The cards at the top of a page: one for each reason."""
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from msprobe_core.compare.verdict import Cause
+from msprobe_core.report.causes import by_reason
 from msprobe_core.report.page_causes import Context
 from msprobe_core.report.shell import pack
 
@@ -20,10 +20,8 @@ class Card(NamedTuple):
 
 def cards_of(causes: Sequence[Cause], context: Callable[[Cause], Context | None]) -> dict[str, Any]:
     """The templates' variables for the causes."""
-    alike: dict[tuple[str, str], list[Cause]] = defaultdict(list)
-    for cause in causes:
-        alike[cause.phase, cause.message].append(cause)
-    cards = [Card(first, context(first), others) for first, *others in list(alike.values())[:_MOST_CARDS]]
+    alike = by_reason(causes)
+    cards = [Card(first, context(first), others) for first, *others in alike[:_MOST_CARDS]]
     return {
         "cards": cards,
         "more": len(alike) - len(cards),

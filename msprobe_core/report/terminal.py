@@ -1,6 +1,5 @@
 """The verdict on one screen."""
 
-from collections import defaultdict
 from pathlib import Path
 
 from rich.console import Console
@@ -9,6 +8,8 @@ from rich.table import Table
 from rich.text import Text
 
 from msprobe_core.compare.verdict import Cause, Verdict
+from msprobe_core.report import PAGE
+from msprobe_core.report.causes import by_reason, where
 from msprobe_core.tables import printable
 
 _MOST_CAUSES = 3
@@ -16,13 +17,10 @@ _MOST_NOTES = 5
 _STYLES = {"identical": "bold green", "close": "bold green", "diverged": "bold red", "inconclusive": "bold yellow"}
 
 
-def headline(verdict: Verdict) -> str:
+def _headline(verdict: Verdict) -> str:
     """One sentence that follows the verdict's word."""
     if verdict.causes:
-        cause = verdict.causes[0]
-        return (
-            f"the first cause is in {cause.module or 'the root'} ({cause.phase}, step {cause.step}, rank {cause.rank})"
-        )
+        return f"the first cause is in {where(verdict.causes[0])}"
     largest = max((part.largest_error for part in verdict.parts), default=0.0)
     return {
         "identical": "every compared tensor is the same",
@@ -34,12 +32,10 @@ def print_verdict(verdict: Verdict, output: Path | None, code: dict[str, str], c
     """`code` holds the text of source lines, by `file:line`."""
     console = console or Console(highlight=False)
     console.print(
-        Text.assemble((verdict.verdict.upper(), _STYLES[verdict.verdict]), ": ", printable(headline(verdict)))
+        Text.assemble((verdict.verdict.upper(), _STYLES[verdict.verdict]), ": ", printable(_headline(verdict)))
     )
-    alike: dict[tuple[str, str], list[Cause]] = defaultdict(list)
-    for cause in verdict.causes:
-        alike[cause.phase, cause.message].append(cause)
-    for number, causes in enumerate(list(alike.values())[:_MOST_CAUSES], 1):
+    alike = by_reason(verdict.causes)
+    for number, causes in enumerate(alike[:_MOST_CAUSES], 1):
         console.print(Text.assemble(f"\n{number}. ", (printable(causes[0].message), "bold")))
         console.print(Padding(_grid(_details(causes, code)), (0, 0, 0, 3), expand=False))
     if len(alike) > _MOST_CAUSES:
@@ -75,7 +71,7 @@ def _summary(verdict: Verdict, output: Path | None) -> list[tuple[str, str]]:
     rows += [("Note", note) for note in verdict.notes[:_MOST_NOTES]]
     if len(verdict.notes) > _MOST_NOTES:
         rows.append(("Note", f"{len(verdict.notes) - _MOST_NOTES} more in verdict.json"))
-    return rows + ([] if output is None else [("Report", str(output / "report.html"))])
+    return rows + ([] if output is None else [("Report", str(output / PAGE))])
 
 
 def _grid(rows: list[tuple[str, str]]) -> Table:
