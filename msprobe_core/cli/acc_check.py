@@ -3,8 +3,6 @@
 import argparse
 import re
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from msprobe_core.check.cases import Case
@@ -17,6 +15,7 @@ from msprobe_core.check.summary import is_all_clear, summarise
 from msprobe_core.dump.layout import Location, find_dumps
 from msprobe_core.dump.validation import read_checked
 from msprobe_core.errors import MsprobeError, did_you_mean
+from msprobe_core.report.progress import progress_bar
 from msprobe_core.tables import printable
 
 _DEVICE = re.compile(r"\d+|[a-z]+(:\d+)?")
@@ -101,18 +100,14 @@ def _check_dump(
     ledger = Ledger(_result_path(args, args.out_path / place), dump.framework)
     scripts = scripts_folder(ledger.path, Path(settings.error_data_path, place) if settings.error_data_path else None)
     try:
-        with _progress(len(cases), len(ledger.rows)) as advance:
+        with progress_bar("Checking calls", len(cases), len(ledger.rows)) as advance:
             check_cases(cases, examiners, ledger, scripts, not args.filter_api, advance)
     except KeyboardInterrupt:
         print(f"\nmsprobe: {len(ledger.rows)} of {len(cases)} calls are done. Add --resume to go on.", file=sys.stderr)
         raise
     if examiners.replayed_on:
-        recorded = dump.environment.get("device")
-        print(
-            printable(
-                f"Replayed on {', '.join(examiners.replayed_on)}" + f" (recorded on {recorded})" * bool(recorded) + "."
-            )
-        )
+        recorded = f" (recorded on {device})" if (device := dump.environment.get("device")) else ""
+        print(printable(f"Replayed on {', '.join(examiners.replayed_on)}{recorded}."))
     print(summarise(ledger.rows, {case.name: case.source for case in cases}, ledger.path, scripts))
     return is_all_clear(ledger.rows)
 
@@ -133,15 +128,3 @@ def _unmatched(settings: CheckSettings, cases: list[Case]) -> list[str]:
         for word in words
         if not any(is_listed(case, [word]) for case in cases)
     ]
-
-
-@contextmanager
-def _progress(total: int, done: int) -> Iterator[Callable[[], None]]:
-    from rich.console import Console
-    from rich.progress import MofNCompleteColumn, Progress
-
-    console = Console(stderr=True)
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
-        task = progress.add_task("Checking calls", total=total, completed=done)
-        yield lambda: progress.advance(task)

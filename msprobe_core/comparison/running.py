@@ -15,7 +15,6 @@ from msprobe_core.compare.planning import Job, plan
 from msprobe_core.compare.verdict import Part, Verdict
 from msprobe_core.comparison.folder import VERDICT, Staging, staging
 from msprobe_core.comparison.processes import Outcomes, Result, alongside, run_tasks
-from msprobe_core.comparison.progress import with_progress
 from msprobe_core.comparison.request import Request
 from msprobe_core.comparison.sizing import count_workers
 from msprobe_core.comparison.work import Examined, Order, examine, finish
@@ -24,6 +23,7 @@ from msprobe_core.plugins import Plugins
 from msprobe_core.record.config import Selection
 from msprobe_core.report import PAGE
 from msprobe_core.report.encoding import encode_json
+from msprobe_core.report.progress import progress_bar
 
 if TYPE_CHECKING:
     from msprobe_core.compare.mapping_files import Mappings
@@ -104,8 +104,11 @@ def _mappings(request: Request) -> "Mappings | None":
 
 
 def _gather(runner: Runner, tasks: Sequence[Callable[[], Result]], doing: str) -> list[Result | MsprobeError]:
-    with closing(runner(tasks)) as outcomes:
-        by_position = dict(with_progress(outcomes, len(tasks), doing))
+    by_position = {}
+    with closing(runner(tasks)) as outcomes, progress_bar(doing, len(tasks), forks=True) as advance:
+        for position, outcome in outcomes:
+            by_position[position] = outcome
+            advance()
     return [by_position[position] for position in range(len(tasks))]
 
 
