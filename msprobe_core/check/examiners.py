@@ -9,73 +9,42 @@ import sys
 import tempfile
 from concurrent.futures import CancelledError
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from msprobe_core.check.cases import Case, Unjudgeable, tensor_entries
-from msprobe_core.check.families import is_collective, is_uninitialised, plain_name
+from msprobe_core.check.cases import Case, Unjudgeable
+from msprobe_core.check.plan import Plan
 from msprobe_core.check.processes import Worker, WorkerLost
 from msprobe_core.check.references import REFERENCE_FRAMEWORK
 from msprobe_core.check.reproduce import Scripts
 from msprobe_core.check.verdicts import Verdict
 
-TORCH_PYTHON = "MSPROBE_TORCH_PYTHON"
+_TORCH_PYTHON = "MSPROBE_TORCH_PYTHON"
 _TORCH_ADVICE = (
     " References are computed with PyTorch: install msprobe-torch here, or set the variable"
-    f" {TORCH_PYTHON} to a Python that has it."
+    f" {_TORCH_PYTHON} to a Python that has it."
 )
-
-
-@dataclass
-class Plan:
-    """How calls are checked."""
-
-    replay: bool = False
-    """Whether to make calls again even though their results were saved."""
-    devices: list[str] = field(default_factory=lambda: ["auto"])
-    standard: str = "rounding"
-    workers: int = 1
-    timeout: float = 300
-    imports: list[str] = field(default_factory=list)
-    jit: bool = False
-    white_list: list[str] = field(default_factory=list)
-    black_list: list[str] = field(default_factory=list)
-
-
-def usual_workers() -> int:
-    """Each holds a framework and one call in memory, so more than a few only crowd a machine."""
-    return min(_cores(), 8)
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def is_listed(case: Case, words: list[str]) -> bool:
-    spellings = {case.op.lower(), plain_name(case.op), f"{case.prefix}.{case.op}".lower(), case.name.lower()}
-    return any(word.strip().lower() in spellings for word in words)
 
 
 class Examiners:
     """A context manager. `examine` may be called from many threads, and waits for a free examiner."""
 
     def __init__(self, plan: Plan) -> None:
-        self.count = plan.workers
-        self._plan = plan
+        self.plan = plan
         self._scripts = Scripts(plan.imports)
         self._cleanup = ExitStack()
         self._free: queue.LifoQueue[_Examiner] = queue.LifoQueue()
         self._all: list[_Examiner] = []
 
     def __enter__(self) -> Examiners:
-        for index in range(self._plan.workers):
+        for index in range(self.plan.workers):
             folder = Path(
                 self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="msprobe-", ignore_cleanup_errors=True))
             )
-            self._all.append(_Examiner(self._plan, self._plan.devices[index % len(self._plan.devices)], folder))
+            self._all.append(_Examiner(self.plan, self.plan.devices[index % len(self.plan.devices)], folder))
             self._cleanup.callback(self._all[-1].close)
             self._free.put(self._all[-1])
         return self
@@ -93,7 +62,7 @@ class Examiners:
 
     def examine(self, case: Case, script_folder: Path | None) -> Verdict:
         """A failure's script and tensors go into `script_folder`."""
-        if reason := self.objection(case):
+        if reason := self.plan.objection(case):
             return _skipped(case, reason)
         examiner = self._free.get()
         try:
@@ -104,25 +73,6 @@ class Examiners:
         finally:
             examiner.clear()
             self._free.put(examiner)
-
-    def objection(self, case: Case) -> str:
-        """Why a call is skipped unseen; empty if it is not."""
-        plan = self._plan
-        if is_listed(case, plan.black_list):
-            return "it is in `black_list`"
-        if plan.white_list and not is_listed(case, plan.white_list):
-            return "it is not in `white_list`"
-        if is_collective(case.prefix):
-            return "it communicates with other ranks"
-        if is_uninitialised(case.op):
-            return "it computes nothing, and only takes memory"
-        if plain_name(case.op) in ("as_strided", "as_strided_scatter"):
-            return "it depends on the layout in memory, which is not recorded"
-        if "output" not in case.forward and not plan.replay:
-            return "its results were not recorded (see `data_mode`)"
-        if case.has_results and not plan.replay and not tensor_entries(case.forward["output"]):
-            return "it returns no tensor"
-        return ""
 
 
 def _skipped(case: Case, reason: str) -> Verdict:
@@ -136,9 +86,8 @@ class _Examiner:
         self.replayed_on: set[str] = set()
         self.evidence = folder / "evidence"
         self._plan, self._device, self._parcel = plan, device, folder / "replayed"
-        self._threads = max(1, _cores() // plan.workers)
         setup: dict[str, Any] = {"imports": [], "framework": None, "device": "cpu", "judges": True}
-        self.judge = Worker(os.environ.get(TORCH_PYTHON) or sys.executable, setup, self._threads, _TORCH_ADVICE)
+        self.judge = Worker(os.environ.get(_TORCH_PYTHON) or sys.executable, setup, plan.threads, _TORCH_ADVICE)
         self._replayers: dict[str, Worker] = {}
         self._closed = False
 
@@ -177,7 +126,7 @@ class _Examiner:
             judges = framework == REFERENCE_FRAMEWORK
             setup = {"imports": self._plan.imports, "framework": framework, "device": self._device, "judges": judges}
             setup["jit"] = self._plan.jit
-            self._replayers[framework] = Worker(sys.executable, setup, self._threads)
+            self._replayers[framework] = Worker(sys.executable, setup, self._plan.threads)
         return self._replayers[framework]
 
     def clear(self) -> None:

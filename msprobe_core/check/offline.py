@@ -45,7 +45,7 @@ def verdicts_of(
     cases: list[Case], examiners: Examiners, scripts: Path | None, by_values: bool = True
 ) -> Iterator[tuple[Case, Case, Verdict]]:
     """Each call in order, the first call that is identical to it, and their verdict."""
-    threads = ThreadPoolExecutor(examiners.count)
+    threads = ThreadPoolExecutor(examiners.plan.workers)
     try:
         firsts = {}
         for key, case in (keyed := [(_key(case, examiners, by_values), case) for case in cases]):
@@ -59,4 +59,4 @@ def verdicts_of(
 
 
 def _key(case: Case, examiners: Examiners, by_values: bool) -> str:
-    return case.name if examiners.objection(case) else case.identity(by_values)
+    return case.name if examiners.plan.objection(case) else case.identity(by_values)

@@ -6,9 +6,10 @@ import sys
 from pathlib import Path
 
 from msprobe_core.check.cases import Case
-from msprobe_core.check.examiners import Examiners, Plan, is_listed, usual_workers
+from msprobe_core.check.examiners import Examiners
 from msprobe_core.check.ledger import RESULT_STEM, Ledger, new_result_path
 from msprobe_core.check.offline import check_cases, checkable_cases, scripts_folder
+from msprobe_core.check.plan import Plan, is_listed, usual_workers
 from msprobe_core.check.settings import CheckSettings, read_settings
 from msprobe_core.check.standards import STANDARDS
 from msprobe_core.check.summary import is_all_clear, summarise

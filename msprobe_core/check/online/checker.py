@@ -12,11 +12,12 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from msprobe_core.check.examiners import Examiners, Plan
+from msprobe_core.check.examiners import Examiners
 from msprobe_core.check.online.docket import Docket
 from msprobe_core.check.online.folder import showing_life
 from msprobe_core.check.online.messages import inbox, waiting_files
 from msprobe_core.check.online.settings import CHECKER_STATE
+from msprobe_core.check.plan import Plan
 from msprobe_core.check.settings import CheckSettings
 from msprobe_core.check.summary import is_all_clear, summarise
 from msprobe_core.errors import MsprobeError

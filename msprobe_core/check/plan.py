@@ -1,0 +1,60 @@
+"""Which calls a check judges, how, and with how many processes."""
+
+import os
+from dataclasses import dataclass, field
+
+from msprobe_core.check.cases import Case, tensor_entries
+from msprobe_core.check.families import is_collective, is_uninitialised, plain_name
+
+
+@dataclass
+class Plan:
+    """How calls are checked."""
+
+    replay: bool = False
+    """Whether to make calls again even though their results were saved."""
+    devices: list[str] = field(default_factory=lambda: ["auto"])
+    standard: str = "rounding"
+    workers: int = 1
+    timeout: float = 300
+    imports: list[str] = field(default_factory=list)
+    jit: bool = False
+    white_list: list[str] = field(default_factory=list)
+    black_list: list[str] = field(default_factory=list)
+
+    @property
+    def threads(self) -> int:
+        """Each worker's share of the cores."""
+        return max(1, _cores() // self.workers)
+
+    def objection(self, case: Case) -> str:
+        """Why a call is skipped unseen; empty if it is not."""
+        if is_listed(case, self.black_list):
+            return "it is in `black_list`"
+        if self.white_list and not is_listed(case, self.white_list):
+            return "it is not in `white_list`"
+        if is_collective(case.prefix):
+            return "it communicates with other ranks"
+        if is_uninitialised(case.op):
+            return "it computes nothing, and only takes memory"
+        if plain_name(case.op) in ("as_strided", "as_strided_scatter"):
+            return "it depends on the layout in memory, which is not recorded"
+        if "output" not in case.forward and not self.replay:
+            return "its results were not recorded (see `data_mode`)"
+        if case.has_results and not self.replay and not tensor_entries(case.forward["output"]):
+            return "it returns no tensor"
+        return ""
+
+
+def is_listed(case: Case, words: list[str]) -> bool:
+    spellings = {case.op.lower(), plain_name(case.op), f"{case.prefix}.{case.op}".lower(), case.name.lower()}
+    return any(word.strip().lower() in spellings for word in words)
+
+
+def usual_workers() -> int:
+    """Each holds a framework and one call in memory, so more than a few only crowd a machine."""
+    return min(_cores(), 8)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
