@@ -1,17 +1,16 @@
 """The result and details files of a check. They are also its memory: a check resumes from them."""
 
-import csv
-import io
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from msprobe_core.check.csvfiles import append_rows, number_cell, parse_table, write_table
 from msprobe_core.check.metrics import COLUMNS
 from msprobe_core.check.verdicts import Finding, Verdict
 from msprobe_core.errors import MsprobeError
 from msprobe_core.tables import as_text, from_text
-from msprobe_core.textfile import read_text, replacing
+from msprobe_core.textfile import read_text
 
 RESULT_STEM = "accuracy_checking_result_"
 RESULT_COLUMNS = ("API name", "Forward Test Success", "Backward Test Success", "Message")
@@ -58,9 +57,9 @@ class Ledger:
         write_table(path, RESULT_COLUMNS, results)
 
     def add(self, name: str, verdict: Verdict) -> None:
-        _append(details_path(self.path), [self._details(name, finding) for finding in verdict.findings])
+        append_rows(details_path(self.path), [self._details(name, finding) for finding in verdict.findings])
         self.rows[name] = Row(verdict.forward, verdict.backward, " ".join(verdict.message.split()))
-        _append(self.path, [[as_text(cell) for cell in (name, *self.rows[name])]])
+        append_rows(self.path, [[as_text(cell) for cell in (name, *self.rows[name])]])
 
     def _details(self, name: str, finding: Finding) -> list[str]:
         dtypes = [f"torch.{dtype}" if dtype else " " for dtype in (finding.reference_dtype, finding.dtype)]
@@ -72,32 +71,6 @@ class Ledger:
 def call_of(row: str) -> str:
     """The call of a row of details, such as `Torch.add.0.forward.output.0`."""
     return row.rsplit(".", 3)[0]
-
-
-def number_cell(value: float | None) -> str:
-    return " " if value is None else f"{value:.14f}"
-
-
-def parse_table(text: str, path: Path) -> list[list[str]]:
-    """The rows that hold anything, with the separator that a spreadsheet may have chosen."""
-    separator = max(",;\t", key=text.lstrip().partition("\n")[0].count)
-    try:
-        return [row for row in csv.reader(io.StringIO(text), delimiter=separator) if any(map(str.strip, row))]
-    except csv.Error as error:
-        raise MsprobeError(f"{path} is not a CSV file ({error}). Give a file that `msprobe acc_check` wrote.") from None
-
-
-def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    # The byte-order mark makes a spreadsheet read the Chinese titles as UTF-8.
-    with replacing(path) as partial, partial.open("w", encoding="utf-8-sig", errors="replace", newline="") as file:
-        csv.writer(file).writerows([header, *rows])
-
-
-def _append(path: Path, rows: list[list[str]]) -> None:
-    text = io.StringIO()
-    csv.writer(text).writerows(rows)
-    with path.open("ab", buffering=0) as file:  # one write, so that no signal parts a row
-        file.write(text.getvalue().encode(errors="replace"))
 
 
 def _complete_rows(path: Path, header: Sequence[str]) -> list[list[str]]:

@@ -5,16 +5,8 @@ from itertools import dropwhile
 from pathlib import Path
 from typing import NamedTuple
 
-from msprobe_core.check.ledger import (
-    RESULT_COLUMNS,
-    Row,
-    call_of,
-    details_path,
-    new_result_path,
-    number_cell,
-    parse_table,
-    write_table,
-)
+from msprobe_core.check.csvfiles import number_cell, parse_table, write_table
+from msprobe_core.check.ledger import RESULT_COLUMNS, Row, call_of, details_path, new_result_path
 from msprobe_core.check.metrics import COLUMNS, Metrics
 from msprobe_core.check.standards import STANDARDS, Criterion, Measured, objection, standard_for
 from msprobe_core.check.verdicts import Status, overall
