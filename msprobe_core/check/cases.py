@@ -38,6 +38,11 @@ class Case:
     environment: dict[str, Any] = field(default_factory=dict)
 
     @property
+    def bare_op(self) -> str:
+        """The op without what precedes a dot: mindstudio-probe writes a primitive as `attribute.Class`."""
+        return self.op.rpartition(".")[2]
+
+    @property
     def source(self) -> str:
         return str(self.forward.get("source") or "")
 

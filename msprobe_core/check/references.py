@@ -23,7 +23,7 @@ class References:
         if is_cast(case):
             return cast_function(self.operators)
         definitions, namesakes = self._table(case.framework)
-        op = case.op.rpartition(".")[2]  # mindstudio-probe writes a primitive as `attribute.Class`
+        op = case.bare_op
         func = definitions.get(f"{case.prefix}.{op}") or definitions.get(op)
         if func is not None:
             # A primitive is an object, and the arguments that it was made with are recorded as its defaults.

@@ -8,7 +8,7 @@ import numpy as np
 
 from msprobe_core.check import randomness
 from msprobe_core.check.arguments import decode, is_cast, result_entries
-from msprobe_core.check.cases import UNKNOWN_OP, Case, Unjudgeable, dtype_of, is_tensor, leaves
+from msprobe_core.check.cases import UNKNOWN_OP, Case, Unjudgeable, dtype_of, is_tensor
 from msprobe_core.check.generation import generate, inputs_for
 from msprobe_core.check.gradients import read_pass
 from msprobe_core.check.operators import Operators, Results, Trial
@@ -20,16 +20,12 @@ from msprobe_core.numerics.dtypes import Array
 
 def replay(case: Case, operators: Operators, parcel: Path) -> Case:
     """The call as the device makes it now, with its tensors in the new file `parcel`."""
-    op = case.op.rpartition(".")[2]
-    func = (
-        cast_function(operators)
-        if is_cast(case)
-        else operators.find(case.prefix, op, case.forward.get("defaults") or {})
-    )
+    op, defaults = case.bare_op, case.forward.get("defaults") or {}
+    func = cast_function(operators) if is_cast(case) else operators.find(case.prefix, op, defaults)
     if func is None:
         raise Unjudgeable(f"{UNKNOWN_OP}: the device under test does not have it ({case.prefix}.{op})")
-    forward = randomness.without_inner_dropout(case)
-    arguments = decode(replace(case, forward=forward))
+    case = replace(case, forward=randomness.without_inner_dropout(case))
+    arguments = decode(case)
     trial = Trial(func, arguments, inputs_for(case, arguments))
     incoming: dict[int, Array] = {}
     if case.backward and "out" not in arguments.kwargs and {"input", "output"} <= case.backward[0].keys():
@@ -46,7 +42,7 @@ def replay(case: Case, operators: Operators, parcel: Path) -> Case:
         trial.wanted, trial.incoming = recorded.wanted, seed
     dtype = next((dtype_of(entry) for _, entry in result_entries(case)[:1] if is_tensor(entry)), "")
     results = trial.run_as_recorded(operators, dtype if "float" in dtype else None)
-    return _record(replace(case, forward=forward), trial, incoming, results, parcel)
+    return _record(case, trial, incoming, results, parcel)
 
 
 def _record(case: Case, trial: Trial, incoming: dict[int, Array], results: Results, parcel: Path) -> Case:
@@ -68,7 +64,7 @@ def _record(case: Case, trial: Trial, incoming: dict[int, Array], results: Resul
         "output": [entry(f"gradient.{path}", results.gradients[path]) for path in produced],
         "gradient_of": {"input": [f"output.{index}" for index in incoming], "output": produced},
     }
-    if not any(is_tensor(leaf) for _, leaf in leaves(forward["output"], "")):
+    if not any(forward["output"]):
         raise Unjudgeable("it returns no tensor")
     Packed(None, arrays).write(parcel)
     return replace(case, forward=forward, backward=[backward] if produced else [], stores=[str(parcel)])

@@ -58,7 +58,7 @@ class Scripts:
 
         templates = [item.script for item in self._plugins.api_registries(case.framework) if item.script]
         finding = next((finding for finding in verdict.findings if finding.status == "error"), None)
-        prefix, op = ("Tensor", "to") if is_cast(case) else (case.prefix, case.op.rpartition(".")[2])
+        prefix, op = ("Tensor", "to") if is_cast(case) else (case.prefix, case.bare_op)
         # Only names and numbers go into the script as code; all other text goes in through `repr`.
         if not templates or not (prefix.isidentifier() and op.isidentifier()):
             return None
@@ -67,11 +67,8 @@ class Scripts:
         arguments = decode(case)
         dtypes = {path: dtype_of(entry) for path, entry in arguments.entries.items()}
         result = next((item.dtype for item in verdict.findings if item.phase == "forward"), "")
-        if (
-            "float" in result
-            and "dtype" not in arguments.kwargs
-            and (plain_name(op) in Family.SUMS or "attention" in op)
-        ):  # what autocast does
+        is_autocast_op = plain_name(op) in Family.SUMS or "attention" in op
+        if is_autocast_op and "float" in result and "dtype" not in arguments.kwargs:
             dtypes = {path: result if "float" in dtype else dtype for path, dtype in dtypes.items()}
         loader = jinja2.FileSystemLoader([templates[-1].parent, Path(__file__).parent])
         environment = jinja2.Environment(loader=loader, trim_blocks=True, keep_trailing_newline=True)

@@ -12,18 +12,18 @@ _MOST_OPS = 15
 _SCORE = re.compile(r"([\d,.]+) times")
 
 
-def failures(rows: Mapping[str, Row]) -> list[str]:
+def _failures(rows: Mapping[str, Row]) -> list[str]:
     return [name for name, row in rows.items() if "error" in row[:2]]
 
 
 def is_all_clear(rows: Mapping[str, Row]) -> bool:
     """Judging nothing is no all-clear."""
-    return not failures(rows) and any(row.forward == "pass" for row in rows.values())
+    return not _failures(rows) and any(row.forward == "pass" for row in rows.values())
 
 
 def summarise(rows: Mapping[str, Row], sources: Mapping[str, str], result: Path, scripts: Path | None) -> str:
     """`sources` gives the line that made each call."""
-    failed = failures(rows)
+    failed = _failures(rows)
     skipped = {name: row for name, row in rows.items() if row.forward == "SKIP"}
     judged = len(rows) - len(skipped)
     outcome = f"{len(failed)} failed" if failed else "none failed" if judged else "nothing is known of the ops"

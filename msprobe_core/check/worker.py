@@ -60,7 +60,7 @@ class _Service:
             self.operators.compile_just_in_time()
         self._references = References(plugins) if judges else None
 
-    def serve(self, verb: str, case: dict[str, Any], file: str, standard: str = "") -> Any:
+    def serve(self, verb: str, case: dict[str, Any], file: str, standard: str) -> Any:
         if verb == "replay":
             assert self.operators is not None
             return asdict(replay(Case(**case), self.operators, Path(file)))

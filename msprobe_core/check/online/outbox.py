@@ -69,11 +69,9 @@ class Outbox:
                 log.warning(
                     "msprobe: the checker at %s %s. Training goes on, but %d queued messages and all later calls"
                     " are not checked.",
-                    *(
-                        self._transport.peer,
-                        error if isinstance(error, Away) else f"failed ({error!r})",
-                        len(self._queue),
-                    ),
+                    self._transport.peer,
+                    error if isinstance(error, Away) else f"failed ({error!r})",
+                    len(self._queue),
                 )
                 self.abandoned = True
             with self._changed:

@@ -81,9 +81,8 @@ class Probe:
         if mode in changes.CHANGES:
             path, array = next(item for item in trial.inputs.items() if changes.is_perturbable(item[1]))
             changed = np.asarray(changes.CHANGES[mode](array))
-            return self.run(replace(trial, inputs={**trial.inputs, path: changed})), changes.compare(
-                array, changed
-            ).relative
+            after = self.run(replace(trial, inputs={**trial.inputs, path: changed}))
+            return after, changes.compare(array, changed).relative
         if mode != "improve_precision":
             return self.run(operators=host if mode == "to_cpu" else None), 0.0
         if not any(
