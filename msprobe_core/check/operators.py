@@ -79,6 +79,12 @@ class Operators(ABC):
         return self.tensors.to_numpy(value) if isinstance(value, self.tensors.type) else None
 
 
+def parse_device(device: str) -> tuple[str, str]:
+    """The kind and the index, which may be empty. A bare number is an index of the kind `auto`."""
+    kind, _, index = device.partition(":")
+    return ("auto", device) if device.isdigit() else (kind, index)
+
+
 def load_operators(plugins: Plugins, framework: str, device: str) -> Operators:
     """The device `auto` is the framework's accelerator if it has one. This imports the framework."""
     for registry in reversed(plugins.api_registries(framework)):

@@ -4,7 +4,6 @@ This module runs where references are computed, and so imports PyTorch and not M
 """
 
 from collections import ChainMap
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,9 +11,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from msprobe_core.check.cases import Unjudgeable
+from msprobe_core.check.operators import Function
 from msprobe_core.plugins import Plugins
-
-Function = Callable[..., Any]
 
 _KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "keep_dims": "keepdim", "x": "input", "input_x": "input"}
 # Ops whose positional arguments and defaults are PyTorch's, both as functions and as methods.

@@ -11,7 +11,7 @@ from typing import Any
 import mindspore as ms
 import numpy as np
 
-from msprobe_core.check.operators import Function, Operators, Seeds
+from msprobe_core.check.operators import Function, Operators, Seeds, parse_device
 from msprobe_core.errors import MsprobeError
 from msprobe_core.numerics.dtypes import Array, numpy_dtype
 from msprobe_mindspore.internals import executor
@@ -116,7 +116,7 @@ def _primitive(name: str, attributes: Mapping[str, Any]) -> Function | None:
 
 def _choose_device(wanted: str) -> str:
     """A process has one device, which `auto` leaves as it is."""
-    kind, _, index = ("auto", "", wanted) if wanted.isdigit() else wanted.partition(":")
+    kind, index = parse_device(wanted)
     present = ms.get_context("device_target")
     target = present if kind == "auto" else _TARGETS.get(kind, kind)
     try:

@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from msprobe_core.check.cases import Unjudgeable
-from msprobe_mindspore.check.definitions import Function, bias_add, gather, reduction
+from msprobe_core.check.operators import Function
+from msprobe_mindspore.check.definitions import bias_add, gather, reduction
 
 Attributes = Mapping[str, Any]
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from msprobe_core.check.cases import Unjudgeable
+from msprobe_torch.check.pullback import pull_back
 
 _UNLIMITED = 2**31 - 1
 _REPEATS = 8  # the kernel writes each row's maximum and sum this many times
@@ -157,10 +158,9 @@ def _gradients(
     for saved in ("softmax_max", "softmax_sum", "softmax_in", "attention_in", "numels"):
         named.pop(saved, None)
     named["scale"] = named.pop("scale_value", 1.0)
-    with torch.enable_grad():
-        inputs = [part.detach().requires_grad_() for part in (query, key, value)]
-        output = _attend(kernel, inputs[0], inputs[1], inputs[2], head_num, input_layout, **named)[0]
-        return tuple(torch.autograd.grad(output, inputs, dy))
+    return pull_back(
+        lambda q, k, v: _attend(kernel, q, k, v, head_num, input_layout, **named)[0], dy, query, key, value
+    )
 
 
 fusion_attention = partial(_attend, _defined)

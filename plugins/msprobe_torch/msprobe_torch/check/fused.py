@@ -1,30 +1,25 @@
 """The definitions of torch_npu's fused ops. Their arguments have the names and defaults of its schemas."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from msprobe_core.check.operators import Function
 from msprobe_torch.check.attention import fusion_attention, fusion_attention_grad
+from msprobe_torch.check.pullback import pull_back
 
-DEFINITIONS: dict[str, Callable[..., Any]] = {
+DEFINITIONS: dict[str, Function] = {
     "NPU.npu_fusion_attention": fusion_attention,
     "NPU.npu_fusion_attention_grad": fusion_attention_grad,
 }
 
 
-def _defines(func: Callable[..., Any]) -> Callable[..., Any]:
+def _defines(func: Function) -> Function:
     DEFINITIONS[f"NPU.{func.__name__}"] = func
     return func
-
-
-def _pull_back(func: Callable[..., Tensor], grad: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
-    """The gradients of `func(*inputs)`."""
-    with torch.enable_grad():
-        leaves = [tensor.detach().requires_grad_() for tensor in inputs]
-        return tuple(torch.autograd.grad(func(*leaves), leaves, grad))
 
 
 @_defines
@@ -37,7 +32,7 @@ DEFINITIONS["NPU.fast_gelu"] = npu_fast_gelu
 
 @_defines
 def npu_fast_gelu_backward(grad: Tensor, self: Tensor) -> Tensor:
-    return _pull_back(npu_fast_gelu, grad, self)[0]
+    return pull_back(npu_fast_gelu, grad, self)[0]
 
 
 @_defines
@@ -47,7 +42,7 @@ def npu_mish(self: Tensor) -> Tensor:
 
 @_defines
 def npu_mish_backward(grad: Tensor, input: Tensor) -> Tensor:
-    return _pull_back(npu_mish, grad, input)[0]
+    return pull_back(npu_mish, grad, input)[0]
 
 
 @_defines
@@ -58,7 +53,7 @@ def npu_swiglu(self: Tensor, dim: int = -1) -> Tensor:
 
 @_defines
 def npu_swiglu_backward(grad_output: Tensor, self: Tensor, dim: int = -1) -> Tensor:
-    return _pull_back(lambda x: npu_swiglu(x, dim), grad_output, self)[0]
+    return pull_back(lambda x: npu_swiglu(x, dim), grad_output, self)[0]
 
 
 @_defines
@@ -100,12 +95,12 @@ def npu_linear(input: Tensor, weight: Tensor, bias: Any = None) -> Tensor:
 
 @_defines
 def npu_linear_backward(grad: Tensor, input: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
-    return _pull_back(npu_linear, grad, input, weight)
+    return pull_back(npu_linear, grad, input, weight)
 
 
 @_defines
 def matmul_backward(grad: Tensor, self: Tensor, other: Tensor, mask: Sequence[bool]) -> tuple[Tensor | None, ...]:
-    return tuple(part if wanted else None for part, wanted in zip(_pull_back(torch.matmul, grad, self, other), mask))
+    return tuple(part if wanted else None for part, wanted in zip(pull_back(torch.matmul, grad, self, other), mask))
 
 
 DEFINITIONS["Aten.matmul_backward"] = matmul_backward
@@ -127,7 +122,7 @@ def npu_rotary_mul(self: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str = "hal
 def npu_rotary_mul_backward(
     grad: Tensor, self: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str = "half"
 ) -> tuple[Tensor, ...]:
-    return _pull_back(lambda *inputs: npu_rotary_mul(*inputs, rotary_mode), grad, self, r1, r2)
+    return pull_back(lambda *inputs: npu_rotary_mul(*inputs, rotary_mode), grad, self, r1, r2)
 
 
 def _softmax_mask(x: Tensor, mask: Tensor, fixed_triu_mask: bool) -> Tensor:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from msprobe_core.check.operators import Function, Operators, Seeds
+from msprobe_core.check.operators import Function, Operators, Seeds, parse_device
 from msprobe_core.detection import is_mindtorch
 from msprobe_core.errors import MsprobeError
 from msprobe_core.numerics.dtypes import Array, numpy_dtype
@@ -95,7 +95,7 @@ class TorchOperators(Operators):
 
 
 def _choose_device(wanted: str) -> str:
-    kind, _, index = ("auto", "", wanted) if wanted.isdigit() else wanted.partition(":")
+    kind, index = parse_device(wanted)
     if kind == "auto":
         kind = "npu" if _has_npu() else "cuda" if torch.cuda.is_available() else "cpu"
     if kind == "cpu":
