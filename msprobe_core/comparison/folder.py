@@ -63,7 +63,7 @@ def _unused_stamp(output: Path) -> str:
 
 
 def _set_aside(output: Path, suffix: str, now: str) -> None:
-    middle = re.escape(suffix) if suffix else ".*"
+    middle = rf"{re.escape(suffix)}(_step\d+)?(_rank\d+)?" if suffix else ".*"
     ours = re.compile(rf"(debug_)?compare_result{middle}_\d{{14}}\.(csv|xlsx|json)|diff_analyze_\d+\.json")
     files = [file for file in output.iterdir() if file.name in (VERDICT, PAGE) or ours.fullmatch(file.name)]
     stamps = [file.stem[-14:] for file in files if "compare_result" in file.name]

@@ -126,6 +126,14 @@ def test_the_peers_options(tmp_path):
         older.compare_distributed(*runs, fuzy_match=True)
 
 
+def test_a_suffix_sets_aside_its_own_earlier_tables_only(tmp_path):
+    runs = tmp_path / "target/step0", tmp_path / "golden/step0", tmp_path / "out"
+    for suffix in ("_a", "_b", "_a"):
+        older.compare_distributed(*runs, suffix=suffix, xlsx=False)
+    tables = [name for name in names(tmp_path / "out") if name.endswith(".csv")]
+    assert tables == [f"compare_result_{suffix}_rank{rank}.csv" for suffix in "ab" for rank in range(2)]
+
+
 def test_a_notebook_shows_the_verdict(tmp_path):
     result = compare(tmp_path / "target", tmp_path / "golden")
     assert "Torch.sin.1.forward" in result._repr_html_()
