@@ -4,6 +4,7 @@ Under a launcher: torchrun --nproc-per-node 2 -m msprobe run train.py
 """
 
 import argparse
+import linecache
 import runpy
 import sys
 from pathlib import Path
@@ -50,6 +51,7 @@ def run(args: argparse.Namespace) -> int:
     sys.argv = [args.script, *args.arguments]
     sys.path[0] = str(Path.cwd() if args.module else script.resolve().parent)
     automatic = AutomaticRun(plugins, frameworks, options)
+    _give_runpy_its_source()
     try:
         with automatic:
             if args.module:
@@ -70,6 +72,12 @@ def run(args: argparse.Namespace) -> int:
 
 def _numbers(text: str) -> list[str]:
     return text.strip("[]").split(",")
+
+
+def _give_runpy_its_source() -> None:
+    """Its frames lie under the script's. They have no source where it is frozen, which MindSpore's tracing needs."""
+    name = runpy.run_path.__code__.co_filename
+    linecache.cache.setdefault(name, (0, None, linecache.getlines(runpy.__file__), name))
 
 
 def _from_script(traceback: TracebackType | None) -> TracebackType | None:

@@ -217,7 +217,7 @@ class BackwardTrace:
         incoming = max((leaf.norm for leaf in record.tensors("input")), default=0.0)
         norms = {gradient_of(leaf): leaf.norm for leaf in record.tensors("output")}
         for leaf in call.tensors("input", "kwargs", "parameters"):
-            node = Node(upstream, lone=call, opaque=call.kind != "api" and not is_idle(call))
+            node = Node(upstream, lone=call, op=flow.side.op(call), opaque=call.kind != "api" and not is_idle(call))
             if leaf.path in norms:
                 magnification = backward_magnification(flow.side, call, leaf, incoming, norms[leaf.path])
                 node.level = max(node.level, self._forward.tolerance.roundoff) * magnification

@@ -86,7 +86,7 @@ class Blame:
         if seen.phase != "forward" or seen.excused or seen.error <= self._tolerance.base or self._is_permuted(seen):
             return None
         pairing = self._trace.pairing
-        lone = {node.lone for node in seen.bridge() if node.lone and self._side.op(node.lone) not in ops.REARRANGING}
+        lone = {node.lone for node in seen.bridge() if node.lone and node.op not in ops.REARRANGING}
         lone = {call for call in lone if call not in pairing.partner and call not in pairing.reverse}
         differs = len(lone) == 1 or (seen.role == "result" and seen.call in self._objections)
         return Finding(seen) if differs and self._escapes(seen, 1.5 * seen.inherited + self._tolerance.base) else None

@@ -71,6 +71,7 @@ class SettingsComparator:
         theirs = pair.pairing.golden.vocabulary.settings(pair.golden)
         training = all(side.get("training", side.get("train", ("", True)))[1] for side in (ours, theirs))
         rank = next((len(leaf.shape) for leaf, _ in pair.tensors), 0)
+        rank += pair.pairing.target.op(pair.target) in ("unsqueeze", "stack")  # their `dim` is an axis of the result
         found = []
         for name, (spelling, value) in ours.items():
             other = theirs.get(name, (name, value))[1]

@@ -57,7 +57,7 @@ class Diagnosis:
         self.loss_scale = follow(self.trace)
         self.objections = self._collect_objections(plugins.comparators())
         """What the comparators say, by target call."""
-        explainer = Explainer(self.trace, self.objections)
+        explainer = Explainer(self.trace, self.objections, self.loss_scale)
         self.findings: list[tuple[Finding, Cause]] = []
         """The causes within this step and rank, in the order of the run: one for each module."""
         blamed: set[str] = set()

@@ -17,13 +17,15 @@ Role = Literal["result", "passed", "weight", "state", "weight gradient"]
 class Node:
     """A point of the dataflow. A bare node joins others where nothing could be compared."""
 
-    __slots__ = ("background", "downstream", "inherited", "level", "lone", "opaque", "upstream")
+    __slots__ = ("background", "downstream", "inherited", "level", "lone", "op", "opaque", "upstream")
 
-    def __init__(self, upstream: Sequence[Node], lone: Call | None = None, opaque: bool = False) -> None:
+    def __init__(self, upstream: Sequence[Node], lone: Call | None = None, op: str = "", opaque: bool = False) -> None:
         self.upstream = upstream
         self.downstream: list[Node] = []
         self.lone = lone
         """The call without a partner that this node stands for."""
+        self.op = op
+        """That call's canonical op."""
         self.opaque = opaque
         """Whether it stands for code that was not recorded."""
         inherited = background = 0.0

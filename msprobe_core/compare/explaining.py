@@ -27,7 +27,8 @@ class Site(NamedTuple):
 
 
 class Explainer:
-    def __init__(self, trace: ForwardTrace, objections: Mapping[Call, list[Objection]]) -> None:
+    def __init__(self, trace: ForwardTrace, objections: Mapping[Call, list[Objection]], loss_scale: float) -> None:
+        self._loss_scale = loss_scale
         self._trace = trace
         self._pairing = trace.pairing
         self._objections = objections
@@ -225,6 +226,7 @@ class Explainer:
         if target is None or golden is None:
             return ""
         what = _subject(seen)
+        scale = self._loss_scale if seen.phase == "backward" else 1.0
         noise = self._trace.tolerance.base + 2 * seen.background
         if seen.difference.relation == "shape":
             return f"{what} has shape {target.shape} here and {golden.shape} in the golden run"
@@ -242,9 +244,9 @@ class Explainer:
             square = len(target.shape) == 2 and target.shape[0] == target.shape[1] and "data_name" not in target.entry
             return f"{what} has the same values in another order{', as if transposed' * square}"
         if target.size == 1 and seen.phase == "backward":
-            return f"{what} is {target.norm / golden.norm:.4g} times the golden one"
+            return f"{what} is {target.norm / golden.norm / scale:.4g} times the golden one"
         if (factor := patterns.constant_factor(target, golden, seen.error)) is not None:
-            return f"{what} is {factor:.4g} times the golden one"
+            return f"{what} is {factor / scale:.4g} times the golden one"
         if (offset := patterns.constant_offset(target, golden, seen.error)) is not None:
             return f"{what} is the golden one plus {offset:.4g}"
         if seen.role in ("weight", "state"):

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from msprobe_core.compare import ops
 from msprobe_core.compare.diagnosis import Diagnosis
 from msprobe_core.compare.evidence import Observation
 from msprobe_core.compare.ranks import Exchange, contributions, exchanges
@@ -45,8 +46,7 @@ class Findings:
 def condense(diagnosis: Diagnosis, step: int, rank: int) -> Findings:
     ours, theirs = diagnosis.pairing.unpaired()
     paired = sum(not call.is_frame for call in diagnosis.pairing.partner)
-    outputs = (leaf for call in diagnosis.pairing.target.children.get(None, ()) for leaf in call.tensors("output"))
-    final = [seen for leaf in outputs if leaf.call.kind == "module" and (seen := diagnosis.observation(leaf))]
+    final = _final_outputs(diagnosis)
     largest = max((seen.error for seen in final), default=0.0)
     doubts = _doubts(diagnosis, largest)
     outcome: Outcome = "inconclusive" if doubts else "close"
@@ -71,6 +71,18 @@ def condense(diagnosis: Diagnosis, step: int, rank: int) -> Findings:
         notes=doubts + _remarks(diagnosis),
         environment=_environment_differences(diagnosis.target, diagnosis.golden),
     )
+
+
+def _final_outputs(diagnosis: Diagnosis) -> list[Observation]:
+    """Those of the outermost modules; where those hold no tensors, as at level L1, of the last call inside each."""
+    children = diagnosis.pairing.target.children
+    final = []
+    for call in children.get(None, ()):
+        if call.kind == "module":
+            while not call.leaves and call in children:
+                call = children[call][-1]
+            final += [seen for leaf in call.tensors("output") if (seen := diagnosis.observation(leaf))]
+    return final
 
 
 def _environment_differences(target: Dump, golden: Dump) -> dict[str, tuple[Any, Any]]:
@@ -187,7 +199,7 @@ def _remarks(diagnosis: Diagnosis) -> list[str]:
         name, reason = next(iter(unreadable.items()))
         remarks.append(f"{len(unreadable)} tensor files were unreadable, so summaries stood in ({name}: {reason})")
     seen = next((one for one in diagnosis.observations if one.excused and one.error), None)
-    if seen is not None and "empty" not in seen.call.op:
+    if seen is not None and diagnosis.pairing.target.op(seen.call) not in ops.UNINITIALISED:
         remarks.append(f"a near tie was broken differently in {seen.call.name}; what follows from it was not blamed")
     shared = (one for one in diagnosis.observations if one.target and one.golden and not one.excused)
     if seen := next(

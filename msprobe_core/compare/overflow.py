@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from msprobe_core.compare import ops
 from msprobe_core.compare.ranks import Exchange, contributions, exchanges
 from msprobe_core.compare.side import INPUTS, RESULTS, STATE, is_collective, value_of
 from msprobe_core.dump.model import Call, Dump, Leaf
@@ -31,9 +32,10 @@ def trace_nonfinite(dumps: Iterable[tuple[int, Dump]]) -> list[Origin]:
         sent.update(exchange for call, exchange in met.items() if any(leaf.nonfinite for leaf in contributions(call)))
         for origin in _origins(dump, rank):
             before = sum(call.index < origin.call.index for call in met)
-            found.append((before, origin.call.index / len(dump.calls), origin, met.get(origin.call)))
+            delivery = met.get(origin.call) if origin.leaf.section in RESULTS else None
+            found.append((before, origin.call.index / len(dump.calls), origin, delivery))
     found.sort(key=lambda item: item[:2])
-    return [origin for *_, origin, exchange in found if exchange not in sent]
+    return [origin for *_, origin, delivery in found if delivery not in sent]
 
 
 def _origins(dump: Dump, rank: int) -> list[Origin]:
@@ -76,7 +78,9 @@ def _harmless(dump: Dump) -> set[object]:
         harmless.update(value_of(leaf) for leaf in given if leaf.nonfinite == {"neginf"} and value_of(leaf) not in seen)
         asked = any(not leaf.is_tensor and leaf.value in (float("inf"), float("-inf")) for leaf in call.leaves)
         carried = bool(given) and all(value_of(leaf) in harmless for leaf in given)
-        junk = "empty" in call.op or (carried and any("nan" in leaf.nonfinite for leaf in given))
+        junk = call.op.replace("_", "").lower() in ops.UNINITIALISED or (
+            carried and any("nan" in leaf.nonfinite for leaf in given)
+        )
         for leaf in call.tensors(*RESULTS):
             if leaf.nonfinite and value_of(leaf) not in seen:
                 seen.add(value_of(leaf))

@@ -39,7 +39,11 @@ def plan(
         ("target", [one for one in ours if one not in goldens]),
         ("golden", [one for one in theirs if one not in used]),
     )
-    return jobs, [f"left out, since only the {name} run has them: {_extent(places)}" for name, places in left if places]
+    unmeasured = [job.golden for job in jobs if noise is not None and job.noise is None]
+    notes = [f"the noise run lacks {_extent(unmeasured)}, which got the usual tolerances"] if unmeasured else []
+    return jobs, notes + [
+        f"left out, since only the {name} run has them: {_extent(places)}" for name, places in left if places
+    ]
 
 
 def _counterparts(ours: list[Location], theirs: list[Location]) -> dict[Location, Location]:

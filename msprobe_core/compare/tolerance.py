@@ -103,7 +103,7 @@ class Tolerance:
         if self._underflows and (norm := max(seen.target.norm, seen.golden.norm)):
             seen.allowed += 4 * _FLOAT16_STEP * math.sqrt(leaf.size) / norm
         bridge = seen.bridge()
-        passed = {self._target.op(node.lone) for node in bridge if node.lone is not None}
+        passed = {node.op for node in bridge if node.lone is not None}
         passed |= {op} if seen.role != "passed" else set()
         opaque = any(node.opaque for node in bridge)
         if not self.is_coarse and self._may_be_rough(seen, passed):

@@ -56,9 +56,9 @@ class Flow:
             upstream = [nodes[given] for given in inputs if given in nodes]
             if len(upstream) < len(inputs) or made.call.kind != "api":
                 upstream.append(scope.node())
-            node = nodes[value] = Node(upstream, lone=made.call)
+            node = nodes[value] = Node(upstream, lone=made.call, op=self.side.op(made.call))
             node.level *= min(forward_magnification(self.side, made.call, made), 1e12)
-            if self.side.op(made.call) in ops.UNINITIALISED:
+            if node.op in ops.UNINITIALISED:
                 node.level = 1.0
         return nodes.get(wanted) or scope.node()
 

@@ -33,6 +33,8 @@ class Weight(NamedTuple):
     theirs: list[float]
     """The projections; for the peer's dumps, the norm alone."""
     same_layout: bool
+    broken: bool
+    """Whether only one run's has NaN or Inf."""
 
 
 def weights_of(diagnosis: Diagnosis) -> dict[tuple[str, str], Weight]:
@@ -67,6 +69,7 @@ def weights_of(diagnosis: Diagnosis) -> dict[tuple[str, str], Weight]:
             ours=ours,
             theirs=theirs,
             same_layout=has_prints and seen.error < 0.5 and seen.difference.relation == "",
+            broken=seen.difference.relation == "nonfinite",
         )
         weights.setdefault((weight.module, weight.label), weight)
     return weights
@@ -111,6 +114,8 @@ def _move(old: Weight, new: Weight, undisturbed: bool, steps_apart: int, exact: 
     longest = max(length, other_length)
     apart = math.dist(ours, theirs) if old.same_layout else abs(length - other_length)
     ratio = length / other_length if other_length else math.inf
+    if new.broken and not old.broken:
+        return _Move(new._replace(record=old.record, gradient_error=old.gradient_error), 1.0, 1.0, True)
     if undisturbed and new.error and (exact or apart > _SAME_GRADIENTS * longest + new.resolution):
         return _Move(old, apart / (longest or 1.0), ratio, True)
     if longest <= 3 * new.resolution or not (old.same_layout or len(ours) > 1):
@@ -119,11 +124,13 @@ def _move(old: Weight, new: Weight, undisturbed: bool, steps_apart: int, exact: 
     allowed = 0.01 + 5 * math.sqrt(max(old.gradient_error, old.error) * steps_apart)
     turned = old.is_matrix and old.same_layout and apart > allowed * longest + new.resolution
     stuck = min(length, other_length) + new.resolution < longest / 10 and old.gradient_error < _MEANINGFUL
-    return _Move(old, apart / longest, ratio, turned or stuck or not math.isfinite(new.error))
+    return _Move(old, apart / longest, ratio, turned or stuck)
 
 
 def _cause(move: _Move, what: str, ratio: float) -> Cause:
-    if ratio < 0.01 or ratio > 100:
+    if move.weight.broken:
+        how = "to NaN or Inf in one run only"
+    elif ratio < 0.01 or ratio > 100:
         how = "not at all here" if ratio < 1 else "only here"
     elif abs(ratio - 1) > 0.8 * move.error * max(ratio, 1):
         how = f"{ratio:.3g} times as far as in the golden run"

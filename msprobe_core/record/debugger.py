@@ -71,7 +71,7 @@ class Debugger:
         if older_step or self._is_model(step):  # releases 1 and 8 of the peer have `model` before `step`
             model, step = step, next(iter(older_step), None)
         self._models = {} if model is None else as_models(self.hooks, model)
-        self._config_path = None if config_path is None else Path(config_path)
+        self._config_path = None if config_path is None else Path(config_path).absolute()
         self._overrides = {"task": task, "dump_path": dump_path, "level": level, "step": step, "rank": rank}
         self._session = self._new_session()
         self._config_time = self._modified()

@@ -21,7 +21,7 @@ Open = Callable[..., Debugger]
 _SAMPLE = (np.arange(1001) * 37 % 101 - 40).reshape(7, 11, 13)
 # Of _SAMPLE, in any dtype, framework and environment: dumps from anywhere have to compare.
 _STATISTICS = (_SAMPLE.max(), _SAMPLE.min(), _SAMPLE.mean(), np.linalg.norm(_SAMPLE))
-_FINGERPRINT = "kVKAP6pWxT37PB5A3TOYvm1EOT92ogG/SPQSvgBsgj9XLg0/5mhRv4DXur7MI0G9z6Zrv1P/qD78p4y/jxE1vw=="
+_FINGERPRINT = "P4BSkT3FVqpAHjz7vpgz3T85RG2/AaJ2vhL0SD+CbAA/DS5Xv1Fo5r6614C9QSPMv2umzz6o/1O/jKf8vzURjw=="
 
 
 class BackendConformance(Subject):

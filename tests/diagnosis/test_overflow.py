@@ -2,6 +2,7 @@ import json
 import math
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import torch
 from torch import nn
 
@@ -14,8 +15,10 @@ import sys, torch, torch.distributed as dist
 from msprobe.pytorch import PrecisionDebugger
 
 dist.init_process_group("gloo", init_method=f"file://{sys.argv[1]}", rank=int(sys.argv[2]), world_size=2)
+x = torch.ones(4) - 2 * dist.get_rank()
+earlier = torch.log(x)
 with PrecisionDebugger(dump_path="dump", level="L1"):
-    x = torch.log(torch.ones(4) - 2 * dist.get_rank())
+    x = MADE
     dist.all_reduce(x)
     torch.exp(x)
 """
@@ -53,8 +56,12 @@ def test_a_weight_that_is_already_nan_is_named(record, cli):
     assert "bias already holds NaN in 1 (forward, step 0, rank 0)" in done.stdout
 
 
-def test_nan_is_followed_back_through_an_all_reduce(tmp_path, python, cli):
-    (tmp_path / "train.py").write_text(TWO_RANKS)
+@pytest.mark.parametrize(
+    ("made", "first"),
+    [("torch.log(x)", "Torch.log.0.forward"), ("earlier", "Distributed.all_reduce.0.forward")],
+)
+def test_nan_is_followed_back_through_an_all_reduce(tmp_path, python, cli, made, first):
+    (tmp_path / "train.py").write_text(TWO_RANKS.replace("MADE", made))
     with ThreadPoolExecutor() as pool:
         list(
             pool.map(lambda rank: python("train.py", tmp_path / "meet", rank, env={"GLOO_SOCKET_IFNAME": "lo"}), (0, 1))
@@ -62,4 +69,4 @@ def test_nan_is_followed_back_through_an_all_reduce(tmp_path, python, cli):
     cli("overflow_check", "-i", "dump/step0", "-o", "out")
     (path,) = (tmp_path / "out").iterdir()
     found = {rank: [one["op_name"] for one in calls] for rank, calls in json.loads(path.read_text()).items()}
-    assert found == {"rank_1": ["Torch.log.0.forward"]}
+    assert found == {"rank_1": [first]}

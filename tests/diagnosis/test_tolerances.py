@@ -177,3 +177,21 @@ def test_other_levels_and_tasks_compare_on_what_they_share(record):
     assert blamed(result) == ["1"]
     notes = " ".join(result.details.notes)
     assert "step 1" in notes and "level L0" in notes and "task tensor" in notes
+
+
+def test_an_update_that_writes_nan_is_blamed(record):
+    model, batch = sandwich(torch.tanh), torch.randn(8, 32)
+    broken = copy.deepcopy(model).double()
+    optimizer = torch.optim.SGD(broken.parameters(), 0.1)
+    optimizer.register_step_post_hook(lambda *_: broken[2].bias.data[:1].fill_(torch.nan))
+    target = record(broken, batch.double(), level="L0", steps=2, optimizer=optimizer)
+    golden = record(model, batch, level="L0", steps=2, optimizer=torch.optim.SGD(model.parameters(), 0.1))
+    assert [(cause.step, cause.phase, cause.module) for cause in compare(target, golden).causes] == [
+        (0, "optimizer", "2")
+    ]
+
+
+@LEVELS
+def test_a_drift_with_no_one_call_to_blame_is_no_all_clear(diagnose, level):
+    chaotic = nn.Sequential(nn.Linear(8, 8), *(Applies(lambda x: torch.sin(3 * x)) for _ in range(40)))
+    assert diagnose(chaotic, torch.randn(64, 8), lambda model: model.double(), level=level).verdict == "inconclusive"

@@ -1,3 +1,5 @@
+import inspect
+import linecache
 import sys
 
 import mindspore as ms
@@ -7,6 +9,14 @@ from mindspore import mint, nn, ops
 from tests.mindspore.nets import apis, bits, by_name, sample, train
 
 MODES = ["ast", "trace", *["bytecode"] * (sys.version_info < (3, 12))]
+
+
+@pytest.fixture(autouse=True)
+def source_for_every_frame(monkeypatch):
+    """MindSpore's tracing fails on a frame without source, and pytest's own workers have some."""
+    for frame in inspect.stack():
+        if frame.code_context is None:
+            monkeypatch.setitem(linecache.cache, frame.filename, (0, None, ["\n"] * 5000, frame.filename))
 
 
 def build(mode):
@@ -79,3 +89,12 @@ def test_without_jit_the_inside_is_recorded(record, monkeypatch):
     dump = record(lambda: net(sample(2, 4)), net)
     assert "Cell.inner.fc.Dense.forward.0" in by_name(dump)
     assert "parameters" not in by_name(dump)["Cell.inner.Inner.forward.0"].body
+
+
+def test_msprobe_run_leaves_tracing_working(tmp_path, cli):
+    (tmp_path / "traced.py").write_text(
+        "import mindspore as ms\n"
+        "double = ms.jit(lambda x: x * 2, capture_mode='trace')\n"
+        "print('result', double(ms.Tensor([1.5])))\n"
+    )
+    assert "result [3.]" in cli("run", "traced.py").stdout

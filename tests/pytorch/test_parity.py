@@ -51,7 +51,7 @@ def test_structure_has_the_peers_hierarchy(recording, peer_samples):
     # The peer's mistake: it ends a module's backward too early where the input needs no gradient.
     theirs["Functional.conv2d.0.backward"] = "Module.conv.Conv2d.backward.0"
     assert json.loads((run.dump().folder / "construct.json").read_text()).items() >= theirs.items()
-    assert not run.calls()
+    assert json.loads((run.dump().folder / "dump.json").read_text())["data"] == {}
 
 
 def test_xor_has_the_peers_values(recording):

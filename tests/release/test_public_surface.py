@@ -17,7 +17,7 @@ MODULES = {
     "msprobe.pytorch.monitor.csv2tb": "csv2tensorboard_by_step",
     "msprobe_core.compare.comparators": "CallPair Objection",
     "msprobe_core.hookspecs": "hookimpl Backend msprobe_hook_managers msprobe_data_collectors msprobe_api_registries"
-    " msprobe_comparators",
+    " msprobe_comparators msprobe_alert_rules",
     "msprobe_core.record.backend": "Api Autograd Edge HookManager Observer Tensors",
     "msprobe_core.record.collectors": "Collector",
     "msprobe_core.record.debugger": "Debugger",
@@ -42,7 +42,11 @@ def described(name, value):
     elif inspect.isclass(value):
         for owner in (one for one in value.__mro__ if one.__module__.startswith("msprobe")):
             for key, member in vars(owner).items():
-                if (key == "__init__" or not key.startswith("_")) and not key.startswith("test_"):
+                if (
+                    (key == "__init__" or not key.startswith("_"))
+                    and not key.startswith("test_")
+                    and key != "framework"
+                ):
                     yield from described(f"{name}.{key}", getattr(member, "_method", member))
 
 
