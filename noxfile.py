@@ -20,6 +20,7 @@ BOTH_BACKENDS = (TORCH, *MINDSPORE, "-e", "plugins/msprobe_torch", "-e", "plugin
 
 def install(session, *requirements):
     # The frameworks have tens of thousands of files, of which Python compiles the few that are used as it goes.
+    session.env["PYTHONDONTWRITEBYTECODE"] = None
     session.install("--no-compile", "--disable-pip-version-check", *requirements)
 
 

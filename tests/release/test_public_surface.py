@@ -42,11 +42,7 @@ def described(name, value):
     elif inspect.isclass(value):
         for owner in (one for one in value.__mro__ if one.__module__.startswith("msprobe")):
             for key, member in vars(owner).items():
-                if (
-                    (key == "__init__" or not key.startswith("_"))
-                    and not key.startswith("test_")
-                    and key != "framework"
-                ):
+                if key == "__init__" or not key.startswith(("_", "test_", "framework")):
                     yield from described(f"{name}.{key}", getattr(member, "_method", member))
 
 
