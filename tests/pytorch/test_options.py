@@ -67,7 +67,7 @@ def test_older_constructor_and_calls_on_the_class(tmp_path):
     ("mistake", "message"),
     [
         (lambda: PrecisionDebugger(level="mxi"), "Did you mean 'mix'"),
-        (lambda: PrecisionDebugger("absent.json"), "Cannot read absent.json"),
+        (lambda: PrecisionDebugger("absent.json"), "Cannot read /.*absent.json"),
         (lambda: PrecisionDebugger().start("model"), "must be a pytorch module or a list of them, not str"),
         (lambda: PrecisionDebugger().start(token_range=[2, 1]), r"token_range must be \[first, last\]"),
         (lambda: PrecisionDebugger().register_custom_api(math, "sqr"), "Did you mean 'sqrt'"),
