@@ -23,7 +23,7 @@ def assert_has_the_peers_records(ours, theirs):
             transposed = leaf.row == "Functional.linear.0.backward.output.2"
             assert (mine.dtype, mine.shape) == (leaf.dtype, leaf.shape[::-1] if transposed else leaf.shape)
             assert mine.entry.get("data_name") == leaf.entry.get("data_name")
-            assert mine.entry.get("md5") == leaf.entry.get("md5") or transposed
+            assert ("md5" in mine.entry) == ("md5" in leaf.entry)
 
 
 @pytest.mark.parametrize("sample", ["torch_statistics_L1", "torch_md5_mix", "torch_tensor_mix", "torch_debug"])
@@ -41,6 +41,21 @@ def test_every_record_of_the_peer_is_there(recording, peer_samples, sample):
         expected = torch.load(file).detach()
         expected = expected.T if file.stem == "Functional.linear.0.backward.output.2" else expected
         torch.testing.assert_close(run.tensor(file.stem), expected)
+
+
+def test_md5_has_the_peers_values(recording, peer_samples):
+    """From the tensors that the peer saved: the last bits of a convolution depend on the processor."""
+    checksums, tensors = (
+        read_dump(find_dumps(peer_samples / "26.2.0" / sample / "golden")[0].path)
+        for sample in ("torch_md5_mix", "torch_tensor_mix")
+    )
+    expected = {leaf.row: leaf.entry.get("md5") for call in checksums.calls for leaf in call.leaves}
+    saved = {file.stem: torch.load(file) for file in tensors.folder.glob("dump_tensor_data/*")}
+    assert len(saved) > 20
+    with recording(statistics={"summary_mode": "md5"}).step() as run:
+        for tensor in saved.values():
+            tensor.clone()
+    assert [call.leaves[0].entry["md5"] for call in run.calls().values()] == [expected[row] for row in saved]
 
 
 def test_structure_has_the_peers_hierarchy(recording, peer_samples):
