@@ -27,6 +27,7 @@ class StepWriter:
         self._extra_info = extra_info
         self._encode = msgspec.json.Encoder().encode
         self._sections: dict[str, list[bytes]] = {"data": [], "frames": []}
+        """The journal's lines so far."""
         self._unwritten: list[tuple[str, str, Any]] = []
         self._parents: dict[str, str | None] = {}
         self._stacks: dict[int, tuple[list[str], list[str]]] = {}
@@ -74,8 +75,8 @@ class StepWriter:
             if self._journal is None:
                 self.folder.mkdir(parents=True, exist_ok=True)
                 self._journal = (self.folder / JOURNAL).open("ab", buffering=0)
-                lines.insert(0, self._encode(["header", self.header]) + b"\n")
-            text = b"".join(lines)
+                lines.insert(0, self._encode(["header", self.header]))
+            text = b"\n".join([*lines, b""])
             while text:  # a write falls short as the disk fills, and the next one says why
                 text = text[self._journal.write(text) :]
 
@@ -104,12 +105,12 @@ class StepWriter:
         lines = []
         for section, name, body in taken:
             try:
-                member = self._encode({name: body})
+                line = self._encode((section, {name: body}))
             except (TypeError, ValueError, OverflowError) as error:
                 self.lose(f"{name}: {error}")
                 continue
-            self._sections[section].append(member[1:-1])
-            lines.append(b'["%s",%s]\n' % (section.encode(), member))
+            self._sections[section].append(line)
+            lines.append(line)
         return lines
 
     def _document(self, complete: bool) -> Iterable[bytes]:
@@ -121,7 +122,9 @@ class StepWriter:
             "losses": self.losses,
         }
         yield self._encode(header)[:-1]
-        for section, members in self._sections.items():
+        for section, lines in self._sections.items():
+            start = len(f'["{section}",{{')
+            members = [line[start:-2] for line in lines]
             yield from (b',\n"%s":{\n' % section.encode(), b",\n".join(members), b"\n}")
         yield b"}\n"
 

@@ -15,7 +15,7 @@ INLINE int pattern(uint32_t index, uint32_t salt) {
 INLINE double sign(int bits, int which) { return 1.0 - 2.0 * ((bits >> which) & 1); }
 
 /* Rows with the same signs are added up, and the signs are applied once at the end: one addition an element instead
-   of five. All sums have fixed lanes, so the result depends neither on strides nor on the processor's vector width. */
+   of five. All sums have fixed lanes, so the result depends neither on strides nor on the width of vectors. */
 typedef struct {
     double by_pattern[PATTERNS * MAX_WIDTH], squares[LANES], high[LANES], low[LANES];
     int64_t nan, posinf, neginf;
@@ -180,14 +180,17 @@ PER_PROCESSOR static Totals total(const Sums *sums) {
     for (int c = 0; c < sums->padded; c += LANES) {
 #pragma omp simd
         for (int k = 0; k < LANES; k++) {
-            double plain = 0, by_sign[4] = {0};
+            /* Each round settles one sign, and adds up the pairs of patterns that differ only in that one. */
+            double x[PATTERNS], by_sign[4] = {0};
 #pragma GCC unroll 16
-            for (int bits = 0; bits < PATTERNS; bits++) {
-                const double x = sums->by_pattern[bits * sums->padded + c + k];
-                plain += x;
-                for (int i = 0; i < 4; i++) by_sign[i] += sign(bits, i) * x;
+            for (int bits = 0; bits < PATTERNS; bits++) x[bits] = sums->by_pattern[bits * sums->padded + c + k];
+#pragma GCC unroll 4
+            for (int i = 0; i < 4; i++) {
+#pragma GCC unroll 8
+                for (int n = 0; n < PATTERNS >> (i + 1); n++)
+                    by_sign[i] += x[2 * n] - x[2 * n + 1], x[n] = x[2 * n] + x[2 * n + 1];
             }
-            sum[k] += plain;
+            sum[k] += x[0];
 #pragma GCC unroll 16
             for (int n = 0; n < 16; n++) projections[n / 4][n % 4][k] += by_sign[n / 4] * column_signs[n % 4][c + k];
         }

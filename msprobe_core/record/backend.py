@@ -214,6 +214,13 @@ class HookManager(ABC):
         """The attributes of a module or an optimizer. The core keeps the public ones that have plain values."""
         return vars(owner)
 
+    def is_plain(self, module: Any) -> bool:
+        """Whether a call of the module runs only the framework's own code, which writes only through observed APIs.
+
+        Such a module and the op inside it then share their readings of tensors.
+        """
+        return False
+
     def is_tracing(self) -> bool:
         """Whether a compiler is tracing the program, so that calls have no values and must see no recorder."""
         return False

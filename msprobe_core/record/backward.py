@@ -1,6 +1,6 @@
 """Backward records: the gradients of a call, and those of a module's parameters."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
@@ -8,11 +8,12 @@ from msprobe_core.dump.entries import Entry
 from msprobe_core.dump.names import other_direction
 from msprobe_core.record.backend import Api, Autograd
 from msprobe_core.record.collectors import Record
-from msprobe_core.record.gradients import GradientWatch
 from msprobe_core.record.recording import Recording
 
 
 class _AwaitsGradients:
+    __slots__ = ("_autograd", "_recording", "guarded")
+
     def __init__(self, recording: Recording, autograd: Autograd) -> None:
         self._recording = recording
         self._autograd = autograd
@@ -25,6 +26,18 @@ class _AwaitsGradients:
 
 class BackwardRecords(_AwaitsGradients):
     """Writes a record for each backward pass through one forward call."""
+
+    __slots__ = (
+        "_api",
+        "_forward",
+        "_gradient_of",
+        "_is_frame",
+        "_module",
+        "_parent",
+        "_passes",
+        "_record",
+        "_selected",
+    )
 
     def __init__(
         self,
@@ -46,8 +59,9 @@ class BackwardRecords(_AwaitsGradients):
         self._record: Record | None = None
         self._selected = True
 
-    def describe(self, watch: GradientWatch) -> None:
-        self._gradient_of: dict[str, list[Any]] = {"input": watch.outputs, "output": watch.inputs}
+    def describe(self, outputs: Sequence[str], inputs: Sequence[str | None]) -> None:
+        """The paths, in the forward record, of the tensors whose gradients come in and go out."""
+        self._gradient_of = tuple(outputs), tuple(inputs)
 
     def incoming(self, index: int, gradient: Any) -> None:
         record = self._record or self._begin()
@@ -92,10 +106,11 @@ class BackwardRecords(_AwaitsGradients):
             self._recording.thread.backward_of = self._module
         scope = self._recording.scope
         self._selected = scope.selects_all or not scope.reaches_backward or scope.enter(name)
+        outputs, inputs = self._gradient_of
         body: Entry = {
-            "input": [None] * len(self._gradient_of["input"]),
+            "input": [None] * len(outputs),
             "forward": self._forward,
-            "gradient_of": self._gradient_of,
+            "gradient_of": {"input": outputs, "output": inputs},
         }
         self._record = Record(name, body, self._api)
         return self._record

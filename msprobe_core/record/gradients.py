@@ -5,7 +5,6 @@ the call's own share of each input's gradient, however many other calls use that
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
 from typing import Any, Protocol
 
 from msprobe_core.record.backend import Autograd, Edge
@@ -34,6 +33,19 @@ class GradientSink(Protocol):
 class GradientWatch:
     """Created before a call, since an in-place call moves its inputs' edges; attached after it."""
 
+    __slots__ = (
+        "_arrived",
+        "_autograd",
+        "_expected",
+        "_mark",
+        "_order",
+        "_shares",
+        "_wanted",
+        "inputs",
+        "outputs",
+        "sink",
+    )
+
     def __init__(self, autograd: Autograd, mark: Any, inputs: Found) -> None:
         self._autograd = autograd
         self._mark = mark
@@ -55,15 +67,15 @@ class GradientWatch:
 
     def attach(self, outputs: Found, sink: GradientSink, in_node_order: bool = False) -> bool:
         """Hook the call's nodes; False if no output has a gradient. `in_node_order` sorts `inputs` by the graph."""
-        self._sink = sink
+        self.sink = sink
         starts = []
         for path, tensor in outputs:
             edge = self._output_edge(tensor)
             if edge is not None:
                 given = self._wanted.get((edge.key, edge.slot))
                 passed_through = None if given is None else given[0]
-                before = partial(sink.guarded, self._before, len(self.outputs), edge.slot, edge.shape, passed_through)
-                edge.node.register_prehook(before)
+                which = len(self.outputs), edge.slot, edge.shape, passed_through
+                edge.node.register_prehook(_Hook(self, GradientWatch._before, which))
                 self.outputs.append(path)
                 self._expected += 1
                 if given is not None:
@@ -91,8 +103,12 @@ class GradientWatch:
 
     def _walk(self, starts: list[Any]) -> None:
         key_of, is_older, mark, wanted = self._autograd.key, self._autograd.is_older, self._mark, self._wanted
-        tops = {key_of(node): node for node in starts if not is_older(node, mark)}
-        seen, pending = set(tops), list(reversed(tops.values()))
+        seen = set()
+        pending: list[Any] = []
+        for node in starts:
+            if (key := key_of(node)) not in seen and not is_older(node, mark):
+                seen.add(key)
+                pending.insert(0, node)
         tops_left = len(pending)
         while pending:
             node = pending.pop()
@@ -106,27 +122,27 @@ class GradientWatch:
                         self._order.append(None)
                     continue
                 key = key_of(child)
-                if (key, child_slot) in wanted:
-                    index, shape = wanted[key, child_slot]
-                    reached.append((slot, index, shape))
-                    self._order.append(index)
+                if claim := wanted.get((key, child_slot)):
+                    reached.append((slot, *claim))
+                    self._order.append(claim[0])
                 elif key not in seen and not is_older(child, mark):
                     seen.add(key)
                     pending.insert(depth, child)  # beneath its elder siblings, so that they are visited first
             if reached:
                 self._expected += 1
-                node.register_hook(partial(self._sink.guarded, self._after, reached))
+                node.register_hook(_Hook(self, GradientWatch._after, tuple(reached)))
 
-    def _before(self, index: int, slot: int, shape: Any, passed_through: int | None, gradients: Sequence[Any]) -> None:
+    def _before(self, which: tuple[int, int, Any, int | None], gradients: Sequence[Any]) -> None:
+        index, slot, shape, passed_through = which
         gradient = gradients[slot]
         if gradient is not None:
             gradient = gradient if shape is None else self._autograd.reshape(gradient, shape)
-            self._sink.incoming(index, gradient)
+            self.sink.incoming(index, gradient)
             if passed_through is not None:
                 self._add_share(passed_through, gradient)
         self._count()
 
-    def _after(self, reached: list[tuple[int, int, Any]], gradients: Sequence[Any], _: Any) -> None:
+    def _after(self, reached: Sequence[tuple[int, int, Any]], gradients: Sequence[Any]) -> None:
         for slot, index, shape in reached:
             if (share := gradients[slot]) is not None:
                 self._add_share(index, share if shape is None else self._autograd.reshape(share, shape))
@@ -140,12 +156,24 @@ class GradientWatch:
         if self._arrived == self._expected:
             self._finish()
         elif self._arrived == 1:  # some hooks never fire: an output is unused, or only some gradients are asked for
-            self._sink.unfinished(self._finish)
+            self.sink.unfinished(self._finish)
 
     def _finish(self) -> None:
         if self._arrived:
             shares, self._shares, self._arrived = self._shares, {}, 0
-            self._sink.outgoing([None if index is None else shares.get(index) for index in self._order])
+            self.sink.outgoing([None if index is None else shares.get(index) for index in self._order])
+
+
+class _Hook:
+    """One small object where a partial would be five. A step keeps thousands, which the garbage collector walks."""
+
+    __slots__ = ("_action", "_data", "_watch")
+
+    def __init__(self, watch: GradientWatch, action: Callable[..., None], data: tuple[Any, ...]) -> None:
+        self._watch, self._action, self._data = watch, action, data
+
+    def __call__(self, gradients: Sequence[Any], _: Any = None) -> None:
+        self._watch.sink.guarded(self._action, self._watch, self._data, gradients)
 
 
 def _without_repeats(order: list[int | None]) -> list[int | None]:

@@ -16,6 +16,7 @@ from msprobe_core.record.backward import BackwardRecords, ParameterGradients
 from msprobe_core.record.collectors import Record
 from msprobe_core.record.encoding import OnTensor
 from msprobe_core.record.gradients import Found, GradientWatch
+from msprobe_core.record.layers import Layer
 from msprobe_core.record.modules import ModuleTree, Place
 from msprobe_core.record.recording import Recording
 from msprobe_core.record.stacks import Stack, Stacks
@@ -24,12 +25,28 @@ from msprobe_core.record.stacks import Stack, Stacks
 class _OpenCall(Record):
     """A forward call that has begun."""
 
-    __slots__ = ("frame", "is_frame", "listed", "parent", "path", "place", "selected", "stack", "watch")
+    __slots__ = (
+        "frame",
+        "given",
+        "is_frame",
+        "layer",
+        "listed",
+        "parent",
+        "path",
+        "place",
+        "selected",
+        "stack",
+        "watch",
+    )
 
     frame: FrameType | None
     stack: Stack | None
     watch: GradientWatch | None
     place: Place | None
+    layer: Layer | None
+    """For a plain module, and for the ops inside it."""
+    given: Found
+    """Its tensor arguments, if it has a layer."""
     parent: str | None
     """Its parent in construct.json."""
     path: str
@@ -48,7 +65,9 @@ class Recorder:
         self._finds_models = finds_models
         self._hooks = recording.hooks
         self._autograd = recording.hooks.autograd if config.options.wants("backward", "forward") else None
+        self._values = recording.collector.context.values
         self._modules = config.level != "L1"
+        self._shares_readings = config.level == "mix" and config.extra_info and recording.scope.selects_all
         self._forward = config.options.wants("forward", "backward")
         self._inputs = self._forward and recording.inputs
         self._outputs = self._forward and recording.outputs
@@ -181,11 +200,14 @@ class Recorder:
         bare_root = place.is_root and not parameters and any(True for _ in self._hooks.children(module))
         call.is_frame = bare_root or not call.selected
         call.body["settings"] = plain_settings(self._hooks.settings(module))
-        if self._take_inputs(call, args, kwargs) and self._inputs:
+        given, buffers = self._take_inputs(call, args, kwargs), self._hooks.buffers(module)
+        if call.selected and self._inputs:
             take = recording.taker(call, None, True)
-            for section, state in (("parameters", parameters), ("buffers", self._hooks.buffers(module))):
+            for section, state in (("parameters", parameters), ("buffers", buffers)):
                 if state:
                     call.body[section] = recording.encoder.encode_items(state, section, take)
+        if self._shares_readings and self._hooks.is_plain(module):
+            call.layer = Layer(self._values, given, (*parameters.values(), *buffers.values()))
         if parameters and call.selected:
             self._watch_parameters(place, parameters)
         return call
@@ -210,6 +232,8 @@ class Recorder:
         calls = recording.thread.calls
         if recording.collector.finished or self.singled_out or (self.token_range is not None and not calls):
             return None
+        layer = calls[-1].layer if calls and calls[-1].api is None else None
+        read = layer.begin_op() if layer is not None else ()
         label = f"{api.prefix}.{api.name}"
         path = calls[-1].path if calls else recording.thread.backward_of
         call = self._open(f"{label}.{recording.count(label)}.forward", api, path, frame)
@@ -217,7 +241,11 @@ class Recorder:
             call.frame = None
         if not recording.scope.selects_all:
             call.selected = call.selected and recording.scope.is_risky(api)
-        if self._take_inputs(call, args, kwargs):
+        if layer is not None and call.stack is not None and call.stack.is_direct and not api.container:
+            call.layer, call.given = layer, self._values.without_rereading(read, self._take_inputs, call, args, kwargs)
+        else:
+            self._take_inputs(call, args, kwargs)
+        if call.selected:
             if api.arg_names:
                 call.body["arg_names"] = api.arg_names[: len(args)]
             if api.defaults:
@@ -228,7 +256,8 @@ class Recorder:
         thread, scope = self._recording.thread, self._recording.scope
         outer = thread.calls[-1] if thread.calls else None
         call = _OpenCall(name, {"module": path, "parent": outer and outer.name}, api)
-        call.path, call.frame, call.place, call.watch, call.stack, call.is_frame = path, frame, None, None, None, False
+        call.path, call.frame, call.is_frame = path, frame, False
+        call.place = call.watch = call.stack = call.layer = None
         if outer is None:
             call.parent = thread.region if api is not None else None
             if call.parent:
@@ -248,14 +277,14 @@ class Recorder:
             call.body["is_recompute" if recomputed else "in_backward"] = True
         return call
 
-    def _take_inputs(self, call: _OpenCall, args: Args, kwargs: Kwargs) -> bool:
-        """Record the arguments and note their edges. False if the call is not selected."""
+    def _take_inputs(self, call: _OpenCall, args: Args, kwargs: Kwargs) -> Found:
+        """Record the arguments and note their edges. Returns their tensors, if the call is selected or watched."""
         recording = self._recording
         # A range that ends in the backward pass may hold the gradients of a call that is itself outside it.
         watched = call.listed and (call.api is not None or self._modules) and recording.scope.reaches_backward
-        if not (call.selected or watched):
-            return False
         found: Found = []
+        if not (call.selected or watched):
+            return found
         wanted = call.selected and self._inputs
         take = recording.taker(call, found, wanted)
         if wanted and call.api is not None and call.api.receives:
@@ -266,12 +295,12 @@ class Recorder:
             call.body["input_args"], call.body["input_kwargs"] = encoded_args, encoded_kwargs
         if self._autograd is not None and (mark := self._autograd.mark()) is not None:
             call.watch = GradientWatch(self._autograd, mark, found)
-        return call.selected
+        return found
 
     def _skipping_buffers(self, api: Api, take: OnTensor) -> OnTensor:
         positions = {f"input.{at}" for at, name in enumerate(api.arg_names) if name in api.receives}
         buffers = tuple(f"{path}." for path in (*positions, *(f"kwargs.{name}" for name in api.receives)))
-        blank = self._recording.collector.context.values.without_values
+        blank = self._values.without_values
         return lambda tensor, path: blank(tensor) if f"{path}.".startswith(buffers) else take(tensor, path)
 
     def _abandon(self, call: _OpenCall) -> None:
@@ -289,16 +318,19 @@ class Recorder:
         if wanted or call.watch is not None:
             take = recording.taker(call, found, wanted, produced=call.api is not None and not call.api.container)
             several = isinstance(output, tuple) and not hasattr(output, "_asdict")
-            encoded = recording.encoder.encode_sequence(output if several else (output,), "output", take)
+            encode, outputs = recording.encoder.encode_sequence, output if several else (output,)
+            if call.layer is None or call.api is not None:
+                encoded = encode(outputs, "output", take)
+            else:
+                encoded = self._values.without_rereading(call.layer.results, encode, outputs, "output", take)
             if wanted:
                 call.body["output"] = encoded
         if call.place is not None and "buffers" in call.body:
             self._take_changed_buffers(call, call.place.module())
-        if call.watch is not None and self._autograd is not None:
-            is_frame = call.is_frame and call.selected
-            sink = BackwardRecords(recording, self._autograd, call.name, call.api, call.parent, is_frame, call.path)
-            call.watch.attach(found, sink, in_node_order=call.api is not None)
-            sink.describe(call.watch)
+        if call.watch is not None:
+            self._watch_gradients(call, call.watch, found)
+        if call.layer is not None and call.api is not None:
+            call.layer.end_op(call.given, found, call.watch)
         if call.selected and self._forward and not call.is_frame:
             recording.emit(call, call.parent)
         elif call.api is None or call.api.container or call.selected:
@@ -309,6 +341,14 @@ class Recorder:
             if call.place.is_root and call.watch is not None and recording.scope.selects_all and self._modules:
                 self._watch_remaining_parameters()
             recording.checkpoint()
+
+    def _watch_gradients(self, call: _OpenCall, watch: GradientWatch, outputs: Found) -> None:
+        assert self._autograd is not None
+        is_frame = call.is_frame and call.selected
+        sink = BackwardRecords(self._recording, self._autograd, call.name, call.api, call.parent, is_frame, call.path)
+        if call.api is not None or call.layer is None or not call.layer.share_watch(outputs, sink):
+            watch.attach(outputs, sink, in_node_order=call.api is not None)
+            sink.describe(watch.outputs, watch.inputs)
 
     def _take_changed_buffers(self, call: _OpenCall, module: Any) -> None:
         recording, before = self._recording, call.body["buffers"]
@@ -322,4 +362,4 @@ class Recorder:
             if changed:
                 call.body["buffers_after"] = changed
 
-        recording.collector.context.values.when_resolved(keep_changed)
+        self._values.when_resolved(keep_changed)

@@ -17,6 +17,8 @@ class Stack(NamedTuple):
     """Innermost first, in the form of stack.json."""
     source: str
     """`file:line` of the innermost frame outside the framework."""
+    is_direct: bool
+    """Whether all frames up to the call around it are the framework's."""
     code: list[CodeType]
     """Held so that no other code object takes an id in this stack's key."""
 
@@ -52,6 +54,7 @@ class Stacks:
                 if not source and not file.startswith(self._libraries):
                     source = encodable(f"{file}:{line}")
             frame = frame.f_back
+        is_direct = outer is not None and not source
         if outer is not None:
             frames, source = frames + outer.frames, source or outer.source
-        return Stack(next(self._numbers), frames, source, code)
+        return Stack(next(self._numbers), frames, source, is_direct, code)

@@ -1,11 +1,11 @@
 """The entries of a step's tensors, and where each one's values first appeared.
 
-A tensor is read whenever a call takes or gives it. No counter sees every write (NumPy views, `.data`, extensions,
-other threads), and checking memory against a checksum would take as long as summarising it.
+A tensor is read again whenever the program's own code may have run since its last reading. No counter sees every write
+(NumPy views, `.data`, extensions), and checking memory against a checksum would save too little.
 """
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from msprobe_core.dump.entries import NO_STATISTICS, Entry, add_summary
@@ -24,6 +24,8 @@ class Values:
         self._read = tensors.read
         self._latest: dict[int, list[Any]] = {}
         """By a tensor's id, its last reading and the entry made of that."""
+        self._unchanged: dict[int, int] = {}
+        """By id, the tensors whose last reading holds, and the thread that vouches for that."""
         self._followers: list[Callable[[], None]] = []
         self._resolving = threading.Lock()
         self.pending: list[tuple[list[Any], list[Any] | None]] = []
@@ -38,13 +40,20 @@ class Values:
         `produced` says that the call at `row` made the values, even if it returned a tensor that it was given.
         `unset` says that they are whatever the memory happened to hold.
         """
-        reading = self._read(tensor)
-        before = None if produced else self._latest.get(id(tensor))
+        key = id(tensor)
+        before = self._latest.pop(key, None)  # so that it is gone if this reading fails
+        if produced:
+            before = None
+        if before is not None and key in self._unchanged and self._unchanged.get(key) == threading.get_ident():
+            reading = before[0]
+        else:
+            reading = self._read(tensor)
         if before is not None and before[0] == reading:
+            self._latest[key] = before
             return before[1]
         description, summary = reading
         entry = {**description, "origin": row}
-        seen = self._latest[id(tensor)] = [reading, entry]
+        seen = self._latest[key] = [reading, entry]
         if unset:
             entry[UNSET] = True
         if type(summary) is Summary or summary is None:
@@ -53,6 +62,14 @@ class Values:
             entry.update(NO_STATISTICS)
             self.pending.append((seen, before))
         return entry
+
+    def without_rereading(self, tensors: Iterable[Any], action: Callable[..., Any], *args: Any) -> Any:
+        """Run `action`, which may use the last readings of `tensors`: nothing can have written to them since."""
+        self._unchanged = dict.fromkeys(map(id, tensors), threading.get_ident())
+        try:
+            return action(*args)
+        finally:
+            self._unchanged = {}
 
     def without_values(self, tensor: Any) -> Entry:
         """The entry of a buffer that a call is about to fill."""

@@ -15,7 +15,7 @@ from msprobe_core.record.patching import patched
 from msprobe_torch import collectives, compiled, npu
 from msprobe_torch.autograd import TorchAutograd
 from msprobe_torch.interception import Interception
-from msprobe_torch.mode import Catalogue
+from msprobe_torch.mode import Catalogue, is_only_mode
 from msprobe_torch.optimizers import OptimizerSteps
 from msprobe_torch.tensors import TorchTensors
 
@@ -51,6 +51,15 @@ class TorchHooks(HookManager):
 
     def settings(self, owner: Any) -> Mapping[str, Any]:
         return owner.param_groups[0] if isinstance(owner, torch.optim.Optimizer) else vars(owner)
+
+    def is_plain(self, module: Any) -> bool:
+        if not type(module).__module__.startswith("torch.nn.modules.") or module._modules or "forward" in vars(module):
+            return False
+        everywhere = torch.nn.modules.module
+        hooked = (
+            module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks
+        )
+        return not (hooked or everywhere._has_any_global_hook()) and is_only_mode()
 
     def is_tracing(self) -> bool:
         return compiled.is_tracing()

@@ -114,6 +114,11 @@ def has_foreign_torch_function(original: Callable[[Any], bool], values: Any) -> 
         _set_modes(modes)
 
 
+def is_only_mode() -> bool:
+    """Whether one mode is on. Another would run its own code between a module and the recorder's sight of its op."""
+    return torch._C._len_torch_function_stack() == 1
+
+
 def _is_spent(mode: Any) -> bool:
     return isinstance(mode, ApiMode) and not mode.live
 
