@@ -13,11 +13,11 @@ from msprobe_core.compare.findings import Findings, condense
 from msprobe_core.compare.planning import Job
 from msprobe_core.compare.verdict import Cause, Outcome
 from msprobe_core.comparison.processes import alongside
+from msprobe_core.dump.stacks import source_lines
 from msprobe_core.dump.validation import read_checked
 from msprobe_core.errors import MsprobeError
 from msprobe_core.plugins import Plugins
 from msprobe_core.report import table
-from msprobe_core.report.stacks import source_lines
 from msprobe_core.report.table_results import Settlement
 
 if TYPE_CHECKING:

@@ -3,6 +3,7 @@
 import json
 import re
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,12 @@ from msprobe_core.dump.entries import FORMAT
 from msprobe_core.dump.kernels import is_iteration, read_iteration
 from msprobe_core.dump.model import Call, Dump
 from msprobe_core.dump.names import other_direction
+from msprobe_core.dump.stacks import source_lines
 from msprobe_core.dump.writer import JOURNAL
 from msprobe_core.errors import MsprobeError
 from msprobe_core.textfile import read_text
 
-_FRAME = re.compile(r"File (.*), line (\d+), in ")
+_LONGEST_HEADER = 1 << 20  # bytes; a longer first line is a whole document
 _LIBRARY = re.compile(r"[/\\](torch|torch_npu|mindspore|msprobe|msadapter)[/\\]")
 
 
@@ -59,7 +61,7 @@ def _decode(raw: bytes) -> Any:
 def _read_document(path: Path) -> dict[str, Any]:
     try:
         try:
-            document = _decode(path.read_bytes())
+            document = _read_by_lines(path) or _decode(path.read_bytes())
         except UnicodeDecodeError:
             document = json.loads(read_text(path))
     except OSError as error:
@@ -69,6 +71,28 @@ def _read_document(path: Path) -> dict[str, Any]:
     if not isinstance(document, dict) or not isinstance(document.get("data"), dict):
         raise MsprobeError(f"{path} is not a dump: it has no `data`. Give a dump.json or the folder that holds it.")
     return document
+
+
+def _read_by_lines(path: Path) -> dict[str, Any] | None:
+    """The writer gives each record a line, so only those with NaN or Infinity need the slow parser.
+
+    None if the file is laid out in another way.
+    """
+    with path.open("rb") as lines, suppress(ValueError, TypeError):
+        if not (header := lines.readline(_LONGEST_HEADER)).endswith(b",\n"):
+            return None
+        document = _decode(header[:-2] + b"}")
+        for section, end in (("data", b"},\n"), ("frames", b"}}\n")):
+            if lines.readline() != b'"%s":{\n' % section.encode():
+                return None
+            members = document[section] = {}
+            while (line := lines.readline()).endswith(b",\n"):
+                members.update(_decode(b"{%s}" % line[:-2]))
+            members.update(_decode(b"{%s}" % line))
+            if lines.readline() != end:
+                return None
+        return None if lines.read(1) else document
+    return None
 
 
 def _read_optional(path: Path) -> dict[str, Any]:
@@ -168,7 +192,4 @@ def _add_stacks(by_name: dict[str, Call], stacks: dict[str, Any]) -> None:
 
 
 def _source(frames: list[str]) -> str:
-    for frame in frames:
-        if (match := _FRAME.match(frame)) and not _LIBRARY.search(match[1]):
-            return f"{match[1]}:{match[2]}"
-    return ""
+    return next((source for source in source_lines(frames) if not _LIBRARY.search(source)), "")

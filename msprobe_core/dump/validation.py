@@ -1,12 +1,14 @@
 """Read a dump that may be damaged or hostile: what passes here has the types and sizes that its readers rely on."""
 
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import msgspec
+from msgspec import UNSET, UnsetType
 
-from msprobe_core.dump.model import Call, Dump
+from msprobe_core.dump.model import Call, Dump, Leaf
 from msprobe_core.dump.reader import read_dump
 from msprobe_core.dump.writer import JOURNAL
 from msprobe_core.errors import MsprobeError
@@ -14,6 +16,7 @@ from msprobe_core.errors import MsprobeError
 LARGEST_FILE = 2 << 30  # bytes of JSON: over a million records in one step of one rank
 DEEPEST = 100  # values within values, and calls within calls
 _MOST_ELEMENTS = 1 << 62
+_BATCH = 100  # records checked together: they stay in the processor's cache from one check to the next
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=_MOST_ELEMENTS)]
 _Statistic = float | bool | None
@@ -30,8 +33,8 @@ class _Tensor(_Statistics, kw_only=True, gc=False):
     dtype: str
     shape: Annotated[list[_Count], msgspec.Meta(max_length=64)]
     fingerprint: Annotated[bytes, msgspec.Meta(min_length=64, max_length=64)] | None = None
-    finite: _Statistics = msgspec.field(default_factory=_Statistics)
-    nonfinite: dict[Literal["nan", "posinf", "neginf"], _Count] = {}
+    finite: _Statistics | UnsetType = UNSET
+    nonfinite: dict[Literal["nan", "posinf", "neginf"], _Count] | UnsetType = UNSET
     origin: str = ""
     data_name: str = ""
     md5: str | float | None = None
@@ -40,10 +43,10 @@ class _Tensor(_Statistics, kw_only=True, gc=False):
 class _Record(msgspec.Struct, gc=False):
     module: str = ""
     source: str = ""
-    arg_names: list[str] = []
-    settings: dict[str, Any] = {}
-    defaults: dict[str, Any] = {}
-    gradient_of: dict[str, list[str | None]] = {}
+    arg_names: list[str] | UnsetType = UNSET
+    settings: dict[str, Any] | UnsetType = UNSET
+    defaults: dict[str, Any] | UnsetType = UNSET
+    gradient_of: dict[str, list[str | None]] | UnsetType = UNSET
     group_ranks: list[int] | None = None
 
 
@@ -84,36 +87,45 @@ def _check_file(file: Path) -> None:
         raise _damaged(file, "it is not a plain file")
 
 
-def _check(dump: Dump, path: Path) -> None:
-    def expect(values: list[Any], kind: Any, names: Any) -> Any:
-        try:
-            return msgspec.convert(values, list[kind])
-        except msgspec.ValidationError as error:
-            problem, _, place = str(error).rpartition(" - at `")
-            index, _, key = place.partition("$[")[2].rstrip("`").partition("]")
-            reason = f"{problem[:1].lower()}{problem[1:200]}"
-            raise _damaged(path, f"in {names(int(index))[:200]}{key}: {reason}") from None
+def _expect(values: list[Any], kind: Any, name_of: Callable[[int], str], path: Path) -> Any:
+    try:
+        return msgspec.convert(values, list[kind])
+    except msgspec.ValidationError as error:
+        problem, _, place = str(error).rpartition(" - at `")
+        index, _, key = place.partition("$[")[2].rstrip("`").partition("]")
+        reason = f"{problem[:1].lower()}{problem[1:200]}"
+        raise _damaged(path, f"in {name_of(int(index))[:200]}{key}: {reason}") from None
 
+
+def _check(dump: Dump, path: Path) -> None:
     calls = dump.calls
-    expect([dump.header], _Header, lambda _: "header")
+    _expect([dump.header], _Header, lambda _: "header", path)
+    stacks = list({id(call.stack): call.stack for call in calls}.values())
+    _expect(stacks, list[str], lambda _: "stack.json", path)
+    for start in range(0, len(calls), _BATCH):
+        _check_records(calls[start : start + _BATCH], path)
+    if _call_depth(calls) > DEEPEST:
+        raise RecursionError
+
+
+def _check_records(calls: list[Call], path: Path) -> None:
     # Parameter gradients are keyed by the user's names, which may be any of a record's own keys.
     records = [call for call in calls if call.kind != "parameters_grad"]
-    expect([call.body for call in records], _Record, lambda index: records[index].name)
-    stacks = list({id(call.stack): call.stack for call in calls}.values())
-    expect(stacks, list[str], lambda _: "stack.json")
-    tensors = [leaf for call in calls for leaf in call.leaves if leaf.is_tensor]
-    checked = expect([leaf.entry for leaf in tensors], _Tensor, lambda index: tensors[index].row)
+    _expect([call.body for call in records], _Record, lambda index: records[index].name, path)
+    leaves = [leaf for call in calls for leaf in call.leaves]
+    tensors = [leaf for leaf in leaves if leaf.is_tensor]
+    checked = _expect([leaf.entry for leaf in tensors], _Tensor, lambda index: tensors[index].row, path)
     for leaf, tensor in zip(tensors, checked):
         if (tensor.Max is None) != (tensor.Min is None):
             raise _damaged(path, f"{leaf.row} has only one of Max and Min")
-        if tensor.fingerprint and None in (tensor.Max, tensor.Mean, tensor.Norm):
+        if (tensor.Max is None or tensor.Mean is None or tensor.Norm is None) and tensor.fingerprint:
             raise _damaged(path, f"{leaf.row} has a fingerprint, but not all of its statistics")
         if math.prod(tensor.shape) > _MOST_ELEMENTS:
             raise _damaged(path, f"{leaf.row} has more elements than any tensor")
     for call in records:
         if "gradient_of" in call.body and not _gradients_fit(call):
             raise _damaged(path, f"the `gradient_of` of {call.name} does not fit its gradients")
-    if max(_call_depth(calls), _value_depth(calls)) > DEEPEST:
+    if _value_depth(leaves) > DEEPEST:
         raise RecursionError
 
 
@@ -133,9 +145,9 @@ def _call_depth(calls: list[Call]) -> int:
     return max(depths.values())
 
 
-def _value_depth(calls: list[Call]) -> int:
+def _value_depth(leaves: list[Leaf]) -> int:
     """Each level adds two characters or more to a path, so only records with a long one are walked."""
-    level: list[Any] = [call.body for call in calls for leaf in call.leaves if len(leaf.path) > DEEPEST]
+    level: list[Any] = [leaf.call.body for leaf in leaves if len(leaf.path) > DEEPEST]
     depth = 0
     while level and depth <= DEEPEST:
         nodes = {id(node): node for node in level if isinstance(node, list | dict)}.values()

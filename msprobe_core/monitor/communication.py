@@ -9,6 +9,7 @@ from types import FrameType
 from typing import Any
 
 from msprobe_core.dump.entries import Entry
+from msprobe_core.dump.stacks import source_lines
 from msprobe_core.monitor.config import CommunicationOptions
 from msprobe_core.monitor.samples import Sampler
 from msprobe_core.record.backend import Api, Args, Bystander, Kwargs
@@ -16,8 +17,6 @@ from msprobe_core.record.stacks import Stacks
 from msprobe_core.tables import printable
 
 log = logging.getLogger("msprobe")
-
-_FRAME = re.compile(r"File (.*?), line (\d+),")
 
 
 class Communication(Bystander):
@@ -49,8 +48,7 @@ class Communication(Bystander):
             if self.only_lists:
                 log.warning("msprobe: %s is called at %s", api.name, printable(stack.source))
                 return None
-            sites = [f"{match[1]}:{match[2]}" for text in stack.frames if (match := _FRAME.match(text))]
-            if not any(site.endswith(self._lines) for site in sites):
+            if not any(site.endswith(self._lines) for site in source_lines(stack.frames)):
                 return None
         earlier = self._calls[api.name]
         self._calls[api.name] += 1

@@ -7,6 +7,7 @@ from types import CodeType, FrameType
 from typing import NamedTuple
 
 from msprobe_core.dump.entries import encodable
+from msprobe_core.dump.stacks import spell_frame
 
 _OWN_PACKAGES = ("msprobe_core.", "msprobe_torch.", "msprobe_mindspore.")
 
@@ -50,7 +51,7 @@ class Stacks:
             file, line = frame.f_code.co_filename, frame.f_lineno or 0
             if not str(frame.f_globals.get("__name__")).startswith(_OWN_PACKAGES):
                 text = linecache.getline(file, line).strip()
-                frames.append(encodable(f"File {file}, line {line}, in {frame.f_code.co_name}, \n {text}"))
+                frames.append(encodable(spell_frame(file, line, frame.f_code.co_name, text)))
                 if not source and not file.startswith(self._libraries):
                     source = encodable(f"{file}:{line}")
             frame = frame.f_back

@@ -5,9 +5,9 @@ import msgspec
 from msprobe_core.compare.diagnosis import Diagnosis
 from msprobe_core.compare.vocabulary import Vocabulary
 from msprobe_core.dump.model import Call
+from msprobe_core.dump.stacks import source_lines
 from msprobe_core.report.page_pictures import Picture, picture
 from msprobe_core.report.page_tables import settings_of
-from msprobe_core.report.stacks import source_lines
 
 _MOST_CONTEXTS = 50  # of one step and rank; a page has fewer cards than this
 _MOST_PICTURES = 5  # each reads two tensors again

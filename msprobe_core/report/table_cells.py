@@ -29,7 +29,6 @@ SUMMARIES = [f"{side} {name}" for side in ("NPU", "Bench") for name in ("max", "
 
 _UNSUPPORTED = "unsupported"
 _ZERO_NORM = 2.0**-52
-_FOUR_FLOATS = [float] * 4
 _encode = msgspec.json.Encoder().encode
 
 
@@ -80,7 +79,10 @@ class Value:
             self.gradient = ABSENT
             statistics = [leaf.value] * 4
         self.statistics = statistics if leaf or is_null else None
-        self.is_ordinary = list(map(type, statistics)) == _FOUR_FLOATS and math.isfinite(sum(statistics))
+        high, low, mean, norm = statistics
+        self.is_ordinary = type(high) is type(low) is type(mean) is type(norm) is float and math.isfinite(
+            high + low + mean + norm
+        )
         self.shown = _floats(statistics) if self.is_ordinary else ",".join(map(_shown, statistics))
 
     @property
@@ -132,10 +134,12 @@ def _of_statistics(ours: Value, theirs: Value) -> list[str]:
     if ours.shown == theirs.shown:
         return ["0"] * 8
     if ours.is_ordinary and theirs.is_ordinary and 0 not in theirs.statistics:
-        gaps = [a - b or 0 for a, b in zip(ours.statistics, theirs.statistics)]
-        percents = [abs(gap / b) * 100 for gap, b in zip(gaps, theirs.statistics)]
+        gaps, percents = [], []
+        for a, b in zip(ours.statistics, theirs.statistics):
+            gaps.append(a - b or 0)
+            percents.append(abs((a - b) / b) * 100)
         if math.isfinite(sum(percents)):
-            return [_floats(gaps), *("0" if cell == "0.0" else f"{cell}%" for cell in _floats(percents).split(","))]
+            return [_floats(gaps) + f",{_floats(percents).replace(',', '%,')}%".replace(",0.0%", ",0")]
     differences, shares = zip(*map(_difference, ours.statistics, theirs.statistics))
     return [*differences, *shares]
 

@@ -8,6 +8,7 @@ import json
 from collections.abc import Sequence
 
 from msprobe_core.compare.diagnosis import Diagnosis
+from msprobe_core.compare.evidence import Observation
 from msprobe_core.compare.verdict import Cause, Outcome
 from msprobe_core.dump.model import Leaf
 from msprobe_core.report.fallout import rounding_and_fallout
@@ -35,6 +36,8 @@ class Results:
         self._rounding, self._fallout = rounding_and_fallout(diagnosis)
         self._by_observation = {finding.seen: number for number, (finding, _) in enumerate(diagnosis.findings)}
         self._by_record = {cause.record: number for number, (_, cause) in enumerate(diagnosis.findings)}
+        self._shared: dict[Observation, str] = {}
+        """The result of a pair of values that is no cause is the same in all its rows."""
 
     def of(self, leaf: Leaf, golden: Leaf) -> str:
         diagnosis = self._diagnosis
@@ -43,7 +46,13 @@ class Results:
                 return PASS
             number = self._by_record.get(leaf.call.name)
             return _OTHER_VALUE if number is None else f"{OPEN}{number}:{OPEN}"
-        seen = diagnosis.observation(leaf)
+        seen = diagnosis.trace.at.get(leaf)
+        if seen is None or seen in self._by_observation:
+            return self._of_tensors(leaf, golden, seen)
+        return self._shared.get(seen) or self._shared.setdefault(seen, self._of_tensors(leaf, golden, seen))
+
+    def _of_tensors(self, leaf: Leaf, golden: Leaf, seen: Observation | None) -> str:
+        diagnosis = self._diagnosis
         difference = diagnosis.ruler.measure(leaf, golden) if seen is None else seen.difference
         if seen in self._by_observation and seen is not None:
             number = self._by_observation[seen]
