@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -71,7 +71,7 @@ class CompiledRegions:
         while frame.f_back is not None and str(frame.f_globals.get("__name__")).startswith("msprobe_"):
             frame = frame.f_back  # past the same patch of another observer
         region = self._open.get(threading.get_ident())
-        if region is None and callback is not None and frame.f_code.co_name == "compile_wrapper":
+        if region is None and callback is not None and _is_compiled_function(frame.f_code):
             self._begin(frame)
         elif region is not None and region[0] is frame:
             try:
@@ -96,6 +96,11 @@ class CompiledRegions:
         resume.close()
         if finish is not None:
             finish(frame.f_locals.get("result", ()))
+
+
+def _is_compiled_function(code: CodeType) -> bool:
+    """Older releases call it `_fn`, like the wrapper that disables dynamo, and keep no `result` to record."""
+    return code.co_name == "compile_wrapper" or (code.co_name == "_fn" and "callback" in code.co_freevars)
 
 
 def _name(function: Any) -> str:

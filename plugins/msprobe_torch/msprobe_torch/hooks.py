@@ -55,11 +55,7 @@ class TorchHooks(HookManager):
     def is_plain(self, module: Any) -> bool:
         if not type(module).__module__.startswith("torch.nn.modules.") or module._modules or "forward" in vars(module):
             return False
-        everywhere = torch.nn.modules.module
-        hooked = (
-            module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks
-        )
-        return not (hooked or everywhere._has_any_global_hook()) and is_only_mode()
+        return not _has_hooks(module) and is_only_mode()
 
     def is_tracing(self) -> bool:
         return compiled.is_tracing()
@@ -96,6 +92,13 @@ class TorchHooks(HookManager):
         with self.observe(dump, apis=True):
             yield
         dump.finish()
+
+
+def _has_hooks(module: Any) -> bool:
+    every = torch.nn.modules.module
+    own = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
+    shared = every._global_forward_pre_hooks, every._global_forward_hooks
+    return any((*own, *shared, every._global_backward_pre_hooks, every._global_backward_hooks))
 
 
 def _has_reduced_matmul(device: str) -> bool:

@@ -42,6 +42,8 @@ class ApiMode(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        if is_tracing():  # first, since dynamo may be tracing these very lines
+            return func(*args, **kwargs)
         try:
             function = self._functions[func]
         except (KeyError, TypeError):
@@ -53,7 +55,7 @@ class ApiMode(TorchFunctionMode):
             if len(args) + len(kwargs) < len(function.parameters) or function.has_varargs:
                 kwargs = _with_dropped(function, dispatcher, args, kwargs)
             frame = caller_of(dispatcher)
-        if function.api is None or not self.live or is_tracing():
+        if function.api is None or not self.live:
             return func(*args, **kwargs)
         key = (function, id(frame.f_code), frame.f_lasti, len(args), *kwargs)
         usage, clips, _ = self._usages.get(key) or self._learn_usage(key, function, frame, args, kwargs)
