@@ -8,7 +8,7 @@ from msprobe_core.compare.conditioning import backward_magnification
 from msprobe_core.compare.evidence import Node, Observation, Role
 from msprobe_core.compare.leaves import gradient_of
 from msprobe_core.compare.measure import Difference
-from msprobe_core.compare.side import is_idle, value_of
+from msprobe_core.compare.side import INPUTS, is_idle, value_of
 from msprobe_core.compare.tracing import ForwardTrace, Scope
 from msprobe_core.dump.model import Call, Leaf
 
@@ -171,6 +171,11 @@ class BackwardTrace:
                 subject = (ours if is_ours else theirs).get(gradient_of(leaf) or "")
                 if leaf not in paired and subject is not None and leaf.is_tensor and leaf.norm:
                     found[leaf.section].append((leaf, None, subject) if is_ours else (None, leaf, subject))
+        if call.kind == "module" and len(outputs := call.tensors("output")) > 1:
+            # What is handed on beside the result, such as a position bias, has the gradient of all its users.
+            handed_on = set(map(value_of, outputs)).intersection(map(value_of, call.tensors(*INPUTS)))
+            for section, gradients in found.items():
+                found[section] = [one for one in gradients if one[2] is None or value_of(one[2]) not in handed_on]
         return found["input"], found["output"]
 
     def _subject_values(self, gradients: _Gradients) -> list[Hashable]:

@@ -26,6 +26,8 @@ class Finding(NamedTuple):
     """Whether it rests on a setting or a weight, and so holds whatever went wrong before it."""
     reason: str = ""
     """Set where the rule that found it knows more than the numbers show."""
+    holder: Call | None = None
+    """The module whose setting differs, where its result is made by a module inside it."""
 
 
 class Blame:
@@ -88,7 +90,8 @@ class Blame:
         pairing = self._trace.pairing
         lone = {node.lone for node in seen.bridge() if node.lone and node.op not in ops.REARRANGING}
         lone = {call for call in lone if call not in pairing.partner and call not in pairing.reverse}
-        differs = len(lone) == 1 or (seen.role == "result" and seen.call in self._objections)
+        objected = seen.role == "result" and seen.call in self._objections and self._same_operands(seen.call)
+        differs = len(lone) == 1 or objected
         return Finding(seen) if differs and self._escapes(seen, 1.5 * seen.inherited + self._tolerance.base) else None
 
     def _is_optimizer_noise(self, seen: Observation) -> bool:
@@ -98,10 +101,19 @@ class Blame:
 
     def _speaks_for_itself(self, seen: Observation) -> bool:
         """In low precision a wrong result can drown in the noise before it leaves its module."""
-        if not self._tolerance.is_coarse or seen.role != "result" or seen.target is None or seen.golden is None:
+        if not self._tolerance.is_coarse or seen.target is None or seen.golden is None:
             return False
+        if seen.role != "result":
+            return self._is_stray_weight(seen) and seen.error >= _CONVENTION and not self._is_permuted(seen)
         computes = self._side.op(seen.call) not in ops.REARRANGING and seen.difference.relation in ("", "nonfinite")
         return computes and self._same_ops(seen.call) and not self._is_permuted(seen)
+
+    def _is_stray_weight(self, seen: Observation) -> bool:
+        """Whether it is a trained tensor that no call has made, such as a weight of a layer that is never called."""
+        if seen.phase != "forward" or seen.difference.relation or not self._side.sees_every_op:
+            return False
+        entries = [leaf.entry for leaf in (seen.target, seen.golden) if leaf and leaf.entry.get("origin") == leaf.row]
+        return len(entries) == 2 and seen.role == "passed" and all(entry.get("requires_grad") for entry in entries)
 
     def _same_ops(self, call: Call) -> bool:
         """Whether both runs spell the code around an API call alike."""
@@ -114,6 +126,10 @@ class Blame:
             for side, one, paired in ((pairing.target, call, pairing.partner), (pairing.golden, other, pairing.reverse))
             for sibling in side.children[one.parent if one.parent in side.children else None][:_FARTHEST]
         )
+
+    def _same_operands(self, call: Call) -> bool:
+        """False where one run adds the bias in the same call, say, and the other in the next."""
+        return len(call.tensors(*INPUTS)) == len(self._trace.pairing.partner[call].tensors(*INPUTS))
 
     def _is_permuted(self, seen: Observation) -> bool:
         if seen.target is None or seen.golden is None:
@@ -130,11 +146,14 @@ class Blame:
             around = set()
         elif suspect.error >= _CONVENTION and not self._tolerance.is_coarse:
             around = set()  # nothing drowns in float32, so a real fault is still to be seen at the next weights
+        traced = suspect.phase == "forward" and self._side.sees_every_op and self._trace.pairing.golden.sees_every_op
         pending: list[Node] = [suspect]
         visited = set(pending)
         for node in pending:
             if isinstance(node, Observation):
                 hidden = node.difference.relation in ("mask", "unknown", "layout")
+                # Each order of the same values gives another estimate of their error, and one may be low by chance.
+                hidden = hidden or (2 * node.error > noise and self._side.op(node.call) in ops.REARRANGING)
                 if node.phase != suspect.phase or (node.error <= noise and not hidden):
                     continue
                 if suspect.role != "weight" and node is not suspect and self._is_explained_by_earlier(node, visited):
@@ -143,7 +162,9 @@ class Blame:
                     continue  # the same values in another order may break a tie the other way
                 if node.error > noise and self._is_checkpoint(node, around, suspect):
                     return True
-            fresh = [later for later in node.downstream if later not in visited]
+            # Where the ops that use a value are known, it goes to them and not to all the later code.
+            used = traced and isinstance(node, Observation) and value_of(node.leaf) in self._side.first_use
+            fresh = [later for later in node.downstream if later not in visited and not (used and later.opaque)]
             visited.update(fresh)
             pending += fresh if len(pending) < _FARTHEST else []
         return False
@@ -179,6 +200,8 @@ class Blame:
         for call in self._outputs.get(seen, ()):
             if call.parent is None and (call.kind != "api" or value_of(seen.leaf) not in self._side.first_use):
                 return True
+            if call in self._side.last_calls and call.parent is not None and not self._is_permuted(seen):
+                return True
             has_weights = bool(call.body.get("parameters")) or self._uses_weights(call)
             if (has_weights or (call in around and call.kind != "api")) and not self._is_permuted(seen):
                 return True
@@ -188,8 +211,8 @@ class Blame:
         if call.kind != "api" or self._side.dump.level != "L1":
             return False
         given = [self._trace.at.get(leaf) for leaf in call.tensors(*INPUTS)]
-        if None in given or len(given) != len(self._trace.pairing.partner[call].tensors(*INPUTS)):
-            return False  # one run adds the bias in the same call, say, and the other in the next
+        if None in given or not self._same_operands(call):
+            return False
         named = self._side.op(call) in ops.NORMALISING | ops.PRODUCTS - {"matmul", "einsum"}
         return named or any(seen and seen.role in ("weight", "state") for seen in given)
 
@@ -218,7 +241,8 @@ class Blame:
             )
             if moved or not self._same_ops(call):
                 return None
-        return Finding(seen, certain=True) if seen.error or self._tolerance.is_coarse else None
+        holder = call if call.module != seen.call.module else None
+        return Finding(seen, certain=True, holder=holder) if seen.error or self._tolerance.is_coarse else None
 
     def _rounded_angles(self, seen: Observation) -> Finding | None:
         """Sine and cosine turn an angle's relative error into an absolute one, which grows with the position."""

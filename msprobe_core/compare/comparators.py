@@ -80,15 +80,20 @@ class SettingsComparator:
                 what = f"argument {spelling.partition('.')[2]}" if spelling.startswith("input.") else spelling
                 what = "the constant" if what == "other" else what
                 message = f"{what} is {_shown(value)} here and {_shown(other)} in the golden run"
-                found.append((name == "training", Objection(message, defining and _both_chosen(name, value, other))))
-        # The mode differs between frameworks by default, and matters to few modules: it explains last.
+                # The mode differs between frameworks by default, and a size left at None was given in another way.
+                weak = name == "training" or (None in (value, other) and True not in (value is True, other is True))
+                found.append((weak, Objection(message, defining and _both_chosen(name, value, other))))
         return [objection for _, objection in sorted(found, key=lambda item: (not item[1].decisive, item[0]))]
 
     def _lone_parameters(self, pair: CallPair) -> list[Objection]:
         paired = {leaf for leaves in pair.tensors for leaf in leaves}
         return [
             Objection(f"{leaf.label} exists {where}", decisive=False)
-            for call, where in ((pair.golden, "only in the golden run"), (pair.target, "only here"))
+            for call, other, where in (
+                (pair.golden, pair.target, "only in the golden run"),
+                (pair.target, pair.golden, "only here"),
+            )
+            if _has_modules(call) or not _has_modules(other)  # else they may be in the other's submodules
             for leaf in call.tensors("parameters")
             if leaf not in paired and leaf.norm
         ]

@@ -43,6 +43,8 @@ def _renamed(**old_names: str) -> Callable[[Settings], Settings]:
     return lambda settings: {new_names.get(name, name): value for name, value in settings.items()}
 
 
+_ARITHMETIC = dict.fromkeys(("add", "sub", "mul", "div"), _renamed(other="input.1"))
+
 PYTORCH = ApiRegistry(
     frameworks=("pytorch", "mindtorch"),
     ops=_COMMON_OPS,
@@ -56,7 +58,7 @@ PYTORCH = ApiRegistry(
         "leakyrelu": _renamed(negative_slope="input.1"),
         "softmax": _renamed(dim="input.1"),
         "dropout": _renamed(p="input.1", training="input.2"),
-        **dict.fromkeys(("add", "sub", "mul", "div"), _renamed(other="input.1")),
+        **_ARITHMETIC,
     },
 )
 
@@ -117,6 +119,7 @@ MINDSPORE = ApiRegistry(
         ),
     },
     conventions={
+        **_ARITHMETIC,
         "gelu": _gelu,
         "dropout": _dropout,
         "leakyrelu": _renamed(negative_slope="alpha"),

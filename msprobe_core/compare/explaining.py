@@ -10,7 +10,8 @@ from msprobe_core.compare.comparators import Objection
 from msprobe_core.compare.evidence import Observation
 from msprobe_core.compare.frames import module_from_stack
 from msprobe_core.compare.likeness import agree
-from msprobe_core.compare.side import INPUTS, STATE, changes_nothing, is_collective, is_idle, value_of
+from msprobe_core.compare.measure import estimate, is_masked
+from msprobe_core.compare.side import INPUTS, STATE, Side, changes_nothing, is_collective, is_idle, value_of
 from msprobe_core.compare.tracing import ForwardTrace
 from msprobe_core.compare.verdict import Cause
 from msprobe_core.dump.model import Call, Leaf
@@ -35,8 +36,9 @@ class Explainer:
 
     def cause(self, finding: Finding) -> Cause:
         seen = finding.seen
-        site = self._site(seen)
-        objections = [] if seen.phase == "backward" else self._objections_near(site.call, seen)
+        holder = finding.holder
+        site = self._site(seen) if holder is None else Site(holder, holder.module, holder.source)
+        objections = self._objections_near(site.call, seen)
         decisive = [objection.message for objection in objections if objection.decisive]
         hints = decisive or [objection.message for objection in objections[:2]]
         if seen.role in ("weight", "state"):
@@ -48,10 +50,12 @@ class Explainer:
         else:
             clauses = [
                 *hints,
-                self._unturned(seen) or site.reason,
+                self._unturned(seen) or self._untied(seen) or site.reason,
                 self._cast(seen),
                 self._difference(seen, brief=bool(hints or site.reason)),
             ]
+        if site.call.body.get("region") == "clip_grad":
+            clauses.append("this is in the clipping of gradients")
         other = self._pairing.partner.get(site.call)
         record, golden_record = (self._record(call, seen) for call in (site.call, other))
         return Cause(
@@ -80,12 +84,16 @@ class Explainer:
 
     def _objections_near(self, call: Call, seen: Observation) -> list[Objection]:
         """Those of the module around the call first, since users set them there; else the call's own."""
+        if seen.phase == "backward":  # the results agreed, so only a setting of the call itself can matter
+            return self._objections.get(call, []) if seen.role != "passed" and not seen.inherited else []
         module = call if call.kind != "api" else call.parent
         wide = self._objections.get(module, []) if module is not None else []
         own = self._objections.get(call, []) or (self._objections.get(seen.call, []) if seen.role == "result" else [])
         if module is not None and any(child.kind == "module" for child in module.children):
             wide = [objection for objection in wide if objection.decisive]
-        return wide if any(one.decisive for one in wide) or not own else own
+        if any(one.decisive for one in wide):
+            return wide
+        return [*wide, *own] if all(one.message.startswith("argument ") for one in own) else own
 
     def _site(self, seen: Observation) -> Site:
         call = seen.call
@@ -102,7 +110,8 @@ class Explainer:
         at_exit = seen.scope is call
         owner = call if at_exit else call.parent
         if owner is None and seen.phase == "forward":
-            return Site(call, call.module, call.source, self._wiring(seen) or "the input data differs")
+            which = f" in {seen.leaf.label}" if seen.leaf.label not in (seen.leaf.path, "input") else ""
+            return Site(call, call.module, call.source, self._wiring(seen) or f"the input data differs{which}")
         if seen.phase == "backward" and not at_exit and self._pairing.target.sees_every_op:
             return Site(
                 call, call.module, call.source, "the gradient of its output is changed on the way, as by a hook"
@@ -112,8 +121,25 @@ class Explainer:
         where = "after its last submodule" if at_exit else f"before it calls {_named(call)}"
         if seen.phase == "backward":
             where = "on the way to its input" if at_exit else f"after the call of {_named(call)}"
-        reason = self._wiring(seen) or f"the difference arises in its own code, {where}"
-        return Site(owner, owner.module, call.source, reason)
+        elif not at_exit and self._pairing.target.sees_every_op and not any(self._makers(seen)):
+            origin = "a tensor that the model keeps" + ", or input data" * (not owner.leaves)
+            return Site(owner, owner.module, call.source, f"{_named(call)} is given {origin}, and that differs")
+        if wiring := self._wiring(seen):
+            owner = owner if owner.leaves else self._wirer(seen, owner)
+        return Site(owner, owner.module, call.source, wiring or f"the difference arises in its own code, {where}")
+
+    def _makers(self, seen: Observation) -> tuple[Leaf | None, Leaf | None]:
+        """The output in which the value first appears, in each run."""
+        return (
+            seen.target and self._pairing.target.producers.get(value_of(seen.target)),
+            seen.golden and self._pairing.golden.producers.get(value_of(seen.golden)),
+        )
+
+    def _wirer(self, seen: Observation, user: Call) -> Call:
+        """At level L1 a wrong argument shows only at an op. The module that chose it holds one of its makers too."""
+        around = {outer for made in self._makers(seen) if made for outer in made.call.ancestors()}
+        chain = (user, *user.ancestors())
+        return next((one for one in chain if one in around or self._pairing.partner.get(one) in around), user)
 
     def _nature(self, call: Call, seen: Observation) -> str:
         if self._pairing.target.op(call) in ops.RANDOM and seen.phase == "forward":
@@ -145,6 +171,8 @@ class Explainer:
             reason = f"it computes {names} where the golden run computes {other_names}"
         else:
             reason = f"only this run computes {names}" if ours else f"only the golden run computes {other_names}"
+        if not ours and (skipped := _innermost_around(theirs)) and skipped not in self._pairing.reverse:
+            reason += f", in {_named(skipped)}"
         around = seen.scope
         if around is seen.call and self._pairing.partner[around] not in self._pairing.golden.children:
             return Site(around, around.module, around.source)  # the golden module does it all in unrecorded code
@@ -162,12 +190,11 @@ class Explainer:
         return Site(around, around.module, line, reason)
 
     def _wiring(self, seen: Observation) -> str:
-        if seen.phase != "forward" or seen.target is None or seen.golden is None:
+        ours, theirs = self._makers(seen)
+        if seen.phase != "forward" or ours is None or theirs is None or ours.call is seen.call:
             return ""
-        ours = self._pairing.target.producers.get(value_of(seen.target))
-        theirs = self._pairing.golden.producers.get(value_of(seen.golden))
-        if ours is None or theirs is None or ours.call is seen.call:
-            return ""
+        if theirs.call is self._pairing.partner[seen.call]:
+            return f"it returns the output of {_named(ours.call)} as it is, where the golden run computes more"
         verb = "returns" if seen.scope is seen.call else f"gives {_named(seen.call)}"
         return f"it {verb} {_made_by(ours)}, where the golden run has {_made_by(theirs)}"
 
@@ -189,6 +216,10 @@ class Explainer:
                 culprit = made.call
                 break
             pending += inputs if len(pending) < 200 else []
+        if culprit is None and (frozen := self._frozen(pending, side)):
+            call = frozen.call
+            name = frozen.leaf.label if frozen.leaf.section in STATE else "its weight"
+            return Site(call, call.module, call.source, f"{name} gets no gradient {where}")
         if culprit is None:
             call = seen.scope if seen.role == "passed" and seen.scope else seen.call
             call = seen.call.parent or call if pending and seen.call.kind != "api" and call is seen.call else call
@@ -198,6 +229,28 @@ class Explainer:
         )
         call = next(filter(None, chain), seen.call)
         return Site(call, call.module, call.source, f"{culprit.op} cuts the gradient {where}")
+
+    def _frozen(self, leaves: list[Leaf], side: Side) -> Observation | None:
+        """The weight among one run's tensors that only the other run trains."""
+        values = set(map(value_of, leaves))
+        for seen in self._trace.observations if values else ():
+            if seen.role in ("weight", "state") and seen.target and seen.golden:
+                own, other = (seen.target, seen.golden)[:: 1 if side is self._pairing.target else -1]
+                trained = own.entry.get("requires_grad"), other.entry.get("requires_grad")
+                if trained == (False, True) and value_of(own) in values:
+                    return seen
+        return None
+
+    def _untied(self, seen: Observation) -> str:
+        """A weight that one run shares between two layers gets the gradients of both."""
+        weight = self._trace.at.get(seen.subject) if seen.of_weight and seen.subject else None
+        if weight is None or weight.target is None or weight.golden is None:
+            return ""
+        ours, theirs = _owners(weight.target, self._pairing.target), _owners(weight.golden, self._pairing.golden)
+        if (len(ours) > 1) == (len(theirs) > 1):
+            return ""
+        owners, where = (ours, "here") if len(ours) > 1 else (theirs, "in the golden run")
+        return f"{' and '.join(owners[:2])} share their {weight.target.label} only {where}"
 
     def _unturned(self, seen: Observation) -> str:
         """Two classes of layer that give unrelated results from one square weight store it the other way round."""
@@ -230,6 +283,8 @@ class Explainer:
         noise = self._trace.tolerance.base + 2 * seen.background
         if seen.difference.relation == "shape":
             return f"{what} has shape {target.shape} here and {golden.shape} in the golden run"
+        if is_masked(target) and is_masked(golden) and seen.difference.relation and seen.phase == "forward":
+            return f"{what} is masked in other places than the golden one"
         if seen.difference.relation == "nonfinite":
             here = bool(target.nonfinite - golden.nonfinite) or not golden.nonfinite - target.nonfinite
             kinds = "NaN" if "nan" in (target if here else golden).nonfinite else "Inf"
@@ -242,15 +297,23 @@ class Explainer:
             return f"{what} is transposed"
         if patterns.is_permutation(target, golden, seen.error, noise):
             square = len(target.shape) == 2 and target.shape[0] == target.shape[1] and "data_name" not in target.entry
-            return f"{what} has the same values in another order{', as if transposed' * square}"
+            return f"{what} has the same values in another order{', perhaps transposed' * square}"
         if target.size == 1 and seen.phase == "backward":
             return f"{what} is {target.norm / golden.norm / scale:.4g} times the golden one"
-        if (factor := patterns.constant_factor(target, golden, seen.error)) is not None:
-            return f"{what} is {factor / scale:.4g} times the golden one"
-        if (offset := patterns.constant_offset(target, golden, seen.error)) is not None:
+        if target.size == 1 and None not in (value := target.statistics[0], other := golden.statistics[0]):
+            return f"{what} is {value:.6g} here and {other:.6g} in the golden run"
+        # An offset moves both extremes alike, which is the stricter test, unless they are one.
+        offset = patterns.constant_offset(target, golden, seen.error)
+        factor = patterns.constant_factor(target, golden, seen.error)
+        if offset is not None and (factor is None or golden.statistics[0] != golden.statistics[1]):
             return f"{what} is the golden one plus {offset:.4g}"
+        if factor is not None:
+            about = "about " * (factor > 0 and estimate(target, golden, factor).error > noise)
+            return f"{what} is {about}{factor / scale:.4g} times the golden one"
         if seen.role in ("weight", "state"):
             cast = self._cast(seen) if target.dtype != golden.dtype else ""
+            if not cast and (dtype := patterns.stored_in(target, golden, seen.error)):
+                return f"{what} is the golden one rounded to {dtype}, as by a checkpoint in that dtype"
             return cast.replace("it ", f"{what} ", 1) or f"{what} differs from the golden one"
         if brief:
             return ""
@@ -269,6 +332,13 @@ class Explainer:
 
 def _named(call: Call) -> str:
     return call.op.rpartition(".")[2].strip("_") if call.kind == "api" else call.module or call.op
+
+
+def _owners(weight: Leaf, side: Side) -> list[str]:
+    """The modules that hold this very tensor. Without an origin, equal values would pass for it."""
+    origin = weight.entry.get("origin")
+    held = (leaf for call in side.calls for leaf in call.tensors("parameters"))
+    return list(dict.fromkeys(_named(leaf.call) for leaf in held if origin and leaf.entry.get("origin") == origin))
 
 
 def _made_by(leaf: Leaf) -> str:

@@ -41,6 +41,10 @@ class Findings:
     methods: Counter[str] = field(default_factory=Counter)
     notes: list[str] = field(default_factory=list)
     environment: dict[str, tuple[Any, Any]] = field(default_factory=dict)
+    drift: str = ""
+    """Why the part is not close if no cause remains once all steps and ranks are judged."""
+    update_hints: list[str] = field(default_factory=list)
+    """How the two optimizer steps differ, which explains a wrong update but does not prove one."""
 
 
 def condense(diagnosis: Diagnosis, step: int, rank: int) -> Findings:
@@ -48,7 +52,7 @@ def condense(diagnosis: Diagnosis, step: int, rank: int) -> Findings:
     paired = sum(not call.is_frame for call in diagnosis.pairing.partner)
     final = _final_outputs(diagnosis)
     largest = max((seen.error for seen in final), default=0.0)
-    doubts = _doubts(diagnosis, largest)
+    doubts = _doubts(diagnosis)
     outcome: Outcome = "inconclusive" if doubts else "close"
     if not doubts and not any(seen.error and not seen.excused for seen in diagnosis.observations):
         outcome = "close" if any(seen.error for seen in final) else "identical"
@@ -70,19 +74,23 @@ def condense(diagnosis: Diagnosis, step: int, rank: int) -> Findings:
         methods=diagnosis.methods(),
         notes=doubts + _remarks(diagnosis),
         environment=_environment_differences(diagnosis.target, diagnosis.golden),
+        drift=_drift(diagnosis, largest),
+        update_hints=_update_hints(diagnosis),
     )
 
 
 def _final_outputs(diagnosis: Diagnosis) -> list[Observation]:
-    """Those of the outermost modules; where those hold no tensors, as at level L1, of the last call inside each."""
-    children = diagnosis.pairing.target.children
-    final = []
-    for call in children.get(None, ()):
-        if call.kind == "module":
-            while not call.leaves and call in children:
-                call = children[call][-1]
-            final += [seen for leaf in call.tensors("output") if (seen := diagnosis.observation(leaf))]
-    return final
+    leaves = (leaf for call in diagnosis.pairing.target.last_calls for leaf in call.tensors("output"))
+    return [seen for leaf in leaves if (seen := diagnosis.observation(leaf))]
+
+
+def _update_hints(diagnosis: Diagnosis) -> list[str]:
+    hints = [one.message for call, found in diagnosis.objections.items() if call.kind == "optimizer" for one in found]
+    sides = diagnosis.pairing.target, diagnosis.pairing.golden
+    ours, theirs = ({call.body.get("region") for call in side.calls} for side in sides)
+    if "optimizer" in ours & theirs and "clip_grad" in ours ^ theirs:
+        hints.append(f"only {'this' if 'clip_grad' in ours else 'the golden'} run clips its gradients")
+    return hints
 
 
 def _environment_differences(target: Dump, golden: Dump) -> dict[str, tuple[Any, Any]]:
@@ -97,7 +105,7 @@ def _candidates(diagnosis: Diagnosis, met: dict[Call, Exchange], step: int, rank
     places = {seen: place for place, seen in enumerate(diagnosis.observations)} if diagnosis.findings else {}
     found = [
         Candidate(cause, certain, places[seen] / len(places), _delivery(seen, met), seen.role == "state")
-        for (seen, certain, _), cause in diagnosis.findings
+        for (seen, certain, *_), cause in diagnosis.findings
     ]
     for call, objections in diagnosis.objections.items():
         messages = [objection.message for objection in objections if objection.decisive]
@@ -138,7 +146,7 @@ def _sent_error(diagnosis: Diagnosis, call: Call) -> float:
     return max((seen.level for leaf in leaves if (seen := diagnosis.observation(leaf))), default=0.0)
 
 
-def _doubts(diagnosis: Diagnosis, largest: float) -> list[str]:
+def _doubts(diagnosis: Diagnosis) -> list[str]:
     """Why finding no cause would not be an all-clear."""
     doubts = [
         f"the {name} dump is incomplete: {problem}"
@@ -149,12 +157,17 @@ def _doubts(diagnosis: Diagnosis, largest: float) -> list[str]:
         doubts.append(f"no tensor could be compared: {_why_nothing(diagnosis.target, diagnosis.golden)}")
     elif (covered := _covered(diagnosis)) < _ENOUGH_COVERED:
         doubts.append(f"only {covered:.0%} of the calls could be paired")
-    excused = any(seen.excused and seen.error for seen in diagnosis.observations)
-    if largest > _UNEXPLAINED and not (diagnosis.tolerance.is_lenient or diagnosis.findings or excused):
-        drifted = any(seen.role == "state" and seen.error for seen in diagnosis.observations)
-        if not drifted:
-            doubts.append(f"the outputs differ by {largest:.1e}, but the error grows too gradually to blame one call")
     return doubts
+
+
+def _drift(diagnosis: Diagnosis, largest: float) -> str:
+    if largest <= _UNEXPLAINED or diagnosis.tolerance.is_lenient:
+        return ""
+    if any(seen.excused and seen.error for seen in diagnosis.observations):
+        return ""
+    if any(finding.seen.role == "state" for finding, _ in diagnosis.findings):
+        return f"the outputs differ by {largest:.1e} because the weights have drifted apart: compare earlier steps"
+    return f"the outputs differ by {largest:.1e}, but the error grows too gradually to blame one call"
 
 
 def _why_nothing(*dumps: Dump) -> str:

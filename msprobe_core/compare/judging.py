@@ -50,7 +50,7 @@ def judge(all_findings: Iterable[Findings], notes: list[str], exact: bool = Fals
 def _update_causes(before: Findings | None, now: Findings, exact: bool) -> list[Cause]:
     if before is None:
         return []
-    causes = blame_updates(before.weights, now.weights, now.part.step - before.part.step, exact)
+    causes = blame_updates(before.weights, now.weights, now.part.step - before.part.step, exact, before.update_hints)
     for cause in causes:
         cause.step, cause.rank = before.part.step, before.part.rank
     return causes
@@ -80,6 +80,10 @@ def _own_causes(ranks: list[Findings]) -> list[Candidate]:
 
 def _mark_parts(everything: list[Findings], causes: list[Cause]) -> None:
     """A part has diverged if it holds a cause, or differs at or after the step of one."""
+    for findings in () if causes else everything:
+        if findings.drift:
+            findings.part.verdict = "inconclusive"
+            findings.notes.append(findings.drift)
     blamed = {(cause.step, cause.rank) for cause in causes}
     for findings in everything if causes else ():
         part = findings.part

@@ -45,7 +45,8 @@ class Traits:
     def weights(self, call: Call) -> Weights:
         if call not in self._weights:
             parts = [Weights(leaf.size, leaf) for leaf in self._parameters(call)]
-            parts += [self.weights(child) for child in self.modules(call)]
+            # A module that is called in a loop has its weights once.
+            parts += [self.weights(child) for child in {one.module: one for one in self.modules(call)}.values()]
             leaves = [part.largest for part in parts if part.largest is not None]
             largest = max(leaves, key=lambda leaf: (leaf.size, leaf.norm), default=None)
             self._weights[call] = Weights(sum(part.size for part in parts), largest)
@@ -67,9 +68,7 @@ class Traits:
 
     def output(self, call: Call) -> Leaf | None:
         """A call's first result, or that of the last op inside it."""
-        while not call.leaves and call in self.side.children:
-            call = self.side.children[call][-1]
-        return next(iter(call.tensors("output")), None)
+        return next(iter(self.side.last_inside(call).tensors("output")), None)
 
     def modules(self, call: Call) -> list[Call]:
         return [child for child in self.side.children.get(call, ()) if child.kind == "module"]
@@ -111,12 +110,18 @@ def score(target: Call, golden: Call, ours: Traits, theirs: Traits) -> float:
     points += 0.0 if values.output is None else 2.5 - 2 * values.output
     path, other_path = bare_path(target), bare_path(golden)
     if target.kind == "api":
+        if not values.same_size and path != other_path and _weight_sizes(target, ours) != _weight_sizes(golden, theirs):
+            return -math.inf  # one input, but another layer: a fused projection against one of its parts
         return points + 1.75 * values.inputs + 0.25 * (target.source == golden.source) + 0.25 * (path == other_path)
     if not _same_extent(target, golden, ours, theirs, values):
         return -math.inf
     same_name = path.rpartition(".")[2] == other_path.rpartition(".")[2]
     points += 1.25 * (path == other_path) + 0.5 * same_name + 1.0 * (ours.side.op(target) == theirs.side.op(golden))
     return points + values.inputs + _weight_points(ours.weights(target), theirs.weights(golden))
+
+
+def _weight_sizes(call: Call, traits: Traits) -> list[int]:
+    return [leaf.size for leaf in call.tensors(*INPUTS) if traits.side.is_weight(leaf)][:1]
 
 
 def _compare_values(target: Call, golden: Call, ours: Traits, theirs: Traits) -> _Values:

@@ -4,8 +4,10 @@ from bisect import bisect_left
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable, Sequence
 
+from msprobe_core.compare import ops
 from msprobe_core.compare.likeness import ENOUGH, Traits, agree, score
 from msprobe_core.dump.model import Call
+from msprobe_core.numerics.dtypes import is_float
 
 Matches = list[tuple[Call, Call]]
 Matcher = Callable[[list[Call], list[Call], Traits, Traits], Matches]
@@ -72,12 +74,19 @@ def match_by_evidence(ours: list[Call], theirs: list[Call], target: Traits, gold
 
 def match_by_order(ours: list[Call], theirs: list[Call], target: Traits, golden: Traits) -> Matches:
     """The last resort, where a fault has left no values in common: as many calls of one op and size, in order."""
+    ours = [call for call in ours if not _moves_indices(call, target)]
     keys, other_keys = (
         [(call.kind, traits.side.op(call), *(leaf.size for leaf in call.tensors("output")[:1])) for call in calls]
         for calls, traits in ((ours, target), (theirs, golden))
     )
     counts, other_counts = Counter(keys), Counter(other_keys)
     return _in_order(ours, theirs, [key if counts[key] == other_counts[key] else None for key in keys], other_keys)
+
+
+def _moves_indices(call: Call, traits: Traits) -> bool:
+    """Tokens, labels and positions share one size, and no fault in the arithmetic makes them disagree."""
+    rearranges = call.kind == "api" and traits.side.op(call) in ops.REARRANGING
+    return rearranges and not any(is_float(leaf.dtype) for leaf in call.tensors("output"))
 
 
 def _in_order(

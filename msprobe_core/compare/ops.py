@@ -35,4 +35,6 @@ RANDOM = _family(
     "dropout dropout1d dropout2d dropout3d rand randn randint randperm randlike randnlike bernoulli normal uniform"
     " multinomial"
 )
+OVERWRITING = _family("copy fill zero uniform normal")
+"""In place, they keep nothing of their first argument."""
 UNINITIALISED = _family("empty emptylike emptystrided emptywithformat newempty newemptystrided")

@@ -4,6 +4,7 @@ import math
 
 from msprobe_core.compare.measure import Ruler, estimate, statistics_error
 from msprobe_core.dump.model import Leaf
+from msprobe_core.numerics.dtypes import roundoff
 from msprobe_core.numerics.fingerprint import distance
 from msprobe_core.numerics.pairwise import pair_sums
 
@@ -28,6 +29,18 @@ def constant_offset(target: Leaf, golden: Leaf, error: float) -> float | None:
         return None
     share = abs(shifts[2]) * math.sqrt(target.size) / (max(target.norm, golden.norm) or 1.0)
     return shifts[2] if share > 0.3 * error and max(shifts) - min(shifts) < 0.05 * abs(shifts[2]) else None
+
+
+def stored_in(target: Leaf, golden: Leaf, error: float) -> str:
+    """The half precision that accounts for the error, and that holds the extremes of the target alone exactly."""
+    for dtype in ("bfloat16", "float16"):
+        fits = [
+            all((math.frexp(value or 0.0)[0] / roundoff(dtype)).is_integer() for value in leaf.statistics[:2])
+            for leaf in (target, golden)
+        ]
+        if fits == [True, False] and error < roundoff(dtype):
+            return dtype
+    return ""
 
 
 def is_permutation(target: Leaf, golden: Leaf, error: float, noise: float) -> bool:

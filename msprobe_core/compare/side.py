@@ -27,7 +27,10 @@ def content_of(leaf: Leaf) -> Hashable:
 
 def is_idle(call: Call) -> bool:
     """Whether a call may have returned its input itself. Its gradient then includes that of the input's other uses."""
-    return bool(call.backward) and changes_nothing(call) and changes_nothing(call.backward[0])
+    if not changes_nothing(call):
+        return False
+    # A parameter that is returned as it is gets no record of its gradient.
+    return changes_nothing(call.backward[0]) if call.backward else bool(call.leaves[-1].entry.get("requires_grad"))
 
 
 def changes_nothing(record: Call) -> bool:
@@ -110,6 +113,17 @@ class Side:
     def first_use(self) -> dict[Hashable, int]:
         """The index of the first call that takes each value."""
         return {value_of(leaf): call.index for call in reversed(self.calls) for leaf in call.tensors(*INPUTS)}
+
+    @cached_property
+    def last_calls(self) -> set[Call]:
+        """The calls whose outputs are those of the outermost modules."""
+        return {self.last_inside(call) for call in self.children.get(None, ()) if call.kind == "module"}
+
+    def last_inside(self, call: Call) -> Call:
+        """The call itself, or the last one inside it if it has no recorded tensors, as a module at level L1."""
+        while not call.leaves and call in self.children:
+            call = self.children[call][-1]
+        return call
 
     @cached_property
     def has_backward(self) -> bool:

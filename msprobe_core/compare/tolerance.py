@@ -113,7 +113,8 @@ class Tolerance:
         jumps = 3 * math.sqrt(perturbed) + (2 / math.sqrt(leaf.size or 1) if perturbed else 0.0)
         if seen.phase == "backward":
             if passed & ops.KINKED or opaque:
-                most = _FEW_JUMPS if not self.is_coarse else math.inf if passed & ops.KINKED else _UNSEEN
+                most = math.inf if passed & ops.KINKED else _UNSEEN
+                most = most if self.is_coarse else max(_FEW_JUMPS, min(most, 3 * math.sqrt(perturbed)))
                 is_loss = opaque and seen.scope is None and self.is_coarse and perturbed
                 seen.allowed = max(seen.allowed, _UNSEEN if is_loss else min(jumps, most))
         elif not is_float(leaf.dtype) or passed & (ops.STEPPED | ops.CHOOSING):

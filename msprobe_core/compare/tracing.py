@@ -49,6 +49,8 @@ class Flow:
                 continue
             made = producers[value]
             inputs = [value_of(given) for given in made.call.tensors(*INPUTS, *STATE)]
+            if made.call.op.endswith("_") and self.side.op(made.call) in ops.OVERWRITING:
+                del inputs[:1]
             if value not in expanded:
                 expanded.add(value)
                 pending += [value, *(given for given in inputs if given not in expanded)]
@@ -101,7 +103,15 @@ class ForwardTrace:
         results: list[Node] = [
             self._observe_result(call, leaf, other, given, inner) for leaf, other in pairs if leaf.section in RESULTS
         ]
-        scope.add(given + results if pairs or inner is None else [inner.node()])
+        scope.add(given + results if pairs or inner is None else self._handed_out(call, inner))
+
+    def _handed_out(self, module: Call, inner: Scope) -> list[Node]:
+        """What a module without recorded tensors returns. Two spellings differ inside it, and that must stay there."""
+        side = self.pairing.target
+        outputs = side.last_inside(module).tensors("output") if side.sees_every_op else []
+        if not outputs:
+            return [inner.node()]
+        return [self.at[leaf] for leaf in outputs if leaf in self.at]  # an unpaired one is observed where it is used
 
     def _unpaired_inputs(self, call: Call, pairs: list[tuple[Leaf, Leaf]], scope: Scope) -> list[Node]:
         if len(self.pairing.leaves(call)) == len(call.leaves):

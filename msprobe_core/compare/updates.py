@@ -12,6 +12,9 @@ from msprobe_core.numerics.dtypes import is_float, roundoff
 
 _SAME_GRADIENTS = 1e-4  # of the update: room for another spelling of one optimizer
 _MEANINGFUL = 0.1  # a gradient with more error than this is mostly noise, and so is the step that Adam makes of it
+_NOISY_ROWS = (
+    0.6  # Adam steps at random where a gradient is noise, as in a router's unused row: this is a sixth of them
+)
 _FACTOR = 1.25  # flipped signs turn an update but keep its length, so lengths agree far better than this
 
 
@@ -23,7 +26,10 @@ class Weight(NamedTuple):
     record: str
     golden_record: str
     source: str
+    size: int
     is_matrix: bool
+    is_trained: bool
+    """False for a buffer, which the forward pass changes."""
     error: float
     gradient_error: float
     """Infinite where the gradient is noise, or the buffer is changed by the forward pass."""
@@ -62,7 +68,9 @@ def weights_of(diagnosis: Diagnosis) -> dict[tuple[str, str], Weight]:
             record=seen.call.name,
             golden_record=other.call.name,
             source=seen.call.source,
+            size=leaf.size,
             is_matrix=len(leaf.shape) > 1 and has_prints,
+            is_trained=not running,
             error=seen.error,
             gradient_error=math.inf if running and unknown else gradients.get(value_of(leaf), unknown),
             resolution=(2 if storage > 1e-6 else 8) * storage * max(leaf.norm, other.norm),
@@ -82,10 +90,16 @@ class _Move(NamedTuple):
     ratio: float
     """The length of the target's update over that of the golden one."""
     wrong: bool
+    odd: bool = False
+    """Whether it has turned by an amount that counts only if most matrices have."""
 
 
 def blame_updates(
-    before: dict[tuple[str, str], Weight], after: dict[tuple[str, str], Weight], steps_apart: int, exact: bool
+    before: dict[tuple[str, str], Weight],
+    after: dict[tuple[str, str], Weight],
+    steps_apart: int,
+    exact: bool,
+    hints: list[str],
 ) -> list[Cause]:
     """Causes in the updates between two steps whose calls showed none."""
     undisturbed = not any(weight.error or weight.gradient_error for weight in before.values())
@@ -94,15 +108,16 @@ def blame_updates(
         for key, weight in before.items()
         if key in after and (move := _move(weight, after[key], undisturbed and steps_apart == 1, steps_apart, exact))
     ]
-    wrong = [move for move in moves if move.wrong]
+    widespread = sum(move.odd for move in moves) > max(1, sum(move.weight.is_matrix for move in moves) / 2)
+    wrong = [move for move in moves if move.wrong or (move.odd and widespread)]
     ratios = [move.ratio for move in moves if move.weight.is_matrix and move.weight.gradient_error < _MEANINGFUL]
     if len(ratios) > 2 and not 1 / _FACTOR < statistics.median(ratios) < _FACTOR:
         wrong = moves
-    if len(wrong) > max(2, len(moves) / 2):
+    if widespread or len(wrong) > max(2, len(moves) / 2):
         ratio = statistics.median(move.ratio for move in wrong)
-        return [_cause(wrong[0], f"{len(wrong)} weights", ratio)]
+        return [_cause(wrong[0], "", f"{len(wrong)} weights", ratio, hints)]
     firsts = {move.weight.module: move for move in reversed(wrong)}
-    return [_cause(move, move.weight.label, move.ratio) for move in reversed(firsts.values())]
+    return [_cause(move, module, move.weight.label, move.ratio, hints) for module, move in reversed(firsts.items())]
 
 
 def _move(old: Weight, new: Weight, undisturbed: bool, steps_apart: int, exact: bool) -> _Move | None:
@@ -122,30 +137,42 @@ def _move(old: Weight, new: Weight, undisturbed: bool, steps_apart: int, exact: 
         return None
     # Adam steps by the sign of a gradient, and an error e in it flips a share e of the signs: an error of about 2√e.
     allowed = 0.01 + 5 * math.sqrt(max(old.gradient_error, old.error) * steps_apart)
-    turned = old.is_matrix and old.same_layout and apart > allowed * longest + new.resolution
+    error = (apart - new.resolution) / longest if old.is_matrix and old.same_layout else 0.0
+    one_flip = 2 / math.sqrt(old.size)
+    gross = error > max(allowed + one_flip, _NOISY_ROWS) or _is_stretched(ratio, apart / longest)
     stuck = min(length, other_length) + new.resolution < longest / 10 and old.gradient_error < _MEANINGFUL
-    return _Move(old, apart / longest, ratio, turned or stuck)
+    return _Move(old, apart / longest, ratio, (error > allowed and gross) or stuck, error > allowed)
 
 
-def _cause(move: _Move, what: str, ratio: float) -> Cause:
+def _is_stretched(ratio: float, error: float) -> bool:
+    """Whether two updates differ mostly in length, which noise does not cause."""
+    return abs(ratio - 1) > 0.8 * error * max(ratio, 1)
+
+
+def _cause(move: _Move, module: str, what: str, ratio: float, hints: list[str]) -> Cause:
     if move.weight.broken:
         how = "to NaN or Inf in one run only"
     elif ratio < 0.01 or ratio > 100:
         how = "not at all here" if ratio < 1 else "only here"
-    elif abs(ratio - 1) > 0.8 * move.error * max(ratio, 1):
+    elif _is_stretched(ratio, move.error):
         how = f"{ratio:.3g} times as far as in the golden run"
     else:
         how = "in another direction than in the golden run"
     weight = move.weight
+    message = f"this step moves {what} {how}: look at the layer's mode and momentum"
+    if weight.is_trained:
+        advice = "; ".join(hints) or "look at the optimizer, and at the zeroing, reduction and clipping of gradients"
+        message = (
+            f"the update after this step moves {what} {how}, and the recorded gradients do not explain it: {advice}"
+        )
     return Cause(
         phase="optimizer",
-        module=weight.module,
+        module=module,
         record=weight.record,
         golden_record=weight.golden_record,
         source=weight.source,
         input_error=min(weight.gradient_error, 2.0),
         output_error=move.error,
         method="fingerprints" if len(weight.ours) > 1 else "statistics",
-        message=f"the update after this step moves {what} {how}, and the recorded gradients do not explain it:"
-        " look at the optimizer, and at the clipping and reduction before it",
+        message=message,
     )
