@@ -212,7 +212,8 @@ class Explainer:
         for leaf in pending:
             made = side.producers.get(value_of(leaf))
             inputs = [one for one in made.call.tensors(*INPUTS, "parameters") if is_float(one.dtype)] if made else []
-            if made and any(one.entry.get("requires_grad") for one in inputs):
+            is_cut = leaf.entry.get("requires_grad") is False  # MindSpore says it only of parameters
+            if made and is_cut and any(one.entry.get("requires_grad") for one in inputs):
                 culprit = made.call
                 break
             pending += inputs if len(pending) < 200 else []

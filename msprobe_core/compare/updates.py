@@ -115,7 +115,8 @@ def blame_updates(
         wrong = moves
     if widespread or len(wrong) > max(2, len(moves) / 2):
         ratio = statistics.median(move.ratio for move in wrong)
-        return [_cause(wrong[0], "", f"{len(wrong)} weights", ratio, hints)]
+        example = f"{wrong[0].weight.module}.{wrong[0].weight.label}".lstrip(".")
+        return [_cause(wrong[0], "", f"{len(wrong)} weights, such as {example},", ratio, hints)]
     firsts = {move.weight.module: move for move in reversed(wrong)}
     return [_cause(move, module, move.weight.label, move.ratio, hints) for module, move in reversed(firsts.items())]
 

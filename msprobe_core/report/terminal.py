@@ -1,10 +1,9 @@
 """The verdict on one screen."""
 
+import textwrap
 from pathlib import Path
 
 from rich.console import Console
-from rich.padding import Padding
-from rich.table import Table
 from rich.text import Text
 
 from msprobe_core.compare.verdict import Cause, Verdict
@@ -30,18 +29,18 @@ def _headline(verdict: Verdict) -> str:
 
 def print_verdict(verdict: Verdict, output: Path | None, code: dict[str, str], console: Console | None = None) -> None:
     """`code` holds the text of source lines, by `file:line`."""
-    console = console or Console(highlight=False)
+    console = console or Console(highlight=False, soft_wrap=True)
     console.print(
         Text.assemble((verdict.verdict.upper(), _STYLES[verdict.verdict]), ": ", printable(_headline(verdict)))
     )
     alike = by_reason(verdict.causes)
     for number, causes in enumerate(alike[:_MOST_CAUSES], 1):
         console.print(Text.assemble(f"\n{number}. ", (printable(causes[0].message), "bold")))
-        console.print(Padding(_grid(_details(causes, code)), (0, 0, 0, 3), expand=False))
+        _print_rows(console, _details(causes, code), indent=3)
     if len(alike) > _MOST_CAUSES:
         console.print(f"\n... and {len(alike) - _MOST_CAUSES} more in verdict.json")
     console.print()
-    console.print(_grid(_summary(verdict, output)))
+    _print_rows(console, _summary(verdict, output))
 
 
 def _details(causes: list[Cause], code: dict[str, str]) -> list[tuple[str, str]]:
@@ -74,13 +73,16 @@ def _summary(verdict: Verdict, output: Path | None) -> list[tuple[str, str]]:
     return rows + ([] if output is None else [("Report", str(output / PAGE))])
 
 
-def _grid(rows: list[tuple[str, str]]) -> Table:
-    grid = Table.grid(padding=(0, 2))
-    grid.add_column(style="dim", no_wrap=True)
-    grid.add_column(overflow="fold")
+def _print_rows(console: Console, rows: list[tuple[str, str]], indent: int = 0) -> None:
+    """A path is never split, so that it can be clicked or copied; in a log or a pipe, neither is a line."""
+    margin = indent + max((len(label) for label, _ in rows), default=0) + 2
     for label, text in rows:
-        grid.add_row(label, Text(printable(text)))
-    return grid
+        lines = [printable(text)]
+        if console.is_terminal:
+            lines = textwrap.wrap(
+                lines[0], max(console.width - margin, 20), break_long_words=False, break_on_hyphens=False
+            )
+        console.print(Text.assemble((f"{' ' * indent}{label}".ljust(margin), "dim"), f"\n{' ' * margin}".join(lines)))
 
 
 def _short(source: str) -> str:

@@ -82,3 +82,15 @@ def test_the_first_cause_is_the_layer_with_the_mistake(record, golden, mistake):
     else:
         assert result.verdict == "diverged"
         assert (result.causes[0].module, result.causes[0].phase) == (MISTAKES[mistake][0], "forward"), result.causes
+
+
+def test_a_stopped_gradient_is_blamed_on_the_code_that_stops_it(record, golden):
+    class Stopping(Port):
+        def construct(self, x):
+            x = self.pool(self.mix(self.leaky(self.stem(x)))).mean((2, 3))
+            return (self.softmax(self.dense(ms.ops.stop_gradient(self.gelu(self.norm(x))))) ** 2).sum()
+
+    folder, level, task = golden
+    port = Stopping(Original()).set_train()
+    causes = compare(record(lambda: train(port, IMAGES), port, level, task).folder, folder).causes
+    assert (causes[0].module, causes[0].phase) == ("", "backward"), causes

@@ -16,7 +16,10 @@ class MindSporeTensors(Tensors):
     type = NativeTensor
 
     def describe(self, tensor: Any) -> Entry:
-        return {"type": "mindspore.Tensor", "dtype": str(tensor.dtype), "shape": tuple(tensor.shape)}
+        entry = {"type": "mindspore.Tensor", "dtype": str(tensor.dtype), "shape": tuple(tensor.shape)}
+        if isinstance(tensor, ms.Parameter):  # at level L1 nothing else tells a weight from an activation
+            entry["requires_grad"] = tensor.requires_grad
+        return entry
 
     def summarise(self, tensor: Any) -> Any:
         return self.read(tensor)[1]
