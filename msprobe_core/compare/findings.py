@@ -47,7 +47,8 @@ class Findings:
     """How the two optimizer steps differ, which explains a wrong update but does not prove one."""
 
 
-def condense(diagnosis: Diagnosis, step: int, rank: int) -> Findings:
+def condense(diagnosis: Diagnosis, step: int, rank: int, with_weights: bool = True) -> Findings:
+    """The weights are needed only where another step is compared too."""
     ours, theirs = diagnosis.pairing.unpaired()
     paired = sum(not call.is_frame for call in diagnosis.pairing.partner)
     final = _final_outputs(diagnosis)
@@ -70,7 +71,7 @@ def condense(diagnosis: Diagnosis, step: int, rank: int) -> Findings:
         part=part,
         candidates=_candidates(diagnosis, met, step, rank),
         sent={exchange: _sent_error(diagnosis, call) for call, exchange in met.items()},
-        weights=weights_of(diagnosis),
+        weights=weights_of(diagnosis) if with_weights else {},
         methods=diagnosis.methods(),
         notes=doubts + _remarks(diagnosis),
         environment=_environment_differences(diagnosis.target, diagnosis.golden),

@@ -1,5 +1,7 @@
 """Pair the tensors and plain values of two paired records."""
 
+from functools import lru_cache
+
 from msprobe_core.compare import ops
 from msprobe_core.compare.measure import estimate
 from msprobe_core.compare.vocabulary import Vocabulary
@@ -36,13 +38,18 @@ def pair_gradients(call: Call, other: Call, forward: LeafPairs) -> LeafPairs:
 def gradient_of(leaf: Leaf) -> str | None:
     """The path, in the forward record, of the tensor that a gradient belongs to; None in the peer's dumps."""
     paths = leaf.call.body.get("gradient_of")
-    return paths and paths[leaf.section][int(leaf.path.rpartition(".")[2])]
+    return paths and paths[leaf.section][_position(leaf.path)]
+
+
+@lru_cache(maxsize=256)
+def _position(path: str) -> int:
+    return int(path.rpartition(".")[2])
 
 
 def _same_place(leaf: Leaf, other: Leaf) -> bool:
     if leaf.path != other.path or leaf.is_tensor != other.is_tensor:
         return False
-    return not leaf.is_tensor or (leaf.shape == other.shape and _same_kind(leaf, other))
+    return not leaf.is_tensor or (leaf.entry["shape"] == other.entry["shape"] and _same_kind(leaf, other))
 
 
 def _same_kind(leaf: Leaf, other: Leaf) -> bool:

@@ -93,9 +93,7 @@ def _examine(order: Order, plugins: Plugins) -> Examined:
 
 def _summarise(diagnosis: Diagnosis, order: Order) -> Examined:
     step, rank = order.job.target.step, order.job.target.rank
-    findings = condense(diagnosis, step, rank)
-    if not order.with_weights:
-        findings.weights = {}
+    findings = condense(diagnosis, step, rank, order.with_weights)
     sources = {one.cause.source for one in findings.candidates} | {one.source for one in findings.weights.values()}
     examined = Examined(findings, _code(diagnosis, sources), [cause for _, cause in diagnosis.findings])
     if order.draft is not None:

@@ -6,6 +6,7 @@ import math
 from binascii import a2b_base64
 from dataclasses import dataclass, field
 from pathlib import Path
+from sys import intern
 from typing import Any
 
 from msprobe_core.dump.entries import STATISTICS, Entry
@@ -157,7 +158,7 @@ class Call:
             prefix = f"{path}." if path else ""
             for key, item in enumerate(node) if type(node) is list else node.items():
                 if type(item) is dict and type(item.get("type")) is str:  # the usual case, without another call
-                    leaves.append(Leaf(self, section, f"{prefix}{key}", item))
+                    leaves.append(Leaf(self, section, intern(f"{prefix}{key}"), item))
                 else:
                     self._add_leaves(section, f"{prefix}{key}", item)
 

@@ -9,7 +9,7 @@ from typing import Any
 from msprobe_core.compare.diagnosis import Diagnosis
 from msprobe_core.compare.mapping_names import leaves_by_row, row_name
 from msprobe_core.dump.model import Call, Leaf
-from msprobe_core.report.table_cells import ABSENT, Value, columns, measurements, mode_of, quoted
+from msprobe_core.report.table_cells import ABSENT, Value, columns, measurements, mode_of, quoted, usual_measurements
 from msprobe_core.report.table_results import OPEN, PASS, RECOMPUTED, UNPAIRED, Results, Settlement
 
 Outline = list[tuple[str, list[str]]]
@@ -82,7 +82,9 @@ class _Table:
         key = (self._identity(leaf), golden and self._identity(golden))
         measured = self._measured.get(key)
         if measured is None:
-            measured = measurements(self._mode, Value(leaf), Value(golden), self._diagnosis.ruler)
+            if golden is not None and self._mode == "statistics":
+                measured = usual_measurements(leaf.entry, golden.entry)
+            measured = measured or measurements(self._mode, Value(leaf), Value(golden), self._diagnosis.ruler)
             self._measured[key] = measured
         name = row_name(leaf)
         cell = quoted(name)

@@ -4,11 +4,13 @@ import math
 import sys
 import zlib
 from functools import lru_cache
+from operator import itemgetter
 from typing import Any, Literal
 
 import msgspec
 
 from msprobe_core.compare.measure import Ruler
+from msprobe_core.dump.entries import STATISTICS, Entry
 from msprobe_core.dump.model import Dump, Leaf
 from msprobe_core.tables import as_text, printable
 
@@ -29,6 +31,8 @@ SUMMARIES = [f"{side} {name}" for side in ("NPU", "Bench") for name in ("max", "
 
 _UNSUPPORTED = "unsupported"
 _ZERO_NORM = 2.0**-52
+_FLOAT_ONLY = frozenset([float])
+_statistics = itemgetter(*STATISTICS)
 _encode = msgspec.json.Encoder().encode
 
 
@@ -61,7 +65,7 @@ def quoted(text: str) -> str:
 class Value:
     """What a row says of one side: a tensor, a plain value, a null, or nothing."""
 
-    __slots__ = ("dtype", "gradient", "is_ordinary", "leaf", "shape", "shown", "statistics")
+    __slots__ = ("dtype", "gradient", "leaf", "shape", "shown", "statistics")
 
     def __init__(self, leaf: Leaf | None, is_null: bool = False) -> None:
         self.leaf = leaf
@@ -79,11 +83,7 @@ class Value:
             self.gradient = ABSENT
             statistics = [leaf.value] * 4
         self.statistics = statistics if leaf or is_null else None
-        high, low, mean, norm = statistics
-        self.is_ordinary = type(high) is type(low) is type(mean) is type(norm) is float and math.isfinite(
-            high + low + mean + norm
-        )
-        self.shown = _floats(statistics) if self.is_ordinary else ",".join(map(_shown, statistics))
+        self.shown = ",".join(map(_shown, statistics))
 
     @property
     def checksum(self) -> str:
@@ -103,9 +103,28 @@ def _described(dtype: str, requires_grad: bool | None, *shape: int) -> tuple[str
     return quoted(dtype), quoted(str(list(shape))), ABSENT if requires_grad is None else str(requires_grad)
 
 
-def _floats(values: list[Any]) -> str:
-    """Finite numbers as cells. This is several times as fast as `repr`, and as exact."""
-    return _encode(values)[1:-1].decode()
+def usual_measurements(ours: Entry, theirs: Entry) -> str | None:
+    """`measurements` of statistics, in a third of the time, for two tensors whose statistics are finite floats."""
+    try:
+        a0, a1, a2, a3 = a = _statistics(ours)
+        b0, b1, b2, b3 = b = _statistics(theirs)
+        d0, d1, d2, d3 = gaps = a0 - b0 or 0, a1 - b1 or 0, a2 - b2 or 0, a3 - b3 or 0
+        percents = (
+            d0 and abs(d0 / b0) * 100,
+            d1 and abs(d1 / b1) * 100,
+            d2 and abs(d2 / b2) * 100,
+            d3 and abs(d3 / b3) * 100,
+        )
+        dtype, shape, flag = _described(ours["dtype"], _flag(ours.get("requires_grad")), *ours["shape"])
+        other = _described(theirs["dtype"], _flag(theirs.get("requires_grad")), *theirs["shape"])
+    except (ArithmeticError, KeyError, TypeError):
+        return None
+    if _FLOAT_ONLY.issuperset(map(type, a + b)) and math.isfinite(sum(percents)):
+        differences, shares, summaries = _encode((gaps, percents, a + b)).decode()[2:-2].split("],[")
+        shares = f",{shares.replace(',', '%,')}%".replace(",0%", ",0")
+        described = f"{dtype},{other[0]},{shape},{other[1]},{flag},{other[2]}"
+        return f"{described},{differences}{shares},{summaries},{flag == other[2]}"
+    return None
 
 
 def measurements(mode: Mode, ours: Value, theirs: Value, ruler: Ruler) -> str:
@@ -133,13 +152,6 @@ def _of_statistics(ours: Value, theirs: Value) -> list[str]:
         return [ABSENT] * 8
     if ours.shown == theirs.shown:
         return ["0"] * 8
-    if ours.is_ordinary and theirs.is_ordinary and 0 not in theirs.statistics:
-        gaps, percents = [], []
-        for a, b in zip(ours.statistics, theirs.statistics):
-            gaps.append(a - b or 0)
-            percents.append(abs((a - b) / b) * 100)
-        if math.isfinite(sum(percents)):
-            return [_floats(gaps) + f",{_floats(percents).replace(',', '%,')}%".replace(",0.0%", ",0")]
     differences, shares = zip(*map(_difference, ours.statistics, theirs.statistics))
     return [*differences, *shares]
 
