@@ -105,7 +105,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--queued", action="store_true", help="queue the ops, as MindSpore does by default")
     args = parser.parse_args()
+    if not args.queued:
+        ms.runtime.launch_blocking()  # on few cores the queues' threads spin, and slow the plain step most of all
     print("| Decoder | Recording | Wall, ms | CPU, ms | Wall ratio | CPU ratio |\n|---|---|--:|--:|--:|--:|")
     for size in args.sizes:
         with tempfile.TemporaryDirectory() as scratch:
