@@ -207,7 +207,7 @@ def main():
     )
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts), help="the measurements to make")
     parser.add_argument("--layers", type=int, default=300, help="of the small decoder; 300 give 20,000 records")
-    parser.add_argument("--rounds", type=int, default=2, help="runs of each tool")
+    parser.add_argument("--rounds", type=int, default=3, help="runs of each tool")
     args = parser.parse_args()
     print("| Work | msprobe | mindstudio-probe | Result | Target |\n|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:

@@ -1,21 +1,19 @@
 """Say where a finding lies and why."""
 
 from collections.abc import Mapping
-from functools import cached_property
 from typing import NamedTuple
 
-from msprobe_core.compare import ops, patterns
+from msprobe_core.compare import ops
 from msprobe_core.compare.blame import Finding
 from msprobe_core.compare.comparators import Objection
 from msprobe_core.compare.evidence import Observation
 from msprobe_core.compare.frames import module_from_stack
-from msprobe_core.compare.likeness import agree
-from msprobe_core.compare.measure import estimate, is_masked
 from msprobe_core.compare.side import INPUTS, STATE, Side, changes_nothing, is_collective, is_idle, value_of
+from msprobe_core.compare.symptoms import Symptoms, named
 from msprobe_core.compare.tracing import ForwardTrace
 from msprobe_core.compare.verdict import Cause
 from msprobe_core.dump.model import Call, Leaf
-from msprobe_core.numerics.dtypes import is_float, roundoff
+from msprobe_core.numerics.dtypes import is_float
 
 
 class Site(NamedTuple):
@@ -29,7 +27,7 @@ class Site(NamedTuple):
 
 class Explainer:
     def __init__(self, trace: ForwardTrace, objections: Mapping[Call, list[Objection]], loss_scale: float) -> None:
-        self._loss_scale = loss_scale
+        self._symptoms = Symptoms(trace, loss_scale)
         self._trace = trace
         self._pairing = trace.pairing
         self._objections = objections
@@ -42,17 +40,17 @@ class Explainer:
         decisive = [objection.message for objection in objections if objection.decisive]
         hints = decisive or [objection.message for objection in objections[:2]]
         if seen.role in ("weight", "state"):
-            clauses = [self._difference(seen), finding.reason]
+            clauses = [self._symptoms.difference(seen), finding.reason]
         elif finding.reason:
-            clauses = [finding.reason, self._cast(seen)]
+            clauses = [finding.reason, self._symptoms.cast(seen)]
         elif decisive:
             clauses = decisive
         else:
             clauses = [
                 *hints,
-                self._unturned(seen) or self._untied(seen) or site.reason,
-                self._cast(seen),
-                self._difference(seen, brief=bool(hints or site.reason)),
+                self._symptoms.unturned(seen) or self._symptoms.untied(seen) or site.reason,
+                self._symptoms.cast(seen),
+                self._symptoms.difference(seen, brief=bool(hints or site.reason)),
             ]
         if site.call.body.get("region") == "clip_grad":
             clauses.append("this is in the clipping of gradients")
@@ -118,12 +116,12 @@ class Explainer:
             )
         if owner is None:
             return Site(call, call.module, call.source, "the loss, or its scale, differs")
-        where = "after its last submodule" if at_exit else f"before it calls {_named(call)}"
+        where = "after its last submodule" if at_exit else f"before it calls {named(call)}"
         if seen.phase == "backward":
-            where = "on the way to its input" if at_exit else f"after the call of {_named(call)}"
+            where = "on the way to its input" if at_exit else f"after the call of {named(call)}"
         elif not at_exit and self._pairing.target.sees_every_op and not any(self._makers(seen)):
             origin = "a tensor that the model keeps" + ", or input data" * (not owner.leaves)
-            return Site(owner, owner.module, call.source, f"{_named(call)} is given {origin}, and that differs")
+            return Site(owner, owner.module, call.source, f"{named(call)} is given {origin}, and that differs")
         if wiring := self._wiring(seen):
             owner = owner if owner.leaves else self._wirer(seen, owner)
         return Site(owner, owner.module, call.source, wiring or f"the difference arises in its own code, {where}")
@@ -172,7 +170,7 @@ class Explainer:
         else:
             reason = f"only this run computes {names}" if ours else f"only the golden run computes {other_names}"
         if not ours and (skipped := _innermost_around(theirs)) and skipped not in self._pairing.reverse:
-            reason += f", in {_named(skipped)}"
+            reason += f", in {named(skipped)}"
         around = seen.scope
         if around is seen.call and self._pairing.partner[around] not in self._pairing.golden.children:
             return Site(around, around.module, around.source)  # the golden module does it all in unrecorded code
@@ -194,8 +192,8 @@ class Explainer:
         if seen.phase != "forward" or ours is None or theirs is None or ours.call is seen.call:
             return ""
         if theirs.call is self._pairing.partner[seen.call]:
-            return f"it returns the output of {_named(ours.call)} as it is, where the golden run computes more"
-        verb = "returns" if seen.scope is seen.call else f"gives {_named(seen.call)}"
+            return f"it returns the output of {named(ours.call)} as it is, where the golden run computes more"
+        verb = "returns" if seen.scope is seen.call else f"gives {named(seen.call)}"
         return f"it {verb} {_made_by(ours)}, where the golden run has {_made_by(theirs)}"
 
     def _absent_gradient(self, seen: Observation) -> Site:
@@ -242,124 +240,14 @@ class Explainer:
                     return seen
         return None
 
-    def _untied(self, seen: Observation) -> str:
-        """A weight that one run shares between two layers gets the gradients of both."""
-        weight = self._trace.at.get(seen.subject) if seen.of_weight and seen.subject else None
-        if weight is None or weight.target is None or weight.golden is None:
-            return ""
-        ours, theirs = _owners(weight.target, self._pairing.target), _owners(weight.golden, self._pairing.golden)
-        if (len(ours) > 1) == (len(theirs) > 1):
-            return ""
-        owners, where = (ours, "here") if len(ours) > 1 else (theirs, "in the golden run")
-        return f"{' and '.join(owners[:2])} share their {weight.target.label} only {where}"
-
-    def _unturned(self, seen: Observation) -> str:
-        """Two classes of layer that give unrelated results from one square weight store it the other way round."""
-        layer = seen.scope
-        if layer is None or seen.error < 0.5 or layer.op == self._pairing.partner[layer].op or seen.phase != "forward":
-            return ""
-        for leaf in layer.tensors("parameters"):
-            weight = self._trace.at.get(leaf)
-            if weight and not weight.is_suspect and len(leaf.shape) == 2 and leaf.shape[0] == leaf.shape[1]:
-                return f"its square {leaf.label} is the golden one as it is, and may need transposing"
-        return ""
-
-    def _cast(self, seen: Observation) -> str:
-        """A dtype that is coarser than the golden tensor's, and than that of the rest of its run."""
-        if seen.target is None or seen.golden is None:
-            return ""
-        between = (leaf for node in seen.bridge() if node.lone for leaf in node.lone.tensors("output"))
-        coarsest = max((seen.target, *between), key=lambda leaf: roundoff(leaf.dtype))
-        if roundoff(coarsest.dtype) <= roundoff(seen.golden.dtype) or seen.error > 20 * roundoff(coarsest.dtype):
-            return ""
-        return f"it is rounded to {coarsest.dtype} here and stays {seen.golden.dtype} in the golden run"
-
-    def _difference(self, seen: Observation, brief: bool = False) -> str:
-        """What the numbers show. With `brief`, nothing unless they show a pattern."""
-        target, golden = seen.target, seen.golden
-        if target is None or golden is None:
-            return ""
-        what = _subject(seen)
-        scale = self._loss_scale if seen.phase == "backward" else 1.0
-        noise = self._trace.tolerance.base + 2 * seen.background
-        if seen.difference.relation == "shape":
-            return f"{what} has shape {target.shape} here and {golden.shape} in the golden run"
-        if is_masked(target) and is_masked(golden) and seen.difference.relation and seen.phase == "forward":
-            return f"{what} is masked in other places than the golden one"
-        if seen.difference.relation == "nonfinite":
-            here = bool(target.nonfinite - golden.nonfinite) or not golden.nonfinite - target.nonfinite
-            kinds = "NaN" if "nan" in (target if here else golden).nonfinite else "Inf"
-            return f"{kinds} first appears in {what} {'here' if here else 'in the golden run'}"
-        if not target.norm or not golden.norm:
-            return f"{what} is all zeros {'in the golden run' if target.norm else 'here'}"
-        if seen.role == "weight" and (twin := self._other_weight(target, golden)):
-            return f"{what} holds the values of the golden run's {twin}"
-        if patterns.is_transposed(target, golden, self._trace.ruler, noise):
-            return f"{what} is transposed"
-        if patterns.is_permutation(target, golden, seen.error, noise):
-            square = len(target.shape) == 2 and target.shape[0] == target.shape[1] and "data_name" not in target.entry
-            return f"{what} has the same values in another order{', perhaps transposed' * square}"
-        if target.size == 1 and seen.phase == "backward":
-            return f"{what} is {target.norm / golden.norm / scale:.4g} times the golden one"
-        if target.size == 1 and None not in (value := target.statistics[0], other := golden.statistics[0]):
-            return f"{what} is {value:.6g} here and {other:.6g} in the golden run"
-        # An offset moves both extremes alike, which is the stricter test, unless they are one.
-        offset = patterns.constant_offset(target, golden, seen.error)
-        factor = patterns.constant_factor(target, golden, seen.error)
-        if offset is not None and (factor is None or golden.statistics[0] != golden.statistics[1]):
-            return f"{what} is the golden one plus {offset:.4g}"
-        if factor is not None:
-            about = "about " * (factor > 0 and estimate(target, golden, factor).error > noise)
-            return f"{what} is {about}{factor / scale:.4g} times the golden one"
-        if seen.role in ("weight", "state"):
-            cast = self._cast(seen) if target.dtype != golden.dtype else ""
-            if not cast and (dtype := patterns.stored_in(target, golden, seen.error)):
-                return f"{what} is the golden one rounded to {dtype}, as by a checkpoint in that dtype"
-            return cast.replace("it ", f"{what} ", 1) or f"{what} differs from the golden one"
-        if brief:
-            return ""
-        return f"{what} differs by {seen.error:.1e}, where inputs and rounding explain at most {seen.allowed:.1e}"
-
-    def _other_weight(self, target: Leaf, golden: Leaf) -> str:
-        if target.statistics[0] == target.statistics[1] or agree(target, golden):
-            return ""
-        twins = (leaf for leaf in self._golden_weights if leaf.shape == target.shape and agree(target, leaf))
-        return next((f"{leaf.call.module}.{leaf.label}".lstrip(".") for leaf in twins), "")
-
-    @cached_property
-    def _golden_weights(self) -> list[Leaf]:
-        return [leaf for call in self._pairing.golden.calls for leaf in call.tensors("parameters") if leaf.fingerprint]
-
-
-def _named(call: Call) -> str:
-    return call.op.rpartition(".")[2].strip("_") if call.kind == "api" else call.module or call.op
-
-
-def _owners(weight: Leaf, side: Side) -> list[str]:
-    """The modules that hold this very tensor. Without an origin, equal values would pass for it."""
-    origin = weight.entry.get("origin")
-    held = (leaf for call in side.calls for leaf in call.tensors("parameters"))
-    return list(dict.fromkeys(_named(leaf.call) for leaf in held if origin and leaf.entry.get("origin") == origin))
-
 
 def _made_by(leaf: Leaf) -> str:
     """The outermost call that returns the value, which users know better than the op inside it."""
     call = leaf.call
     for outer in call.ancestors()[:1]:
         if any(value_of(one) == value_of(leaf) for one in outer.tensors("output")):
-            return f"the output of {_named(outer)}"
+            return f"the output of {named(outer)}"
     return f"the output of {call.name.removesuffix('.forward')}"
-
-
-def _subject(seen: Observation) -> str:
-    leaf = seen.subject or seen.leaf
-    named = leaf.section != "output" and leaf.label != leaf.path
-    name = leaf.label if named else "the output" if leaf.section == "output" else "the input"
-    if seen.call.kind == "debug":
-        name = seen.leaf.row
-    elif name == "input" or (seen.role == "passed" and seen.scope is not seen.call and seen.phase == "forward"):
-        name = "the value"
-    return f"the gradient of {name.replace('the value', 'the input')}" if seen.phase == "backward" else name
 
 
 def _telling(calls: list[Call], names: list[str], other_names: set[str]) -> list[Call]:
@@ -381,5 +269,5 @@ def _innermost_around(calls: list[Call]) -> Call | None:
 
 
 def _listed(calls: list[Call]) -> str:
-    names = list(dict.fromkeys(_named(call) if call.kind == "api" else call.op for call in calls))
+    names = list(dict.fromkeys(named(call) if call.kind == "api" else call.op for call in calls))
     return ", ".join(names[:4]) + (" and more" if len(names) > 4 else "")

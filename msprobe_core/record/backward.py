@@ -1,6 +1,6 @@
 """Backward records: the gradients of a call, and those of a module's parameters."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
@@ -8,6 +8,7 @@ from msprobe_core.dump.entries import Entry
 from msprobe_core.dump.names import other_direction
 from msprobe_core.record.backend import Api, Autograd
 from msprobe_core.record.collectors import Record
+from msprobe_core.record.modules import Place
 from msprobe_core.record.recording import Recording
 
 
@@ -170,3 +171,30 @@ class ParameterGradients(_AwaitsGradients):
         if record is not None:
             record.body = {name: record.body[name] for name in self._watched if name in record.body}
             self._recording.emit(record, None)
+
+
+class ParameterWatch:
+    """The watches on the parameters of all modules. Without `autograd` there are none."""
+
+    def __init__(self, recording: Recording, autograd: Autograd | None) -> None:
+        self._recording = recording
+        self._autograd = autograd
+        self._by_label: dict[str, ParameterGradients] = {}
+
+    def watch(self, place: Place, parameters: Mapping[str, Any]) -> None:
+        if self._autograd is not None:
+            if place.label not in self._by_label:
+                self._by_label[place.label] = ParameterGradients(self._recording, self._autograd, place.label)
+            self._by_label[place.label].watch(parameters)
+
+    def watch_remaining(self, places: Iterable[Place]) -> None:
+        """Those of modules that were not seen to run: compiled ones, lists of parameters, weights used directly."""
+        for place in places:
+            known = self._by_label.get(place.label)
+            if (known is None or not known.watches_any) and (own := self._recording.hooks.parameters(place.module())):
+                self.watch(place, own)
+
+    def remove(self) -> None:
+        for gradients in self._by_label.values():
+            gradients.remove()
+        self._by_label.clear()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from types import FrameType
@@ -12,7 +12,7 @@ from typing import Any
 from msprobe_core.dump.entries import Entry
 from msprobe_core.record.arguments import plain_settings
 from msprobe_core.record.backend import Api, Args, Kwargs
-from msprobe_core.record.backward import BackwardRecords, ParameterGradients
+from msprobe_core.record.backward import BackwardRecords, ParameterWatch
 from msprobe_core.record.collectors import Record
 from msprobe_core.record.encoding import OnTensor
 from msprobe_core.record.gradients import Found, GradientWatch
@@ -71,7 +71,7 @@ class Recorder:
         self._forward = config.options.wants("forward", "backward")
         self._inputs = self._forward and recording.inputs
         self._outputs = self._forward and recording.outputs
-        self._parameter_gradients: dict[str, ParameterGradients] = {}
+        self._parameters = ParameterWatch(recording, self._autograd if recording.collector.wants_data else None)
         self.model_calls = 0
         """How many times the outermost module has been called."""
         self.token_range: range | None = None
@@ -80,9 +80,7 @@ class Recorder:
         """The module given to `module_dump`: it is recorded at any level, and meanwhile no API is."""
 
     def detach(self) -> None:
-        for gradients in self._parameter_gradients.values():
-            gradients.remove()
-        self._parameter_gradients.clear()
+        self._parameters.remove()
 
     def call_module(self, module: Any, func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         recording = self._recording
@@ -209,23 +207,8 @@ class Recorder:
         if self._shares_readings and self._hooks.is_plain(module):
             call.layer = Layer(self._values, given, (*parameters.values(), *buffers.values()))
         if parameters and call.selected:
-            self._watch_parameters(place, parameters)
+            self._parameters.watch(place, parameters)
         return call
-
-    def _watch_parameters(self, place: Place, parameters: Mapping[str, Any]) -> None:
-        if self._autograd is not None and self._recording.collector.wants_data:
-            if place.label not in self._parameter_gradients:
-                self._parameter_gradients[place.label] = ParameterGradients(
-                    self._recording, self._autograd, place.label
-                )
-            self._parameter_gradients[place.label].watch(parameters)
-
-    def _watch_remaining_parameters(self) -> None:
-        """Those of modules that were not seen to run: compiled ones, lists of parameters, weights used directly."""
-        for place in list(self._tree.places.values()):
-            gradients = self._parameter_gradients.get(place.label)
-            if (gradients is None or not gradients.watches_any) and (own := self._hooks.parameters(place.module())):
-                self._watch_parameters(place, own)
 
     def _begin_api(self, api: Api, args: Args, kwargs: Kwargs, frame: FrameType) -> _OpenCall | None:
         recording = self._recording
@@ -339,7 +322,7 @@ class Recorder:
             recording.writer.add_stack(call.name, call.stack.number, call.stack.frames)
         if call.place is not None:
             if call.place.is_root and call.watch is not None and recording.scope.selects_all and self._modules:
-                self._watch_remaining_parameters()
+                self._parameters.watch_remaining(list(self._tree.places.values()))
             recording.checkpoint()
 
     def _watch_gradients(self, call: _OpenCall, watch: GradientWatch, outputs: Found) -> None:
