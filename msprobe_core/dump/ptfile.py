@@ -1,6 +1,7 @@
 """Read and write one tensor in PyTorch's `.pt` format, without PyTorch and without running a pickle."""
 
 import math
+import os
 import pickletools
 import struct
 import zipfile
@@ -36,8 +37,17 @@ _LONGEST_PICKLE = 1 << 16  # a tensor's description takes some 200 bytes
 def write_pt(path: str | Path, array: Array) -> None:
     """Write a contiguous array so that `torch.load` gives it back with its dtype."""
     head, tail = _envelope(array.dtype, array.shape)
-    with open(path, "wb") as file:  # noqa: PTH123
-        file.writelines((head, array.reshape(-1).view(np.uint8).data, tail))
+    parts = [memoryview(head), array.reshape(-1).view(np.uint8).data, memoryview(tail)]
+    # Three system calls where `open` makes eight: at each, this thread and the training one trade the interpreter.
+    file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+    try:
+        while parts:
+            written = os.writev(file, parts)  # at most 2 GB, and less as the disk fills
+            while parts and written >= len(parts[0]):
+                written -= len(parts.pop(0))
+            parts[:1] = [part[written:] for part in parts[:1]]
+    finally:
+        os.close(file)
 
 
 @lru_cache(maxsize=1024)

@@ -1,6 +1,7 @@
 """A thread that works behind the training thread, and the bounded memory in which its arrays wait."""
 
 import threading
+import time
 from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any
@@ -12,6 +13,8 @@ from msprobe_core.numerics.dtypes import Array
 _HALF = 64 << 20  # bytes; training waits for the disk once that is more than this far behind
 _ALIGNMENT = 64
 _BATCH = 32  # jobs handed over at once, since waking the thread costs more than a small job
+_LIGHT = 8 << 20  # bytes of a batch that is done at once: trading the interpreter with a thread would cost more
+_SLOW = 0.05  # seconds for such a batch, ten times a local disk's: storage that far away is worth the thread
 
 _Job = tuple[Callable[..., None], tuple[Any, ...]]
 
@@ -26,6 +29,7 @@ class Spool:
         self._batch: list[_Job] = []
         self._batches: SimpleQueue[list[_Job]] = SimpleQueue()
         self._thread: threading.Thread | None = None
+        self._is_slow = False
 
     def has_room_for(self, array: Array) -> bool:
         return array.nbytes <= _HALF
@@ -46,15 +50,21 @@ class Spool:
     def submit(self, job: Callable[..., None], *args: Any) -> None:
         """Jobs run in order, and must not raise."""
         self._batch.append((job, args))
-        if len(self._batch) >= _BATCH:
+        if len(self._batch) < _BATCH:
+            return
+        if self._thread is not None or self._is_slow or self._used > _LIGHT:
             self._hand_over()
+        else:
+            began = time.monotonic()
+            self.drain()
+            self._is_slow = time.monotonic() - began > _SLOW
 
     def drain(self) -> None:
         """Wait for every job. No thread is left, so the program may fork."""
         if self._thread is not None:
             self._batches.put([])
             self._thread.join()
-        batch, self._batch, self._thread, self._used = self._batch, [], None, 0
+        batch, self._batch, self._thread, self._used, self._is_slow = self._batch, [], None, 0, False
         _run(batch)
 
     def _change_halves(self) -> None:

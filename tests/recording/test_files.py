@@ -1,5 +1,6 @@
 """Tensor files, their names, and the patches that backends make."""
 
+import threading
 import tracemalloc
 
 import numpy as np
@@ -69,3 +70,13 @@ def test_patches_end_in_any_order():
     assert Last.name() == "Last2"
     second.__exit__(None, None, None)
     assert "name" not in vars(Middle)
+
+
+def test_light_jobs_are_done_at_once_and_in_order_and_heavy_ones_behind():
+    done, work = [], spool.Spool()
+    for number in range(128):
+        copy = work.copy(np.full(1 if number < 64 else 1 << 17, number))
+        work.submit(lambda copy: done.append((copy[-1], threading.current_thread() is threading.main_thread())), copy)
+    work.drain()
+    assert [number for number, _ in done] == list(range(128))
+    assert done[0][1] and not done[-1][1]
