@@ -76,7 +76,7 @@ def condense(diagnosis: Diagnosis, step: int, rank: int, with_weights: bool = Tr
         notes=doubts + _remarks(diagnosis),
         environment=_environment_differences(diagnosis.target, diagnosis.golden),
         drift=_drift(diagnosis, largest),
-        update_hints=_update_hints(diagnosis),
+        update_hints=_update_hints(diagnosis) if with_weights else [],
     )
 
 

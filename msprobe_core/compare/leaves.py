@@ -49,7 +49,7 @@ def _position(path: str) -> int:
 def _same_place(leaf: Leaf, other: Leaf) -> bool:
     if leaf.path != other.path or leaf.is_tensor != other.is_tensor:
         return False
-    return not leaf.is_tensor or (leaf.entry["shape"] == other.entry["shape"] and _same_kind(leaf, other))
+    return not leaf.is_tensor or (leaf.shape == other.shape and _same_kind(leaf, other))
 
 
 def _same_kind(leaf: Leaf, other: Leaf) -> bool:

@@ -12,9 +12,8 @@ from msprobe_core.numerics.dtypes import is_float, roundoff
 
 _SAME_GRADIENTS = 1e-4  # of the update: room for another spelling of one optimizer
 _MEANINGFUL = 0.1  # a gradient with more error than this is mostly noise, and so is the step that Adam makes of it
-_NOISY_ROWS = (
-    0.6  # Adam steps at random where a gradient is noise, as in a router's unused row: this is a sixth of them
-)
+# Adam steps at random where a gradient is noise, as in a router's unused row. This is the error of a sixth of the rows.
+_NOISY_ROWS = 0.6
 _FACTOR = 1.25  # flipped signs turn an update but keep its length, so lengths agree far better than this
 
 

@@ -192,4 +192,5 @@ def _add_stacks(by_name: dict[str, Call], stacks: dict[str, Any]) -> None:
 
 
 def _source(frames: list[str]) -> str:
-    return next((source for source in source_lines(frames) if not _LIBRARY.search(source)), "")
+    sources = (source for frame in frames for source in source_lines([frame]))  # no further than the first that counts
+    return next((source for source in sources if not _LIBRARY.search(source)), "")

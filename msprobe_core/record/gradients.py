@@ -103,12 +103,8 @@ class GradientWatch:
 
     def _walk(self, starts: list[Any]) -> None:
         key_of, is_older, mark, wanted = self._autograd.key, self._autograd.is_older, self._mark, self._wanted
-        seen = set()
-        pending: list[Any] = []
-        for node in starts:
-            if (key := key_of(node)) not in seen and not is_older(node, mark):
-                seen.add(key)
-                pending.insert(0, node)
+        tops = {key_of(node): node for node in starts if not is_older(node, mark)}
+        seen, pending = set(tops), list(reversed(tops.values()))
         tops_left = len(pending)
         while pending:
             node = pending.pop()

@@ -46,7 +46,7 @@ class Results:
                 return PASS
             number = self._by_record.get(leaf.call.name)
             return _OTHER_VALUE if number is None else f"{OPEN}{number}:{OPEN}"
-        seen = diagnosis.trace.at.get(leaf)
+        seen = diagnosis.observation(leaf)
         if seen is None or seen in self._by_observation:
             return self._of_tensors(leaf, golden, seen)
         return self._shared.get(seen) or self._shared.setdefault(seen, self._of_tensors(leaf, golden, seen))

@@ -8,21 +8,9 @@ from torch import nn
 from torch.nn import functional as F
 
 from msprobe import compare
+from tests.pytorch.models import Lambda
 
 LEVELS = pytest.mark.parametrize("level", ["L0", "L1", "mix"])
-
-
-class Holds(nn.Module):
-    """A module made of a function and the layers, weights and settings that it uses."""
-
-    def __init__(self, function, **members):
-        super().__init__()
-        self.function = function
-        for name, member in members.items():
-            setattr(self, name, member)
-
-    def forward(self, *args, **kwargs):
-        return self.function(self, *args, **kwargs)
 
 
 def linear(width=16):
@@ -52,7 +40,7 @@ def editing(name, edit):
 
 @pytest.mark.parametrize("level", ["L0", "mix"])
 def test_a_setting_is_blamed_on_its_module_and_not_on_the_last_layer_inside(diagnose, level):
-    block = Holds(lambda self, x: self.out((x * self.scale).tanh()), out=linear(), scale=1.0)
+    block = Lambda(lambda self, x: self.out((x * self.scale).tanh()), out=linear(), scale=1.0)
     result = diagnose(nn.Sequential(linear(), block), batch(), setting("1", "scale", 0.5), level=level)
     assert only_cause(result) == ("1", "scale is 0.5 here and 1 in the golden run")
 
@@ -71,8 +59,8 @@ def test_a_tensor_that_layers_hand_on_does_not_carry_the_blame_to_a_later_one(di
             x, bias = one(x, bias)
         return x
 
-    layers = nn.ModuleList(Holds(layer, fc=linear(), halves=False) for _ in range(3))
-    model = Holds(stack, layers=layers, bias=nn.Parameter(torch.randn(16)))
+    layers = nn.ModuleList(Lambda(layer, fc=linear(), halves=False) for _ in range(3))
+    model = Lambda(stack, layers=layers, bias=nn.Parameter(torch.randn(16)))
     result = diagnose(model, batch(), setting("layers.1", "halves", True), level=level)
     assert only_cause(result)[0].startswith("layers.1")
 
@@ -85,9 +73,9 @@ def test_a_cell_called_in_a_loop_is_the_recurrent_layer(record, level):
             states.append(self.cell(step, states[-1]))
         return torch.stack(states[1:], 1), states[-1]
 
-    golden = Holds(lambda self, x: self.head(self.rnn(x)[0]), rnn=nn.GRU(16, 16, batch_first=True), head=linear())
+    golden = Lambda(lambda self, x: self.head(self.rnn(x)[0]), rnn=nn.GRU(16, 16, batch_first=True), head=linear())
     target = copy.deepcopy(golden)
-    target.rnn = Holds(unrolled, cell=nn.GRUCell(16, 16))
+    target.rnn = Lambda(unrolled, cell=nn.GRUCell(16, 16))
     target.rnn.cell.load_state_dict({name[:-3]: weight for name, weight in golden.rnn.state_dict().items()})
     data = batch()
     assert not compare(record(target, data, level=level), record(golden, data, level=level)).causes
@@ -95,8 +83,8 @@ def test_a_cell_called_in_a_loop_is_the_recurrent_layer(record, level):
 
 @LEVELS
 def test_a_fused_projection_is_its_parts(record, level):
-    parts = Holds(lambda self, x: self.out(self.a(x) * self.b(x)), a=linear(), b=linear(), out=linear())
-    fused = Holds(lambda self, x: self.out(torch.mul(*self.ab(x).chunk(2, -1))), ab=linear(32), out=parts.out)
+    parts = Lambda(lambda self, x: self.out(self.a(x) * self.b(x)), a=linear(), b=linear(), out=linear())
+    fused = Lambda(lambda self, x: self.out(torch.mul(*self.ab(x).chunk(2, -1))), ab=linear(32), out=parts.out)
     fused.ab.load_state_dict({k: torch.cat([w, parts.b.state_dict()[k]]) for k, w in parts.a.state_dict().items()})
     data = batch()
     result = compare(record(fused, data, level=level), record(parts, data, level=level))
@@ -105,20 +93,20 @@ def test_a_fused_projection_is_its_parts(record, level):
 
 @LEVELS
 def test_a_cast_that_returns_a_parameter_as_it_is_does_not_cut_its_gradient(diagnose, level):
-    gain = Holds(lambda self, x: (x * (1 + self.weight.float())).type_as(x), weight=nn.Parameter(torch.randn(16)))
+    gain = Lambda(lambda self, x: (x * (1 + self.weight.float())).type_as(x), weight=nn.Parameter(torch.randn(16)))
     model = nn.Sequential(linear(), gain, linear())
     assert diagnose(model, batch(), lambda model: model.bfloat16(), level=level).verdict == "close"
 
 
 @LEVELS
 def test_noise_drawn_into_uninitialised_memory_is_blamed(diagnose, level):
-    model = nn.Sequential(linear(), Holds(lambda self, x: x), linear())
+    model = nn.Sequential(linear(), Lambda(lambda self, x: x), linear())
     jitter = setting("1", "function", lambda self, x: x * torch.empty_like(x).uniform_(0.95, 1.05))
     assert only_cause(diagnose(model, batch(), jitter, level=level))[0] == "1"
 
 
 def test_a_fault_after_the_last_layer_is_found_at_l1(diagnose):
-    model = Holds(lambda self, x: self.fc(x).softmax(self.axis), fc=linear(), axis=-1)
+    model = Lambda(lambda self, x: self.fc(x).softmax(self.axis), fc=linear(), axis=-1)
     result = diagnose(model, batch(), setting("", "axis", 1), level="L1", loss=lambda model, x: model(x).sum().detach())
     assert only_cause(result)[0] == ""
 
@@ -129,14 +117,14 @@ def test_an_error_is_followed_through_a_write_to_a_view(diagnose):
         y.view(-1).mul_(2)
         return y.flatten(0, 1)
 
-    model = nn.Sequential(linear(), Holds(block, axis=-1), linear())
+    model = nn.Sequential(linear(), Lambda(block, axis=-1), linear())
     assert only_cause(diagnose(model, batch(), setting("1", "axis", 1)))[0] == "1"
 
 
 def test_a_difference_of_spelling_neither_hides_a_later_fault_nor_takes_its_blame_at_l1(diagnose):
     def model(first):
-        shift = Holds(lambda self, x: x * self.table, table=torch.rand(16) + 1)
-        return nn.Sequential(Holds(first, fc=linear()), linear(), shift, linear())
+        shift = Lambda(lambda self, x: x * self.table, table=torch.rand(16) + 1)
+        return nn.Sequential(Lambda(first, fc=linear()), linear(), shift, linear())
 
     def change(target):
         target[0].function = lambda self, x: F.linear(x, self.fc.weight) + self.fc.bias
@@ -154,19 +142,19 @@ def test_a_wrong_argument_is_blamed_on_the_module_that_chose_it(diagnose, level)
         inner = self.first(x)
         return inner + self.second(x if self.parallel else inner)
 
-    model = nn.Sequential(linear(), Holds(block, first=linear(), second=linear(), parallel=False), linear())
+    model = nn.Sequential(linear(), Lambda(block, first=linear(), second=linear(), parallel=False), linear())
     assert only_cause(diagnose(model, batch(), setting("1", "parallel", True), level=level))[0] == "1"
 
 
 def test_a_weight_of_a_layer_that_is_never_called_is_blamed_though_it_drowns_in_bfloat16(diagnose):
-    block = Holds(lambda self, x: x + (x + self.idle.bias).sigmoid() / 100, idle=linear())
+    block = Lambda(lambda self, x: x + (x + self.idle.bias).sigmoid() / 100, idle=linear())
     model = nn.Sequential(linear(), block, linear()).bfloat16()
     assert only_cause(diagnose(model, batch().bfloat16(), editing("1.idle.bias", torch.zeros_like)))[0] == "1"
 
 
 @LEVELS
 def test_a_frozen_table_is_named(diagnose, level):
-    model = Holds(
+    model = Lambda(
         lambda self, x: self.out(self.fc(x) + self.places(torch.arange(8))),
         fc=linear(),
         places=nn.Embedding(8, 16),
@@ -191,7 +179,7 @@ def test_a_frozen_table_is_named(diagnose, level):
     ],
 )
 def test_the_reason_is_named(diagnose, change, words):
-    model = Holds(
+    model = Lambda(
         lambda self, ids: self.head(self.norm(self.embed(ids)) * self.gain),
         embed=nn.Embedding(10, 16, padding_idx=0),
         norm=nn.LayerNorm(16),
@@ -204,7 +192,7 @@ def test_the_reason_is_named(diagnose, change, words):
 
 
 def test_the_differing_input_is_named(record):
-    model, data = Holds(lambda self, x, mask: self.fc(x * mask), fc=linear()), batch()
+    model, data = Lambda(lambda self, x, mask: self.fc(x * mask), fc=linear()), batch()
     dumps = [record(model, mask, lambda model, mask: model(data, mask=mask).sum()) for mask in torch.rand(2, 16)]
     assert only_cause(compare(*dumps)) == ("", "the input data differs in mask")
 
@@ -229,7 +217,7 @@ def test_adam_may_step_anywhere_in_a_row_whose_gradient_is_noise(record):
 
         return function
 
-    model, data = Holds(routed(lambda x: x.softmax(-1)), fc=linear(), router=linear(8), out=linear()), batch()
+    model, data = Lambda(routed(lambda x: x.softmax(-1)), fc=linear(), router=linear(8), out=linear()), batch()
     golden = train(record, model, data)
     model.function = routed(lambda x: x.log_softmax(-1).exp())
     assert compare(train(record, model, data), golden).verdict == "close"

@@ -40,7 +40,7 @@ def train_tiny(model, rank=0):
 
 
 class Lambda(nn.Module):
-    """Runs `function(self, *args)`, and has the given submodules."""
+    """Runs `function(self, *args)`, and has the given submodules, weights and settings."""
 
     def __init__(self, function, **children):
         super().__init__()

@@ -60,7 +60,7 @@ class TorchAutograd(Autograd):
         if torch.is_inference_mode_enabled() or is_transformed() or parameter.is_inference():
             return None
         with without_dispatch_modes():
-            node = _accumulator(parameter)
+            node = torch.autograd.graph.get_gradient_edge(parameter).node
 
         def accumulated(_: Any, gradients: Sequence[Any]) -> None:
             # Megatron's own hook, which ran before this one, has moved the gradient into `main_grad`.
@@ -77,12 +77,6 @@ class TorchAutograd(Autograd):
 
     def in_backward(self) -> bool:
         return _graph_task() != -1
-
-
-def _accumulator(parameter: Any) -> Any:
-    if torch.is_grad_enabled():  # the same as `get_gradient_edge`, in a third of the time
-        return parameter.view_as(parameter).grad_fn.next_functions[0][0]
-    return torch.autograd.graph.get_gradient_edge(parameter).node
 
 
 def _is_reshaped(view: Any, base: Any) -> bool:
