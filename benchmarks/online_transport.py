@@ -14,11 +14,11 @@ from pathlib import Path
 
 import numpy as np
 
+from msprobe_core.check.calls.serialisation import Packed
 from msprobe_core.check.online.messages import waiting_files
 from msprobe_core.check.online.outbox import Outbox
 from msprobe_core.check.online.rpc import RpcTransport, listening
 from msprobe_core.check.online.settings import Link
-from msprobe_core.check.parcels import Packed
 
 MB = 1 << 20
 LOADS = [(16 * MB, 32, 5), (1024 * MB, 1, 1)]

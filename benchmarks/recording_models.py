@@ -15,7 +15,7 @@ import torch
 import transformers
 
 from msprobe.pytorch import PrecisionDebugger
-from msprobe_core.dump.layout import find_dumps
+from msprobe_core.dump.locations import find_dumps
 from msprobe_core.dump.reader import read_dump
 
 

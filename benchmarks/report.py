@@ -13,13 +13,13 @@ from pathlib import Path
 
 from playwright.sync_api import sync_playwright
 
-from msprobe_core.compare.diagnosis import Diagnosis
-from msprobe_core.compare.findings import condense
-from msprobe_core.compare.judging import judge
-from msprobe_core.dump.layout import find_dumps
+from msprobe_core.compare.combine.diagnosis import Diagnosis
+from msprobe_core.compare.combine.findings import condense
+from msprobe_core.compare.combine.judgement import judge
+from msprobe_core.dump.locations import find_dumps
 from msprobe_core.dump.reader import read_dump
 from msprobe_core.plugins import Plugins
-from msprobe_core.report.page import excerpt, write_page
+from msprobe_core.report.html.comparison import excerpt, write_page
 
 SIZES = {"1": (14, 1), "20": (270, 1), "100": (270, 5)}  # layers, and batches in the step
 FRAMES = 40

@@ -7,13 +7,13 @@ from msprobe_core import __version__
 from msprobe_core.errors import MsprobeError
 
 if TYPE_CHECKING:
-    from msprobe_core.comparison import Comparison, compare
-    from msprobe_core.monitor.similarity import GradComparator
+    from msprobe_core.monitor.grad_probe.similarity import GradComparator
+    from msprobe_core.workflow import Comparison, compare
 
 __all__ = ["Comparison", "GradComparator", "MsprobeError", "__version__", "compare"]
 
 # Imported on first use, so that a training script does not pay for the comparison.
-_HOMES = {"compare": "comparison", "Comparison": "comparison", "GradComparator": "monitor.similarity"}
+_HOMES = {"compare": "workflow", "Comparison": "workflow", "GradComparator": "monitor.grad_probe.similarity"}
 
 
 def __getattr__(name: str) -> Any:

@@ -8,8 +8,8 @@ from msprobe_core.hookspecs import hookimpl
 
 if TYPE_CHECKING:
     from msprobe_core.compare.comparators import Comparator
+    from msprobe_core.ops.registry import ApiRegistry
     from msprobe_core.record.collectors import Collector
-    from msprobe_core.registry import ApiRegistry
 
 
 @hookimpl
@@ -26,9 +26,9 @@ def msprobe_data_collectors() -> dict[str, type[Collector]]:
 
 @hookimpl
 def msprobe_api_registries() -> list[ApiRegistry]:
-    from msprobe_core.compare import dialects
+    from msprobe_core.ops import aliases
 
-    return [dialects.PYTORCH, dialects.MINDSPORE]
+    return [aliases.PYTORCH, aliases.MINDSPORE]
 
 
 @hookimpl

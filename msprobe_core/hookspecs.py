@@ -2,22 +2,17 @@
 
 A hook hands over objects, which msprobe then calls directly; it may be called again. A plugin module must not import
 its framework: `msprobe compare` loads every plugin and no framework.
-"""
 
-from __future__ import annotations
+Each stage defines the objects that it takes, and this module lies below all stages. So a docstring names their class.
+"""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Any
 
 import pluggy
 
-if TYPE_CHECKING:
-    from msprobe_core.compare.comparators import Comparator
-    from msprobe_core.monitor.rules import Rule
-    from msprobe_core.record.backend import HookManager
-    from msprobe_core.record.collectors import Collector
-    from msprobe_core.registry import ApiRegistry
+from msprobe_core.ops.registry import ApiRegistry
 
 hookspec = pluggy.HookspecMarker("msprobe")
 hookimpl = pluggy.HookimplMarker("msprobe")
@@ -31,8 +26,8 @@ class Backend:
     """Its name in dumps, such as `pytorch`."""
     package: str
     """The package whose import shows that a script uses it, such as `torch`."""
-    create: Callable[[], HookManager]
-    """Imports the framework and returns a new hook manager."""
+    create: Callable[[], Any]
+    """Imports the framework and returns a new `record.backend.HookManager`."""
 
 
 @hookspec
@@ -45,8 +40,8 @@ def msprobe_hook_managers() -> Iterable[Backend]:
 
 
 @hookspec
-def msprobe_data_collectors() -> Mapping[str, type[Collector]]:
-    """Offer data collectors by task name. A collector decides what its task keeps of each call.
+def msprobe_data_collectors() -> Mapping[str, type]:
+    """Offer subclasses of `record.collectors.Collector` by task name. Each decides what its task keeps of each call.
 
     Called when a configuration is read. An installed plugin may replace a built-in task.
     """
@@ -63,8 +58,8 @@ def msprobe_api_registries() -> Iterable[ApiRegistry]:
 
 
 @hookspec
-def msprobe_comparators() -> Iterable[Comparator]:
-    """Offer rules that are applied to each pair of calls, beside the comparison of their tensors.
+def msprobe_comparators() -> Iterable[object]:
+    """Offer `compare.comparators.Comparator`s, which are applied to each pair of calls.
 
     Called once for each step and rank that is compared. Every comparator's objections count.
     """
@@ -72,8 +67,8 @@ def msprobe_comparators() -> Iterable[Comparator]:
 
 
 @hookspec
-def msprobe_alert_rules() -> Mapping[str, Callable[..., Rule]]:
-    """Offer alert rules for the training monitor, by `rule_name`. Each is created with its `args` as keywords.
+def msprobe_alert_rules() -> Mapping[str, Callable[..., object]]:
+    """Offer `monitor.rules.Rule`s for the monitor, by `rule_name`. Each is created with its `args` as keywords.
 
     Called when a monitor's configuration is read. An installed plugin may replace a built-in rule.
     """

@@ -1,24 +1,16 @@
 """Find the installed plugins and collect what they offer."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from importlib import import_module
 from importlib.metadata import entry_points
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pluggy
 
 from msprobe_core import hookspecs
 from msprobe_core.errors import MsprobeError, did_you_mean
-
-if TYPE_CHECKING:
-    from msprobe_core.compare.comparators import Comparator
-    from msprobe_core.monitor.rules import Rule
-    from msprobe_core.record.backend import HookManager
-    from msprobe_core.record.collectors import Collector
-    from msprobe_core.registry import ApiRegistry
+from msprobe_core.ops.registry import ApiRegistry
 
 log = logging.getLogger("msprobe")
 
@@ -57,7 +49,7 @@ class Plugins:
     def backends(self) -> dict[str, hookspecs.Backend]:
         return {backend.framework: backend for backend in self.offers("msprobe_hook_managers")}
 
-    def hook_manager(self, framework: str) -> HookManager:
+    def hook_manager(self, framework: str) -> Any:
         """A new hook manager for `framework`. This imports the framework."""
         backends = self.backends()
         if framework not in backends:
@@ -67,16 +59,16 @@ class Plugins:
             )
         return backends[framework].create()
 
-    def collectors(self) -> dict[str, type[Collector]]:
+    def collectors(self) -> dict[str, type[Any]]:
         return dict(self.offers("msprobe_data_collectors"))
 
     def api_registries(self, framework: str) -> list[ApiRegistry]:
         return [registry for registry in self.offers("msprobe_api_registries") if framework in registry.frameworks]
 
-    def comparators(self) -> list[Comparator]:
+    def comparators(self) -> list[Any]:
         return list(self.offers("msprobe_comparators"))
 
-    def alert_rules(self) -> dict[str, Callable[..., Rule]]:
+    def alert_rules(self) -> dict[str, Callable[..., Any]]:
         return dict(self.offers("msprobe_alert_rules"))
 
     def offers(self, hook: str) -> Iterator[Any]:

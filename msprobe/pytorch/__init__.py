@@ -2,12 +2,12 @@
 
 from typing import TYPE_CHECKING
 
-from msprobe_core.comparison.older import compare_distributed as compare_distributed
-from msprobe_core.detection import is_mindtorch
 from msprobe_core.errors import needs_backend
+from msprobe_core.record.detection import is_mindtorch
+from msprobe_core.workflow.peer_interface import compare_distributed as compare_distributed
 
 if TYPE_CHECKING:
-    from msprobe_core.comparison.older import compare as compare
+    from msprobe_core.workflow.peer_interface import compare as compare
 else:
     from msprobe.pytorch import compare as compare
 

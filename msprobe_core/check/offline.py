@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from msprobe_core.check.cases import Case, cases_of
-from msprobe_core.check.examiners import Examiners
-from msprobe_core.check.ledger import RESULT_STEM, Ledger
-from msprobe_core.check.verdicts import Verdict
-from msprobe_core.dump.model import Dump
+from msprobe_core.check.calls.cases import Case, cases_of
+from msprobe_core.check.criteria.verdicts import Verdict
+from msprobe_core.check.output.result_files import RESULT_STEM, Ledger
+from msprobe_core.check.workers.pool import Examiners
 from msprobe_core.dump.names import file_name
+from msprobe_core.dump.records import Dump
 from msprobe_core.errors import MsprobeError
 
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from msprobe_core.check.examiners import Examiners
+from msprobe_core.check.criteria.verdicts import Verdict
 from msprobe_core.check.offline import checkable_cases, verdicts_of
-from msprobe_core.check.verdicts import Verdict
-from msprobe_core.dump.model import Call, Dump
+from msprobe_core.check.workers.pool import Examiners
+from msprobe_core.dump.records import Call, Dump
 
 
 def replay_overflows(dump: Dump, examiners: Examiners) -> Iterator[tuple[str, str]]:

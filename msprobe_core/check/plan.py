@@ -3,8 +3,8 @@
 import os
 from dataclasses import dataclass, field
 
-from msprobe_core.check.cases import Case, tensor_entries
-from msprobe_core.check.families import is_collective, is_uninitialised, plain_name
+from msprobe_core.check.calls.cases import Case, tensor_entries
+from msprobe_core.check.calls.families import is_collective, is_uninitialised, plain_name
 
 
 @dataclass

@@ -5,19 +5,19 @@ import re
 import sys
 from pathlib import Path
 
-from msprobe_core.check.cases import Case
-from msprobe_core.check.examiners import Examiners
-from msprobe_core.check.ledger import RESULT_STEM, Ledger, new_result_path
+from msprobe_core.check.calls.cases import Case
+from msprobe_core.check.criteria.standards import STANDARDS
 from msprobe_core.check.offline import check_cases, checkable_cases, scripts_folder
+from msprobe_core.check.output.result_files import RESULT_STEM, Ledger, new_result_path
+from msprobe_core.check.output.summary import is_all_clear, summarise
 from msprobe_core.check.plan import Plan, is_listed, usual_workers
 from msprobe_core.check.settings import CheckSettings, read_settings
-from msprobe_core.check.standards import STANDARDS
-from msprobe_core.check.summary import is_all_clear, summarise
-from msprobe_core.dump.layout import Location, find_dumps
+from msprobe_core.check.workers.pool import Examiners
+from msprobe_core.dump.locations import Location, find_dumps
 from msprobe_core.dump.validation import read_checked
 from msprobe_core.errors import MsprobeError, did_you_mean
+from msprobe_core.io.cells import printable
 from msprobe_core.report.progress import progress_bar
-from msprobe_core.tables import printable
 
 _DEVICE = re.compile(r"\d+|[a-z]+(:\d+)?")
 

@@ -3,9 +3,9 @@
 import argparse
 from pathlib import Path
 
-from msprobe_core.check.precision import compare_details
-from msprobe_core.check.standards import STANDARDS
-from msprobe_core.check.summary import is_all_clear, summarise
+from msprobe_core.check.criteria.standards import STANDARDS
+from msprobe_core.check.device_comparison import compare_details
+from msprobe_core.check.output.summary import is_all_clear, summarise
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -5,9 +5,9 @@ import gc
 from pathlib import Path
 from typing import Any
 
-from msprobe_core.comparison import compare
-from msprobe_core.comparison.older import read_inputs
 from msprobe_core.errors import MsprobeError
+from msprobe_core.workflow import compare
+from msprobe_core.workflow.peer_interface import read_inputs
 
 _OFFLINE = "compares models converted for Ascend's offline inference"
 _TRAINING_AGAINST_INFERENCE = (

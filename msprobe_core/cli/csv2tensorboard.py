@@ -3,8 +3,8 @@
 import argparse
 import shlex
 
-from msprobe_core.monitor.convert import csv2tensorboard_by_step
-from msprobe_core.tables import printable
+from msprobe_core.io.cells import printable
+from msprobe_core.monitor.output.convert import csv2tensorboard_by_step
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -3,17 +3,17 @@
 import argparse
 from pathlib import Path
 
-from msprobe_core.comparison import compare
-from msprobe_core.dump.layout import find_dumps
+from msprobe_core.dump.locations import find_dumps
 from msprobe_core.errors import MsprobeError
+from msprobe_core.io.cells import printable
+from msprobe_core.io.text import read_document
 from msprobe_core.plugins import Plugins
 from msprobe_core.record.config import Selection
 from msprobe_core.report import PAGE
 from msprobe_core.report.causes import where
-from msprobe_core.report.page_single import Survey
+from msprobe_core.report.html.single_run import Survey
 from msprobe_core.report.terminal import print_verdict
-from msprobe_core.tables import printable
-from msprobe_core.textfile import read_document
+from msprobe_core.workflow import compare
 
 # The peer's switches for what is always done here, and for its logs.
 _SWITCHES = (

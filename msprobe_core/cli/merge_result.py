@@ -6,11 +6,11 @@ from pathlib import Path
 
 import msgspec
 
-from msprobe_core.report.merge import find_tables, merge
-from msprobe_core.report.xlsx import write_xlsx
-from msprobe_core.settings import parse_settings
-from msprobe_core.tables import printable
-from msprobe_core.textfile import read_document, replacing
+from msprobe_core.io.cells import printable
+from msprobe_core.io.settings import parse_settings
+from msprobe_core.io.text import read_document, replacing
+from msprobe_core.report.tables.merge import find_tables, merge
+from msprobe_core.report.tables.xlsx import write_xlsx
 
 
 class _Config(msgspec.Struct):

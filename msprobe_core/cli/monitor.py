@@ -5,12 +5,12 @@ import re
 from pathlib import Path
 
 from msprobe_core.errors import MsprobeError
-from msprobe_core.monitor.analysis import analyse
-from msprobe_core.monitor.anomalies import as_json
+from msprobe_core.io.cells import printable
+from msprobe_core.io.text import replacing
+from msprobe_core.monitor.alerts.anomalies import as_json
+from msprobe_core.monitor.alerts.gathering import analyse
 from msprobe_core.record.config import Selection
-from msprobe_core.report.monitor import describe
-from msprobe_core.tables import printable
-from msprobe_core.textfile import replacing
+from msprobe_core.report.anomalies import describe
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
     with replacing(written[0]) as partial:
         partial.write_text(as_json(analysis.anomalies[: args.topk]))
     if not args.no_page:
-        from msprobe_core.report.monitor_page import write_page
+        from msprobe_core.report.html.monitor import write_page
 
         written.append(output / "monitor.html")
         write_page(analysis, written[1])

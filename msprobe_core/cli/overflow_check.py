@@ -8,11 +8,11 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from msprobe_core.compare.overflow import Origin, trace_nonfinite
-from msprobe_core.dump.layout import find_dumps
+from msprobe_core.compare.combine.nonfinite import Origin, trace_nonfinite
+from msprobe_core.dump.locations import find_dumps
 from msprobe_core.dump.validation import read_checked
-from msprobe_core.tables import printable
-from msprobe_core.textfile import replacing
+from msprobe_core.io.cells import printable
+from msprobe_core.io.text import replacing
 
 _MOST_SHOWN = 3
 

@@ -11,10 +11,10 @@ from pathlib import Path
 from types import TracebackType
 
 from msprobe_core.errors import MsprobeError, did_you_mean
+from msprobe_core.io.settings import choose
 from msprobe_core.plugins import Plugins
 from msprobe_core.record.automatic import AutomaticRun
 from msprobe_core.record.config import load_config
-from msprobe_core.settings import choose
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

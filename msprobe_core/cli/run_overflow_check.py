@@ -3,12 +3,12 @@
 import argparse
 from pathlib import Path
 
-from msprobe_core.check.examiners import Examiners
 from msprobe_core.check.overflow import replay_overflows
+from msprobe_core.check.workers.pool import Examiners
 from msprobe_core.cli.acc_check import add_replay_options, replay_plan
-from msprobe_core.dump.layout import find_dumps
+from msprobe_core.dump.locations import find_dumps
 from msprobe_core.dump.validation import read_checked
-from msprobe_core.tables import printable
+from msprobe_core.io.cells import printable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from msprobe_core.compare.pairing import Pairing
-from msprobe_core.dump.model import Call, Leaf
+from msprobe_core.compare.pair.pairing import Pairing
+from msprobe_core.dump.records import Call, Leaf
 from msprobe_core.numerics.dtypes import Array, roundoff
 
 

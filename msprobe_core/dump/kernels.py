@@ -16,11 +16,11 @@ from typing import Any, NamedTuple
 import msgspec
 
 from msprobe_core.dump.entries import NO_STATISTICS, STATISTICS, Entry, add_summary
-from msprobe_core.dump.model import Call, Dump, Leaf
-from msprobe_core.dump.tensorfiles import read_npy
+from msprobe_core.dump.records import Call, Dump, Leaf
+from msprobe_core.dump.tensors.store import read_npy
+from msprobe_core.io.text import read_text
 from msprobe_core.numerics.dtypes import Array
 from msprobe_core.numerics.summary import summarise
-from msprobe_core.textfile import read_text
 
 KERNEL_CONFIG = "kernel_config_{rank}.json"
 

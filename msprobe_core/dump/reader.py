@@ -11,12 +11,12 @@ import msgspec
 
 from msprobe_core.dump.entries import FORMAT
 from msprobe_core.dump.kernels import is_iteration, read_iteration
-from msprobe_core.dump.model import Call, Dump
 from msprobe_core.dump.names import other_direction
+from msprobe_core.dump.records import Call, Dump
 from msprobe_core.dump.stacks import source_lines
 from msprobe_core.dump.writer import JOURNAL
 from msprobe_core.errors import MsprobeError
-from msprobe_core.textfile import read_text
+from msprobe_core.io.text import read_text
 
 _LONGEST_HEADER = 1 << 20  # bytes; a longer first line is a whole document
 _LIBRARY = re.compile(r"[/\\](torch|torch_npu|mindspore|msprobe|msadapter)[/\\]")

@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import UNSET, UnsetType
 
-from msprobe_core.dump.model import Call, Dump, Leaf
 from msprobe_core.dump.reader import read_dump
+from msprobe_core.dump.records import Call, Dump, Leaf
 from msprobe_core.dump.writer import JOURNAL
 from msprobe_core.errors import MsprobeError
 

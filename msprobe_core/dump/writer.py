@@ -8,8 +8,8 @@ from typing import Any, BinaryIO
 import msgspec
 
 from msprobe_core.dump.entries import FORMAT, Entry, encodable
-from msprobe_core.dump.tensorfiles import TENSOR_FOLDER
-from msprobe_core.textfile import replacing
+from msprobe_core.dump.tensors.store import TENSOR_FOLDER
+from msprobe_core.io.text import replacing
 
 JOURNAL = "journal.jsonl"
 _MOST_LOSSES = 100  # listed by name; a full disk would otherwise list every record

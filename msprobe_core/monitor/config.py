@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from msprobe_core.errors import MsprobeError, did_you_mean
-from msprobe_core.settings import parse_settings
-from msprobe_core.textfile import read_document, read_text, replacing
+from msprobe_core.io.settings import parse_settings
+from msprobe_core.io.text import read_document, read_text, replacing
 
 log = logging.getLogger("msprobe")
 

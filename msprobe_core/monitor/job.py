@@ -12,18 +12,18 @@ from typing import Any
 
 import msgspec
 
+from msprobe_core.io.cells import printable
+from msprobe_core.io.text import replacing
 from msprobe_core.monitor.access import Framework, OptimizerAccess
-from msprobe_core.monitor.anomalies import ANOMALY_FILE, Anomaly, append_anomalies
+from msprobe_core.monitor.alerts.anomalies import ANOMALY_FILE, Anomaly, append_anomalies
+from msprobe_core.monitor.alerts.replicas import ReplicaLog, digest
 from msprobe_core.monitor.config import MonitorConfig
-from msprobe_core.monitor.files import set_aside
-from msprobe_core.monitor.folders import ANOMALY_FOLDER, MANIFEST, Manifest, RankFolder, find_folders, new_folder
-from msprobe_core.monitor.model import Model, Part
-from msprobe_core.monitor.replicas import ReplicaLog, digest
-from msprobe_core.monitor.samples import Sampler
+from msprobe_core.monitor.output.appending import set_aside
+from msprobe_core.monitor.output.folders import ANOMALY_FOLDER, MANIFEST, Manifest, RankFolder, find_folders, new_folder
+from msprobe_core.monitor.sampling.samples import Sampler
+from msprobe_core.monitor.sampling.selection import Model, Part
 from msprobe_core.numerics.summary import Summary
 from msprobe_core.record.backend import HookManager, count_ranks
-from msprobe_core.tables import printable
-from msprobe_core.textfile import replacing
 
 log = logging.getLogger("msprobe")
 

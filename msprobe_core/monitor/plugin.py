@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 @hookimpl
 def msprobe_data_collectors() -> dict[str, type[Collector]]:
-    from msprobe_core.monitor.grad_probe import GradProbe
+    from msprobe_core.monitor.grad_probe.task import GradProbe
 
     return {"grad_probe": GradProbe}
 

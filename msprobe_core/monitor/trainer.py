@@ -12,16 +12,16 @@ from typing import Any
 
 from msprobe_core.errors import MsprobeError
 from msprobe_core.monitor.access import Framework
-from msprobe_core.monitor.alerts import create_rules
+from msprobe_core.monitor.alerts.history import create_rules
 from msprobe_core.monitor.config import ConfigFile, MonitorConfig, known_ops
-from msprobe_core.monitor.events import require_tensorboard
 from msprobe_core.monitor.job import Groups, Job
-from msprobe_core.monitor.model import Model
+from msprobe_core.monitor.output.events import require_tensorboard
 from msprobe_core.monitor.rules import Rule
-from msprobe_core.monitor.samples import Sample
-from msprobe_core.monitor.watch import Watch
+from msprobe_core.monitor.sampling.samples import Sample
+from msprobe_core.monitor.sampling.selection import Model
+from msprobe_core.monitor.schedule import Watch
 from msprobe_core.plugins import Plugins
-from msprobe_core.record.modules import as_models
+from msprobe_core.record.calls.module_tree import as_models
 
 log = logging.getLogger("msprobe")
 

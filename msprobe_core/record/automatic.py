@@ -7,11 +7,11 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from msprobe_core.detection import is_mindtorch
 from msprobe_core.plugins import Plugins
 from msprobe_core.record.backend import Args, Bystander, Kwargs
+from msprobe_core.record.calls.module_tree import has_weights
 from msprobe_core.record.debugger import Debugger
-from msprobe_core.record.modules import has_weights
+from msprobe_core.record.detection import is_mindtorch
 from msprobe_core.record.patching import ImportPatch
 
 

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from msprobe_core.dump.entries import Entry
-from msprobe_core.dump.tensorfiles import TensorStore
+from msprobe_core.dump.tensors.store import TensorStore
 from msprobe_core.errors import MsprobeError
 from msprobe_core.numerics.dtypes import Array
 from msprobe_core.record.backend import Api, Args, HookManager, Kwargs
 from msprobe_core.record.config import Config, TaskOptions
-from msprobe_core.record.values import Values
+from msprobe_core.record.values.readings import Values
 
 _ALLOCATORS = frozenset(("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"))
 

@@ -17,12 +17,13 @@ from typing import Any, ClassVar
 from msprobe_core.dump.entries import encodable
 from msprobe_core.errors import MsprobeError
 from msprobe_core.plugins import Plugins
+from msprobe_core.record.backend import HookManager
+from msprobe_core.record.calls.custom_apis import CustomApis
+from msprobe_core.record.calls.module_tree import as_models
+from msprobe_core.record.calls.observer import Recorder
+from msprobe_core.record.calls.saved_variables import save_variable
 from msprobe_core.record.config import load_config
-from msprobe_core.record.custom import CustomApis
-from msprobe_core.record.modules import as_models
-from msprobe_core.record.recorder import Recorder
 from msprobe_core.record.session import Session
-from msprobe_core.record.variables import save_variable
 
 log = logging.getLogger("msprobe")
 
@@ -67,7 +68,7 @@ class Debugger:
         plugins: Plugins | None = None,
     ) -> None:
         self._plugins = plugins or Plugins()
-        self.hooks = self._plugins.hook_manager(self.framework)
+        self.hooks: HookManager = self._plugins.hook_manager(self.framework)
         if older_step or self._is_model(step):  # releases 1 and 8 of the peer have `model` before `step`
             model, step = step, next(iter(older_step), None)
         self._models = {} if model is None else as_models(self.hooks, model)

@@ -9,19 +9,19 @@ from contextlib import ExitStack
 from typing import Any
 
 import msprobe_core
-from msprobe_core.dump.runs import RunFolder
-from msprobe_core.dump.tensorfiles import TensorStore
+from msprobe_core.dump.run_folder import RunFolder
+from msprobe_core.dump.tensors.store import TensorStore
 from msprobe_core.dump.writer import StepWriter
 from msprobe_core.errors import MsprobeError
 from msprobe_core.record.backend import HookManager, count_ranks
+from msprobe_core.record.calls.module_tree import ModuleTree
+from msprobe_core.record.calls.observer import Recorder
+from msprobe_core.record.calls.scope import Scope
+from msprobe_core.record.calls.stacks import Stacks
 from msprobe_core.record.collectors import Collector, Context
 from msprobe_core.record.config import Config, Selection
-from msprobe_core.record.modules import ModuleTree
-from msprobe_core.record.recorder import Recorder
-from msprobe_core.record.recording import Recording
-from msprobe_core.record.scope import Scope
-from msprobe_core.record.stacks import Stacks
-from msprobe_core.record.values import Values
+from msprobe_core.record.step import Recording
+from msprobe_core.record.values.readings import Values
 
 log = logging.getLogger("msprobe")
 

@@ -9,13 +9,13 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 
 from msprobe_core.dump.entries import Entry, number
-from msprobe_core.dump.layout import find_dumps
-from msprobe_core.dump.model import Call
+from msprobe_core.dump.locations import find_dumps
 from msprobe_core.dump.reader import read_dump
+from msprobe_core.dump.records import Call
 from msprobe_core.numerics.dtypes import Array
 from msprobe_core.record.collectors import Collector, Context, Record
 from msprobe_core.record.config import TaskOptions
-from msprobe_core.record.values import UNSET
+from msprobe_core.record.values.readings import UNSET
 
 log = logging.getLogger("msprobe")
 

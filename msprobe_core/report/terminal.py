@@ -7,9 +7,9 @@ from rich.console import Console
 from rich.text import Text
 
 from msprobe_core.compare.verdict import Cause, Verdict
+from msprobe_core.io.cells import printable
 from msprobe_core.report import PAGE
 from msprobe_core.report.causes import by_reason, where
-from msprobe_core.tables import printable
 
 _MOST_CAUSES = 3
 _MOST_NOTES = 5

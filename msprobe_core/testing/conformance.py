@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import pytest
 
-from msprobe_core.dump.layout import find_dumps
-from msprobe_core.dump.model import Dump, Leaf
+from msprobe_core.dump.locations import find_dumps
 from msprobe_core.dump.reader import read_dump
+from msprobe_core.dump.records import Dump, Leaf
 from msprobe_core.numerics.dtypes import Array
 from msprobe_core.record.debugger import Debugger
 from msprobe_core.testing.subject import GAIN, INPUT, Subject, expected_values

@@ -10,17 +10,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
-from msprobe_core.check.cases import Case
-from msprobe_core.check.generation import generate
-from msprobe_core.check.judge import judge
-from msprobe_core.check.parcels import Packed, read_parcel, verify_parcel
-from msprobe_core.check.references import References
+from msprobe_core.check.calls.cases import Case
+from msprobe_core.check.calls.generated_inputs import generate
+from msprobe_core.check.calls.serialisation import Packed, read_parcel, verify_parcel
+from msprobe_core.check.criteria.call_check import judge
+from msprobe_core.check.reference.lookup import References
 from msprobe_core.cli import main
 from msprobe_core.dump.entries import add_summary
 from msprobe_core.hookspecs import hookimpl
 from msprobe_core.numerics.summary import summarise
+from msprobe_core.ops.registry import ApiRegistry
 from msprobe_core.plugins import Plugins
-from msprobe_core.registry import ApiRegistry
 from msprobe_torch.check.lookup import find_op
 
 NOT_OPS = """save load from_file compile hub manual_seed set_num_threads set_default_dtype import_module os _print warn

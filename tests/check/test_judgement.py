@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from msprobe_core.check import randomness
-from msprobe_core.check.metrics import measure
-from msprobe_core.check.standards import STANDARDS, Measured, objection, standard_for
-from msprobe_core.check.tolerance import Noise, describe_place, worst_excess
+from msprobe_core.check.criteria import randomness
+from msprobe_core.check.criteria.metrics import measure
+from msprobe_core.check.criteria.standards import STANDARDS, Measured, objection, standard_for
+from msprobe_core.check.criteria.tolerance import Noise, describe_place, worst_excess
 from msprobe_core.numerics.dtypes import roundoff
 
 DTYPES = st.sampled_from([np.float16, ml_dtypes.bfloat16, np.float32])

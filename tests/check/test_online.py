@@ -17,12 +17,12 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from msprobe.pytorch import PrecisionDebugger
+from msprobe_core.check.calls.serialisation import Packed, read_parcel
 from msprobe_core.check.online import rpc
 from msprobe_core.check.online.folder import FolderTransport, showing_life
 from msprobe_core.check.online.messages import Away, Message, Refused, waiting_files
 from msprobe_core.check.online.outbox import Outbox
 from msprobe_core.check.online.settings import Link
-from msprobe_core.check.parcels import Packed, read_parcel
 from msprobe_core.check.settings import read_settings
 from msprobe_core.errors import MsprobeError
 from tests.check import certificates

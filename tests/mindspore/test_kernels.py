@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from msprobe import MsprobeError, compare
-from msprobe_core.dump.layout import find_dumps
+from msprobe_core.dump.locations import find_dumps
 from msprobe_core.dump.reader import read_dump
 from msprobe_core.record.config import load_config
 from msprobe_core.record.tasks import OverflowOptions, StatisticsOptions, TensorOptions

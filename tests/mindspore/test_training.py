@@ -7,7 +7,7 @@ from mindspore import mint, nn, ops
 
 from msprobe import MsprobeError
 from msprobe.mindspore import MsprobeInitStep, MsprobeStep, PrecisionDebugger, save, save_grad, seed_all, step
-from msprobe_core.dump.layout import find_dumps
+from msprobe_core.dump.locations import find_dumps
 from tests.mindspore.nets import bits, by_name, read, sample
 
 

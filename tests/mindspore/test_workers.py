@@ -1,4 +1,4 @@
-from msprobe_core.dump.layout import find_dumps
+from msprobe_core.dump.locations import find_dumps
 from tests.mindspore.msrun import run_two_workers
 from tests.mindspore.nets import by_name, read
 

@@ -10,7 +10,7 @@ from torch import nn
 
 import msprobe.mindspore
 import msprobe.pytorch
-from msprobe_core.dump.layout import find_dumps
+from msprobe_core.dump.locations import find_dumps
 from msprobe_core.dump.reader import read_dump
 from tests.mindspore.msrun import run_two_workers
 

@@ -10,8 +10,8 @@ from torch import nn
 
 from msprobe.pytorch.monitor.csv2tb import csv2tensorboard_by_step
 from msprobe_core.cli import main
-from msprobe_core.monitor import trends
-from msprobe_core.monitor.folders import find_folders
+from msprobe_core.monitor.output import trends
+from msprobe_core.monitor.output.folders import find_folders
 from tests.monitor.runs import ALERTING, mlp, table, train
 from tests.report.browser import chromium, open_page  # noqa: F401
 

@@ -9,7 +9,7 @@ from PIL import Image
 
 from msprobe import MsprobeError
 from msprobe.pytorch import PrecisionDebugger
-from msprobe_core.monitor.similarity import GradComparator
+from msprobe_core.monitor.grad_probe.similarity import GradComparator
 from tests.monitor.runs import mlp, train
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from msprobe_core.monitor.analysis import analyse
+from msprobe_core.monitor.alerts.gathering import analyse
 from tests.monitor.runs import table
 
 

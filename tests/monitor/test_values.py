@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from benchmarks.decoder import build
-from msprobe_core.monitor.samples import statistics
+from msprobe_core.monitor.sampling.samples import statistics
 from msprobe_core.numerics.summary import summarise
 from tests.monitor.runs import ALL_OPS, EVERYTHING, assert_describes, batch, mlp, steps_in, table, train
 

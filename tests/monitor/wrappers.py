@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from msprobe_core.monitor.analysis import analyse
+from msprobe_core.monitor.alerts.gathering import analyse
 from tests.monitor.ranks import RANK, loss, start
 from tests.monitor.runs import mlp, table
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from msprobe_core.dump.layout import find_dumps
+from msprobe_core.dump.locations import find_dumps
 from msprobe_core.dump.reader import read_dump
 from tests.pytorch import on_two_ranks
 from tests.pytorch.processes import Child

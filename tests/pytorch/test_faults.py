@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from msprobe.pytorch import PrecisionDebugger
-from msprobe_core.dump.layout import find_dumps
+from msprobe_core.dump.locations import find_dumps
 from msprobe_core.dump.reader import read_dump
 from tests.pytorch.models import Lambda
 from tests.pytorch.processes import FORK, Child

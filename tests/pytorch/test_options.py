@@ -13,7 +13,7 @@ from torch import nn
 
 from msprobe import MsprobeError
 from msprobe.pytorch import PrecisionDebugger, module_dump, module_dump_end, seed_all
-from msprobe_core.dump.layout import find_dumps
+from msprobe_core.dump.locations import find_dumps
 from msprobe_core.dump.reader import read_dump
 from tests.pytorch.models import Lambda, Tiny, train_tiny
 

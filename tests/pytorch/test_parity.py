@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from msprobe_core.dump.layout import find_dumps
+from msprobe_core.dump.locations import find_dumps
 from msprobe_core.dump.reader import read_dump
 from tests.pytorch.models import Tiny, train_tiny
 

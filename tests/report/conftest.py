@@ -1,6 +1,6 @@
 import pytest
 
-from msprobe_core.comparison import compare
+from msprobe_core.workflow import compare
 from tests.report.browser import chromium, open_page  # noqa: F401
 
 

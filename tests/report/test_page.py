@@ -5,8 +5,8 @@ import math
 
 import pytest
 
-from msprobe_core.comparison import compare
-from msprobe_core.report import page_excerpts
+from msprobe_core.report.html import excerpts
+from msprobe_core.workflow import compare
 
 # The centre of the largest patch of one of the stylesheet's colours on the canvas.
 FIND_MARK = """(name) => {
@@ -162,7 +162,7 @@ def test_the_grid_leads_to_each_rank_and_an_echo_is_no_cause(report, peer_sample
 
 
 def test_a_full_page_keeps_the_rank_with_the_cause(report, peer_samples, monkeypatch):
-    monkeypatch.setattr(page_excerpts, "_BUDGET", 100)
+    monkeypatch.setattr(excerpts, "_BUDGET", 100)
     sample = peer_samples / "26.2.0" / "torch_gloo_2rank"
     page = report(sample / "target", sample / "golden")
     assert page.locator("#grid button:disabled").all_inner_texts() == ["▲ rank 0"]

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
-from msprobe_core.report.page_pictures import picture
-from msprobe_core.report.page_tables import rounded
+from msprobe_core.report.html.pictures import picture
+from msprobe_core.report.html.run_data import rounded
 
 
 @given(st.floats())

@@ -3,11 +3,11 @@
 import sys
 from types import ModuleType
 
-from msprobe_core.comparison import older
+from msprobe_core.workflow import peer_interface
 
 
 class _Callable(ModuleType):
-    __call__ = staticmethod(older.compare)
+    __call__ = staticmethod(peer_interface.compare)
 
 
 sys.modules[__name__].__class__ = _Callable

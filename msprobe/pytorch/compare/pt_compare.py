@@ -1,6 +1,6 @@
 """Where mindstudio-probe keeps `compare`, which its release 26 calls `pt_compare`."""
 
-from msprobe_core.comparison.older import compare
+from msprobe_core.workflow.peer_interface import compare
 
 pt_compare = compare
 

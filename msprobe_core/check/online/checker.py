@@ -12,16 +12,16 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from msprobe_core.check.examiners import Examiners
-from msprobe_core.check.online.docket import Docket
 from msprobe_core.check.online.folder import showing_life
 from msprobe_core.check.online.messages import inbox, waiting_files
+from msprobe_core.check.online.rank_progress import Docket
 from msprobe_core.check.online.settings import CHECKER_STATE
+from msprobe_core.check.output.summary import is_all_clear, summarise
 from msprobe_core.check.plan import Plan
 from msprobe_core.check.settings import CheckSettings
-from msprobe_core.check.summary import is_all_clear, summarise
+from msprobe_core.check.workers.pool import Examiners
 from msprobe_core.errors import MsprobeError
-from msprobe_core.tables import printable
+from msprobe_core.io.cells import printable
 
 _POLL_SECONDS = 0.05
 _REPEAT_SECONDS = 60

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from msprobe_core.check.calls.serialisation import Packed
 from msprobe_core.check.online.messages import Away, Backlog, inbox
 from msprobe_core.check.online.settings import Link
-from msprobe_core.check.parcels import Packed
 
 _PULSE = ".checker"
 _BEAT_SECONDS = 0.2

@@ -6,8 +6,8 @@ import time
 from collections import deque
 from typing import Protocol
 
+from msprobe_core.check.calls.serialisation import Packed
 from msprobe_core.check.online.messages import Away, Refused
-from msprobe_core.check.parcels import Packed
 
 log = logging.getLogger("msprobe")
 

@@ -12,12 +12,12 @@ from typing import Any
 
 import grpc
 
+from msprobe_core.check.calls.serialisation import Packed
 from msprobe_core.check.online.gate import tls_gate
 from msprobe_core.check.online.messages import FILE_NAME, Away, Backlog, Refused
 from msprobe_core.check.online.settings import Link
-from msprobe_core.check.parcels import Packed
 from msprobe_core.errors import MsprobeError
-from msprobe_core.textfile import replacing
+from msprobe_core.io.text import replacing
 
 SERVICE, METHOD = "msprobe.OnlineCheck1", "Deliver"  # the digit is the protocol's version
 _COMMON_OPTIONS = [

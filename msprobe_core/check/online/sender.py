@@ -4,13 +4,13 @@ import logging
 from collections import Counter
 from typing import Any
 
-from msprobe_core.check.families import is_collective, is_uninitialised
-from msprobe_core.check.ledger import timestamp
+from msprobe_core.check.calls.families import is_collective, is_uninitialised
+from msprobe_core.check.calls.serialisation import Packed
 from msprobe_core.check.online.folder import FolderTransport
 from msprobe_core.check.online.messages import Message
 from msprobe_core.check.online.outbox import Outbox, Transport
 from msprobe_core.check.online.settings import Link
-from msprobe_core.check.parcels import Packed
+from msprobe_core.check.output.result_files import timestamp
 from msprobe_core.dump.entries import Entry
 from msprobe_core.errors import MsprobeError
 from msprobe_core.record.collectors import Context, Record

@@ -10,8 +10,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TextIO
 
-from msprobe_core.check.perturbation.probe import Reading
-from msprobe_core.tables import as_text, printable
+from msprobe_core.check.perturbation.rerun import Reading
+from msprobe_core.io.cells import as_text, printable
 
 _FILE = "free_benchmark.csv"
 _MOST_LINES = 10

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from msprobe_core.check.arguments import Slot, flatten
-from msprobe_core.check.operators import Operators
+from msprobe_core.check.calls.arguments import Slot, flatten
 from msprobe_core.check.perturbation.changes import is_half
-from msprobe_core.check.perturbation.probe import Probe
+from msprobe_core.check.perturbation.rerun import Probe
+from msprobe_core.check.reference.operators import Operators
 
 
 def repaired(probe: Probe, tensors: dict[str, Any], dtypes: list[str | None], host: Operators | None) -> Any:

@@ -5,14 +5,14 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any, Literal
 
-from msprobe_core.check.cases import dtype_of, is_tensor, leaves
-from msprobe_core.check.families import Family, is_collective, is_uninitialised, plain_name
-from msprobe_core.check.operators import Results, load_operators
+from msprobe_core.check.calls.cases import dtype_of, is_tensor, leaves
+from msprobe_core.check.calls.families import Family, is_collective, is_uninitialised, plain_name
 from msprobe_core.check.perturbation import changes
 from msprobe_core.check.perturbation.findings import Findings
 from msprobe_core.check.perturbation.preheat import Preheat
-from msprobe_core.check.perturbation.probe import Probe, Reading
 from msprobe_core.check.perturbation.repair import repaired
+from msprobe_core.check.perturbation.rerun import Probe, Reading
+from msprobe_core.check.reference.operators import Results, load_operators
 from msprobe_core.dump.entries import Entry
 from msprobe_core.errors import MsprobeError
 from msprobe_core.plugins import Plugins

@@ -12,8 +12,8 @@ from mindspore import mint, ops
 from mindspore.ops import functional_overload
 from mindspore.ops.auto_generate import pyboost_inner_prim
 
-from msprobe_core.record.arguments import plain_settings, signature_of
 from msprobe_core.record.backend import Api, Args, Kwargs, Observer
+from msprobe_core.record.calls.arguments import plain_settings, signature_of
 from msprobe_mindspore import collectives
 from msprobe_mindspore.cells import primitive_settings
 from msprobe_mindspore.patches import Patches

@@ -10,8 +10,8 @@ from typing import Any
 from mindspore import communication
 
 from msprobe_core.dump.entries import Entry
-from msprobe_core.record.arguments import signature_of
 from msprobe_core.record.backend import Api, Args, Kwargs, Observer
+from msprobe_core.record.calls.arguments import signature_of
 from msprobe_core.record.patching import patched
 from msprobe_mindspore.internals import NativeTensor
 from msprobe_mindspore.patches import Patches

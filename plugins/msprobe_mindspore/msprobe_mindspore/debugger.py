@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from msprobe_core.detection import is_mindtorch
 from msprobe_core.record.debugger import Debugger
+from msprobe_core.record.detection import is_mindtorch
 
 
 class PrecisionDebugger(Debugger):

@@ -10,7 +10,7 @@ from typing import Any
 import mindspore as ms
 
 from msprobe_core.dump.kernels import KERNEL_CONFIG, kernel_folder
-from msprobe_core.dump.runs import shelf_for
+from msprobe_core.dump.run_folder import shelf_for
 from msprobe_core.errors import MsprobeError
 from msprobe_core.record.config import Config
 

@@ -8,7 +8,7 @@ from typing import Any
 import mindspore as ms
 from mindspore import mint, nn, ops
 
-from msprobe_core.detection import is_mindtorch
+from msprobe_core.record.detection import is_mindtorch
 from msprobe_core.record.seeding import reseeding, reseeding_host, seed_host
 
 _DROPOUT_FUNCTIONS = ("dropout", "dropout1d", "dropout2d", "dropout3d")

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from msprobe_core.record.arguments import signature_of
 from msprobe_core.record.backend import Api, Args, Kwargs
+from msprobe_core.record.calls.arguments import signature_of
 from msprobe_torch import schemas
 from msprobe_torch.callsites import CallSite
 

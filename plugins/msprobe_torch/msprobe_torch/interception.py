@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from msprobe_core.record.arguments import signature_of
 from msprobe_core.record.backend import Api, Observer
+from msprobe_core.record.calls.arguments import signature_of
 from msprobe_core.record.patching import patched
 from msprobe_torch.autograd import ENGINE_ENTRY, FUNCTION_BASE
 from msprobe_torch.callsites import reflected

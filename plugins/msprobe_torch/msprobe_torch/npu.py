@@ -13,8 +13,8 @@ from msprobe_core.dump.names import other_direction, parse_name
 from msprobe_core.errors import MsprobeError, did_you_mean
 from msprobe_core.record.backend import Api, Args, Bystander, HookManager, Kwargs
 from msprobe_core.record.config import Config
-from msprobe_core.record.encoding import Encoder
-from msprobe_core.record.gradients import Found, GradientWatch
+from msprobe_core.record.gradients.graph_hooks import Found, GradientWatch
+from msprobe_core.record.values.encoder import Encoder
 
 log = logging.getLogger("msprobe")
 

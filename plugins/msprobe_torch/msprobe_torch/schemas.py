@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from msprobe_core.record.arguments import plain_settings
+from msprobe_core.record.calls.arguments import plain_settings
 
 _Overload, _Packet = torch._ops.OpOverload, torch._ops.OpOverloadPacket
 _ENUMERATIONS = ("ScalarType", "Layout", "MemoryFormat")  # a schema gives their defaults, and a reduction's, as numbers

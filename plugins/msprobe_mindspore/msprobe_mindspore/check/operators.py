@@ -11,7 +11,7 @@ from typing import Any
 import mindspore as ms
 import numpy as np
 
-from msprobe_core.check.operators import Function, Operators, Seeds, parse_device
+from msprobe_core.check.reference.operators import Function, Operators, Seeds, parse_device
 from msprobe_core.errors import MsprobeError
 from msprobe_core.numerics.dtypes import Array, numpy_dtype
 from msprobe_mindspore.internals import executor

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from msprobe_core.check.cases import Unjudgeable
-from msprobe_core.check.operators import Function
+from msprobe_core.check.calls.cases import Unjudgeable
+from msprobe_core.check.reference.operators import Function
 from msprobe_mindspore.check.definitions import bias_add, gather, reduction
 
 Attributes = Mapping[str, Any]

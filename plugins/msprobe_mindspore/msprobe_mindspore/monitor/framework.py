@@ -5,9 +5,9 @@ from typing import Any
 import mindspore as ms
 from mindspore import ops
 
-from msprobe_core.detection import is_mindtorch
 from msprobe_core.monitor.access import Framework, OptimizerAccess
 from msprobe_core.record.backend import HookManager
+from msprobe_core.record.detection import is_mindtorch
 from msprobe_mindspore import cells, collectives
 from msprobe_mindspore.internals import executor
 from msprobe_mindspore.monitor.optimizers import CellAccess, MindTorchAccess

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from msprobe_core.check.cases import Unjudgeable
+from msprobe_core.check.calls.cases import Unjudgeable
 from msprobe_torch.check.pullback import pull_back
 
 _UNLIMITED = 2**31 - 1

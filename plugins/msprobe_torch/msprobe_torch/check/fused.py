@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from msprobe_core.check.operators import Function
+from msprobe_core.check.reference.operators import Function
 from msprobe_torch.check.attention import fusion_attention, fusion_attention_grad
 from msprobe_torch.check.pullback import pull_back
 

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from msprobe_core.check.operators import Function, Operators, Seeds, parse_device
-from msprobe_core.detection import is_mindtorch
+from msprobe_core.check.reference.operators import Function, Operators, Seeds, parse_device
 from msprobe_core.errors import MsprobeError
 from msprobe_core.numerics.dtypes import Array, numpy_dtype
+from msprobe_core.record.detection import is_mindtorch
 from msprobe_torch.check.attention import attention_elsewhere, attention_gradients_elsewhere
 from msprobe_torch.check.lookup import find_op
 from msprobe_torch.tensors import TorchTensors

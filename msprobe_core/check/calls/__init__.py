@@ -1,0 +1,1 @@
+"""A recorded call in a form that can be made again."""

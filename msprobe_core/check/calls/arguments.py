@@ -1,0 +1,134 @@
+"""The arguments of a call, with a slot in the place of each tensor, so that the call can be made many times."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from msprobe_core.check.calls.cases import Case, Unjudgeable, dtype_of, is_tensor, leaves, tensor_entries
+from msprobe_core.check.calls.families import Family, plain_name
+from msprobe_core.dump.entries import Entry
+from msprobe_core.numerics.dtypes import canonical_dtype
+
+# They steer where a result lies or which random numbers it takes, and change nothing that is judged.
+_IGNORED_KEYWORDS = ("generator", "pin_memory", "non_blocking", "memory_format", "layout")
+
+
+@dataclass(frozen=True)
+class Slot:
+    path: str
+    """The tensor's place in the record, such as `input.0`. A tensor that was passed twice has its first place."""
+
+
+@dataclass(frozen=True)
+class DType:
+    name: str
+
+
+@dataclass(frozen=True)
+class Device:
+    """The device that the call runs on, whichever one was recorded."""
+
+
+@dataclass
+class Arguments:
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    entries: dict[str, Entry]
+    """What is known of the tensor of each slot."""
+
+    def get(self, position: int, *names: str, default: Any = None) -> Any:
+        """An argument that may be given by position or under one of some names."""
+        if position < len(self.args):
+            return self.args[position]
+        return next((self.kwargs[name] for name in names if name in self.kwargs), default)
+
+    def fill(self, change: Callable[[Any], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return map_values(self.args, change), map_values(self.kwargs, change)
+
+
+def map_values(value: Any, change: Callable[[Any], Any]) -> Any:
+    """A copy of nested tuples, lists and dicts, with each other value changed."""
+    if type(value) in (tuple, list):
+        return type(value)(map_values(item, change) for item in value)
+    return {key: map_values(item, change) for key, item in value.items()} if type(value) is dict else change(value)
+
+
+def flatten(value: Any) -> Iterator[Any]:
+    """The parts of a call's result, in the order in which its record lists them."""
+    if isinstance(value, tuple | list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from flatten(item)
+    else:
+        yield value
+
+
+def decode(case: Case) -> Arguments:
+    """The arguments in a record. They hold plain data only: nothing in them can be called."""
+    if "input_args" not in case.forward:
+        raise Unjudgeable("its inputs were not recorded (see `data_mode`)")
+    arguments = Arguments((), {}, {})
+    args, kwargs = case.forward["input_args"], case.forward.get("input_kwargs") or {}
+    results = tensor_entries(case.forward.get("output"))
+    if is_cast(case):
+        arguments.args = (_decode(args[0], "input.0", arguments.entries), DType(dtype_of(results[0])))
+        return arguments
+    arguments.args = _decode(args, "input", arguments.entries)
+    for name, node in kwargs.items():
+        if name == "device":
+            arguments.kwargs[name] = Device()
+        elif name not in _IGNORED_KEYWORDS:
+            arguments.kwargs[name] = _decode(node, f"kwargs.{name}", arguments.entries)
+    if case.op == "__getitem__" and results and _is_list_index(arguments, results[0]):
+        arguments.args = (arguments.args[0], list(arguments.args[1]))
+    return arguments
+
+
+def is_cast(case: Case) -> bool:
+    """Whether it only converts or moves a tensor. Every spelling of that is decoded as `(tensor, dtype)`."""
+    takes_tensor = any(is_tensor(node) for node in case.forward.get("input_args", [])[:1])
+    return plain_name(case.op) in Family.CASTS and takes_tensor and bool(tensor_entries(case.forward.get("output")))
+
+
+def result_entries(case: Case) -> list[tuple[str, Any]]:
+    """The path and the entry of each part of the recorded result."""
+    return list(leaves(case.forward.get("output") or [], "output"))
+
+
+def _decode(node: Any, path: str, entries: dict[str, Entry]) -> Any:
+    if node is None:
+        return None
+    if isinstance(node, list):
+        return tuple(_decode(item, f"{path}.{index}", entries) for index, item in enumerate(node))
+    if is_tensor(node):
+        if node["type"] == "numpy.ndarray":
+            raise Unjudgeable("an argument is a NumPy array, whose values are not recorded")
+        origin = node.get("origin")
+        path = next((first for first, entry in entries.items() if origin and entry.get("origin") == origin), path)
+        entries.setdefault(path, node)
+        return Slot(path)
+    kind, value = str(node.get("type")), node.get("value")
+    if kind == "slice":
+        return slice(*(None if bound is None else int(bound) for bound in value))
+    if kind == "ellipsis":
+        return ...
+    if kind == "complex":
+        return complex(*value)
+    if kind == "torch.Size":
+        return tuple(map(int, value))
+    if kind.endswith(".dtype"):
+        return DType(canonical_dtype(value))
+    if kind == "torch.device":
+        return Device()
+    if kind != "opaque" and isinstance(value, bool | int | float | str):
+        return value
+    raise Unjudgeable(f"the value of an argument was not recorded ({path})")
+
+
+def _is_list_index(arguments: Arguments, result: Entry) -> bool:
+    """A record spells `x[0, 1]` and `x[[0, 1]]` alike. Only the second keeps the number of dimensions."""
+    indexed, index = arguments.args[0], arguments.get(1)
+    if not (isinstance(indexed, Slot) and isinstance(index, tuple) and all(isinstance(at, int) for at in index)):
+        return False
+    return bool(index) and len(result["shape"]) == len(arguments.entries[indexed.path]["shape"])

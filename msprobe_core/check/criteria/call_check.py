@@ -1,0 +1,139 @@
+"""Judge the recorded outputs and gradients of one call against its reference."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+
+from msprobe_core.check.calls.arguments import decode, result_entries
+from msprobe_core.check.calls.cases import Case, Unjudgeable, is_tensor
+from msprobe_core.check.calls.families import Family, plain_name
+from msprobe_core.check.calls.generated_inputs import inputs_for
+from msprobe_core.check.calls.gradients import Pass, nearest, read_pass
+from msprobe_core.check.criteria import randomness
+from msprobe_core.check.criteria.noise_floor import Pick, Reference
+from msprobe_core.check.criteria.tensor_check import Comparison
+from msprobe_core.check.criteria.verdicts import Finding, Verdict
+from msprobe_core.check.output.reproduce import save_evidence
+from msprobe_core.check.reference.lookup import References
+from msprobe_core.check.reference.operators import Operators, Results, Trial
+from msprobe_core.numerics.dtypes import Array
+
+
+def judge(case: Case, references: References, standard: str, evidence: Path) -> Verdict:
+    """`standard` is `rounding`, `operator` or a standard's name. A failure's tensors are saved in `evidence`."""
+    func, arguments = references.find(case), decode(case)
+    if randomness.has_inner_dropout(case.op, arguments):
+        raise Unjudgeable("it has dropout inside, whose mask is not recorded: --replay checks it without dropout")
+    if plain_name(case.op) == "topk" and not arguments.get(4, "sorted", default=True):
+        raise Unjudgeable("the order of its results is not defined")
+    trial = Trial(func, arguments, inputs_for(case, arguments))
+    outputs = {index: case.load(entry) for index, (_, entry) in enumerate(result_entries(case)) if is_tensor(entry)}
+    hearing = _Hearing(case, references.operators, standard, evidence, trial, outputs)
+    for body in case.backward:
+        try:
+            hearing.hear(read_pass(case, body, arguments))
+        except Exception as error:  # if the outputs are the trouble, they raise again below
+            hearing.findings.append(Finding("backward", 0, "SKIP", f"backward not judged: {reason_of(error)}"))
+    if not hearing.has_outputs:
+        hearing.hear(Pass({}, [], []))
+    if not any(finding.phase == "forward" for finding in hearing.findings):
+        raise Unjudgeable("its reference defines none of the recorded results")
+    return Verdict.of(hearing.findings)
+
+
+def reason_of(error: Exception) -> str:
+    if isinstance(error, Unjudgeable):
+        return str(error)
+    first_line = str(error).strip().partition("\n")[0]
+    return f"it cannot be run again ({type(error).__name__}: {first_line[:200]})"
+
+
+@dataclass
+class _Hearing:
+    case: Case
+    operators: Operators
+    standard: str
+    evidence: Path
+    trial: Trial
+    outputs: dict[int, Array]
+    findings: list[Finding] = field(default_factory=list)
+    has_outputs: bool = False
+    """Whether the outputs have been judged."""
+    _incoming: dict[int, Array] = field(default_factory=dict)
+    _tied: bool = False
+
+    def hear(self, gradients: Pass) -> None:
+        """Judge one backward pass, and with the first the outputs: one run of the reference gives both."""
+        reference = self._reference(gradients)
+        if not self.has_outputs:
+            for index in self.outputs:
+                self._judge_output(reference, index)
+            self.has_outputs = True
+        if gradients.produced and (reference.is_random or self._tied):
+            raise Unjudgeable("it chose among equal values" if self._tied else "it is random")
+        for index, slot, entry in gradients.produced:
+            self._judge_gradient(reference, index, slot, self.case.load(entry))
+
+    def _reference(self, gradients: Pass) -> Reference:
+        case = self.case
+        self._incoming = {index: case.load(entry) for index, entry in gradients.incoming.items()}
+        trial = self.trial.with_gradients(gradients.wanted, self._incoming)
+        if (rate := randomness.dropout_rate(case.op, trial.arguments)) is not None:
+            gradient = case.load(gradients.produced[0][2]) if gradients.produced else None
+            factors = self.operators.tensor(randomness.dropout_factors(rate, self.outputs[0], gradient), "float64")
+            trial = replace(trial, func=lambda given, *_, **__: (given * factors).to(given.dtype))
+        return Reference(self.operators, trial, case, [array.dtype.name for array in self.outputs.values()])
+
+    def _judge_output(self, reference: Reference, index: int) -> None:
+        def pick(results: Results) -> Array | None:
+            return results.outputs[index] if index < len(results.outputs) else None
+
+        op, tested, expected = self.case.op, self.outputs[index], pick(reference.results)
+        if expected is None:
+            return
+        if reference.is_random and plain_name(op) not in Family.SAMPLERS:
+            raise Unjudgeable("it draws random numbers, which are not recorded")
+        if tested.shape != expected.shape and op == "__getitem__":
+            raise Unjudgeable("its index was not recorded in full")
+        label = "the output" if len(self.outputs) == 1 else f"output {index}"
+        self._judge(Finding("forward", index, "pass"), label, reference, pick, tested)
+
+    def _judge_gradient(self, reference: Reference, index: int, slot: str | None, tested: Array) -> None:
+        expected = reference.results.gradients
+        if slot is None:
+            slot, tested = nearest(tested, expected) or ("", tested)
+        if slot not in expected or expected[slot].shape != tested.shape:
+            self.findings.append(Finding("backward", index, "SKIP", "a gradient has no counterpart in the reference"))
+            return
+        finding, label = Finding("backward", index, "pass", gradient_of=slot), _gradient_label(self.case, slot)
+        self._judge(finding, label, reference, lambda results: results.gradients.get(slot), tested)
+
+    def _judge(self, finding: Finding, label: str, reference: Reference, pick: Pick, tested: Array) -> None:
+        op, trial, expected = self.case.op, self.trial, pick(reference.results)
+        assert expected is not None
+        finding.dtype, finding.reference_dtype = tested.dtype.name, expected.dtype.name
+        finding.shape, finding.overflows = list(tested.shape), not np.isfinite(tested).all()
+        comparison = Comparison(op, trial, reference, pick, tested, expected)
+        problem = comparison.objection(finding, self.standard)
+        self._tied |= comparison.tied
+        if rate := randomness.dropout_rate(op, trial.arguments):
+            finding.excess = None  # another run drops other elements
+            if finding.phase == "forward" and tested.size and not problem:
+                problem = randomness.dropout_objection(op, rate, trial.inputs[trial.arguments.args[0].path], tested)
+        if problem:
+            finding.status, finding.message = "error", f"{label} {problem}"
+            if not any(earlier.status == "error" for earlier in self.findings):
+                save_evidence(self.evidence, trial.inputs, self._incoming, expected=expected, recorded=tested)
+        self.findings.append(finding)
+
+
+def _gradient_label(case: Case, slot: str) -> str:
+    section, _, key = slot.partition(".")
+    position, dot, rest = key.partition(".")
+    names = case.forward.get("arg_names") or []
+    if section == "node":
+        return "an inner gradient"
+    if section == "input" and int(position) >= len(names):
+        return f"the gradient of argument {key}"
+    return f"the gradient of `{names[int(position)] + dot + rest if section == 'input' else key}`"

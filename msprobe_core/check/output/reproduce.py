@@ -1,0 +1,104 @@
+"""For a failed call: a script with its inputs that shows the failure without msprobe."""
+
+import math
+import shutil
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from msprobe_core.check.calls.arguments import Device, DType, Slot, decode, is_cast
+from msprobe_core.check.calls.cases import Case, Unjudgeable, dtype_of
+from msprobe_core.check.calls.families import Family, plain_name
+from msprobe_core.check.calls.generated_inputs import inputs_for
+from msprobe_core.check.criteria.verdicts import Verdict
+from msprobe_core.io.text import replacing
+from msprobe_core.numerics.dtypes import Array
+from msprobe_core.plugins import Plugins
+
+_TENSORS = "tensors.npz"
+
+
+def save_evidence(folder: Path, inputs: Mapping[str, Array], incoming: Mapping[int, Array], **results: Array) -> None:
+    arrays = {**inputs, **{f"incoming.{index}": array for index, array in incoming.items()}, **results}
+    # The format has no bfloat16 or float8; float32 holds them exactly.
+    plain: Any = {
+        name: array if array.dtype.isbuiltin == 1 else array.astype(np.float32) for name, array in arrays.items()
+    }
+    folder.mkdir(exist_ok=True)
+    np.savez(folder / _TENSORS, **plain)
+
+
+class Scripts:
+    def __init__(self, imports: list[str]) -> None:
+        self._imports = imports
+
+    @cached_property
+    def _plugins(self) -> Plugins:
+        return Plugins()
+
+    def write(self, folder: Path, case: Case, verdict: Verdict, evidence: Path) -> None:
+        """Make `folder`, with the tensors that the judge left in `evidence` and the script."""
+        try:
+            if not verdict.findings:  # the call never returned
+                save_evidence(evidence, inputs_for(case, decode(case)), {})
+            if (script := self._render(case, verdict)) is not None:
+                (evidence / "reproduce.py").write_text(script, encoding="utf-8")
+        except Unjudgeable:
+            return
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        shutil.rmtree(folder, ignore_errors=True)
+        with replacing(folder) as partial:
+            shutil.move(evidence, partial)
+
+    def _render(self, case: Case, verdict: Verdict) -> str | None:
+        import jinja2
+
+        templates = [item.script for item in self._plugins.api_registries(case.framework) if item.script]
+        finding = next((finding for finding in verdict.findings if finding.status == "error"), None)
+        prefix, op = ("Tensor", "to") if is_cast(case) else (case.prefix, case.bare_op)
+        # Only names and numbers go into the script as code; all other text goes in through `repr`.
+        if not templates or not (prefix.isidentifier() and op.isidentifier()):
+            return None
+        if finding is not None and (finding.excess is None or finding.gradient_of.startswith("node")):
+            return None  # no one element or gradient of an input shows it
+        arguments = decode(case)
+        dtypes = {path: dtype_of(entry) for path, entry in arguments.entries.items()}
+        result = next((item.dtype for item in verdict.findings if item.phase == "forward"), "")
+        is_autocast_op = plain_name(op) in Family.SUMS or "attention" in op
+        if is_autocast_op and "float" in result and "dtype" not in arguments.kwargs:
+            dtypes = {path: result if "float" in dtype else dtype for path, dtype in dtypes.items()}
+        loader = jinja2.FileSystemLoader([templates[-1].parent, Path(__file__).parent])
+        environment = jinja2.Environment(loader=loader, trim_blocks=True, keep_trailing_newline=True)
+        environment.filters["python"] = _spell
+        return environment.get_template(templates[-1].name).render(
+            framework=case.framework,
+            prefix=prefix,
+            op=op,
+            defaults=case.forward.get("defaults") or {},
+            problem=f"{case.name}: {finding.message if finding else verdict.message}",
+            device=str(case.environment.get("device") or "cpu"),
+            imports=self._imports,
+            dtypes=dtypes,
+            args=arguments.args,
+            kwargs=arguments.kwargs,
+            finding=finding,
+        )
+
+
+def _spell(value: Any) -> str:
+    """An argument as Python source."""
+    if isinstance(value, Slot):
+        return f"inputs[{value.path!r}]"
+    if isinstance(value, DType):
+        return f"dtype({value.name!r})"
+    if isinstance(value, Device):
+        return "DEVICE"
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key!r}: {_spell(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, tuple | list):
+        items = ", ".join(map(_spell, value))
+        return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
+    return f"float('{value}')" if isinstance(value, float) and not math.isfinite(value) else repr(value)

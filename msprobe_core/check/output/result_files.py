@@ -1,0 +1,84 @@
+"""The result and details files of a check. They are also its memory: a check resumes from them."""
+
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from msprobe_core.check.criteria.metrics import COLUMNS
+from msprobe_core.check.criteria.verdicts import Finding, Verdict
+from msprobe_core.check.output.csvfiles import append_rows, number_cell, parse_table, write_table
+from msprobe_core.errors import MsprobeError
+from msprobe_core.io.cells import as_text, from_text
+from msprobe_core.io.text import read_text
+
+RESULT_STEM = "accuracy_checking_result_"
+RESULT_COLUMNS = ("API name", "Forward Test Success", "Backward Test Success", "Message")
+_MINDSPORE_COLUMNS = {"cosine": "Cosine", "max_error": "MaxAbsErr", "max_relative": "MaxRelativeErr"}
+
+
+class Row(NamedTuple):
+    forward: str
+    backward: str
+    message: str
+
+
+def timestamp() -> str:
+    return time.strftime("%Y%m%d%H%M%S")
+
+
+def new_result_path(folder: Path, stem: str = RESULT_STEM) -> Path:
+    while (path := folder / f"{stem}{timestamp()}.csv").exists():
+        time.sleep(0.2)
+    return path
+
+
+def details_path(result: Path) -> Path:
+    return result.with_name(result.name.replace("_result_", "_details_", 1))
+
+
+class Ledger:
+    """A call's details are written before its result, so a result shows that all of the call is there."""
+
+    def __init__(self, path: Path, framework: str) -> None:
+        if not path.name.startswith(RESULT_STEM):
+            raise MsprobeError(f"{path} is not a result file. Give the {RESULT_STEM}*.csv of a check, under that name.")
+        self.path = path
+        self._columns = COLUMNS if framework == "pytorch" else _MINDSPORE_COLUMNS
+        tested = "DEVICE Dtype" if framework == "pytorch" else "Tested Dtype"
+        header = ("API Name", "Bench Dtype", tested, "Shape", *self._columns.values(), "Status", "Message")
+        results = _complete_rows(path, RESULT_COLUMNS)
+        self.rows = {
+            from_text(name): Row(forward, backward, from_text(why)) for name, forward, backward, why in results
+        }
+        details = _complete_rows(details_path(path), header) if self.rows else []
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_table(details_path(path), header, [row for row in details if call_of(from_text(row[0])) in self.rows])
+        write_table(path, RESULT_COLUMNS, results)
+
+    def add(self, name: str, verdict: Verdict) -> None:
+        append_rows(details_path(self.path), [self._details(name, finding) for finding in verdict.findings])
+        self.rows[name] = Row(verdict.forward, verdict.backward, " ".join(verdict.message.split()))
+        append_rows(self.path, [[as_text(cell) for cell in (name, *self.rows[name])]])
+
+    def _details(self, name: str, finding: Finding) -> list[str]:
+        dtypes = [f"torch.{dtype}" if dtype else " " for dtype in (finding.reference_dtype, finding.dtype)]
+        numbers = [number_cell(finding.metrics.get(key)) for key in self._columns]
+        row = as_text(f"{name}.{finding.phase}.output.{finding.index}")
+        return [row, *dtypes, str(tuple(finding.shape)), *numbers, finding.status, as_text(finding.message)]
+
+
+def call_of(row: str) -> str:
+    """The call of a row of details, such as `Torch.add.0.forward.output.0`."""
+    return row.rsplit(".", 3)[0]
+
+
+def _complete_rows(path: Path, header: Sequence[str]) -> list[list[str]]:
+    if not path.exists():
+        return []
+    text = read_text(path)
+    found, *rows = parse_table(text, path) or [[]]
+    if [cell.strip().lower() for cell in found[: len(header)]] != [title.lower() for title in header]:
+        raise MsprobeError(f"{path} does not have the columns of a check of this dump. Start a new check.")
+    whole = rows if text.endswith("\n") else rows[:-1]
+    return [[*row, *[""] * len(header)][: len(header)] for row in whole]

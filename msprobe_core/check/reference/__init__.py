@@ -1,0 +1,1 @@
+"""Run a call again: by its definition in high precision, or on the device under test."""

@@ -1,0 +1,70 @@
+"""Make a recorded call again on the device under test. What comes of it is a new record, judged like any other."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from msprobe_core.check.calls.arguments import decode, is_cast, result_entries
+from msprobe_core.check.calls.cases import UNKNOWN_OP, Case, Unjudgeable, dtype_of, is_tensor
+from msprobe_core.check.calls.generated_inputs import generate, inputs_for
+from msprobe_core.check.calls.gradients import read_pass
+from msprobe_core.check.calls.serialisation import Packed
+from msprobe_core.check.criteria import randomness
+from msprobe_core.check.reference.lookup import cast_function
+from msprobe_core.check.reference.operators import Operators, Results, Trial
+from msprobe_core.dump.entries import Entry
+from msprobe_core.numerics.dtypes import Array
+
+
+def replay(case: Case, operators: Operators, parcel: Path) -> Case:
+    """The call as the device makes it now, with its tensors in the new file `parcel`."""
+    op, defaults = case.bare_op, case.forward.get("defaults") or {}
+    func = cast_function(operators) if is_cast(case) else operators.find(case.prefix, op, defaults)
+    if func is None:
+        raise Unjudgeable(f"{UNKNOWN_OP}: the device under test does not have it ({case.prefix}.{op})")
+    case = replace(case, forward=randomness.without_inner_dropout(case))
+    arguments = decode(case)
+    trial = Trial(func, arguments, inputs_for(case, arguments))
+    incoming: dict[int, Array] = {}
+    if case.backward and "out" not in arguments.kwargs and {"input", "output"} <= case.backward[0].keys():
+        recorded = read_pass(case, case.backward[0], arguments)
+
+        def seed(index: int, shape: tuple[int, ...], dtype: str) -> Array | None:
+            if (entry := recorded.incoming.get(index)) is None:
+                return None
+            is_saved = "data_name" in entry and tuple(entry["shape"]) == shape
+            values = case.load(entry) if is_saved else generate({**entry, "shape": shape}, 1000 + index)
+            incoming[index] = values.astype(dtype, copy=False)
+            return incoming[index]
+
+        trial.wanted, trial.incoming = recorded.wanted, seed
+    dtype = next((dtype_of(entry) for _, entry in result_entries(case)[:1] if is_tensor(entry)), "")
+    results = trial.run_as_recorded(operators, dtype if "float" in dtype else None)
+    return _record(case, trial, incoming, results, parcel)
+
+
+def _record(case: Case, trial: Trial, incoming: dict[int, Array], results: Results, parcel: Path) -> Case:
+    arrays: dict[str, Array] = {}
+
+    def entry(name: str, array: Array | None) -> Entry | None:
+        if array is None:
+            return None
+        arrays[name] = np.asarray(array)
+        return {"type": "Tensor", "dtype": array.dtype.name, "shape": list(array.shape), "data_name": name}
+
+    forward: dict[str, Any] = {**case.forward}
+    for path, array in trial.inputs.items():
+        trial.arguments.entries[path].update(entry(path, array) or {})  # the entries are those of `forward`
+    forward["output"] = [entry(f"output.{index}", array) for index, array in enumerate(results.outputs)]
+    produced = [path for path in trial.wanted if path in results.gradients]
+    backward = {
+        "input": [entry(f"incoming.{index}", array) for index, array in incoming.items()],
+        "output": [entry(f"gradient.{path}", results.gradients[path]) for path in produced],
+        "gradient_of": {"input": [f"output.{index}" for index in incoming], "output": produced},
+    }
+    if not any(forward["output"]):
+        raise Unjudgeable("it returns no tensor")
+    Packed(None, arrays).write(parcel)
+    return replace(case, forward=forward, backward=[backward] if produced else [], stores=[str(parcel)])

@@ -1,0 +1,139 @@
+"""Give each call its verdict, in parallel: skip it with a reason, or have it replayed and judged by workers."""
+
+from __future__ import annotations
+
+import os
+import queue
+import shutil
+import sys
+import tempfile
+from concurrent.futures import CancelledError
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from msprobe_core.check.calls.cases import Case, Unjudgeable
+from msprobe_core.check.criteria.verdicts import Verdict
+from msprobe_core.check.output.reproduce import Scripts
+from msprobe_core.check.plan import Plan
+from msprobe_core.check.reference.lookup import REFERENCE_FRAMEWORK
+from msprobe_core.check.workers.supervisor import Worker, WorkerLost
+
+_TORCH_PYTHON = "MSPROBE_TORCH_PYTHON"
+_TORCH_ADVICE = (
+    " References are computed with PyTorch: install msprobe-torch here, or set the variable"
+    f" {_TORCH_PYTHON} to a Python that has it."
+)
+
+
+class Examiners:
+    """A context manager. `examine` may be called from many threads, and waits for a free examiner."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self._scripts = Scripts(plan.imports)
+        self._cleanup = ExitStack()
+        self._free: queue.LifoQueue[_Examiner] = queue.LifoQueue()
+        self._all: list[_Examiner] = []
+
+    def __enter__(self) -> Examiners:
+        for index in range(self.plan.workers):
+            folder = Path(
+                self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="msprobe-", ignore_cleanup_errors=True))
+            )
+            self._all.append(_Examiner(self.plan, self.plan.devices[index % len(self.plan.devices)], folder))
+            self._cleanup.callback(self._all[-1].close)
+            self._free.put(self._all[-1])
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    def start(self) -> None:
+        """Fail now, and not at the first call, if references cannot be computed."""
+        self._all[-1].judge.start()
+
+    @property
+    def replayed_on(self) -> list[str]:
+        return sorted({device for examiner in self._all for device in examiner.replayed_on})
+
+    def examine(self, case: Case, script_folder: Path | None) -> Verdict:
+        """A failure's script and tensors go into `script_folder`."""
+        if reason := self.plan.objection(case):
+            return _skipped(case, reason)
+        examiner = self._free.get()
+        try:
+            judged, verdict = examiner.examine(case)
+            if verdict.failed and script_folder is not None:
+                self._scripts.write(script_folder, judged, verdict, examiner.evidence)
+            return verdict
+        finally:
+            examiner.clear()
+            self._free.put(examiner)
+
+
+def _skipped(case: Case, reason: str) -> Verdict:
+    return Verdict("SKIP", "SKIP" if case.backward else "N/A", reason)
+
+
+class _Examiner:
+    """The workers for one call at a time. PyTorch replays where it judges; other frameworks get a process apart."""
+
+    def __init__(self, plan: Plan, device: str, folder: Path) -> None:
+        self.replayed_on: set[str] = set()
+        self.evidence = folder / "evidence"
+        self._plan, self._device, self._parcel = plan, device, folder / "replayed"
+        setup: dict[str, Any] = {"imports": [], "framework": None, "device": "cpu", "judges": True}
+        self.judge = Worker(os.environ.get(_TORCH_PYTHON) or sys.executable, setup, plan.threads, _TORCH_ADVICE)
+        self._replayers: dict[str, Worker] = {}
+        self._closed = False
+
+    def examine(self, case: Case) -> tuple[Case, Verdict]:
+        """The record that was judged, and its verdict."""
+        judge = self.judge
+        try:
+            if self._plan.replay or not case.has_results:
+                replayer = self._replayer(case.framework)
+                judge = replayer if case.framework == REFERENCE_FRAMEWORK else judge
+                self._ask(judge, "find", case, self.evidence)  # only a name that has a reference is ever run
+                replayer.start()
+                self.replayed_on.add(replayer.device)
+                case = replace(case, environment={"device": replayer.device})
+                try:
+                    case = Case(**self._ask(replayer, "replay", case, self._parcel))
+                except WorkerLost as fate:
+                    return case, Verdict("error", "N/A", f"it {fate} on {replayer.device}")
+            return case, msgspec.convert(self._ask(judge, "judge", case, self.evidence), Verdict)
+        except WorkerLost as fate:
+            return case, _skipped(case, f"its reference {fate}")
+        except Unjudgeable as reason:
+            return case, _skipped(case, str(reason))
+
+    def _ask(self, worker: Worker, verb: str, case: Case, file: Path) -> Any:
+        request = {"verb": verb, "case": vars(case), "file": str(file), "standard": self._plan.standard}
+        answer = worker.ask(request, self._plan.timeout)
+        if "skipped" in answer:
+            raise Unjudgeable(answer["skipped"])
+        return answer["result"]
+
+    def _replayer(self, framework: str) -> Worker:
+        if self._closed:
+            raise CancelledError
+        if framework not in self._replayers:
+            judges = framework == REFERENCE_FRAMEWORK
+            setup = {"imports": self._plan.imports, "framework": framework, "device": self._device, "judges": judges}
+            setup["jit"] = self._plan.jit
+            self._replayers[framework] = Worker(sys.executable, setup, self._plan.threads)
+        return self._replayers[framework]
+
+    def clear(self) -> None:
+        self._parcel.unlink(missing_ok=True)
+        shutil.rmtree(self.evidence, ignore_errors=True)
+
+    def close(self) -> None:
+        self._closed = True
+        for worker in (self.judge, *self._replayers.values()):
+            worker.close()

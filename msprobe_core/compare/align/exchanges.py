@@ -1,0 +1,37 @@
+"""Follow a difference that arrived through communication back to the rank that sent it."""
+
+from collections import Counter
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from msprobe_core.compare.pair.run import INPUTS, is_collective
+from msprobe_core.dump.records import Call, Dump, Leaf
+
+_SENDS = ("send", "isend")
+
+
+class Exchange(NamedTuple):
+    """One communication. It is equal on every rank that takes part."""
+
+    channel: Hashable
+    number: int
+
+
+def exchanges(dump: Dump, rank: int) -> dict[Call, Exchange]:
+    """Ranks meet in the same order within a group, and in each direction between two of them."""
+    counts: Counter[Hashable] = Counter()
+    found = {}
+    for call in dump.calls:
+        if is_collective(call) and not call.is_backward:
+            peer = call.body.get("peer")
+            channel: Hashable = tuple(call.body.get("group_ranks") or ())
+            if isinstance(peer, int):
+                channel = ("to", rank, peer) if call.op in _SENDS else ("to", peer, rank)
+            found[call] = Exchange(channel, counts[channel])
+            counts[channel] += 1
+    return found
+
+
+def contributions(call: Call) -> list[Leaf]:
+    """The tensors that a rank puts into a communication; a receiver's buffer is none."""
+    return [] if call.op in ("recv", "irecv") else call.tensors(*INPUTS)

@@ -1,0 +1,1 @@
+"""The error bound, and the search for the first value beyond it."""

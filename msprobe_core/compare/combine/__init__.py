@@ -1,0 +1,1 @@
+"""Run the stages for one step of one rank, and join steps and ranks into one verdict."""

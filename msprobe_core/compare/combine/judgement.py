@@ -1,0 +1,106 @@
+"""Join the findings of all steps and ranks into one verdict."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from itertools import groupby
+
+from msprobe_core.compare.combine.findings import Candidate, Findings
+from msprobe_core.compare.combine.updates import blame_updates
+from msprobe_core.compare.verdict import Cause, Coverage, Outcome, Verdict
+
+_DELIVERED_GAIN = 10.0  # a sum over ranks may cancel, and the contributions' errors are estimates
+
+
+def judge(all_findings: Iterable[Findings], notes: list[str], exact: bool = False) -> Verdict:
+    """The causes come from the first step that departs; later steps add only what is certain on its own."""
+    everything = sorted(all_findings, key=lambda findings: (findings.part.step, findings.part.rank))
+    causes: list[Cause] = []
+    earlier: dict[int, Findings] = {}
+    for _, group in groupby(everything, lambda findings: findings.part.step):
+        ranks = list(group)
+        if not causes:
+            causes += [cause for now in ranks for cause in _update_causes(earlier.get(now.part.rank), now, exact)]
+        blamed = {(cause.rank, cause.module) for cause in causes}
+        for candidate in _own_causes(ranks):
+            cause = candidate.cause
+            if candidate.drifted and cause.rank in earlier:
+                continue
+            if not blamed or (candidate.certain and (cause.rank, cause.module) not in blamed):
+                causes.append(cause)
+        earlier.update({findings.part.rank: findings for findings in ranks if findings.weights})
+    _mark_parts(everything, causes)
+    parts = [findings.part for findings in everything]
+    outcomes = {part.verdict for part in parts} or {"inconclusive"}
+    ranking: tuple[Outcome, ...] = ("diverged", "inconclusive", "close", "identical")
+    return Verdict(
+        verdict=next(outcome for outcome in ranking if outcome in outcomes),
+        causes=causes,
+        coverage=Coverage(
+            sum(part.coverage.paired for part in parts),
+            sum(part.coverage.target_only for part in parts),
+            sum(part.coverage.golden_only for part in parts),
+        ),
+        methods=dict(sum((findings.methods for findings in everything), Counter())),
+        notes=notes + _notes(everything),
+        environment={key: pair for findings in reversed(everything) for key, pair in findings.environment.items()},
+        parts=parts,
+    )
+
+
+def _update_causes(before: Findings | None, now: Findings, exact: bool) -> list[Cause]:
+    if before is None:
+        return []
+    causes = blame_updates(before.weights, now.weights, now.part.step - before.part.step, exact, before.update_hints)
+    for cause in causes:
+        cause.step, cause.rank = before.part.step, before.part.rank
+    return causes
+
+
+def _own_causes(ranks: list[Findings]) -> list[Candidate]:
+    """The candidates of one step that no other rank's contribution explains, the earliest first."""
+    sent: dict[object, float] = defaultdict(float)
+    for findings in ranks:
+        for exchange, error in findings.sent.items():
+            sent[exchange] = max(sent[exchange], error)
+    candidates = [candidate for findings in ranks for candidate in findings.candidates]
+    at_fault = {candidate.cause.rank for candidate in candidates if candidate.exchange is None}
+    own = [
+        candidate
+        for candidate in candidates
+        if candidate.exchange is None
+        or (
+            not (at_fault - {candidate.cause.rank} and sent[candidate.exchange])
+            and candidate.cause.output_error > _DELIVERED_GAIN * sent[candidate.exchange]
+        )
+    ]
+    if len(ranks) == 1:
+        return own
+    return sorted(own, key=lambda one: (one.exchange is not None, round(one.progress, 3), -one.cause.output_error))
+
+
+def _mark_parts(everything: list[Findings], causes: list[Cause]) -> None:
+    """A part has diverged if it holds a cause, or differs at or after the step of one."""
+    for findings in () if causes else everything:
+        if findings.drift:
+            findings.part.verdict = "inconclusive"
+            findings.notes.append(findings.drift)
+    blamed = {(cause.step, cause.rank) for cause in causes}
+    for findings in everything if causes else ():
+        part = findings.part
+        follows = part.step > causes[0].step and part.verdict == "close"
+        if (part.step, part.rank) in blamed or any(not one.drifted for one in findings.candidates) or follows:
+            part.verdict = "diverged"
+
+
+def _notes(everything: list[Findings]) -> list[str]:
+    """Each note once, with the places where it holds unless that is everywhere."""
+    places: dict[str, list[str]] = defaultdict(list)
+    for findings in everything:
+        for note in findings.notes:
+            places[note].append(f"step {findings.part.step}, rank {findings.part.rank}")
+    return [
+        note
+        if len(where) == len(everything)
+        else f"{where[0]}{f' and {len(where) - 1} more' * (len(where) > 1)}: {note}"
+        for note, where in places.items()
+    ]

@@ -1,0 +1,1 @@
+"""What each value was computed from."""

@@ -1,0 +1,1 @@
+"""Mapping files, with which users overrule the pairing."""

@@ -1,0 +1,15 @@
+"""The names under which the peer's tables and mapping files know a dump's tensors."""
+
+from msprobe_core.compare.pair.run import Side
+from msprobe_core.dump.records import Leaf
+
+
+def row_name(leaf: Leaf) -> str:
+    """A row's name in the peer's tables, where a keyword argument without a file counts as an input."""
+    if leaf.section == "kwargs" and "data_name" not in leaf.entry:
+        return f"{leaf.call.name}.input{leaf.path.removeprefix('kwargs')}"
+    return leaf.row
+
+
+def leaves_by_row(side: Side) -> dict[str, Leaf]:
+    return {name: leaf for call in side.dump.calls for leaf in call.leaves for name in (row_name(leaf), leaf.row)}

@@ -1,0 +1,193 @@
+"""One run's dump, prepared for comparison: its tree of forward calls, its dataflow and the precision it works in."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator
+from functools import cached_property
+from typing import NamedTuple
+
+from msprobe_core.compare.pair.vocabulary import Vocabulary
+from msprobe_core.dump.records import Call, Dump, Leaf
+from msprobe_core.numerics.dtypes import is_float, roundoff
+from msprobe_core.ops import traits as ops
+
+INPUTS = ("input", "kwargs")
+STATE = ("parameters", "buffers")
+RESULTS = ("output", "buffers_after")
+
+
+def value_of(leaf: Leaf) -> Hashable:
+    """Equal for all rows of a dump that hold the same tensor. The peer's dumps have only the statistics to go by."""
+    return leaf.entry.get("origin") or content_of(leaf)
+
+
+def content_of(leaf: Leaf) -> Hashable:
+    entry = leaf.entry
+    return leaf.size, entry.get("Max"), entry.get("Min"), entry.get("Mean"), entry.get("Norm")
+
+
+def is_idle(call: Call) -> bool:
+    """Whether a call may have returned its input itself. Its gradient then includes that of the input's other uses."""
+    if not changes_nothing(call):
+        return False
+    # A parameter that is returned as it is gets no record of its gradient.
+    return changes_nothing(call.backward[0]) if call.backward else bool(call.leaves[-1].entry.get("requires_grad"))
+
+
+def changes_nothing(record: Call) -> bool:
+    leaves = record.leaves
+    if not leaves or leaves[0].entry.get("Mean") != leaves[-1].entry.get("Mean") or len(record.tensors("output")) != 1:
+        return False
+    given, made = leaves[0], leaves[-1]
+    alike = all(given.entry.get(key) == made.entry.get(key) for key in ("shape", "fingerprint", "Max", "Norm"))
+    return alike and given.section in INPUTS and made.section == "output"
+
+
+def is_collective(call: Call) -> bool:
+    return call.kind == "api" and ("group_ranks" in call.body or call.prefix.endswith("Distributed"))
+
+
+class Precision(NamedTuple):
+    """The dtypes chosen for the whole run."""
+
+    compute: str
+    weights: str
+
+    @property
+    def roundoff(self) -> float:
+        return max(roundoff(self.compute), roundoff(self.weights))
+
+
+class Side:
+    def __init__(self, dump: Dump, vocabulary: Vocabulary, with_apis: bool = True) -> None:
+        self.dump = dump
+        self.vocabulary = vocabulary
+        self.op = vocabulary.op
+        self.sees_every_op = with_apis and "format" in dump.header and dump.level in ("L1", "mix") and self.is_whole
+        """Whether nothing is computed between the recorded calls."""
+        self.calls: list[Call] = []
+        """The forward calls that take part, in the order of their ends."""
+        self.repeats: dict[Call, Call] = {}
+        """The first run of each recomputed call."""
+        recomputed = []
+        sealed = _inside_custom_functions(dump.calls)
+        for call in dump.calls:
+            if call.is_backward or call.kind not in ("api", "module") or call in sealed:
+                continue
+            if call.kind == "api" and not with_apis:
+                continue
+            if call.body.get("is_recompute"):
+                recomputed.append(call)
+            elif not call.body.get("in_backward"):
+                self.calls.append(call)
+        self.children: dict[Call | None, list[Call]] = defaultdict(list)
+        """By parent; the outermost calls stand under None."""
+        taking_part = set(self.calls)
+        for call in self.calls:
+            parent = call.parent
+            while parent is not None and parent not in taking_part:
+                parent = parent.parent
+            self.children[parent].append(call)
+        self._fold(recomputed)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether a record that is absent shows that the call was not made."""
+        return not self.dump.problems and not self.dump.header.get("filtered")
+
+    @cached_property
+    def producers(self) -> dict[Hashable, Leaf]:
+        """The output in which each value first appears."""
+        producers: dict[Hashable, Leaf] = {}
+        given: set[Hashable] = set()
+        for call in self.calls:
+            for leaf in call.leaves:
+                if leaf.is_tensor:
+                    value = value_of(leaf)
+                    if leaf.section not in RESULTS:
+                        given.add(value)
+                    elif value not in given:
+                        producers.setdefault(value, leaf)
+        return producers
+
+    @cached_property
+    def first_use(self) -> dict[Hashable, int]:
+        """The index of the first call that takes each value."""
+        return {value_of(leaf): call.index for call in reversed(self.calls) for leaf in call.tensors(*INPUTS)}
+
+    @cached_property
+    def last_calls(self) -> set[Call]:
+        """The calls whose outputs are those of the outermost modules."""
+        return {self.last_inside(call) for call in self.children.get(None, ()) if call.kind == "module"}
+
+    def last_inside(self, call: Call) -> Call:
+        """The call itself, or the last one inside it if it has no recorded tensors, as a module at level L1."""
+        while not call.leaves and call in self.children:
+            call = self.children[call][-1]
+        return call
+
+    @cached_property
+    def has_backward(self) -> bool:
+        return any(call.is_backward for call in self.dump.calls)
+
+    @cached_property
+    def precision(self) -> Precision:
+        """The dtype of most matrix products and that of most weights. A minority in another dtype is a stray cast."""
+        products = [call for call in self.calls if self._multiplies(call)] or self.calls
+        compute = _majority(leaf for call in products for leaf in call.tensors("output"))
+        weights = (leaf for call in products for leaf in call.tensors("parameters"))
+        return Precision(compute, _majority(weights, compute))
+
+    def is_weight(self, leaf: Leaf) -> bool:
+        """Whether a tensor is a parameter or buffer. At level L1 that is told from how an op uses it."""
+        call = leaf.call
+        if leaf.section in STATE:
+            return True
+        if call.kind != "api" or self.dump.level != "L1" or value_of(leaf) in self.producers:
+            return False
+        trained = bool(call.module and leaf.entry.get("requires_grad")) and len(leaf.shape) < 3
+        named = self.vocabulary.label(leaf) in ("weight", "bias", "running_mean", "running_var")
+        return named or (self.sees_every_op and trained)
+
+    def _multiplies(self, call: Call) -> bool:
+        if call.kind == "api":
+            return self.op(call) in ops.PRODUCTS
+        matrices = any(len(leaf.shape) > 1 for leaf in call.tensors("parameters"))
+        return matrices and any(is_float(leaf.dtype) for leaf in call.tensors(*INPUTS))
+
+    def _fold(self, recomputed: list[Call]) -> None:
+        """Give the gradients of each recomputed call to its first run, which may have had none."""
+        if not recomputed:
+            return
+        first_runs: dict[Hashable, list[Call]] = defaultdict(list)
+        for call in reversed(self.calls):
+            first_runs[_identity(call)].append(call)
+        for call in recomputed:
+            if twins := first_runs.get(_identity(call)):
+                twin = self.repeats[call] = twins.pop()
+                twin.backward = twin.backward or call.backward
+
+
+def _inside_custom_functions(calls: list[Call]) -> set[Call]:
+    """A custom function with a gradient of its own is one op, unless modules or communication are inside it."""
+    sealed: set[Call] = set()
+    for call in calls:
+        if call.children and call.kind == "api":
+            plain = (one.kind == "api" and not is_collective(one) for one in call.children)
+            if all(plain) and all(inner in sealed for one in call.children for inner in one.children):
+                sealed.update(call.children)
+    return sealed
+
+
+def _identity(call: Call) -> Hashable:
+    return call.op, call.module, *(content_of(leaf) for leaf in call.tensors(*INPUTS))
+
+
+def _majority(leaves: Iterator[Leaf], default: str = "float32") -> str:
+    """The coarsest float dtype that more than half of the tensors have or fall short of."""
+    counts = Counter(dtype for leaf in leaves if is_float(dtype := leaf.dtype))
+    seen = 0
+    for dtype in sorted(counts, key=roundoff, reverse=True):
+        seen += counts[dtype]
+        if 2 * seen > counts.total():
+            return dtype
+    return default

@@ -1,0 +1,167 @@
+"""The evidence that two calls, one of each run, are the same call."""
+
+import math
+import re
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from msprobe_core.compare.pair.estimate import estimate, statistics_error
+from msprobe_core.compare.pair.run import INPUTS, Side, value_of
+from msprobe_core.dump.records import Call, Leaf
+
+AGREE = 0.15
+"""Tensors closer than this are the same tensor: above bfloat16's drift, far below the √2 of unrelated ones."""
+ENOUGH = 2.0
+"""The score that pairs two calls: more than any one weak sign gives."""
+
+_WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|_backbone)(\.|$)")
+
+
+def bare_path(call: Call) -> str:
+    """A module's path without what DDP, FSDP, compile and checkpoint wrappers add."""
+    return _WRAPPERS.sub("", call.module).rstrip(".")
+
+
+def agree(target: Leaf, golden: Leaf) -> bool:
+    difference = estimate(target, golden)
+    # Statistics alone are blind to order, so they must match far more closely to mean as much.
+    return difference.error < (AGREE / 5 if difference.method == "statistics" else AGREE)
+
+
+class Weights(NamedTuple):
+    """The parameters that a module's call uses, its children's included."""
+
+    size: int
+    largest: Leaf | None
+
+
+class Traits:
+    """What is compared of the calls of one run."""
+
+    def __init__(self, side: Side) -> None:
+        self.side = side
+        self._weights: dict[Call, Weights] = {}
+
+    def weights(self, call: Call) -> Weights:
+        if call not in self._weights:
+            parts = [Weights(leaf.size, leaf) for leaf in self._parameters(call)]
+            # A module that is called in a loop has its weights once.
+            parts += [self.weights(child) for child in {one.module: one for one in self.modules(call)}.values()]
+            leaves = [part.largest for part in parts if part.largest is not None]
+            largest = max(leaves, key=lambda leaf: (leaf.size, leaf.norm), default=None)
+            self._weights[call] = Weights(sum(part.size for part in parts), largest)
+        return self._weights[call]
+
+    def _parameters(self, call: Call) -> list[Leaf]:
+        if call.leaves:
+            return call.tensors("parameters")
+        # Level L1 records no module's tensors. Its weights are what its ops take that no call has made.
+        own = (child for child in self.side.children.get(call, ()) if child.kind == "api")
+        given = {value_of(leaf): leaf for child in own for leaf in child.tensors(*INPUTS) if self.side.is_weight(leaf)}
+        return list(given.values())
+
+    def inputs(self, call: Call) -> list[Leaf]:
+        """A call's tensor arguments. For a module without recorded tensors, those of the first op inside it."""
+        while not call.leaves and call in self.side.children:
+            call = self.side.children[call][0]
+        return [leaf for leaf in call.tensors(*INPUTS) if call.kind != "api" or not self.side.is_weight(leaf)][:4]
+
+    def output(self, call: Call) -> Leaf | None:
+        """A call's first result, or that of the last op inside it."""
+        return next(iter(self.side.last_inside(call).tensors("output")), None)
+
+    def modules(self, call: Call) -> list[Call]:
+        return [child for child in self.side.children.get(call, ()) if child.kind == "module"]
+
+    def name(self, call: Call) -> Hashable:
+        return (call.kind, self.side.op(call), bare_path(call) if call.kind == "module" else "")
+
+    def keys(self, call: Call) -> list[Hashable]:
+        """Where to look for a call's partner: it shares at least one of these keys."""
+        family = self.side.op(call) if call.kind == "api" else ""
+        keys: list[Hashable] = [family, self.name(call)]
+        if (output := self.output(call)) is not None:
+            keys.append((family, *_magnitude(output)))
+        if call.kind == "module":
+            largest = self.weights(call).largest
+            keys += [("path", bare_path(call))] + ([] if largest is None else [("weight", *_magnitude(largest))])
+        return keys
+
+
+def _magnitude(leaf: Leaf) -> tuple[int, int]:
+    return leaf.size, round(50 * math.log(leaf.norm)) if leaf.norm else 0
+
+
+class _Values(NamedTuple):
+    """How the tensors at the two ends of two calls compare."""
+
+    inputs: float
+    """The share of the target's inputs that agree with one of the golden ones."""
+    output: float | None
+    """The error of the first output, if that agrees."""
+    same_size: bool
+
+
+def score(target: Call, golden: Call, ours: Traits, theirs: Traits) -> float:
+    """Higher for likelier partners. API calls come here only with others of their op."""
+    values = _compare_values(target, golden, ours, theirs)
+    points = 0.25 * values.same_size + 0.25 * (bool(target.backward) == bool(golden.backward))
+    # Closer is better: a residual stream changes little from one call to the next.
+    points += 0.0 if values.output is None else 2.5 - 2 * values.output
+    path, other_path = bare_path(target), bare_path(golden)
+    if target.kind == "api":
+        if not values.same_size and path != other_path and _weight_sizes(target, ours) != _weight_sizes(golden, theirs):
+            return -math.inf  # one input, but another layer: a fused projection against one of its parts
+        return points + 1.75 * values.inputs + 0.25 * (target.source == golden.source) + 0.25 * (path == other_path)
+    if not _same_extent(target, golden, ours, theirs, values):
+        return -math.inf
+    same_name = path.rpartition(".")[2] == other_path.rpartition(".")[2]
+    points += 1.25 * (path == other_path) + 0.5 * same_name + 1.0 * (ours.side.op(target) == theirs.side.op(golden))
+    return points + values.inputs + _weight_points(ours.weights(target), theirs.weights(golden))
+
+
+def _weight_sizes(call: Call, traits: Traits) -> list[int]:
+    return [leaf.size for leaf in call.tensors(*INPUTS) if traits.side.is_weight(leaf)][:1]
+
+
+def _compare_values(target: Call, golden: Call, ours: Traits, theirs: Traits) -> _Values:
+    inputs, other_inputs = ours.inputs(target), theirs.inputs(golden)
+    share = sum(any(agree(leaf, other) for other in other_inputs) for leaf in inputs) / (len(inputs) or 1)
+    output, other = ours.output(target), theirs.output(golden)
+    if output is None or other is None:
+        return _Values(share, None, False)
+    return _Values(share, estimate(output, other).error if agree(output, other) else None, output.size == other.size)
+
+
+def _same_extent(target: Call, golden: Call, ours: Traits, theirs: Traits, values: _Values) -> bool:
+    """False where one module may be only a part of the other. Little is lost: unpaired modules are looked into."""
+    inside, other_inside = ours.modules(target), theirs.modules(golden)
+    op, other_op = ours.side.op(target), theirs.side.op(golden)
+    share = _share(ours.weights(target), theirs.weights(golden))
+    if values.inputs and values.output is not None:
+        return share >= 0.6
+    if not inside and not other_inside:
+        # An idle dropout gives the same output as the activation before it.
+        return op == other_op or values.output is None or bool(ours.weights(target).size)
+    if op in map(theirs.side.op, other_inside) or other_op in map(ours.side.op, inside):
+        return op == other_op and share >= 0.9
+    # A fused layer may leave a quarter of its weights unrecorded, in a child that it never calls.
+    return share >= (0.7 if values.inputs and values.same_size else 0.85)
+
+
+def _share(ours: Weights, theirs: Weights) -> float:
+    return min(ours.size, theirs.size) / max(ours.size, theirs.size) if ours.size or theirs.size else 1.0
+
+
+def _weight_points(ours: Weights, theirs: Weights) -> float:
+    if ours.largest is None or theirs.largest is None:
+        return 0.0 if ours.largest is theirs.largest else -3.0
+    if ours.largest.shape != theirs.largest.shape and _share(ours, theirs) < 0.7:
+        return -3.0
+    points = 0.5 + 0.25 * (ours.size == theirs.size)
+    if ours.largest.size != theirs.largest.size:
+        return points
+    # By statistics, so that a transposed weight counts; bfloat16 moves each by under 0.4%.
+    same = (statistics_error(ours.largest, theirs.largest) or 0.0) < 5e-3
+    high, low = ours.largest.statistics[:2]
+    return points + same * (0.5 if high == low else 3.0)  # untrained norms all have the same weights

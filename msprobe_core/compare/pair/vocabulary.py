@@ -1,0 +1,51 @@
+"""Restate one framework's op and argument names in the canonical ones."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from msprobe_core.dump.records import Call, Leaf
+from msprobe_core.ops.registry import ApiRegistry
+
+
+class Vocabulary:
+    def __init__(self, registries: Iterable[ApiRegistry]) -> None:
+        self._ops: dict[str, str] = {}
+        self._arguments: dict[str, str] = {}
+        self._conventions: dict[str, Any] = {}
+        for registry in registries:
+            self._ops.update(registry.ops)
+            self._arguments.update(registry.arguments)
+            self._conventions.update(registry.conventions)
+        self._known: dict[str, str] = {}
+
+    def op(self, call: Call) -> str:
+        """The same for `Dense`, `Linear` and `linear`, and for `add`, `add_` and `__add__`."""
+        try:
+            return self._known[call.op]
+        except KeyError:
+            bare = call.op.rpartition(".")[2].replace("_", "").lower().removeprefix("fsdp")
+            return self._known.setdefault(call.op, self._ops.get(bare, bare))
+
+    def label(self, leaf: Leaf) -> str:
+        label = leaf.label
+        return self._arguments.get(label, label)
+
+    def settings(self, call: Call) -> dict[str, tuple[str, Any]]:
+        """A call's plain arguments and a module's settings, by canonical name: its own name for each, and the value."""
+        own = {**call.body.get("defaults", {}), **call.body.get("settings", {})}
+        sequences: dict[str, list[Any]] = {}
+        for leaf in call.leaves:
+            if leaf.section not in ("input", "kwargs"):
+                break
+            name, _, place = leaf.label.rpartition(".")
+            if leaf.is_tensor or leaf.entry["type"] == "opaque":
+                own.pop(leaf.label, None)
+            elif place.isdigit() and leaf.path.count(".") > 1:
+                own[name] = sequences[name] = [*sequences.get(name, ()), leaf.value]
+            else:
+                own[leaf.label] = leaf.value
+        spelling = {self._arguments.get(name, name): name for name in own}
+        values = {canonical: own[name] for canonical, name in spelling.items()}
+        if convention := self._conventions.get(self.op(call)):
+            values = convention(values)
+        return {name: (spelling.get(name, name), value) for name, value in values.items()}

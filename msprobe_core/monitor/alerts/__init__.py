@@ -1,0 +1,1 @@
+"""Find anomalies in what was sampled."""

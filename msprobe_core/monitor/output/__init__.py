@@ -1,0 +1,1 @@
+"""The monitor's files: CSV tables and TensorBoard events."""

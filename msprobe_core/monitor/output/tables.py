@@ -1,0 +1,138 @@
+"""The peer's CSV files, `{type}_{first step}-{last step}.csv`: writing them, and reading them back."""
+
+import csv
+import io
+import math
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import NamedTuple
+
+from msprobe_core.errors import MsprobeError
+from msprobe_core.io.cells import as_text, from_text
+from msprobe_core.io.text import read_text
+from msprobe_core.monitor.alerts.anomalies import is_communication
+from msprobe_core.monitor.config import FEATURES
+from msprobe_core.monitor.output.appending import append
+from msprobe_core.monitor.sampling.samples import Sample
+
+MAIN_TYPES = "actv actv_grad grad_unreduced grad_reduced exp_avg exp_avg_sq param_origin param_updated".split()
+TYPES = (*MAIN_TYPES, "update", "ratio", *FEATURES, "other")
+
+_TYPE_OF_KIND = {"acc_grad": "grad_unreduced", "pre_grad": "grad_unreduced", "post_grad": "grad_reduced"}
+_FILE = re.compile(r"(\w+?)_(\d+)-\d+\.csv", re.IGNORECASE)
+_KEYS = ("vpp_stage", "name", "step")
+
+
+def type_of(kind: str) -> str:
+    """The file that holds samples of this kind."""
+    return kind if kind in TYPES else _TYPE_OF_KIND.get(kind, "other")
+
+
+class CsvWriter:
+    def __init__(self, folder: Path, steps_per_file: int, digits: int) -> None:
+        self._folder = folder
+        self._span = steps_per_file
+        self._digits = digits
+        self._current: dict[str, tuple[int, bytes, Path]] = {}
+
+    def write(self, step: int, samples: Iterable[Sample]) -> None:
+        by_table: dict[str, list[Sample]] = {}
+        for sample in samples:
+            by_table.setdefault(type_of(sample.kind), []).append(sample)
+        for table, rows in by_table.items():
+            ops = list(dict.fromkeys(op for row in rows for op in row.ops)) if table == "other" else rows[0].ops
+            has_form = table not in FEATURES
+            columns = [*_KEYS, *["micro_step"] * (rows[0].micro is not None), *ops, *["shape", "dtype"] * has_form]
+            header = f"{','.join(columns)}\n".encode()
+            text = "".join(self._lines(step, rows, ops, has_form))
+            append(self._path(table, step, header), text.encode(errors="replace"), opening=header)
+
+    def _lines(self, step: int, rows: list[Sample], ops: Sequence[str], has_form: bool) -> Iterator[str]:
+        digits = self._digits
+        for row in rows:
+            when = step if row.micro is None else f"{step},{row.micro}"
+            numbers = ",".join([repr(round(row.values.get(op, math.nan), digits)) for op in ops])
+            form = _form(row.shape, row.dtype) if has_form else ""
+            yield f"{row.stage},{_name_cell(row.kind, row.name)},{when},{numbers}{form}\n"
+
+    def _path(self, table: str, step: int, header: bytes) -> Path:
+        """Rows never go under another header, as they would after `ops` was edited."""
+        first = step - step % self._span
+        if self._current.get(table, ())[:2] != (first, header):
+            path = self._folder / f"{table}_{first}-{first + self._span - 1}.csv"
+            if path.exists() and not _can_continue(path, header):
+                path = path.with_name(f"{table}_{step}-{first + self._span - 1}.csv")
+                while path.exists():
+                    path = path.with_name(path.name.replace(f"{table}_", f"{table}_0", 1))
+            self._current[table] = first, header, path
+        return self._current[table][2]
+
+
+def cell(text: str) -> str:
+    """Text as it stands in a CSV file."""
+    text = as_text(text)
+    return '"{}"'.format(text.replace('"', '""')) if re.search(r'[",\r\n]', text) else text
+
+
+@lru_cache(maxsize=1 << 16)
+def _name_cell(kind: str, name: str) -> str:
+    return cell(f"{name}.{kind}" if is_communication(kind) else name)
+
+
+@lru_cache(maxsize=1 << 10)
+def _form(shape: tuple[int, ...] | None, dtype: str | None) -> str:
+    return ",nan,nan" if shape is None else f",{cell(str(list(shape)))},{dtype}"
+
+
+def _can_continue(path: Path, header: bytes) -> bool:
+    with path.open("rb") as file:
+        return file.readline() == header and file.seek(-1, io.SEEK_END) > 0 and file.read() == b"\n"
+
+
+class Row(NamedTuple):
+    stage: int
+    name: str
+    step: int
+    micro: int | None
+    values: dict[str, float]
+
+
+def find_tables(folder: Path) -> dict[str, list[Path]]:
+    """The folder's CSV files by type, in the order of their steps."""
+    found = [(match, path) for path in folder.iterdir() if (match := _FILE.fullmatch(path.name))]
+    tables: dict[str, list[Path]] = {}
+    for match, path in sorted(found, key=lambda pair: (int(pair[0][2]), len(pair[1].name))):
+        tables.setdefault(match[1].lower(), []).append(path)
+    return tables
+
+
+def read_rows(path: Path) -> Iterator[Row]:
+    """Rows that a killed job left unfinished are passed over, and so are the peer's scrambled rows in `other`."""
+    text = read_text(path)
+    delimiter = next((mark for mark in ",;\t" if mark in text.partition("\n")[0]), ",")
+    try:
+        header, *lines = [*csv.reader(io.StringIO(text), delimiter=delimiter)] or [list(_KEYS)]
+    except csv.Error as error:
+        raise MsprobeError(f"{path} is not a CSV file ({error}). Move it out of the folder.") from None
+    header = [name.strip().lower() for name in header]
+    if not set(_KEYS) <= set(header):
+        raise MsprobeError(f"{path} lacks the monitor's columns {', '.join(_KEYS)}. Move it out of the folder.")
+    stage, name, step = map(header.index, _KEYS)
+    micro = header.index("micro_step") if "micro_step" in header else None
+    ops = [(op, at) for at, op in enumerate(header) if op not in (*_KEYS, "micro_step", "shape", "dtype", "")]
+    for line in lines:
+        if len(line) >= len(header):
+            try:
+                when = int(line[step]), None if micro is None else int(line[micro])
+                yield Row(int(line[stage]), from_text(line[name]), *when, _numbers(line, ops))
+            except ValueError:
+                continue
+
+
+def _numbers(line: Sequence[str], ops: Sequence[tuple[str, int]]) -> dict[str, float]:
+    """Empty for a row that stands for something that is no tensor."""
+    if line[-1] == line[-2] == "nan" and ops[-1][1] < len(line) - 1:
+        return {}
+    return {op: float(line[at].replace(",", ".") or "nan") for op, at in ops}

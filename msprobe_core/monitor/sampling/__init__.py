@@ -1,0 +1,1 @@
+"""Take statistics of activations, weights, gradients and communication."""

@@ -1,0 +1,1 @@
+"""What is known of each operator: its names in each framework, its arguments and its numerical traits."""

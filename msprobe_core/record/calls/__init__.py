@@ -1,0 +1,1 @@
+"""Observe forward calls, and give each its name, place and source line."""

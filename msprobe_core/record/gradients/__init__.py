@@ -1,0 +1,1 @@
+"""Observe the gradients of calls and parameters."""

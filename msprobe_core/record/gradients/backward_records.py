@@ -1,0 +1,200 @@
+"""Backward records: the gradients of a call, and those of a module's parameters."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache, partial
+from typing import Any
+
+from msprobe_core.dump.entries import Entry
+from msprobe_core.dump.names import other_direction
+from msprobe_core.record.backend import Api, Autograd
+from msprobe_core.record.calls.module_tree import Place
+from msprobe_core.record.collectors import Record
+from msprobe_core.record.step import Recording
+
+
+class _AwaitsGradients:
+    __slots__ = ("_autograd", "_recording", "guarded")
+
+    def __init__(self, recording: Recording, autograd: Autograd) -> None:
+        self._recording = recording
+        self._autograd = autograd
+        self.guarded = recording.guarded
+
+    def unfinished(self, finish: Callable[[], None]) -> None:
+        self._recording.unfinished[self] = finish
+        self._autograd.after_backward(partial(self.guarded, finish))
+
+
+class BackwardRecords(_AwaitsGradients):
+    """Writes a record for each backward pass through one forward call."""
+
+    __slots__ = (
+        "_api",
+        "_forward",
+        "_gradient_of",
+        "_is_frame",
+        "_module",
+        "_parent",
+        "_passes",
+        "_record",
+        "_selected",
+    )
+
+    def __init__(
+        self,
+        recording: Recording,
+        autograd: Autograd,
+        forward: str,
+        api: Api | None,
+        parent: str | None,
+        is_frame: bool,
+        module: str,
+    ) -> None:
+        super().__init__(recording, autograd)
+        self._forward = forward
+        self._api = api
+        self._parent = parent
+        self._is_frame = is_frame
+        self._module = module
+        self._passes = 0
+        self._record: Record | None = None
+        self._selected = True
+
+    def describe(self, outputs: Sequence[str], inputs: Sequence[str | None]) -> None:
+        """The paths, in the forward record, of the tensors whose gradients come in and go out."""
+        self._gradient_of = tuple(outputs), tuple(inputs)
+
+    def incoming(self, index: int, gradient: Any) -> None:
+        record = self._record or self._begin()
+        if self._selected and self._recording.inputs:
+            record.body["input"][index] = self._recording.take(record, None, False, gradient, f"input.{index}")
+
+    def outgoing(self, gradients: list[Any]) -> None:
+        recording = self._recording
+        recording.unfinished.pop(self, None)
+        record, self._record = self._record, None
+        if record is None:
+            return
+        recording.scope.leave(record.name)
+        if self._api is not None and self._api.container:
+            recording.thread.backward_of = ""
+        if not self._selected:
+            return
+        if recording.outputs:
+            produced = self._api is not None and not self._api.container
+            record.body["output"] = [
+                None if gradient is None else recording.take(record, None, produced, gradient, f"output.{index}")
+                for index, gradient in enumerate(gradients)
+            ]
+        if not recording.inputs:
+            del record.body["input"]
+        if self._is_frame:
+            recording.writer.add_frame(record.name, record.body)
+        else:
+            recording.emit(record, self._parent and _backward_of(self._parent))
+        if self._api is None:
+            recording.checkpoint()
+
+    def _begin(self) -> Record:
+        name = _backward_of(self._forward)
+        if self._passes:  # a graph that was retained is passed through again, under a number of its own
+            label = name.rpartition(".backward")[0]
+            label = label if self._api is None else label.rpartition(".")[0]
+            number = self._recording.count(label)
+            name = f"{label}.backward.{number}" if self._api is None else f"{label}.{number}.backward"
+        self._passes += 1
+        if self._api is not None and self._api.container:
+            self._recording.thread.backward_of = self._module
+        scope = self._recording.scope
+        self._selected = scope.selects_all or not scope.reaches_backward or scope.enter(name)
+        outputs, inputs = self._gradient_of
+        body: Entry = {
+            "input": [None] * len(outputs),
+            "forward": self._forward,
+            "gradient_of": {"input": outputs, "output": inputs},
+        }
+        self._record = Record(name, body, self._api)
+        return self._record
+
+
+@lru_cache(maxsize=1 << 14)
+def _backward_of(name: str) -> str:
+    """Also for the name of a region, which has no direction."""
+    return other_direction(name, "backward") if "forward" in name else name
+
+
+class ParameterGradients(_AwaitsGradients):
+    """Writes a `parameters_grad` record for each accumulation into one module's parameters."""
+
+    def __init__(self, recording: Recording, autograd: Autograd, label: str) -> None:
+        super().__init__(recording, autograd)
+        self._label = f"{label}.parameters_grad"
+        self._record: Record | None = None
+        self._watched: dict[str, tuple[Any, Callable[[], None]]] = {}
+        """By name: the parameter, and what ends the watch."""
+
+    @property
+    def watches_any(self) -> bool:
+        return bool(self._watched)
+
+    def watch(self, parameters: Mapping[str, Any]) -> None:
+        """Called at each use, since a module may have been unfrozen or given other parameters by now."""
+        for name, parameter in parameters.items():
+            known = self._watched.get(name)
+            if known is None or known[0] is not parameter:
+                remove = self._autograd.watch_parameter(parameter, partial(self.guarded, self._arrived, name))
+                if remove is not None:
+                    if known is not None:
+                        known[1]()
+                    self._watched[name] = (parameter, remove)
+
+    def remove(self) -> None:
+        for _, remove in self._watched.values():
+            remove()
+        self._recording.guarded(self._finish)
+        self._watched.clear()
+
+    def _arrived(self, name: str, gradient: Any) -> None:
+        if self._record is not None and name in self._record.body:
+            self._finish()
+        if self._record is None:
+            self._record = Record(f"{self._label}.{self._recording.count(self._label)}", {})
+            if len(self._watched) > 1:
+                self.unfinished(self._finish)
+        self._record.body[name] = [self._recording.take(self._record, None, False, gradient, name)]
+        if len(self._record.body) == len(self._watched):
+            self._finish()
+
+    def _finish(self) -> None:
+        self._recording.unfinished.pop(self, None)
+        record, self._record = self._record, None
+        if record is not None:
+            record.body = {name: record.body[name] for name in self._watched if name in record.body}
+            self._recording.emit(record, None)
+
+
+class ParameterWatch:
+    """The watches on the parameters of all modules. Without `autograd` there are none."""
+
+    def __init__(self, recording: Recording, autograd: Autograd | None) -> None:
+        self._recording = recording
+        self._autograd = autograd
+        self._by_label: dict[str, ParameterGradients] = {}
+
+    def watch(self, place: Place, parameters: Mapping[str, Any]) -> None:
+        if self._autograd is not None:
+            if place.label not in self._by_label:
+                self._by_label[place.label] = ParameterGradients(self._recording, self._autograd, place.label)
+            self._by_label[place.label].watch(parameters)
+
+    def watch_remaining(self, places: Iterable[Place]) -> None:
+        """Those of modules that were not seen to run: compiled ones, lists of parameters, weights used directly."""
+        for place in places:
+            known = self._by_label.get(place.label)
+            if (known is None or not known.watches_any) and (own := self._recording.hooks.parameters(place.module())):
+                self.watch(place, own)
+
+    def remove(self) -> None:
+        for gradients in self._by_label.values():
+            gradients.remove()
+        self._by_label.clear()

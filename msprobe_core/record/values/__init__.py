@@ -1,0 +1,1 @@
+"""Turn tensors and plain values into the entries of a record."""

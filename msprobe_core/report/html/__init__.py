@@ -1,0 +1,1 @@
+"""The pages, each one offline HTML file."""

@@ -1,0 +1,30 @@
+"""The cards at the top of a page: one for each reason."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from msprobe_core.compare.verdict import Cause
+from msprobe_core.report.causes import by_reason
+from msprobe_core.report.html.cause_details import Context
+from msprobe_core.report.html.shell import pack
+
+_MOST_CARDS = 12
+
+
+class Card(NamedTuple):
+    cause: Cause
+    context: Context | None
+    alike: list[Cause]
+    """Later causes with the same reason."""
+
+
+def cards_of(causes: Sequence[Cause], context: Callable[[Cause], Context | None]) -> dict[str, Any]:
+    """The templates' variables for the causes."""
+    alike = by_reason(causes)
+    cards = [Card(first, context(first), others) for first, *others in alike[:_MOST_CARDS]]
+    return {
+        "cards": cards,
+        "more": len(alike) - len(cards),
+        "blamed": {(cause.step, cause.rank) for cause in causes},
+        "causes": pack(causes),
+    }

@@ -1,0 +1,98 @@
+"""What a cause's card shows beyond the verdict: the way to the call, its code, its settings and its difference."""
+
+import msgspec
+
+from msprobe_core.compare.combine.diagnosis import Diagnosis
+from msprobe_core.compare.pair.vocabulary import Vocabulary
+from msprobe_core.dump.records import Call
+from msprobe_core.dump.stacks import source_lines
+from msprobe_core.report.html.pictures import Picture, picture
+from msprobe_core.report.html.run_data import settings_of
+
+_MOST_CONTEXTS = 50  # of one step and rank; a page has fewer cards than this
+_MOST_PICTURES = 5  # each reads two tensors again
+
+
+class Setting(msgspec.Struct):
+    name: str
+    """Both runs' names for it, if they differ."""
+    target: str | None
+    golden: str | None
+    blamed: bool = False
+
+
+class Context(msgspec.Struct):
+    way: list[tuple[str, str]]
+    """The record and the label of each call from the root down to this one."""
+    code: str
+    golden_code: str = ""
+    settings: list[Setting] = []
+    picture: Picture | None = None
+    is_faint: bool = False
+    """Whether rounding would explain its error, so that it is blamed on other evidence."""
+
+
+def contexts(diagnosis: Diagnosis) -> dict[str, Context]:
+    """By the name of the record that a cause may blame."""
+    partner = diagnosis.pairing.partner
+    found = {}
+    for call in [call for call in diagnosis.objections if call.kind == "optimizer"][:_MOST_CONTEXTS]:
+        reasons = "; ".join(objection.message for objection in diagnosis.objections[call] if objection.decisive)
+        code = _code(call.source, call), _code(partner[call].source, partner[call])
+        found[call.name] = Context(_way(call), *code, _settings(diagnosis, call, reasons))
+    by_name = {call.name: call for call in diagnosis.target.calls} if diagnosis.findings else {}
+    for number, (finding, cause) in enumerate(diagnosis.findings[:_MOST_CONTEXTS]):
+        seen = finding.seen
+        record = by_name.get(cause.record, seen.call)
+        call = record.forward or record
+        context = Context(
+            way=_way(call),
+            code=_code(cause.source, call, seen.call),
+            golden_code=_code(cause.golden_source, partner.get(call), partner.get(seen.call)),
+            settings=_settings(diagnosis, call, cause.message),
+            is_faint=seen.error <= diagnosis.tolerance.base and not diagnosis.tolerance.exact,
+        )
+        if number < _MOST_PICTURES and seen.target and seen.golden:
+            arrays = diagnosis.ruler.load(seen.target, seen.golden)
+            context.picture = arrays and picture(*arrays, diagnosis.loss_scale if seen.phase == "backward" else 1.0)
+        found.setdefault(cause.record, context)
+    return found
+
+
+def lone_context(record: Call, vocabulary: Vocabulary) -> Context:
+    """For a call of a dump that is shown by itself."""
+    call = record.forward or record
+    settings = [Setting(own, value, None) for own, value in settings_of(vocabulary, call).values()]
+    return Context(_way(call), _code(call.source, call), settings=settings)
+
+
+def _settings(diagnosis: Diagnosis, call: Call, reason: str) -> list[Setting]:
+    """Those of the call, or of the module around it if the reason speaks of that module's."""
+    pairing = diagnosis.pairing
+    if call.parent and any(objection.message in reason for objection in diagnosis.objections.get(call.parent, ())):
+        call = call.parent
+    other = pairing.partner.get(call)
+    ours = settings_of(pairing.target.vocabulary, call)
+    theirs = settings_of(pairing.golden.vocabulary, other) if other else {}
+    settings = []
+    for name in ours | theirs:
+        (own, value), (other_name, other_value) = ours.get(name, ("", None)), theirs.get(name, ("", None))
+        differs = None not in (value, other_value) and value != other_value
+        named = any(f" {words} " in f" {reason}" for words in (f"{own} is", f"is {value} here and {other_value}"))
+        spellings = " / ".join(dict.fromkeys(filter(None, (own, other_name))))
+        settings.append(Setting(spellings, value, other_value, differs and named))
+    return sorted(settings, key=lambda setting: (not setting.blamed, None in (setting.target, setting.golden)))
+
+
+def _way(call: Call) -> list[tuple[str, str]]:
+    way, outer = [], ""
+    for one in [*reversed(call.ancestors()), call]:
+        is_named = one.kind == "module" and one.module
+        way.append((one.name, one.module.removeprefix(f"{outer}.") if is_named else one.op))
+        outer = one.module
+    return way
+
+
+def _code(source: str, *calls: Call | None) -> str:
+    """The text of a source line, as it was when one of the calls was recorded."""
+    return source_lines(frame for call in calls if call for frame in call.stack).get(source, "")

@@ -1,0 +1,44 @@
+"""report.html for a comparison: the verdict, its causes, and the two runs to explore."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from msprobe_core.compare.combine.diagnosis import Diagnosis
+from msprobe_core.compare.verdict import Cause, Verdict
+from msprobe_core.report.html.cards import cards_of
+from msprobe_core.report.html.cause_details import Context, contexts
+from msprobe_core.report.html.excerpts import Excerpt, Place, decode, encode, label, within_budget
+from msprobe_core.report.html.pair_data import comparison_table
+from msprobe_core.report.html.shell import pack, render, write_html
+
+
+def excerpt(diagnosis: Diagnosis, step: int, rank: int) -> bytes:
+    """All that the page needs of one step of one rank."""
+    table = comparison_table(diagnosis) | {"step": step, "rank": rank}
+    return encode(Excerpt([label(diagnosis.target), label(diagnosis.golden)], contexts(diagnosis), pack(table)))
+
+
+def write_page(path: Path, verdict: Verdict, excerpts: Mapping[Place, bytes]) -> None:
+    """`excerpts` is by step and rank. Where not all fit, those with causes come first, then those that differ most."""
+    parts = sorted(verdict.parts, key=lambda part: (part.verdict != "diverged", part.step, -part.largest_error))
+    order = [(cause.step, cause.rank) for cause in verdict.causes] + [(part.step, part.rank) for part in parts]
+    decoded = {place: decode(excerpts[place]) for place in dict.fromkeys(order) if place in excerpts}
+
+    def context(cause: Cause) -> Context | None:
+        part = decoded.get((cause.step, cause.rank))
+        return part.contexts.get(cause.record) if part else None
+
+    write_html(
+        path,
+        "comparison.html.jinja",
+        verdict=verdict,
+        runs=next((part.runs for part in decoded.values()), []),
+        outcomes={(part.step, part.rank): part.verdict for part in verdict.parts},
+        tables=within_budget({place: part.table for place, part in decoded.items()}),
+        **cards_of(verdict.causes, context),
+    )
+
+
+def verdict_html(verdict: Verdict) -> str:
+    """A fragment for a notebook. It has no script, and its styles reach nothing around it."""
+    return render("notebook.html.jinja", verdict=verdict, **cards_of(verdict.causes, lambda _: None))

@@ -1,0 +1,70 @@
+"""Two runs as the page's columns: their pairing, and the error of each pair of tensors."""
+
+from itertools import islice
+
+from msprobe_core.compare.combine.diagnosis import Diagnosis
+from msprobe_core.dump.records import Call, Dump
+from msprobe_core.report.beyond_rounding import rounding_and_fallout
+from msprobe_core.report.html.run_data import Run, Table, pooled, rounded
+
+# Details cost three times the time and the size of all else, so a large step keeps them where they will be read.
+_MOST_DETAILED = 1000  # forward calls, each with its gradients
+_NEAR_A_CAUSE = 50  # calls on each side
+
+
+def comparison_table(diagnosis: Diagnosis) -> Table:
+    pairing, observations = diagnosis.pairing, diagnosis.observations
+    chosen = _worth_detail(diagnosis)
+    lone = islice((call for call in pairing.golden.calls if call not in pairing.reverse), _MOST_DETAILED)
+    ours = _with_followers(diagnosis.target, chosen)
+    theirs = _with_followers(diagnosis.golden, {*lone, *(pairing.partner.get(call, call) for call in chosen)})
+    target, golden = Run(pairing.target, diagnosis.target.calls, ours), Run(pairing.golden, theirs, theirs)
+    places: dict[object, int] = {seen: place for place, seen in enumerate(observations)}
+    pairs = (pair for call in ours if call in pairing.partner for pair in pairing.leaves(call) if pair[0].is_tensor)
+    level, downstream = rounding_and_fallout(diagnosis)
+    return {
+        "target": target.table(),
+        "golden": golden.table(),
+        "partner": [other.index if other else -1 for other in map(pairing.partner.get, diagnosis.target.calls)],
+        "leafPartner": {target.places[leaf]: golden.places.get(other, -1) for leaf, other in pairs},
+        "leafObservation": [places.get(seen, -1) for seen in map(diagnosis.trace.at.get, target.leaves)],
+        "observations": {
+            "call": [seen.call.index for seen in observations],
+            "error": rounded([seen.error for seen in observations], 2),
+            "inherited": rounded([seen.inherited for seen in observations], 2),
+            "allowed": rounded([seen.allowed for seen in observations], 2),
+            "nature": pooled(
+                (seen.phase, seen.role, seen in downstream, not (seen.target and seen.golden), *seen.difference[1:])
+                for seen in observations
+            ),
+        },
+        "rounding": rounded([level], 2)[0],
+        "findings": [(places[finding.seen], cause.record) for finding, cause in diagnosis.findings],
+        "objections": {call.index: [one.message for one in found] for call, found in diagnosis.objections.items()},
+    }
+
+
+def _worth_detail(diagnosis: Diagnosis) -> set[Call]:
+    """The causes and the calls around them, then the tree from its top."""
+    side = diagnosis.pairing.target
+    records = {cause.record for _, cause in diagnosis.findings}
+    blamed = [call.forward or call for call in diagnosis.target.calls if call.name in records] if records else []
+    wanted = blamed + [outer for call in blamed[:_MOST_DETAILED] for outer in call.ancestors()]
+    for finding, _ in diagnosis.findings[:3]:
+        place = finding.seen.call.index
+        wanted += diagnosis.target.calls[max(0, place - _NEAR_A_CAUSE) : place + _NEAR_A_CAUSE]
+    chosen = set(islice(dict.fromkeys(wanted), _MOST_DETAILED))
+    levels = list(side.children.get(None, ()))
+    for call in levels:
+        if len(chosen) >= _MOST_DETAILED:
+            break
+        chosen.add(call)
+        levels += side.children.get(call, ())
+    return chosen
+
+
+def _with_followers(dump: Dump, chosen: set[Call]) -> list[Call]:
+    """With their gradients, and the few records that stand outside the tree; all records if few enough."""
+    if len(dump.calls) <= 3 * _MOST_DETAILED:
+        return dump.calls
+    return [call for call in dump.calls if (call.forward or call) in chosen or call.kind in ("optimizer", "debug")]

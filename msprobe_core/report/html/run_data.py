@@ -1,0 +1,144 @@
+"""One run as the columns from which the page draws its tree and a call's details.
+
+A step may have 100,000 records, so this only flattens them; `assets/model.js` does the rest, on demand.
+"""
+
+import math
+from collections.abc import Hashable, Iterable, Sequence
+from itertools import accumulate
+from typing import Any, TypeVar
+
+import numpy as np
+
+from msprobe_core.compare.pair.run import Side, content_of, value_of
+from msprobe_core.compare.pair.vocabulary import Vocabulary
+from msprobe_core.dump.entries import STATISTICS
+from msprobe_core.dump.records import Call, Leaf
+
+Table = dict[str, Any]
+_Key = TypeVar("_Key", bound=Hashable)
+
+
+class Run:
+    """Rows refer to each other by position, with -1 for none.
+
+    The `listed` records have a row for each of their tensors. The `detailed` ones, which must be listed, also have
+    shapes, statistics, argument names and settings.
+    """
+
+    def __init__(self, side: Side, listed: Iterable[Call], detailed: Sequence[Call]) -> None:
+        self._side = side
+        self._calls = side.dump.calls
+        self._detailed = detailed
+        self._leaves_of: list[Sequence[Leaf]] = [()] * len(self._calls)
+        for call in listed:
+            self._leaves_of[call.index] = [leaf for leaf in call.leaves if leaf.is_tensor]
+        self.leaves = [leaf for leaves in self._leaves_of for leaf in leaves]
+        self._first_leaf = [0, *accumulate(map(len, self._leaves_of))]
+        self.places = {
+            leaf: place
+            for call in detailed
+            for place, leaf in enumerate(self._leaves_of[call.index], self._first_leaf[call.index])
+        }
+        """The row of each tensor of the detailed records."""
+
+    def table(self) -> Table:
+        return {"records": self._records(), **self._tensors(), **self._stacks(), **self._details()}
+
+    def _records(self) -> Table:
+        calls, repeats = self._calls, self._side.repeats
+        return {
+            "name": [call.name for call in calls],
+            "nature": pooled([(call.kind, call.op, call.is_backward, call.body.get("source", "")) for call in calls]),
+            "module": pooled([call.module for call in calls]),
+            "parent": [call.parent.index if call.parent else -1 for call in calls],
+            "forward": [repeats.get(call.forward, call.forward).index if call.forward else -1 for call in calls],
+            "recomputed": [call.index for call in repeats],
+            "leafCount": list(map(len, self._leaves_of)),
+        }
+
+    def _tensors(self) -> Table:
+        known: dict[Hashable, int] = {}
+        distinct: list[Leaf] = []
+        tensor = [-1] * len(self.leaves)
+        for leaf, place in self.places.items():
+            key = leaf.entry.get("origin") or (content_of(leaf), leaf.entry["dtype"], *leaf.shape)
+            tensor[place] = known.setdefault(key, len(known))
+            if len(distinct) < len(known):
+                distinct.append(leaf)
+        statistics = np.array([leaf.statistics for leaf in distinct], np.float64).reshape(-1, len(STATISTICS))
+        is_odd = ~np.isfinite(statistics).all(axis=1)
+        odd = [place for place, leaf in enumerate(distinct) if is_odd[place] or "nonfinite" in leaf.entry]
+        for place in odd:
+            if sum(distinct[place].entry.get("nonfinite", {}).values()) == distinct[place].size:
+                statistics[place] = math.nan  # they are those of the finite elements, and there are none
+        return {
+            "leaves": {"path": pooled([leaf.path for leaf in self.leaves]), "tensor": tensor},
+            "tensors": {
+                "type": pooled([(leaf.entry["dtype"], *leaf.shape) for leaf in distinct]),
+                "value": pooled(map(value_of, distinct))["at"],
+                "nonfinite": {place: text for place in odd if (text := _nonfinite(distinct[place]))},
+                **{name.lower(): rounded(column, 4) for name, column in zip(STATISTICS, statistics.T)},
+            },
+        }
+
+    def _stacks(self) -> Table:
+        stacks = {id(call.stack): call.stack for call in self._calls if call.stack}
+        places = {key: place for place, key in enumerate(stacks)}
+        frames: dict[str, int] = {}
+        return {
+            "stackOf": [places.get(id(call.stack), -1) for call in self._calls],
+            "stacks": [[frames.setdefault(str(line), len(frames)) for line in stack] for stack in stacks.values()],
+            "frames": list(frames),
+        }
+
+    def _details(self) -> Table:
+        known: dict[str, int] = {}
+        pool: list[Table] = []
+        at = [-1] * len(self._calls)
+        for call in self._detailed:
+            body = call.body
+            names, subjects = body.get("arg_names", ()), body.get("gradient_of")
+            plain = [(leaf.path, leaf.value) for leaf in call.leaves if not leaf.is_tensor]
+            key = repr((call.op, names, subjects, body.get("settings"), body.get("defaults"), plain))
+            at[call.index] = known.setdefault(key, len(known))
+            if len(pool) < len(known):
+                settings = {} if call.is_backward else settings_of(self._side.vocabulary, call)
+                pool.append({"argumentNames": names, "gradientOf": subjects, "settings": settings})
+        return {"details": {"pool": pool, "at": at}}
+
+
+def settings_of(vocabulary: Vocabulary, call: Call) -> dict[str, tuple[str, str]]:
+    """By canonical name: the call's own name for each argument or setting, and its value as text."""
+    settings = vocabulary.settings(call).items()
+    return {name: (own.replace("input.", "argument "), _shown(value)) for name, (own, value) in settings}
+
+
+def pooled(values: Iterable[_Key]) -> Table:
+    """A column with few distinct values."""
+    pool: dict[_Key, int] = {}
+    at = [pool.setdefault(value, len(pool)) for value in values]
+    return {"pool": list(pool), "at": at}
+
+
+def rounded(values: Any, digits: int) -> list[float]:
+    """The significant digits that the page shows; the others would be most of its size."""
+    column = np.asarray(values, np.float64)
+    with np.errstate(all="ignore"):
+        shift = digits - 1 - np.floor(np.log10(np.abs(column)))
+        scale = 10.0 ** np.clip(shift, 0, 300)
+        return np.where(np.isfinite(shift), np.round(column * scale) / scale, column).tolist()
+
+
+def _nonfinite(leaf: Leaf) -> str:
+    counts = leaf.entry.get("nonfinite", {})
+    names = {"nan": "NaN", "posinf": "+Inf", "neginf": "−Inf"}
+    held = [kind for kind in names if kind in leaf.nonfinite]
+    return ", ".join(f"{counts[kind]:,} {names[kind]}" if kind in counts else names[kind] for kind in held)
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, float) and math.isfinite(value):
+        return repr(float(f"{value:.7g}"))  # one framework may hold a setting in float32
+    text = repr(value)
+    return text if len(text) <= 200 else text[:200] + "…"

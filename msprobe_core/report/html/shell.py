@@ -1,0 +1,68 @@
+"""What every page shares: one HTML file that holds its styles, scripts and data, and asks the network for nothing.
+
+A page's template lies in `assets/`, extends `shell.html.jinja`, and may call `stylesheet`, `program` and `embedded`.
+"""
+
+import json
+import re
+import zlib
+from base64 import b64encode
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from msprobe_core.io.json_output import encode_json
+from msprobe_core.io.text import replacing
+
+_ASSETS = Path(__file__).with_name("assets")
+_IMPORT = re.compile(r'from "msprobe/([\w.-]+)"')
+
+
+def pack(data: Any) -> bytes:
+    """Compressed JSON, for `embedded(id, packed)` in a template and `unpack(id)` in a script. NaN becomes null."""
+    return zlib.compress(encode_json(data), 1)
+
+
+def render(template: str, **context: Any) -> str:
+    """Fill in a template. Every value is escaped."""
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_ASSETS),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals.update(stylesheet=_stylesheet, program=_program, embedded=_embedded)
+    return environment.get_template(template).render(context)
+
+
+def write_html(path: Path, template: str, **context: Any) -> None:
+    with replacing(path) as partial:
+        partial.write_text(render(template, **context), encoding="utf-8", errors="replace")
+
+
+def _stylesheet(name: str) -> Markup:
+    return Markup(f"<style>\n{(_ASSETS / name).read_text(encoding='utf-8')}</style>")
+
+
+def _program(entry: str) -> Markup:
+    """Run a JavaScript module. An import map carries it and all that it imports from `msprobe/NAME.js`."""
+    imports = {}
+    pending = [entry]
+    while pending:
+        name = pending.pop()
+        if f"msprobe/{name}" not in imports:
+            source = (_ASSETS / name).read_bytes()
+            imports[f"msprobe/{name}"] = f"data:text/javascript;base64,{b64encode(source).decode()}"
+            pending += _IMPORT.findall(source.decode())
+    return Markup(
+        f'<script type="importmap">{json.dumps({"imports": imports})}</script>\n'
+        f'<script type="module">import "msprobe/{entry}";</script>'
+    )
+
+
+def _embedded(identifier: str, packed: bytes) -> Markup:
+    opening = Markup('<script type="application/octet-stream" id="{}">').format(identifier)
+    return opening + Markup(f"{b64encode(packed).decode()}</script>")

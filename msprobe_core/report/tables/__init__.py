@@ -1,0 +1,1 @@
+"""The result tables: CSV, workbook, JSON and DataFrame."""

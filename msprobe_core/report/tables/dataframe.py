@@ -1,0 +1,34 @@
+"""Tables as one pandas DataFrame."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+
+import pandas as pd
+
+from msprobe_core.io.cells import from_text
+from msprobe_core.report.tables.columns import METRICS, SUMMARIES
+from msprobe_core.report.tables.table import read_rows
+
+_NUMERIC = {*METRICS["tensor"], *METRICS["statistics"], *SUMMARIES}
+
+
+def read_frame(tables: Mapping[tuple[int, int], Path]) -> pd.DataFrame:
+    """`tables` is by step and rank. Metrics and statistics are floats, and NaN where the table has a word."""
+    frames = []
+    for (step, rank), path in sorted(tables.items()):
+        header, *rows = read_rows(path)
+        cells = {
+            name: [convert(row[place]) for row in rows]
+            for place, name in enumerate(header)
+            for convert in [_number if name in _NUMERIC else from_text]
+        }
+        frames.append(pd.DataFrame({"step": [step] * len(rows), "rank": [rank] * len(rows), **cells}))
+    return pd.concat([frame for frame in frames if len(frame)] or frames, ignore_index=True)
+
+
+def _number(cell: str) -> float:
+    try:
+        return float(cell.removesuffix("%"))
+    except ValueError:
+        return {"True": 1.0, "False": 0.0}.get(cell, math.nan)

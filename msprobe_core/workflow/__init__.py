@@ -1,0 +1,116 @@
+"""Compare two runs from start to end: plan the work, diagnose each step and rank, judge, and write the results.
+
+This module is light: a training script imports it along with the debugger.
+"""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from msprobe_core.compare.verdict import Cause, Coverage, Outcome, Verdict
+from msprobe_core.workflow.request import PathLike, Request
+
+if TYPE_CHECKING:
+    import pandas
+
+__all__ = ["Comparison", "compare"]
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison:
+    """The result of `compare`."""
+
+    details: Verdict
+    """All that verdict.json holds."""
+    code: dict[str, str]
+    """The text of each cause's source line, by `file:line`, as the dump has it."""
+    tables: dict[tuple[int, int], Path]
+    """The CSV file of each step and rank; empty without an output folder."""
+    _request: Request = field(compare=False)
+
+    @property
+    def verdict(self) -> Outcome:
+        return self.details.verdict
+
+    @property
+    def causes(self) -> list[Cause]:
+        return self.details.causes
+
+    @property
+    def coverage(self) -> Coverage:
+        return self.details.coverage
+
+    def rows(self) -> pandas.DataFrame:
+        """The rows of all tables, after a `step` and a `rank` column. If the files are not there, it compares again."""
+        from msprobe_core.report.tables.dataframe import read_frame
+
+        if self.tables and all(path.is_file() for path in self.tables.values()):
+            return read_frame(self.tables)
+        # A cluster writes where it can read, which the temporary folder of this machine need not be.
+        with tempfile.TemporaryDirectory(prefix="msprobe-") as folder:
+            plain = replace(self._request, xlsx=False, diff_analyze=False, write_mapping=None, scheduler=None)
+            return read_frame(carry_out(replace(plain, output=Path(folder))).tables)
+
+    def __repr__(self) -> str:
+        first = f", first cause in {self.causes[0].module!r}: {self.causes[0].message!r}" if self.causes else ""
+        return f"<Comparison: {self.verdict}{first}>"
+
+    def _repr_html_(self) -> str:
+        from msprobe_core.report.html.comparison import verdict_html
+
+        return verdict_html(self.details)
+
+
+def compare(
+    target: PathLike,
+    golden: PathLike,
+    output: PathLike | None = None,
+    *,
+    noise: PathLike | None = None,
+    exact: bool = False,
+    steps: int | str | Iterable[int | str] = (),
+    ranks: int | str | Iterable[int | str] = (),
+    data_mapping: PathLike | Mapping[str, str] | None = None,
+    cell_mapping: PathLike | None = None,
+    layer_mapping: PathLike | None = None,
+    api_mapping: PathLike | None = None,
+    write_mapping: PathLike | None = None,
+    xlsx: bool = False,
+    diff_analyze: bool = False,
+    workers: int | None = None,
+    scheduler: str | None = None,
+) -> Comparison:
+    """Compare two dumps. Each path is a dump.json, a rank folder, a step folder or a whole dump.
+
+    The keywords are the options of `msprobe compare`. Nothing is printed, and without `output` no result is written.
+    Bad input raises `MsprobeError`.
+    """
+    request = Request(
+        target=Path(target),
+        golden=Path(golden),
+        output=None if output is None else Path(output),
+        noise=None if noise is None else Path(noise),
+        exact=exact,
+        steps=[steps] if isinstance(steps, int | str) else list(steps),
+        ranks=[ranks] if isinstance(ranks, int | str) else list(ranks),
+        data_mapping=data_mapping,
+        cell_mapping=cell_mapping,
+        layer_mapping=layer_mapping,
+        api_mapping=api_mapping,
+        write_mapping=None if write_mapping is None else Path(write_mapping),
+        xlsx=xlsx,
+        diff_analyze=diff_analyze,
+        workers=workers,
+        scheduler=scheduler,
+    )
+    return carry_out(request)
+
+
+def carry_out(request: Request) -> Comparison:
+    from msprobe_core.workflow.coordinator import run
+
+    return Comparison(*run(request), request)

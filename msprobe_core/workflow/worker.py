@@ -1,0 +1,145 @@
+"""What a worker does for one step of one rank: examine it, and finish its files once the verdict is known."""
+
+import gc
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from msprobe_core.compare.align.jobs import Job
+from msprobe_core.compare.combine.diagnosis import Diagnosis, Rules
+from msprobe_core.compare.combine.findings import Findings, condense
+from msprobe_core.compare.verdict import Cause, Outcome
+from msprobe_core.dump.stacks import source_lines
+from msprobe_core.dump.validation import read_checked
+from msprobe_core.errors import MsprobeError
+from msprobe_core.plugins import Plugins
+from msprobe_core.report.tables import table
+from msprobe_core.report.tables.results import Settlement
+from msprobe_core.workflow.processes import alongside
+
+if TYPE_CHECKING:
+    from msprobe_core.compare.pair.mapping.files import Mappings, Rule
+
+
+@dataclass(frozen=True, kw_only=True)
+class Order:
+    """All that a worker is told."""
+
+    job: Job
+    exact: bool
+    mappings: "Mappings | None"
+    write_mapping: Path | None
+    draft: Path | None
+    """Where the table goes while its results are open; None if no files are wanted."""
+    with_outline: bool
+    with_weights: bool
+    """Whether there is another step, against which the weights' updates are judged."""
+    fork: bool = False
+    """Whether a second core is free for the table."""
+
+
+@dataclass
+class Examined:
+    """All that comes back: findings, and no tensors."""
+
+    findings: Findings
+    code: dict[str, str]
+    suspects: list[Cause]
+    excerpt: bytes = b""
+    outline: table.Outline = field(default_factory=list)
+    unused: "dict[Rule, str]" = field(default_factory=dict)
+
+
+def examine(order: Order, plugins: Plugins | None = None) -> Examined:
+    try:
+        with _gc_paused():
+            return _examine(order, plugins or Plugins())
+    except (MsprobeError, OSError):
+        raise
+    except Exception as error:  # no check foresees every kind of damage, and it must not cost the other ranks
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        raise MsprobeError(
+            f"{order.job.target.path} and {order.job.golden.path} could not be diagnosed: {error!r:.200} in"
+            f" {Path(place.filename).name}, line {place.lineno}. If neither dump is damaged, please report this."
+        ) from error
+
+
+def _examine(order: Order, plugins: Plugins) -> Examined:
+    job, mapper = order.job, None
+    if order.mappings is not None:
+        from msprobe_core.compare.pair.mapping.mapper import Mapper
+
+        mapper = Mapper(order.mappings)
+    target, golden = read_checked(job.target.path), read_checked(job.golden.path)
+    noise = None if job.noise is None else read_checked(job.noise.path)
+    rules = Rules(order.exact, noise, as_loaded=job.target.step == 0, overrides=mapper)
+    diagnosis = Diagnosis(target, golden, plugins, rules)
+
+    def write() -> None:
+        if order.draft is not None:
+            table.write_draft(order.draft, diagnosis, mapper.rows if mapper else {})
+        if order.write_mapping is not None:
+            from msprobe_core.compare.pair.mapping.files import write_mapping
+
+            write_mapping(order.write_mapping, diagnosis.pairing)
+
+    examined = alongside(write, lambda: _summarise(diagnosis, order), order.fork and order.draft is not None)
+    examined.unused = mapper.unused if mapper else {}
+    return examined
+
+
+def _summarise(diagnosis: Diagnosis, order: Order) -> Examined:
+    step, rank = order.job.target.step, order.job.target.rank
+    findings = condense(diagnosis, step, rank, order.with_weights)
+    sources = {one.cause.source for one in findings.candidates} | {one.source for one in findings.weights.values()}
+    examined = Examined(findings, _code(diagnosis, sources), [cause for _, cause in diagnosis.findings])
+    if order.draft is not None:
+        from msprobe_core.report.html.comparison import excerpt
+
+        examined.excerpt = excerpt(diagnosis, step, rank)
+    if order.with_outline:
+        examined.outline = table.outline(diagnosis)
+    return examined
+
+
+def _code(diagnosis: Diagnosis, sources: set[str]) -> dict[str, str]:
+    stacks = {id(call.stack): call.stack for call in diagnosis.target.calls} if sources else {}
+    lines = source_lines({frame for stack in stacks.values() for frame in stack})
+    return {source: line for source, line in lines.items() if source in sources}
+
+
+@contextmanager
+def _gc_paused() -> Iterator[None]:
+    """A diagnosis makes millions of objects and frees none, so collecting meanwhile only costs time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def finish(
+    draft: Path,
+    path: Path,
+    suspects: list[Cause],
+    causes: list[Cause],
+    outcome: Outcome,
+    xlsx: bool,
+    outline: table.Outline | None,
+) -> list[dict[str, Any]]:
+    """Write the table at `path`, and its other forms beside it. Returns the causes as `--diff_analyze` lists them."""
+    table.settle(draft, path, Settlement(suspects, causes, outcome))
+    if xlsx:
+        from msprobe_core.report.tables.xlsx import write_xlsx
+
+        write_xlsx(path.with_suffix(".xlsx"), {"Sheet": table.read_rows(path)})
+    if outline is None:
+        return []
+    from msprobe_core.report.tables.diff_analyze import write_records
+
+    return write_records(path.with_suffix(".json"), path, outline, causes)
