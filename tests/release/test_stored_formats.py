@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from msprobe import compare
-from msprobe_core.dump.layout import find_dumps
+from msprobe_core.dump.locations import find_dumps
 from msprobe_core.dump.reader import read_dump
 from msprobe_core.numerics.summary import summarise
 
