@@ -130,7 +130,7 @@ class Job:
 
     def _initial_weights(self) -> dict[Part, Summary | None]:
         sampler = Sampler(self.hooks, self.framework, (), 0)
-        sampler.active = True
+        sampler.guard.active = True
         samples = {
             part: sampler.guarded(lambda part: sampler.take("", 0, "", self.access.master(part.value)), part)
             for part in self.model.slots

@@ -69,7 +69,7 @@ class Watch:
         if not (self.selects(step) and self._on_this_rank):
             self._detach()
             return
-        self.sampler.active = True
+        self.sampler.guard.active = True
         self.sampler.begin_step()
         self._activations.begin_step()
         self._communication.begin_step()
@@ -82,7 +82,7 @@ class Watch:
 
     def end_step(self, step: int) -> None:
         self.recorded += self.selects(step)
-        if self.sampler.active:
+        if self.sampler.guard.active:
             self.sampler.guarded(self.weights.after_update)
             self.sampler.guarded(self._publish, step)
             if self.config.print_struct:
@@ -93,7 +93,7 @@ class Watch:
 
     def rows_so_far(self) -> list[Sample]:
         """Those of the present step, with their values."""
-        rows = list(self.sampler.rows.values()) if self.sampler.active else []
+        rows = list(self.sampler.rows.values()) if self.sampler.guard.active else []
         self.sampler.resolve(rows)
         return rows
 
@@ -116,7 +116,7 @@ class Watch:
             self._observing.enter_context(hooks.observe(self._communication, apis=True))
 
     def _detach(self) -> None:
-        self.sampler.active = False
+        self.sampler.guard.active = False
         self.weights.detach()
         if self._observing is not None:
             self._observing.close()

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from msprobe_core.plugins import Plugins
-from msprobe_core.record.backend import Args, Bystander, Kwargs
+from msprobe_core.record.backend import Args, Kwargs, PassiveObserver
 from msprobe_core.record.calls.module_tree import has_weights
 from msprobe_core.record.debugger import Debugger
 from msprobe_core.record.detection import is_mindtorch
@@ -57,7 +57,7 @@ class AutomaticRun:
                 self._undo.enter_context(debugger.hooks.observe(_Stepper(debugger, self), apis=False))
 
 
-class _Stepper(Bystander):
+class _Stepper(PassiveObserver):
     """Starts a step when a model is called. An optimizer's step ends it, or else that model's next call."""
 
     def __init__(self, debugger: Debugger, run: AutomaticRun) -> None:

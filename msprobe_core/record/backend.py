@@ -70,8 +70,8 @@ class Observer(Protocol):
         """Marks the calls inside it, for example as `clip_grad`."""
 
 
-class Bystander:
-    """An observer that only lets calls run. Derive from it to watch some of them."""
+class PassiveObserver:
+    """An observer that runs each call and does nothing else. Derive from it to watch some of them."""
 
     def call_module(self, module: Any, func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         return func(*args, **kwargs)

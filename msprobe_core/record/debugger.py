@@ -20,7 +20,7 @@ from msprobe_core.plugins import Plugins
 from msprobe_core.record.backend import HookManager
 from msprobe_core.record.calls.custom_apis import CustomApis
 from msprobe_core.record.calls.module_tree import as_models
-from msprobe_core.record.calls.observer import Recorder
+from msprobe_core.record.calls.observer import CallObserver
 from msprobe_core.record.calls.saved_variables import save_variable
 from msprobe_core.record.config import load_config
 from msprobe_core.record.session import Session
@@ -75,7 +75,7 @@ class Debugger:
         self._config_path = None if config_path is None else Path(config_path).absolute()
         self._overrides = {"task": task, "dump_path": dump_path, "level": level, "step": step, "rank": rank}
         self._session = self._new_session()
-        self._config_time = self._modified()
+        self._loaded_mtime = self._mtime()
         self._custom_apis = CustomApis(self._api_observer)
         self.current_step = 0
         if type(self).__dict__.get("_latest") is not None:
@@ -95,9 +95,9 @@ class Debugger:
         return cls._latest
 
     @property
-    def recorder(self) -> Recorder | None:
+    def recorder(self) -> CallObserver | None:
         """The observer of calls, between `start` and `stop` of a step that is selected."""
-        return self._session.recorder
+        return self._session.observer
 
     @on_latest
     def start(
@@ -116,7 +116,7 @@ class Debugger:
         self._reload()
         if rank_id is not None:
             self._session.rank_id = _whole_number(rank_id, "rank_id")
-        self._session.start(self.current_step, self._models, None if token_range is None else _calls(token_range))
+        self._session.start(self.current_step, self._models, None if token_range is None else _model_calls(token_range))
 
     @on_latest
     def stop(self) -> None:
@@ -164,13 +164,13 @@ class Debugger:
             given = f"{type(module).__name__} and {type(dump_name).__name__}"
             raise MsprobeError(f"module_dump takes a {self.hooks.framework} module and a name, not {given}.")
         if self.recorder is not None:
-            self.recorder.singled_out = self._session.tree.place(module, dump_name)
+            self.recorder.dumped_module = self._session.tree.place(module, dump_name)
 
     @on_latest
     def module_dump_end(self) -> None:
         """Record APIs again."""
         if self.recorder is not None:
-            self.recorder.singled_out = None
+            self.recorder.dumped_module = None
 
     @on_latest
     def monitor(self, model: Any) -> None:
@@ -206,7 +206,7 @@ class Debugger:
         self._in_batch = True
         return batch
 
-    def _api_observer(self) -> Recorder | None:
+    def _api_observer(self) -> CallObserver | None:
         return None if self._session.config.level == "L0" or self.hooks.is_tracing() else self.recorder
 
     def _is_model(self, value: Any) -> bool:
@@ -219,7 +219,7 @@ class Debugger:
         self._collector_class = collectors[config.task]
         return Session(config, self.hooks, self._collector_class)
 
-    def _modified(self) -> int | None:
+    def _mtime(self) -> int | None:
         try:
             return None if self._config_path is None else self._config_path.stat().st_mtime_ns
         except OSError:
@@ -228,9 +228,9 @@ class Debugger:
     def _reload(self) -> None:
         """With `dump_enable` in the file, an edit takes effect at the next step."""
         session = self._session
-        if session.config.dump_enable is None or session.recording is not None or self._modified() == self._config_time:
+        if session.config.dump_enable is None or session.recording is not None or self._mtime() == self._loaded_mtime:
             return
-        self._config_time = self._modified()
+        self._loaded_mtime = self._mtime()
         try:
             self._session = self._new_session()
         except MsprobeError as error:
@@ -250,7 +250,7 @@ def _whole_number(value: Any, what: str) -> int:
     return value
 
 
-def _calls(token_range: Any) -> range:
+def _model_calls(token_range: Any) -> range:
     if (
         not isinstance(token_range, list | tuple)
         or len(token_range) != 2

@@ -32,10 +32,10 @@ def patched(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[None]
         yield
     finally:
         live = False
-        installed.msprobe_covers = before
+        installed.msprobe_replaced = before
         top = current = vars(owner).get(name)
-        while "msprobe_covers" in getattr(current, "__dict__", ()):
-            current = current.msprobe_covers
+        while "msprobe_replaced" in getattr(current, "__dict__", ()):
+            current = current.msprobe_replaced
         if current is _ABSENT:
             delattr(owner, name)
         elif current is not top:

@@ -15,12 +15,13 @@ from msprobe_core.dump.writer import StepWriter
 from msprobe_core.errors import MsprobeError
 from msprobe_core.record.backend import HookManager, count_ranks
 from msprobe_core.record.calls.module_tree import ModuleTree
-from msprobe_core.record.calls.observer import Recorder
+from msprobe_core.record.calls.observer import CallObserver
 from msprobe_core.record.calls.scope import Scope
 from msprobe_core.record.calls.stacks import Stacks
 from msprobe_core.record.collectors import Collector, Context
 from msprobe_core.record.config import Config, Selection
-from msprobe_core.record.step import Recording
+from msprobe_core.record.guard import WarnOnce
+from msprobe_core.record.step import StepRecording
 from msprobe_core.record.values.readings import Values
 
 log = logging.getLogger("msprobe")
@@ -34,18 +35,18 @@ class Session:
         self.hooks = hooks
         self.rank_id: int | None = None
         """Overrides the framework's rank."""
-        self.recording: Recording | None = None
+        self.recording: StepRecording | None = None
         """The present step's, once that step has begun."""
-        self.recorder: Recorder | None = None
+        self.observer: CallObserver | None = None
         self.tree = ModuleTree(hooks)
         self._collector_class = collector_class
         self._collector: Collector | None = None
         self._scope = Scope(config)
         self._stacks = Stacks(hooks.library_paths())
-        self._run: RunFolder | None = None
+        self._folder: RunFolder | None = None
         self._attached: ExitStack | None = None
-        self._reported: set[str] = set()
-        self._steps_seen: tuple[int, ...] = ()
+        self._warn_once = WarnOnce()
+        self._first_and_last_step: tuple[int, ...] = ()
         self._published = True
         self._pid = os.getpid()
         self._started = time.time()
@@ -62,7 +63,7 @@ class Session:
     def selects(self, step: int) -> bool:
         if not self._collector_class.observes_calls:
             return False
-        self._steps_seen = (self._steps_seen[0] if self._steps_seen else step, step)
+        self._first_and_last_step = (self._first_and_last_step[0] if self._first_and_last_step else step, step)
         finished = self._collector is not None and self._collector.finished
         wanted = step in self.config.steps and self.config.dump_enable is not False and not finished
         return wanted and self.rank in self.config.ranks
@@ -81,39 +82,36 @@ class Session:
                 self.tree = ModuleTree(self.hooks) if models else self.tree
                 for path, model in models.items():
                     self.tree.add(model, path)
-                self.recorder = Recorder(recording, self.tree, self._stacks, finds_models=not models)
-                self.recorder.token_range = token_range
-                attached.callback(self.recorder.detach)
-                attached.enter_context(self.hooks.observe(self.recorder, apis=self.config.level != "L0"))
+                self.observer = CallObserver(recording, self.tree, self._stacks, finds_models=not models)
+                self.observer.token_range = token_range
+                attached.callback(self.observer.detach)
+                attached.enter_context(self.hooks.observe(self.observer, apis=self.config.level != "L0"))
             self._attached = attached.pop_all()
 
-    def open(self, step: int) -> Recording | None:
+    def open(self, step: int) -> StepRecording | None:
         """The step's recording, ready to take records; None if the dump cannot be written."""
         if self.recording is None:
             self._pid = os.getpid()
             try:
-                self._run = self._claim(step)
+                self._folder = self._claim(step)
             except (OSError, ValueError) as error:  # a ValueError is a name that the file system cannot spell
-                if "folder" not in self._reported:
-                    self._reported.add("folder")
-                    log.warning(
-                        "msprobe: cannot write to %s (%s). Training goes on unrecorded.", self.config.dump_path, error
-                    )
+                message = f"cannot write to {self.config.dump_path} ({error}). Training goes on unrecorded."
+                self._warn_once("folder", message)
                 return None
             collector = self.collector
-            writer = StepWriter(self._run.folder(step), self._header(step), self.config.extra_info)
-            self.recording = Recording(writer, collector, self._scope, self._reported)
+            writer = StepWriter(self._folder.folder(step), self._header(step), self.config.extra_info)
+            self.recording = StepRecording(writer, collector, self._scope, self._warn_once)
             self._scope.begin_step()
             collector.context.store.begin_step(writer.folder)
             collector.begin_step(step)
-        self.recording.active, self._published = True, False
+        self.recording.guard.active, self._published = True, False
         if self.config.level != "L2":
             self.recording.guarded(self.recording.checkpoint)
         return self.recording
 
     def stop(self, complete: bool = True) -> None:
         """Take the hooks off and write what has been recorded."""
-        attached, self._attached, self.recorder = self._attached, None, None
+        attached, self._attached, self.observer = self._attached, None, None
         if attached is not None:
             attached.close()
         if self.recording is not None and not self._published and self.config.level != "L2":
@@ -132,14 +130,14 @@ class Session:
         """Take over from a session whose configuration was edited: the steps that it wrote belong to the same run."""
         self.rank_id, self._started = earlier.rank_id, earlier._started
         if earlier.config.dump_path == self.config.dump_path:
-            self._run, earlier._run, earlier._steps_seen = earlier._run, None, ()
+            self._folder, earlier._folder, earlier._first_and_last_step = earlier._folder, None, ()
         earlier.close()
 
     def leave_to_parent(self) -> None:
         """In a forked child, such as a data loader's worker: the open step is the parent's to write."""
         if self.recording is not None:
-            self.recording.active = False
-            self.recording = self._run = self._collector = None
+            self.recording.guard.active = False
+            self.recording = self._folder = self._collector = None
 
     def close(self, complete: bool = True) -> None:
         """End the run, and say which options matched nothing."""
@@ -148,17 +146,17 @@ class Session:
         self.end_step(complete)
         if self._collector is not None:
             self._collector.close()
-        if self._run is not None:
-            self._run.release()
-        for complaint in self._complaints():
+        if self._folder is not None:
+            self._folder.release()
+        for complaint in self._unmatched_options():
             log.warning("msprobe: %s", complaint)
 
     def _claim(self, step: int) -> RunFolder:
         """A step that comes again, as after going back to a checkpoint, begins another run."""
-        if self._run is not None:
-            if self._run.rank == self.rank and not self._run.folder(step).exists():
-                return self._run
-            self._run.release()
+        if self._folder is not None:
+            if self._folder.rank == self.rank and not self._folder.folder(step).exists():
+                return self._folder
+            self._folder.release()
         world_size = count_ranks(self.hooks)
         # Processes that are only told their rank, and form no group, do not know how many they are.
         is_open_ended = world_size == 1 and (self.rank_id is not None or bool({"RANK", "RANK_ID"} & set(os.environ)))
@@ -169,17 +167,17 @@ class Session:
             job=os.getppid() if world_size > 1 else os.getpid(),
         )
 
-    def _complaints(self) -> list[str]:
+    def _unmatched_options(self) -> list[str]:
         config = self.config
-        if self._run is not None:
-            first, last = self._steps_seen or (0, math.inf)
+        if self._folder is not None:
+            first, last = self._first_and_last_step or (0, math.inf)
             missed = Selection(tuple(span for span in config.steps.spans if span[0] > last or span[-1] < first))
             complaints = [f"`step` {missed} never came: the run had steps {first} to {last}."] if missed.spans else []
             return complaints + (self._scope.complaints() if config.level in ("L0", "L1", "mix") else [])
-        if not self._steps_seen or config.dump_enable is False or self._reported:
+        if not self._first_and_last_step or config.dump_enable is False or self._warn_once:
             return []
         if self.rank in config.ranks:
-            first, last = self._steps_seen
+            first, last = self._first_and_last_step
             return [f"nothing was recorded: `step` is {config.steps}, and the run had steps {first} to {last}."]
         ranks = count_ranks(self.hooks)
         if self.rank == 0 and not any(rank in config.ranks for rank in range(ranks)):
@@ -187,16 +185,16 @@ class Session:
         return []
 
     def _new_collector(self) -> Collector:
-        store = TensorStore(self.hooks.tensors.file_suffix, self._lose_file)
+        store = TensorStore(self.hooks.tensors.file_suffix, self._report_lost_file)
         context = Context(self.config, self.hooks, Values(self.hooks.tensors), store, self.rank)
         try:
             return self._collector_class(context)
         except OSError as error:
             raise MsprobeError(f"The task {self.config.task!r} cannot start: {error}.") from None
 
-    def _lose_file(self, name: str, error: Exception) -> None:
+    def _report_lost_file(self, name: str, error: Exception) -> None:
         if self.recording is not None:
-            self.recording.lose(name, error)
+            self.recording.report_failure(name, error)
 
     def _header(self, step: int) -> dict[str, Any]:
         options = self.config.options

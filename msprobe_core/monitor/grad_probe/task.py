@@ -23,10 +23,11 @@ from msprobe_core.monitor.sampling.samples import statistics
 from msprobe_core.monitor.sampling.selection import Model
 from msprobe_core.numerics.dtypes import Array
 from msprobe_core.numerics.summary import summarise
-from msprobe_core.record.backend import Bystander
+from msprobe_core.record.backend import PassiveObserver
 from msprobe_core.record.calls.module_tree import as_models
 from msprobe_core.record.collectors import Collector, Context
 from msprobe_core.record.config import TaskOptions
+from msprobe_core.record.guard import Guard, WarnOnce
 
 log = logging.getLogger("msprobe")
 
@@ -42,7 +43,7 @@ class GradProbeOptions(TaskOptions, kw_only=True):
             raise ValueError("`bounds` must ascend, such as [-1, 0, 1]")
 
 
-class GradProbe(Collector, Bystander):
+class GradProbe(Collector, PassiveObserver):
     Options = GradProbeOptions
     observes_calls = False
 
@@ -52,7 +53,7 @@ class GradProbe(Collector, Bystander):
         self._named: dict[int, tuple[str, Any]] = {}
         self._pacer: Any = None
         self._folder: Path | None = None
-        self._has_failed = False
+        self._guard, self._warn_once = Guard(context.hooks, self._report_failure, active=True), WarnOnce()
 
     def monitor(self, target: Any) -> None:
         self.close()
@@ -100,13 +101,10 @@ class GradProbe(Collector, Bystander):
         config, hooks = self.context.config, self.context.hooks
         step, self.step = self.step, self.step + 1
         if step in config.steps and hooks.rank() in config.ranks:
-            try:
-                with hooks.shield():
-                    self._write(step, gradients)
-            except Exception as error:
-                if not self._has_failed:
-                    self._has_failed = True
-                    log.warning("msprobe: the gradients of step %d are lost (%s). Training goes on.", step, error)
+            self._guard.run(self._write, step, gradients)
+
+    def _report_failure(self, error: Exception) -> None:
+        self._warn_once("lost", f"the gradients of step {self.step - 1} are lost ({error}). Training goes on.")
 
     def _write(self, step: int, gradients: Iterable[tuple[Any, Any]]) -> None:
         folder, level = self._folder or self._claim_folder(), self.options.grad_level

@@ -11,9 +11,9 @@ from msprobe_core.monitor.config import MonitorConfig
 from msprobe_core.monitor.sampling import features
 from msprobe_core.monitor.sampling.samples import Sample, Sampler
 from msprobe_core.monitor.sampling.selection import Model, Part
-from msprobe_core.record.backend import Args, Bystander, Kwargs
+from msprobe_core.record.backend import Args, Kwargs, PassiveObserver
 from msprobe_core.record.calls.stacks import Stacks
-from msprobe_core.record.gradients.graph_hooks import Found, GradientWatch
+from msprobe_core.record.gradients.graph_hooks import GradientWatch, NamedTensors
 
 
 class _Call:
@@ -69,7 +69,7 @@ class _Replay(_Call):
         super().incoming(index, gradient)
 
 
-class Activations(Bystander):
+class Activations(PassiveObserver):
     def __init__(self, sampler: Sampler, model: Model, config: MonitorConfig) -> None:
         self._sampler = sampler
         self._hooks = sampler.hooks
@@ -174,7 +174,7 @@ class Activations(Bystander):
             logits = self._tensors_in(outputs)[0][1]
             self._take_features("moe_router_logit_hook", "moe_router", call, features.router_logits, [logits])
 
-    def _take_attention(self, call: _Call, inputs: Found) -> None:
+    def _take_attention(self, call: _Call, inputs: NamedTensors) -> None:
         pair = [tensor for _, tensor in inputs[:2]]
         if len(pair) < 2 or any(tensor.ndim != 4 for tensor in pair):
             complaint = f"attention_hook needs a query and a key of four axes as the first inputs of {call.name!r}."
@@ -190,7 +190,7 @@ class Activations(Bystander):
             found = compute(framework.math, *map(framework.floats, given))
         self._sampler.take_features(kind, call.part.stage, f"{call.name}.{label}", found, call.micro)
 
-    def _tensors_in(self, slots: Iterable[tuple[str, Any]]) -> Found:
+    def _tensors_in(self, slots: Iterable[tuple[str, Any]]) -> NamedTensors:
         return [slot for slot in slots if isinstance(slot[1], self._hooks.tensors.type)]
 
 

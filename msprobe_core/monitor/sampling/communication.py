@@ -13,13 +13,13 @@ from msprobe_core.dump.stacks import source_lines
 from msprobe_core.io.cells import printable
 from msprobe_core.monitor.config import CommunicationOptions
 from msprobe_core.monitor.sampling.samples import Sampler
-from msprobe_core.record.backend import Api, Args, Bystander, Kwargs
+from msprobe_core.record.backend import Api, Args, Kwargs, PassiveObserver
 from msprobe_core.record.calls.stacks import Stacks
 
 log = logging.getLogger("msprobe")
 
 
-class Communication(Bystander):
+class Communication(PassiveObserver):
     def __init__(self, sampler: Sampler, options: CommunicationOptions) -> None:
         self._sampler = sampler
         self._options = options

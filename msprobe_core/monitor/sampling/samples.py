@@ -1,15 +1,13 @@
 """What the monitor keeps of a tensor during a step, and the value of each op."""
 
-import logging
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from msprobe_core.monitor.access import Framework
 from msprobe_core.numerics.summary import Summary
 from msprobe_core.record.backend import HookManager
-
-log = logging.getLogger("msprobe")
+from msprobe_core.record.guard import Guard, WarnOnce
 
 _MOST_ROWS = 1_000_000  # in one step: some 500 MB, which only a step that never ends can reach
 
@@ -46,33 +44,22 @@ class Sampler:
     def __init__(self, hooks: HookManager, framework: Framework, ops: Sequence[str], eps: float) -> None:
         self.hooks = hooks
         self.framework = framework
-        self.active = False
+        self.guard = Guard(hooks, self._report_failure)
+        """Active in a recorded step."""
+        self.guarded = self.guard.run
         self.rows: dict[tuple[str, int, str, int | None], Sample] = {}
         self._tensors = hooks.tensors
         self._ops = ops
         self._eps = eps
         self.calls = 0
         """How many samples this step has taken."""
-        self._failures: set[str] = set()
+        self.warn_once = WarnOnce()
 
     def begin_step(self) -> None:
         self.rows, self.calls = {}, 0
 
-    def guarded(self, action: Callable[..., Any], *args: Any) -> Any:
-        """Run `action` in a recorded step. A failure costs its result, is logged once, and never reaches training."""
-        if not self.active:
-            return None
-        try:
-            with self.hooks.shield():
-                return action(*args)
-        except Exception as error:
-            self.warn_once(type(error).__name__, f"some values are lost ({_briefly(error)}). Training goes on.")
-            return None
-
-    def warn_once(self, key: str, message: str) -> None:
-        if key not in self._failures:
-            self._failures.add(key)
-            log.warning("msprobe: %s", message)
+    def _report_failure(self, error: Exception) -> None:
+        self.warn_once(type(error).__name__, f"some values are lost ({_briefly(error)}). Training goes on.")
 
     def take(
         self, kind: str, stage: int, name: str, value: Any, micro: int | None = None, ops: Sequence[str] | None = None

@@ -10,7 +10,7 @@ from msprobe_core.errors import MsprobeError
 from msprobe_core.record.backend import HookManager
 
 
-class Place(NamedTuple):
+class ModulePath(NamedTuple):
     module: weakref.ref[Any]
     """Weak, since the program may be done with a model before the run ends."""
     path: str
@@ -33,12 +33,12 @@ def as_models(hooks: HookManager, model: Any) -> dict[str, Any]:
 
 def named_modules(hooks: HookManager, module: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     """The module and all below it with their dotted paths. A module with two paths comes once, under the first."""
-    pending, seen = [(path, module)], set()
+    pending, visited = [(path, module)], set()
     while pending:
         path, module = pending.pop()
         module = hooks.unwrap(module)
-        if id(module) not in seen:
-            seen.add(id(module))
+        if id(module) not in visited:
+            visited.add(id(module))
             yield path, module
             pending += [(f"{path}.{name}" if path else name, child) for name, child in hooks.children(module)][::-1]
 
@@ -49,15 +49,15 @@ def has_weights(hooks: HookManager, module: Any) -> bool:
 
 
 class ModuleTree:
-    """The places of the modules that are being recorded."""
+    """The paths of the modules that are being recorded."""
 
     def __init__(self, hooks: HookManager) -> None:
         self._hooks = hooks
-        self.places: dict[int, Place] = {}
+        self.places: dict[int, ModulePath] = {}
         self._found = 0
 
     def add_found(self, module: Any, caller: FrameType) -> None:
-        """Adopt an outermost module that the user did not name. The first with weights is taken for the model."""
+        """Add an outermost module that the user did not name. The first with weights is taken for the model."""
         if has_weights(self._hooks, module):
             self.add(self._owner(module, caller), f"model{self._found}" if self._found else "")
             self._found += 1
@@ -67,10 +67,10 @@ class ModuleTree:
         for path, module in named_modules(self._hooks, model, root_path):
             self.places.setdefault(id(module), self.place(module, path, is_root and module is model))
 
-    def place(self, module: Any, path: str, is_root: bool = False) -> Place:
+    def place(self, module: Any, path: str, is_root: bool = False) -> ModulePath:
         path, places, key = encodable(path), self.places, id(module)
         label = ".".join(filter(None, (self._hooks.module_prefix, path, type(module).__name__)))
-        return Place(weakref.ref(module, lambda _: places.pop(key, None)), path, label, is_root)
+        return ModulePath(weakref.ref(module, lambda _: places.pop(key, None)), path, label, is_root)
 
     def _owner(self, module: Any, frame: FrameType | None) -> Any:
         """A model that was entered by another method than a call, such as `generate`, is found on the stack."""

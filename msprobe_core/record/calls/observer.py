@@ -12,13 +12,13 @@ from typing import Any
 from msprobe_core.dump.entries import Entry
 from msprobe_core.record.backend import Api, Args, Kwargs
 from msprobe_core.record.calls.arguments import plain_settings
-from msprobe_core.record.calls.module_tree import ModuleTree, Place
-from msprobe_core.record.calls.plain_layers import Layer
+from msprobe_core.record.calls.module_tree import ModulePath, ModuleTree
+from msprobe_core.record.calls.plain_layers import PlainLayer
 from msprobe_core.record.calls.stacks import Stack, Stacks
 from msprobe_core.record.collectors import Record
-from msprobe_core.record.gradients.backward_records import BackwardRecords, ParameterWatch
-from msprobe_core.record.gradients.graph_hooks import Found, GradientWatch
-from msprobe_core.record.step import Recording
+from msprobe_core.record.gradients.backward_records import BackwardRecords, ParameterHooks
+from msprobe_core.record.gradients.graph_hooks import GradientWatch, NamedTensors
+from msprobe_core.record.step import StepRecording
 from msprobe_core.record.values.encoder import OnTensor
 
 
@@ -42,10 +42,10 @@ class _OpenCall(Record):
     frame: FrameType | None
     stack: Stack | None
     watch: GradientWatch | None
-    place: Place | None
-    layer: Layer | None
+    place: ModulePath | None
+    layer: PlainLayer | None
     """For a plain module, and for the ops inside it."""
-    given: Found
+    given: NamedTensors
     """Its tensor arguments, if it has a layer."""
     parent: str | None
     """Its parent in construct.json."""
@@ -56,8 +56,8 @@ class _OpenCall(Record):
     is_frame: bool
 
 
-class Recorder:
-    def __init__(self, recording: Recording, tree: ModuleTree, stacks: Stacks, finds_models: bool) -> None:
+class CallObserver:
+    def __init__(self, recording: StepRecording, tree: ModuleTree, stacks: Stacks, finds_models: bool) -> None:
         config = recording.collector.context.config
         self._recording = recording
         self._tree = tree
@@ -71,12 +71,12 @@ class Recorder:
         self._forward = config.options.wants("forward", "backward")
         self._inputs = self._forward and recording.inputs
         self._outputs = self._forward and recording.outputs
-        self._parameters = ParameterWatch(recording, self._autograd if recording.collector.wants_data else None)
+        self._parameters = ParameterHooks(recording, self._autograd if recording.collector.wants_data else None)
         self.model_calls = 0
         """How many times the outermost module has been called."""
         self.token_range: range | None = None
         """Which of those calls are recorded; None for all, and for what runs between them."""
-        self.singled_out: Place | None = None
+        self.dumped_module: ModulePath | None = None
         """The module given to `module_dump`: it is recorded at any level, and meanwhile no API is."""
 
     def detach(self) -> None:
@@ -85,7 +85,7 @@ class Recorder:
     def call_module(self, module: Any, func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         recording = self._recording
         thread = recording.thread
-        if thread.busy:
+        if recording.guard.thread.busy:
             return func(*args, **kwargs)
         call = recording.guarded(self._begin_module, module, args, kwargs, sys._getframe(1))
         if call is None:
@@ -94,7 +94,7 @@ class Recorder:
         try:
             output = func(*args, **kwargs)
         except BaseException:
-            recording.guarded(self._abandon, call)
+            recording.guarded(self._end_raised, call)
             raise
         finally:
             thread.calls.pop()
@@ -112,8 +112,8 @@ class Recorder:
     ) -> Any:
         call, output = self._run_api(api, func, args, kwargs, written or (args, kwargs))
         if call is not None:
-            shown = args[0] if api.in_place and output is None and args else output
-            self._recording.guarded(self._end, call, shown)
+            result = args[0] if api.in_place and output is None and args else output
+            self._recording.guarded(self._end, call, result)
         return output
 
     def call_collective(
@@ -134,7 +134,7 @@ class Recorder:
     @contextmanager
     def optimizer_step(self, optimizer: Any) -> Iterator[None]:
         if self._recording.thread.region != "optimizer":  # not again for one that another optimizer wraps
-            self._recording.guarded(self._note_optimizer, optimizer, sys._getframe(2))
+            self._recording.guarded(self._record_optimizer, optimizer, sys._getframe(2))
         with self.region("optimizer"):
             yield
 
@@ -151,8 +151,8 @@ class Recorder:
         self, api: Api, func: Callable[..., Any], args: Args, kwargs: Kwargs, written: tuple[Args, Kwargs]
     ) -> tuple[_OpenCall | None, Any]:
         recording = self._recording
-        thread = recording.thread
-        if thread.busy:
+        thread, flag = recording.thread, recording.guard.thread
+        if flag.busy:
             return None, func(*args, **kwargs)
         call = recording.guarded(self._begin_api, api, *written, sys._getframe(2))
         if call is not None and api.container:
@@ -162,15 +162,15 @@ class Recorder:
             finally:
                 thread.calls.pop()
                 call.frame = None
-        thread.busy = not api.container
+        flag.busy = not api.container
         try:
             if call is not None and call.selected:
                 return call, recording.collector.run(call, func, args, kwargs)
             return call, func(*args, **kwargs)
         finally:
-            thread.busy = False
+            flag.busy = False
 
-    def _note_optimizer(self, optimizer: Any, frame: FrameType) -> None:
+    def _record_optimizer(self, optimizer: Any, frame: FrameType) -> None:
         label = f"Optimizer.{type(optimizer).__name__}.step"
         body: Entry = {"settings": plain_settings(self._hooks.settings(optimizer))}
         if self._stacks is not None:
@@ -183,8 +183,8 @@ class Recorder:
         outermost = not calls or (calls[0].api is not None and all(call.api is not None for call in calls))
         if self._finds_models and outermost and id(module) not in self._tree.places:
             self._tree.add_found(module, frame)
-        singled_out = self.singled_out is not None and self.singled_out.module() is module
-        place = self.singled_out if singled_out else self._tree.places.get(id(module))
+        is_dumped = self.dumped_module is not None and self.dumped_module.module() is module
+        place = self.dumped_module if is_dumped else self._tree.places.get(id(module))
         if place is None or recording.collector.finished:
             return None
         if outermost and place.is_root:
@@ -193,19 +193,19 @@ class Recorder:
             return None
         call = self._open(f"{place.label}.forward.{recording.count(place.label)}", None, place.path, frame)
         call.place = place
-        call.selected = call.selected and (self._modules or singled_out)
+        call.selected = call.selected and (self._modules or is_dumped)
         parameters = self._hooks.parameters(module)
-        bare_root = place.is_root and not parameters and any(True for _ in self._hooks.children(module))
-        call.is_frame = bare_root or not call.selected
+        is_container_root = place.is_root and not parameters and any(True for _ in self._hooks.children(module))
+        call.is_frame = is_container_root or not call.selected
         call.body["settings"] = plain_settings(self._hooks.settings(module))
-        given, buffers = self._take_inputs(call, args, kwargs), self._hooks.buffers(module)
+        given, buffers = self._read_inputs(call, args, kwargs), self._hooks.buffers(module)
         if call.selected and self._inputs:
-            take = recording.taker(call, None, True)
+            on_tensor = recording.reader(call, None, True)
             for section, state in (("parameters", parameters), ("buffers", buffers)):
                 if state:
-                    call.body[section] = recording.encoder.encode_items(state, section, take)
+                    call.body[section] = recording.encoder.encode_items(state, section, on_tensor)
         if self._shares_readings and self._hooks.is_plain(module):
-            call.layer = Layer(self._values, given, (*parameters.values(), *buffers.values()))
+            call.layer = PlainLayer(self._values, given, (*parameters.values(), *buffers.values()))
         if parameters and call.selected:
             self._parameters.watch(place, parameters)
         return call
@@ -213,7 +213,7 @@ class Recorder:
     def _begin_api(self, api: Api, args: Args, kwargs: Kwargs, frame: FrameType) -> _OpenCall | None:
         recording = self._recording
         calls = recording.thread.calls
-        if recording.collector.finished or self.singled_out or (self.token_range is not None and not calls):
+        if recording.collector.finished or self.dumped_module or (self.token_range is not None and not calls):
             return None
         layer = calls[-1].layer if calls and calls[-1].api is None else None
         read = layer.begin_op() if layer is not None else ()
@@ -225,9 +225,9 @@ class Recorder:
         if not recording.scope.selects_all:
             call.selected = call.selected and recording.scope.is_risky(api)
         if layer is not None and call.stack is not None and call.stack.is_direct and not api.container:
-            call.layer, call.given = layer, self._values.without_rereading(read, self._take_inputs, call, args, kwargs)
+            call.layer, call.given = layer, self._values.without_rereading(read, self._read_inputs, call, args, kwargs)
         else:
-            self._take_inputs(call, args, kwargs)
+            self._read_inputs(call, args, kwargs)
         if call.selected:
             if api.arg_names:
                 call.body["arg_names"] = api.arg_names[: len(args)]
@@ -260,33 +260,33 @@ class Recorder:
             call.body["is_recompute" if recomputed else "in_backward"] = True
         return call
 
-    def _take_inputs(self, call: _OpenCall, args: Args, kwargs: Kwargs) -> Found:
+    def _read_inputs(self, call: _OpenCall, args: Args, kwargs: Kwargs) -> NamedTensors:
         """Record the arguments and note their edges. Returns their tensors, if the call is selected or watched."""
         recording = self._recording
         # A range that ends in the backward pass may hold the gradients of a call that is itself outside it.
         watched = call.listed and (call.api is not None or self._modules) and recording.scope.reaches_backward
-        found: Found = []
+        found: NamedTensors = []
         if not (call.selected or watched):
             return found
         wanted = call.selected and self._inputs
-        take = recording.taker(call, found, wanted)
+        on_tensor = recording.reader(call, found, wanted)
         if wanted and call.api is not None and call.api.receives:
-            take = self._skipping_buffers(call.api, take)
-        encoded_args = recording.encoder.encode_sequence(args, "input", take)
-        encoded_kwargs = recording.encoder.encode_items(kwargs, "kwargs", take) if kwargs else {}
+            on_tensor = self._skipping_buffers(call.api, on_tensor)
+        encoded_args = recording.encoder.encode_sequence(args, "input", on_tensor)
+        encoded_kwargs = recording.encoder.encode_items(kwargs, "kwargs", on_tensor) if kwargs else {}
         if wanted:
             call.body["input_args"], call.body["input_kwargs"] = encoded_args, encoded_kwargs
         if self._autograd is not None and (mark := self._autograd.mark()) is not None:
             call.watch = GradientWatch(self._autograd, mark, found)
         return found
 
-    def _skipping_buffers(self, api: Api, take: OnTensor) -> OnTensor:
+    def _skipping_buffers(self, api: Api, on_tensor: OnTensor) -> OnTensor:
         positions = {f"input.{at}" for at, name in enumerate(api.arg_names) if name in api.receives}
         buffers = tuple(f"{path}." for path in (*positions, *(f"kwargs.{name}" for name in api.receives)))
         blank = self._values.without_values
-        return lambda tensor, path: blank(tensor) if f"{path}.".startswith(buffers) else take(tensor, path)
+        return lambda tensor, path: blank(tensor) if f"{path}.".startswith(buffers) else on_tensor(tensor, path)
 
-    def _abandon(self, call: _OpenCall) -> None:
+    def _end_raised(self, call: _OpenCall) -> None:
         """A module raised. Its frame stays, so that the calls inside it keep their parent."""
         if "is_recompute" not in call.body:  # checkpointing ends a recomputation early with an exception
             call.body["raised"] = True
@@ -296,20 +296,20 @@ class Recorder:
     def _end(self, call: _OpenCall, output: Any) -> None:
         recording = self._recording
         recording.scope.leave(call.name)
-        found: Found = []
+        found: NamedTensors = []
         wanted = call.selected and self._outputs
         if wanted or call.watch is not None:
-            take = recording.taker(call, found, wanted, produced=call.api is not None and not call.api.container)
+            on_tensor = recording.reader(call, found, wanted, produced=call.api is not None and not call.api.container)
             several = isinstance(output, tuple) and not hasattr(output, "_asdict")
             encode, outputs = recording.encoder.encode_sequence, output if several else (output,)
             if call.layer is None or call.api is not None:
-                encoded = encode(outputs, "output", take)
+                encoded = encode(outputs, "output", on_tensor)
             else:
-                encoded = self._values.without_rereading(call.layer.results, encode, outputs, "output", take)
+                encoded = self._values.without_rereading(call.layer.results, encode, outputs, "output", on_tensor)
             if wanted:
                 call.body["output"] = encoded
         if call.place is not None and "buffers" in call.body:
-            self._take_changed_buffers(call, call.place.module())
+            self._read_changed_buffers(call, call.place.module())
         if call.watch is not None:
             self._watch_gradients(call, call.watch, found)
         if call.layer is not None and call.api is not None:
@@ -325,7 +325,7 @@ class Recorder:
                 self._parameters.watch_remaining(list(self._tree.places.values()))
             recording.checkpoint()
 
-    def _watch_gradients(self, call: _OpenCall, watch: GradientWatch, outputs: Found) -> None:
+    def _watch_gradients(self, call: _OpenCall, watch: GradientWatch, outputs: NamedTensors) -> None:
         assert self._autograd is not None
         is_frame = call.is_frame and call.selected
         sink = BackwardRecords(self._recording, self._autograd, call.name, call.api, call.parent, is_frame, call.path)
@@ -333,10 +333,10 @@ class Recorder:
             watch.attach(outputs, sink, in_node_order=call.api is not None)
             sink.describe(watch.outputs, watch.inputs)
 
-    def _take_changed_buffers(self, call: _OpenCall, module: Any) -> None:
+    def _read_changed_buffers(self, call: _OpenCall, module: Any) -> None:
         recording, before = self._recording, call.body["buffers"]
-        take = recording.taker(call, None, True)
-        after = recording.encoder.encode_items(self._hooks.buffers(module), "buffers_after", take)
+        on_tensor = recording.reader(call, None, True)
+        after = recording.encoder.encode_items(self._hooks.buffers(module), "buffers_after", on_tensor)
 
         def keep_changed() -> None:
             changed = {

@@ -5,22 +5,22 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from msprobe_core.record.gradients.backward_records import BackwardRecords
-from msprobe_core.record.gradients.graph_hooks import Found, GradientWatch
+from msprobe_core.record.gradients.graph_hooks import GradientWatch, NamedTensors
 from msprobe_core.record.values.readings import Values
 
 
 class _Op(NamedTuple):
-    inputs: Found
-    outputs: Found
+    inputs: NamedTensors
+    outputs: NamedTensors
     watch: GradientWatch
 
 
-class Layer:
+class PlainLayer:
     """A running call of a module for which `HookManager.is_plain` holds."""
 
     __slots__ = ("_inputs", "_only_op", "_ops", "_read", "_values")
 
-    def __init__(self, values: Values, inputs: Found, state: Iterable[Any]) -> None:
+    def __init__(self, values: Values, inputs: NamedTensors, state: Iterable[Any]) -> None:
         self._values = values
         self._inputs = inputs
         self._read = [*(tensor for _, tensor in inputs), *state]
@@ -34,7 +34,7 @@ class Layer:
         read, self._read, self._only_op = self._read, [], None
         return read
 
-    def end_op(self, inputs: Found, outputs: Found, watch: GradientWatch | None) -> None:
+    def end_op(self, inputs: NamedTensors, outputs: NamedTensors, watch: GradientWatch | None) -> None:
         self._read = [tensor for _, tensor in outputs]
         if self._ops == 1 and watch is not None:
             self._only_op = _Op(inputs, outputs, watch)
@@ -44,7 +44,7 @@ class Layer:
         """The outputs of its last op, whose readings still hold."""
         return self._read if self._ops else []
 
-    def share_watch(self, outputs: Found, records: BackwardRecords) -> bool:
+    def share_watch(self, outputs: NamedTensors, records: BackwardRecords) -> bool:
         """Feed `records` from the watch of the layer's op. False unless that op is all that the layer did."""
         op = self._only_op
         if op is None or len(outputs) != len(op.outputs) or any(a[1] is not b[1] for a, b in zip(outputs, op.outputs)):
@@ -52,23 +52,23 @@ class Layer:
         own_path = {theirs: ours for (ours, _), (theirs, _) in zip(outputs, op.outputs)}
         watched = op.watch.inputs
         places = {id(tensor): watched.index(path) for path, tensor in op.inputs if path in watched}
-        picks = [places.pop(id(tensor), None) for _, tensor in self._inputs]
-        if picks.count(None) == len(picks):
-            picks = []
+        positions = [places.pop(id(tensor), None) for _, tensor in self._inputs]
+        if positions.count(None) == len(positions):
+            positions = []
         records.describe(
-            [own_path[path] for path in op.watch.outputs], [path for path, _ in self._inputs[: len(picks)]]
+            [own_path[path] for path in op.watch.outputs], [path for path, _ in self._inputs[: len(positions)]]
         )
-        op.watch.sink = _Both(self._values, op.watch.sink, records, picks)
+        op.watch.sink = _SharedSink(self._values, op.watch.sink, records, positions)
         return True
 
 
-class _Both:
+class _SharedSink:
     """Hands an op's gradients to its own sink, and then to its layer's."""
 
-    __slots__ = ("_layer", "_op", "_picks", "_values", "guarded", "unfinished")
+    __slots__ = ("_layer", "_op", "_positions", "_values", "guarded", "unfinished")
 
-    def __init__(self, values: Values, op: Any, layer: BackwardRecords, picks: list[int | None]) -> None:
-        self._values, self._op, self._layer, self._picks = values, op, layer, picks
+    def __init__(self, values: Values, op: Any, layer: BackwardRecords, positions: list[int | None]) -> None:
+        self._values, self._op, self._layer, self._positions = values, op, layer, positions
         self.guarded: Callable[..., Any] = op.guarded
         self.unfinished: Callable[[Callable[[], None]], None] = op.unfinished
 
@@ -78,5 +78,5 @@ class _Both:
 
     def outgoing(self, gradients: list[Any]) -> None:
         self._op.outgoing(gradients)
-        own = [None if place is None else gradients[place] for place in self._picks]
+        own = [None if place is None else gradients[place] for place in self._positions]
         self._values.without_rereading(own, self._layer.outgoing, own)

@@ -4,14 +4,14 @@ from functools import partial
 from typing import Any
 
 from msprobe_core.record.collectors import Record
-from msprobe_core.record.step import Recording
+from msprobe_core.record.step import StepRecording
 
 
-def save_variable(recording: Recording, variable: Any, name: str, save_backward: bool) -> None:
+def save_variable(recording: StepRecording, variable: Any, name: str, save_backward: bool) -> None:
     number = recording.count(name)
     record = Record(f"{name}.{number}.debug", {})
-    take = recording.taker(record, None, True)
-    recording.writer.add(record.name, recording.encoder.encode(variable, "", lambda t, path: take(t, path[1:])))
+    on_tensor = recording.reader(record, None, True)
+    recording.writer.add(record.name, recording.encoder.encode(variable, "", lambda t, path: on_tensor(t, path[1:])))
     if save_backward and recording.hooks.autograd is not None:
         _SavedGradients(recording, f"{name}_grad.{number}.debug").watch(variable)
     recording.checkpoint()
@@ -20,7 +20,7 @@ def save_variable(recording: Recording, variable: Any, name: str, save_backward:
 class _SavedGradients:
     """Mirrors a variable, with each tensor's gradient once it has been computed and null for everything else."""
 
-    def __init__(self, recording: Recording, name: str) -> None:
+    def __init__(self, recording: StepRecording, name: str) -> None:
         self._recording = recording
         self._record = Record(name, {})
         self._removers: list[Any] = []
@@ -44,7 +44,7 @@ class _SavedGradients:
 
     def _arrived(self, path: str, gradient: Any) -> None:
         if gradient is not None:
-            self._record.body[path] = self._recording.taker(self._record, None, True)(gradient, path[1:])
+            self._record.body[path] = self._recording.reader(self._record, None, True)(gradient, path[1:])
 
     def _finish(self) -> None:
         for remove in filter(None, self._removers):

@@ -7,15 +7,15 @@ from typing import Any
 from msprobe_core.dump.entries import Entry
 from msprobe_core.dump.names import other_direction
 from msprobe_core.record.backend import Api, Autograd
-from msprobe_core.record.calls.module_tree import Place
+from msprobe_core.record.calls.module_tree import ModulePath
 from msprobe_core.record.collectors import Record
-from msprobe_core.record.step import Recording
+from msprobe_core.record.step import StepRecording
 
 
-class _AwaitsGradients:
+class _GradientRecords:
     __slots__ = ("_autograd", "_recording", "guarded")
 
-    def __init__(self, recording: Recording, autograd: Autograd) -> None:
+    def __init__(self, recording: StepRecording, autograd: Autograd) -> None:
         self._recording = recording
         self._autograd = autograd
         self.guarded = recording.guarded
@@ -25,7 +25,7 @@ class _AwaitsGradients:
         self._autograd.after_backward(partial(self.guarded, finish))
 
 
-class BackwardRecords(_AwaitsGradients):
+class BackwardRecords(_GradientRecords):
     """Writes a record for each backward pass through one forward call."""
 
     __slots__ = (
@@ -42,7 +42,7 @@ class BackwardRecords(_AwaitsGradients):
 
     def __init__(
         self,
-        recording: Recording,
+        recording: StepRecording,
         autograd: Autograd,
         forward: str,
         api: Api | None,
@@ -67,7 +67,7 @@ class BackwardRecords(_AwaitsGradients):
     def incoming(self, index: int, gradient: Any) -> None:
         record = self._record or self._begin()
         if self._selected and self._recording.inputs:
-            record.body["input"][index] = self._recording.take(record, None, False, gradient, f"input.{index}")
+            record.body["input"][index] = self._recording.read_tensor(record, None, False, gradient, f"input.{index}")
 
     def outgoing(self, gradients: list[Any]) -> None:
         recording = self._recording
@@ -83,7 +83,7 @@ class BackwardRecords(_AwaitsGradients):
         if recording.outputs:
             produced = self._api is not None and not self._api.container
             record.body["output"] = [
-                None if gradient is None else recording.take(record, None, produced, gradient, f"output.{index}")
+                None if gradient is None else recording.read_tensor(record, None, produced, gradient, f"output.{index}")
                 for index, gradient in enumerate(gradients)
             ]
         if not recording.inputs:
@@ -123,10 +123,10 @@ def _backward_of(name: str) -> str:
     return other_direction(name, "backward") if "forward" in name else name
 
 
-class ParameterGradients(_AwaitsGradients):
+class ParameterGradients(_GradientRecords):
     """Writes a `parameters_grad` record for each accumulation into one module's parameters."""
 
-    def __init__(self, recording: Recording, autograd: Autograd, label: str) -> None:
+    def __init__(self, recording: StepRecording, autograd: Autograd, label: str) -> None:
         super().__init__(recording, autograd)
         self._label = f"{label}.parameters_grad"
         self._record: Record | None = None
@@ -161,7 +161,7 @@ class ParameterGradients(_AwaitsGradients):
             self._record = Record(f"{self._label}.{self._recording.count(self._label)}", {})
             if len(self._watched) > 1:
                 self.unfinished(self._finish)
-        self._record.body[name] = [self._recording.take(self._record, None, False, gradient, name)]
+        self._record.body[name] = [self._recording.read_tensor(self._record, None, False, gradient, name)]
         if len(self._record.body) == len(self._watched):
             self._finish()
 
@@ -173,22 +173,22 @@ class ParameterGradients(_AwaitsGradients):
             self._recording.emit(record, None)
 
 
-class ParameterWatch:
+class ParameterHooks:
     """The watches on the parameters of all modules. Without `autograd` there are none."""
 
-    def __init__(self, recording: Recording, autograd: Autograd | None) -> None:
+    def __init__(self, recording: StepRecording, autograd: Autograd | None) -> None:
         self._recording = recording
         self._autograd = autograd
         self._by_label: dict[str, ParameterGradients] = {}
 
-    def watch(self, place: Place, parameters: Mapping[str, Any]) -> None:
+    def watch(self, place: ModulePath, parameters: Mapping[str, Any]) -> None:
         if self._autograd is not None:
             if place.label not in self._by_label:
                 self._by_label[place.label] = ParameterGradients(self._recording, self._autograd, place.label)
             self._by_label[place.label].watch(parameters)
 
-    def watch_remaining(self, places: Iterable[Place]) -> None:
-        """Those of modules that were not seen to run: compiled ones, lists of parameters, weights used directly."""
+    def watch_remaining(self, places: Iterable[ModulePath]) -> None:
+        """Those of modules that were not called: compiled ones, lists of parameters, weights used directly."""
         for place in places:
             known = self._by_label.get(place.label)
             if (known is None or not known.watches_any) and (own := self._recording.hooks.parameters(place.module())):

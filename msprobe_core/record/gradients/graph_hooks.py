@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from msprobe_core.record.backend import Autograd, Edge
 
-Found = list[tuple[str, Any]]
+NamedTensors = list[tuple[str, Any]]
 """Tensors with their paths in a record."""
 
 
@@ -46,7 +46,7 @@ class GradientWatch:
         "sink",
     )
 
-    def __init__(self, autograd: Autograd, mark: Any, inputs: Found) -> None:
+    def __init__(self, autograd: Autograd, mark: Any, inputs: NamedTensors) -> None:
         self._autograd = autograd
         self._mark = mark
         self.inputs: list[str | None] = []
@@ -59,13 +59,13 @@ class GradientWatch:
             self.inputs.append(path)
             for key, slot, _, shape in autograd.edges(tensor):
                 claim = self._wanted.setdefault((key, slot), (index, shape))
-                if shape is None and claim[1] is not None:  # a tensor's own edge wins over its view's claim
+                if shape is None and claim[1] is not None:  # a tensor's own edge takes priority over its view's
                     self._wanted[key, slot] = (index, None)
         self._order: list[int | None] = []
         self._expected = self._arrived = 0
         self._shares: dict[int, Any] = {}
 
-    def attach(self, outputs: Found, sink: GradientSink, in_node_order: bool = False) -> bool:
+    def attach(self, outputs: NamedTensors, sink: GradientSink, in_node_order: bool = False) -> bool:
         """Hook the call's nodes; False if no output has a gradient. `in_node_order` sorts `inputs` by the graph."""
         self.sink = sink
         starts = []
@@ -103,27 +103,27 @@ class GradientWatch:
 
     def _walk(self, starts: list[Any]) -> None:
         key_of, is_older, mark, wanted = self._autograd.key, self._autograd.is_older, self._mark, self._wanted
-        tops = {key_of(node): node for node in starts if not is_older(node, mark)}
-        seen, pending = set(tops), list(reversed(tops.values()))
-        tops_left = len(pending)
+        start_nodes = {key_of(node): node for node in starts if not is_older(node, mark)}
+        visited, pending = set(start_nodes), list(reversed(start_nodes.values()))
+        starts_left = len(pending)
         while pending:
             node = pending.pop()
             depth = len(pending)
-            is_top = depth < tops_left
-            tops_left -= is_top
+            is_start = depth < starts_left
+            starts_left -= is_start
             reached = []
             for slot, (child, child_slot) in enumerate(node.next_functions):
                 if child is None:
-                    if is_top:
+                    if is_start:
                         self._order.append(None)
                     continue
                 key = key_of(child)
                 if claim := wanted.get((key, child_slot)):
                     reached.append((slot, *claim))
                     self._order.append(claim[0])
-                elif key not in seen and not is_older(child, mark):
-                    seen.add(key)
-                    pending.insert(depth, child)  # beneath its elder siblings, so that they are visited first
+                elif key not in visited and not is_older(child, mark):
+                    visited.add(key)
+                    pending.insert(depth, child)  # below its earlier siblings, so that they are visited first
             if reached:
                 self._expected += 1
                 node.register_hook(_Hook(self, GradientWatch._after, tuple(reached)))
@@ -161,7 +161,7 @@ class GradientWatch:
 
 
 class _Hook:
-    """One small object where a partial would be five. A step keeps thousands, which the garbage collector walks."""
+    """Smaller than a partial. A step keeps thousands of hooks, and the garbage collector visits each."""
 
     __slots__ = ("_action", "_data", "_watch")
 

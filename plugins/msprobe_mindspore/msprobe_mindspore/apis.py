@@ -16,7 +16,7 @@ from msprobe_core.record.backend import Api, Args, Kwargs, Observer
 from msprobe_core.record.calls.arguments import plain_settings, signature_of
 from msprobe_mindspore import collectives
 from msprobe_mindspore.cells import primitive_settings
-from msprobe_mindspore.patches import Patches
+from msprobe_mindspore.patches import PatchSet
 
 _NAMESPACES = {"Functional": ops, "Mint": mint, "MintFunctional": mint.nn.functional}
 _OPERATORS = re.compile(
@@ -90,7 +90,7 @@ class Primitives:
         return observer.call_api(api, MethodType(original, primitive), operands, kwargs)
 
 
-def add_functions(patches: Patches) -> None:
+def add_functions(patches: PatchSet) -> None:
     for prefix, namespace in _NAMESPACES.items():
         for name, function in public_functions(namespace):
             patches.add(namespace, name, (Cast if name in _CASTS else Function)(prefix, name, function))
@@ -107,7 +107,7 @@ def add_functions(patches: Patches) -> None:
     collectives.add_functions(patches)
 
 
-def add_primitives(patches: Patches, report: Primitives) -> None:
+def add_primitives(patches: PatchSet, report: Primitives) -> None:
     """Most classes have a `__call__` of their own, and a program may add classes at any time."""
     for kind in subclasses(ops.Primitive):
         if "__call__" in kind.__dict__ and not _is_constexpr(kind):
@@ -146,7 +146,7 @@ def _primitive_arguments(primitive: Any) -> tuple[tuple[str, ...], dict[str, Any
 
 
 def _is_constexpr(kind: type) -> bool:
-    """MindSpore dresses plain Python functions, such as its argument checks, as primitives."""
+    """MindSpore wraps plain Python functions, such as its argument checks, in primitives."""
     return kind.__module__ == ops.Primitive.__module__ and "<locals>" in kind.__qualname__
 
 

@@ -20,7 +20,7 @@ _OPTIMIZER_SETTINGS = (
     "use_amsgrad", "loss_scale",
 )  # fmt: skip
 # What MindSpore's own layers note for themselves, or use only to make their first weights.
-_LAYER_NOTES = frozenset(
+_INTERNAL_ATTRIBUTES = frozenset(
     """activation_flag ascend_910b_target average bias_init beta_init gamma_init is_expand k_is_v moving_mean_init
     moving_var_init parallel_mode q_is_k reduce shp_flat use_pad weight_init""".split()
 )
@@ -47,7 +47,7 @@ def unwrap(cell: Any) -> Any:
 
 
 def own_parameters(cell: Any) -> dict[str, Any]:
-    """A compiled Cell has those of the Cells inside it too, since these are never seen to run."""
+    """A compiled Cell has those of the Cells inside it too, since these are never called from Python."""
     own = _direct_parameters(cell)
     if cell._cells and _is_compiled(cell):
         for path, inner in cell.cells_and_names():
@@ -80,10 +80,10 @@ def other_state(cell: Any) -> dict[str, Any]:
 def cell_settings(cell: Any) -> dict[str, Any]:
     attributes = vars(cell)
     builtin = is_builtin(type(cell).construct)
-    hidden = _bookkeeping(builtin)
+    hidden = _hidden_attributes(builtin)
     settings = {name: value for name, value in attributes.items() if name not in hidden}
     if builtin and len(cell._primitives) == 1 and not cell._params and not _has_public_values(settings):
-        # A layer such as Softmax is a shell around one primitive, which alone knows the axis.
+        # A layer such as Softmax only wraps one primitive, which alone knows the axis.
         (primitive,) = cell._primitives.values()
         settings.update(primitive_settings(primitive))
     return settings
@@ -118,6 +118,6 @@ def _number(value: Any) -> Any:
 
 
 @cache
-def _bookkeeping(builtin: bool) -> frozenset[str]:
+def _hidden_attributes(builtin: bool) -> frozenset[str]:
     every_cell = {*vars(nn.Cell()), "enable_tuple_broaden", "sequence_modified"} - {"training"}
-    return frozenset(every_cell | _LAYER_NOTES if builtin else every_cell)
+    return frozenset(every_cell | _INTERNAL_ATTRIBUTES if builtin else every_cell)

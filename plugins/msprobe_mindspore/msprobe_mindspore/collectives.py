@@ -14,7 +14,7 @@ from msprobe_core.record.backend import Api, Args, Kwargs, Observer
 from msprobe_core.record.calls.arguments import signature_of
 from msprobe_core.record.patching import patched
 from msprobe_mindspore.internals import NativeTensor
-from msprobe_mindspore.patches import Patches
+from msprobe_mindspore.patches import PatchSet
 
 _NAMESPACES = {
     "mindspore.communication.comm_func": "Distributed",
@@ -48,7 +48,7 @@ def call_primitive(observer: Observer, api: Api, call: Callable[..., Any], primi
     return output
 
 
-def add_functions(patches: Patches) -> None:
+def add_functions(patches: PatchSet) -> None:
     for module, prefix in _NAMESPACES.items():
         for name, report in collectives_of(sys.modules.get(module), prefix, group_ranks):
             patches.add(sys.modules[module], name, report)

@@ -1,4 +1,4 @@
-"""Record compiled code as one call, and keep the recorder out of the compiler's sight.
+"""Record compiled code as one call, and hide the recorder from the compiler.
 
 None of MindSpore's ways to compile has a public hook. Every use of their private API is here.
 """
@@ -32,7 +32,7 @@ class Compiler:
     def __init__(self, hide: Callable[[], AbstractContextManager[Any]]) -> None:
         """Inside `hide()`, nothing of the recorder is left for the compiler to find."""
         self._hide = hide
-        self._announced: set[str] = set()
+        self._warned: set[str] = set()
         self.running: list[ExitStack] = []
         """What to undo at the end of each compiled call that has begun."""
 
@@ -42,7 +42,7 @@ class Compiler:
         calls = _Calls(self, observer, apis)
         trace, bytecode = compiler_module("jit_trace"), compiler_module("_utils.pijit_context")
         capture = getattr(bytecode, "PIJitCaptureContext", None)
-        entrances: list[tuple[Any, str, Call]] = [
+        entry_points: list[tuple[Any, str, Call]] = [
             (getattr(_c_expression, "JitExecutor_", None), "compile", self._compile),
             (getattr(_c_expression, "GraphExecutor_", None), "compile", self._compile),
             (getattr(compiler_module("api"), "_JitExecutor", None), "__call__", calls.jit),
@@ -54,7 +54,7 @@ class Compiler:
             (capture, "__exit__", calls.end_bytecode),
         ]
         with ExitStack() as undo:
-            for owner, name, around in entrances:
+            for owner, name, around in entry_points:
                 if hasattr(owner, name):
                     undo.enter_context(patched(owner, name, around))
             yield
@@ -75,7 +75,7 @@ class Compiler:
         if self.running:
             self.running.pop().close()
 
-    def announce(self, name: str) -> None:
+    def warn_hidden(self, name: str) -> None:
         """The observer may be the recorder or the monitor, so the words have to hold for both."""
         message = (
             _GRAPH_MODE
@@ -83,8 +83,8 @@ class Compiler:
             else f"{name} is compiled, so the Cells and calls inside it cannot be seen. To see them, set MS_JIT=0 in"
             " the environment."
         )
-        if message not in self._announced:
-            self._announced.add(message)
+        if message not in self._warned:
+            self._warned.add(message)
             log.warning("msprobe: %s", message)
 
     def _compile(self, original: Call, /, *args: Any, **kwargs: Any) -> Any:
@@ -104,11 +104,11 @@ class _Calls:
 
     def jit(self, original: Call, jit: Any, /, *args: Any, **kwargs: Any) -> Any:
         call = partial(self._compiler.run, original, jit)
-        is_programs = not is_builtin(jit.fn) or ms.get_context("mode") == ms.GRAPH_MODE
-        if not (self._apis or is_programs):
+        is_user_code = not is_builtin(jit.fn) or ms.get_context("mode") == ms.GRAPH_MODE
+        if not (self._apis or is_user_code):
             return call(*args, **kwargs)
         written = (args if jit.obj is None else args[1:], kwargs)
-        return self._report(_name(jit.fn.__name__, jit.obj), partial(call, *args, **kwargs), written, is_programs)
+        return self._report(_name(jit.fn.__name__, jit.obj), partial(call, *args, **kwargs), written, is_user_code)
 
     def graph(self, original: Call, cell: Any, /, *args: Any, **kwargs: Any) -> Any:
         call = partial(self._compiler.run, original, cell, *args, **kwargs)
@@ -151,11 +151,11 @@ class _Calls:
             written = (args if owner is None else args[1:], kwargs)
             self._report(_name(capture.fn.__name__, owner), lambda: capture.ret, written)
 
-    def _report(self, name: str, call: Callable[[], Any], written: tuple[Args, Kwargs], announce: bool = True) -> Any:
+    def _report(self, name: str, call: Callable[[], Any], written: tuple[Args, Kwargs], warn: bool = True) -> Any:
         if self._compiler.running:
             return call()
-        if announce:
-            self._compiler.announce(name)
+        if warn:
+            self._compiler.warn_hidden(name)
         return self._observer.call_api(Api("Jit", name), lambda *_, **__: call(), *written)
 
 

@@ -20,7 +20,7 @@ from msprobe_mindspore.apis import Primitives, add_functions, add_primitives
 from msprobe_mindspore.autograd import MindSporeAutograd, has_gradient_hooks
 from msprobe_mindspore.compiled import Compiler
 from msprobe_mindspore.internals import dispatching_inline
-from msprobe_mindspore.patches import Patches
+from msprobe_mindspore.patches import PatchSet
 from msprobe_mindspore.tensors import MindSporeTensors
 
 log = logging.getLogger("msprobe")
@@ -34,7 +34,7 @@ class RuntimeHooks(HookManager):
     def __init__(self) -> None:
         self.tensors = MindSporeTensors()
         self.autograd = MindSporeAutograd() if has_gradient_hooks() else None
-        self.patches = Patches()
+        self.patches = PatchSet()
         if self.autograd is None:
             log.warning(
                 "msprobe: MindSpore %s has no hooks on its gradients, so only forward calls are recorded."

@@ -1,4 +1,4 @@
-"""Thousands of replaced functions that come and go together: MindSpore offers no hook on its API calls."""
+"""Thousands of patches that are applied and undone together: MindSpore offers no hook on its API calls."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -20,7 +20,7 @@ class _Patch(NamedTuple):
     wrapper: Any
 
 
-class Patches:
+class PatchSet:
     """The wrappers are built once, since they go on at every step and come off whenever the compiler runs."""
 
     def __init__(self) -> None:

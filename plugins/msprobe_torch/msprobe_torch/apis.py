@@ -51,7 +51,7 @@ class Usage(NamedTuple):
 
 
 class Function:
-    """A function that the mode has seen."""
+    """A function that was reported to the mode."""
 
     def __init__(self, func: Callable[..., Any]) -> None:
         self.api = _identify(func)

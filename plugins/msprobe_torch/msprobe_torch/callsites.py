@@ -13,7 +13,7 @@ _OPERATOR_INSTRUCTIONS = ("BINARY_", "INPLACE_", "UNARY_", "COMPARE_OP", "CALL_I
 _CALL_INSTRUCTIONS = ("CALL", "PRECALL", "CALL_FUNCTION", "CALL_METHOD")
 _KEYWORD_CALL_INSTRUCTIONS = ("CALL_FUNCTION_KW", "CALL_KW")
 _CLIPPING_MODULES = ("clip_grad", "clip_grads")  # PyTorch's and Megatron's
-_RELAY = handle_torch_function.__code__
+_DISPATCH_CODE = handle_torch_function.__code__
 
 
 class CallSite(NamedTuple):
@@ -32,7 +32,7 @@ def reflected(original: Any, tensor: Any, other: Any) -> Any:
 
 def dispatching_frame(frame: FrameType) -> FrameType | None:
     """The Python function of PyTorch that has handed its call to a mode; None if `frame` called a native one."""
-    return frame.f_back if frame.f_code is _RELAY else None
+    return frame.f_back if frame.f_code is _DISPATCH_CODE else None
 
 
 def caller_of(function: FrameType) -> FrameType:

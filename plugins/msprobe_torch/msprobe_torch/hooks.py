@@ -15,7 +15,7 @@ from msprobe_core.record.patching import patched
 from msprobe_torch import collectives, compiled, npu
 from msprobe_torch.autograd import TorchAutograd
 from msprobe_torch.interception import Interception
-from msprobe_torch.mode import Catalogue, is_only_mode
+from msprobe_torch.mode import FunctionCache, is_only_mode
 from msprobe_torch.optimizers import OptimizerSteps
 from msprobe_torch.tensors import TorchTensors
 
@@ -28,11 +28,11 @@ class TorchHooks(HookManager):
     def __init__(self) -> None:
         self.tensors = TorchTensors()
         self.autograd = TorchAutograd()
-        self._catalogue = Catalogue()
+        self._functions = FunctionCache()
         self._optimizers = OptimizerSteps()
 
     def observe(self, observer: Observer, apis: bool) -> AbstractContextManager[None]:
-        return Interception(observer, self._catalogue if apis else None, self._optimizers).installed()
+        return Interception(observer, self._functions if apis else None, self._optimizers).installed()
 
     def is_module(self, value: Any) -> bool:
         return isinstance(value, torch.nn.Module)

@@ -18,26 +18,26 @@ from msprobe_torch.autograd import ENGINE_ENTRY, FUNCTION_BASE
 from msprobe_torch.callsites import reflected
 from msprobe_torch.collectives import Collectives
 from msprobe_torch.compiled import CompiledRegions, is_tracing, uncompiled
-from msprobe_torch.mode import ApiMode, Catalogue, has_foreign_torch_function
+from msprobe_torch.mode import ApiMode, FunctionCache, has_foreign_torch_function
 from msprobe_torch.optimizers import OptimizerSteps
 
 # In evaluation these run one fused kernel, unless they find a mode.
 _FAST_PATHS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 # PyTorch's own autograd functions that only pass tensors through, for hooks and checkpoints.
-_PLUMBING = ("torch.utils.", "torch.nn.parallel.", "torch.distributed.fsdp.", "torch._functorch.")
+_PASS_THROUGH_MODULES = ("torch.utils.", "torch.nn.parallel.", "torch.distributed.fsdp.", "torch._functorch.")
 
 
 class Interception:
-    def __init__(self, observer: Observer, catalogue: Catalogue | None, optimizers: OptimizerSteps) -> None:
-        """Without a catalogue, API calls are not observed."""
+    def __init__(self, observer: Observer, functions: FunctionCache | None, optimizers: OptimizerSteps) -> None:
+        """Without a functions, API calls are not observed."""
         self._observer = observer
         self._optimizers = optimizers
         self._collectives = Collectives(observer)
-        self._mode = None if catalogue is None else ApiMode(observer, catalogue, self._collectives)
+        self._mode = None if functions is None else ApiMode(observer, functions, self._collectives)
         self._thread = threading.get_ident()
         self._patches = ExitStack()
-        self._holds = 1
-        """How many reasons there are for the patches to be off."""
+        self._suspensions = 1
+        """The patches are on while this is 0."""
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -47,28 +47,28 @@ class Interception:
             if self._mode is not None:
                 undo.enter_context(self._mode.turned_on())
                 undo.callback(setattr, self._mode, "live", False)
-            undo.callback(self._hold)
-            self._release()
+            undo.callback(self._suspend)
+            self._resume()
             yield
 
     @contextmanager
     def _suspended(self) -> Iterator[None]:
-        self._hold()
+        self._suspend()
         try:
             with ExitStack() as undo:
                 if self._mode is not None:
                     undo.enter_context(self._mode.turned_off())
                 yield
         finally:
-            self._release()
+            self._resume()
 
-    def _hold(self) -> None:
-        self._holds += 1
+    def _suspend(self) -> None:
+        self._suspensions += 1
         self._patches.close()
 
-    def _release(self) -> None:
-        self._holds -= 1
-        if self._holds:
+    def _resume(self) -> None:
+        self._suspensions -= 1
+        if self._suspensions:
             return
         patch = self._patches.enter_context
         patch(patched(nn.Module, "__call__", self._call_module))
@@ -97,7 +97,7 @@ class Interception:
         return self._observer.call_module(uncompiled(module), call, args, kwargs)
 
     def _with_mode(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Also for the backward pass: `backward` is itself a call that the mode has stepped aside for."""
+        """Also for the backward pass: `backward` is itself a call during which PyTorch turns the mode off."""
         if self._mode is None or self._mode.is_on():
             return call(*args, **kwargs)
         with self._mode.turned_on():
@@ -120,7 +120,7 @@ def _with_fast_path(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> A
 
 @lru_cache(maxsize=256)
 def _function_api(cls: Any) -> Api | None:
-    if cls.__module__.startswith(_PLUMBING) or cls.__name__ == "BackwardHookFunction":
+    if cls.__module__.startswith(_PASS_THROUGH_MODULES) or cls.__name__ == "BackwardHookFunction":
         return None
     names, defaults = signature_of(cls.forward)
     takes_context = cls.setup_context is torch.autograd.Function.setup_context

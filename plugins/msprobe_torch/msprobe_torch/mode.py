@@ -20,8 +20,8 @@ from msprobe_torch.collectives import Collectives
 from msprobe_torch.compiled import is_tracing
 
 
-class Catalogue:
-    """What has been learnt of functions and of the places that call them. It outlives each step's mode."""
+class FunctionCache:
+    """The functions that were called, and their call sites. It outlives each step's mode."""
 
     def __init__(self) -> None:
         self.functions: dict[Any, Function] = {}
@@ -30,13 +30,13 @@ class Catalogue:
 
 
 class ApiMode(TorchFunctionMode):
-    def __init__(self, observer: Observer, catalogue: Catalogue, collectives: Collectives) -> None:
+    def __init__(self, observer: Observer, cache: FunctionCache, collectives: Collectives) -> None:
         super().__init__()
         self._observer = observer
-        self._functions, self._usages = catalogue.functions, catalogue.usages
+        self._functions, self._usages = cache.functions, cache.usages
         self._collectives = collectives
         self.live = True
-        """False once it is of no more use. PyTorch may keep it a while, as on the threads of a backward pass."""
+        """False once recording has stopped. PyTorch may keep it a while, as on the threads of a backward pass."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Args = (), kwargs: Kwargs | None = None
@@ -47,7 +47,7 @@ class ApiMode(TorchFunctionMode):
         try:
             function = self._functions[func]
         except (KeyError, TypeError):
-            function = self._learn(func)
+            function = self._add_function(func)
         if function.api is None and not function.is_python:
             return func(*args, **kwargs)
         frame = sys._getframe(1)
@@ -58,7 +58,7 @@ class ApiMode(TorchFunctionMode):
         if function.api is None or not self.live:
             return func(*args, **kwargs)
         key = (function, id(frame.f_code), frame.f_lasti, len(args), *kwargs)
-        usage, clips, _ = self._usages.get(key) or self._learn_usage(key, function, frame, args, kwargs)
+        usage, clips, _ = self._usages.get(key) or self._add_usage(key, function, frame, args, kwargs)
         written = usage.written(args, kwargs) if usage.moved or usage.unwritten else None
         if usage.api.prefix == "Distributed":
             return self._collectives.call(usage.api, func, *(written or (args, kwargs)), frame)
@@ -67,13 +67,13 @@ class ApiMode(TorchFunctionMode):
                 return self._observer.call_api(usage.api, func, args, kwargs, written)
         return self._observer.call_api(usage.api, func, args, kwargs, written)
 
-    def _learn(self, func: Callable[..., Any]) -> Function:
+    def _add_function(self, func: Callable[..., Any]) -> Function:
         function = Function(func)
         if type(func).__hash__ is not None:
             self._functions[func] = function
         return function
 
-    def _learn_usage(
+    def _add_usage(
         self, key: tuple[Any, ...], function: Function, frame: FrameType, args: Args, kwargs: Kwargs
     ) -> tuple[Usage, bool, CodeType]:
         site = call_site(frame)
@@ -94,7 +94,7 @@ class ApiMode(TorchFunctionMode):
             yield
         finally:
             modes = _get_current_function_mode_stack()
-            _set_modes([mode for mode in modes if mode is not self and not _is_spent(mode)])
+            _set_modes([mode for mode in modes if mode is not self and not _is_finished(mode)])
 
     @contextmanager
     def turned_off(self) -> Iterator[None]:
@@ -117,11 +117,11 @@ def has_foreign_torch_function(original: Callable[[Any], bool], values: Any) -> 
 
 
 def is_only_mode() -> bool:
-    """Whether one mode is on. Another would run its own code between a module and the recorder's sight of its op."""
+    """Whether one mode is on. Another would run its own code between a module and its op."""
     return torch._C._len_torch_function_stack() == 1
 
 
-def _is_spent(mode: Any) -> bool:
+def _is_finished(mode: Any) -> bool:
     return isinstance(mode, ApiMode) and not mode.live
 
 

@@ -6,14 +6,16 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from msprobe_core.dump.names import other_direction, parse_name
 from msprobe_core.errors import MsprobeError, did_you_mean
-from msprobe_core.record.backend import Api, Args, Bystander, HookManager, Kwargs
+from msprobe_core.record.backend import Api, Args, HookManager, Kwargs, PassiveObserver
 from msprobe_core.record.config import Config
-from msprobe_core.record.gradients.graph_hooks import Found, GradientWatch
+from msprobe_core.record.gradients.graph_hooks import GradientWatch, NamedTensors
+from msprobe_core.record.guard import Guard
 from msprobe_core.record.values.encoder import Encoder
 
 log = logging.getLogger("msprobe")
@@ -29,7 +31,7 @@ def version() -> str:
     return str(sys.modules["torch_npu"].__version__)
 
 
-class KernelDump(Bystander):
+class KernelDump(PassiveObserver):
     """Switches the device's own dump on for one API call, forward or backward."""
 
     def __init__(self, config: Config, folder: Path, hooks: HookManager) -> None:
@@ -56,6 +58,7 @@ class KernelDump(Bystander):
         self._called: list[str] = []
         self._counts: Counter[str] = Counter()
         self._is_on = False
+        self.guarded = Guard(hooks, partial(log.warning, "msprobe: the kernel dump failed (%s)."), active=True).run
 
     def call_api(self, api: Api, func: Callable[..., Any], args: Args, kwargs: Kwargs, written: Any = None) -> Any:
         label = f"{api.prefix}.{api.name}"
@@ -78,10 +81,6 @@ class KernelDump(Bystander):
             hint = did_you_mean(self._wanted, self._called, limit=3)
             log.warning("msprobe: `list` entry %r matched no call.%s", self._wanted, hint)
 
-    def guarded(self, action: Callable[..., Any], *args: Any) -> None:
-        with self._hooks.shield():
-            action(*args)
-
     def incoming(self, index: int, gradient: Any) -> None:
         self._switch(on=True)
 
@@ -102,8 +101,8 @@ class KernelDump(Bystander):
         self.guarded(watch.attach, self._tensors_in(output), self)
         return output
 
-    def _tensors_in(self, value: Any) -> Found:
-        found: Found = []
+    def _tensors_in(self, value: Any) -> NamedTensors:
+        found: NamedTensors = []
         Encoder(self._hooks.tensors).encode(value, "", lambda tensor, path: found.append((path, tensor)))
         return found
 

@@ -30,10 +30,10 @@ def arguments(
     if not fitting:
         return ("input",) * is_method, {}
     names = []
-    for rivals in zip(*(given[:positional] for given in fitting)):
-        if len({_name(argument) for argument in rivals}) > 1:
+    for candidates in zip(*(given[:positional] for given in fitting)):
+        if len({_name(argument) for argument in candidates}) > 1:
             break
-        names.append(_name(rivals[0]))
+        names.append(_name(candidates[0]))
     first, *others = map(_defaults, fitting)
     agreed = {name: value for name, value in first.items() if all(name in o and o[name] == value for o in others)}
     return tuple(names), plain_settings(agreed)

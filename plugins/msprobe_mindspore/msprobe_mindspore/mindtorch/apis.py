@@ -8,7 +8,7 @@ import msadapter
 
 from msprobe_mindspore.apis import Function, public_functions, tensor_methods
 from msprobe_mindspore.collectives import collectives_of
-from msprobe_mindspore.patches import Patches
+from msprobe_mindspore.patches import PatchSet
 
 _NAMESPACES = {"msadapter": "Torch", "msadapter.nn.functional": "Functional", "torch_npu": "NPU"}
 # The functions beside the ops in `torch` configure it, save and load, or decorate other functions.
@@ -17,7 +17,7 @@ _OPS_AT_THE_TOP = ("tensor", "relu_", "_fused_adamw_")
 _NOT_OPS = ("use_pyboost", "on_orange_pi", "numel", "equal", "result_type", "promote_types", "can_cast", "namedtuple")
 
 
-def add_functions(patches: Patches) -> None:
+def add_functions(patches: PatchSet) -> None:
     """Patches that exist already are kept; a part of `torch` that was imported since gets its own."""
     for module, name, report in _functions():
         # `torch.nn.functional` is a proxy that remembers what it has once read from `msadapter.nn.functional`.

@@ -8,7 +8,7 @@ from typing import Any
 from mindspore import nn
 
 from msprobe_core.monitor.access import Callback, OnGradient, OptimizerAccess, StatefulAccess, around
-from msprobe_core.record.backend import Bystander, HookManager
+from msprobe_core.record.backend import HookManager, PassiveObserver
 
 _MOMENTS = {"exp_avg": ("exp_avg", "moment1", "moments1"), "exp_avg_sq": ("exp_avg_sq", "moment2", "moments2")}
 
@@ -36,7 +36,7 @@ class _SummingAccess(OptimizerAccess):
 
         with ExitStack() as undo:
             undo.callback(self._totals.clear)
-            undo.enter_context(self._hooks.observe(Bystander(), apis=False))  # it keeps the hooks from the compiler
+            undo.enter_context(self._hooks.observe(PassiveObserver(), apis=False))  # hides the hooks from the compiler
             for parameter in parameters:
                 if remove := autograd.watch_parameter(parameter, partial(arrived, parameter)):
                     undo.callback(remove)
