@@ -20,7 +20,8 @@ def python(tmp_path):
     """Run this interpreter in the test's folder. The exit status must be `status`, unless that is None."""
 
     def run(*args, status=0, env=None, timeout=300):
-        environment = {**os.environ, "PYTHONPATH": str(ROOT), "COLUMNS": "200", **(env or {})}
+        path = os.pathsep.join(filter(None, (str(ROOT), os.environ.get("PYTHONPATH"))))
+        environment = {**os.environ, "PYTHONPATH": path, "COLUMNS": "200", **(env or {})}
         command = [sys.executable, *map(str, args)]
         done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=timeout)
         assert status in (None, done.returncode), done.stdout + done.stderr
