@@ -1,17 +1,24 @@
 """Judge one device's details file against that of a trusted device, by the standards."""
 
 from collections import defaultdict
-from itertools import dropwhile
 from pathlib import Path
 from typing import NamedTuple
 
 from msprobe_core.check.criteria.metrics import COLUMNS, Metrics
 from msprobe_core.check.criteria.standards import STANDARDS, Criterion, Measured, objection, standard_for
 from msprobe_core.check.criteria.verdicts import Status, overall
-from msprobe_core.check.output.csvfiles import number_cell, parse_table, write_table
-from msprobe_core.check.output.result_files import RESULT_COLUMNS, Row, call_of, details_path, new_result_path
+from msprobe_core.check.output.result_files import (
+    RESULT_COLUMNS,
+    Row,
+    call_of,
+    details_path,
+    new_result_path,
+    number_cell,
+    write_table,
+)
 from msprobe_core.errors import MsprobeError
 from msprobe_core.io.cells import as_text, from_text
+from msprobe_core.io.tables import parse_table
 from msprobe_core.io.text import read_text
 from msprobe_core.numerics.dtypes import canonical_dtype
 
@@ -57,7 +64,6 @@ def compare_details(tested: Path, trusted: Path, out: Path, standard: str) -> tu
     for name, outcome in outcomes.items():
         by_call[call_of(name)][name.removeprefix(f"{call_of(name)}.")] = outcome
     rows = {call: _row(parts) for call, parts in by_call.items()}
-    out.mkdir(parents=True, exist_ok=True)
     result = new_result_path(out, "api_precision_compare_result_")
     titles = ["API Name", *(title for pair in _TITLES.values() for title in pair), "比对结果", "比对算法", "Message"]
     write_table(details_path(result), titles, [_cells(*item) for item in outcomes.items()])
@@ -106,14 +112,12 @@ def _cells(name: str, outcome: _Outcome) -> list[str]:
 
 
 def _read_details(path: Path) -> dict[str, _Details]:
-    table = parse_table(read_text(path), path)
-    header, *rows = list(dropwhile(lambda row: "api name" not in [cell.strip().lower() for cell in row], table)) or [[]]
-    titles = [title.strip().lower() for title in header]
+    titles, *rows = parse_table(read_text(path), "API Name", path) or [[]]
     if not {"api name", "device dtype", COLUMNS["rmse"]} <= set(titles):
         raise MsprobeError(f"{path} is not a details file. Give the accuracy_checking_details_*.csv of a PyTorch dump.")
     details = {}
     for row in rows:
-        cells = defaultdict(str, zip(titles, map(str.strip, row)))
+        cells = defaultdict(str, zip(titles, row))
         numbers = {key: _number(cells[title.lower()]) for key, title in COLUMNS.items()}
         metrics = {key: value for key, value in numbers.items() if value is not None}
         entry = _Details(
@@ -125,6 +129,6 @@ def _read_details(path: Path) -> dict[str, _Details]:
 
 def _number(cell: str) -> float | None:
     try:
-        return float(cell.replace(",", "."))
+        return float(cell)
     except ValueError:
         return None

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from msprobe_core.check.calls.cases import Case, cases_of
 from msprobe_core.check.criteria.verdicts import Verdict
-from msprobe_core.check.output.result_files import RESULT_STEM, Ledger
-from msprobe_core.check.workers.pool import Examiners
+from msprobe_core.check.output.result_files import RESULT_STEM, ResultFiles
+from msprobe_core.check.workers.pool import WorkerPool
 from msprobe_core.dump.names import file_name
 from msprobe_core.dump.records import Dump
 from msprobe_core.errors import MsprobeError
@@ -28,35 +28,35 @@ def scripts_folder(result: Path, root: Path | None = None) -> Path:
 
 
 def check_cases(
-    cases: list[Case], examiners: Examiners, ledger: Ledger, scripts: Path, by_values: bool, advance: Callable[[], None]
+    cases: list[Case], pool: WorkerPool, files: ResultFiles, scripts: Path, by_values: bool, advance: Callable[[], None]
 ) -> None:
-    """Add the calls that the ledger lacks. Without `by_values`, calls of equal shapes count as one."""
-    if strangers := ledger.rows.keys() - {case.name for case in cases}:
-        raise MsprobeError(f"{ledger.path} is from another dump: this one has no {min(strangers)}. Start a new check.")
-    left = [case for case in cases if case.name not in ledger.rows]
-    for case, twin, verdict in verdicts_of(left, examiners, scripts, by_values):
-        if twin is not case and not by_values:
-            verdict = Verdict("SKIP", message=f"it differs from an earlier call only in its values ({twin.name})")
-        ledger.add(case.name, verdict)
+    """Add the calls that the result file lacks. Without `by_values`, calls of equal shapes count as one."""
+    if unknown := files.rows.keys() - {case.name for case in cases}:
+        raise MsprobeError(f"{files.path} is from another dump: this one has no {min(unknown)}. Start a new check.")
+    left = [case for case in cases if case.name not in files.rows]
+    for case, first, verdict in verdicts_of(left, pool, scripts, by_values):
+        if first is not case and not by_values:
+            verdict = Verdict("SKIP", message=f"it differs from an earlier call only in its values ({first.name})")
+        files.add(case.name, verdict)
         advance()
 
 
 def verdicts_of(
-    cases: list[Case], examiners: Examiners, scripts: Path | None, by_values: bool = True
+    cases: list[Case], pool: WorkerPool, scripts: Path | None, by_values: bool = True
 ) -> Iterator[tuple[Case, Case, Verdict]]:
     """Each call in order, the first call that is identical to it, and their verdict."""
-    threads = ThreadPoolExecutor(examiners.plan.workers)
+    threads = ThreadPoolExecutor(pool.plan.workers)
     try:
         firsts = {}
-        for key, case in (keyed := [(_key(case, examiners, by_values), case) for case in cases]):
+        for key, case in (keyed := [(_key(case, pool, by_values), case) for case in cases]):
             if key not in firsts:
                 folder = scripts and scripts / file_name(case.name, "")
-                firsts[key] = case, threads.submit(examiners.examine, case, folder)
+                firsts[key] = case, threads.submit(pool.check, case, folder)
         for key, case in keyed:
             yield case, firsts[key][0], firsts[key][1].result()
     finally:
         threads.shutdown(wait=False, cancel_futures=True)
 
 
-def _key(case: Case, examiners: Examiners, by_values: bool) -> str:
-    return case.name if examiners.plan.objection(case) else case.identity(by_values)
+def _key(case: Case, pool: WorkerPool, by_values: bool) -> str:
+    return case.name if pool.plan.reason_to_skip(case) else case.identity(by_values)

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 from msprobe_core.check.criteria.verdicts import Verdict
 from msprobe_core.check.offline import checkable_cases, verdicts_of
-from msprobe_core.check.workers.pool import Examiners
+from msprobe_core.check.workers.pool import WorkerPool
 from msprobe_core.dump.records import Call, Dump
 
 
-def replay_overflows(dump: Dump, examiners: Examiners) -> Iterator[tuple[str, str]]:
+def replay_overflows(dump: Dump, pool: WorkerPool) -> Iterator[tuple[str, str]]:
     """The name of each such call, and what its replay shows."""
     met = {
         call.name.removesuffix(".forward"): _is_given_nonfinite(call)
@@ -16,7 +16,7 @@ def replay_overflows(dump: Dump, examiners: Examiners) -> Iterator[tuple[str, st
         if any(leaf.nonfinite for part in (call, *call.backward) for leaf in part.tensors("output"))
     }
     cases = [case for case in checkable_cases(dump) if case.name in met]
-    for case, _, verdict in verdicts_of(cases, examiners, None):
+    for case, _, verdict in verdicts_of(cases, pool, None):
         yield case.name, _explain(verdict, met[case.name]) + f" ({case.source})" * bool(case.source)
 
 

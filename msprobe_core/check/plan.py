@@ -27,8 +27,8 @@ class Plan:
         """Each worker's share of the cores."""
         return max(1, _cores() // self.workers)
 
-    def objection(self, case: Case) -> str:
-        """Why a call is skipped unseen; empty if it is not."""
+    def reason_to_skip(self, case: Case) -> str:
+        """Why a call is skipped without being run; empty if it is not."""
         if is_listed(case, self.black_list):
             return "it is in `black_list`"
         if self.white_list and not is_listed(case, self.white_list):
@@ -52,7 +52,7 @@ def is_listed(case: Case, words: list[str]) -> bool:
 
 
 def usual_workers() -> int:
-    """Each holds a framework and one call in memory, so more than a few only crowd a machine."""
+    """At most 8, since each holds a framework and one call in memory."""
     return min(_cores(), 8)
 
 

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from msprobe_core.check.online.settings import Link
 from msprobe_core.errors import MsprobeError
+from msprobe_core.io.documents import read_document
 from msprobe_core.io.settings import parse_settings
-from msprobe_core.io.text import read_document
 
 _SECTIONS = ("acc_check", "run_ut")
 

@@ -8,11 +8,11 @@ from pathlib import Path
 from msprobe_core.check.calls.cases import Case
 from msprobe_core.check.criteria.standards import STANDARDS
 from msprobe_core.check.offline import check_cases, checkable_cases, scripts_folder
-from msprobe_core.check.output.result_files import RESULT_STEM, Ledger, new_result_path
+from msprobe_core.check.output.result_files import RESULT_STEM, ResultFiles, new_result_path
 from msprobe_core.check.output.summary import is_all_clear, summarise
 from msprobe_core.check.plan import Plan, is_listed, usual_workers
 from msprobe_core.check.settings import CheckSettings, read_settings
-from msprobe_core.check.workers.pool import Examiners
+from msprobe_core.check.workers.pool import WorkerPool
 from msprobe_core.dump.locations import Location, find_dumps
 from msprobe_core.dump.validation import read_checked
 from msprobe_core.errors import MsprobeError, did_you_mean
@@ -82,35 +82,35 @@ def _check_dumps(args: argparse.Namespace, settings: CheckSettings, plan: Plan) 
     locations, clear = find_dumps(args.api_info_file), True
     if args.result_csv_path and len(locations) > 1:
         raise MsprobeError("-csv_path resumes the check of one dump. For a folder of dumps, use --resume.")
-    with Examiners(plan) as examiners:
+    with WorkerPool(plan) as pool:
         for location in locations:
             place = Path(f"step{location.step}", f"rank{location.rank}") if len(locations) > 1 else Path()
             if len(locations) > 1:
                 print(f"\nStep {location.step}, rank {location.rank}")
-            clear &= _check_dump(location, place, args, settings, examiners)
+            clear &= _check_dump(location, place, args, settings, pool)
     return clear
 
 
 def _check_dump(
-    location: Location, place: Path, args: argparse.Namespace, settings: CheckSettings, examiners: Examiners
+    location: Location, place: Path, args: argparse.Namespace, settings: CheckSettings, pool: WorkerPool
 ) -> bool:
     dump = read_checked(location.path)
     cases = checkable_cases(dump)
     for warning in [f"the dump is incomplete: {why}." for why in dump.problems] + _unmatched(settings, cases):
         print("msprobe:", printable(warning), file=sys.stderr)
-    ledger = Ledger(_result_path(args, args.out_path / place), dump.framework)
-    scripts = scripts_folder(ledger.path, Path(settings.error_data_path, place) if settings.error_data_path else None)
+    files = ResultFiles(_result_path(args, args.out_path / place), dump.framework)
+    scripts = scripts_folder(files.path, Path(settings.error_data_path, place) if settings.error_data_path else None)
     try:
-        with progress_bar("Checking calls", len(cases), len(ledger.rows)) as advance:
-            check_cases(cases, examiners, ledger, scripts, not args.filter_api, advance)
+        with progress_bar("Checking calls", len(cases), len(files.rows)) as advance:
+            check_cases(cases, pool, files, scripts, not args.filter_api, advance)
     except KeyboardInterrupt:
-        print(f"\nmsprobe: {len(ledger.rows)} of {len(cases)} calls are done. Add --resume to go on.", file=sys.stderr)
+        print(f"\nmsprobe: {len(files.rows)} of {len(cases)} calls are done. Add --resume to go on.", file=sys.stderr)
         raise
-    if examiners.replayed_on:
+    if pool.replayed_on:
         recorded = f" (recorded on {device})" if (device := dump.environment.get("device")) else ""
-        print(printable(f"Replayed on {', '.join(examiners.replayed_on)}{recorded}."))
-    print(summarise(ledger.rows, {case.name: case.source for case in cases}, ledger.path, scripts))
-    return is_all_clear(ledger.rows)
+        print(printable(f"Replayed on {', '.join(pool.replayed_on)}{recorded}."))
+    print(summarise(files.rows, {case.name: case.source for case in cases}, files.path, scripts))
+    return is_all_clear(files.rows)
 
 
 def _result_path(args: argparse.Namespace, folder: Path) -> Path:

@@ -51,7 +51,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("more files").add_argument
     add("--xlsx", action="store_true", help="each table as a workbook too, with highlighted rows")
-    add("-da", "--diff_analyze", action="store_true", help="the rows and the causes as the peer's JSON files too")
+    add("-da", "--diff_analyze", action="store_true", help="the rows and the causes as mindstudio-probe's JSON too")
     add("--write_mapping", type=Path, metavar="FILE", help="the pairing, as a data mapping to edit")
 
     add = parser.add_argument_group("mapping files, which override the pairing").add_argument

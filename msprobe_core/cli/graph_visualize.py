@@ -6,7 +6,7 @@ from pathlib import Path
 from msprobe_core.dump.locations import find_dumps
 from msprobe_core.errors import MsprobeError
 from msprobe_core.io.cells import printable
-from msprobe_core.io.text import read_document
+from msprobe_core.io.documents import read_document
 from msprobe_core.plugins import Plugins
 from msprobe_core.record.config import Selection
 from msprobe_core.report import PAGE

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import msgspec
 
+from msprobe_core.io.atomic import replacing
 from msprobe_core.io.cells import printable
+from msprobe_core.io.documents import read_document
 from msprobe_core.io.settings import parse_settings
-from msprobe_core.io.text import read_document, replacing
 from msprobe_core.report.tables.merge import find_tables, merge
 from msprobe_core.report.tables.xlsx import write_xlsx
 

@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 
 from msprobe_core.errors import MsprobeError
+from msprobe_core.io.atomic import write_file
 from msprobe_core.io.cells import printable
-from msprobe_core.io.text import replacing
 from msprobe_core.monitor.alerts.anomalies import as_json
 from msprobe_core.monitor.alerts.gathering import analyse
 from msprobe_core.record.config import Selection
@@ -31,10 +31,8 @@ def run(args: argparse.Namespace) -> int:
     analysis = analyse(folder, steps)
     print(describe(analysis, args.topk))
     output = Path(args.out_path).expanduser() if args.out_path else folder
-    output.mkdir(parents=True, exist_ok=True)
     written = [output / "anomaly_analyse.json"]
-    with replacing(written[0]) as partial:
-        partial.write_text(as_json(analysis.anomalies[: args.topk]))
+    write_file(written[0], as_json(analysis.anomalies[: args.topk]))
     if not args.no_page:
         from msprobe_core.report.html.monitor import write_page
 

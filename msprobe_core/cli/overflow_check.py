@@ -11,8 +11,8 @@ from typing import Any
 from msprobe_core.compare.combine.nonfinite import Origin, trace_nonfinite
 from msprobe_core.dump.locations import find_dumps
 from msprobe_core.dump.validation import read_checked
+from msprobe_core.io.atomic import replacing
 from msprobe_core.io.cells import printable
-from msprobe_core.io.text import replacing
 
 _MOST_SHOWN = 3
 

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from msprobe_core.check.overflow import replay_overflows
-from msprobe_core.check.workers.pool import Examiners
+from msprobe_core.check.workers.pool import WorkerPool
 from msprobe_core.cli.acc_check import add_replay_options, replay_plan
 from msprobe_core.dump.locations import find_dumps
 from msprobe_core.dump.validation import read_checked
@@ -26,11 +26,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     plan, count = replay_plan(args), 0
     plan.replay = True
-    with Examiners(plan) as examiners:
+    with WorkerPool(plan) as pool:
         for location in find_dumps(args.api_info_file):
-            for name, outcome in replay_overflows(read_checked(location.path), examiners):
+            for name, outcome in replay_overflows(read_checked(location.path), pool):
                 print(printable(f"step {location.step}, rank {location.rank}, {name}: {outcome}"))
                 count += 1
-        devices = ", ".join(examiners.replayed_on) or "no device"
+        devices = ", ".join(pool.replayed_on) or "no device"
     print(f"Calls that gave NaN or Inf: {count}, replayed on {devices}." if count else "No call gave NaN or Inf.")
     return 0

@@ -9,7 +9,7 @@ import msgspec
 
 from msprobe_core.dump.entries import FORMAT, Entry, encodable
 from msprobe_core.dump.tensors.store import TENSOR_FOLDER
-from msprobe_core.io.text import replacing
+from msprobe_core.io.atomic import replacing
 
 JOURNAL = "journal.jsonl"
 _MOST_LOSSES = 100  # listed by name; a full disk would otherwise list every record

@@ -55,6 +55,10 @@ def _tidy(value: Any, info: inspect.Type, where: str, key: str) -> Any:
         return [_tidy(item, info.item_type, where, key) for item in items]
     if isinstance(info, inspect.StructType):
         return _tidy_struct(value, info, where, key)
+    if isinstance(info, inspect.IntType) and isinstance(value, str) and value.isdecimal() and len(value) < 20:
+        return int(value)  # with any leading zeros
+    if isinstance(info, inspect.StrType) and type(value) is int:
+        return str(value)
     return value
 
 

@@ -1,1 +1,1 @@
-"""Watch a training run."""
+"""Schedule a training run."""

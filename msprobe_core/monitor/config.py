@@ -9,8 +9,10 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from msprobe_core.errors import MsprobeError, did_you_mean
+from msprobe_core.io.atomic import replacing
+from msprobe_core.io.documents import read_document
 from msprobe_core.io.settings import parse_settings
-from msprobe_core.io.text import read_document, read_text, replacing
+from msprobe_core.io.text import read_text
 
 log = logging.getLogger("msprobe")
 

@@ -1,4 +1,4 @@
-"""What stays the same for one rank while configurations come and go: the model, its place in the job, its folder."""
+"""The state of one rank that does not depend on the configuration: its model, process groups and output folder."""
 
 import hashlib
 import logging
@@ -12,8 +12,8 @@ from typing import Any
 
 import msgspec
 
+from msprobe_core.io.atomic import write_file
 from msprobe_core.io.cells import printable
-from msprobe_core.io.text import replacing
 from msprobe_core.monitor.access import Framework, OptimizerAccess
 from msprobe_core.monitor.alerts.anomalies import ANOMALY_FILE, Anomaly, append_anomalies
 from msprobe_core.monitor.alerts.replicas import ReplicaLog, digest
@@ -27,7 +27,7 @@ from msprobe_core.record.backend import HookManager, count_ranks
 
 log = logging.getLogger("msprobe")
 
-# What tells one launch from another that runs at the same time.
+# These variables distinguish launches that run at the same time.
 _LAUNCH = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "MS_SCHED_HOST", "MS_SCHED_PORT")
 
 
@@ -55,7 +55,7 @@ class Job:
         self.root = Path(os.environ.get("MONITOR_OUTPUT_DIR") or "monitor_output").expanduser().absolute()
         self.initial = self._initial_weights()
         world = count_ranks(hooks)
-        pipeline, self._tensor_mates, self._data_mates = (
+        pipeline, self._tensor_group, self._data_group = (
             [self.rank] if group is None else framework.ranks(group)
             for group in (groups.pipeline, groups.tensor, groups.data)
         )
@@ -72,13 +72,13 @@ class Job:
 
     def is_duplicate(self, parameter: Any) -> bool:
         """Whether the first rank of a group that the user named has the same reduced gradient."""
-        if self.rank != self._tensor_mates[0] and not getattr(parameter, "tensor_model_parallel", True):
+        if self.rank != self._tensor_group[0] and not getattr(parameter, "tensor_model_parallel", True):
             return True
-        return self.rank != self._data_mates[0] and self.access.is_replicated(parameter)
+        return self.rank != self._data_group[0] and self.access.is_replicated(parameter)
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        """A disk that fails costs what was to be written, and is reported once."""
+        """Log the first failure to write, and let training go on."""
         try:
             yield
         except OSError as error:
@@ -87,15 +87,13 @@ class Job:
                 log.warning("msprobe: cannot write to %s (%s). Training goes on.", self.root, error.strerror or error)
 
     def open(self, config: MonitorConfig) -> None:
-        """Note the run in its folder, and move an earlier run's anomalies out of the way. Once is enough."""
+        """Write the manifest and rename an earlier run's anomalies, unless that is done already."""
         manifest, shared = self.folder / MANIFEST, self._shared_anomalies()
         with self.writing():
             rules = [choice.rule_name for choice in config.alert.rules]
             if config.format != "api" and (manifest not in self._opened or rules != self._manifest.rules):
                 self._manifest.rules = rules
-                self.folder.mkdir(parents=True, exist_ok=True)
-                with replacing(manifest) as partial:
-                    partial.write_bytes(msgspec.json.encode(self._manifest))
+                write_file(manifest, msgspec.json.encode(self._manifest))
                 self._opened.add(manifest)
             if config.alert.dump and shared not in self._opened:
                 shared.parent.mkdir(parents=True, exist_ok=True)

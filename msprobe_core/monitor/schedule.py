@@ -6,8 +6,9 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any
 
-from msprobe_core.io.cells import printable
-from msprobe_core.io.text import replacing
+from msprobe_core.io.atomic import write_file
+from msprobe_core.io.cells import as_text, printable
+from msprobe_core.io.tables import format_rows
 from msprobe_core.monitor.alerts.anomalies import Anomaly
 from msprobe_core.monitor.alerts.history import Alerts
 from msprobe_core.monitor.alerts.parameter_checks import Finding, Progress, Ties
@@ -15,7 +16,7 @@ from msprobe_core.monitor.config import MonitorConfig
 from msprobe_core.monitor.job import Job
 from msprobe_core.monitor.output.appending import append
 from msprobe_core.monitor.output.events import TensorBoardWriter
-from msprobe_core.monitor.output.tables import CsvWriter, cell
+from msprobe_core.monitor.output.tables import CsvWriter
 from msprobe_core.monitor.rules import Rule
 from msprobe_core.monitor.sampling.activations import Activations
 from msprobe_core.monitor.sampling.communication import Communication
@@ -25,8 +26,8 @@ from msprobe_core.monitor.sampling.weights import Weights
 log = logging.getLogger("msprobe")
 
 
-class Watch:
-    """Nothing but the optimizer's step is hooked in a step that is not recorded."""
+class Schedule:
+    """Monitors under one configuration. In a step that is not recorded, only the optimizer's step is hooked."""
 
     def __init__(self, job: Job, config: MonitorConfig, rules: list[tuple[str, Rule]], first_step: int) -> None:
         self.config = config
@@ -92,7 +93,7 @@ class Watch:
                 raise SystemExit(0)
 
     def rows_so_far(self) -> list[Sample]:
-        """Those of the present step, with their values."""
+        """The rows of the present step, with their values."""
         rows = list(self.sampler.rows.values()) if self.sampler.guard.active else []
         self.sampler.resolve(rows)
         return rows
@@ -160,7 +161,7 @@ class Watch:
         ]
 
     def _from_findings(self, findings: Iterable[Finding]) -> list[Anomaly]:
-        """They come after all that was sampled in their step."""
+        """Their call ids place them after every sample of their step."""
         job = self._job
         return [
             job.anomaly(
@@ -171,7 +172,7 @@ class Watch:
 
     def _write_stacks(self) -> None:
         if stacks := self._activations.stacks:
-            lines = "".join(f"{cell(name)},{cell(stack)}\n" for name, stack in stacks.items())
+            lines = format_rows((as_text(printable(name)), as_text(stack)) for name, stack in stacks.items())
             append(self._job.folder / "stack_info.csv", lines.encode(errors="replace"), b"module_name,stack_info\n")
             stacks.clear()
 
@@ -184,7 +185,5 @@ class Watch:
                 structure.setdefault(f"{row.stage}:{module}", {})[slot + row.kind.removeprefix("actv")] = form
         path = self._job.root / "module_struct" / f"rank{self._job.rank}" / "module_struct.json"
         with self._job.writing():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with replacing(path) as partial:
-                partial.write_text(json.dumps(structure, indent=2))
+            write_file(path, json.dumps(structure, indent=2))
             log.warning("msprobe: the model's modules are listed in %s.", path)

@@ -14,8 +14,8 @@ from typing import Any, Literal
 import msgspec
 
 from msprobe_core.errors import MsprobeError, did_you_mean
+from msprobe_core.io.documents import read_document
 from msprobe_core.io.settings import by_lower_case, choose, parse_settings
-from msprobe_core.io.text import read_document
 
 log = logging.getLogger("msprobe")
 

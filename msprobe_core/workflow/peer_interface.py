@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 
 from msprobe_core.errors import MsprobeError, did_you_mean
+from msprobe_core.io.documents import read_document
 from msprobe_core.io.settings import parse_settings
-from msprobe_core.io.text import read_document
 from msprobe_core.workflow import Comparison, carry_out
 from msprobe_core.workflow.request import PathLike, Request
 

@@ -1,4 +1,4 @@
-"""What reaches the check from outside: op names, parcels, statistics, options and plugins."""
+"""What reaches the check from outside: op names, messages, statistics, options and plugins."""
 
 import json
 
@@ -12,7 +12,7 @@ from hypothesis.extra.numpy import array_shapes, arrays
 
 from msprobe_core.check.calls.cases import Case
 from msprobe_core.check.calls.generated_inputs import generate
-from msprobe_core.check.calls.serialisation import Packed, read_parcel, verify_parcel
+from msprobe_core.check.calls.serialisation import Packed, read_array, read_content, verify
 from msprobe_core.check.criteria.call_check import judge
 from msprobe_core.check.reference.lookup import References
 from msprobe_core.cli import main
@@ -43,16 +43,16 @@ def test_ops_resolve_under_the_names_that_records_give_them():
 
 @given(
     st.lists(
-        arrays(st.sampled_from([np.bool_, np.int64, np.float16, np.complex64]), array_shapes(min_dims=0, min_side=0))
+        arrays(st.sampled_from([np.bool_, np.int64, np.float16, np.complex128]), array_shapes(min_dims=0, min_side=0))
     )
 )
-def test_a_parcel_gives_back_what_was_packed(tmp_path_factory, tensors):
-    path = tmp_path_factory.getbasetemp() / "parcel"
+def test_a_message_gives_back_what_was_packed(tmp_path_factory, tensors):
+    path = tmp_path_factory.getbasetemp() / "message"
     named = {"wide": np.arange(600_001).astype(ml_dtypes.bfloat16), **{str(at): x.T for at, x in enumerate(tensors)}}
     packed = Packed({"name": "线"}, named)
     packed.write(path)
-    verify_parcel(path)
-    content, found = read_parcel(path)
+    verify(path)
+    content, found = read_content(path), {name: read_array(path, name) for name in named}
     assert content == {"name": "线"} and packed.size == path.stat().st_size
     assert [(x.dtype, x.shape, x.tobytes()) for x in found.values()] == [
         (x.dtype, x.shape, x.tobytes()) for x in named.values()
@@ -60,14 +60,13 @@ def test_a_parcel_gives_back_what_was_packed(tmp_path_factory, tensors):
 
 
 @given(st.data())
-def test_any_damage_to_a_parcel_is_a_value_error(tmp_path_factory, data):
+def test_any_damage_to_a_message_is_a_value_error(tmp_path_factory, data):
     raw = bytearray(b"".join(Packed([1], {"x": np.ones((2, 3), np.float32)}).chunks()))
     raw[data.draw(st.integers(0, len(raw) - 1))] ^= data.draw(st.integers(1, 255))
     path = tmp_path_factory.getbasetemp() / "damaged"
     path.write_bytes(raw[: data.draw(st.integers(0, len(raw)))])
     with pytest.raises(ValueError):
-        read_parcel(path)
-        verify_parcel(path)
+        verify(path)
 
 
 def entry_of(array):

@@ -17,9 +17,9 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from msprobe.pytorch import PrecisionDebugger
-from msprobe_core.check.calls.serialisation import Packed, read_parcel
+from msprobe_core.check.calls.serialisation import Packed, read_content
 from msprobe_core.check.online import rpc
-from msprobe_core.check.online.folder import FolderTransport, showing_life
+from msprobe_core.check.online.folder import FolderTransport, heartbeat
 from msprobe_core.check.online.messages import Away, Message, Refused, waiting_files
 from msprobe_core.check.online.outbox import Outbox
 from msprobe_core.check.online.settings import Link
@@ -124,7 +124,7 @@ def call(name, size=4):
 
 class Damaged(Packed):
     def chunks(self):
-        return (chunk[:-20] + b"\xff" + chunk[-19:] for chunk in super().chunks())
+        yield b"".join(super().chunks())[:-1] + b"\xff"
 
 
 def test_bad_clients_and_messages_are_refused_and_the_checker_goes_on(tmp_path, start, tls_path, authority):
@@ -133,21 +133,20 @@ def test_bad_clients_and_messages_are_refused_and_the_checker_goes_on(tmp_path, 
     checker = start("checker.log", "-m", "msprobe", "acc_check", "-config", "c.json", "-o", "out")
     until(lambda: "waiting at 127.0.0.1" in log.read_text())
     strangers = {
-        "is not from the authority": certificates.issue("client", certificates.issue("theirs")),
+        "unable to get local issuer": certificates.issue("client", certificates.issue("theirs")),
         "certificate has expired": certificates.issue("client", authority, days=-1),
-        "does not use TLS": None,
+        "If it uses TLS": None,
     }
     for reason, holder in strangers.items():
         folder = certificates.write(tmp_path / reason, authority, client=holder) if holder else ""
         transport = rpc.RpcTransport(Link(port=port, tls_path=folder), 0)
-        with pytest.raises(Away):
+        with pytest.raises(Away, match=reason):
             transport.deliver(f"{RUN}-{0:012}.call", call("Torch.abs.9"))
         transport.close()
-        until(lambda reason=reason: reason in log.read_text(), 20)
     trusting = grpc.ssl_channel_credentials((tmp_path / "tls" / "ca.crt").read_bytes())
-    with grpc.secure_channel(f"127.0.0.1:{port}", trusting) as channel, pytest.raises(grpc.RpcError):
+    with grpc.secure_channel(f"127.0.0.1:{port}", trusting) as channel, pytest.raises(grpc.RpcError) as refusal:
         channel.stream_unary(f"/{rpc.SERVICE}/{rpc.METHOD}")(iter([b""]))
-    until(lambda: "it has no certificate" in log.read_text(), 20)
+    assert refusal.value.code() == grpc.StatusCode.UNAVAILABLE
 
     transport = rpc.RpcTransport(Link(port=port, tls_path=tls_path), 0)
     with pytest.raises(Refused, match="oversized"):
@@ -171,7 +170,7 @@ def test_bad_clients_and_messages_are_refused_and_the_checker_goes_on(tmp_path, 
 def test_a_slow_checker_slows_the_job_and_loses_nothing(tmp_path):
     link, inbox, size = Link(nfs_path=str(tmp_path), queue_mb=0.1), tmp_path / "rank0", call("x", 10_000).size
     inbox.mkdir()
-    outbox, queued, taken = Outbox(FolderTransport(link, 0), RUN, link.queue_bytes, patience=60), [], []
+    outbox, queued, taken = Outbox(FolderTransport(link, 0), RUN, link.queue_bytes, timeout=60), [], []
 
     def job():
         for number in range(20):
@@ -179,12 +178,12 @@ def test_a_slow_checker_slows_the_job_and_loses_nothing(tmp_path):
             queued.append(number)
 
     threading.Thread(target=job, daemon=True).start()
-    with showing_life([inbox]):
+    with heartbeat([inbox]):
         while len(taken) < 20:
             time.sleep(0.03)
             assert (len(queued) - len(taken)) * size <= 2 * (link.queue_bytes + size)
             for path in waiting_files(inbox)[:1]:
-                taken.append(read_parcel(path).content["name"])
+                taken.append(read_content(path)["name"])
                 path.unlink()
     outbox.close()
     assert taken == [f"{number}.forward" for number in range(20)]
@@ -212,7 +211,7 @@ def test_recomputed_calls_are_sent_on_request(tmp_path, caplog, recompute):
     caplog.set_level(logging.WARNING)
     options = {"nfs_path": str(tmp_path), "online_run_ut_recompute": recompute}
     train(tmp_path, lambda x: checkpoint(torch.nn.Tanh(), x, use_reentrant=True), **options)
-    messages = [read_parcel(path).content for path in waiting_files(tmp_path / "rank0")]
+    messages = [read_content(path) for path in waiting_files(tmp_path / "rank0")]
     kinds = [message["kind"] for message in messages if "tanh" in message["name"]]
     assert kinds == ["forward"] + ["forward", "backward"] * recompute
     assert ("set `online_run_ut_recompute`" in caplog.text) != recompute

@@ -36,10 +36,11 @@ def outcome(case, around):
 
 
 def check(run, name, case):
+    """Whether any values were compared: a case may raise on both sides, or return no tensor."""
     plain, ours = outcome(case, nullcontext), outcome(case, run.step)
     if isinstance(plain, type):
         assert ours is plain, name
-        return
+        return False
     torch.testing.assert_close(ours, plain, rtol=0, atol=0, equal_nan=True, msg=lambda text: f"{name}: {text}")
     recorded = [
         leaf.entry["Norm"] for call in run.dump().calls for leaf in call.tensors("output") if leaf.entry["Norm"]
@@ -48,25 +49,33 @@ def check(run, name, case):
     for output in ours[0][:1]:
         if norm := output.detach().to_dense().to(torch.complex128).abs().norm().nan_to_num(0, 0).item():
             assert any(found == pytest.approx(norm, rel=1e-6) for found in recorded), name
+    return bool(ours[0])
+
+
+def assert_enough(compared, share):
+    missed = [name for name, done in compared.items() if not done]
+    print(f"{len(compared) - len(missed)} of {len(compared)} compared. Not compared: {missed}")
+    assert len(compared) - len(missed) >= share * len(compared), missed
 
 
 def test_operators(recording):
     from torch.testing._internal.common_methods_invocations import op_db
 
-    run = recording()
+    run, compared = recording(), {}
     for op in sample(op_db, 80):
 
         def case(op=op):
             given = next(iter(op.sample_inputs("cpu", torch.float32, requires_grad=op.supports_autograd)))
             return None, lambda: op(given.input, *given.args, **given.kwargs), (given.input, given.args)
 
-        check(run, op.name, case)
+        compared[op.full_name] = check(run, op.name, case)
+    assert_enough(compared, 0.9)
 
 
 def test_modules(recording):
     from torch.testing._internal.common_modules import module_db
 
-    run = recording()
+    run, compared = recording(), {}
     for info in sample(module_db, 30):
 
         def case(info=info):
@@ -76,4 +85,5 @@ def test_modules(recording):
             args, kwargs = given.forward_input.args, given.forward_input.kwargs
             return module, lambda: module(*args, **kwargs), (args, list(module.parameters()))
 
-        check(run, info.name, case)
+        compared[info.formatted_name] = check(run, info.name, case)
+    assert_enough(compared, 0.9)

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from msprobe import MsprobeError
-from msprobe_core.io.text import read_document
+from msprobe_core.io.documents import read_document
 from msprobe_core.plugins import Plugins
 from msprobe_core.record.config import load_config
 
@@ -49,6 +49,26 @@ def test_every_way_of_saving_gives_the_same(load, saved):
 def test_yaml_gives_the_same(load):
     text = 'task: tensor\nlevel: mix\ndump_path: "/数据 a+b=c//#"\nstep: [1, 3-4]\ntensor:\n  list: fc\n'
     assert load(text, "config.YML") == load(CLEAN)
+
+
+@pytest.mark.parametrize("name", ["2025-31-01", "2025-01-31", "2025", "0755", "12:30"])
+def test_yaml_means_what_was_typed(load, name):
+    config = load(f"dump_path: {name}\nstep: [010, 08]", "config.yaml")
+    assert (config.dump_path.name, str(config.steps)) == (name, "10, 8")
+
+
+def test_yaml_aliases_are_followed_up_to_a_limit(load):
+    assert str(load("step: &some [1, 2]\nrank: *some", "config.yaml").ranks) == "1, 2"
+    levels = ["&a0 [1,1,1,1,1,1,1,1,1,1]", *(f"&a{n} [{','.join([f'*a{n - 1}'] * 10)}]" for n in range(1, 9))]
+    for text in (f"step: [[{', '.join(levels)}]]", "step: &self [*self]"):
+        with pytest.raises(MsprobeError, match="aliases stand for more than 100,000 values"):
+            load(text, "config.yaml")
+
+
+@pytest.mark.parametrize("text", ["step: !!int x", "step: !!timestamp x", "step: !!bool x", "step: " + "[" * 99])
+def test_bad_yaml_is_named(load, text):
+    with pytest.raises(MsprobeError, match="not valid YAML"):
+        load(text, "config.yaml")
 
 
 def test_the_peers_configurations_load(peer_samples):

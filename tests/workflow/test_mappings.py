@@ -109,7 +109,7 @@ def test_any_name_survives_the_round_trip(tmp_path):
         ("-cm", "a: b\nc:\n", "line 2: expected the golden run's name for 'c'"),
         ("-cm", "a: b\nc: d\na: e", "line 3: 'a' already stands on line 1"),
         ("-dm", "a: b\nc: [d]", "line 2: expected the golden row for 'c'"),
-        ("-dm", "[" * 50 + "]" * 50, "line 1: this nests more than"),
+        ("-dm", "[" * 50 + "]" * 50, "line 1: this is not valid YAML (it nests more than 32"),
         ("-dm", "[" * 50_000, "line 1: this "),
         ("-lm", "Block:\n  a: b\nOther: c", "line 3: expected the children of Other"),
         ("-am", "- ms_api: a\n  pt_apy: b", "line 2: unknown key 'pt_apy'. Did you mean 'pt_api'?"),

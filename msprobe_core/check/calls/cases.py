@@ -10,7 +10,7 @@ from typing import Any
 
 import xxhash
 
-from msprobe_core.check.calls.serialisation import read_parcel
+from msprobe_core.check.calls.serialisation import read_array
 from msprobe_core.dump.entries import Entry
 from msprobe_core.dump.records import Dump
 from msprobe_core.dump.tensors.store import TENSOR_FOLDER, read_tensor
@@ -34,7 +34,7 @@ class Case:
     forward: Entry
     backward: list[Entry] = field(default_factory=list)
     stores: list[str] = field(default_factory=list)
-    """Where its tensors lie: a dump's folder, or parcels."""
+    """Where its tensors lie: a dump's folder, or safetensors files."""
     environment: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -72,8 +72,8 @@ class Case:
         for store in map(Path, self.stores):
             if store.is_dir():
                 return read_tensor(store, name)
-            if name in (arrays := read_parcel(store).arrays):
-                return arrays[name]
+            if (array := read_array(store, name)) is not None:
+                return array
         raise ValueError("it is missing")
 
     def identity(self, by_values: bool = True) -> str:

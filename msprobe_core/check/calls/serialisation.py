@@ -1,99 +1,82 @@
-"""A parcel: JSON and plain tensors in one run of bytes, which is sent, stored and read in place.
+"""JSON and tensors in one safetensors file, for calls that are sent to a checker or replayed.
 
-Layout: the magic, the JSON's length as 8 little-endian bytes, the JSON, each tensor's row-major bytes at a multiple of
-64, and an XXH3-64 digest of all that.
+Each tensor is stored as bytes, with its dtype and shape in the metadata, since safetensors has no complex128 and
+cannot give float8 to NumPy.
 """
 
-import json
-import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import accumulate
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 import numpy as np
 import xxhash
+from safetensors import SafetensorError, safe_open
 
-from msprobe_core.io.text import replacing
+from msprobe_core.io.atomic import replacing
 from msprobe_core.numerics.dtypes import Array, numpy_dtype
 
-_MAGIC = b"MSPROBE1"  # the digit is the format's version
-_ALIGNMENT = 64
-_LONGEST_JSON = 64 << 20
-_DIGEST = 8
 _CHUNK = 1 << 20
 
 
-class Parcel(NamedTuple):
-    content: Any
-    arrays: dict[str, Array]
-
-
 class Packed:
-    """A parcel on its way out. It refers to the arrays, and copies no contiguous one."""
+    """The file's bytes, in chunks. `safetensors.numpy.save` cannot stream, and takes twice the tensors' size."""
 
     def __init__(self, content: Any, arrays: Mapping[str, Array]) -> None:
-        table = {name: [array.dtype.name, array.shape] for name, array in arrays.items()}
-        text = msgspec.json.encode({"content": content, "tensors": table})
-        head = np.frombuffer(_MAGIC + len(text).to_bytes(8, "little") + text, np.uint8)
-        self._parts = [head, *(np.ascontiguousarray(array).reshape(-1).view(np.uint8) for array in arrays.values())]
-        self.size = sum(_padded(part.size) for part in self._parts) + _DIGEST
+        self._parts = [np.ascontiguousarray(array).reshape(-1).view(np.uint8) for array in arrays.values()]
+        forms = {name: (index, array.dtype.name, array.shape) for index, (name, array) in enumerate(arrays.items())}
+        text = msgspec.json.encode({"content": content, "tensors": forms}).decode()
+        header: dict[str, Any] = {"__metadata__": {"msprobe": text, "xxh3": _digest(text, self._parts)}}
+        for index, (part, end) in enumerate(zip(self._parts, accumulate(part.size for part in self._parts))):
+            header[str(index)] = {"dtype": "U8", "shape": part.shape, "data_offsets": (end - part.size, end)}
+        self._header = msgspec.json.encode(header)
+        self.size = 8 + len(self._header) + sum(part.size for part in self._parts)
 
     def chunks(self) -> Iterator[bytes]:
-        """The bytes, about a megabyte at a time."""
-        digest = xxhash.xxh3_64()
-        pending: list[Any] = []
+        yield len(self._header).to_bytes(8, "little") + self._header
         for part in self._parts:
-            for start in range(0, part.size, _CHUNK):
-                piece = part[start : start + _CHUNK]
-                pending += [piece.data, bytes(-piece.size % _ALIGNMENT)]
-                if sum(map(len, pending)) >= _CHUNK:
-                    chunk, pending = b"".join(pending), []
-                    digest.update(chunk)
-                    yield chunk
-        rest = b"".join(pending)
-        digest.update(rest)
-        yield rest + digest.digest()
+            yield from (part[start : start + _CHUNK].tobytes() for start in range(0, part.size, _CHUNK))
 
     def write(self, path: Path) -> None:
         with replacing(path) as partial, partial.open("wb") as file:
             file.writelines(self.chunks())
 
 
-def read_parcel(path: Path) -> Parcel:
-    """Map a parcel into memory. Raises ValueError with the reason if it is not one."""
-    with path.open("rb") as file:
-        start = file.read(16)
-        length = int.from_bytes(start[8:], "little")
-        if start[:8] != _MAGIC or length > _LONGEST_JSON:
-            raise ValueError("it is not in the format of this release of msprobe")
-        text = file.read(length)
-    raw = np.memmap(path, np.uint8, "r")
-    arrays: dict[str, Array] = {}
-    offset = _padded(16 + length)
+def read_content(path: Path) -> Any:
+    with _opened(path) as (_, document):
+        return document["content"]
+
+
+def read_array(path: Path, name: str) -> Array | None:
+    with _opened(path) as (file, document):
+        if name not in document["tensors"]:
+            return None
+        index, dtype, shape = document["tensors"][name]
+        return file.get_tensor(str(index)).view(numpy_dtype(dtype)).reshape(shape)
+
+
+def verify(path: Path) -> None:
+    """Raise ValueError unless the file holds what was packed."""
+    with _opened(path) as (file, document):
+        parts = (file.get_tensor(str(index)) for index in range(len(document["tensors"])))
+        is_intact = _digest(file.metadata()["msprobe"], parts) == file.metadata()["xxh3"]
+    if not is_intact:
+        raise ValueError("it is damaged: its checksum does not match")
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[Any, dict[str, Any]]]:
     try:
-        document = json.loads(text)
-        for name, (dtype_name, shape) in document["tensors"].items():
-            dtype = numpy_dtype(dtype_name)
-            if dtype.hasobject or dtype.name != dtype_name:
-                raise TypeError(f"a tensor has the dtype {dtype_name}")
-            arrays[name] = np.ndarray(shape, dtype, raw, offset)  # NumPy keeps it inside the buffer
-            offset += _padded(math.prod(shape) * dtype.itemsize)
-        return Parcel(document["content"], arrays)
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError, OverflowError) as error:
-        raise ValueError(f"its description does not fit its bytes ({error})") from None
+        with safe_open(path, "numpy") as file:
+            yield file, msgspec.json.decode(file.metadata()["msprobe"])
+    except (SafetensorError, ValueError, TypeError, KeyError, RecursionError) as error:
+        raise ValueError(f"it is damaged, or from another release of msprobe ({error})") from None
 
 
-def verify_parcel(path: Path) -> None:
-    """Raise ValueError unless the bytes are those that were packed."""
-    digest, left = xxhash.xxh3_64(), path.stat().st_size - _DIGEST
-    with path.open("rb") as file:
-        while left > 0 and (chunk := file.read(min(left, _CHUNK))):
-            digest.update(chunk)
-            left -= len(chunk)
-        if file.read() != digest.digest():
-            raise ValueError("it is damaged: its checksum does not match")
-
-
-def _padded(size: int) -> int:
-    return size + -size % _ALIGNMENT
+def _digest(text: str, parts: Iterable[Array]) -> str:
+    digest = xxhash.xxh3_64(text.encode())
+    for part in parts:
+        digest.update(part.data)
+    return digest.hexdigest()

@@ -5,21 +5,20 @@ import shutil
 import sys
 import threading
 import time
-from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from msprobe_core.check.online.folder import showing_life
+from msprobe_core.check.online.folder import heartbeat
 from msprobe_core.check.online.messages import inbox, waiting_files
-from msprobe_core.check.online.rank_progress import Docket
+from msprobe_core.check.online.rank_progress import RankProgress
 from msprobe_core.check.online.settings import CHECKER_STATE
 from msprobe_core.check.output.summary import is_all_clear, summarise
 from msprobe_core.check.plan import Plan
 from msprobe_core.check.settings import CheckSettings
-from msprobe_core.check.workers.pool import Examiners
+from msprobe_core.check.workers.pool import WorkerPool
 from msprobe_core.errors import MsprobeError
 from msprobe_core.io.cells import printable
 
@@ -28,10 +27,10 @@ _REPEAT_SECONDS = 60
 
 
 class _Log:
-    """A refused client tries again and again, so a line is not repeated within a minute."""
+    """Writes to stderr, but not the same line twice within a minute."""
 
     def __init__(self) -> None:
-        self.refusals: Counter[str] = Counter()
+        self.refused = 0
         self._said: dict[str, float] = {}
 
     def say(self, line: str) -> None:
@@ -42,7 +41,7 @@ class _Log:
             sys.stderr.write(f"msprobe: {printable(line)}\n")
 
     def refuse(self, what: str) -> None:
-        self.refusals[what.split()[1]] += 1
+        self.refused += 1
         self.say(f"refused {what}.")
 
 
@@ -56,45 +55,46 @@ def serve(settings: CheckSettings, plan: Plan, out: Path) -> bool:
         for folder in inboxes.values():
             folder.mkdir(exist_ok=True)
         cleanup.callback(threads.shutdown)
-        examiners = cleanup.enter_context(Examiners(replace(plan, workers=min(plan.workers, len(inboxes)))))
+        pool = cleanup.enter_context(WorkerPool(replace(plan, workers=min(plan.workers, len(inboxes)))))
         cleanup.callback(done.set)
-        dockets = {
-            rank: Docket(rank, folder, out.absolute(), settings, examiners, log.say) for rank, folder in inboxes.items()
+        ranks = {
+            rank: RankProgress(rank, folder, out.absolute(), settings, pool, log.say)
+            for rank, folder in inboxes.items()
         }
         if settings.nfs_path:
-            cleanup.enter_context(showing_life(list(inboxes.values())))
+            cleanup.enter_context(heartbeat(list(inboxes.values())))
         else:
             from msprobe_core.check.online.rpc import listening
 
             cleanup.enter_context(listening(settings, inboxes, int(settings.max_call_mb * 2**20), log.refuse))
         place = settings.folder if settings.nfs_path else settings.address + " with TLS" * bool(settings.tls_path)
         log.say(f"waiting at {place} for rank {', '.join(map(str, inboxes))}.")
-        examiners.start()
-        loops = [threads.submit(_follow, dockets[rank], folder, done) for rank, folder in inboxes.items()]
-        while not all(docket.finished for docket in dockets.values()):
+        pool.start()
+        loops = [threads.submit(_follow, ranks[rank], folder, done) for rank, folder in inboxes.items()]
+        while not all(progress.finished for progress in ranks.values()):
             for ended in wait(loops, 2 * _POLL_SECONDS, FIRST_EXCEPTION).done:
                 ended.result()
     shutil.rmtree(state)
-    return _report(dockets, log.refusals["message"])
+    return _report(ranks, log.refused)
 
 
-def _follow(docket: Docket, folder: Path, done: threading.Event) -> None:
+def _follow(progress: RankProgress, folder: Path, done: threading.Event) -> None:
     while not done.wait(_POLL_SECONDS):
         while files := waiting_files(folder):
             for path in files:
                 if done.is_set():
                     return
-                docket.take(path)
+                progress.take(path)
 
 
-def _report(dockets: dict[int, Docket], refused: int) -> bool:
-    for rank, docket in dockets.items():
-        for ledger in docket.ledgers.values():
-            print(f"\nRank {rank}: {summarise(ledger.rows, docket.sources, ledger.path, docket.scripts(ledger))}")
-    if refused := refused + sum(docket.refused for docket in dockets.values()):
+def _report(ranks: dict[int, RankProgress], refused: int) -> bool:
+    for rank, progress in ranks.items():
+        for files in progress.results.values():
+            print(f"\nRank {rank}: {summarise(files.rows, progress.sources, files.path, progress.scripts(files))}")
+    if refused := refused + sum(progress.refused for progress in ranks.values()):
         print(f"\nMessages refused, and so not judged: {refused}.")
     return not refused and all(
-        is_all_clear(ledger.rows) for docket in dockets.values() for ledger in docket.ledgers.values()
+        is_all_clear(files.rows) for progress in ranks.values() for files in progress.results.values()
     )
 
 

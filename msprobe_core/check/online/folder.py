@@ -10,7 +10,7 @@ from msprobe_core.check.calls.serialisation import Packed
 from msprobe_core.check.online.messages import Away, Backlog, inbox
 from msprobe_core.check.online.settings import Link
 
-_PULSE = ".checker"
+_HEARTBEAT = ".checker"
 _BEAT_SECONDS = 0.2
 
 
@@ -19,7 +19,7 @@ class FolderTransport:
         self.peer = str(link.folder)
         self._inbox = inbox(link.folder, rank)
         self._backlog = Backlog(link.queue_bytes)
-        self._pulse = self._read_pulse()
+        self._heartbeat = self._read_heartbeat()
 
     def deliver(self, name: str, packed: Packed) -> bool:
         """False if the checker is there, but has no room yet."""
@@ -27,8 +27,8 @@ class FolderTransport:
             if self._backlog.is_full():
                 time.sleep(0.02)
                 # The machines' clocks may differ, so only a change counts, not the time of it.
-                before, self._pulse = self._pulse, self._read_pulse()
-                if before == self._pulse:
+                before, self._heartbeat = self._heartbeat, self._read_heartbeat()
+                if before == self._heartbeat:
                     raise Away("")
                 return False
             self._inbox.mkdir(exist_ok=True)
@@ -41,14 +41,14 @@ class FolderTransport:
     def close(self) -> None:
         """Nothing is held open."""
 
-    def _read_pulse(self) -> bytes:
+    def _read_heartbeat(self) -> bytes:
         with suppress(OSError):
-            return (self._inbox / _PULSE).read_bytes()
+            return (self._inbox / _HEARTBEAT).read_bytes()
         return b""
 
 
 @contextmanager
-def showing_life(inboxes: list[Path]) -> Iterator[None]:
+def heartbeat(inboxes: list[Path]) -> Iterator[None]:
     """Let the jobs tell a checker that is slow from one that is gone."""
     done = threading.Event()
 
@@ -56,9 +56,9 @@ def showing_life(inboxes: list[Path]) -> Iterator[None]:
         while not done.wait(_BEAT_SECONDS):
             for folder in inboxes:
                 with suppress(OSError):
-                    (folder / _PULSE).write_text(str(time.time()))
+                    (folder / _HEARTBEAT).write_text(str(time.time()))
 
-    thread = threading.Thread(target=beat, name="msprobe-pulse", daemon=True)
+    thread = threading.Thread(target=beat, name="msprobe-heartbeat", daemon=True)
     thread.start()
     try:
         yield
@@ -66,4 +66,4 @@ def showing_life(inboxes: list[Path]) -> Iterator[None]:
         done.set()
         thread.join()
         for folder in inboxes:
-            (folder / _PULSE).unlink(missing_ok=True)
+            (folder / _HEARTBEAT).unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""What a job tells its checker. Each message is a parcel, and waits as a file in the inbox of its rank."""
+"""What a job tells its checker. Each message waits as a safetensors file in the inbox of its rank."""
 
 import re
 from collections import deque

@@ -26,10 +26,10 @@ class Transport(Protocol):
 class Outbox:
     """A message leaves it only once the checker has it, so one may arrive twice, and none is lost unnoticed."""
 
-    def __init__(self, transport: Transport, run: str, limit: int, patience: float) -> None:
+    def __init__(self, transport: Transport, run: str, limit: int, timeout: float) -> None:
         self.abandoned = False
-        """Set once the checker has been away for `patience` seconds."""
-        self._transport, self._run, self._limit, self._patience = transport, run, limit, patience
+        """Set once the checker has been away for `timeout` seconds."""
+        self._transport, self._run, self._limit, self._timeout = transport, run, limit, timeout
         self._queue: deque[Packed] = deque()
         self._bytes = self._sent = 0
         self._closed = False
@@ -96,13 +96,13 @@ class Outbox:
             except Away as reason:
                 away_since = away_since or time.monotonic()
                 waited, detail = time.monotonic() - away_since, f" ({reason})" * bool(str(reason))
-                if waited >= self._patience:
-                    raise Away(f"has been away for {self._patience:g} s{detail}") from None
+                if waited >= self._timeout:
+                    raise Away(f"has been away for {self._timeout:g} s{detail}") from None
                 if waited >= _QUIET_SECONDS and not announced:
                     announced = True
                     log.warning(
                         "msprobe: waiting up to %g s for the checker at %s%s.",
-                        self._patience,
+                        self._timeout,
                         self._transport.peer,
                         detail,
                     )

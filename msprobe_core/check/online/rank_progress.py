@@ -11,54 +11,54 @@ from pathlib import Path
 import msgspec
 
 from msprobe_core.check.calls.cases import UNKNOWN_OP, Case
-from msprobe_core.check.calls.serialisation import read_parcel, verify_parcel
+from msprobe_core.check.calls.serialisation import read_content, verify
 from msprobe_core.check.offline import scripts_folder
 from msprobe_core.check.online.messages import Message, waiting_files
 from msprobe_core.check.online.settings import CHECKER_STATE
-from msprobe_core.check.output.result_files import RESULT_STEM, Ledger
+from msprobe_core.check.output.result_files import RESULT_STEM, ResultFiles
 from msprobe_core.check.settings import CheckSettings
-from msprobe_core.check.workers.pool import Examiners
+from msprobe_core.check.workers.pool import WorkerPool
 from msprobe_core.dump.names import file_name, parse_name
-from msprobe_core.io.text import replacing
+from msprobe_core.io.atomic import replacing
 
 
-class Docket:
+class RankProgress:
     def __init__(
         self,
         rank: int,
         inbox: Path,
         out: Path,
         settings: CheckSettings,
-        examiners: Examiners,
+        pool: WorkerPool,
         say: Callable[[str], None],
     ) -> None:
-        self.ledgers: dict[str, Ledger] = {}
+        self.results: dict[str, ResultFiles] = {}
         """By run. There is more than one if the job was started again."""
         self.sources: dict[str, str] = {}
         """The line of each call that failed."""
         self.refused = 0
         self._rank, self._inbox, self._out, self._settings = rank, inbox, out, settings
-        self._examiners, self._say = examiners, say
+        self._pool, self._say = pool, say
         self._held = out / CHECKER_STATE / f"held{rank}"
         """The forward calls that wait for their gradients."""
         self._end = self._held / "end"
         self._held.mkdir(parents=True, exist_ok=True)
         if self._end.exists():
-            self._ledger(_read(self._end))
+            self._results_of(_read(self._end))
 
     @property
     def finished(self) -> bool:
         return self._end.exists() and not waiting_files(self._inbox)
 
-    def scripts(self, ledger: Ledger) -> Path:
-        return scripts_folder(ledger.path, Path(self._settings.error_data_path or self._out))
+    def scripts(self, files: ResultFiles) -> Path:
+        return scripts_folder(files.path, Path(self._settings.error_data_path or self._out))
 
     def take(self, path: Path) -> None:
         """Deal with the next message in the inbox."""
         try:
             if (size := path.stat().st_size) > self._settings.max_call_mb * 2**20:
                 raise ValueError(f"it is oversized: {size / 2**20:.1f} MB is more than `max_call_mb`")
-            verify_parcel(path)
+            verify(path)
             message = _read(path)
         except ValueError as reason:
             self.refused += 1
@@ -71,7 +71,7 @@ class Docket:
             for forward in sorted(self._held.glob("*.call"), key=lambda file: file.stat().st_mtime_ns):
                 self._judge(forward)
         if message.kind == "end":
-            self._ledger(message)
+            self._results_of(message)
             _move(path, self._end)
         elif message.kind == "forward" and message.awaits_backward:
             _move(path, held)
@@ -83,8 +83,8 @@ class Docket:
 
     def _judge(self, forward: Path, *backward: Path) -> None:
         message = _read(forward)
-        ledger, name = self._ledger(message), parse_name(message.name)
-        if message.call not in ledger.rows:
+        files, name = self._results_of(message), parse_name(message.name)
+        if message.call not in files.rows:
             gradients, stores = [_read(path).body for path in backward], [str(path) for path in (forward, *backward)]
             case = Case(
                 message.call,
@@ -96,8 +96,8 @@ class Docket:
                 stores,
                 message.environment,
             )
-            verdict = self._examiners.examine(case, self.scripts(ledger) / file_name(case.name, ""))
-            ledger.add(case.name, verdict)
+            verdict = self._pool.check(case, self.scripts(files) / file_name(case.name, ""))
+            files.add(case.name, verdict)
             if verdict.failed:
                 self.sources[case.name] = case.source
                 self._say(f"rank {self._rank}: {case.name} fails: {verdict.message}.")
@@ -105,16 +105,16 @@ class Docket:
                 self._say(f"refused a call from rank {self._rank}: {verdict.message}.")
         forward.unlink()
 
-    def _ledger(self, message: Message) -> Ledger:
-        if message.run not in self.ledgers:
+    def _results_of(self, message: Message) -> ResultFiles:
+        if message.run not in self.results:
             path = self._out / f"{RESULT_STEM}{message.run}_rank{self._rank}.csv"
-            self.ledgers[message.run] = Ledger(path, message.framework)
-        return self.ledgers[message.run]
+            self.results[message.run] = ResultFiles(path, message.framework)
+        return self.results[message.run]
 
 
 def _read(path: Path) -> Message:
     try:
-        return msgspec.convert(read_parcel(path).content, Message)
+        return msgspec.convert(read_content(path), Message)
     except msgspec.ValidationError as error:
         raise ValueError(f"it is damaged: {error}") from None
 

@@ -1,7 +1,7 @@
 """The transport over gRPC. A message is a stream of chunks, and is acknowledged once it lies in the inbox."""
 
 import ctypes
-import tempfile
+import re
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -13,13 +13,12 @@ from typing import Any
 import grpc
 
 from msprobe_core.check.calls.serialisation import Packed
-from msprobe_core.check.online.gate import tls_gate
 from msprobe_core.check.online.messages import FILE_NAME, Away, Backlog, Refused
 from msprobe_core.check.online.settings import Link
 from msprobe_core.errors import MsprobeError
-from msprobe_core.io.text import replacing
+from msprobe_core.io.atomic import replacing
 
-SERVICE, METHOD = "msprobe.OnlineCheck1", "Deliver"  # the digit is the protocol's version
+SERVICE, METHOD = "msprobe.OnlineCheck2", "Deliver"  # the digit is the protocol's version
 _COMMON_OPTIONS = [
     # Pings find a peer that has vanished without closing its connection.
     ("grpc.keepalive_time_ms", 10_000),
@@ -44,13 +43,14 @@ _CLIENT_OPTIONS = [
 class RpcTransport:
     def __init__(self, link: Link, rank: int) -> None:
         self.peer = link.address
-        self._rank = rank
+        self._rank, self._certificates = rank, link.certificates("client")
         options = _COMMON_OPTIONS + _CLIENT_OPTIONS
-        if (files := link.certificates("client")) is None:
+        if self._certificates is None:
             self._channel = grpc.insecure_channel(link.address, options)
         else:
-            pem = (path.read_bytes() for path in (files.authority, files.key, files.certificate))
-            self._channel = grpc.secure_channel(link.address, grpc.ssl_channel_credentials(*pem), options)
+            authority, certificate, key = (path.read_bytes() for path in self._certificates)
+            credentials = grpc.ssl_channel_credentials(authority, key, certificate)
+            self._channel = grpc.secure_channel(link.address, credentials, options)
         self._deliver = self._channel.stream_unary(f"/{SERVICE}/{METHOD}")
 
     def deliver(self, name: str, packed: Packed) -> bool:
@@ -62,11 +62,21 @@ class RpcTransport:
             if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
                 raise Refused(error.details()) from None
             time.sleep(0.1)
-            raise Away(error.details()) from None
+            raise Away(self._explain(error.details())) from None
         return True
 
     def close(self) -> None:
         self._channel.close()
+
+    def _explain(self, details: str) -> str:
+        """A gRPC server that rejects a client closes the connection, and sends no reason."""
+        if not re.search("failed to connect.*(closed|reset|broken pipe)", details, re.IGNORECASE):
+            return details
+        if self._certificates is None:
+            return "it closes the connection. If it uses TLS, set `tls_path` here too"
+        if fault := self._certificates.fault():
+            return f"it refuses {self._certificates.certificate}: {fault}"
+        return "it closes the connection. Check that its ca.crt is the authority of client.crt"
 
 
 class _Receiver:
@@ -135,9 +145,8 @@ def listening(link: Link, inboxes: Mapping[int, Path], largest: int, refuse: Cal
             if (certificates := link.certificates("server")) is None:
                 server.add_insecure_port(link.address)
             else:
-                inner = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="msprobe-"))) / "socket"
-                server.add_insecure_port(f"unix:{inner}")
-                cleanup.enter_context(tls_gate(link.hostname, link.port, certificates.server_context(), inner, refuse))
+                authority, certificate, key = (path.read_bytes() for path in certificates)
+                server.add_secure_port(link.address, grpc.ssl_server_credentials([(key, certificate)], authority, True))
         except (OSError, RuntimeError):
             raise MsprobeError(
                 f"Cannot listen on {link.address}. Check that `host` is this machine's and that the `port` is free."

@@ -60,7 +60,7 @@ class Sender(Statistics):
 
     def tensor(self, record: Record, tensor: Any, row: str, produced: bool) -> Entry:
         entry = super().tensor(record, tensor, row, produced)
-        if record.api is None or self._objection(record):
+        if record.api is None or self._reason_to_withhold(record):
             return entry
         if is_collective(record.api.prefix) or is_uninitialised(record.api.name):
             return entry  # the checker skips it, and needs no values for that
@@ -73,7 +73,7 @@ class Sender(Statistics):
         if record.api is None:
             return True
         forward = record.body.get("forward")
-        if reason := self._objection(record):
+        if reason := self._reason_to_withhold(record):
             self._withheld.add(record.name)
             self._unsent[reason] += forward not in self._withheld
             return True
@@ -98,7 +98,7 @@ class Sender(Statistics):
         for reason, count in (+self._unsent).items():
             log.warning("msprobe: the checker was not sent %d %s.", count, reason)
 
-    def _objection(self, record: Record) -> str:
+    def _reason_to_withhold(self, record: Record) -> str:
         if "forward" in record.body:
             return "" if record.body["forward"] in self._awaiting else _REPEATED
         return _RECOMPUTED if record.body.get("is_recompute") and not self.options.online_run_ut_recompute else ""

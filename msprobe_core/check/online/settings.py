@@ -2,6 +2,7 @@
 
 import ipaddress
 import ssl
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -18,14 +19,25 @@ class Certificates(NamedTuple):
     certificate: Path
     key: Path
 
-    def server_context(self) -> ssl.SSLContext:
-        """For a server that demands a certificate. Raises OSError if the files do not make one."""
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        context.minimum_version, context.verify_mode = ssl.TLSVersion.TLSv1_2, ssl.CERT_REQUIRED
+    def context(self, protocol: int) -> ssl.SSLContext:
+        """Raises OSError if the files are not usable."""
+        context = ssl.SSLContext(protocol)
         context.load_verify_locations(self.authority)
         context.load_cert_chain(self.certificate, self.key, password="")  # never ask at a terminal
-        context.set_alpn_protocols(["h2"])
         return context
+
+    def fault(self) -> str:
+        """Why a server with this authority rejects this certificate, by a handshake in memory. Empty if it does not."""
+        client, server = self.context(ssl.PROTOCOL_TLS_CLIENT), self.context(ssl.PROTOCOL_TLS_SERVER)
+        client.check_hostname, client.verify_mode, server.verify_mode = False, ssl.CERT_NONE, ssl.CERT_REQUIRED
+        up, down = ssl.MemoryBIO(), ssl.MemoryBIO()
+        try:
+            for end in [client.wrap_bio(down, up), server.wrap_bio(up, down, server_side=True)] * 2:
+                with suppress(ssl.SSLWantReadError):
+                    end.do_handshake()
+        except ssl.SSLCertVerificationError as error:
+            return f"it fails against ca.crt ({error.verify_message})"
+        return ""
 
 
 class Link(msgspec.Struct, kw_only=True):
@@ -87,7 +99,7 @@ def _validate_certificates(certificates: Certificates) -> None:
     if missing := [path.name for path in certificates if not path.is_file()]:
         raise ValueError(f"tls_path ({certificates.key.parent}) lacks {', '.join(missing)}. See docs/online-check.md")
     try:
-        certificates.server_context()
+        certificates.context(ssl.PROTOCOL_TLS_SERVER)
     except OSError as error:
         raise ValueError(
             f"the files in tls_path ({certificates.key.parent}) cannot be used ({error}). They must be PEM, and"

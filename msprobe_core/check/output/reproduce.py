@@ -14,7 +14,7 @@ from msprobe_core.check.calls.cases import Case, Unjudgeable, dtype_of
 from msprobe_core.check.calls.families import Family, plain_name
 from msprobe_core.check.calls.generated_inputs import inputs_for
 from msprobe_core.check.criteria.verdicts import Verdict
-from msprobe_core.io.text import replacing
+from msprobe_core.io.atomic import replacing
 from msprobe_core.numerics.dtypes import Array
 from msprobe_core.plugins import Plugins
 

@@ -1,15 +1,16 @@
-"""The result and details files of a check. They are also its memory: a check resumes from them."""
+"""The result and details files of a check. A check resumes from them."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from msprobe_core.check.criteria.metrics import COLUMNS
 from msprobe_core.check.criteria.verdicts import Finding, Verdict
-from msprobe_core.check.output.csvfiles import append_rows, number_cell, parse_table, write_table
 from msprobe_core.errors import MsprobeError
+from msprobe_core.io.atomic import write_file
 from msprobe_core.io.cells import as_text, from_text
+from msprobe_core.io.tables import format_rows, parse_table
 from msprobe_core.io.text import read_text
 
 RESULT_STEM = "accuracy_checking_result_"
@@ -37,7 +38,7 @@ def details_path(result: Path) -> Path:
     return result.with_name(result.name.replace("_result_", "_details_", 1))
 
 
-class Ledger:
+class ResultFiles:
     """A call's details are written before its result, so a result shows that all of the call is there."""
 
     def __init__(self, path: Path, framework: str) -> None:
@@ -52,14 +53,13 @@ class Ledger:
             from_text(name): Row(forward, backward, from_text(why)) for name, forward, backward, why in results
         }
         details = _complete_rows(details_path(path), header) if self.rows else []
-        path.parent.mkdir(parents=True, exist_ok=True)
         write_table(details_path(path), header, [row for row in details if call_of(from_text(row[0])) in self.rows])
         write_table(path, RESULT_COLUMNS, results)
 
     def add(self, name: str, verdict: Verdict) -> None:
-        append_rows(details_path(self.path), [self._details(name, finding) for finding in verdict.findings])
+        _append(details_path(self.path), [self._details(name, finding) for finding in verdict.findings])
         self.rows[name] = Row(verdict.forward, verdict.backward, " ".join(verdict.message.split()))
-        append_rows(self.path, [[as_text(cell) for cell in (name, *self.rows[name])]])
+        _append(self.path, [[as_text(cell) for cell in (name, *self.rows[name])]])
 
     def _details(self, name: str, finding: Finding) -> list[str]:
         dtypes = [f"torch.{dtype}" if dtype else " " for dtype in (finding.reference_dtype, finding.dtype)]
@@ -73,12 +73,27 @@ def call_of(row: str) -> str:
     return row.rsplit(".", 3)[0]
 
 
+def number_cell(value: float | None) -> str:
+    return " " if value is None else f"{value:.14f}"
+
+
+def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    # The byte-order mark makes a spreadsheet read the Chinese titles as UTF-8.
+    write_file(path, "\ufeff" + format_rows([header, *rows], "\r\n"))
+
+
+def _append(path: Path, rows: list[list[str]]) -> None:
+    with path.open("ab", buffering=0) as file:  # one write, so that a signal cannot split a row
+        file.write(format_rows(rows, "\r\n").encode(errors="replace"))
+
+
 def _complete_rows(path: Path, header: Sequence[str]) -> list[list[str]]:
     if not path.exists():
         return []
     text = read_text(path)
-    found, *rows = parse_table(text, path) or [[]]
-    if [cell.strip().lower() for cell in found[: len(header)]] != [title.lower() for title in header]:
+    found, *rows = parse_table(text, header[0], path) or [[]]
+    if found[: len(header)] != [title.lower() for title in header]:
         raise MsprobeError(f"{path} does not have the columns of a check of this dump. Start a new check.")
     whole = rows if text.endswith("\n") else rows[:-1]
-    return [[*row, *[""] * len(header)][: len(header)] for row in whole]
+    padded = ([*row, *[""] * len(header)][: len(header)] for row in whole)
+    return [[*(cell or " " for cell in cells), message] for *cells, message in padded]

@@ -64,8 +64,8 @@ class Findings:
             file.seek(0)
             rows = list(csv.reader(io.StringIO(file.read().replace("\0", ""))))[1:]
             if earlier := [row for row in rows if self._is_ours(row)]:
-                with self._locked(self._path.parent / "earlier" / _FILE) as shelf:
-                    csv.writer(shelf).writerows(earlier)
+                with self._locked(self._path.parent / "earlier" / _FILE) as archive:
+                    csv.writer(archive).writerows(earlier)
                 file.truncate(0)
                 csv.writer(file).writerows([self._header, *(row for row in rows if not self._is_ours(row))])
 

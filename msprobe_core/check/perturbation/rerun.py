@@ -29,7 +29,7 @@ class Probe:
     trial: Trial
     operators: Operators
     dtype: str | None = None
-    """The dtype of the call's first result, if autocast must be made up for."""
+    """The dtype of the call's first result, if the inputs must be cast as autocast would."""
 
     @classmethod
     def capture(

@@ -108,7 +108,7 @@ class Perturbation(Collector):
     def _probe_forward(
         self, record: Record, func: Callable[..., Any], args: Args, kwargs: Kwargs
     ) -> Callable[[], Any] | None:
-        """Returns what makes the call in the program's stead, if it is to be fixed."""
+        """Returns the function that replaces the call, if it is to be fixed."""
         autograd, fixes = self.context.hooks.autograd, self.options.handler_type == "fix"
         in_backward = self.options.fuzz_stage == "backward"
         with self.context.hooks.shield():

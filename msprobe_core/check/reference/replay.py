@@ -1,4 +1,4 @@
-"""Make a recorded call again on the device under test. What comes of it is a new record, judged like any other."""
+"""Make a recorded call again on the device under test. The result is a new record, judged like any other."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -18,8 +18,8 @@ from msprobe_core.dump.entries import Entry
 from msprobe_core.numerics.dtypes import Array
 
 
-def replay(case: Case, operators: Operators, parcel: Path) -> Case:
-    """The call as the device makes it now, with its tensors in the new file `parcel`."""
+def replay(case: Case, operators: Operators, store: Path) -> Case:
+    """The call as the device makes it now, with its tensors in the new file `store`."""
     op, defaults = case.bare_op, case.forward.get("defaults") or {}
     func = cast_function(operators) if is_cast(case) else operators.find(case.prefix, op, defaults)
     if func is None:
@@ -42,10 +42,10 @@ def replay(case: Case, operators: Operators, parcel: Path) -> Case:
         trial.wanted, trial.incoming = recorded.wanted, seed
     dtype = next((dtype_of(entry) for _, entry in result_entries(case)[:1] if is_tensor(entry)), "")
     results = trial.run_as_recorded(operators, dtype if "float" in dtype else None)
-    return _record(case, trial, incoming, results, parcel)
+    return _record(case, trial, incoming, results, store)
 
 
-def _record(case: Case, trial: Trial, incoming: dict[int, Array], results: Results, parcel: Path) -> Case:
+def _record(case: Case, trial: Trial, incoming: dict[int, Array], results: Results, store: Path) -> Case:
     arrays: dict[str, Array] = {}
 
     def entry(name: str, array: Array | None) -> Entry | None:
@@ -66,5 +66,5 @@ def _record(case: Case, trial: Trial, incoming: dict[int, Array], results: Resul
     }
     if not any(forward["output"]):
         raise Unjudgeable("it returns no tensor")
-    Packed(None, arrays).write(parcel)
-    return replace(case, forward=forward, backward=[backward] if produced else [], stores=[str(parcel)])
+    Packed(None, arrays).write(store)
+    return replace(case, forward=forward, backward=[backward] if produced else [], stores=[str(store)])

@@ -29,22 +29,22 @@ _TORCH_ADVICE = (
 )
 
 
-class Examiners:
-    """A context manager. `examine` may be called from many threads, and waits for a free examiner."""
+class WorkerPool:
+    """A context manager. `check` may be called from many threads, and waits for a free slot."""
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self._scripts = Scripts(plan.imports)
         self._cleanup = ExitStack()
-        self._free: queue.LifoQueue[_Examiner] = queue.LifoQueue()
-        self._all: list[_Examiner] = []
+        self._free: queue.LifoQueue[_Slot] = queue.LifoQueue()
+        self._all: list[_Slot] = []
 
-    def __enter__(self) -> Examiners:
+    def __enter__(self) -> WorkerPool:
         for index in range(self.plan.workers):
             folder = Path(
                 self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="msprobe-", ignore_cleanup_errors=True))
             )
-            self._all.append(_Examiner(self.plan, self.plan.devices[index % len(self.plan.devices)], folder))
+            self._all.append(_Slot(self.plan, self.plan.devices[index % len(self.plan.devices)], folder))
             self._cleanup.callback(self._all[-1].close)
             self._free.put(self._all[-1])
         return self
@@ -58,40 +58,40 @@ class Examiners:
 
     @property
     def replayed_on(self) -> list[str]:
-        return sorted({device for examiner in self._all for device in examiner.replayed_on})
+        return sorted({device for slot in self._all for device in slot.replayed_on})
 
-    def examine(self, case: Case, script_folder: Path | None) -> Verdict:
+    def check(self, case: Case, script_folder: Path | None) -> Verdict:
         """A failure's script and tensors go into `script_folder`."""
-        if reason := self.plan.objection(case):
+        if reason := self.plan.reason_to_skip(case):
             return _skipped(case, reason)
-        examiner = self._free.get()
+        slot = self._free.get()
         try:
-            judged, verdict = examiner.examine(case)
+            judged, verdict = slot.check(case)
             if verdict.failed and script_folder is not None:
-                self._scripts.write(script_folder, judged, verdict, examiner.evidence)
+                self._scripts.write(script_folder, judged, verdict, slot.evidence)
             return verdict
         finally:
-            examiner.clear()
-            self._free.put(examiner)
+            slot.clear()
+            self._free.put(slot)
 
 
 def _skipped(case: Case, reason: str) -> Verdict:
     return Verdict("SKIP", "SKIP" if case.backward else "N/A", reason)
 
 
-class _Examiner:
+class _Slot:
     """The workers for one call at a time. PyTorch replays where it judges; other frameworks get a process apart."""
 
     def __init__(self, plan: Plan, device: str, folder: Path) -> None:
         self.replayed_on: set[str] = set()
         self.evidence = folder / "evidence"
-        self._plan, self._device, self._parcel = plan, device, folder / "replayed"
+        self._plan, self._device, self._replayed = plan, device, folder / "replayed"
         setup: dict[str, Any] = {"imports": [], "framework": None, "device": "cpu", "judges": True}
         self.judge = Worker(os.environ.get(_TORCH_PYTHON) or sys.executable, setup, plan.threads, _TORCH_ADVICE)
         self._replayers: dict[str, Worker] = {}
         self._closed = False
 
-    def examine(self, case: Case) -> tuple[Case, Verdict]:
+    def check(self, case: Case) -> tuple[Case, Verdict]:
         """The record that was judged, and its verdict."""
         judge = self.judge
         try:
@@ -103,12 +103,12 @@ class _Examiner:
                 self.replayed_on.add(replayer.device)
                 case = replace(case, environment={"device": replayer.device})
                 try:
-                    case = Case(**self._ask(replayer, "replay", case, self._parcel))
-                except WorkerLost as fate:
-                    return case, Verdict("error", "N/A", f"it {fate} on {replayer.device}")
+                    case = Case(**self._ask(replayer, "replay", case, self._replayed))
+                except WorkerLost as loss:
+                    return case, Verdict("error", "N/A", f"it {loss} on {replayer.device}")
             return case, msgspec.convert(self._ask(judge, "judge", case, self.evidence), Verdict)
-        except WorkerLost as fate:
-            return case, _skipped(case, f"its reference {fate}")
+        except WorkerLost as loss:
+            return case, _skipped(case, f"its reference {loss}")
         except Unjudgeable as reason:
             return case, _skipped(case, str(reason))
 
@@ -130,7 +130,7 @@ class _Examiner:
         return self._replayers[framework]
 
     def clear(self) -> None:
-        self._parcel.unlink(missing_ok=True)
+        self._replayed.unlink(missing_ok=True)
         shutil.rmtree(self.evidence, ignore_errors=True)
 
     def close(self) -> None:

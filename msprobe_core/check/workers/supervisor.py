@@ -1,4 +1,4 @@
-"""Start a worker process, ask it things, and survive its end."""
+"""Start a worker process, send it requests, and restart it after a crash or a time-out."""
 
 import json
 import os
@@ -64,7 +64,7 @@ class Worker:
         return self._exchange(request, seconds)
 
     def close(self) -> None:
-        """End it for good. A thread that waits for its answer gets CancelledError."""
+        """Stop it, and do not restart it. A thread that waits for its answer gets CancelledError."""
         self._closed = True
         if (process := self._process) is not None:
             process.kill()
@@ -83,17 +83,17 @@ class Worker:
                     self._stop()
                     raise WorkerLost(f"did not finish in {seconds:g} s")
                 if not (part := os.read(process.stdout.fileno(), 1 << 16)):
-                    raise CancelledError if self._closed else WorkerLost(self._cause_of_death(process))
+                    raise CancelledError if self._closed else WorkerLost(self._describe_crash(process))
                 answer += part
         return json.loads(answer)
 
-    def _cause_of_death(self, process: subprocess.Popen[bytes]) -> str:
+    def _describe_crash(self, process: subprocess.Popen[bytes]) -> str:
         status = process.wait()
         self._errors.seek(max(self._errors.seek(0, os.SEEK_END) - 300, 0))
-        last_words = self._errors.read().decode(errors="replace").strip().splitlines()[-1:]
+        last_line = self._errors.read().decode(errors="replace").strip().splitlines()[-1:]
         self._stop()
         cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-        return f"crashed ({': '.join([str(cause), *last_words])})"
+        return f"crashed ({': '.join([str(cause), *last_line])})"
 
     def _stop(self) -> None:
         process, self._process = self._process, None

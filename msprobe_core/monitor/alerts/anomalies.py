@@ -82,7 +82,7 @@ def in_causal_order(anomalies: Iterable[Anomaly]) -> list[Anomaly]:
     for _, of_one_rank in groupby(latest_first, lambda anomaly: (anomaly.step, anomaly.rank)):
         phase = _OPTIMIZER
         for anomaly in of_one_rank:
-            if not is_communication(anomaly.kind):  # a collective belongs to the phase of what it goes on to spoil
+            if not is_communication(anomaly.kind):  # a collective takes the phase of the next anomaly
                 phase = _PHASES.get(anomaly.kind, _OPTIMIZER)
             direction = 1 if phase == _FORWARD else -1
             stages = direction * anomaly.vpp_stage, direction * anomaly.pp_stage

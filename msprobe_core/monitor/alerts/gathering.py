@@ -12,7 +12,7 @@ from msprobe_core.record.config import Selection
 
 class Analysis(NamedTuple):
     folders: list[RankFolder]
-    """Those of the latest run, by rank."""
+    """The folders of the latest run, by rank."""
     passed_over: int
     """How many folders belong to earlier runs."""
     anomalies: list[Anomaly]

@@ -1,4 +1,4 @@
-"""Hold each step's values against the rules, and keep the history that they need."""
+"""Test each step's values with the alert rules, and keep the history that they need."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping

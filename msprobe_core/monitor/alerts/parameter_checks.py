@@ -10,7 +10,7 @@ from msprobe_core.monitor.sampling.weights import WeightStep
 from msprobe_core.numerics.dtypes import canonical_dtype, roundoff
 from msprobe_core.numerics.summary import Summary
 
-# How many recorded steps in a row make a finding of a symptom that healthy runs show in passing. An expert may get
+# A symptom must last this many recorded steps, since healthy runs show it briefly. An expert may get
 # no token, and behind two zero-initialised layers (adaLN-Zero) the gradient is zero for two steps.
 _PASSING = 3
 # An update too small for the weight's dtype is normal early in a warm-up.
@@ -75,7 +75,7 @@ class Progress:
                 yield finding._replace(step=self._streaks.pop(part).finding.step)
 
     def unsettled(self) -> list[Finding]:
-        """At the end of the run: what lacked only one more step."""
+        """At the end of the run: the symptoms that one more step would have confirmed."""
         streaks, self._streaks = self._streaks, {}
         return [streak.finding for streak in streaks.values() if streak.length + 1 == streak.patience]
 

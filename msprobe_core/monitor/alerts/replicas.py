@@ -21,7 +21,7 @@ from msprobe_core.numerics import fingerprint
 from msprobe_core.numerics.summary import Summary
 
 _FILE = "replicas.jsonl"
-# Scaling a gradient turns its fingerprint by rounding alone, 2⁻⁸ at most; adding another rank's turns it by far more.
+# Scaling a gradient rotates its fingerprint by at most 2⁻⁸; adding another rank's gradient rotates it far more.
 _SAME_DIRECTION = 0.01
 _LINES_AT_ONCE = 64
 
@@ -75,9 +75,9 @@ class ReplicaLog:
         self._recent.append(_Entry(self._folder, header, line))
 
     def disagreements(self) -> Iterator[Anomaly]:
-        """With the neighbour, in the steps that it has written since this was last asked."""
+        """Differences from the neighbouring rank, in the steps that it has written since the last call."""
         self._count += 1
-        if self._neighbour is None and self._count.bit_count() == 1:  # ever more rarely: it may be on another disk
+        if self._neighbour is None and self._count.bit_count() == 1:  # back off: its folder may be on another disk
             self._neighbour = self._find_neighbour()
         if self._neighbour is not None and self._recent:
             own = {entry.line.step: entry for entry in self._recent}
@@ -107,7 +107,7 @@ def compare_replicas(folders: Sequence[RankFolder]) -> Iterator[Anomaly]:
 
 
 class _Reader:
-    """Reads on where it stopped, and holds no file open: there may be thousands of ranks."""
+    """Resumes at its last offset, and keeps no file open: there may be thousands of ranks."""
 
     def __init__(self, folder: RankFolder) -> None:
         self._folder = folder

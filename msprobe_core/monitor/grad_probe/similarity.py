@@ -1,6 +1,5 @@
 """Compare two runs of `grad_probe` by the share of gradient elements whose signs agree."""
 
-import csv
 import logging
 import os
 import re
@@ -10,8 +9,10 @@ from urllib.parse import unquote
 import numpy as np
 
 from msprobe_core.errors import MsprobeError
+from msprobe_core.io.atomic import replacing, write_file
 from msprobe_core.io.cells import as_text, from_text, printable
-from msprobe_core.io.text import read_text, replacing
+from msprobe_core.io.tables import format_rows, parse_table
+from msprobe_core.io.text import read_text
 from msprobe_core.monitor.output.appending import file_stem
 from msprobe_core.numerics.dtypes import Array
 
@@ -71,7 +72,8 @@ def _sign_files(folder: Path, step: int) -> dict[str, Path]:
     """By parameter, in the order of the step's summary."""
     files = {unquote(path.stem): path for path in sorted(folder.glob(f"step{step}/*.npy"))}
     table = folder / f"grad_summary_{step}.csv"
-    names = [from_text(row[0]) for row in csv.reader(read_text(table).splitlines()) if row] if table.exists() else []
+    rows = parse_table(read_text(table), "param_name", table)[1:] if table.exists() else []
+    names = [from_text(row[0]) for row in rows]
     return {name: files[name] for name in names if name in files} | files
 
 
@@ -92,9 +94,8 @@ def _load(path: Path) -> Array:
 def _write(found: Similarities, steps: list[int], output: Path) -> None:
     pictures = output / "similarities_picture"
     pictures.mkdir(parents=True, exist_ok=True)
-    with replacing(output / "similarities.csv") as path, path.open("w", encoding="utf-8", newline="") as file:
-        rows = [[as_text(name), *(shares.get(step, "") for step in steps)] for name, shares in found.items()]
-        csv.writer(file, lineterminator="\n").writerows([["step", *steps], *rows])
+    rows = [[as_text(printable(name)), *(shares.get(step, "") for step in steps)] for name, shares in found.items()]
+    write_file(output / "similarities.csv", format_rows([["step", *steps], *rows]))
     for name, shares in found.items():
         with replacing(pictures / f"{file_stem(name)}_similarities.png") as path:
             _draw(name, shares, path)

@@ -1,7 +1,6 @@
 """The task `grad_probe`: a summary of each gradient before each optimizer step, and the signs of its elements."""
 
 import builtins
-import csv
 import hashlib
 import logging
 import math
@@ -15,8 +14,9 @@ import msgspec
 import numpy as np
 
 from msprobe_core.errors import MsprobeError, did_you_mean
-from msprobe_core.io.cells import as_text
-from msprobe_core.io.text import replacing
+from msprobe_core.io.atomic import replacing, write_file
+from msprobe_core.io.cells import as_text, printable
+from msprobe_core.io.tables import format_rows
 from msprobe_core.monitor.access import around, attached_gradient
 from msprobe_core.monitor.output.appending import file_stem, set_aside
 from msprobe_core.monitor.sampling.samples import statistics
@@ -75,7 +75,7 @@ class GradProbe(Collector, PassiveObserver):
             self._attached.enter_context(hooks.observe(self, apis=False))
 
     def optimizer_step(self, optimizer: Any) -> AbstractContextManager[None]:
-        """The first optimizer to step sets the pace: another one, or one inside it, does not count a step again."""
+        """Only the first optimizer to step counts steps, so that a second or a nested one does not count twice."""
         held = (parameter for group in optimizer.param_groups for parameter in group["params"])
         if self._pacer is None and (any(id(parameter) in self._named for parameter in held) or self._uses_copies()):
             self._pacer = optimizer
@@ -115,19 +115,14 @@ class GradProbe(Collector, PassiveObserver):
             name, array = self._named[id(parameter)][0], self.context.hooks.tensors.to_numpy(gradient)
             if array is not None and array.size:
                 array = array if array.dtype == np.float64 else array.astype(np.float32, copy=False)
-                rows.append({"param_name": as_text(name), **self._describe(array)})
+                rows.append({"param_name": as_text(printable(name)), **self._describe(array)})
                 if level != "L0":
                     (folder / f"step{step}").mkdir(exist_ok=True)
                     signs = folder / f"step{step}" / f"{file_stem(name)}.npy"
                     with replacing(signs) as path, path.open("wb") as file:
                         np.save(file, array > 0)
-        with (
-            replacing(folder / f"grad_summary_{step}.csv") as path,
-            path.open("w", encoding="utf-8", newline="") as text,
-        ):
-            writer = csv.DictWriter(text, list(rows[0]) if rows else ["param_name"], lineterminator="\n")
-            writer.writeheader()
-            writer.writerows(rows)
+        table = [list(rows[0]) if rows else ["param_name"], *(list(row.values()) for row in rows)]
+        write_file(folder / f"grad_summary_{step}.csv", format_rows(table))
 
     def _describe(self, array: Array) -> dict[str, Any]:
         row: dict[str, Any] = {}

@@ -22,7 +22,7 @@ _FOLDER = re.compile(rf"(?P<time>{_TIME.pattern})-rank(?P<rank>\d+)-\w+")
 
 
 class Manifest(msgspec.Struct, kw_only=True):
-    """What we note beside the peer's files."""
+    """The content of run.json, which mindstudio-probe does not write."""
 
     format: int = FORMAT
     started: float = 0.0

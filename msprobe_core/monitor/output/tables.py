@@ -1,6 +1,5 @@
-"""The peer's CSV files, `{type}_{first step}-{last step}.csv`: writing them, and reading them back."""
+"""The monitor's CSV files, `{type}_{first step}-{last step}.csv`: writing them, and reading them back."""
 
-import csv
 import io
 import math
 import re
@@ -10,7 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from msprobe_core.errors import MsprobeError
-from msprobe_core.io.cells import as_text, from_text
+from msprobe_core.io.cells import from_text
+from msprobe_core.io.tables import parse_table, quoted
 from msprobe_core.io.text import read_text
 from msprobe_core.monitor.alerts.anomalies import is_communication
 from msprobe_core.monitor.config import FEATURES
@@ -70,20 +70,14 @@ class CsvWriter:
         return self._current[table][2]
 
 
-def cell(text: str) -> str:
-    """Text as it stands in a CSV file."""
-    text = as_text(text)
-    return '"{}"'.format(text.replace('"', '""')) if re.search(r'[",\r\n]', text) else text
-
-
 @lru_cache(maxsize=1 << 16)
 def _name_cell(kind: str, name: str) -> str:
-    return cell(f"{name}.{kind}" if is_communication(kind) else name)
+    return quoted(f"{name}.{kind}" if is_communication(kind) else name)
 
 
 @lru_cache(maxsize=1 << 10)
 def _form(shape: tuple[int, ...] | None, dtype: str | None) -> str:
-    return ",nan,nan" if shape is None else f",{cell(str(list(shape)))},{dtype}"
+    return ",nan,nan" if shape is None else f",{quoted(str(list(shape)))},{dtype}"
 
 
 def _can_continue(path: Path, header: bytes) -> bool:
@@ -111,12 +105,7 @@ def find_tables(folder: Path) -> dict[str, list[Path]]:
 def read_rows(path: Path) -> Iterator[Row]:
     """Rows that a killed job left unfinished are passed over, and so are the peer's scrambled rows in `other`."""
     text = read_text(path)
-    delimiter = next((mark for mark in ",;\t" if mark in text.partition("\n")[0]), ",")
-    try:
-        header, *lines = [*csv.reader(io.StringIO(text), delimiter=delimiter)] or [list(_KEYS)]
-    except csv.Error as error:
-        raise MsprobeError(f"{path} is not a CSV file ({error}). Move it out of the folder.") from None
-    header = [name.strip().lower() for name in header]
+    header, *lines = parse_table(text, "vpp_stage", path) or [[] if text else list(_KEYS)]
     if not set(_KEYS) <= set(header):
         raise MsprobeError(f"{path} lacks the monitor's columns {', '.join(_KEYS)}. Move it out of the folder.")
     stage, name, step = map(header.index, _KEYS)
@@ -135,4 +124,4 @@ def _numbers(line: Sequence[str], ops: Sequence[tuple[str, int]]) -> dict[str, f
     """Empty for a row that stands for something that is no tensor."""
     if line[-1] == line[-2] == "nan" and ops[-1][1] < len(line) - 1:
         return {}
-    return {op: float(line[at].replace(",", ".") or "nan") for op, at in ops}
+    return {op: float(line[at] or "nan") for op, at in ops}

@@ -41,7 +41,7 @@ class Communication(PassiveObserver):
 
     def _begin(self, api: Api, arguments: list[Any], frame: FrameType) -> str | None:
         """The name of the call's rows; None if it is not sampled."""
-        if api.prefix == "Compiled":  # a compiled region is reported in the way of a collective
+        if api.prefix == "Compiled":  # compiled regions arrive through this callback too
             return None
         if self._lines or self.only_lists:
             stack = self._stacks.capture(frame, None, None)

@@ -13,8 +13,8 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
+from msprobe_core.io.atomic import replacing
 from msprobe_core.io.json_output import encode_json
-from msprobe_core.io.text import replacing
 
 _ASSETS = Path(__file__).with_name("assets")
 _IMPORT = re.compile(r'from "msprobe/([\w.-]+)"')

@@ -12,7 +12,7 @@ import msgspec
 from msprobe_core.compare.measure.ruler import Ruler
 from msprobe_core.dump.entries import STATISTICS, Entry
 from msprobe_core.dump.records import Dump, Leaf
-from msprobe_core.io.cells import as_text, printable
+from msprobe_core.io.tables import quoted
 
 Mode = Literal["tensor", "statistics", "md5"]
 
@@ -52,14 +52,6 @@ def columns(mode: Mode, with_stacks: bool) -> list[str]:
     end = ["Requires_grad Consistent", "Result", "Err_message"]
     optional = ["NPU_Stack_Info"] * with_stacks + ["Data_name"] * (mode == "tensor")
     return start + METRICS[mode] + SUMMARIES * (mode != "md5") + end + optional
-
-
-def quoted(text: str) -> str:
-    """Text as a CSV cell: on one line, and no formula."""
-    if text.replace(".", "_").isidentifier() and text.isascii():
-        return text
-    text = as_text(printable(text))
-    return '"' + text.replace('"', '""') + '"' if "," in text or '"' in text else text
 
 
 class Value:

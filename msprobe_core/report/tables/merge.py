@@ -1,7 +1,5 @@
 """Put the metrics of chosen APIs from the tables of several ranks side by side."""
 
-import csv
-import io
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,13 +8,13 @@ from zipfile import BadZipFile
 from msprobe_core.errors import MsprobeError, did_you_mean
 from msprobe_core.io.cells import as_text, from_text
 from msprobe_core.io.settings import choose
+from msprobe_core.io.tables import parse_table
 from msprobe_core.io.text import read_text
 from msprobe_core.report.tables.columns import ABSENT, METRICS
 
 _TABLE = re.compile(r"compare_result(?:_step(\d+))?_rank(\d+)(?:-rank\d+)?_(\d+)\.(csv|xlsx)", re.I)
 _NAME = "NPU Name"
 _NOT_COMPUTED = ("", "n/a", "nan", "unsupported", "shape unmatched")
-_DECIMAL_COMMA = re.compile(r"-?\d+,\d+([eE][-+]?\d+)?%?")
 _KNOWN = {name.lower(): name for names in (*METRICS.values(), [_NAME, "NPU max", "Bench max"]) for name in names}
 
 Row = dict[str, str]
@@ -82,27 +80,13 @@ def _cell(row: Row | None, metric: str) -> str:
 
 def _read(path: Path) -> tuple[list[str], Iterator[Row]]:
     """The columns that matter here, whatever a spreadsheet has put above or around them."""
-    lines = _from_xlsx(path) if path.suffix.lower() == ".xlsx" else _from_csv(path)
+    lines = _from_xlsx(path) if path.suffix.lower() == ".xlsx" else iter(parse_table(read_text(path), _NAME, path))
     for line in lines:
         header = [_KNOWN.get(cell.strip().lower(), "") for cell in line]
         if _NAME in header:
             padded = ([*line, *[""] * len(header)] for line in lines if any(line))
             return header, ({name: cell.strip() for name, cell in zip(header, line) if name} for line in padded)
     raise MsprobeError(f"{path} has no column {_NAME!r}. Give the tables that `msprobe compare` wrote.")
-
-
-def _from_csv(path: Path) -> Iterator[list[str]]:
-    text = read_text(path)
-    after_name = re.search(rf'{_NAME}"? *([,;\t|])', text, re.I)
-    separator = after_name[1] if after_name else ","
-    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    try:
-        for line in csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True):
-            yield [cell.replace(",", ".") if _DECIMAL_COMMA.fullmatch(cell) else cell for cell in line]
-    except csv.Error as error:
-        raise MsprobeError(
-            f"{path} is not a CSV file ({error}). Give the table that `msprobe compare` wrote."
-        ) from None
 
 
 def _from_xlsx(path: Path) -> Iterator[list[str]]:

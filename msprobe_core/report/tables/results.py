@@ -11,8 +11,8 @@ from msprobe_core.compare.combine.diagnosis import Diagnosis
 from msprobe_core.compare.graph.nodes import Observation
 from msprobe_core.compare.verdict import Cause, Outcome
 from msprobe_core.dump.records import Leaf
+from msprobe_core.io.tables import quoted
 from msprobe_core.report.beyond_rounding import rounding_and_fallout
-from msprobe_core.report.tables.columns import quoted
 
 OPEN = "\0"  # in no cell, since cells hold only printable text
 PASS = "pass,[]"

@@ -9,7 +9,8 @@ from typing import Any
 from msprobe_core.compare.combine.diagnosis import Diagnosis
 from msprobe_core.compare.pair.mapping.row_names import leaves_by_row, row_name
 from msprobe_core.dump.records import Call, Leaf
-from msprobe_core.report.tables.columns import ABSENT, Value, columns, measurements, mode_of, quoted, usual_measurements
+from msprobe_core.io.tables import quoted
+from msprobe_core.report.tables.columns import ABSENT, Value, columns, measurements, mode_of, usual_measurements
 from msprobe_core.report.tables.results import OPEN, PASS, RECOMPUTED, UNPAIRED, Results, Settlement
 
 Outline = list[tuple[str, list[str]]]

@@ -11,7 +11,7 @@ from msprobe_core.compare.pair.mapping.yaml_lines import Written, read_yaml
 from msprobe_core.compare.pair.pairing import Pairing
 from msprobe_core.dump.records import Leaf
 from msprobe_core.errors import did_you_mean
-from msprobe_core.io.text import replacing
+from msprobe_core.io.atomic import replacing
 
 Source = str | os.PathLike[str]
 

@@ -1,6 +1,5 @@
 """YAML for mapping files: every value is text, and knows its line."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,9 +7,9 @@ import yaml
 
 from msprobe_core.errors import MsprobeError
 from msprobe_core.io.text import read_text
+from msprobe_core.io.yaml_files import compose_yaml
 
 LARGEST_FILE = 256 << 20  # bytes: two million rows
-_DEEPEST = 8  # the four formats nest three deep
 
 
 class Written(NamedTuple):
@@ -45,46 +44,18 @@ class Written(NamedTuple):
 def read_yaml(path: Path) -> Written:
     if path.is_file() and path.stat().st_size > LARGEST_FILE:
         raise MsprobeError(f"{path} is larger than {LARGEST_FILE >> 20} MiB. Check that it is the mapping file.")
-    events = yaml.parse(read_text(path), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
-    try:
-        nodes = (event for event in events if isinstance(event, yaml.NodeEvent))
-        documents = [_compose(event, events, str(path), {}, 0) for event in nodes]
-    except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        reason = getattr(error, "problem", None) or getattr(error, "reason", error)
-        raise Written("", str(path), mark.line + 1 if mark else 0).error(f"this is not valid YAML ({reason})") from None
-    documents = [document for document in documents if document.value]
-    if len(documents) > 1:
-        raise documents[1].error("a second document begins here. Remove the `---` before it")
-    return documents[0] if documents else Written("", str(path), 1)
+    document = compose_yaml(read_text(path), path)
+    return _written(document, str(path)) if document else Written("", str(path), 1)
 
 
-def _compose(event: Any, events: Iterator[Any], file: str, anchors: dict[str, Written], depth: int) -> Written:
-    here = Written("", file, event.start_mark.line + 1)
-    if isinstance(event, yaml.AliasEvent):
-        if event.anchor not in anchors:
-            raise here.error(f"*{event.anchor} refers to no anchor. Put a name that begins with * in quotes")
-        return anchors[event.anchor]
-    if isinstance(event, yaml.ScalarEvent):
-        value: Any = event.value
-    elif depth == _DEEPEST:
-        raise here.error(f"this nests more than {_DEEPEST} levels deep, which no mapping does")
-    else:
-        value = []
-        while not isinstance(inner := next(events), yaml.CollectionEndEvent):
-            value.append(_compose(inner, events, file, anchors, depth + 1))
-        if isinstance(event, yaml.MappingStartEvent):
-            value = _keyed(value)
-    node = Written(value, file, here.line)
-    if event.anchor:
-        anchors[event.anchor] = node
-    return node
-
-
-def _keyed(alternating: list[Written]) -> dict[str, tuple[Written, Written]]:
-    pairs: dict[str, tuple[Written, Written]] = {}
-    for key, value in zip(alternating[::2], alternating[1::2]):
-        earlier, other = pairs.setdefault(key.text("a name before the colon"), (key, value))
-        if earlier is not key and not (isinstance(value.value, str) and value.value == other.value):
-            raise key.error(f"{key.value!r} already stands on line {earlier.line}. Keep one of the two")
-    return pairs
+def _written(node: yaml.Node, file: str) -> Written:
+    value = node.value
+    if isinstance(node, yaml.SequenceNode):
+        value = [_written(item, file) for item in value]
+    elif isinstance(node, yaml.MappingNode):
+        value = {}
+        for key, item in ((_written(key, file), _written(item, file)) for key, item in node.value):
+            earlier, other = value.setdefault(key.text("a name before the colon"), (key, item))
+            if earlier is not key and not (isinstance(item.value, str) and item.value == other.value):
+                raise key.error(f"{key.value!r} already stands on line {earlier.line}. Keep one of the two")
+    return Written(value, file, node.start_mark.line + 1)
