@@ -14,10 +14,10 @@ _TYPED_AS_TEXT = re.compile(r"[-+]?0[\d_]+|[-+]?\d+(:[\d.]+)+|\d{4}-\d.*|=")
 
 
 class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
-    depth = nodes = 0
+    depth = 0
 
     def descend_resolver(self, parent: yaml.Node, index: Any) -> None:
-        self.depth, self.nodes = self.depth + 1, self.nodes + 1
+        self.depth += 1
         if self.depth > _DEEPEST:
             raise yaml.MarkedYAMLError(None, None, f"it nests more than {_DEEPEST} levels deep", parent.start_mark)
 
@@ -32,8 +32,7 @@ class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[mi
 def compose_yaml(text: str, path: Path | str) -> yaml.Node | None:
     """The file's one document, as nodes that know their lines. None if it is empty."""
     try:
-        loader = _Loader(text)
-        documents = [node for node in iter(loader.get_node, None) if node.value]
+        documents = [node for node in yaml.compose_all(text, _Loader) if node.value]
     except yaml.YAMLError as error:
         raise _invalid(error, path) from None
     if len(documents) > 1:
@@ -42,7 +41,7 @@ def compose_yaml(text: str, path: Path | str) -> yaml.Node | None:
     expanded = list(documents) if "*" in text else []
     for node in expanded:
         expanded += [] if node.id == "scalar" else node.value if node.id == "sequence" else _flat(node.value)
-        if len(expanded) > loader.nodes + _MOST_ALIASED:
+        if len(expanded) > len(text) + _MOST_ALIASED:  # without aliases, there are fewer nodes than characters
             raise MsprobeError(f"{path}: its aliases stand for more than {_MOST_ALIASED:,} values. Use fewer.")
     return documents[0] if documents else None
 

@@ -66,10 +66,10 @@ def test_the_page_shows_the_trend_of_the_chosen_anomaly(spiked, open_page):  # n
     page = open_page(spiked / "monitor.html")
     assert "step 7 on rank 0" in page.inner_text("h1")
     page.wait_for_selector(".row.chosen.marked")
-    assert page.text_content("#chosen") == f"{HOSTILE}.2.weight"
+    assert page.text_content("#chosen") == printable(f"{HOSTILE}.2.weight")
     strip = page.locator(".row.chosen canvas")
     strip.hover(position={"x": strip.bounding_box()["width"] * 7.5 / 12, "y": 5})
-    expected = float(table(spiked, "grad_unreduced")[f"{HOSTILE}.2.weight", 7]["norm"])
+    expected = float(table(spiked, "grad_unreduced")[printable(f"{HOSTILE}.2.weight"), 7]["norm"])
     assert page.inner_text("#readout") == f"step 7: {expected:.4g}"
     page.locator("#anomalies tbody tr").nth(1).click()
     assert page.input_value("#table") == "grad_reduced"

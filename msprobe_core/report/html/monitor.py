@@ -3,6 +3,7 @@
 import math
 from pathlib import Path
 
+from msprobe_core.io.cells import printable
 from msprobe_core.monitor.alerts.anomalies import Anomaly, is_communication
 from msprobe_core.monitor.alerts.gathering import Analysis
 from msprobe_core.monitor.output.tables import type_of
@@ -45,5 +46,6 @@ def _shorten(series: Series) -> None:
 
 def _mark(anomaly: Anomaly) -> dict[str, int | str]:
     name = f"{anomaly.name}.{anomaly.kind}" if is_communication(anomaly.kind) else anomaly.name
+    label = row_label(anomaly.vpp_stage, printable(name))  # as the CSV files spell it
     table = _EVIDENCE.get(anomaly.kind) or type_of(anomaly.kind)
-    return {"rank": anomaly.rank, "step": anomaly.step, "table": table, "name": row_label(anomaly.vpp_stage, name)}
+    return {"rank": anomaly.rank, "step": anomaly.step, "table": table, "name": label}
