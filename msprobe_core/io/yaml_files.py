@@ -1,6 +1,7 @@
 """YAML within limits, and without YAML 1.1's octal numbers, base-60 numbers and dates."""
 
 import re
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +41,8 @@ def compose_yaml(text: str, path: Path | str) -> yaml.Node | None:
         raise MsprobeError(f"{path}, line {line}: a second document begins here. Remove the `---` before it.")
     expanded = list(documents) if "*" in text else []
     for node in expanded:
-        expanded += [] if node.id == "scalar" else node.value if node.id == "sequence" else _flat(node.value)
+        if isinstance(node, yaml.CollectionNode):
+            expanded += chain(*node.value) if isinstance(node, yaml.MappingNode) else node.value
         if len(expanded) > len(text) + _MOST_ALIASED:  # without aliases, there are fewer nodes than characters
             raise MsprobeError(f"{path}: its aliases stand for more than {_MOST_ALIASED:,} values. Use fewer.")
     return documents[0] if documents else None
@@ -52,10 +54,6 @@ def load_yaml(text: str, path: Path | str) -> Any:
         return document and _Loader("").construct_document(document)
     except (yaml.YAMLError, ValueError, KeyError, AttributeError) as error:  # a tag that does not fit its value
         raise _invalid(error, path) from None
-
-
-def _flat(pairs: list[tuple[yaml.Node, yaml.Node]]) -> list[yaml.Node]:
-    return [node for pair in pairs for node in pair]
 
 
 def _invalid(error: Exception, path: Path | str) -> MsprobeError:

@@ -10,6 +10,7 @@ from torch import nn
 
 from msprobe.pytorch.monitor.csv2tb import csv2tensorboard_by_step
 from msprobe_core.cli import main
+from msprobe_core.io.cells import printable
 from msprobe_core.monitor.output import trends
 from msprobe_core.monitor.output.folders import find_folders
 from tests.monitor.runs import ALERTING, mlp, table, train
