@@ -4,7 +4,8 @@ import os
 from dataclasses import dataclass, field
 
 from msprobe_core.check.calls.cases import Case, tensor_entries
-from msprobe_core.check.calls.families import is_collective, is_uninitialised, plain_name
+from msprobe_core.ops.names import is_collective, kernel_name, normal_name
+from msprobe_core.ops.traits import Trait, traits_of
 
 
 @dataclass
@@ -35,20 +36,22 @@ class Plan:
             return "it is not in `white_list`"
         if is_collective(case.prefix):
             return "it communicates with other ranks"
-        if is_uninitialised(case.op):
+        if Trait.ALLOCATING in traits_of(case.op):
             return "it computes nothing, and only takes memory"
-        if plain_name(case.op) in ("as_strided", "as_strided_scatter"):
+        if kernel_name(case.op) in ("asstrided", "asstridedscatter"):
             return "it depends on the layout in memory, which is not recorded"
-        if "output" not in case.forward and not self.replay:
+        if case.forward.output is None and not self.replay:
             return "its results were not recorded (see `data_mode`)"
-        if case.has_results and not self.replay and not tensor_entries(case.forward["output"]):
+        if case.has_results and not self.replay and not tensor_entries(case.forward.output):
             return "it returns no tensor"
         return ""
 
 
 def is_listed(case: Case, words: list[str]) -> bool:
-    spellings = {case.op.lower(), plain_name(case.op), f"{case.prefix}.{case.op}".lower(), case.name.lower()}
-    return any(word.strip().lower() in spellings for word in words)
+    spellings = {case.op.lower(), kernel_name(case.op), f"{case.prefix}.{case.op}".lower(), case.name.lower()}
+    given = {word.strip().lower() for word in words}
+    # `layer_norm` names every variant of that op, and `add_` only the one that works in place.
+    return bool(spellings & (given | {normal_name(word) for word in given if word == word.strip("_").split(".")[0]}))
 
 
 def usual_workers() -> int:

@@ -14,7 +14,7 @@ from msprobe_core.check.plan import Plan, is_listed, usual_workers
 from msprobe_core.check.settings import CheckSettings, read_settings
 from msprobe_core.check.workers.pool import WorkerPool
 from msprobe_core.dump.locations import Location, find_dumps
-from msprobe_core.dump.validation import read_checked
+from msprobe_core.dump.reader import read_dump
 from msprobe_core.errors import MsprobeError, did_you_mean
 from msprobe_core.io.cells import printable
 from msprobe_core.report.progress import progress_bar
@@ -94,7 +94,7 @@ def _check_dumps(args: argparse.Namespace, settings: CheckSettings, plan: Plan) 
 def _check_dump(
     location: Location, place: Path, args: argparse.Namespace, settings: CheckSettings, pool: WorkerPool
 ) -> bool:
-    dump = read_checked(location.path)
+    dump = read_dump(location.path)
     cases = checkable_cases(dump)
     for warning in [f"the dump is incomplete: {why}." for why in dump.problems] + _unmatched(settings, cases):
         print("msprobe:", printable(warning), file=sys.stderr)

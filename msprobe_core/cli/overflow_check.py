@@ -10,7 +10,8 @@ from typing import Any
 
 from msprobe_core.compare.combine.nonfinite import Origin, trace_nonfinite
 from msprobe_core.dump.locations import find_dumps
-from msprobe_core.dump.validation import read_checked
+from msprobe_core.dump.reader import read_dump
+from msprobe_core.dump.records import as_json
 from msprobe_core.io.atomic import replacing
 from msprobe_core.io.cells import printable
 
@@ -26,7 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     origins: list[Origin] = []
     for step, places in groupby(find_dumps(args.input_path), lambda place: place.step):
-        origins = trace_nonfinite((place.rank, read_checked(place.path)) for place in places)
+        origins = trace_nonfinite((place.rank, read_dump(place.path)) for place in places)
         for origin in origins[:_MOST_SHOWN]:
             phase = "backward" if origin.call.is_backward else "forward"
             where = f"{origin.call.module or 'the root'} ({phase}, step {step}, rank {origin.rank})"
@@ -54,7 +55,7 @@ def _described(origin: Origin) -> dict[str, Any]:
     data_keys = ("input_args", "input_kwargs", "input", "output")
     return {
         "op_name": call.name,
-        "data_info": {key: call.body[key] for key in data_keys if key in call.body},
+        "data_info": {key: value for key, value in as_json(call.record).items() if key in data_keys},
         "construct_info": [one.name for one in reversed(forward.ancestors()) if not one.is_frame] + [call.name],
         "stack_info": forward.stack,
         "module": call.module,

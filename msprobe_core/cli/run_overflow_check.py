@@ -7,7 +7,7 @@ from msprobe_core.check.overflow import replay_overflows
 from msprobe_core.check.workers.pool import WorkerPool
 from msprobe_core.cli.acc_check import add_replay_options, replay_plan
 from msprobe_core.dump.locations import find_dumps
-from msprobe_core.dump.validation import read_checked
+from msprobe_core.dump.reader import read_dump
 from msprobe_core.io.cells import printable
 
 
@@ -28,7 +28,7 @@ def run(args: argparse.Namespace) -> int:
     plan.replay = True
     with WorkerPool(plan) as pool:
         for location in find_dumps(args.api_info_file):
-            for name, outcome in replay_overflows(read_checked(location.path), pool):
+            for name, outcome in replay_overflows(read_dump(location.path), pool):
                 print(printable(f"step {location.step}, rank {location.rank}, {name}: {outcome}"))
                 count += 1
         devices = ", ".join(pool.replayed_on) or "no device"

@@ -60,7 +60,7 @@ class SettingsComparator:
         target, golden = pair.target, pair.golden
         found = [] if _plain_values(target) == _plain_values(golden) else self._settings(pair)
         if target.kind != "api":
-            if target.body.get("parameters") or golden.body.get("parameters"):
+            if target.record.parameters or golden.record.parameters:
                 found += self._lone_parameters(pair)
             if pair.pairing.target.op(target) != pair.pairing.golden.op(golden) and not _has_modules(target):
                 found.append(Objection(f"it is {target.op} here and {golden.op} in the golden run", decisive=False))
@@ -104,8 +104,7 @@ def _has_modules(call: Call) -> bool:
 
 
 def _plain_values(call: Call) -> Any:
-    body = call.body
-    return body.get("settings"), body.get("defaults"), [leaf.entry for leaf in call.leaves if not leaf.is_tensor]
+    return call.settings, call.defaults, [leaf.plain for leaf in call.leaves if leaf.plain]
 
 
 def _normal(name: str, value: Any, rank: int) -> Any:

@@ -5,7 +5,6 @@ is a step, and the graphs that ran in it are read together.
 """
 
 import csv
-import json
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -13,10 +12,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import msgspec
+from msgspec.structs import replace
 
 from msprobe_core.dump.entries import NO_STATISTICS, STATISTICS, Entry, add_summary
-from msprobe_core.dump.records import Call, Dump, Leaf
+from msprobe_core.dump.parser import Parser, as_read
+from msprobe_core.dump.records import Call, Dump, Header, Leaf
 from msprobe_core.dump.tensors.store import read_npy
 from msprobe_core.io.text import read_text
 from msprobe_core.numerics.dtypes import Array
@@ -45,7 +45,7 @@ class KernelDump(Dump):
     files: dict[str, Path] = field(default_factory=dict)
 
     def load(self, leaf: Leaf) -> Array:
-        return _read(self.files[leaf.entry["data_name"]])
+        return _read(self.files[leaf.data_name])
 
 
 def kernel_folder(dump_path: Path, rank: int) -> Path:
@@ -72,19 +72,19 @@ def is_iteration(folder: Path) -> bool:
 
 def read_iteration(folder: Path) -> Dump:
     """The kernels of all graphs in the iteration that `folder` belongs to, in the order in which they ran."""
-    header = {"task": "statistics", "level": "L2", "framework": "mindspore", "step": int(folder.name)}
-    dump = KernelDump(folder, {**header, "rank": _rank(folder)}, [])
+    header = Header(framework="mindspore", task="statistics", level="L2", step=int(folder.name), rank=_rank(folder))
+    dump, parser = KernelDump(folder, header, []), Parser()
     graphs = sorted(folder.parent.parent.glob(f"*/{folder.name}"))
     tensors = [tensor for graph in graphs for tensor in (*_from_files(graph, dump), *_from_table(graph, dump))]
     if dump.files:
-        dump.header["task"] = "tensor"
+        dump.header = replace(header, task="tensor")
     counts: Counter[str] = Counter()
     origins: dict[Any, str] = {}
     for kernel in _kernels(sorted(tensors, key=lambda tensor: tensor[:5])):
         kind = kernel[0].kind
-        call = Call(f"Kernel.{kind}.{counts[kind]}.forward", {"module": _module(kernel[0].kernel)})
+        name = f"Kernel.{kind}.{counts[kind]}.forward"
         counts[kind] += 1
-        _fill(call, kernel, origins)
+        call = Call(name, parser.record(name, _body(name, kernel, origins)))
         call.index = len(dump.calls)
         dump.calls.append(call)
     return dump
@@ -122,7 +122,7 @@ def _statistics(array: Array) -> Entry:
     entry = {"shape": array.shape}
     add_summary(entry, summarise(array), array.dtype.name)
     del entry["shape"]
-    return json.loads(msgspec.json.encode(entry))
+    return as_read(entry)
 
 
 def _from_table(graph: Path, dump: Dump) -> list[_Tensor]:
@@ -157,9 +157,9 @@ def _kernels(tensors: list[_Tensor]) -> list[list[_Tensor]]:
     return runs
 
 
-def _fill(call: Call, kernel: list[_Tensor], origins: dict[Any, str]) -> None:
+def _body(record: str, kernel: list[_Tensor], origins: dict[Any, str]) -> Entry:
     """The files do not say which kernel made an input, so equal content stands for that."""
-    call.body["kernel"] = kernel[0].kernel
+    body: Entry = {"module": _module(kernel[0].kernel), "kernel": kernel[0].kernel}
     for side, key in (("input", "input_args"), ("output", "output")):
         slots = {tensor.slot: tensor.entry for tensor in kernel if tensor.side == side}
         entries: list[Entry | None] = [slots.get(slot) for slot in range(max(slots, default=-1) + 1)]
@@ -170,9 +170,10 @@ def _fill(call: Call, kernel: list[_Tensor], origins: dict[Any, str]) -> None:
                 entries[slot] = {"type": type(entry["Max"]).__name__, "value": entry["Max"]}
                 continue
             if side == "output" or content not in origins:
-                origins[content] = f"{call.name}.{side}.{slot}"
+                origins[content] = f"{record}.{side}.{slot}"
             entry["origin"] = origins[content]
-        call.body[key] = entries
+        body[key] = entries
+    return body
 
 
 def _module(kernel: str) -> str:

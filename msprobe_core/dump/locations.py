@@ -69,7 +69,7 @@ def _in_step(step: Path) -> list[Location]:
 
 
 def _newest_run(root: Path) -> list[Location]:
-    """A process that found another one recording into `root` has stepped aside, and is the later of the two."""
+    """A process that found another one recording into `root` writes to `concurrent/`; the later run counts."""
     runs = [run for run in map(_in_root, [root, *root.glob("concurrent/*")]) if run]
     return max(runs, key=_started) if len(runs) > 1 else next(iter(runs), [])
 

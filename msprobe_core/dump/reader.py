@@ -8,47 +8,92 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
-from msprobe_core.dump.entries import FORMAT
+from msprobe_core.dump.entries import FORMAT, Entry
 from msprobe_core.dump.kernels import is_iteration, read_iteration
 from msprobe_core.dump.names import other_direction
-from msprobe_core.dump.records import Call, Dump
+from msprobe_core.dump.parser import DEEPEST, Damaged, Parser, convert
+from msprobe_core.dump.records import EMPTY_RECORD, Call, Dump, Header, Record
 from msprobe_core.dump.stacks import source_lines
 from msprobe_core.dump.writer import JOURNAL
 from msprobe_core.errors import MsprobeError
 from msprobe_core.io.text import read_text
 
+LARGEST_FILE = 2 << 30  # bytes of JSON: over a million records in one step of one rank
 _LONGEST_HEADER = 1 << 20  # bytes; a longer first line is a whole document
 _LIBRARY = re.compile(r"[/\\](torch|torch_npu|mindspore|msprobe|msadapter)[/\\]")
 
 
 def read_dump(path: Path) -> Dump:
     """Read a `dump.json` or `debug.json`, with the journal and the other files beside it, or a folder of kernels."""
-    if is_iteration(path):
-        return read_iteration(path)
+    try:
+        for file in (path, *map(path.with_name, (JOURNAL, "stack.json", "construct.json"))):
+            _check_file(file)
+        return read_iteration(path) if is_iteration(path) else _read(path)
+    except RecursionError:
+        reason = f"it nests more than {DEEPEST} levels deep"
+    except Damaged as error:
+        reason = str(error)
+    except (AttributeError, TypeError, ValueError, LookupError, OverflowError) as error:
+        reason = f"{error!r:.200}"
+    except OSError as error:
+        raise MsprobeError(f"Cannot read {error.filename or path}: {error.strerror}. Check its rights.") from None
+    raise MsprobeError(f"{path} is damaged: {reason}. Copy or record it again.")
+
+
+def _check_file(file: Path) -> None:
+    if file.is_file() and file.stat().st_size > LARGEST_FILE:
+        raise MsprobeError(
+            f"{file} is larger than {LARGEST_FILE >> 30} GiB, the limit for one step of one rank."
+            " Record less of the step, with `scope` or `list`."
+        )
+    if file.exists() and not (file.is_file() or file.is_dir()):  # reading a pipe or a device may never end
+        raise Damaged(f"{file.name} is not a plain file")
+
+
+class _Document:
+    """Parses each record as it is added, so that its JSON can be freed."""
+
+    def __init__(self, path: Path) -> None:
+        self.header: Entry = {}
+        self.records: dict[str, dict[str, Record]] = {"data": {}, "frames": {}}
+        self._path, self._parser = path, Parser()
+
+    def add(self, section: str, members: Entry) -> None:
+        if section == "header":
+            self.header.update(members)
+            if not isinstance(version := members.get("format", FORMAT), int) or version > FORMAT:
+                raise MsprobeError(
+                    f"{self._path} has format {version}, and this release reads format {FORMAT}. Upgrade msprobe."
+                )
+        elif section in self.records:
+            saved = section == "data" and self.header.get("level") == "debug"
+            for name, body in members.items():
+                self.records[section][name] = self._parser.record(name, body, saved)
+
+
+def _read(path: Path) -> Dump:
     problems: list[str] = []
     journal = path.with_name(JOURNAL)
-    document = _read_document(path) if path.exists() or not journal.exists() else {"data": {}}
+    document = _read_document(path) if path.exists() or not journal.exists() else _Document(path)
     if journal.exists():
         _replay(journal, document)
         problems.append("the step did not end: its process was killed or is still running")
-    elif document.get("complete") is False:
-        lost = "; ".join(map(str, document.get("losses", [])[:3]))
+    elif document.header.get("complete") is False:
+        lost = "; ".join(map(str, document.header.get("losses", [])[:3]))
         problems.append(f"records were lost ({lost})" if lost else "the step was interrupted")
-    if not isinstance(version := document.get("format", FORMAT), int) or version > FORMAT:
-        raise MsprobeError(f"{path} has format {version}, and this release reads format {FORMAT}. Upgrade msprobe.")
-    try:
-        construct = _read_optional(path.with_name("construct.json"))
-        if document.get("task") == "structure":
-            document["data"], document["frames"] = {name: {} for name in _children_first(construct)}, {}
-        calls = _calls(document)
-        by_name = {call.name: call for call in calls}
-        _link(calls, by_name, construct)
-        _add_stacks(by_name, _read_optional(path.with_name("stack.json")))
-    except (AttributeError, TypeError, ValueError, KeyError) as error:
-        raise MsprobeError(f"{path} is damaged ({error}). Copy or record it again.") from None
-    document.setdefault("framework", "mindspore" if any(call.prefix == "Cell" for call in calls) else "pytorch")
-    return Dump(path.parent, document, calls, problems)
+    construct = _read_optional(path.with_name("construct.json"))
+    if document.header.get("task") == "structure":
+        document.records = {"data": dict.fromkeys(_children_first(construct), EMPTY_RECORD), "frames": {}}
+    calls = _calls(**document.records)
+    by_name = {call.name: call for call in calls}
+    _link(calls, by_name, construct)
+    _add_stacks(by_name, _read_optional(path.with_name("stack.json")))
+    framework = "mindspore" if any(call.prefix == "Cell" for call in calls) else "pytorch"
+    header = convert({"framework": framework, **document.header}, Header, "header")
+    _check(calls, header)
+    return Dump(path.parent, header, calls, problems)
 
 
 def _decode(raw: bytes) -> Any:
@@ -58,37 +103,42 @@ def _decode(raw: bytes) -> Any:
         return json.loads(raw)
 
 
-def _read_document(path: Path) -> dict[str, Any]:
+def _read_document(path: Path) -> _Document:
     try:
+        if document := _read_by_lines(path):
+            return document
         try:
-            document = _read_by_lines(path) or _decode(path.read_bytes())
+            content = _decode(path.read_bytes())
         except UnicodeDecodeError:
-            document = json.loads(read_text(path))
+            content = json.loads(read_text(path))
     except OSError as error:
         raise MsprobeError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     except (ValueError, RecursionError) as error:
         raise MsprobeError(f"{path} is not a dump, or was cut short ({error}). Copy or record it again.") from None
-    if not isinstance(document, dict) or not isinstance(document.get("data"), dict):
+    if not isinstance(content, dict) or not isinstance(content.get("data"), dict):
         raise MsprobeError(f"{path} is not a dump: it has no `data`. Give a dump.json or the folder that holds it.")
+    document, data, frames = _Document(path), content.pop("data"), content.pop("frames", {})
+    for section, members in (("header", content), ("data", data), ("frames", frames)):
+        document.add(section, members)
     return document
 
 
-def _read_by_lines(path: Path) -> dict[str, Any] | None:
+def _read_by_lines(path: Path) -> _Document | None:
     """The writer gives each record a line, so only those with NaN or Infinity need the slow parser.
 
     None if the file is laid out in another way.
     """
-    with path.open("rb") as lines, suppress(ValueError, TypeError):
+    with path.open("rb") as lines, suppress(ValueError, TypeError, RecursionError):
         if not (header := lines.readline(_LONGEST_HEADER)).endswith(b",\n"):
             return None
-        document = _decode(header[:-2] + b"}")
+        document = _Document(path)
+        document.add("header", _decode(header[:-2] + b"}"))
         for section, end in (("data", b"},\n"), ("frames", b"}}\n")):
             if lines.readline() != b'"%s":{\n' % section.encode():
                 return None
-            members = document[section] = {}
             while (line := lines.readline()).endswith(b",\n"):
-                members.update(_decode(b"{%s}" % line[:-2]))
-            members.update(_decode(b"{%s}" % line))
+                document.add(section, _decode(b"{%s}" % line[:-2]))
+            document.add(section, _decode(b"{%s}" % line))
             if lines.readline() != end:
                 return None
         return None if lines.read(1) else document
@@ -103,26 +153,25 @@ def _read_optional(path: Path) -> dict[str, Any]:
     return content if isinstance(content, dict) else {}
 
 
-def _replay(journal: Path, document: dict[str, Any]) -> None:
+def _replay(journal: Path, document: _Document) -> None:
     """Add the journal's records, up to a line that was cut short."""
     with journal.open("rb") as lines:
         for line in lines:
             try:
-                section, members = _decode(line)
-                (document if section == "header" else document.setdefault(section, {})).update(members)
+                document.add(*_decode(line))
             except (ValueError, TypeError, AttributeError, RecursionError):
                 break
 
 
-def _calls(document: dict[str, Any]) -> list[Call]:
-    debug = document.get("level") == "debug"
-    records = [Call(name, {"value": body} if debug else body) for name, body in document.pop("data").items()]
-    frames = [Call(name, body, is_frame=True) for name, body in document.pop("frames", {}).items()]
+def _calls(data: dict[str, Record], frames: dict[str, Record]) -> list[Call]:
+    records = [Call(name, record) for name, record in data.items()]
     calls: list[Call] = []
     taken = 0
-    for frame in frames:
-        position = max(taken, frame.body["position"])
-        calls += [*records[taken:position], frame]
+    for name, frame in frames.items():
+        if frame.position is None:
+            raise Damaged(f"the frame {name} has no position")
+        position = max(taken, frame.position)
+        calls += [*records[taken:position], Call(name, frame, is_frame=True)]
         taken = position
     calls += records[taken:]
     for index, call in enumerate(calls):
@@ -136,7 +185,7 @@ def _link(calls: list[Call], by_name: dict[str, Call], construct: dict[str, Any]
         if call.kind == "parameters_grad":
             call.forward = latest_module.get(call.name.rpartition(".parameters_grad")[0])
         elif call.is_backward and call.kind != "debug":
-            call.forward = by_name.get(call.body.get("forward") or other_direction(call.name, "forward"))
+            call.forward = by_name.get(call.record.forward or other_direction(call.name, "forward"))
             if call.forward is not None and not call.forward.is_backward:
                 call.forward.backward.append(call)
         else:
@@ -147,7 +196,7 @@ def _link(calls: list[Call], by_name: dict[str, Call], construct: dict[str, Any]
                 call.parent.children.append(call)
     for call in reversed(calls):
         around = call.forward or call.parent
-        if around is not None and call.kind == "api" and "module" not in call.body:
+        if around is not None and call.kind == "api" and call.record.module is None:
             call.module = around.module
     for call in calls:
         if call.forward is not None:
@@ -172,9 +221,11 @@ def _children_first(construct: dict[str, Any]) -> list[str]:
 
 
 def _parent(call: Call, by_name: dict[str, Call], construct: dict[str, Any]) -> Call | None:
-    name = call.body["parent"] if "parent" in call.body else _parent_name(construct.get(call.name))
-    if name in ("optimizer", "clip_grad"):
-        call.body.setdefault("region", name)
+    name = call.record.parent
+    if name is msgspec.UNSET:
+        name = _parent_name(construct.get(call.name))
+    if name in ("optimizer", "clip_grad") and call.region is None:
+        call.record = replace(call.record, region=name)
     parent = by_name.get(name) if name else None
     # A parent ends after its children; holding to that also keeps a damaged file from making a cycle.
     return parent if parent is not None and parent.index > call.index else None
@@ -184,11 +235,27 @@ def _add_stacks(by_name: dict[str, Call], stacks: dict[str, Any]) -> None:
     for key, value in stacks.items():
         grouped = bool(value) and isinstance(value[0], list)  # release 1 has a stack for each record
         names, frames = value if grouped else ([key], value or [])
-        source = _source(frames)
+        source = _source(convert(frames, list[str], "stack.json"))
         for name in names:
             if call := by_name.get(name):
                 call.stack = frames
-                call.body.setdefault("source", source)
+                if call.record.source is None:
+                    call.record = replace(call.record, source=source)
+
+
+def _check(calls: list[Call], header: Header) -> None:
+    """What the parser cannot see in one record alone."""
+    depths: dict[Call | None, int] = {None: 0}
+    for call in reversed(calls):
+        depths[call] = depths[call.parent] + 1
+        if call.kind == "debug" and header.level != "debug":
+            raise Damaged(f"{call.name[:200]} is not the name of a record")
+        for leaf in () if call.gradient_of is None else call.leaves:
+            place = leaf.path.partition(".")[2]
+            if not place.isdecimal() or int(place) >= len((call.gradient_of or {}).get(leaf.section, ())):
+                raise Damaged(f"the `gradient_of` of {call.name} does not fit its gradients")
+    if max(depths.values()) > DEEPEST:
+        raise RecursionError
 
 
 def _source(frames: list[str]) -> str:

@@ -1,20 +1,26 @@
-"""A recorded step in memory: calls, and the tensors and plain values that they took and gave."""
+"""A recorded step in memory: calls, and the tensors and plain values that they took and gave.
 
-from __future__ import annotations
+The structs mirror docs/dump-format.md. A field added to one is parsed and validated with no further code; a field of
+`Record` that holds tensors also needs a line in `SECTIONS`. Equal parts of records are shared: never change them.
+"""
 
 import math
-from binascii import a2b_base64
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from operator import attrgetter
 from pathlib import Path
 from sys import intern
-from typing import Any
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeAlias
 
-from msprobe_core.dump.entries import STATISTICS, Entry
+from msgspec import UNSET, Meta, Struct, UnsetType, structs, to_builtins
+
+from msprobe_core.dump.entries import NO_STATISTICS, Entry
 from msprobe_core.dump.names import Kind, parse_name
 from msprobe_core.dump.tensors.store import read_tensor
 from msprobe_core.numerics.dtypes import Array, canonical_dtype
 
-_SECTIONS = {
+MOST_ELEMENTS = 1 << 62
+SECTIONS = {
     "input_args": "input",
     "input_kwargs": "kwargs",
     "input": "input",
@@ -23,21 +29,180 @@ _SECTIONS = {
     "output": "output",
     "buffers_after": "buffers_after",
 }
+"""The fields of a record that hold values, in order, each with the `section` of its leaves."""
+
+Count = Annotated[int, Meta(ge=0, le=MOST_ELEMENTS)]
+Shape = Annotated[tuple[Count, ...], Meta(max_length=64)]
+Statistic = float | int | bool | None
 
 
-class Leaf:
+class Statistics(Struct, frozen=True, gc=False, rename=str.capitalize):
+    max: Statistic = None
+    min: Statistic = None
+    mean: Statistic = None
+    norm: Statistic = None
+
+
+class NonfiniteCounts(Struct, frozen=True, gc=False, forbid_unknown_fields=True):
+    nan: Count = 0
+    posinf: Count = 0
+    neginf: Count = 0
+
+
+_CAPITALISED = ("max", "min", "mean", "norm", "max_except_inf_nan", "min_except_inf_nan")
+
+
+class Tensor(Struct, frozen=True, gc=False, omit_defaults=True, rename={key: key.capitalize() for key in _CAPITALISED}):
+    """The four statistics are of all elements. `dtype` is in the framework's spelling."""
+
+    type: str
+    dtype: str
+    shape: Shape
+    max: Statistic = None
+    min: Statistic = None
+    mean: Statistic = None
+    norm: Statistic = None
+    requires_grad: bool | None = None
+    origin: str = ""
+    fingerprint: Annotated[bytes, Meta(min_length=64, max_length=64)] | None = None
+    nonfinite: NonfiniteCounts | None = None
+    finite: Statistics | None = None
+    md5: str | float | None = None
+    data_name: str = ""
+    uninitialised: bool = False
+    global_shape: Shape | None = None
+    device_mesh: list[Any] | int | None = None
+    placements: list[dict[str, Any]] | None = None
+    # The peer's counterpart of `finite`.
+    max_except_inf_nan: Statistic = None
+    min_except_inf_nan: Statistic = None
+
+
+class Plain(Struct, frozen=True, gc=False):
+    """An argument or result that is not a tensor."""
+
+    type: str
+    value: Any = None
+    details: dict[str, Any] = {}
+    """Its other keys, such as the `group_ranks` of a process group."""
+
+
+if TYPE_CHECKING:
+    Node: TypeAlias = Tensor | Plain | tuple["Node", ...] | dict[str, "Node"] | None
+else:
+    Node = Any  # msgspec cannot tell these apart, so the parser does
+
+
+class Record(Struct, frozen=True, gc=False, kw_only=True):
+    """What a dump says of one call. A section is None if it was not recorded."""
+
+    input_args: tuple[Node, ...] | None = None
+    input_kwargs: dict[str, Node] | None = None
+    input: Node = None
+    parameters: Node = None
+    buffers: Node = None
+    output: Node = None
+    buffers_after: Node = None
+    value: Node = None
+    """All that a saved variable holds, or a module's gradients by parameter."""
+    module: str | None = None
+    parent: str | UnsetType | None = UNSET
+    """Unset in the peer's dumps, which have it in construct.json."""
+    source: str | None = None
+    settings: dict[str, Any] = {}
+    defaults: dict[str, Any] = {}
+    arg_names: tuple[str, ...] = ()
+    region: str | None = None
+    is_recompute: bool = False
+    in_backward: bool = False
+    raised: bool = False
+    group_ranks: tuple[int, ...] | None = None
+    peer: int | None = None
+    forward: str | None = None
+    gradient_of: dict[str, list[str | None]] | None = None
+    position: int | None = None
+    kernel: str | None = None
+
+
+class Header(Struct, frozen=True, kw_only=True):
+    framework: str
+    format: int | None = None
+    """None in the peer's dumps."""
+    task: str | None = None
+    level: str = ""
+    filtered: bool = False
+    step: int | None = None
+    rank: int | None = None
+    environment: dict[str, Any] = {}
+
+
+EMPTY_RECORD = Record()
+_NO_TENSOR = Tensor("", "", ())
+
+
+def walk(node: Node, path: str = "") -> list[tuple[str, Tensor | Plain | None]]:
+    """Each tensor, plain value and null in a part of a record, with its path."""
+    if not isinstance(node, (tuple, dict)):
+        return [(path, node)]
+    prefix = path and f"{path}."
+    found: list[tuple[str, Tensor | Plain | None]] = []
+    for key, item in enumerate(node) if isinstance(node, tuple) else node.items():
+        if isinstance(item, (tuple, dict)):
+            found += walk(item, f"{prefix}{key}")
+        else:
+            found.append((f"{prefix}{key}", item))
+    return found
+
+
+def map_values(node: Node, change: Callable[[str, Tensor | Plain], Any], path: str = "", sequence: type = tuple) -> Any:
+    """A copy of a part of a record, with `change(path, item)` in place of each tensor and plain value."""
+    if isinstance(node, tuple):
+        return sequence(map_values(item, change, f"{path}.{key}", sequence) for key, item in enumerate(node))
+    if isinstance(node, dict):
+        return {key: map_values(item, change, f"{path}.{key}", sequence) for key, item in node.items()}
+    return node and change(path, node)
+
+
+def as_json(part: Record | Node) -> Any:
+    """A record, or a part of one, as dump.json spells it."""
+    if isinstance(part, Tensor):
+        return {**NO_STATISTICS, **{key: _listed(value) for key, value in to_builtins(part).items()}}
+    if isinstance(part, Plain):
+        return {"type": part.type, **({} if part.value is None else {"value": part.value}), **part.details}
+    if isinstance(part, Record):
+        known = structs.asdict(structs.replace(part, value=None)).items()
+        fields = ((key, value) for key, value in known if value != getattr(EMPTY_RECORD, key))
+        return {key: as_json(value) if key in SECTIONS else _listed(to_builtins(value)) for key, value in fields}
+    return map_values(part, lambda _, item: as_json(item), sequence=list)
+
+
+def _listed(value: Any) -> Any:
+    return list(value) if isinstance(value, tuple) else value
+
+
+def _alias(path: str) -> Any:
+    return property(attrgetter(path))
+
+
+class Leaf(Struct, frozen=True, eq=False):
     """One tensor or plain value of a record."""
 
-    __slots__ = ("call", "entry", "is_tensor", "path", "section")
+    call: "Call"
+    section: str
+    """`input`, `kwargs`, `parameters`, `buffers`, `output` or `buffers_after`."""
+    path: str
+    """Its place in the record, such as `input.0` or `parameters.weight`."""
+    tensor: Tensor = _NO_TENSOR
+    """For a plain value, a tensor of which nothing is known."""
+    plain: Plain | None = None
+    is_tensor: bool = True
 
-    def __init__(self, call: Call, section: str, path: str, entry: Entry) -> None:
-        self.call = call
-        self.section = section
-        """`input`, `kwargs`, `parameters`, `buffers`, `output` or `buffers_after`."""
-        self.path = path
-        """Its place in the record, such as `input.0` or `parameters.weight`."""
-        self.entry = entry
-        self.is_tensor = "shape" in entry
+    origin: ClassVar[str] = _alias("tensor.origin")
+    requires_grad: ClassVar[bool | None] = _alias("tensor.requires_grad")
+    fingerprint: ClassVar[bytes | None] = _alias("tensor.fingerprint")
+    md5: ClassVar[str | float | None] = _alias("tensor.md5")
+    data_name: ClassVar[str] = _alias("tensor.data_name")
+    uninitialised: ClassVar[bool] = _alias("tensor.uninitialised")
 
     def __repr__(self) -> str:
         return f"Leaf({self.row})"
@@ -52,70 +217,84 @@ class Leaf:
         key = self.path.partition(".")[2]
         if self.section == "input":
             position, dot, rest = key.partition(".")
-            names = self.call.body.get("arg_names", ())
+            names = self.call.arg_names
             return names[int(position)] + dot + rest if position.isdigit() and int(position) < len(names) else self.path
         return key if key and self.section != "output" else self.path
 
     @property
     def value(self) -> Any:
-        return self.entry.get("value")
+        return self.plain and self.plain.value
 
     @property
     def dtype(self) -> str:
-        return canonical_dtype(self.entry["dtype"])
+        return canonical_dtype(self.tensor.dtype)
 
     @property
     def shape(self) -> list[int]:
-        return self.entry["shape"]
+        return list(self.tensor.shape)
 
     @property
     def size(self) -> int:
-        return math.prod(self.entry["shape"])
+        return math.prod(self.tensor.shape)
 
     @property
     def statistics(self) -> tuple[float | None, ...]:
         """Max, Min, Mean and Norm: of the finite elements, where the dump has those."""
-        return tuple(map(self.entry.get("finite", self.entry).get, STATISTICS))
+        finite = self.tensor.finite or self.tensor
+        return finite.max, finite.min, finite.mean, finite.norm
 
     @property
     def norm(self) -> float:
         """The norm of the finite elements; 0 if unknown."""
-        norm = abs(self.entry.get("finite", self.entry).get("Norm") or 0.0)
+        norm = abs((self.tensor.finite or self.tensor).norm or 0.0)
         return norm if norm < math.inf else 0.0
 
     @property
     def nonfinite(self) -> frozenset[str]:
         """Which of `nan`, `posinf` and `neginf` the tensor is known to hold."""
-        entry = self.entry
-        if "nonfinite" in entry:
-            return frozenset(kind for kind, count in entry["nonfinite"].items() if count)
-        high, low = entry.get("Max"), entry.get("Min")
-        found = (("nan", high != high), ("posinf", high == math.inf), ("neginf", low == -math.inf))
-        return frozenset(kind for kind, present in found if present)
+        return frozenset(nonfinite_counts(self.tensor))
 
     @property
-    def fingerprint(self) -> bytes | None:
-        text = self.entry.get("fingerprint")
-        return a2b_base64(text) if text else None
+    def entry(self) -> Entry:
+        """A copy of its JSON, for plugins."""
+        return as_json(self.plain or self.tensor)
+
+
+def nonfinite_counts(tensor: Tensor) -> dict[str, int]:
+    """The count of each of `nan`, `posinf` and `neginf` that occurs; 1 where only the extremes show it."""
+    high, low = tensor.max, tensor.min
+    counts = tensor.nonfinite or NonfiniteCounts(high != high, high == math.inf, low == -math.inf)
+    return {kind: int(count) for kind, count in structs.asdict(counts).items() if count}
 
 
 class Call:
-    """One record: a forward or backward call, a module's parameter gradients, or a saved variable."""
+    """One record and its links: a forward or backward call, a module's parameter gradients, or a saved variable."""
 
     __slots__ = (
-        "_leaves", "backward", "body", "children", "forward", "index", "is_backward", "is_frame", "kind", "module",
-        "name", "number", "op", "parent", "prefix", "stack",
+        "backward", "children", "forward", "has_nulls", "index", "is_backward", "is_frame", "kind", "leaves", "module",
+        "name", "number", "op", "parent", "prefix", "record", "stack",
     )  # fmt: skip
 
     kind: Kind
+    settings: ClassVar[dict[str, Any]] = _alias("record.settings")
+    defaults: ClassVar[dict[str, Any]] = _alias("record.defaults")
+    arg_names: ClassVar[tuple[str, ...]] = _alias("record.arg_names")
+    region: ClassVar[str | None] = _alias("record.region")
+    is_recompute: ClassVar[bool] = _alias("record.is_recompute")
+    in_backward: ClassVar[bool] = _alias("record.in_backward")
+    raised: ClassVar[bool] = _alias("record.raised")
+    group_ranks: ClassVar[tuple[int, ...] | None] = _alias("record.group_ranks")
+    peer: ClassVar[int | None] = _alias("record.peer")
+    gradient_of: ClassVar[dict[str, list[str | None]] | None] = _alias("record.gradient_of")
 
-    def __init__(self, name: str, body: Entry, is_frame: bool = False) -> None:
+    def __init__(self, name: str, record: Record = EMPTY_RECORD, is_frame: bool = False) -> None:
         self.name = name
-        self.body = body
+        self.record = record
         self.is_frame = is_frame
         """Whether it stands outside the peer's `data`: the root, an optimizer step, or a module that was left out."""
-        self.kind, self.prefix, path, self.op, self.number, self.is_backward = parse_name(name)
-        self.module: str = body.get("module", path)
+        self.kind, prefix, path, op, self.number, self.is_backward = parse_name(name)
+        self.prefix, self.op = intern(prefix), intern(op)
+        self.module = path if record.module is None else record.module
         """The dotted path of the module, or of the innermost module around the call."""
         self.index = 0
         """Its position among the step's calls, which are ordered by their ends."""
@@ -127,40 +306,33 @@ class Call:
         """For a forward call, its backward records: one for each pass through it."""
         self.stack: list[str] = []
         """The Python frames of the call, innermost first."""
-        self._leaves: list[Leaf] | None = None
+        self.leaves: list[Leaf] = []
+        """Every tensor and plain value: inputs, parameters, buffers, then outputs."""
+        self.has_nulls = False
+        for section, root, node in self.parts():
+            for path, item in walk(node, root):
+                if item is None:
+                    self.has_nulls = True
+                elif isinstance(item, Tensor):
+                    self.leaves.append(Leaf(self, section, intern(path), item))
+                else:
+                    self.leaves.append(Leaf(self, section, intern(path), _NO_TENSOR, item, False))
 
     def __repr__(self) -> str:
         return f"Call({self.name})"
 
-    @property
-    def leaves(self) -> list[Leaf]:
-        """Every tensor and plain value: inputs, parameters, buffers, then outputs."""
-        if self._leaves is None:
-            self._leaves = []
-            if self.kind == "parameters_grad":
-                for key, gradients in self.body.items():
-                    if isinstance(gradients, list):
-                        self._add_leaves("output", key, gradients[0] if len(gradients) == 1 else gradients)
-            elif self.kind == "debug":
-                self._add_leaves("output", "", self.body["value"])
-            else:
-                for key, section in _SECTIONS.items():
-                    if self.body.get(key):
-                        self._add_leaves(section, section, self.body[key])
-        return self._leaves
-
-    def _add_leaves(self, section: str, path: str, node: Any) -> None:
-        leaves = self._leaves
-        assert leaves is not None
-        if type(node) is dict and type(node.get("type")) is str:
-            leaves.append(Leaf(self, section, path, node))
-        elif type(node) in (list, dict):
-            prefix = f"{path}." if path else ""
-            for key, item in enumerate(node) if type(node) is list else node.items():
-                if type(item) is dict and type(item.get("type")) is str:  # the usual case, without another call
-                    leaves.append(Leaf(self, section, intern(f"{prefix}{key}"), item))
-                else:
-                    self._add_leaves(section, f"{prefix}{key}", item)
+    def parts(self) -> Iterator[tuple[str, str, Node]]:
+        """The section, path and content of each part of the record that holds values."""
+        record = self.record
+        if self.kind == "debug":
+            yield "output", "", record.value
+        elif isinstance(record.value, dict):
+            for name, gradients in record.value.items():
+                if isinstance(gradients, tuple):
+                    yield "output", name, gradients[0] if len(gradients) == 1 else gradients
+        for key, section in SECTIONS.items():
+            if node := getattr(record, key):
+                yield section, section, node
 
     def tensors(self, *sections: str) -> list[Leaf]:
         return [leaf for leaf in self.leaves if leaf.is_tensor and leaf.section in sections]
@@ -168,16 +340,17 @@ class Call:
     @property
     def source(self) -> str:
         """`file:line` of the user's code that made the call; empty if unknown."""
-        return (self.forward or self).body.get("source", "")
+        return (self.forward or self).record.source or ""
 
-    def ancestors(self) -> list[Call]:
+    @property
+    def body(self) -> Entry:
+        """A copy of its JSON, for plugins."""
+        body, value = as_json(self.record), as_json(self.record.value)
+        return body | ({"value": value} if self.kind == "debug" else value or {})
+
+    def ancestors(self) -> "list[Call]":
         """The calls around this one, innermost first."""
-        chain = []
-        call = self.parent
-        while call is not None:
-            chain.append(call)
-            call = call.parent
-        return chain
+        return [] if self.parent is None else [self.parent, *self.parent.ancestors()]
 
 
 @dataclass
@@ -185,24 +358,15 @@ class Dump:
     """One step of one rank."""
 
     folder: Path
-    header: dict[str, Any]
-    """The keys of dump.json other than its records."""
+    header: Header
     calls: list[Call]
     problems: list[str] = field(default_factory=list)
     """Why the dump is incomplete; empty if it is whole."""
 
-    @property
-    def framework(self) -> str:
-        return self.header["framework"]
-
-    @property
-    def level(self) -> str:
-        return self.header.get("level", "")
-
-    @property
-    def environment(self) -> dict[str, Any]:
-        return self.header.get("environment", {})
+    framework: ClassVar[str] = _alias("header.framework")
+    level: ClassVar[str] = _alias("header.level")
+    environment: ClassVar[dict[str, Any]] = _alias("header.environment")
 
     def load(self, leaf: Leaf) -> Array:
         """The saved tensor of a leaf that has a `data_name`. Raises OSError or ValueError with the reason."""
-        return read_tensor(self.folder, leaf.entry["data_name"])
+        return read_tensor(self.folder, leaf.data_name)

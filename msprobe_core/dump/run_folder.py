@@ -11,7 +11,9 @@ from pathlib import Path
 log = logging.getLogger("msprobe")
 
 _RANK_FOLDER = re.compile(r"step\d+/(?:rank(\d*)|proc\d+)")
-_GATE = 0  # the byte of the lock file that is held while a process looks around; byte r + 1 is rank r's claim
+_SETUP_LOCK = (
+    0  # the byte of the lock file that is held while a process chooses its folder; byte r + 1 is rank r's claim
+)
 
 
 class RunFolder:
@@ -24,12 +26,12 @@ class RunFolder:
         dump_path.mkdir(parents=True, exist_ok=True)
         self._lock = (dump_path / ".lock").open("a")
         try:
-            self._take(_GATE, wait=True)
+            self._take(_SETUP_LOCK, wait=True)
             if self._take(rank + 1):
-                self._set_aside_earlier_run(in_this_run)
+                self._archive_earlier_run(in_this_run)
             else:
-                self._step_aside(job)
-            self._drop(_GATE)
+                self._use_concurrent_folder(job)
+            self._drop(_SETUP_LOCK)
         except OSError:
             self.release()
             raise
@@ -53,12 +55,12 @@ class RunFolder:
         with suppress(OSError):
             fcntl.lockf(self._lock, fcntl.LOCK_UN, 1, byte)
 
-    def _step_aside(self, job: int) -> None:
+    def _use_concurrent_folder(self, job: int) -> None:
         dump_path = self.root
         self.root = _unused(dump_path / "concurrent" / f"job{job}", f"step*/rank{self.rank}")
         log.warning("msprobe: another process is recording into %s, so this one uses %s.", dump_path, self.root)
 
-    def _set_aside_earlier_run(self, in_this_run: Callable[[int], bool]) -> None:
+    def _archive_earlier_run(self, in_this_run: Callable[[int], bool]) -> None:
         """The first rank to find one moves all of it, so that it stays whole and none of it mixes with this run."""
         found = (_RANK_FOLDER.fullmatch(str(path.relative_to(self.root))) for path in self.root.glob("step*/*"))
         ranks = {match[0]: int(match[1]) if match[1] else None for match in found if match}
@@ -67,13 +69,13 @@ class RunFolder:
         if not any(rank in (self.rank, None) or not in_this_run(rank or 0) for rank in earlier.values()):
             return
         began = min((self.root / name).stat().st_mtime for name in earlier)
-        shelf = shelf_for(self.root, began, "*")
+        archive = archive_folder(self.root, began, "*")
         for name in earlier:
-            (shelf / name).parent.mkdir(parents=True, exist_ok=True)
-            (self.root / name).rename(shelf / name)
+            (archive / name).parent.mkdir(parents=True, exist_ok=True)
+            (self.root / name).rename(archive / name)
             with suppress(OSError):
                 (self.root / name).parent.rmdir()
-        log.warning("msprobe: %s held an earlier run, which is now in %s.", self.root, shelf)
+        log.warning("msprobe: %s held an earlier run, which is now in %s.", self.root, archive)
 
     def _is_recording(self, rank: int) -> bool:
         if not self._take(rank + 1):
@@ -82,7 +84,7 @@ class RunFolder:
         return False
 
 
-def shelf_for(dump_path: Path, began: float, pattern: str) -> Path:
+def archive_folder(dump_path: Path, began: float, pattern: str) -> Path:
     """Where to keep an earlier run that `began` at that time. Nothing there matches `pattern` yet."""
     return _unused(dump_path / "earlier" / time.strftime("%Y%m%d-%H%M%S", time.localtime(began)), pattern)
 

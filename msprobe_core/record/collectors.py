@@ -10,11 +10,10 @@ from msprobe_core.dump.entries import Entry
 from msprobe_core.dump.tensors.store import TensorStore
 from msprobe_core.errors import MsprobeError
 from msprobe_core.numerics.dtypes import Array
+from msprobe_core.ops.traits import Trait, traits_of
 from msprobe_core.record.backend import Api, Args, HookManager, Kwargs
 from msprobe_core.record.config import Config, TaskOptions
 from msprobe_core.record.values.readings import Values
-
-_ALLOCATORS = frozenset(("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"))
 
 
 class Record:
@@ -27,7 +26,7 @@ class Record:
         self.body = body
         self.api = api
         """None for a module."""
-        self.allocates = api is not None and api.name in _ALLOCATORS
+        self.allocates = api is not None and Trait.UNINITIALISED in traits_of(api.name)
         """Whether its outputs are memory that holds no values yet."""
         self.held: list[tuple[str, Entry, Array]] = []
         """Copies that a collector keeps until the record ends: the row's name, its entry, and the values."""

@@ -10,6 +10,7 @@ import numpy as np
 
 from msprobe_core.dump.entries import Entry, number
 from msprobe_core.dump.locations import find_dumps
+from msprobe_core.dump.parser import Parser, as_read
 from msprobe_core.dump.reader import read_dump
 from msprobe_core.dump.records import Call
 from msprobe_core.numerics.dtypes import Array
@@ -133,15 +134,16 @@ class Tensor(Statistics):
         return self.hold(record, tensor, row, entry) if searching else entry
 
     def keep(self, record: Record) -> bool:
-        if record.held and self._departs(Call(record.name, record.body), self._expected[record.name]):
+        if record.held and self._departs(record, self._expected[record.name]):
             self._differences += 1
             self.save_held(record)
         return True
 
     @staticmethod
-    def _departs(call: Call, expected: Call) -> bool:
-        sums = {leaf.path: leaf.entry.get("md5") for leaf in expected.leaves}
-        differing = {leaf.section for leaf in call.leaves if sums.get(leaf.path) not in (None, leaf.entry.get("md5"))}
+    def _departs(record: Record, expected: Call) -> bool:
+        call = Call(record.name, Parser().record(record.name, as_read(record.body)))
+        sums = {leaf.path: leaf.md5 for leaf in expected.leaves}
+        differing = {leaf.section for leaf in call.leaves if sums.get(leaf.path) not in (None, leaf.md5)}
         return bool(differing) and differing <= {"output", "buffers_after"}
 
 

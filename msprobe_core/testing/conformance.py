@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from base64 import b64decode
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -88,7 +89,7 @@ class BackendConformance(Subject):
             "second.Layer.forward.1",
         ]
         for layer in layers:
-            assert layer.body["settings"]["gain"] == GAIN
+            assert layer.settings["gain"] == GAIN
             assert [(call.kind, call.module) for call in layer.children] == [("api", layer.module)] * 2
             assert all(len(call.backward) == 1 for call in (layer, *layer.children))
 
@@ -97,7 +98,7 @@ class BackendConformance(Subject):
         assert len(inside) == 9
         for call in inside:
             for leaf in call.tensors("input", "kwargs"):
-                assert not leaf.entry["origin"].startswith(call.name), f"nothing made {leaf.row}"
+                assert not leaf.origin.startswith(call.name), f"nothing made {leaf.row}"
 
     def test_values_and_each_calls_own_share_of_the_gradients_are_right(self, dump: Dump) -> None:
         leaves = {leaf.row.partition(".")[2]: leaf for call in dump.calls for leaf in call.leaves}
@@ -112,7 +113,7 @@ class BackendConformance(Subject):
         leaf = self._recorded(debugger, tmp_path, _SAMPLE.astype(dtype))
         assert (leaf.dtype, list(leaf.shape)) == (dtype, [7, 11, 13])
         assert leaf.statistics == pytest.approx(_STATISTICS, rel=1e-12)
-        assert leaf.entry["fingerprint"] == _FINGERPRINT
+        assert leaf.fingerprint == b64decode(_FINGERPRINT)
 
     def test_nan_and_infinity_are_counted(self, debugger: Open, tmp_path: Path) -> None:
         leaf = self._recorded(debugger, tmp_path, np.array([np.nan, 3, -np.inf, 4], np.float32))

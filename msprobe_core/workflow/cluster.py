@@ -12,8 +12,8 @@ import msprobe_core
 from msprobe_core.errors import MsprobeError
 from msprobe_core.workflow.processes import Outcomes, Result, attempt
 
-_PATIENCE = 5  # seconds for the scheduler to answer, and for a first worker to join
-_WITHOUT_WORKERS = 60  # seconds for a lost worker to be restarted, when it was the last
+_CONNECT_TIMEOUT = 5  # seconds for the scheduler to answer, and for a first worker to join
+_RESTART_TIMEOUT = 60  # seconds for a lost worker to be restarted, when it was the last
 
 
 class Cluster:
@@ -36,15 +36,15 @@ class Cluster:
                     outcome = MsprobeError("Every worker that tried it died, perhaps for lack of memory.")
                 yield futures.pop(future), outcome
                 last_news = time.monotonic()
-            if time.monotonic() - last_news > _PATIENCE:
-                self._await_workers(_WITHOUT_WORKERS)
+            if time.monotonic() - last_news > _CONNECT_TIMEOUT:
+                self._await_workers(_RESTART_TIMEOUT)
                 last_news = time.monotonic()
             time.sleep(0.02)
 
     def check(self, readable: Sequence[Path], writable: Path | None) -> None:
         """Fail now if any worker cannot do the work."""
-        self._await_workers(_PATIENCE)
-        answers = self._client.run(_hindrance, readable, writable, msprobe_core.__version__, on_error="return")
+        self._await_workers(_CONNECT_TIMEOUT)
+        answers = self._client.run(_worker_problem, readable, writable, msprobe_core.__version__, on_error="return")
         for worker, answer in answers.items():
             if isinstance(answer, Exception):
                 answer = f"cannot run msprobe ({answer}). Install msprobe-core there"
@@ -73,10 +73,10 @@ def connect(address: str) -> Iterator[Cluster]:
         raise MsprobeError('--scheduler needs Dask. Install it with: pip install "dask[distributed]"') from None
     log = logging.getLogger("distributed.client")
     level = log.level
-    log.setLevel(logging.CRITICAL)  # a lost worker is no news, and a failure is told once, in our words
+    log.setLevel(logging.CRITICAL)  # a lost worker is expected, and a failure is reported once, by us
     try:
         try:
-            client = Client(address, timeout=_PATIENCE, set_as_default=False)
+            client = Client(address, timeout=_CONNECT_TIMEOUT, set_as_default=False)
         except (OSError, ValueError) as error:
             raise MsprobeError(
                 f"No Dask scheduler answers at {address} ({error}). Start one with `dask scheduler`, or leave out"
@@ -90,8 +90,8 @@ def connect(address: str) -> Iterator[Cluster]:
         log.setLevel(level)
 
 
-def _hindrance(readable: Sequence[Path], writable: Path | None, version: str) -> str:
-    """Runs on each worker."""
+def _worker_problem(readable: Sequence[Path], writable: Path | None, version: str) -> str:
+    """Why the worker that runs this cannot take part; empty if it can."""
     if msprobe_core.__version__ != version:
         return f"has msprobe {msprobe_core.__version__}, and this is {version}. Install the same release there"
     for path in readable:

@@ -118,7 +118,7 @@ def _unread(job: Job, error: MsprobeError) -> Findings:
 
 
 def _unused_rules(examined: list[Examined]) -> list[str]:
-    """A rule may be meant for another rank or step, so only those that decided nothing anywhere are told."""
+    """A rule may be meant for another rank or step, so only those that decided nothing anywhere are reported."""
     unused = [
         f"{rule.place} has no effect: {reason}"
         for rule, reason in examined[0].unused.items()

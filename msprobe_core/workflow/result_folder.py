@@ -37,7 +37,7 @@ def staging(output: Path, suffix: str) -> Iterator[Staging]:
     is_new = not output.exists()
     output.mkdir(parents=True, exist_ok=True)
     stamp = _unused_stamp(output)
-    _set_aside(output, suffix, stamp)
+    _archive(output, suffix, stamp)
     stage = Staging(Path(tempfile.mkdtemp(".partial", ".compare.", output.absolute())), stamp)
     try:
         stage.folder.chmod(output.stat().st_mode & 0o7777)  # a cluster's workers may run as another user
@@ -62,14 +62,14 @@ def _unused_stamp(output: Path) -> str:
     return stamp
 
 
-def _set_aside(output: Path, suffix: str, now: str) -> None:
+def _archive(output: Path, suffix: str, now: str) -> None:
     middle = rf"{re.escape(suffix)}(_step\d+)?(_rank\d+)?" if suffix else ".*"
     ours = re.compile(rf"(debug_)?compare_result{middle}_\d{{14}}\.(csv|xlsx|json)|diff_analyze_\d+\.json")
     files = [file for file in output.iterdir() if file.name in (VERDICT, PAGE) or ours.fullmatch(file.name)]
     stamps = [file.stem[-14:] for file in files if "compare_result" in file.name]
-    shelf = output / _EARLIER / max(stamps, default=now)
-    while shelf.exists():
-        shelf = shelf.with_name(shelf.name + "+")
+    archive = output / _EARLIER / max(stamps, default=now)
+    while archive.exists():
+        archive = archive.with_name(archive.name + "+")
     for file in sorted(files, key=lambda file: file.name != VERDICT):
-        shelf.mkdir(parents=True, exist_ok=True)
-        file.replace(shelf / file.name)
+        archive.mkdir(parents=True, exist_ok=True)
+        file.replace(archive / file.name)

@@ -12,8 +12,8 @@ from msprobe_core.dump.tensors.store import TENSOR_FOLDER
 from msprobe_core.workflow.processes import usable_cores
 
 _WORTH_A_FORK = 1 << 20  # bytes of JSON, which take about as long to diagnose as a large process takes to fork
-_TENSOR_BYTES = 100  # are compared in the time that one byte of JSON takes
-_MEMORY_PER_BYTE = 25  # of the target's JSON: both dumps as objects, and their diagnosis
+_TENSOR_BYTES = 100  # bytes of tensors that take as long to compare as one byte of JSON
+_MEMORY_PER_BYTE = 25  # bytes of memory for each byte of the target's JSON: both dumps as objects, and their diagnosis
 
 
 def count_workers(jobs: Sequence[Job], asked: int | None) -> int:

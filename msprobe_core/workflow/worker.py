@@ -12,8 +12,8 @@ from msprobe_core.compare.align.jobs import Job
 from msprobe_core.compare.combine.diagnosis import Diagnosis, Rules
 from msprobe_core.compare.combine.findings import Findings, condense
 from msprobe_core.compare.verdict import Cause, Outcome
+from msprobe_core.dump.reader import read_dump
 from msprobe_core.dump.stacks import source_lines
-from msprobe_core.dump.validation import read_checked
 from msprobe_core.errors import MsprobeError
 from msprobe_core.plugins import Plugins
 from msprobe_core.report.tables import table
@@ -26,14 +26,14 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class Order:
-    """All that a worker is told."""
+    """The input of one worker task."""
 
     job: Job
     exact: bool
     mappings: "Mappings | None"
     write_mapping: Path | None
     draft: Path | None
-    """Where the table goes while its results are open; None if no files are wanted."""
+    """Where the table goes until the verdict fills in its results; None if no files are wanted."""
     with_outline: bool
     with_weights: bool
     """Whether there is another step, against which the weights' updates are judged."""
@@ -43,7 +43,7 @@ class Order:
 
 @dataclass
 class Examined:
-    """All that comes back: findings, and no tensors."""
+    """The result of one worker task. It holds no tensors."""
 
     findings: Findings
     code: dict[str, str]
@@ -73,8 +73,8 @@ def _examine(order: Order, plugins: Plugins) -> Examined:
         from msprobe_core.compare.pair.mapping.mapper import Mapper
 
         mapper = Mapper(order.mappings)
-    target, golden = read_checked(job.target.path), read_checked(job.golden.path)
-    noise = None if job.noise is None else read_checked(job.noise.path)
+    target, golden = read_dump(job.target.path), read_dump(job.golden.path)
+    noise = None if job.noise is None else read_dump(job.noise.path)
     rules = Rules(order.exact, noise, as_loaded=job.target.step == 0, overrides=mapper)
     diagnosis = Diagnosis(target, golden, plugins, rules)
 

@@ -17,6 +17,7 @@ from msprobe_core.check.criteria.call_check import judge
 from msprobe_core.check.reference.lookup import References
 from msprobe_core.cli import main
 from msprobe_core.dump.entries import add_summary
+from msprobe_core.dump.parser import Parser, as_read
 from msprobe_core.hookspecs import hookimpl
 from msprobe_core.numerics.summary import summarise
 from msprobe_core.ops.registry import ApiRegistry
@@ -75,19 +76,23 @@ def entry_of(array):
     return entry
 
 
+def tensor_of(array):
+    return Parser().record("call", as_read({"output": entry_of(array)})).output
+
+
 @given(arrays(st.sampled_from([np.bool_, np.uint8, np.int32, np.float16, np.float32]), array_shapes(min_dims=0)))
 def test_made_up_values_stay_in_the_recorded_range(array):
-    entry = entry_of(np.asarray(np.nan_to_num(array)))
+    entry = tensor_of(np.asarray(np.nan_to_num(array)))
     made = generate(entry, 0)
     assert (made.dtype, made.shape) == (array.dtype, array.shape)
-    assert entry["Min"] <= made.min() and made.max() <= entry["Max"]
+    assert entry.min <= made.min() and made.max() <= entry.max
     assert np.array_equal(made, generate(entry, 0))
 
 
 @pytest.mark.parametrize("hidden", [-np.inf, -1e4, np.finfo(np.float32).min])
 def test_a_made_up_additive_mask_leaves_each_row_something(hidden):
     mask = np.triu(np.full((16, 16), hidden, np.float32), 1)
-    made = generate(entry_of(mask), 0)
+    made = generate(tensor_of(mask), 0)
     assert sorted(made.flat) == sorted(mask.flat)
     assert (made == 0).any(-1).all()
 
@@ -109,7 +114,7 @@ def verdict_on(tmp_path):
             for at, part in enumerate((*args, *outputs))
         ]
         body = {"input_args": entries[: len(args)], "output": entries[len(args) :]}
-        case = Case(f"{name}.0", "pytorch", *name.split("."), body, [], [str(tmp_path / "call")])
+        case = Case(f"{name}.0", "pytorch", *name.split("."), Parser().record(name, body), [], [str(tmp_path / "call")])
         return judge(case, References(Plugins([Plugin()])), standard, tmp_path / "evidence").forward
 
     return run

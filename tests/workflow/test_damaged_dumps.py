@@ -11,7 +11,7 @@ import openpyxl
 import pytest
 
 from msprobe import MsprobeError, compare
-from msprobe_core.dump import validation
+from msprobe_core.dump import reader
 from tests.workflow.dumps import Step, chain, only_table, verdict_in
 
 
@@ -160,7 +160,7 @@ def test_calls_nested_too_deeply_are_refused(runs):
 
 def test_huge_and_endless_files_are_refused_unread(runs):
     stack = runs[0] / "step0/rank0/stack.json"
-    os.truncate(stack, validation.LARGEST_FILE + 1)
+    os.truncate(stack, reader.LARGEST_FILE + 1)
     with pytest.raises(MsprobeError, match="larger than 2 GiB"):
         compare(*runs)
     stack.unlink()

@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from msprobe_core.check.calls.cases import Case, Unjudgeable, dtype_of, is_tensor, leaves, tensor_entries
-from msprobe_core.check.calls.families import Family, plain_name
-from msprobe_core.dump.entries import Entry
+from msprobe_core.check.calls.cases import Case, Unjudgeable, dtype_of, tensor_entries
+from msprobe_core.dump.records import Node, Plain, Tensor, walk
 from msprobe_core.numerics.dtypes import canonical_dtype
+from msprobe_core.ops.names import kernel_name
+from msprobe_core.ops.traits import Trait, traits_of
 
 # They steer where a result lies or which random numbers it takes, and change nothing that is judged.
 _IGNORED_KEYWORDS = ("generator", "pin_memory", "non_blocking", "memory_format", "layout")
@@ -35,7 +36,7 @@ class Device:
 class Arguments:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    entries: dict[str, Entry]
+    entries: dict[str, Tensor]
     """What is known of the tensor of each slot."""
 
     def get(self, position: int, *names: str, default: Any = None) -> Any:
@@ -66,11 +67,11 @@ def flatten(value: Any) -> Iterator[Any]:
 
 def decode(case: Case) -> Arguments:
     """The arguments in a record. They hold plain data only: nothing in them can be called."""
-    if "input_args" not in case.forward:
+    args, kwargs = case.forward.input_args, case.forward.input_kwargs or {}
+    if args is None:
         raise Unjudgeable("its inputs were not recorded (see `data_mode`)")
     arguments = Arguments((), {}, {})
-    args, kwargs = case.forward["input_args"], case.forward.get("input_kwargs") or {}
-    results = tensor_entries(case.forward.get("output"))
+    results = tensor_entries(case.forward.output)
     if is_cast(case):
         arguments.args = (_decode(args[0], "input.0", arguments.entries), DType(dtype_of(results[0])))
         return arguments
@@ -87,28 +88,29 @@ def decode(case: Case) -> Arguments:
 
 def is_cast(case: Case) -> bool:
     """Whether it only converts or moves a tensor. Every spelling of that is decoded as `(tensor, dtype)`."""
-    takes_tensor = any(is_tensor(node) for node in case.forward.get("input_args", [])[:1])
-    return plain_name(case.op) in Family.CASTS and takes_tensor and bool(tensor_entries(case.forward.get("output")))
+    takes_tensor = any(isinstance(node, Tensor) for node in (case.forward.input_args or ())[:1])
+    return Trait.CAST in traits_of(kernel_name(case.op)) and takes_tensor and bool(tensor_entries(case.forward.output))
 
 
-def result_entries(case: Case) -> list[tuple[str, Any]]:
+def result_entries(case: Case) -> list[tuple[str, Tensor | Plain | None]]:
     """The path and the entry of each part of the recorded result."""
-    return list(leaves(case.forward.get("output") or [], "output"))
+    return walk(case.forward.output or (), "output")
 
 
-def _decode(node: Any, path: str, entries: dict[str, Entry]) -> Any:
+def _decode(node: Node, path: str, entries: dict[str, Tensor]) -> Any:
     if node is None:
         return None
-    if isinstance(node, list):
+    if isinstance(node, tuple):
         return tuple(_decode(item, f"{path}.{index}", entries) for index, item in enumerate(node))
-    if is_tensor(node):
-        if node["type"] == "numpy.ndarray":
+    if isinstance(node, Tensor):
+        if node.type == "numpy.ndarray":
             raise Unjudgeable("an argument is a NumPy array, whose values are not recorded")
-        origin = node.get("origin")
-        path = next((first for first, entry in entries.items() if origin and entry.get("origin") == origin), path)
+        origin = node.origin
+        path = next((first for first, entry in entries.items() if origin and entry.origin == origin), path)
         entries.setdefault(path, node)
         return Slot(path)
-    kind, value = str(node.get("type")), node.get("value")
+    value: Any
+    kind, value = (node.type, node.value) if isinstance(node, Plain) else ("opaque", node)
     if kind == "slice":
         return slice(*(None if bound is None else int(bound) for bound in value))
     if kind == "ellipsis":
@@ -126,9 +128,9 @@ def _decode(node: Any, path: str, entries: dict[str, Entry]) -> Any:
     raise Unjudgeable(f"the value of an argument was not recorded ({path})")
 
 
-def _is_list_index(arguments: Arguments, result: Entry) -> bool:
+def _is_list_index(arguments: Arguments, result: Tensor) -> bool:
     """A record spells `x[0, 1]` and `x[[0, 1]]` alike. Only the second keeps the number of dimensions."""
     indexed, index = arguments.args[0], arguments.get(1)
     if not (isinstance(indexed, Slot) and isinstance(index, tuple) and all(isinstance(at, int) for at in index)):
         return False
-    return bool(index) and len(result["shape"]) == len(arguments.entries[indexed.path]["shape"])
+    return bool(index) and len(result.shape) == len(arguments.entries[indexed.path].shape)

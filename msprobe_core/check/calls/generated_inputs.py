@@ -7,14 +7,14 @@ import numpy as np
 
 from msprobe_core.check.calls.arguments import Arguments, Slot, flatten
 from msprobe_core.check.calls.cases import Case, Unjudgeable, dtype_of
-from msprobe_core.check.calls.families import plain_name
-from msprobe_core.dump.entries import STATISTICS, Entry
+from msprobe_core.dump.records import Tensor, nonfinite_counts
 from msprobe_core.numerics.dtypes import Array, numpy_dtype
+from msprobe_core.ops.names import kernel_name
 
 _SEED = 1234
-_CLASS_LOSSES = re.compile(r"cross_entropy|nll_loss")
-_OVERWRITES = ("scatter", "index_put", "index_copy", "put", "setitem")  # repeated indices leave the result undefined
-_SORTED = {"searchsorted": (0, "sorted_sequence"), "bucketize": (1, "boundaries"), "embedding_bag": (2, "offsets")}
+_CLASS_LOSSES = re.compile(r"crossentropy|nllloss")
+_OVERWRITES = ("scatter", "indexput", "indexcopy", "put", "setitem")  # repeated indices leave the result undefined
+_SORTED = {"searchsorted": (0, "sorted_sequence"), "bucketize": (1, "boundaries"), "embeddingbag": (2, "offsets")}
 _NEEDS_FORWARD = ("softmax_max", "attention_in")
 
 
@@ -24,7 +24,7 @@ def inputs_for(case: Case, arguments: Arguments) -> dict[str, Array]:
         return {path: case.load(entry) for path, entry in arguments.entries.items()}
     if any(arguments.kwargs.get(key) is not None for key in _NEEDS_FORWARD):
         raise Unjudgeable("it needs the real results of its forward call: record with the task `tensor`")
-    name = plain_name(case.op)
+    name = kernel_name(case.op)
     inputs = {path: generate(entry, index) for index, (path, entry) in enumerate(arguments.entries.items())}
 
     def slots(value: object) -> list[str]:
@@ -46,16 +46,18 @@ def inputs_for(case: Case, arguments: Arguments) -> dict[str, Array]:
     if "attention" in name:
         for path in slots([arguments.args[3:], arguments.kwargs]):
             if inputs[path].dtype.name in ("bool", "uint8") and inputs[path].ndim > 1 and inputs[path].any():
-                inputs[path] = _causal(inputs[path], marks_visible=name == "scaled_dot_product_attention")
+                inputs[path] = _causal(inputs[path], marks_visible=name == "scaleddotproductattention")
     return inputs
 
 
-def generate(entry: Entry, stream: int) -> Array:
+def generate(entry: Tensor, stream: int) -> Array:
     """Values within the recorded range, both ends included, spread as the recorded mean and norm say."""
-    shape, dtype = tuple(entry["shape"]), numpy_dtype(dtype_of(entry))
+    shape, dtype = entry.shape, numpy_dtype(dtype_of(entry))
     size, generator = math.prod(shape), np.random.default_rng([_SEED, stream])
-    high, low, mean, norm = (entry.get("finite", entry).get(key) for key in STATISTICS)
-    high, low = entry.get("Max_except_inf_nan", high), entry.get("Min_except_inf_nan", low)
+    finite = entry.finite or entry
+    high = finite.max if entry.max_except_inf_nan is None else entry.max_except_inf_nan
+    low = finite.min if entry.min_except_inf_nan is None else entry.min_except_inf_nan
+    mean, norm = finite.mean, finite.norm
     if not size:
         return np.empty(shape, dtype)
     if high is None or low is None:
@@ -106,11 +108,9 @@ def _floats(
     return np.clip(values, low, high, out=values)
 
 
-def _add_nonfinite(generator: np.random.Generator, values: Array, shape: tuple[int, ...], entry: Entry) -> None:
-    high, low = entry.get("Max"), entry.get("Min")
-    guessed = {"nan": high != high, "posinf": high == math.inf, "neginf": low == -math.inf}
+def _add_nonfinite(generator: np.random.Generator, values: Array, shape: tuple[int, ...], entry: Tensor) -> None:
     for kind, value in (("neginf", -math.inf), ("posinf", math.inf), ("nan", math.nan)):
-        _scatter(generator, values, shape, int(entry.get("nonfinite", guessed).get(kind, 0)), value)
+        _scatter(generator, values, shape, nonfinite_counts(entry).get(kind, 0), value)
 
 
 def _scatter(generator: np.random.Generator, values: Array, shape: tuple[int, ...], count: int, value: float) -> None:

@@ -1,14 +1,14 @@
 """Tell which output and which input each gradient of a backward record belongs to."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from msprobe_core.check.calls.arguments import Arguments, result_entries
-from msprobe_core.check.calls.cases import Case, Unjudgeable, dtype_of, is_tensor, leaves
+from msprobe_core.check.calls.cases import Case, Unjudgeable, dtype_of
 from msprobe_core.check.criteria.tolerance import differences
-from msprobe_core.dump.entries import Entry
+from msprobe_core.dump.records import Node, Record, Tensor, walk
 from msprobe_core.numerics.dtypes import Array, is_float
 
 
@@ -16,37 +16,35 @@ from msprobe_core.numerics.dtypes import Array, is_float
 class Pass:
     """One backward pass through a call."""
 
-    incoming: dict[int, Entry]
+    incoming: dict[int, Tensor]
     """By the index of the output."""
-    produced: list[tuple[int, str | None, Entry]]
+    produced: list[tuple[int, str | None, Tensor]]
     """Each gradient's index in the record, and its input's slot where the record names that."""
     wanted: list[str]
     """The slots that may have a gradient in the record."""
 
 
-def read_pass(case: Case, body: Entry, arguments: Arguments) -> Pass:
-    if "input" not in body or "output" not in body:
+def read_pass(case: Case, record: Record, arguments: Arguments) -> Pass:
+    if record.input is None or record.output is None:
         raise Unjudgeable("its gradients were not recorded (see `data_mode`)")
-    incoming, produced = ([entry for _, entry in leaves(body[side] or [], "")] for side in ("input", "output"))
+    incoming, produced = ([entry for _, entry in walk(side)] for side in (record.input, record.output))
     results = result_entries(case)
     floats = [path for path, entry in arguments.entries.items() if is_float(dtype_of(entry))]
-    if "gradient_of" in body:
+    if record.gradient_of is not None:
         places = {path: index for index, (path, _) in enumerate(results)}
-        outputs = [places.get(path) for path in body["gradient_of"]["input"]]
-        inputs = zip(body["gradient_of"]["output"], produced)
-        named = [
-            (index, slot, entry) for index, (slot, entry) in enumerate(inputs) if slot in floats and is_tensor(entry)
-        ]
+        outputs = [places.get(path or "") for path in record.gradient_of["input"]]
+        inputs = zip(record.gradient_of["output"], produced)
+        named = [(at, slot, one) for at, (slot, one) in enumerate(inputs) if slot in floats and isinstance(one, Tensor)]
         return Pass(_by_output(outputs, incoming), list(named), [slot for _, slot, _ in named])
     # mindstudio-probe records what the call's last autograd node took and gave.
-    outputs = [index for index, (_, entry) in enumerate(results) if is_tensor(entry) and is_float(dtype_of(entry))]
-    tracked = [path for path in floats if arguments.entries[path].get("requires_grad", True)]
-    unnamed = [(index, None, entry) for index, entry in enumerate(produced) if is_tensor(entry)]
+    outputs = [at for at, (_, one) in enumerate(results) if isinstance(one, Tensor) and is_float(dtype_of(one))]
+    tracked = [path for path in floats if arguments.entries[path].requires_grad is not False]
+    unnamed = [(index, None, entry) for index, entry in enumerate(produced) if isinstance(entry, Tensor)]
     return Pass(_by_output(outputs, incoming), list(unnamed), tracked)
 
 
-def _by_output(outputs: list[int | None], incoming: list[Entry]) -> dict[int, Entry]:
-    return {index: entry for index, entry in zip(outputs, incoming) if index is not None and is_tensor(entry)}
+def _by_output(outputs: list[int | None], incoming: Sequence[Node]) -> dict[int, Tensor]:
+    return {index: entry for index, entry in zip(outputs, incoming) if index is not None and isinstance(entry, Tensor)}
 
 
 def nearest(gradient: Array, candidates: dict[str, Array]) -> tuple[str, Array] | None:

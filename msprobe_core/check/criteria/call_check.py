@@ -6,8 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from msprobe_core.check.calls.arguments import decode, result_entries
-from msprobe_core.check.calls.cases import Case, Unjudgeable, is_tensor
-from msprobe_core.check.calls.families import Family, plain_name
+from msprobe_core.check.calls.cases import Case, Unjudgeable
 from msprobe_core.check.calls.generated_inputs import inputs_for
 from msprobe_core.check.calls.gradients import Pass, nearest, read_pass
 from msprobe_core.check.criteria import randomness
@@ -17,7 +16,10 @@ from msprobe_core.check.criteria.verdicts import Finding, Verdict
 from msprobe_core.check.output.reproduce import save_evidence
 from msprobe_core.check.reference.lookup import References
 from msprobe_core.check.reference.operators import Operators, Results, Trial
+from msprobe_core.dump.records import Tensor
 from msprobe_core.numerics.dtypes import Array
+from msprobe_core.ops.names import kernel_name
+from msprobe_core.ops.traits import Trait, traits_of
 
 
 def judge(case: Case, references: References, standard: str, evidence: Path) -> Verdict:
@@ -25,14 +27,15 @@ def judge(case: Case, references: References, standard: str, evidence: Path) -> 
     func, arguments = references.find(case), decode(case)
     if randomness.has_inner_dropout(case.op, arguments):
         raise Unjudgeable("it has dropout inside, whose mask is not recorded: --replay checks it without dropout")
-    if plain_name(case.op) == "topk" and not arguments.get(4, "sorted", default=True):
+    if kernel_name(case.op) == "topk" and not arguments.get(4, "sorted", default=True):
         raise Unjudgeable("the order of its results is not defined")
     trial = Trial(func, arguments, inputs_for(case, arguments))
-    outputs = {index: case.load(entry) for index, (_, entry) in enumerate(result_entries(case)) if is_tensor(entry)}
+    results = enumerate(result_entries(case))
+    outputs = {index: case.load(entry) for index, (_, entry) in results if isinstance(entry, Tensor)}
     hearing = _Hearing(case, references.operators, standard, evidence, trial, outputs)
-    for body in case.backward:
+    for record in case.backward:
         try:
-            hearing.hear(read_pass(case, body, arguments))
+            hearing.hear(read_pass(case, record, arguments))
         except Exception as error:  # if the outputs are the trouble, they raise again below
             hearing.findings.append(Finding("backward", 0, "SKIP", f"backward not judged: {reason_of(error)}"))
     if not hearing.has_outputs:
@@ -92,7 +95,7 @@ class _Hearing:
         op, tested, expected = self.case.op, self.outputs[index], pick(reference.results)
         if expected is None:
             return
-        if reference.is_random and plain_name(op) not in Family.SAMPLERS:
+        if reference.is_random and Trait.SAMPLING not in traits_of(kernel_name(op)):
             raise Unjudgeable("it draws random numbers, which are not recorded")
         if tested.shape != expected.shape and op == "__getitem__":
             raise Unjudgeable("its index was not recorded in full")
@@ -131,7 +134,7 @@ class _Hearing:
 def _gradient_label(case: Case, slot: str) -> str:
     section, _, key = slot.partition(".")
     position, dot, rest = key.partition(".")
-    names = case.forward.get("arg_names") or []
+    names = case.forward.arg_names
     if section == "node":
         return "an inner gradient"
     if section == "input" and int(position) >= len(names):

@@ -7,10 +7,11 @@ from functools import cached_property
 import numpy as np
 
 from msprobe_core.check.calls.cases import Case
-from msprobe_core.check.calls.families import Family, plain_name
 from msprobe_core.check.criteria.tolerance import Noise, differences
 from msprobe_core.check.reference.operators import Operators, Results, Trial
 from msprobe_core.numerics.dtypes import Array, is_float, roundoff
+from msprobe_core.ops.names import kernel_name
+from msprobe_core.ops.traits import Trait, traits_of
 
 Pick = Callable[[Results], Array | None]
 
@@ -27,10 +28,10 @@ class Reference:
 
     def __init__(self, operators: Operators, trial: Trial, case: Case, result_dtypes: list[str]) -> None:
         self._operators = operators
-        self._name = plain_name(case.op)
+        self._name = kernel_name(case.op)
         floats = [dtype for dtype in result_dtypes if "float" in dtype]
         self._dtype = floats[0] if floats and floats[0] == result_dtypes[0] else None
-        self._trial = trial = self._after_autocast(trial) if self._name in Family.SUMS else trial
+        self._trial = trial = self._after_autocast(trial) if Trait.SINGLE_SUM in traits_of(self._name) else trial
         given = [array.dtype.name for array in trial.inputs.values() if is_float(array.dtype.name)]
         self._fine = _ORDER * roundoff("float64" if set(given + floats) <= {"float64", "complex128"} else "float32")
         if "float32" in floats and _allows_tf32(case, self._name):
@@ -71,7 +72,7 @@ class Reference:
         """Ever more complete estimates of the noise of one result, the cheapest first."""
         expected = pick(self.results)
         assert expected is not None
-        single_step = self._name in Family.SUMS | Family.EXACT
+        single_step = bool(traits_of(self._name) & (Trait.SINGLE_SUM | Trait.EXACT))
         unit = max(roundoff(tested.dtype.name), self._result_unit if is_gradient else 0.0)
         noise = Noise(max(self._fine, unit if single_step else 2 * unit))
         yield noise
@@ -83,7 +84,7 @@ class Reference:
         # What the algorithm itself loses in this precision: twice the error of the CPU's kernel.
         known = 4 * _squared_change(self.native, pick, expected)
         yield replace(noise, variance=known)
-        if self._name in Family.EXACT and not is_gradient:
+        if Trait.EXACT in traits_of(self._name) and not is_gradient:
             return
         # What the problem loses: the effect of rounding each input. Between the steps of a sum nothing is rounded.
         amount, total = self._fine if single_step else max(self._fine, 2 * self._work), np.zeros(expected.shape)
@@ -135,5 +136,5 @@ def _allows_tf32(case: Case, name: str) -> bool:
     """Accelerators round float32 to 11 bits in convolutions by default, and in matrix products on request."""
     if str(case.environment.get("device", "")).startswith("cpu"):
         return False
-    has_products = name in Family.PRODUCTS or name == "einsum" or "attention" in name
+    has_products = Trait.MATRIX_PRODUCT in traits_of(name) or name == "einsum" or "attention" in name
     return "conv" in name or (has_products and case.environment.get("tf32") is True)

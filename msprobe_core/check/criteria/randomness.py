@@ -1,15 +1,15 @@
 """Judge random ops, whose results no reference can repeat, by what must hold for any draw."""
 
 import math
-from copy import deepcopy
 
 import numpy as np
+from msgspec.structs import replace
 
 from msprobe_core.check.calls.arguments import Arguments, Slot, decode
 from msprobe_core.check.calls.cases import Case
-from msprobe_core.check.calls.families import plain_name
-from msprobe_core.dump.entries import Entry
+from msprobe_core.dump.records import Plain, Record
 from msprobe_core.numerics.dtypes import Array
+from msprobe_core.ops.names import kernel_name
 
 # Each statistical test fails a correct kernel about once in a billion calls.
 _LOG_ODDS = math.log(2e9)
@@ -33,19 +33,20 @@ def has_inner_dropout(op: str, arguments: Arguments) -> bool:
     return bool(arguments.get(position, name, default=off) != off)
 
 
-def without_inner_dropout(case: Case) -> Entry:
-    """A copy of the forward record, with the dropout inside the op turned off."""
-    forward = deepcopy(case.forward)
-    if has_inner_dropout(case.op, decode(case)):
-        position, name, off = _INNER_DROPOUT[case.op]
-        args = forward["input_args"]
-        (args[position] if position < len(args) else forward["input_kwargs"][name])["value"] = off
-    return forward
+def without_inner_dropout(case: Case) -> Record:
+    """The forward record, with the dropout inside the op turned off."""
+    if not has_inner_dropout(case.op, decode(case)):
+        return case.forward
+    position, name, off = _INNER_DROPOUT[case.op]
+    args, value = case.forward.input_args or (), Plain("float", off)
+    if position < len(args):
+        return replace(case.forward, input_args=(*args[:position], value, *args[position + 1 :]))
+    return replace(case.forward, input_kwargs={**(case.forward.input_kwargs or {}), name: value})
 
 
 def dropout_rate(op: str, arguments: Arguments) -> float | None:
     """The share that a dropout call drops; None for any other op."""
-    if plain_name(op) not in ("dropout", "dropout1d", "dropout2d", "dropout3d", "native_dropout", "dropout_ext"):
+    if kernel_name(op) not in ("dropout", "dropout1d", "dropout2d", "dropout3d", "nativedropout", "dropoutext"):
         return None
     rate = arguments.get(1, "p", default=0.5)
     if not isinstance(arguments.get(0), Slot) or not isinstance(rate, int | float):

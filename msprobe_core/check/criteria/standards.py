@@ -4,18 +4,17 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from msprobe_core.check.calls.families import Family, plain_name
 from msprobe_core.check.criteria.metrics import Metrics, bounds_of
+from msprobe_core.ops.names import kernel_name
+from msprobe_core.ops.traits import Trait, traits_of
 
 # The limits of the ratios of the largest relative error, the mean relative error and the RMSE.
 _USUAL_RATIOS = (10.0, 2.0, 2.0)
 _TIGHTER_RATIOS = {
+    **dict.fromkeys("embedding npufusionattention npufusionattentiongrad scatter scatteradd".split(), (5, 1.5, 1.5)),
     **dict.fromkeys(
-        "embedding npu_fusion_attention npu_fusion_attention_grad scatter scatter_add".split(), (5, 1.5, 1.5)
-    ),
-    **dict.fromkeys(
-        """addmm matmul mm gelu layer_norm index one_hot sum nonzero npu_rms_norm npu_rms_norm_backward
-        npu_cross_entropy_loss npu_cross_entropy_loss_backward""".split(),
+        """addmm matmul mm gelu layernorm index onehot sum nonzero npurmsnorm npurmsnormbackward
+        npucrossentropyloss npucrossentropylossbackward""".split(),
         (2, 1.2, 1.2),
     ),
 }
@@ -75,7 +74,7 @@ def _ulp(measured: Measured) -> list[Criterion]:
 
 
 def _benchmark(measured: Measured) -> list[Criterion]:
-    limits = (2.0, 2.0, *_TIGHTER_RATIOS.get(plain_name(measured.op), _USUAL_RATIOS))
+    limits = (2.0, 2.0, *_TIGHTER_RATIOS.get(kernel_name(measured.op), _USUAL_RATIOS))
     return [
         Criterion(f"{name}_ratio", measured.ratio(name), measured.ratio(name) <= limit, binding=name != "balance")
         for name, limit in zip(("balance", "small_wrong", "max_relative", "mean_relative", "rmse"), limits)
@@ -100,16 +99,16 @@ STANDARDS = {
 
 def standard_for(op: str, dtype: str, chosen: str) -> str:
     """The standard for one result of an op. `chosen` wins for floats if it names a standard."""
-    name = plain_name(op)
+    name = kernel_name(op)
     if "float" not in dtype:
         return "binary"
     if chosen in STANDARDS:
         return chosen
-    if name in Family.EXACT:
+    if Trait.EXACT in traits_of(name):
         return "binary"
-    if name in Family.PRODUCTS or "float8" in dtype:
+    if Trait.MATRIX_PRODUCT in traits_of(name) or "float8" in dtype:
         return "ulp"
-    if name in Family.ARITHMETIC:
+    if Trait.ARITHMETIC in traits_of(name):
         return "absolute"
     return "thousandth" if name in ("conv1d", "conv2d") else "benchmark"
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from msprobe_core.check.calls.arguments import Slot
-from msprobe_core.check.calls.families import is_gradient, plain_name
 from msprobe_core.check.criteria import randomness
 from msprobe_core.check.criteria.metrics import measure
 from msprobe_core.check.criteria.noise_floor import Pick, Reference
@@ -14,13 +13,14 @@ from msprobe_core.check.criteria.tolerance import Excess, describe_place, differ
 from msprobe_core.check.criteria.verdicts import Finding
 from msprobe_core.check.reference.operators import Trial
 from msprobe_core.numerics.dtypes import Array, is_float
+from msprobe_core.ops.names import is_gradient, kernel_name
 
 # By op that returns positions in its first argument: where its `dim` is given, and the default (None flattens).
 _SELECTORS = {
     **dict.fromkeys(("sort", "argsort", "mode", "median", "nanmedian", "cummax", "cummin"), (1, -1)),
     **dict.fromkeys(("max", "min", "argmax", "argmin"), (1, None)),
     **dict.fromkeys(("topk", "kthvalue"), (2, -1)),
-    "npu_moe_gating_top_k_softmax": (99, -1),
+    "npumoegatingtopksoftmax": (99, -1),
 }
 
 
@@ -92,7 +92,7 @@ class Comparison:
         return f"has {np.count_nonzero(wrong)} of {wrong.size} elements wrong, first {place}"
 
     def _points_at_equal_values(self) -> bool:
-        arguments, name = self.trial.arguments, plain_name(self.op)
+        arguments, name = self.trial.arguments, kernel_name(self.op)
         if name not in _SELECTORS or not isinstance(arguments.get(0), Slot) or arguments.kwargs.get("stable"):
             return False
         position, default = _SELECTORS[name]

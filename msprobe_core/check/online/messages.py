@@ -8,6 +8,9 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from msprobe_core.dump.parser import Parser
+from msprobe_core.dump.records import Record
+
 FILE_NAME = re.compile(r"[0-9]{14}-[0-9]{12}\.call")
 """The run, then the message's number in it: the order of the names is that of the messages."""
 _MOST_FILES = 4096  # keeps a listing quick, however small the calls are
@@ -25,6 +28,10 @@ class Message(msgspec.Struct):
     awaits_backward: bool = False
     framework: str = "pytorch"
     environment: dict[str, Any] = {}
+
+    @property
+    def record(self) -> Record:
+        return Parser().record(self.name, self.body)
 
     @property
     def call(self) -> str:

@@ -19,6 +19,7 @@ from msprobe_core.check.output.result_files import RESULT_STEM, ResultFiles
 from msprobe_core.check.settings import CheckSettings
 from msprobe_core.check.workers.pool import WorkerPool
 from msprobe_core.dump.names import file_name, parse_name
+from msprobe_core.dump.parser import Damaged
 from msprobe_core.io.atomic import replacing
 
 
@@ -85,13 +86,13 @@ class RankProgress:
         message = _read(forward)
         files, name = self._results_of(message), parse_name(message.name)
         if message.call not in files.rows:
-            gradients, stores = [_read(path).body for path in backward], [str(path) for path in (forward, *backward)]
+            gradients, stores = [_read(path).record for path in backward], [str(path) for path in (forward, *backward)]
             case = Case(
                 message.call,
                 message.framework,
                 name.prefix,
                 name.op,
-                message.body,
+                message.record,
                 gradients,
                 stores,
                 message.environment,
@@ -114,8 +115,10 @@ class RankProgress:
 
 def _read(path: Path) -> Message:
     try:
-        return msgspec.convert(read_content(path), Message)
-    except msgspec.ValidationError as error:
+        message = msgspec.convert(read_content(path), Message)
+        _ = message.record  # a damaged one is refused on arrival
+        return message
+    except (msgspec.ValidationError, Damaged, RecursionError, OverflowError) as error:
         raise ValueError(f"it is damaged: {error}") from None
 
 

@@ -4,7 +4,6 @@ import logging
 from collections import Counter
 from typing import Any
 
-from msprobe_core.check.calls.families import is_collective, is_uninitialised
 from msprobe_core.check.calls.serialisation import Packed
 from msprobe_core.check.online.folder import FolderTransport
 from msprobe_core.check.online.messages import Message
@@ -13,6 +12,8 @@ from msprobe_core.check.online.settings import Link
 from msprobe_core.check.output.result_files import timestamp
 from msprobe_core.dump.entries import Entry
 from msprobe_core.errors import MsprobeError
+from msprobe_core.ops.names import is_collective
+from msprobe_core.ops.traits import Trait, traits_of
 from msprobe_core.record.collectors import Context, Record
 from msprobe_core.record.tasks import Statistics
 
@@ -62,7 +63,7 @@ class Sender(Statistics):
         entry = super().tensor(record, tensor, row, produced)
         if record.api is None or self._reason_to_withhold(record):
             return entry
-        if is_collective(record.api.prefix) or is_uninitialised(record.api.name):
+        if is_collective(record.api.prefix) or Trait.ALLOCATING in traits_of(record.api.name):
             return entry  # the checker skips it, and needs no values for that
         is_result = "forward" not in record.body and row.startswith(f"{record.name}.output")
         if is_result and self._autograd is not None and self._autograd.mark() and self._autograd.edges(tensor):

@@ -11,11 +11,12 @@ import numpy as np
 
 from msprobe_core.check.calls.arguments import Device, DType, Slot, decode, is_cast
 from msprobe_core.check.calls.cases import Case, Unjudgeable, dtype_of
-from msprobe_core.check.calls.families import Family, plain_name
 from msprobe_core.check.calls.generated_inputs import inputs_for
 from msprobe_core.check.criteria.verdicts import Verdict
 from msprobe_core.io.atomic import replacing
 from msprobe_core.numerics.dtypes import Array
+from msprobe_core.ops.names import kernel_name
+from msprobe_core.ops.traits import Trait, traits_of
 from msprobe_core.plugins import Plugins
 
 _TENSORS = "tensors.npz"
@@ -67,7 +68,7 @@ class Scripts:
         arguments = decode(case)
         dtypes = {path: dtype_of(entry) for path, entry in arguments.entries.items()}
         result = next((item.dtype for item in verdict.findings if item.phase == "forward"), "")
-        is_autocast_op = plain_name(op) in Family.SUMS or "attention" in op
+        is_autocast_op = Trait.SINGLE_SUM in traits_of(kernel_name(op)) or "attention" in op
         if is_autocast_op and "float" in result and "dtype" not in arguments.kwargs:
             dtypes = {path: result if "float" in dtype else dtype for path, dtype in dtypes.items()}
         loader = jinja2.FileSystemLoader([templates[-1].parent, Path(__file__).parent])
@@ -77,7 +78,7 @@ class Scripts:
             framework=case.framework,
             prefix=prefix,
             op=op,
-            defaults=case.forward.get("defaults") or {},
+            defaults=case.forward.defaults,
             problem=f"{case.name}: {finding.message if finding else verdict.message}",
             device=str(case.environment.get("device") or "cpu"),
             imports=self._imports,

@@ -5,8 +5,7 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any, Literal
 
-from msprobe_core.check.calls.cases import dtype_of, is_tensor, leaves
-from msprobe_core.check.calls.families import Family, is_collective, is_uninitialised, plain_name
+from msprobe_core.check.calls.cases import dtype_of
 from msprobe_core.check.perturbation import changes
 from msprobe_core.check.perturbation.findings import Findings
 from msprobe_core.check.perturbation.preheat import Preheat
@@ -14,7 +13,11 @@ from msprobe_core.check.perturbation.repair import repaired
 from msprobe_core.check.perturbation.rerun import Probe, Reading
 from msprobe_core.check.reference.operators import Results, load_operators
 from msprobe_core.dump.entries import Entry
+from msprobe_core.dump.parser import Parser, as_read
+from msprobe_core.dump.records import Tensor, walk
 from msprobe_core.errors import MsprobeError
+from msprobe_core.ops.names import is_collective, kernel_name
+from msprobe_core.ops.traits import Trait, traits_of
 from msprobe_core.plugins import Plugins
 from msprobe_core.record.backend import Api, Args, Kwargs
 from msprobe_core.record.collectors import Collector, Context, Record
@@ -91,11 +94,11 @@ class Perturbation(Collector):
     def keep(self, record: Record) -> bool:
         if record.held:
             probe, forward = self._awaiting.pop(record.body["forward"])
-            results = list(leaves(forward.body.get("output", []), "output"))
+            results = walk(Parser().record(forward.name, as_read(forward.body)).output or (), "output")
             places = [[path for path, _ in results].index(path) for path in record.body["gradient_of"]["input"]]
             incoming = {places[int(row.rpartition(".")[2])]: array for row, _, array in record.held}
             probe.trial = probe.trial.with_gradients(probe.trial.wanted, incoming)
-            probe.dtype = next((dtype_of(entry) for _, entry in results[:1] if is_tensor(entry)), None)
+            probe.dtype = next((dtype_of(entry) for _, entry in results[:1] if isinstance(entry, Tensor)), None)
             try:
                 self._unstable(probe, probe.run(), record.name, forward.body.get("source", ""))
             except Exception as error:
@@ -167,12 +170,12 @@ class Perturbation(Collector):
 
 def _can_repeat(api: Api) -> bool:
     """A random op may keep a state of its own, which a further run would advance."""
-    name = plain_name(api.name)
-    is_random = name in Family.SAMPLERS or any(word in name for word in ("dropout", "rand", "shuffle"))
+    name = kernel_name(api.name)
+    is_random = Trait.SAMPLING in traits_of(name) or any(word in name for word in ("dropout", "rand", "shuffle"))
     return not (
         is_random
-        or name in Family.CASTS
+        or Trait.CAST in traits_of(name)
         or is_collective(api.prefix)
-        or is_uninitialised(api.name)
+        or Trait.ALLOCATING in traits_of(api.name)
         or api.prefix == "Jit"
     )

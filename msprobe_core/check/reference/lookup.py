@@ -27,7 +27,7 @@ class References:
         func = definitions.get(f"{case.prefix}.{op}") or definitions.get(op)
         if func is not None:
             # A primitive is an object, and the arguments that it was made with are recorded as its defaults.
-            return partial(func, case.forward.get("defaults") or {}) if case.prefix == "Primitive" else func
+            return partial(func, case.forward.defaults) if case.prefix == "Primitive" else func
         func = self.operators.find(namesakes[case.prefix], op, {}) if case.prefix in namesakes else None
         if func is None:
             raise Unjudgeable(f"{UNKNOWN_OP}: there is no reference for it ({case.prefix}.{op})")

@@ -9,7 +9,6 @@ import sys
 import threading
 import time
 import warnings
-from dataclasses import asdict
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -63,11 +62,11 @@ class _Service:
     def serve(self, verb: str, case: dict[str, Any], file: str, standard: str) -> Any:
         if verb == "replay":
             assert self.operators is not None
-            return asdict(replay(Case(**case), self.operators, Path(file)))
+            return replay(Case.from_json(case), self.operators, Path(file)).to_json()
         assert self._references is not None
         if verb == "find":
-            return callable(self._references.find(Case(**case)))
-        return msgspec.to_builtins(judge(Case(**case), self._references, standard, Path(file)), enc_hook=float)
+            return callable(self._references.find(Case.from_json(case)))
+        return msgspec.to_builtins(judge(Case.from_json(case), self._references, standard, Path(file)), enc_hook=float)
 
 
 def _end_with_parent(parent: int) -> None:

@@ -103,7 +103,7 @@ class _Slot:
                 self.replayed_on.add(replayer.device)
                 case = replace(case, environment={"device": replayer.device})
                 try:
-                    case = Case(**self._ask(replayer, "replay", case, self._replayed))
+                    case = Case.from_json(self._ask(replayer, "replay", case, self._replayed))
                 except WorkerLost as loss:
                     return case, Verdict("error", "N/A", f"it {loss} on {replayer.device}")
             return case, msgspec.convert(self._ask(judge, "judge", case, self.evidence), Verdict)
@@ -113,7 +113,7 @@ class _Slot:
             return case, _skipped(case, str(reason))
 
     def _ask(self, worker: Worker, verb: str, case: Case, file: Path) -> Any:
-        request = {"verb": verb, "case": vars(case), "file": str(file), "standard": self._plan.standard}
+        request = {"verb": verb, "case": case.to_json(), "file": str(file), "standard": self._plan.standard}
         answer = worker.ask(request, self._plan.timeout)
         if "skipped" in answer:
             raise Unjudgeable(answer["skipped"])

@@ -23,9 +23,8 @@ def exchanges(dump: Dump, rank: int) -> dict[Call, Exchange]:
     found = {}
     for call in dump.calls:
         if is_collective(call) and not call.is_backward:
-            peer = call.body.get("peer")
-            channel: Hashable = tuple(call.body.get("group_ranks") or ())
-            if isinstance(peer, int):
+            channel: Hashable = call.group_ranks or ()
+            if (peer := call.peer) is not None:
                 channel = ("to", rank, peer) if call.op in _SENDS else ("to", peer, rank)
             found[call] = Exchange(channel, counts[channel])
             counts[channel] += 1

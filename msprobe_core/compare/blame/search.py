@@ -11,7 +11,7 @@ from msprobe_core.compare.measure.patterns import constant_factor, is_permutatio
 from msprobe_core.compare.pair.run import INPUTS, value_of
 from msprobe_core.dump.records import Call
 from msprobe_core.numerics.dtypes import is_float, roundoff
-from msprobe_core.ops import traits as ops
+from msprobe_core.ops.traits import Trait, traits_of
 
 _ECHO = 6.0  # after a fault, errors are far beyond rounding and grow unevenly: a second fault must stand out this far
 _FADING = 0.8  # of an earlier error, for each call since: a large value hides one for a few calls, not for a layer
@@ -88,7 +88,7 @@ class Blame:
         if seen.phase != "forward" or seen.excused or seen.error <= self._tolerance.base or self._is_permuted(seen):
             return None
         pairing = self._trace.pairing
-        lone = {node.lone for node in seen.bridge() if node.lone and node.op not in ops.REARRANGING}
+        lone = {node.lone for node in seen.bridge() if node.lone and Trait.REARRANGING not in traits_of(node.op)}
         lone = {call for call in lone if call not in pairing.partner and call not in pairing.reverse}
         objected = seen.role == "result" and seen.call in self._objections and self._same_operands(seen.call)
         differs = len(lone) == 1 or objected
@@ -96,7 +96,7 @@ class Blame:
 
     def _is_optimizer_noise(self, seen: Observation) -> bool:
         """Adam turns the noise of a zero gradient into a full step, so only equal inputs prove anything here."""
-        in_step = seen.call.body.get("region") == "optimizer"
+        in_step = seen.call.region == "optimizer"
         return in_step and (seen.role != "result" or seen.inherited > 0 or not self._same_ops(seen.call))
 
     def _speaks_for_itself(self, seen: Observation) -> bool:
@@ -105,15 +105,18 @@ class Blame:
             return False
         if seen.role != "result":
             return self._is_stray_weight(seen) and seen.error >= _CONVENTION and not self._is_permuted(seen)
-        computes = self._side.op(seen.call) not in ops.REARRANGING and seen.difference.relation in ("", "nonfinite")
+        computes = Trait.REARRANGING not in traits_of(self._side.op(seen.call)) and seen.difference.relation in (
+            "",
+            "nonfinite",
+        )
         return computes and self._same_ops(seen.call) and not self._is_permuted(seen)
 
     def _is_stray_weight(self, seen: Observation) -> bool:
         """Whether it is a trained tensor that no call has made, such as a weight of a layer that is never called."""
         if seen.phase != "forward" or seen.difference.relation or not self._side.sees_every_op:
             return False
-        entries = [leaf.entry for leaf in (seen.target, seen.golden) if leaf and leaf.entry.get("origin") == leaf.row]
-        return len(entries) == 2 and seen.role == "passed" and all(entry.get("requires_grad") for entry in entries)
+        leaves = [leaf for leaf in (seen.target, seen.golden) if leaf and leaf.origin == leaf.row]
+        return len(leaves) == 2 and seen.role == "passed" and all(leaf.requires_grad for leaf in leaves)
 
     def _same_ops(self, call: Call) -> bool:
         """Whether both runs spell the code around an API call alike."""
@@ -122,7 +125,7 @@ class Blame:
         if call.kind != "api":
             return False
         return all(
-            sibling in paired or side.op(sibling) in ops.REARRANGING
+            sibling in paired or Trait.REARRANGING in traits_of(side.op(sibling))
             for side, one, paired in ((pairing.target, call, pairing.partner), (pairing.golden, other, pairing.reverse))
             for sibling in side.children[one.parent if one.parent in side.children else None][:_FARTHEST]
         )
@@ -153,7 +156,7 @@ class Blame:
             if isinstance(node, Observation):
                 hidden = node.difference.relation in ("mask", "unknown", "layout")
                 # Each order of the same values gives another estimate of their error, and one may be low by chance.
-                hidden = hidden or (2 * node.error > noise and self._side.op(node.call) in ops.REARRANGING)
+                hidden = hidden or (2 * node.error > noise and Trait.REARRANGING in traits_of(self._side.op(node.call)))
                 if node.phase != suspect.phase or (node.error <= noise and not hidden):
                     continue
                 if suspect.role != "weight" and node is not suspect and self._is_explained_by_earlier(node, visited):
@@ -202,7 +205,7 @@ class Blame:
                 return True
             if call in self._side.last_calls and call.parent is not None and not self._is_permuted(seen):
                 return True
-            has_weights = bool(call.body.get("parameters")) or self._uses_weights(call)
+            has_weights = bool(call.record.parameters) or self._uses_weights(call)
             if (has_weights or (call in around and call.kind != "api")) and not self._is_permuted(seen):
                 return True
         return False
@@ -213,7 +216,8 @@ class Blame:
         given = [self._trace.at.get(leaf) for leaf in call.tensors(*INPUTS)]
         if None in given or not self._same_operands(call):
             return False
-        named = self._side.op(call) in ops.NORMALISING | ops.PRODUCTS - {"matmul", "einsum"}
+        op = self._side.op(call)
+        named = bool(traits_of(op) & (Trait.NORMALISING | Trait.PRODUCTS)) and op not in ("matmul", "einsum")
         return named or any(seen and seen.role in ("weight", "state") for seen in given)
 
     def _by_special_rules(self) -> list[Finding]:
@@ -226,7 +230,7 @@ class Blame:
         return found
 
     def _by_objection(self, call: Call) -> Finding | None:
-        chooses = self._side.op(call) in ops.CHOOSING  # its indices are never blamed on their own
+        chooses = Trait.CHOOSING in traits_of(self._side.op(call))  # its indices are never blamed on their own
         if not chooses and not any(objection.decisive for objection in self._objections[call]):
             return None
         at = self._trace.at
@@ -234,7 +238,8 @@ class Blame:
         seen = max(results, key=lambda seen: seen.error, default=None)
         if seen is None or (chooses and not (seen.excused and self._same_ops(call) and self._escapes(seen))):
             return None
-        if call.kind == "api" and self._side.op(call) in ops.COMMUTATIVE | {"div", "sub"}:
+        op = self._side.op(call)
+        if call.kind == "api" and (Trait.COMMUTATIVE in traits_of(op) or op in ("div", "sub")):
             # The same constant can be applied in another place, or in other steps.
             moved = seen.error >= _CONVENTION / 3 and not self._escapes(
                 seen, 1.5 * seen.inherited + self._tolerance.base
@@ -249,7 +254,7 @@ class Blame:
         if seen.role != "result" or seen.phase != "forward":
             return None
         reason = "angles are rounded to low precision before their sine and cosine are taken"
-        if self._side.op(seen.call) not in ops.PERIODIC:
+        if Trait.PERIODIC not in traits_of(self._side.op(seen.call)):
             rough = self._rough_table(seen)
             return None if rough is None else Finding(rough, reason=reason)
         angles = [node for node in seen.upstream if isinstance(node, Observation) and node.error > _ANGLE_ERROR]
@@ -266,12 +271,12 @@ class Blame:
     @staticmethod
     def _is_learned(seen: Observation) -> bool:
         is_data = seen.role == "passed" and seen.scope is None
-        return is_data or seen.leaf.section == "parameters" or bool(seen.leaf.entry.get("requires_grad"))
+        return is_data or seen.leaf.section == "parameters" or bool(seen.leaf.requires_grad)
 
     def _rough_table(self, seen: Observation) -> Observation | None:
         """For a module that only turns frequencies into a table of cosines: what is rounded too early, if anything."""
         call, leaf = seen.call, seen.leaf
-        if call.kind != "module" or call.body.get("parameters") or not call.body.get("buffers"):
+        if call.kind != "module" or call.record.parameters or not call.record.buffers:
             return None
         vectors = (one for one in call.tensors("buffers") if len(one.shape) == 1 and is_float(one.dtype))
         frequencies = next((one for one in vectors if leaf.shape[-1:] in ([one.size], [2 * one.size])), None)

@@ -12,7 +12,7 @@ from msprobe_core.compare.combine.updates import Weight, weights_of
 from msprobe_core.compare.graph.nodes import Observation
 from msprobe_core.compare.verdict import Cause, Coverage, Outcome, Part
 from msprobe_core.dump.records import Call, Dump
-from msprobe_core.ops import traits as ops
+from msprobe_core.ops.traits import Trait, traits_of
 
 _ENOUGH_COVERED = 0.5  # of one run's calls; the other run may have made extra passes
 _UNEXPLAINED = 0.1  # an output this far off in float32 is not close, even if no one call is to blame
@@ -88,7 +88,7 @@ def _final_outputs(diagnosis: Diagnosis) -> list[Observation]:
 def _update_hints(diagnosis: Diagnosis) -> list[str]:
     hints = [one.message for call, found in diagnosis.objections.items() if call.kind == "optimizer" for one in found]
     sides = diagnosis.pairing.target, diagnosis.pairing.golden
-    ours, theirs = ({call.body.get("region") for call in side.calls} for side in sides)
+    ours, theirs = ({call.region for call in side.calls} for side in sides)
     if "optimizer" in ours & theirs and "clip_grad" in ours ^ theirs:
         hints.append(f"only {'this' if 'clip_grad' in ours else 'the golden'} run clips its gradients")
     return hints
@@ -139,7 +139,7 @@ def _delivery(seen: Observation, met: dict[Call, Exchange]) -> Exchange | None:
 
 
 def _sent_error(diagnosis: Diagnosis, call: Call) -> float:
-    if call.body.get("in_backward"):  # not paired: take the gradients that were being passed on around it
+    if call.in_backward:  # not paired: take the gradients that were being passed on around it
         near = diagnosis.target.calls[max(0, call.index - 8) : call.index + 4]
         leaves = [leaf for record in near if record.is_backward for leaf in record.tensors("input")]
     else:
@@ -172,7 +172,7 @@ def _drift(diagnosis: Diagnosis, largest: float) -> str:
 
 
 def _why_nothing(*dumps: Dump) -> str:
-    if any(dump.header.get("task") == "structure" for dump in dumps):
+    if any(dump.header.task == "structure" for dump in dumps):
         return "the task structure records none, so see the unpaired calls"
     if not all(dump.calls for dump in dumps):
         return "a dump has no records"
@@ -187,7 +187,7 @@ def _covered(diagnosis: Diagnosis) -> float:
     for side, paired in ((pairing.target, pairing.partner), (pairing.golden, pairing.reverse)):
         covered: set[Call | None] = set()
         for call in reversed(side.calls):
-            if (call in paired and call.leaves) or (call.parent in covered and not call.body.get("parameters")):
+            if (call in paired and call.leaves) or (call.parent in covered and not call.record.parameters):
                 covered.add(call)
         with_data = [call for call in side.calls if call.leaves]
         shares.append(sum(call in covered for call in with_data) / len(with_data) if with_data else 1.0)
@@ -197,10 +197,10 @@ def _covered(diagnosis: Diagnosis) -> float:
 def _remarks(diagnosis: Diagnosis) -> list[str]:
     target, golden = diagnosis.target, diagnosis.golden
     remarks = [
-        f"the target has {key} {target.header.get(key)} and the golden run {key} {golden.header.get(key)}:"
+        f"the target has {key} {getattr(target.header, key)} and the golden run {key} {getattr(golden.header, key)}:"
         " only what both hold was compared"
         for key in ("task", "level")
-        if target.header.get(key) != golden.header.get(key)
+        if getattr(target.header, key) != getattr(golden.header, key)
     ]
     if diagnosis.pairing.target.has_backward != diagnosis.pairing.golden.has_backward:
         remarks.append("only one run has a backward pass, so gradients were left out")
@@ -213,11 +213,11 @@ def _remarks(diagnosis: Diagnosis) -> list[str]:
         name, reason = next(iter(unreadable.items()))
         remarks.append(f"{len(unreadable)} tensor files were unreadable, so summaries stood in ({name}: {reason})")
     seen = next((one for one in diagnosis.observations if one.excused and one.error), None)
-    if seen is not None and diagnosis.pairing.target.op(seen.call) not in ops.UNINITIALISED:
+    if seen is not None and Trait.UNINITIALISED not in traits_of(diagnosis.pairing.target.op(seen.call)):
         remarks.append(f"a near tie was broken differently in {seen.call.name}; what follows from it was not blamed")
     shared = (one for one in diagnosis.observations if one.target and one.golden and not one.excused)
     if seen := next(
-        (one for one in shared if "nonfinite" in one.leaf.entry and "nan" in one.leaf.nonfinite and not one.error), None
+        (one for one in shared if one.leaf.tensor.nonfinite and "nan" in one.leaf.nonfinite and not one.error), None
     ):
         remarks.append(f"both runs have NaN from {seen.call.name} on; `msprobe overflow_check` finds its origin")
     return remarks

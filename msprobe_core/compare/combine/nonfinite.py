@@ -6,7 +6,7 @@ from typing import NamedTuple
 from msprobe_core.compare.align.exchanges import Exchange, contributions, exchanges
 from msprobe_core.compare.pair.run import INPUTS, RESULTS, STATE, is_collective, value_of
 from msprobe_core.dump.records import Call, Dump, Leaf
-from msprobe_core.ops import traits as ops
+from msprobe_core.ops.traits import Trait, traits_of
 
 
 class Origin(NamedTuple):
@@ -78,13 +78,13 @@ def _harmless(dump: Dump) -> set[object]:
         harmless.update(value_of(leaf) for leaf in given if leaf.nonfinite == {"neginf"} and value_of(leaf) not in seen)
         asked = any(not leaf.is_tensor and leaf.value in (float("inf"), float("-inf")) for leaf in call.leaves)
         carried = bool(given) and all(value_of(leaf) in harmless for leaf in given)
-        junk = call.op.replace("_", "").lower() in ops.UNINITIALISED or (
+        undefined = Trait.UNINITIALISED in traits_of(call.op) or (
             carried and any("nan" in leaf.nonfinite for leaf in given)
         )
         for leaf in call.tensors(*RESULTS):
             if leaf.nonfinite and value_of(leaf) not in seen:
                 seen.add(value_of(leaf))
-                if junk or ((asked or carried) and "nan" not in leaf.nonfinite):
+                if undefined or ((asked or carried) and "nan" not in leaf.nonfinite):
                     harmless.add(value_of(leaf))
     return harmless
 

@@ -53,7 +53,7 @@ def weights_of(diagnosis: Diagnosis) -> dict[tuple[str, str], Weight]:
         leaf, other = seen.target, seen.golden
         if seen.role not in ("weight", "state") or leaf is None or other is None or leaf.size != other.size:
             continue
-        if not is_float(leaf.dtype) or "region" in seen.call.body:
+        if not is_float(leaf.dtype) or seen.call.region:
             continue
         has_prints = bool(leaf.fingerprint and other.fingerprint)
         ours, theirs = (

@@ -24,7 +24,7 @@ class BackwardTrace:
         self._forward = forward
         self._pairing = pairing = forward.pairing
         self._sides = pairing.target, pairing.golden
-        self._notices_absence = all(side.is_whole and "format" in side.dump.header for side in self._sides)
+        self._notices_absence = all(side.is_whole and side.dump.header.format for side in self._sides)
         self._shares: tuple[dict[Hashable, list[Node]], ...] = (defaultdict(list), defaultdict(list))
         """For each run, by forward value: the nodes of the gradients that its users sent back."""
         self._known: dict[tuple[Hashable, Hashable], Observation] = {}

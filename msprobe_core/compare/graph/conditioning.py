@@ -6,10 +6,10 @@ from msprobe_core.compare.pair.estimate import is_masked
 from msprobe_core.compare.pair.run import INPUTS, Side, value_of
 from msprobe_core.dump.records import Call, Leaf
 from msprobe_core.numerics.dtypes import is_float
-from msprobe_core.ops import traits as ops
+from msprobe_core.ops.traits import Trait, traits_of
 
-_CONDITIONED = ops.ADDITIVE | ops.REDUCING | ops.PRODUCTS | ops.NORMALISING
-_STEEP = ops.EXPONENTIAL | ops.ATTENTION | ops.PERIODIC | ops.DISTANCES
+_CONDITIONED = Trait.ADDITIVE | Trait.REDUCING | Trait.PRODUCTS | Trait.NORMALISING
+_STEEP = Trait.EXPONENTIAL | Trait.ATTENTION | Trait.PERIODIC | Trait.DISTANCES
 _ORDINARY = 3.0  # sizes predict a result's norm to within about this factor, which the general gain already covers
 
 
@@ -20,7 +20,7 @@ def rms(leaf: Leaf) -> float:
 def forward_magnification(side: Side, call: Call, result: Leaf) -> float:
     """At least 1. Errors are as large as the terms of a sum, even where the terms cancel and the sum is small."""
     op = side.op(call)
-    if op not in _CONDITIONED and op not in _STEEP:
+    if not traits_of(op) & (_CONDITIONED | _STEEP):
         return 1.0
     inputs = [leaf for leaf in call.tensors(*INPUTS, "parameters") if is_float(leaf.dtype)]
     if not inputs:
@@ -28,21 +28,21 @@ def forward_magnification(side: Side, call: Call, result: Leaf) -> float:
     first = inputs[0]
     if result.section == "buffers_after":  # a running mean of values that are centred on zero
         return _ratio(0.1 * rms(first), rms(result))
-    if op in ops.ADDITIVE:
+    if Trait.ADDITIVE in traits_of(op):
         return _ratio(_ORDINARY * max(map(rms, inputs)), rms(result))
-    if op in ops.REDUCING:
+    if Trait.REDUCING in traits_of(op):
         terms = first.size / (result.size or 1)
         return _ratio(_ORDINARY * rms(first) * terms ** (0.5 if "sum" in op else -0.5), rms(result))
-    if op in ops.DISTANCES:
+    if Trait.DISTANCES in traits_of(op):
         return _ratio(_ORDINARY * rms(first), math.sqrt(rms(result)) if op == "mseloss" else rms(result))
-    if op in ops.NORMALISING:
+    if Trait.NORMALISING in traits_of(op):
         mean = first.statistics[2] or 0.0
         return _ratio(_ORDINARY * rms(first), math.sqrt(max(rms(first) ** 2 - mean**2, 0.0)))
-    if op in ops.EXPONENTIAL or op in ops.PERIODIC:
+    if Trait.EXPONENTIAL in traits_of(op) or Trait.PERIODIC in traits_of(op):
         return _ratio(_unmasked_rms(side, first), 1.0)
     if len(inputs) < 2:
         return 1.0
-    if op in ops.ATTENTION:
+    if Trait.ATTENTION in traits_of(op):
         return _ratio(rms(first) * rms(inputs[1]), 1.0)
     a, b = inputs[-2:] if op in ("addmm", "baddbmm") else inputs[:2]
     terms = math.prod(b.shape[1:]) if "conv" in op and len(b.shape) > 2 else math.prod(a.shape[-1:])
@@ -74,7 +74,7 @@ def backward_magnification(side: Side, call: Call, subject: Leaf | None, incomin
         natural = incoming
     else:
         natural = incoming * output.norm / subject.norm  # exact for an op that is linear in `subject`
-    is_steep = output is not None and side.op(call) in _STEEP
+    is_steep = output is not None and traits_of(side.op(call)) & _STEEP
     return max(_ratio(natural, norm), forward_magnification(side, call, output) if output and is_steep else 1.0)
 
 

@@ -10,7 +10,7 @@ from msprobe_core.compare.measure.ruler import Ruler
 from msprobe_core.compare.pair.pairing import Pairing
 from msprobe_core.compare.pair.run import INPUTS, RESULTS, STATE, Side, value_of
 from msprobe_core.dump.records import Call, Leaf
-from msprobe_core.ops import traits as ops
+from msprobe_core.ops.traits import Trait, traits_of
 
 
 class Scope:
@@ -49,7 +49,7 @@ class Flow:
                 continue
             made = producers[value]
             inputs = [value_of(given) for given in made.call.tensors(*INPUTS, *STATE)]
-            if made.call.op.endswith("_") and self.side.op(made.call) in ops.OVERWRITING:
+            if made.call.op.endswith("_") and Trait.OVERWRITING in traits_of(self.side.op(made.call)):
                 del inputs[:1]
             if value not in expanded:
                 expanded.add(value)
@@ -60,7 +60,7 @@ class Flow:
                 upstream.append(scope.node())
             node = nodes[value] = Node(upstream, lone=made.call, op=self.side.op(made.call))
             node.level *= min(forward_magnification(self.side, made.call, made), 1e12)
-            if node.op in ops.UNINITIALISED:
+            if Trait.UNINITIALISED in traits_of(node.op):
                 node.level = 1.0
         return nodes.get(wanted) or scope.node()
 
@@ -179,7 +179,7 @@ class ForwardTrace:
     def _observe(
         self, upstream: list[Node], leaf: Leaf, other: Leaf, call: Call, scope: Call | None, role: Role
     ) -> Observation:
-        phase: Phase = "optimizer" if "region" in call.body else "backward" if call.is_backward else "forward"
+        phase: Phase = "optimizer" if call.region else "backward" if call.is_backward else "forward"
         seen = Observation(upstream, leaf, other, self.ruler.measure(leaf, other), call, scope, phase, role)
         ours, theirs = value_of(leaf), value_of(other)
         self._known[ours, theirs] = seen

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from msprobe_core.compare.graph.nodes import Node, Observation
 from msprobe_core.compare.pair.run import Side
 from msprobe_core.numerics.dtypes import is_float, roundoff
-from msprobe_core.ops import traits as ops
+from msprobe_core.ops.traits import Trait, traits_of
 
 _GAIN = {"tensors": 5.0, "fingerprints": 6.0, "statistics": 20.0}
 """How many times its inputs' error a healthy call may show. Estimates add their own scatter."""
@@ -58,8 +58,10 @@ class Tolerance:
         elif seen.inherited or seen.background:
             seen.rounding = seen.allowed = math.inf
         if seen.role == "result" and seen.error:
-            is_choice = op in ops.CHOOSING and not is_float(leaf.dtype) and relation != "shape" and not self.exact
-            seen.excused = seen.excused or is_choice or op in ops.UNINITIALISED
+            is_choice = (
+                Trait.CHOOSING in traits_of(op) and not is_float(leaf.dtype) and relation != "shape" and not self.exact
+            )
+            seen.excused = seen.excused or is_choice or Trait.UNINITIALISED in traits_of(op)
         if seen.error and (seen.excused or not is_float(leaf.dtype)):
             seen.level = 1.0  # one changed index selects a wholly different value
         elif relation in ("mask", "unknown"):
@@ -82,10 +84,10 @@ class Tolerance:
         gain, own = _GAIN[method], self.base
         if seen.role == "result" and seen.call.kind == "api":
             own = own / 2 if self.is_coarse else own
-            approximated = op in ops.APPROXIMATED
+            approximated = Trait.APPROXIMATED in traits_of(op)
         else:
             gain *= _OPAQUE_GAIN
-            approximated = not self._same_platform or op in ops.APPROXIMATED
+            approximated = not self._same_platform or Trait.APPROXIMATED in traits_of(op)
         if approximated and self.roundoff >= roundoff("float32"):
             own = max(own, _APPROXIMATED)
         if seen.phase == "backward" and seen.of_weight:
@@ -112,26 +114,26 @@ class Tolerance:
         # A share e of the values lies within e of a jump, and each of those then differs wholly: an error of √e.
         jumps = 3 * math.sqrt(perturbed) + (2 / math.sqrt(leaf.size or 1) if perturbed else 0.0)
         if seen.phase == "backward":
-            if passed & ops.KINKED or opaque:
-                most = math.inf if passed & ops.KINKED else _UNSEEN
+            if _any_has(passed, Trait.KINKED) or opaque:
+                most = math.inf if _any_has(passed, Trait.KINKED) else _UNSEEN
                 most = most if self.is_coarse else max(_FEW_JUMPS, min(most, 3 * math.sqrt(perturbed)))
                 is_loss = opaque and seen.scope is None and self.is_coarse and perturbed
                 seen.allowed = max(seen.allowed, _UNSEEN if is_loss else min(jumps, most))
-        elif not is_float(leaf.dtype) or passed & (ops.STEPPED | ops.CHOOSING):
+        elif not is_float(leaf.dtype) or _any_has(passed, Trait.STEPPED | Trait.CHOOSING):
             self._allow_choice(seen, passed, jumps)
 
     def _may_be_rough(self, seen: Observation, passed: set[str]) -> bool:
         """Whether unpaired ops may be one run's own tanh, exp or the like. GELU's tanh form is another function."""
         edge = (up for node in seen.bridge() if node.lone for up in node.upstream if isinstance(up, Observation))
         near = passed | {self._target.op(up.call) for up in edge if up.role == "result"}
-        return bool(near & ops.APPROXIMATED) and "gelu" not in near and self.roundoff >= roundoff("float32")
+        return _any_has(near, Trait.APPROXIMATED) and "gelu" not in near and self.roundoff >= roundoff("float32")
 
     def _allow_choice(self, seen: Observation, passed: set[str], jumps: float) -> None:
         discrete = not is_float(seen.leaf.dtype)
         blurred = self.is_coarse and max(seen.inherited, seen.background) > 0
-        if discrete and (blurred or passed & ops.CHOOSING):
+        if discrete and (blurred or _any_has(passed, Trait.CHOOSING)):
             seen.excused = blurred or seen.difference.relation != "shape"
-        elif seen.error <= jumps and (discrete or blurred or passed & ops.STEPPED):
+        elif seen.error <= jumps and (discrete or blurred or _any_has(passed, Trait.STEPPED)):
             seen.excused = True
 
 
@@ -140,3 +142,7 @@ def unjudged(upstream: list[Node]) -> Node:
     node = Node(upstream)
     node.level = 1.0
     return node
+
+
+def _any_has(ops: set[str], traits: Trait) -> bool:
+    return any(traits_of(op) & traits for op in ops)

@@ -20,7 +20,7 @@ class Ruler:
 
     def measure(self, target: Leaf, golden: Leaf, scale: float = 1.0) -> Difference:
         rough = estimate(target, golden, scale)
-        if "data_name" not in target.entry or rough.relation in ("shape", "layout", "mask"):
+        if not target.data_name or rough.relation in ("shape", "layout", "mask"):
             return rough
         sums = self.sums(target, golden)
         if sums is None or not math.isfinite(sums.aa + sums.bb):
@@ -32,10 +32,10 @@ class Ruler:
 
     def sums(self, target: Leaf, golden: Leaf) -> PairSums | None:
         """None unless both tensors were saved, can be read, and have one size."""
-        a, b = target.entry, golden.entry
-        if "data_name" not in a or "data_name" not in b or target.size != golden.size:
+        a, b = target.tensor, golden.tensor
+        if not (a.data_name and b.data_name) or target.size != golden.size:
             return None
-        key = (a.get("origin") or a["data_name"], b.get("origin") or b["data_name"])
+        key = (a.origin or a.data_name, b.origin or b.data_name)
         if key not in self._sums:
             arrays = self.load(target, golden)
             self._sums[key] = arrays and pair_sums(*arrays)
@@ -45,13 +45,13 @@ class Ruler:
         """Both saved tensors, mapped into memory; None if either is absent or unreadable."""
         arrays = []
         for dump, leaf in ((self._target, target), (self._golden, golden)):
-            if "data_name" not in leaf.entry:
+            if not leaf.data_name:
                 return None
             try:
                 arrays.append(dump.load(leaf))
                 if arrays[-1].size != leaf.size or arrays[-1].dtype.kind in "OSUMm" or arrays[-1].dtype.names:
                     raise ValueError("it does not hold the tensor that dump.json describes")
             except (OSError, ValueError) as error:
-                self.unreadable[f"{dump.folder}: {leaf.entry['data_name']}"] = str(error)
+                self.unreadable[f"{dump.folder}: {leaf.data_name}"] = str(error)
                 return None
         return arrays[0], arrays[1]

@@ -45,29 +45,29 @@ def statistics_error(target: Leaf, golden: Leaf, scale: float = 1.0) -> float | 
 
 def estimate(target: Leaf, golden: Leaf, scale: float = 1.0) -> Difference:
     """The difference that the summaries show. `scale` divides the target."""
-    a, b = target.entry, golden.entry
-    same_shape = a["shape"] == b["shape"]
+    a, b = target.tensor, golden.tensor
+    same_shape = a.shape == b.shape
     if not same_shape and target.size != golden.size:
         return Difference(1.0, "statistics", "shape")
-    low, other_low = a.get("Min"), b.get("Min")
-    if low is None or other_low is None:
-        unequal = a.get("md5") != b.get("md5") and "md5" in a and "md5" in b
+    low, other_low = a.min, b.min
+    if low is None or other_low is None or a.max is None or b.max is None:
+        unequal = a.md5 != b.md5 and None not in (a.md5, b.md5)
         return Difference(1.0, "statistics") if unequal else Difference(0.0, "statistics", "unknown")
-    ordinary = low > _MASK and other_low > _MASK and a["Max"] < math.inf and b["Max"] < math.inf
+    ordinary = low > _MASK and other_low > _MASK and a.max < math.inf and b.max < math.inf
     if not ordinary and (special := _special(target, golden)) is not None:
         return special
     if low is False and other_low is False and _is_inverted(target, golden):
         return Difference(0.0, "statistics", "mask")
-    ours, theirs = a.get("fingerprint"), b.get("fingerprint")
+    ours, theirs = a.fingerprint, b.fingerprint
     if not ours or not theirs:
         return _from_statistics(target, golden, scale)
-    finite, other_finite = a.get("finite", a), b.get("finite", b)
+    finite, other_finite = a.finite or a, b.finite or b
     norm, other_norm = target.norm / scale, golden.norm
-    means = abs((finite["Mean"] or 0.0) / scale - (other_finite["Mean"] or 0.0))
-    if ours == theirs and norm == other_norm and not means and a.get("md5") == b.get("md5"):
+    means = abs((finite.mean or 0.0) / scale - (other_finite.mean or 0.0))
+    if ours == theirs and norm == other_norm and not means and a.md5 == b.md5:
         return _SAME
     largest = max(norm, other_norm) or 1.0
-    error = fingerprint.distance(target.fingerprint or b"", norm, golden.fingerprint or b"", other_norm) / largest
+    error = fingerprint.distance(ours, norm, theirs, other_norm) / largest
     if not same_shape and error > _UNRELATED and _axes(target) != _axes(golden):
         return Difference(statistics_error(target, golden, scale) or 0.0, "statistics", "layout")
     # The norms and the means bound the true error from below, whatever the projections happen to miss.
@@ -77,24 +77,24 @@ def estimate(target: Leaf, golden: Leaf, scale: float = 1.0) -> Difference:
 
 def _is_inverted(target: Leaf, golden: Leaf) -> bool:
     """Some ops take a mask of what to keep, and others of what to drop. A wrong one shows where it is applied."""
-    share, other_share = target.entry.get("Mean"), golden.entry.get("Mean")
+    share, other_share = target.tensor.mean, golden.tensor.mean
     return bool(share and other_share and share != other_share and math.isclose(share + other_share, 1))
 
 
 def _axes(leaf: Leaf) -> list[int]:
-    return [size for size in leaf.shape if size != 1]
+    return [size for size in leaf.tensor.shape if size != 1]
 
 
 def _bits(target: Leaf, golden: Leaf) -> float:
     """The least error there is, if checksums show one that the summaries do not."""
-    ours, theirs = target.entry.get("md5"), golden.entry.get("md5")
-    comparable = ours and theirs and len(ours) == len(theirs) and target.dtype == golden.dtype
+    ours, theirs = target.md5, golden.md5
+    comparable = ours and theirs and len(str(ours)) == len(str(theirs)) and target.dtype == golden.dtype
     return _SUMMATION if comparable and ours != theirs else 0.0
 
 
 def _from_statistics(target: Leaf, golden: Leaf, scale: float) -> Difference:
     error = statistics_error(target, golden, scale) or 0.0
-    if ("fingerprint" in target.entry) != ("fingerprint" in golden.entry):
+    if bool(target.fingerprint) != bool(golden.fingerprint):
         # The peer sums in float32, with an error that grows with the size; ours has none to cancel it.
         error = max(0.0, error - min(1e-2, 3e-7 + 1e-9 * target.size))
     relation: Relation = "" if _axes(target) == _axes(golden) else "layout"
@@ -102,7 +102,7 @@ def _from_statistics(target: Leaf, golden: Leaf, scale: float) -> Difference:
 
 
 def is_masked(leaf: Leaf) -> bool:
-    low, high = leaf.entry.get("Min"), leaf.entry.get("Max")
+    low, high = leaf.tensor.min, leaf.tensor.max
     if low is None or high is None or not low <= 0.99 * _MASK:
         return False
     return abs(high) < -low / 20 or (high == low and leaf.size > 1)
@@ -110,7 +110,7 @@ def is_masked(leaf: Leaf) -> bool:
 
 def _special(target: Leaf, golden: Leaf) -> Difference | None:
     """The difference of two tensors of which one has NaN, Inf or a mask's fill value; None if it is the usual one."""
-    method: Method = "fingerprints" if "fingerprint" in target.entry else "statistics"
+    method: Method = "fingerprints" if target.fingerprint else "statistics"
     if is_masked(target) and is_masked(golden):
         infinite = [bool(leaf.nonfinite) for leaf in (target, golden)]
         if infinite == [True, True]:
@@ -127,7 +127,7 @@ def _special(target: Leaf, golden: Leaf) -> Difference | None:
 
 
 def _same_counts(target: Leaf, golden: Leaf) -> bool:
-    ours, theirs = target.entry.get("nonfinite"), golden.entry.get("nonfinite")
+    ours, theirs = target.tensor.nonfinite, golden.tensor.nonfinite
     if ours and theirs:
         return ours == theirs
     return target.nonfinite == golden.nonfinite or "nan" in target.nonfinite & golden.nonfinite

@@ -6,11 +6,11 @@ from msprobe_core.compare.pair.estimate import estimate
 from msprobe_core.compare.pair.vocabulary import Vocabulary
 from msprobe_core.dump.records import Call, Leaf
 from msprobe_core.numerics.dtypes import is_float
-from msprobe_core.ops import traits as ops
+from msprobe_core.ops.traits import Trait, traits_of
 
 LeafPairs = list[tuple[Leaf, Leaf]]
 
-_MOST_RIVALS = 8  # of one size that a tensor is tried against; lists of hundreds keep their order
+_MOST_CANDIDATES = 8  # places on each side in which a tensor's partner is sought; long lists keep their order
 
 
 def pair_leaves(call: Call, other: Call, ours: Vocabulary, theirs: Vocabulary) -> LeafPairs:
@@ -24,7 +24,7 @@ def pair_leaves(call: Call, other: Call, ours: Vocabulary, theirs: Vocabulary) -
             mine, yours = ([leaf for leaf in side if _group(leaf) == group] for side in (leaves, others))
             partners.update(_pair_group(mine, yours, ours, theirs))
         pairs = [(leaf, partners[leaf]) for leaf in leaves if leaf in partners]
-    return _uncrossed(pairs) if not call.is_backward and ours.op(call) in ops.COMMUTATIVE else pairs
+    return _commuted(pairs) if not call.is_backward and Trait.COMMUTATIVE in traits_of(ours.op(call)) else pairs
 
 
 def pair_gradients(call: Call, other: Call, forward: LeafPairs) -> LeafPairs:
@@ -37,8 +37,8 @@ def pair_gradients(call: Call, other: Call, forward: LeafPairs) -> LeafPairs:
 
 def gradient_of(leaf: Leaf) -> str | None:
     """The path, in the forward record, of the tensor that a gradient belongs to; None in the peer's dumps."""
-    paths = leaf.call.body.get("gradient_of")
-    return paths and paths[leaf.section][_position(leaf.path)]
+    paths = leaf.call.gradient_of
+    return paths[leaf.section][_position(leaf.path)] if paths else None
 
 
 @lru_cache(maxsize=256)
@@ -49,12 +49,12 @@ def _position(path: str) -> int:
 def _same_place(leaf: Leaf, other: Leaf) -> bool:
     if leaf.path != other.path or leaf.is_tensor != other.is_tensor:
         return False
-    return not leaf.is_tensor or (leaf.shape == other.shape and _same_kind(leaf, other))
+    return not leaf.is_tensor or (leaf.tensor.shape == other.tensor.shape and _same_kind(leaf, other))
 
 
 def _same_kind(leaf: Leaf, other: Leaf) -> bool:
     """A mask of booleans and a mask of floats say the same in ways that cannot be subtracted."""
-    return leaf.entry["dtype"] == other.entry["dtype"] or is_float(leaf.dtype) == is_float(other.dtype)
+    return leaf.tensor.dtype == other.tensor.dtype or is_float(leaf.dtype) == is_float(other.dtype)
 
 
 def _group(leaf: Leaf) -> tuple[str, bool]:
@@ -87,7 +87,7 @@ def _pair_by_value(mine: list[Leaf], yours: list[Leaf]) -> dict[Leaf, Leaf]:
     candidates = [
         (round(estimate(leaf, other).error, 1), abs(place - other_place), place, other_place)
         for place, leaf in enumerate(mine)
-        for other_place in range(max(0, place - _MOST_RIVALS), min(len(yours), place + _MOST_RIVALS))
+        for other_place in range(max(0, place - _MOST_CANDIDATES), min(len(yours), place + _MOST_CANDIDATES))
         if leaf.size == (other := yours[other_place]).size and _same_kind(leaf, other)
     ]
     partners: dict[Leaf, Leaf] = {}
@@ -99,7 +99,7 @@ def _pair_by_value(mine: list[Leaf], yours: list[Leaf]) -> dict[Leaf, Leaf]:
     return partners
 
 
-def _uncrossed(pairs: LeafPairs) -> LeafPairs:
+def _commuted(pairs: LeafPairs) -> LeafPairs:
     """`a + b` against `b + a`."""
     if len(pairs) < 3 or not (pairs[0][0].is_tensor and pairs[1][0].is_tensor) or pairs[1][0].section == "output":
         return pairs

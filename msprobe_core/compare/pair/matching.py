@@ -4,18 +4,18 @@ from bisect import bisect_left
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable, Sequence
 
-from msprobe_core.compare.pair.similarity import ENOUGH, Traits, agree, score
+from msprobe_core.compare.pair.similarity import ENOUGH, Features, agree, score
 from msprobe_core.dump.records import Call
 from msprobe_core.numerics.dtypes import is_float
-from msprobe_core.ops import traits as ops
+from msprobe_core.ops.traits import Trait, traits_of
 
 Matches = list[tuple[Call, Call]]
-Matcher = Callable[[list[Call], list[Call], Traits, Traits], Matches]
+Matcher = Callable[[list[Call], list[Call], Features, Features], Matches]
 
 _NEAREST = 4  # candidates on each side of a call's expected place, under each of its keys
 
 
-def match_in_step(ours: list[Call], theirs: list[Call], target: Traits, golden: Traits) -> Matches:
+def match_in_step(ours: list[Call], theirs: list[Call], target: Features, golden: Features) -> Matches:
     """The usual case: both runs make the same calls in the same order, and nothing suggests otherwise."""
     if len(ours) != len(theirs):
         return []
@@ -38,7 +38,7 @@ def _same_output(call: Call, other: Call) -> bool:
     return any(map(agree, call.tensors("output")[:1], other.tensors("output")[:1]))
 
 
-def match_by_name(ours: list[Call], theirs: list[Call], target: Traits, golden: Traits) -> Matches:
+def match_by_name(ours: list[Call], theirs: list[Call], target: Features, golden: Features) -> Matches:
     """Where both runs call the same modules, names decide: weights that were loaded crosswise are then a fault."""
     ours, theirs = ([call for call in calls if call.kind == "module"] for calls in (ours, theirs))
     if Counter(map(target.name, ours)) != Counter(map(golden.name, theirs)):
@@ -46,7 +46,7 @@ def match_by_name(ours: list[Call], theirs: list[Call], target: Traits, golden: 
     return _in_order(ours, theirs, list(map(target.name, ours)), list(map(golden.name, theirs)))
 
 
-def match_by_evidence(ours: list[Call], theirs: list[Call], target: Traits, golden: Traits) -> Matches:
+def match_by_evidence(ours: list[Call], theirs: list[Call], target: Features, golden: Features) -> Matches:
     """The likeliest pairs first; between equals, those at the same place in their sequences."""
     places: dict[Hashable, list[int]] = defaultdict(list)
     for place, other in enumerate(theirs):
@@ -72,20 +72,20 @@ def match_by_evidence(ours: list[Call], theirs: list[Call], target: Traits, gold
     return [(ours[place], theirs[other_place]) for place, other_place in matched.items()]
 
 
-def match_by_order(ours: list[Call], theirs: list[Call], target: Traits, golden: Traits) -> Matches:
+def match_by_order(ours: list[Call], theirs: list[Call], target: Features, golden: Features) -> Matches:
     """The last resort, where a fault has left no values in common: as many calls of one op and size, in order."""
     ours = [call for call in ours if not _moves_indices(call, target)]
     keys, other_keys = (
-        [(call.kind, traits.side.op(call), *(leaf.size for leaf in call.tensors("output")[:1])) for call in calls]
-        for calls, traits in ((ours, target), (theirs, golden))
+        [(call.kind, features.side.op(call), *(leaf.size for leaf in call.tensors("output")[:1])) for call in calls]
+        for calls, features in ((ours, target), (theirs, golden))
     )
     counts, other_counts = Counter(keys), Counter(other_keys)
     return _in_order(ours, theirs, [key if counts[key] == other_counts[key] else None for key in keys], other_keys)
 
 
-def _moves_indices(call: Call, traits: Traits) -> bool:
+def _moves_indices(call: Call, features: Features) -> bool:
     """Tokens, labels and positions share one size, and no fault in the arithmetic makes them disagree."""
-    rearranges = call.kind == "api" and traits.side.op(call) in ops.REARRANGING
+    rearranges = call.kind == "api" and Trait.REARRANGING in traits_of(features.side.op(call))
     return rearranges and not any(is_float(leaf.dtype) for leaf in call.tensors("output"))
 
 

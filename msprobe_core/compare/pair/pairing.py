@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from msprobe_core.compare.pair import matching
 from msprobe_core.compare.pair.leaves import LeafPairs, pair_gradients, pair_leaves
 from msprobe_core.compare.pair.run import Side
-from msprobe_core.compare.pair.similarity import Traits
+from msprobe_core.compare.pair.similarity import Features
 from msprobe_core.dump.records import Call
 
 
@@ -33,7 +33,7 @@ class Pairing:
         self._leaves: dict[Call, LeafPairs] = {}
         self._settled: set[Call] = set(self._overrides.calls)
         """The calls of both runs that have a partner, or are to have none."""
-        self._traits = Traits(target), Traits(golden)
+        self._features = Features(target), Features(golden)
         self._link((call, other) for call, other in self._overrides.calls.items() if other is not None)
         scopes: list[tuple[Call | None, Call | None]] = [(None, None), *self.partner.items()]
         while scopes:
@@ -46,7 +46,7 @@ class Pairing:
         if pairs is None:
             other = self.partner[call]
             forward = self.target.repeats.get(call.forward, call.forward) if call.forward else None
-            if "gradient_of" in call.body and "gradient_of" in other.body and forward in self.partner:
+            if None not in (call.gradient_of, other.gradient_of) and forward in self.partner:
                 assert forward is not None
                 pairs = pair_gradients(call, other, self.leaves(forward))
             else:
@@ -78,7 +78,7 @@ class Pairing:
                 ours, theirs = self._free(ours), self._free(theirs)
                 if not ours or not theirs:
                     return
-                matches = [self._unwrapped(*match) for match in matcher(ours, theirs, *self._traits)]
+                matches = [self._unwrapped(*match) for match in matcher(ours, theirs, *self._features)]
                 self._link(matches)
                 found.extend(matches)
 
@@ -108,10 +108,10 @@ class Pairing:
         """Replace the unpaired modules with the most weights by their children: the partners of the rest are there."""
         ours, theirs = self._free(ours), self._free(theirs)
         sizes = {
-            call: (traits.weights(call).size, traits.side.children[call])
-            for calls, traits in zip((ours, theirs), self._traits)
+            call: (features.weights(call).size, features.side.children[call])
+            for calls, features in zip((ours, theirs), self._features)
             for call in calls
-            if call in traits.side.children
+            if call in features.side.children
         }
         if not (sizes and ours and theirs):
             return None

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from msprobe_core.compare.pair.vocabulary import Vocabulary
 from msprobe_core.dump.records import Call, Dump, Leaf
 from msprobe_core.numerics.dtypes import is_float, roundoff
-from msprobe_core.ops import traits as ops
+from msprobe_core.ops.traits import Trait, traits_of
 
 INPUTS = ("input", "kwargs")
 STATE = ("parameters", "buffers")
@@ -17,12 +17,12 @@ RESULTS = ("output", "buffers_after")
 
 def value_of(leaf: Leaf) -> Hashable:
     """Equal for all rows of a dump that hold the same tensor. The peer's dumps have only the statistics to go by."""
-    return leaf.entry.get("origin") or content_of(leaf)
+    return leaf.origin or content_of(leaf)
 
 
 def content_of(leaf: Leaf) -> Hashable:
-    entry = leaf.entry
-    return leaf.size, entry.get("Max"), entry.get("Min"), entry.get("Mean"), entry.get("Norm")
+    tensor = leaf.tensor
+    return leaf.size, tensor.max, tensor.min, tensor.mean, tensor.norm
 
 
 def is_idle(call: Call) -> bool:
@@ -30,20 +30,22 @@ def is_idle(call: Call) -> bool:
     if not changes_nothing(call):
         return False
     # A parameter that is returned as it is gets no record of its gradient.
-    return changes_nothing(call.backward[0]) if call.backward else bool(call.leaves[-1].entry.get("requires_grad"))
+    return changes_nothing(call.backward[0]) if call.backward else bool(call.leaves[-1].requires_grad)
 
 
 def changes_nothing(record: Call) -> bool:
     leaves = record.leaves
-    if not leaves or leaves[0].entry.get("Mean") != leaves[-1].entry.get("Mean") or len(record.tensors("output")) != 1:
+    if not leaves or leaves[0].tensor.mean != leaves[-1].tensor.mean or len(record.tensors("output")) != 1:
         return False
     given, made = leaves[0], leaves[-1]
-    alike = all(given.entry.get(key) == made.entry.get(key) for key in ("shape", "fingerprint", "Max", "Norm"))
+    a, b = given.tensor, made.tensor
+    alike = (a.shape, a.fingerprint, given.is_tensor) == (b.shape, b.fingerprint, made.is_tensor)
+    alike = alike and a.max == b.max and a.norm == b.norm  # not in the tuples, where NaN would equal itself
     return alike and given.section in INPUTS and made.section == "output"
 
 
 def is_collective(call: Call) -> bool:
-    return call.kind == "api" and ("group_ranks" in call.body or call.prefix.endswith("Distributed"))
+    return call.kind == "api" and (call.group_ranks is not None or call.prefix.endswith("Distributed"))
 
 
 class Precision(NamedTuple):
@@ -62,22 +64,22 @@ class Side:
         self.dump = dump
         self.vocabulary = vocabulary
         self.op = vocabulary.op
-        self.sees_every_op = with_apis and "format" in dump.header and dump.level in ("L1", "mix") and self.is_whole
+        self.sees_every_op = with_apis and bool(dump.header.format) and dump.level in ("L1", "mix") and self.is_whole
         """Whether nothing is computed between the recorded calls."""
         self.calls: list[Call] = []
         """The forward calls that take part, in the order of their ends."""
         self.repeats: dict[Call, Call] = {}
         """The first run of each recomputed call."""
         recomputed = []
-        sealed = _inside_custom_functions(dump.calls)
+        inner_ops = _inside_custom_functions(dump.calls)
         for call in dump.calls:
-            if call.is_backward or call.kind not in ("api", "module") or call in sealed:
+            if call.is_backward or call.kind not in ("api", "module") or call in inner_ops:
                 continue
             if call.kind == "api" and not with_apis:
                 continue
-            if call.body.get("is_recompute"):
+            if call.is_recompute:
                 recomputed.append(call)
-            elif not call.body.get("in_backward"):
+            elif not call.in_backward:
                 self.calls.append(call)
         self.children: dict[Call | None, list[Call]] = defaultdict(list)
         """By parent; the outermost calls stand under None."""
@@ -92,7 +94,7 @@ class Side:
     @property
     def is_whole(self) -> bool:
         """Whether a record that is absent shows that the call was not made."""
-        return not self.dump.problems and not self.dump.header.get("filtered")
+        return not self.dump.problems and not self.dump.header.filtered
 
     @cached_property
     def producers(self) -> dict[Hashable, Leaf]:
@@ -144,13 +146,13 @@ class Side:
             return True
         if call.kind != "api" or self.dump.level != "L1" or value_of(leaf) in self.producers:
             return False
-        trained = bool(call.module and leaf.entry.get("requires_grad")) and len(leaf.shape) < 3
+        trained = bool(call.module and leaf.requires_grad) and len(leaf.shape) < 3
         named = self.vocabulary.label(leaf) in ("weight", "bias", "running_mean", "running_var")
         return named or (self.sees_every_op and trained)
 
     def _multiplies(self, call: Call) -> bool:
         if call.kind == "api":
-            return self.op(call) in ops.PRODUCTS
+            return Trait.PRODUCTS in traits_of(self.op(call))
         matrices = any(len(leaf.shape) > 1 for leaf in call.tensors("parameters"))
         return matrices and any(is_float(leaf.dtype) for leaf in call.tensors(*INPUTS))
 
@@ -162,20 +164,20 @@ class Side:
         for call in reversed(self.calls):
             first_runs[_identity(call)].append(call)
         for call in recomputed:
-            if twins := first_runs.get(_identity(call)):
-                twin = self.repeats[call] = twins.pop()
-                twin.backward = twin.backward or call.backward
+            if candidates := first_runs.get(_identity(call)):
+                first = self.repeats[call] = candidates.pop()
+                first.backward = first.backward or call.backward
 
 
 def _inside_custom_functions(calls: list[Call]) -> set[Call]:
     """A custom function with a gradient of its own is one op, unless modules or communication are inside it."""
-    sealed: set[Call] = set()
+    inner_ops: set[Call] = set()
     for call in calls:
         if call.children and call.kind == "api":
             plain = (one.kind == "api" and not is_collective(one) for one in call.children)
-            if all(plain) and all(inner in sealed for one in call.children for inner in one.children):
-                sealed.update(call.children)
-    return sealed
+            if all(plain) and all(inner in inner_ops for one in call.children for inner in one.children):
+                inner_ops.update(call.children)
+    return inner_ops
 
 
 def _identity(call: Call) -> Hashable:
@@ -183,11 +185,11 @@ def _identity(call: Call) -> Hashable:
 
 
 def _majority(leaves: Iterator[Leaf], default: str = "float32") -> str:
-    """The coarsest float dtype that more than half of the tensors have or fall short of."""
+    """The least precise float dtype that more than half of the tensors have or fall short of."""
     counts = Counter(dtype for leaf in leaves if is_float(dtype := leaf.dtype))
-    seen = 0
+    counted = 0
     for dtype in sorted(counts, key=roundoff, reverse=True):
-        seen += counts[dtype]
-        if 2 * seen > counts.total():
+        counted += counts[dtype]
+        if 2 * counted > counts.total():
             return dtype
     return default

@@ -35,7 +35,7 @@ class Weights(NamedTuple):
     largest: Leaf | None
 
 
-class Traits:
+class Features:
     """What is compared of the calls of one run."""
 
     def __init__(self, side: Side) -> None:
@@ -102,7 +102,7 @@ class _Values(NamedTuple):
     same_size: bool
 
 
-def score(target: Call, golden: Call, ours: Traits, theirs: Traits) -> float:
+def score(target: Call, golden: Call, ours: Features, theirs: Features) -> float:
     """Higher for likelier partners. API calls come here only with others of their op."""
     values = _compare_values(target, golden, ours, theirs)
     points = 0.25 * values.same_size + 0.25 * (bool(target.backward) == bool(golden.backward))
@@ -120,11 +120,11 @@ def score(target: Call, golden: Call, ours: Traits, theirs: Traits) -> float:
     return points + values.inputs + _weight_points(ours.weights(target), theirs.weights(golden))
 
 
-def _weight_sizes(call: Call, traits: Traits) -> list[int]:
-    return [leaf.size for leaf in call.tensors(*INPUTS) if traits.side.is_weight(leaf)][:1]
+def _weight_sizes(call: Call, features: Features) -> list[int]:
+    return [leaf.size for leaf in call.tensors(*INPUTS) if features.side.is_weight(leaf)][:1]
 
 
-def _compare_values(target: Call, golden: Call, ours: Traits, theirs: Traits) -> _Values:
+def _compare_values(target: Call, golden: Call, ours: Features, theirs: Features) -> _Values:
     inputs, other_inputs = ours.inputs(target), theirs.inputs(golden)
     share = sum(any(agree(leaf, other) for other in other_inputs) for leaf in inputs) / (len(inputs) or 1)
     output, other = ours.output(target), theirs.output(golden)
@@ -133,7 +133,7 @@ def _compare_values(target: Call, golden: Call, ours: Traits, theirs: Traits) ->
     return _Values(share, estimate(output, other).error if agree(output, other) else None, output.size == other.size)
 
 
-def _same_extent(target: Call, golden: Call, ours: Traits, theirs: Traits, values: _Values) -> bool:
+def _same_extent(target: Call, golden: Call, ours: Features, theirs: Features, values: _Values) -> bool:
     """False where one module may be only a part of the other. Little is lost: unpaired modules are looked into."""
     inside, other_inside = ours.modules(target), theirs.modules(golden)
     op, other_op = ours.side.op(target), theirs.side.op(golden)

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from msprobe_core.dump.records import Call, Leaf
+from msprobe_core.ops.names import normal_name
 from msprobe_core.ops.registry import ApiRegistry
 
 
@@ -23,7 +24,7 @@ class Vocabulary:
         try:
             return self._known[call.op]
         except KeyError:
-            bare = call.op.rpartition(".")[2].replace("_", "").lower().removeprefix("fsdp")
+            bare = normal_name(call.op)
             return self._known.setdefault(call.op, self._ops.get(bare, bare))
 
     def label(self, leaf: Leaf) -> str:
@@ -32,13 +33,13 @@ class Vocabulary:
 
     def settings(self, call: Call) -> dict[str, tuple[str, Any]]:
         """A call's plain arguments and a module's settings, by canonical name: its own name for each, and the value."""
-        own = {**call.body.get("defaults", {}), **call.body.get("settings", {})}
+        own = {**call.defaults, **call.settings}
         sequences: dict[str, list[Any]] = {}
         for leaf in call.leaves:
             if leaf.section not in ("input", "kwargs"):
                 break
             name, _, place = leaf.label.rpartition(".")
-            if leaf.is_tensor or leaf.entry["type"] == "opaque":
+            if leaf.plain is None or leaf.plain.type == "opaque":
                 own.pop(leaf.label, None)
             elif place.isdigit() and leaf.path.count(".") > 1:
                 own[name] = sequences[name] = [*sequences.get(name, ()), leaf.value]

@@ -13,7 +13,7 @@ from msprobe_core.compare.rules.symptoms import Symptoms, named
 from msprobe_core.compare.verdict import Cause
 from msprobe_core.dump.records import Call, Leaf
 from msprobe_core.numerics.dtypes import is_float
-from msprobe_core.ops import traits as ops
+from msprobe_core.ops.traits import Trait, traits_of
 
 
 class Site(NamedTuple):
@@ -52,13 +52,13 @@ class Explainer:
                 self._symptoms.cast(seen),
                 self._symptoms.difference(seen, brief=bool(hints or site.reason)),
             ]
-        if site.call.body.get("region") == "clip_grad":
+        if site.call.region == "clip_grad":
             clauses.append("this is in the clipping of gradients")
         other = self._pairing.partner.get(site.call)
         record, golden_record = (self._record(call, seen) for call in (site.call, other))
         return Cause(
             phase=seen.phase,
-            module=site.module or ("" if "module" in site.call.body else module_from_stack(site.call.stack)),
+            module=site.module or ("" if site.call.record.module is not None else module_from_stack(site.call.stack)),
             record=record or "",
             golden_record=golden_record,
             source=site.source,
@@ -140,7 +140,7 @@ class Explainer:
         return next((one for one in chain if one in around or self._pairing.partner.get(one) in around), user)
 
     def _nature(self, call: Call, seen: Observation) -> str:
-        if self._pairing.target.op(call) in ops.RANDOM and seen.phase == "forward":
+        if Trait.RANDOM in traits_of(self._pairing.target.op(call)) and seen.phase == "forward":
             return "it draws other random numbers (seed_all(rm_dropout=True) turns dropout off)"
         return "the communication gives another result from the same contributions" if is_collective(call) else ""
 
@@ -157,7 +157,7 @@ class Explainer:
     def _stands_alone(self, call: Call) -> bool:
         """Whether a target call has no partner, or one that does nothing."""
         other = self._pairing.partner.get(call)
-        return other is None or not (is_idle(call) or self._pairing.target.op(call) in ops.REARRANGING)
+        return other is None or not (is_idle(call) or Trait.REARRANGING in traits_of(self._pairing.target.op(call)))
 
     def _is_target(self, call: Call) -> bool:
         calls = self._pairing.target.dump.calls
@@ -203,15 +203,15 @@ class Explainer:
         leaf = seen.subject
         if leaf is not None and seen.target is not None:
             leaf = next((other for one, other in self._pairing.leaves(leaf.call) if one is leaf), None)
-        if leaf is not None and (leaf.section in STATE or str(leaf.entry.get("origin")).count(".parameters.")):
+        if leaf is not None and (leaf.section in STATE or ".parameters." in leaf.origin):
             return Site(seen.call, seen.call.module, seen.call.source, f"{leaf.label} gets no gradient {where}")
         culprit = None
-        pending = [] if leaf is None or leaf.entry.get("requires_grad") else [leaf]
+        pending = [] if leaf is None or leaf.requires_grad else [leaf]
         for leaf in pending:
             made = side.producers.get(value_of(leaf))
             inputs = [one for one in made.call.tensors(*INPUTS, "parameters") if is_float(one.dtype)] if made else []
-            is_cut = leaf.entry.get("requires_grad") is False  # MindSpore says it only of parameters
-            if made and is_cut and any(one.entry.get("requires_grad") for one in inputs):
+            is_cut = leaf.requires_grad is False  # MindSpore says it only of parameters
+            if made and is_cut and any(one.requires_grad for one in inputs):
                 culprit = made.call
                 break
             pending += inputs if len(pending) < 200 else []
@@ -235,7 +235,7 @@ class Explainer:
         for seen in self._trace.observations if values else ():
             if seen.role in ("weight", "state") and seen.target and seen.golden:
                 own, other = (seen.target, seen.golden)[:: 1 if side is self._pairing.target else -1]
-                trained = own.entry.get("requires_grad"), other.entry.get("requires_grad")
+                trained = own.requires_grad, other.requires_grad
                 if trained == (False, True) and value_of(own) in values:
                     return seen
         return None
@@ -253,7 +253,7 @@ def _made_by(leaf: Leaf) -> str:
 def _telling(calls: list[Call], names: list[str], other_names: set[str]) -> list[Call]:
     """The calls that say most: those of ops that the other run lacks here, and that compute something."""
     own = [(call, name) for call, name in zip(calls, names) if name not in other_names] or list(zip(calls, names))
-    return [call for call, name in own if name not in ops.REARRANGING and not _is_inert(call)] or [
+    return [call for call, name in own if Trait.REARRANGING not in traits_of(name) and not _is_inert(call)] or [
         call for call, _ in own
     ]
 

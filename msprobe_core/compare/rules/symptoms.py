@@ -75,7 +75,7 @@ class Symptoms:
         if patterns.is_transposed(target, golden, self._trace.ruler, noise):
             return f"{what} is transposed"
         if patterns.is_permutation(target, golden, seen.error, noise):
-            square = len(target.shape) == 2 and target.shape[0] == target.shape[1] and "data_name" not in target.entry
+            square = len(target.shape) == 2 and target.shape[0] == target.shape[1] and not target.data_name
             return f"{what} has the same values in another order{', perhaps transposed' * square}"
         if target.size == 1 and seen.phase == "backward":
             return f"{what} is {target.norm / golden.norm / scale:.4g} times the golden one"
@@ -115,9 +115,9 @@ def named(call: Call) -> str:
 
 def _owners(weight: Leaf, side: Side) -> list[str]:
     """The modules that hold this very tensor. Without an origin, equal values would pass for it."""
-    origin = weight.entry.get("origin")
+    origin = weight.origin
     held = (leaf for call in side.calls for leaf in call.tensors("parameters"))
-    return list(dict.fromkeys(named(leaf.call) for leaf in held if origin and leaf.entry.get("origin") == origin))
+    return list(dict.fromkeys(named(leaf.call) for leaf in held if origin and leaf.origin == origin))
 
 
 def _subject(seen: Observation) -> str:

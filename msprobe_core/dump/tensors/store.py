@@ -112,10 +112,10 @@ class TensorStore:
             self._on_failure(Path(path).name, error)
 
 
-def _link(path: str, twin: str) -> None:
+def _link(path: str, original: str) -> None:
     try:
-        os.link(twin, path)
-    except FileNotFoundError:  # the twin could not be written, which has been reported
+        os.link(original, path)
+    except FileNotFoundError:  # the original could not be written, which has been reported
         pass
     except OSError:  # the file system has no links, or no more for this file
-        shutil.copyfile(twin, path)
+        shutil.copyfile(original, path)

@@ -1,21 +1,10 @@
 """Which calls are recorded: the options `scope`, `list` and `risk_level`."""
 
-import re
-
 from msprobe_core.dump.names import other_direction
 from msprobe_core.errors import did_you_mean
+from msprobe_core.ops.risk import is_selected
 from msprobe_core.record.backend import Api
 from msprobe_core.record.config import Config
-
-_LOW_RISK = re.compile(
-    r"(un)?squeeze|(reshape|view|expand|type|align)(_as)?|(un)?flatten|repeat(_interleave)?|tile|transpose|permute"
-    r"|move(axis|dim)|swap(axes|dims)|(unsafe_)?(chunk|split(_with_sizes)?)|(tensor_|[hvd])split|unbind"
-    r"|([hvd]|column_|row_)?stack|cat|concat(enate)?|align_to|atleast_[123]d|ravel|clamp|unfold|to|c?float|double"
-    r"|int|long|half|bfloat16|byte|char|bool|numpy|(empty|zeros|ones|full)(_like)?|arange|(lin|log)space|eye|identity"
-    r"|diag(flat|_embed)?|tri[ul](_indices)?|clone|__bool__|stride"
-)
-_CORE = re.compile(r"matmul|mm$|linear|einsum|conv|norm|embedding|attention|fused|^npu_")
-_CORE_PREFIXES = ("NPU", "MindSpeed", "Distributed", "MintDistributed")
 
 
 class Scope:
@@ -46,9 +35,7 @@ class Scope:
         return bool(matches)
 
     def is_risky(self, api: Api) -> bool:
-        if self._risk == "CORE":
-            return api.prefix in _CORE_PREFIXES or bool(_CORE.search(api.name.lower()))
-        return self._risk == "ALL" or not _LOW_RISK.fullmatch(api.name)
+        return is_selected(self._risk, api.prefix, api.name)
 
     def enter(self, name: str) -> bool:
         """Note that a call begins, and say whether it lies within `scope`."""

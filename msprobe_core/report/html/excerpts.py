@@ -44,7 +44,7 @@ def decode(raw: bytes) -> Excerpt:
 
 def label(dump: Dump) -> Label:
     folder = dump.folder.parent.parent if dump.folder.parent.name.startswith("step") else dump.folder
-    recording = (dump.header.get("task"), dump.level and f"level {dump.level}")
+    recording = (dump.header.task, dump.level and f"level {dump.level}")
     return Label(
         str(folder).removeprefix(f"{Path.cwd()}/"),
         _FRAMEWORKS.get(dump.framework, dump.framework),

@@ -4,7 +4,7 @@ from itertools import islice
 
 from msprobe_core.compare.combine.diagnosis import Diagnosis
 from msprobe_core.dump.records import Call, Dump
-from msprobe_core.report.beyond_rounding import rounding_and_fallout
+from msprobe_core.report.beyond_rounding import rounding_and_downstream
 from msprobe_core.report.html.run_data import Run, Table, pooled, rounded
 
 # Details cost three times the time and the size of all else, so a large step keeps them where they will be read.
@@ -19,23 +19,29 @@ def comparison_table(diagnosis: Diagnosis) -> Table:
     ours = _with_followers(diagnosis.target, chosen)
     theirs = _with_followers(diagnosis.golden, {*lone, *(pairing.partner.get(call, call) for call in chosen)})
     target, golden = Run(pairing.target, diagnosis.target.calls, ours), Run(pairing.golden, theirs, theirs)
-    places: dict[object, int] = {seen: place for place, seen in enumerate(observations)}
+    places: dict[object, int] = {observed: place for place, observed in enumerate(observations)}
     pairs = (pair for call in ours if call in pairing.partner for pair in pairing.leaves(call) if pair[0].is_tensor)
-    level, downstream = rounding_and_fallout(diagnosis)
+    level, downstream = rounding_and_downstream(diagnosis)
     return {
         "target": target.table(),
         "golden": golden.table(),
         "partner": [other.index if other else -1 for other in map(pairing.partner.get, diagnosis.target.calls)],
         "leafPartner": {target.places[leaf]: golden.places.get(other, -1) for leaf, other in pairs},
-        "leafObservation": [places.get(seen, -1) for seen in map(diagnosis.trace.at.get, target.leaves)],
+        "leafObservation": [places.get(observed, -1) for observed in map(diagnosis.trace.at.get, target.leaves)],
         "observations": {
-            "call": [seen.call.index for seen in observations],
-            "error": rounded([seen.error for seen in observations], 2),
-            "inherited": rounded([seen.inherited for seen in observations], 2),
-            "allowed": rounded([seen.allowed for seen in observations], 2),
+            "call": [observed.call.index for observed in observations],
+            "error": rounded([observed.error for observed in observations], 2),
+            "inherited": rounded([observed.inherited for observed in observations], 2),
+            "allowed": rounded([observed.allowed for observed in observations], 2),
             "nature": pooled(
-                (seen.phase, seen.role, seen in downstream, not (seen.target and seen.golden), *seen.difference[1:])
-                for seen in observations
+                (
+                    observed.phase,
+                    observed.role,
+                    observed in downstream,
+                    not (observed.target and observed.golden),
+                    *observed.difference[1:],
+                )
+                for observed in observations
             ),
         },
         "rounding": rounded([level], 2)[0],

@@ -13,7 +13,7 @@ import numpy as np
 from msprobe_core.compare.pair.run import Side, content_of, value_of
 from msprobe_core.compare.pair.vocabulary import Vocabulary
 from msprobe_core.dump.entries import STATISTICS
-from msprobe_core.dump.records import Call, Leaf
+from msprobe_core.dump.records import Call, Leaf, nonfinite_counts
 
 Table = dict[str, Any]
 _Key = TypeVar("_Key", bound=Hashable)
@@ -49,7 +49,7 @@ class Run:
         calls, repeats = self._calls, self._side.repeats
         return {
             "name": [call.name for call in calls],
-            "nature": pooled([(call.kind, call.op, call.is_backward, call.body.get("source", "")) for call in calls]),
+            "nature": pooled([(call.kind, call.op, call.is_backward, call.record.source or "") for call in calls]),
             "module": pooled([call.module for call in calls]),
             "parent": [call.parent.index if call.parent else -1 for call in calls],
             "forward": [repeats.get(call.forward, call.forward).index if call.forward else -1 for call in calls],
@@ -62,20 +62,21 @@ class Run:
         distinct: list[Leaf] = []
         tensor = [-1] * len(self.leaves)
         for leaf, place in self.places.items():
-            key = leaf.entry.get("origin") or (content_of(leaf), leaf.entry["dtype"], *leaf.shape)
+            key = leaf.origin or (content_of(leaf), leaf.tensor.dtype, *leaf.shape)
             tensor[place] = known.setdefault(key, len(known))
             if len(distinct) < len(known):
                 distinct.append(leaf)
         statistics = np.array([leaf.statistics for leaf in distinct], np.float64).reshape(-1, len(STATISTICS))
         is_odd = ~np.isfinite(statistics).all(axis=1)
-        odd = [place for place, leaf in enumerate(distinct) if is_odd[place] or "nonfinite" in leaf.entry]
+        odd = [place for place, leaf in enumerate(distinct) if is_odd[place] or leaf.tensor.nonfinite]
         for place in odd:
-            if sum(distinct[place].entry.get("nonfinite", {}).values()) == distinct[place].size:
+            leaf = distinct[place]
+            if (sum(nonfinite_counts(leaf.tensor).values()) if leaf.tensor.nonfinite else 0) == leaf.size:
                 statistics[place] = math.nan  # they are those of the finite elements, and there are none
         return {
             "leaves": {"path": pooled([leaf.path for leaf in self.leaves]), "tensor": tensor},
             "tensors": {
-                "type": pooled([(leaf.entry["dtype"], *leaf.shape) for leaf in distinct]),
+                "type": pooled([(leaf.tensor.dtype, *leaf.shape) for leaf in distinct]),
                 "value": pooled(map(value_of, distinct))["at"],
                 "nonfinite": {place: text for place in odd if (text := _nonfinite(distinct[place]))},
                 **{name.lower(): rounded(column, 4) for name, column in zip(STATISTICS, statistics.T)},
@@ -97,10 +98,9 @@ class Run:
         pool: list[Table] = []
         at = [-1] * len(self._calls)
         for call in self._detailed:
-            body = call.body
-            names, subjects = body.get("arg_names", ()), body.get("gradient_of")
+            names, subjects = call.arg_names, call.gradient_of
             plain = [(leaf.path, leaf.value) for leaf in call.leaves if not leaf.is_tensor]
-            key = repr((call.op, names, subjects, body.get("settings"), body.get("defaults"), plain))
+            key = repr((call.op, names, subjects, call.settings, call.defaults, plain))
             at[call.index] = known.setdefault(key, len(known))
             if len(pool) < len(known):
                 settings = {} if call.is_backward else settings_of(self._side.vocabulary, call)
@@ -131,10 +131,9 @@ def rounded(values: Any, digits: int) -> list[float]:
 
 
 def _nonfinite(leaf: Leaf) -> str:
-    counts = leaf.entry.get("nonfinite", {})
     names = {"nan": "NaN", "posinf": "+Inf", "neginf": "−Inf"}
-    held = [kind for kind in names if kind in leaf.nonfinite]
-    return ", ".join(f"{counts[kind]:,} {names[kind]}" if kind in counts else names[kind] for kind in held)
+    counts = nonfinite_counts(leaf.tensor).items()
+    return ", ".join(f"{count:,} {names[kind]}" if leaf.tensor.nonfinite else names[kind] for kind, count in counts)
 
 
 def _shown(value: Any) -> str:

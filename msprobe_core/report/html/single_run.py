@@ -9,8 +9,8 @@ from msprobe_core.compare.pair.run import Side
 from msprobe_core.compare.pair.vocabulary import Vocabulary
 from msprobe_core.compare.verdict import Cause
 from msprobe_core.dump.locations import Location
+from msprobe_core.dump.reader import read_dump
 from msprobe_core.dump.records import Dump
-from msprobe_core.dump.validation import read_checked
 from msprobe_core.plugins import Plugins
 from msprobe_core.report.html.cards import cards_of
 from msprobe_core.report.html.cause_details import Context, lone_context
@@ -51,14 +51,14 @@ class Survey:
         )
 
     def _read(self, location: Location) -> Dump:
-        dump, step, rank = read_checked(location.path), location.step, location.rank
+        dump, step, rank = read_dump(location.path), location.step, location.rank
         vocabulary = self._vocabularies[rank] = Vocabulary(self._plugins.api_registries(dump.framework))
         run = Run(Side(dump, vocabulary), dump.calls, dump.calls)
         self._tables[step, rank] = pack({"target": run.table(), "step": step, "rank": rank})
         self._outcomes[step, rank] = "nonfinite" if first_nonfinite(dump) else "finite"
         self._runs = self._runs or [label(dump)]
         self.records += sum(not call.is_frame for call in dump.calls)
-        self.has_values = self.has_values or any(leaf.entry.get("Max") is not None for leaf in run.leaves)
+        self.has_values = self.has_values or any(leaf.tensor.max is not None for leaf in run.leaves)
         self.notes += [f"step {step}, rank {rank} is incomplete: {problem}" for problem in dump.problems]
         return dump
 
@@ -68,7 +68,7 @@ class Survey:
         return Cause(
             step=step,
             rank=origin.rank,
-            phase="backward" if call.is_backward else "optimizer" if "region" in call.body else "forward",
+            phase="backward" if call.is_backward else "optimizer" if call.region else "forward",
             module=call.module,
             record=call.name,
             golden_record=None,

@@ -4,14 +4,13 @@ import math
 import sys
 import zlib
 from functools import lru_cache
-from operator import itemgetter
+from operator import attrgetter
 from typing import Any, Literal
 
 import msgspec
 
 from msprobe_core.compare.measure.ruler import Ruler
-from msprobe_core.dump.entries import STATISTICS, Entry
-from msprobe_core.dump.records import Dump, Leaf
+from msprobe_core.dump.records import Dump, Leaf, Tensor
 from msprobe_core.io.tables import quoted
 
 Mode = Literal["tensor", "statistics", "md5"]
@@ -32,17 +31,17 @@ SUMMARIES = [f"{side} {name}" for side in ("NPU", "Bench") for name in ("max", "
 _UNSUPPORTED = "unsupported"
 _ZERO_NORM = 2.0**-52
 _FLOAT_ONLY = frozenset([float])
-_statistics = itemgetter(*STATISTICS)
+_statistics = attrgetter("max", "min", "mean", "norm")
 _encode = msgspec.json.Encoder().encode
 
 
 def mode_of(target: Dump, golden: Dump) -> Mode:
     """The most that both dumps hold."""
     dumps = (target, golden)
-    if all(dump.header.get("task") in ("tensor", "overflow_check") for dump in dumps):
+    if all(dump.header.task in ("tensor", "overflow_check") for dump in dumps):
         return "tensor"
-    firsts = (next((leaf.entry for call in dump.calls for leaf in call.leaves if leaf.is_tensor), {}) for dump in dumps)
-    return "md5" if all("md5" in entry for entry in firsts) else "statistics"
+    firsts = (next((leaf.md5 for call in dump.calls for leaf in call.leaves if leaf.is_tensor), None) for dump in dumps)
+    return "md5" if None not in firsts else "statistics"
 
 
 def columns(mode: Mode, with_stacks: bool) -> list[str]:
@@ -65,12 +64,11 @@ class Value:
         if leaf is None:
             self.dtype = self.shape = self.gradient = ABSENT
             statistics = [None if is_null else ABSENT] * 4
-        elif leaf.is_tensor:
-            get = leaf.entry.get
-            self.dtype, self.shape, self.gradient = _described(get("dtype"), _flag(get("requires_grad")), *leaf.shape)
-            statistics = [get("Max"), get("Min"), get("Mean"), get("Norm")]
+        elif leaf.plain is None:
+            self.dtype, self.shape, self.gradient = _described(leaf.tensor.dtype, leaf.requires_grad, leaf.tensor.shape)
+            statistics = list(_statistics(leaf.tensor))
         else:
-            is_slice = leaf.entry["type"] == "slice"
+            is_slice = leaf.plain.type == "slice"
             self.dtype, self.shape = ("slice", '"(3,)"') if is_slice else (str(type(leaf.value)), "[]")
             self.gradient = ABSENT
             statistics = [leaf.value] * 4
@@ -82,20 +80,16 @@ class Value:
         if self.leaf is None:
             return ABSENT
         if self.leaf.is_tensor:
-            return _shown(self.leaf.entry.get("md5") or ABSENT)
+            return _shown(self.leaf.md5 or ABSENT)
         return f"{zlib.crc32(str(self.leaf.value).encode(errors='replace')):08x}"
 
 
-def _flag(value: Any) -> bool | None:
-    return None if value is None else bool(value)
-
-
 @lru_cache(maxsize=1024)
-def _described(dtype: str, requires_grad: bool | None, *shape: int) -> tuple[str, str, str]:
+def _described(dtype: str, requires_grad: bool | None, shape: tuple[int, ...]) -> tuple[str, str, str]:
     return quoted(dtype), quoted(str(list(shape))), ABSENT if requires_grad is None else str(requires_grad)
 
 
-def usual_measurements(ours: Entry, theirs: Entry) -> str | None:
+def usual_measurements(ours: Tensor, theirs: Tensor) -> str | None:
     """`measurements` of statistics, in a third of the time, for two tensors whose statistics are finite floats."""
     try:
         a0, a1, a2, a3 = a = _statistics(ours)
@@ -107,9 +101,9 @@ def usual_measurements(ours: Entry, theirs: Entry) -> str | None:
             d2 and abs(d2 / b2) * 100,
             d3 and abs(d3 / b3) * 100,
         )
-        dtype, shape, flag = _described(ours["dtype"], _flag(ours.get("requires_grad")), *ours["shape"])
-        other = _described(theirs["dtype"], _flag(theirs.get("requires_grad")), *theirs["shape"])
-    except (ArithmeticError, KeyError, TypeError):
+        dtype, shape, flag = _described(ours.dtype, ours.requires_grad, ours.shape)
+        other = _described(theirs.dtype, theirs.requires_grad, theirs.shape)
+    except (ArithmeticError, TypeError):
         return None
     if _FLOAT_ONLY.issuperset(map(type, a + b)) and math.isfinite(sum(percents)):
         differences, shares, summaries = _encode((gaps, percents, a + b)).decode()[2:-2].split("],[")

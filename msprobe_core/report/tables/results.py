@@ -12,7 +12,7 @@ from msprobe_core.compare.graph.nodes import Observation
 from msprobe_core.compare.verdict import Cause, Outcome
 from msprobe_core.dump.records import Leaf
 from msprobe_core.io.tables import quoted
-from msprobe_core.report.beyond_rounding import rounding_and_fallout
+from msprobe_core.report.beyond_rounding import rounding_and_downstream
 
 OPEN = "\0"  # in no cell, since cells hold only printable text
 PASS = "pass,[]"
@@ -33,7 +33,7 @@ class Results:
 
     def __init__(self, diagnosis: Diagnosis) -> None:
         self._diagnosis = diagnosis
-        self._rounding, self._fallout = rounding_and_fallout(diagnosis)
+        self._rounding, self._downstream = rounding_and_downstream(diagnosis)
         self._by_observation = {finding.seen: number for number, (finding, _) in enumerate(diagnosis.findings)}
         self._by_record = {cause.record: number for number, (_, cause) in enumerate(diagnosis.findings)}
         self._shared: dict[Observation, str] = {}
@@ -42,26 +42,28 @@ class Results:
     def of(self, leaf: Leaf, golden: Leaf) -> str:
         diagnosis = self._diagnosis
         if not (leaf.is_tensor and golden.is_tensor):
-            if leaf.entry == golden.entry or leaf.call not in diagnosis.objections:
+            if leaf.plain == golden.plain or leaf.call not in diagnosis.objections:
                 return PASS
             number = self._by_record.get(leaf.call.name)
             return _OTHER_VALUE if number is None else f"{OPEN}{number}:{OPEN}"
-        seen = diagnosis.observation(leaf)
-        if seen is None or seen in self._by_observation:
-            return self._of_tensors(leaf, golden, seen)
-        return self._shared.get(seen) or self._shared.setdefault(seen, self._of_tensors(leaf, golden, seen))
+        observed = diagnosis.observation(leaf)
+        if observed is None or observed in self._by_observation:
+            return self._of_tensors(leaf, golden, observed)
+        return self._shared.get(observed) or self._shared.setdefault(observed, self._of_tensors(leaf, golden, observed))
 
-    def _of_tensors(self, leaf: Leaf, golden: Leaf, seen: Observation | None) -> str:
+    def _of_tensors(self, leaf: Leaf, golden: Leaf, observed: Observation | None) -> str:
         diagnosis = self._diagnosis
-        difference = diagnosis.ruler.measure(leaf, golden) if seen is None else seen.difference
-        if seen in self._by_observation and seen is not None:
-            number = self._by_observation[seen]
+        difference = diagnosis.ruler.measure(leaf, golden) if observed is None else observed.difference
+        if observed in self._by_observation and observed is not None:
+            number = self._by_observation[observed]
             made_here = leaf.section == "output" and leaf.call.module == diagnosis.findings[number][1].module
-            if made_here or leaf is seen.target:
+            if made_here or leaf is observed.target:
                 return f"{OPEN}{number}:{difference.error:.1e}{OPEN}"
         if difference.relation == "unknown" and leaf.size:
             return _NO_VALUES
-        if difference.error > self._rounding and (seen is None or seen in self._fallout or seen.is_suspect):
+        if difference.error > self._rounding and (
+            observed is None or observed in self._downstream or observed.is_suspect
+        ):
             return f"{OPEN}:{difference.error:.1e}{OPEN}"
         return PASS
 

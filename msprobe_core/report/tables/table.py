@@ -4,11 +4,10 @@ import csv
 from collections.abc import Hashable, Iterator, Mapping
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 from msprobe_core.compare.combine.diagnosis import Diagnosis
 from msprobe_core.compare.pair.mapping.row_names import leaves_by_row, row_name
-from msprobe_core.dump.records import Call, Leaf
+from msprobe_core.dump.records import Call, Leaf, walk
 from msprobe_core.io.tables import quoted
 from msprobe_core.report.tables.columns import ABSENT, Value, columns, measurements, mode_of, usual_measurements
 from msprobe_core.report.tables.results import OPEN, PASS, RECOMPUTED, UNPAIRED, Results, Settlement
@@ -18,7 +17,6 @@ Outline = list[tuple[str, list[str]]]
 
 _BLOCK = 1 << 22  # bytes of a draft in memory at a time
 _LONGEST_CELL = 1 << 30  # a name or a stack may have any length
-_SECTIONS = {"input_args": "input", "input_kwargs": "input", "input": "input", "output": "output"}
 
 
 def write_draft(path: Path, diagnosis: Diagnosis, mapped: Mapping[str, str | None]) -> None:
@@ -84,7 +82,7 @@ class _Table:
         measured = self._measured.get(key)
         if measured is None:
             if golden is not None and self._mode == "statistics":
-                measured = usual_measurements(leaf.entry, golden.entry)
+                measured = usual_measurements(leaf.tensor, golden.tensor)
             measured = measured or measurements(self._mode, Value(leaf), Value(golden), self._diagnosis.ruler)
             self._measured[key] = measured
         name = row_name(leaf)
@@ -97,14 +95,10 @@ class _Table:
 
     def _identity(self, leaf: Leaf) -> Hashable:
         """Equal for the rows of one run whose cells are. Most tensors stand in several rows."""
-        entry = leaf.entry
-        if not leaf.is_tensor:
-            return entry["type"], repr(entry.get("value"))
-        if origin := entry.get("origin"):
-            return origin if self._mode != "tensor" else (origin, "data_name" in entry)
-        get = entry.get
-        described = entry["dtype"], *entry["shape"], str(get("requires_grad")), get("md5"), get("data_name")
-        return *described, get("Max"), get("Min"), get("Mean"), get("Norm")
+        tensor = leaf.tensor
+        if tensor.origin:
+            return tensor.origin if self._mode != "tensor" else (tensor.origin, bool(tensor.data_name))
+        return id(leaf.plain or tensor)  # the reader shares equal ones
 
     def _null(self, call: Call, other: Call | None, path: str) -> tuple[str, list[str]]:
         is_paired = other is not None and path in _slots(other)
@@ -121,40 +115,19 @@ class _Table:
 
 
 def _file(leaf: Leaf | None) -> str:
-    return ABSENT if leaf is None else leaf.entry.get("data_name", "-1")
+    return ABSENT if leaf is None else leaf.data_name or "-1"
 
 
 def _slots(call: Call) -> list[Leaf] | list[Leaf | str]:
     """A record's leaves, and among them the path of each argument or result that is null."""
-    body = call.body
-    if call.kind == "debug":
-        parts = [("", body["value"])]
-    elif call.kind != "parameters_grad" and any(map(_has_null, filter(None, map(body.get, _SECTIONS)))):
-        parts = [(section, body[key]) for key, section in _SECTIONS.items() if body.get(key)]
-    else:
+    if not call.has_nulls or call.kind == "parameters_grad":
         return call.leaves
-    places = {id(leaf.entry): place for place, leaf in enumerate(call.leaves)}
     slots: list[Leaf | str] = []
-    taken = 0
-    for path, node in (found for part in parts for found in _walk(*part)):
-        if node is None:
-            slots.append(path)
-        elif (place := places.get(id(node), -1)) >= taken:
-            slots += call.leaves[taken : place + 1]
-            taken = place + 1
+    taken = passed = 0
+    for section, root, node in call.parts():
+        for path, item in walk(node, "input" if section == "kwargs" else root):
+            passed += item is not None
+            if section in ("input", "kwargs", "output"):
+                slots += [path] if item is None else call.leaves[taken:passed]
+                taken = taken if item is None else passed
     return slots + call.leaves[taken:]
-
-
-def _has_null(node: Any) -> bool:
-    for item in node.values() if type(node) is dict else node if type(node) is list else ():
-        if item is None or ((type(item) is not dict or "type" not in item) and _has_null(item)):
-            return True
-    return False
-
-
-def _walk(path: str, node: Any) -> Iterator[tuple[str, Any]]:
-    if type(node) is list or (type(node) is dict and type(node.get("type")) is not str):
-        for key, item in node.items() if isinstance(node, dict) else enumerate(node):
-            yield from _walk(f"{path}.{key}" if path else str(key), item)
-    else:
-        yield path, node

@@ -10,7 +10,7 @@ from typing import Any
 import mindspore as ms
 
 from msprobe_core.dump.kernels import KERNEL_CONFIG, kernel_folder
-from msprobe_core.dump.run_folder import shelf_for
+from msprobe_core.dump.run_folder import archive_folder
 from msprobe_core.errors import MsprobeError
 from msprobe_core.record.config import Config
 
@@ -97,7 +97,7 @@ def _check(config: Config, target: str) -> None:
 def _set_aside(earlier: Path) -> None:
     """MindSpore would add its files to those of an earlier run."""
     if earlier.exists():
-        shelf = shelf_for(earlier.parent, earlier.stat().st_mtime, earlier.name)
-        shelf.mkdir(parents=True, exist_ok=True)
-        earlier.rename(shelf / earlier.name)
-        log.warning("msprobe: %s held an earlier run, which is now in %s.", earlier.parent, shelf)
+        archive = archive_folder(earlier.parent, earlier.stat().st_mtime, earlier.name)
+        archive.mkdir(parents=True, exist_ok=True)
+        earlier.rename(archive / earlier.name)
+        log.warning("msprobe: %s held an earlier run, which is now in %s.", earlier.parent, archive)

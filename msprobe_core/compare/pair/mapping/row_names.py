@@ -6,7 +6,7 @@ from msprobe_core.dump.records import Leaf
 
 def row_name(leaf: Leaf) -> str:
     """A row's name in the peer's tables, where a keyword argument without a file counts as an input."""
-    if leaf.section == "kwargs" and "data_name" not in leaf.entry:
+    if leaf.section == "kwargs" and not leaf.data_name:
         return f"{leaf.call.name}.input{leaf.path.removeprefix('kwargs')}"
     return leaf.row
 

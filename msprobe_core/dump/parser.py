@@ -1,0 +1,93 @@
+"""Turn the JSON of records into structs. What passes here has the types and sizes that all later code relies on."""
+
+import json
+import math
+from sys import intern
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec.structs import replace
+
+from msprobe_core.dump.entries import Entry
+from msprobe_core.dump.names import parse_name
+from msprobe_core.dump.records import EMPTY_RECORD, MOST_ELEMENTS, SECTIONS, Node, Plain, Record, Tensor
+
+DEEPEST = 100  # values within values, and calls within calls
+_T = TypeVar("_T")
+_NAMES = frozenset(("module", "parent", "source", "region", "forward"))
+_REPEATED = frozenset(("settings", "defaults", "arg_names", "gradient_of", "group_ranks"))
+
+
+class Damaged(Exception):
+    """Part of a dump does not follow the format. The message says which part, and how."""
+
+
+def convert(content: Any, kind: type[_T], place: str) -> _T:
+    try:
+        return msgspec.convert(content, kind)
+    except msgspec.ValidationError as error:
+        problem, _, key = str(error).partition(" - at `$")
+        raise Damaged(f"in {place[:200]}{key[:200].rstrip('`')}: {problem[:1].lower()}{problem[1:200]}") from None
+
+
+def as_read(entry: Entry) -> Entry:
+    """What the recorder has in memory, as a reader of its dump would get it."""
+    return json.loads(msgspec.json.encode(entry))
+
+
+class Parser:
+    """The records of one parser share their equal strings, tensors and settings."""
+
+    def __init__(self) -> None:
+        self._tensors: dict[object, Tensor] = {}
+        self._pool: dict[object, Any] = {}
+
+    def record(self, name: str, body: Entry, is_variable: bool = False) -> Record:
+        # The keys of these two kinds are the user's names, which may be any of a record's own.
+        if is_variable or (".parameters_grad" in name and parse_name(name).kind == "parameters_grad"):
+            return replace(EMPTY_RECORD, value=self._node(body, name))
+        record = convert(body, Record, name)
+        shared: dict[str, Any] = {"settings": EMPTY_RECORD.settings, "defaults": EMPTY_RECORD.defaults}
+        for key, value in body.items():
+            if key in SECTIONS:
+                shared[key] = () if value is None else self._node(value, f"{name}.{SECTIONS[key]}")
+            elif key in _NAMES:
+                shared[key] = value and intern(value)
+            elif key in _REPEATED:  # by its text, since 1, 1.0 and True are equal
+                shared[key] = self._pool.setdefault((key, repr(value)), () if value is None else getattr(record, key))
+        return replace(record, value=None, **shared)
+
+    def _node(self, content: Any, place: str, depth: int = 1) -> Node:
+        kind = type(content)
+        if kind is dict and type(content.get("type")) is str:
+            return self._tensor(content, place) if "shape" in content else self._plain(content)
+        if depth >= DEEPEST:
+            raise RecursionError
+        if kind is list:
+            return tuple([self._node(item, f"{place}.{key}", depth + 1) for key, item in enumerate(content)])
+        if kind is dict and content:
+            return {key: self._node(item, f"{place}.{key}", depth + 1) for key, item in content.items()}
+        return None if content is None else self._pool.setdefault("no values", {})
+
+    def _plain(self, entry: Entry) -> Plain:
+        if (plain := self._pool.get(text := repr(entry))) is None:
+            details = {key: value for key, value in entry.items() if key not in ("type", "value")}
+            plain = self._pool[text] = Plain(intern(entry["type"]), entry.get("value"), details)
+        return plain
+
+    def _tensor(self, entry: Entry, place: str) -> Tensor:
+        tensor = convert(entry, Tensor, place)
+        key = tensor.origin or tensor.norm
+        if (known := self._tensors.get(key)) == tensor:
+            return known
+        if (tensor.max is None) != (tensor.min is None):
+            raise Damaged(f"{place} has only one of Max and Min")
+        if tensor.fingerprint and (tensor.max is None or tensor.mean is None or tensor.norm is None):
+            raise Damaged(f"{place} has a fingerprint, but not all of its statistics")
+        if math.prod(tensor.shape) > MOST_ELEMENTS:
+            raise Damaged(f"{place} has more elements than any tensor")
+        for part in (tensor, tensor.finite) if tensor.finite else (tensor,):  # an integer beyond float64 overflows here
+            math.hypot(part.max or 0, part.min or 0, part.mean or 0, part.norm or 0)
+        shape = self._pool.setdefault(tensor.shape, tensor.shape)
+        self._tensors[key] = tensor = replace(tensor, type=intern(tensor.type), dtype=intern(tensor.dtype), shape=shape)
+        return tensor
