@@ -13,7 +13,9 @@ from msprobe_core.dump.names import parse_name
 from msprobe_core.dump.records import EMPTY_RECORD, MOST_ELEMENTS, SECTIONS, Node, Plain, Record, Tensor
 
 DEEPEST = 100  # values within values, and calls within calls
+_RECENT_TENSORS = 2048  # whose JSON is kept, so that their next rows need no parsing
 _T = TypeVar("_T")
+_NO_VALUES: dict[str, Node] = {}
 _NAMES = frozenset(("module", "parent", "source", "region", "forward"))
 _REPEATED = frozenset(("settings", "defaults", "arg_names", "gradient_of", "group_ranks"))
 
@@ -39,7 +41,7 @@ class Parser:
     """The records of one parser share their equal strings, tensors and settings."""
 
     def __init__(self) -> None:
-        self._tensors: dict[object, Tensor] = {}
+        self._tensors: dict[object, tuple[Entry, Tensor]] = {}
         self._pool: dict[object, Any] = {}
 
     def record(self, name: str, body: Entry, is_variable: bool = False) -> Record:
@@ -63,11 +65,13 @@ class Parser:
             return self._tensor(content, place) if "shape" in content else self._plain(content)
         if depth >= DEEPEST:
             raise RecursionError
+        if not content:
+            return None if content is None else () if kind is list else _NO_VALUES
         if kind is list:
             return tuple([self._node(item, f"{place}.{key}", depth + 1) for key, item in enumerate(content)])
-        if kind is dict and content:
+        if kind is dict:
             return {key: self._node(item, f"{place}.{key}", depth + 1) for key, item in content.items()}
-        return None if content is None else self._pool.setdefault("no values", {})
+        return _NO_VALUES
 
     def _plain(self, entry: Entry) -> Plain:
         if (plain := self._pool.get(text := repr(entry))) is None:
@@ -76,18 +80,21 @@ class Parser:
         return plain
 
     def _tensor(self, entry: Entry, place: str) -> Tensor:
+        key = entry.get("origin") or entry.get("Norm")
+        if (known := self._tensors.get(key)) and known[0] == entry:
+            return known[1]
         tensor = convert(entry, Tensor, place)
-        key = tensor.origin or tensor.norm
-        if (known := self._tensors.get(key)) == tensor:
-            return known
         if (tensor.max is None) != (tensor.min is None):
             raise Damaged(f"{place} has only one of Max and Min")
         if tensor.fingerprint and (tensor.max is None or tensor.mean is None or tensor.norm is None):
             raise Damaged(f"{place} has a fingerprint, but not all of its statistics")
         if math.prod(tensor.shape) > MOST_ELEMENTS:
             raise Damaged(f"{place} has more elements than any tensor")
-        for part in (tensor, tensor.finite) if tensor.finite else (tensor,):  # an integer beyond float64 overflows here
-            math.hypot(part.max or 0, part.min or 0, part.mean or 0, part.norm or 0)
+        for part in (tensor, tensor.finite) if tensor.finite else (tensor,):
+            math.hypot(part.max or 0, part.min or 0, part.mean or 0, part.norm or 0)  # refuses integers beyond float64
         shape = self._pool.setdefault(tensor.shape, tensor.shape)
-        self._tensors[key] = tensor = replace(tensor, type=intern(tensor.type), dtype=intern(tensor.dtype), shape=shape)
+        tensor = replace(tensor, type=intern(tensor.type), dtype=intern(tensor.dtype), shape=shape)
+        if len(self._tensors) == _RECENT_TENSORS:
+            self._tensors.clear()
+        self._tensors[key] = entry, tensor
         return tensor

@@ -5,7 +5,7 @@ The structs mirror docs/dump-format.md. A field added to one is parsed and valid
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from operator import attrgetter
 from pathlib import Path
@@ -137,6 +137,7 @@ class Header(Struct, frozen=True, kw_only=True):
 
 
 EMPTY_RECORD = Record()
+_sections = attrgetter(*SECTIONS)
 _NO_TENSOR = Tensor("", "", ())
 
 
@@ -252,7 +253,9 @@ class Leaf(Struct, frozen=True, eq=False):
     @property
     def nonfinite(self) -> frozenset[str]:
         """Which of `nan`, `posinf` and `neginf` the tensor is known to hold."""
-        return frozenset(nonfinite_counts(self.tensor))
+        tensor = self.tensor
+        is_finite = tensor.nonfinite is None and math.isfinite((tensor.max or 0.0) - (tensor.min or 0.0))
+        return frozenset(() if is_finite else nonfinite_counts(tensor))
 
     @property
     def entry(self) -> Entry:
@@ -321,18 +324,15 @@ class Call:
     def __repr__(self) -> str:
         return f"Call({self.name})"
 
-    def parts(self) -> Iterator[tuple[str, str, Node]]:
+    def parts(self) -> list[tuple[str, str, Node]]:
         """The section, path and content of each part of the record that holds values."""
         record = self.record
         if self.kind == "debug":
-            yield "output", "", record.value
-        elif isinstance(record.value, dict):
-            for name, gradients in record.value.items():
-                if isinstance(gradients, tuple):
-                    yield "output", name, gradients[0] if len(gradients) == 1 else gradients
-        for key, section in SECTIONS.items():
-            if node := getattr(record, key):
-                yield section, section, node
+            return [("output", "", record.value)]
+        if isinstance(record.value, dict):
+            lists = [(name, one) for name, one in record.value.items() if isinstance(one, tuple)]
+            return [("output", name, one[0] if len(one) == 1 else one) for name, one in lists]
+        return [(section, section, node) for section, node in zip(SECTIONS.values(), _sections(record)) if node]
 
     def tensors(self, *sections: str) -> list[Leaf]:
         return [leaf for leaf in self.leaves if leaf.is_tensor and leaf.section in sections]

@@ -118,7 +118,7 @@ def _read(path: Path) -> Message:
         message = msgspec.convert(read_content(path), Message)
         _ = message.record  # a damaged one is refused on arrival
         return message
-    except (msgspec.ValidationError, Damaged, RecursionError, OverflowError) as error:
+    except (msgspec.ValidationError, Damaged, RecursionError, OverflowError, TypeError) as error:
         raise ValueError(f"it is damaged: {error}") from None
 
 
