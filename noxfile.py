@@ -49,7 +49,7 @@ def lint(session):
 @nox.session(tags=["test"])
 def tests(session):
     """Run the tests that use PyTorch, MindSpore or neither."""
-    tools = ("cryptography", "expecttest", "openpyxl", "playwright")
+    tools = ("cryptography", "expecttest", "openpyxl", "playwright", "transformers==5.27.1")
     install(session, "-e", ".[dask,grpc,tensorboard]", *BOTH_BACKENDS, *PYTEST, *tools)
     session.run(
         "pytest",

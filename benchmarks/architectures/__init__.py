@@ -1,0 +1,1 @@
+"""Planted faults and healthy pairs in tiny models of many transformers architectures."""

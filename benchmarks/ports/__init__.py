@@ -1,0 +1,1 @@
+"""Published MindSpore ports against their PyTorch originals."""

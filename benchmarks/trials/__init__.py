@@ -1,0 +1,1 @@
+"""What the benchmarks of verdicts share: planted faults, true errors, and the score."""
