@@ -7,13 +7,16 @@ import argparse
 import linecache
 import runpy
 import sys
+import time
 from pathlib import Path
 from types import TracebackType
 
+from msprobe_core.dump.staleness import mark_unrecorded
 from msprobe_core.errors import MsprobeError, did_you_mean
 from msprobe_core.io.settings import choose
 from msprobe_core.plugins import Plugins
 from msprobe_core.record.automatic import AutomaticRun
+from msprobe_core.record.backend import environment_rank
 from msprobe_core.record.config import load_config
 
 
@@ -41,13 +44,16 @@ def run(args: argparse.Namespace) -> int:
     options = {"task": args.task, "dump_path": args.dump_path, "level": level, "step": args.step, "rank": args.rank}
     # Read now, so that a mistake is reported before the script starts, and its paths are not moved by a `chdir`.
     tasks = {name: collector.Options for name, collector in plugins.collectors().items()}
-    options["dump_path"] = dump_path = load_config(args.config, options, tasks).dump_path
+    config = load_config(args.config, options, tasks)
+    options["dump_path"] = dump_path = config.dump_path
     options["config_path"] = args.config and Path(args.config).absolute()
     script = Path(args.script)
     if not args.module and not script.exists():
         near = [path.name for path in script.parent.glob("*.py")]
         raise MsprobeError(f"{script} does not exist.{did_you_mean(script.name, near) or ' Give a Python script.'}")
 
+    if environment_rank() in config.ranks:
+        mark_unrecorded(dump_path, time.time())
     sys.argv = [args.script, *args.arguments]
     sys.path[0] = str(Path.cwd() if args.module else script.resolve().parent)
     automatic = AutomaticRun(plugins, frameworks, options)

@@ -16,6 +16,7 @@ from msprobe_core.dump.names import other_direction
 from msprobe_core.dump.parser import DEEPEST, Damaged, Parser, convert
 from msprobe_core.dump.records import EMPTY_RECORD, Call, Dump, Header, Record
 from msprobe_core.dump.stacks import source_lines
+from msprobe_core.dump.staleness import stale_reason
 from msprobe_core.dump.writer import JOURNAL
 from msprobe_core.errors import MsprobeError
 from msprobe_core.io.text import read_text
@@ -93,6 +94,8 @@ def _read(path: Path) -> Dump:
     framework = "mindspore" if any(call.prefix == "Cell" for call in calls) else "pytorch"
     header = convert({"framework": framework, **document.header}, Header, "header")
     _check(calls, header)
+    if stale := stale_reason(path, header.started):
+        problems.append(stale)
     return Dump(path.parent, header, calls, problems)
 
 
@@ -171,7 +174,9 @@ def _calls(data: dict[str, Record], frames: dict[str, Record]) -> list[Call]:
         if frame.position is None:
             raise Damaged(f"the frame {name} has no position")
         position = max(taken, frame.position)
-        calls += [*records[taken:position], Call(name, frame, is_frame=True)]
+        calls += records[taken:position]
+        if not frame.skipped:
+            calls.append(Call(name, frame, is_frame=True))
         taken = position
     calls += records[taken:]
     for index, call in enumerate(calls):

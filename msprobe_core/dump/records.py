@@ -26,8 +26,10 @@ SECTIONS = {
     "input": "input",
     "parameters": "parameters",
     "buffers": "buffers",
+    "gradients": "gradients",
     "output": "output",
     "buffers_after": "buffers_after",
+    "parameters_after": "parameters_after",
 }
 """The fields of a record that hold values, in order, each with the `section` of its leaves."""
 
@@ -93,6 +95,13 @@ else:
     Node = Any  # msgspec cannot tell these apart, so the parser does
 
 
+class ParameterGroup(Struct, frozen=True, gc=False):
+    """Parameters, by path, that an optimizer treats alike."""
+
+    settings: dict[str, Any]
+    parameters: tuple[str, ...]
+
+
 class Record(Struct, frozen=True, gc=False, kw_only=True):
     """What a dump says of one call. A section is None if it was not recorded."""
 
@@ -103,6 +112,8 @@ class Record(Struct, frozen=True, gc=False, kw_only=True):
     buffers: Node = None
     output: Node = None
     buffers_after: Node = None
+    gradients: Node = None
+    parameters_after: Node = None
     value: Node = None
     """All that a saved variable holds, or a module's gradients by parameter."""
     module: str | None = None
@@ -116,6 +127,9 @@ class Record(Struct, frozen=True, gc=False, kw_only=True):
     is_recompute: bool = False
     in_backward: bool = False
     raised: bool = False
+    skipped: bool = False
+    groups: tuple[ParameterGroup, ...] = ()
+    margins: tuple[float, ...] | None = None
     group_ranks: tuple[int, ...] | None = None
     peer: int | None = None
     forward: str | None = None
@@ -133,6 +147,11 @@ class Header(Struct, frozen=True, kw_only=True):
     filtered: bool = False
     step: int | None = None
     rank: int | None = None
+    steps: str = ""
+    ranks: str = ""
+    """The steps and the ranks that the user selected, such as `0, 2-5`; empty for all."""
+    started: float | None = None
+    loss_scale: float | None = None
     environment: dict[str, Any] = {}
 
 
@@ -190,7 +209,7 @@ class Leaf(Struct, frozen=True, eq=False):
 
     call: "Call"
     section: str
-    """`input`, `kwargs`, `parameters`, `buffers`, `output` or `buffers_after`."""
+    """`input`, `kwargs`, `parameters`, `buffers`, `output`, or another of `SECTIONS`."""
     path: str
     """Its place in the record, such as `input.0` or `parameters.weight`."""
     tensor: Tensor = _NO_TENSOR
@@ -286,6 +305,8 @@ class Call:
     is_recompute: ClassVar[bool] = _alias("record.is_recompute")
     in_backward: ClassVar[bool] = _alias("record.in_backward")
     raised: ClassVar[bool] = _alias("record.raised")
+    groups: ClassVar[tuple[ParameterGroup, ...]] = _alias("record.groups")
+    margins: ClassVar[tuple[float, ...] | None] = _alias("record.margins")
     group_ranks: ClassVar[tuple[int, ...] | None] = _alias("record.group_ranks")
     peer: ClassVar[int | None] = _alias("record.peer")
     gradient_of: ClassVar[dict[str, list[str | None]] | None] = _alias("record.gradient_of")
@@ -333,6 +354,12 @@ class Call:
             lists = [(name, one) for name, one in record.value.items() if isinstance(one, tuple)]
             return [("output", name, one[0] if len(one) == 1 else one) for name, one in lists]
         return [(section, section, node) for section, node in zip(SECTIONS.values(), _sections(record)) if node]
+
+    @property
+    def nulls(self) -> list[Leaf]:
+        """A leaf for each None among its arguments and results. These are not in `leaves`."""
+        found = ((section, *item) for section, root, node in self.parts() for item in walk(node, root))
+        return [Leaf(self, section, path, is_tensor=False) for section, path, item in found if item is None]
 
     def tensors(self, *sections: str) -> list[Leaf]:
         return [leaf for leaf in self.leaves if leaf.is_tensor and leaf.section in sections]

@@ -40,6 +40,30 @@ class Api:
     """Whether it writes to its first argument, which stands for the output if it returns nothing."""
 
 
+class Weight(NamedTuple):
+    """A tensor that an optimizer updates."""
+
+    value: Any
+    gradient: Any | None
+    stands_for: Any
+    """The model's parameter: `value` itself, or the one that `value` is a master copy or a shard of."""
+
+
+class WeightGroup(NamedTuple):
+    settings: Mapping[str, Any]
+    weights: Sequence[Weight]
+
+
+class Update(NamedTuple):
+    """What an optimizer's step is given."""
+
+    groups: Sequence[WeightGroup]
+    grad_scale: Any = None
+    """A number or a tensor of one, if the gradients still carry a loss scale."""
+    overflowed: Any = None
+    """A number or a tensor of one. Unless it is 0, the step will change nothing."""
+
+
 class Observer(Protocol):
     """What a hook manager reports to. Each `call_` method runs `func(*args, **kwargs)` and returns its result."""
 
@@ -66,6 +90,12 @@ class Observer(Protocol):
     def optimizer_step(self, optimizer: Any) -> AbstractContextManager[None]:
         """Entered for the length of an optimizer's step."""
 
+    def optimizer_closure(self) -> AbstractContextManager[None]:
+        """Entered inside a step, while the optimizer has the model compute its gradients."""
+
+    def loss_scaled(self, scale: Any) -> None:
+        """The loss was multiplied by `scale`, a number or a tensor of one."""
+
     def region(self, name: str) -> AbstractContextManager[None]:
         """Marks the calls inside it, for example as `clip_grad`."""
 
@@ -86,6 +116,12 @@ class PassiveObserver:
 
     def optimizer_step(self, optimizer: Any) -> AbstractContextManager[None]:
         return nullcontext()
+
+    def optimizer_closure(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def loss_scaled(self, scale: Any) -> None:
+        return
 
     def region(self, name: str) -> AbstractContextManager[None]:
         return nullcontext()
@@ -170,6 +206,10 @@ class Autograd(ABC):
     def watch_parameter(self, parameter: Any, callback: Callable[[Any], None]) -> Callable[[], None] | None:
         """Call back with each gradient of a parameter. Returns a function that ends this; None if it is frozen."""
 
+    def hook_node(self, node: Any, hook: Callable[..., None]) -> None:
+        """After the node has run, call `hook` with a gradient or None for each of its `next_functions`."""
+        node.register_hook(hook)
+
     def after_backward(self, callback: Callable[[], None]) -> None:
         """Call back when the running backward pass ends, if the framework can."""
         return
@@ -214,6 +254,14 @@ class HookManager(ABC):
         """The attributes of a module or an optimizer. The core keeps the public ones that have plain values."""
         return vars(owner)
 
+    def pending_update(self, optimizer: Any, parameters: Sequence[Any]) -> Update | None:
+        """Asked as a step begins and after its closure; None until gradients exist. `parameters` are the model's."""
+        return None
+
+    def is_on_host(self, tensor: Any) -> bool:
+        """Whether `to_numpy` needs no wait for an accelerator."""
+        return True
+
     def is_plain(self, module: Any) -> bool:
         """Whether a call of the module runs only the framework's own code, which writes only through observed APIs.
 
@@ -234,7 +282,7 @@ class HookManager(ABC):
         return ()
 
     def rank(self) -> int:
-        return int(os.environ.get("RANK") or os.environ.get("RANK_ID") or 0)
+        return environment_rank()
 
     def environment(self) -> dict[str, Any]:
         """Versions, the device, and the flags that change numerical results. Nothing secret."""
@@ -250,6 +298,11 @@ class HookManager(ABC):
     def kernel_dump(self, config: Config, folder: Path) -> AbstractContextManager[None]:
         """Drive the framework's own dump of kernels (level L2) for one step."""
         raise MsprobeError(f"The {self.framework} backend has no level L2. Use level L1 or mix.")
+
+
+def environment_rank() -> int:
+    """The rank that a launcher has given this process."""
+    return int(os.environ.get("RANK") or os.environ.get("RANK_ID") or 0)
 
 
 def count_ranks(hooks: HookManager) -> int:

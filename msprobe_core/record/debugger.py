@@ -78,9 +78,13 @@ class Debugger:
         self._loaded_mtime = self._mtime()
         self._custom_apis = CustomApis(self._api_observer)
         self.current_step = 0
-        if type(self).__dict__.get("_latest") is not None:
-            self.latest().close()
+        earlier = type(self).__dict__.get("_latest")
+        recorded = earlier is not None and earlier._session.has_recorded and earlier._session.config.dump_path
+        if earlier is not None:
+            earlier.close()
         type(self)._latest = self
+        if recorded != self._session.config.dump_path:
+            self._session.mark_older_dump()
         self._batches = ExitStack()
         self._in_batch = False
         if self._session.config.enable_dataloader:

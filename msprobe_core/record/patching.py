@@ -42,6 +42,14 @@ def patched(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[None]
             setattr(owner, name, current)
 
 
+def subclasses(base: type) -> list[type]:
+    """The class and all that derive from it."""
+    kinds = [base]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    return kinds
+
+
 def _unbound(owner: Any, name: str) -> tuple[type | None, Any]:
     """The function behind an attribute, and the decorator that binds it in a class."""
     found = inspect.getattr_static(owner, name, None) if isinstance(owner, type) else None

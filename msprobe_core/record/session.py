@@ -3,13 +3,12 @@
 import logging
 import math
 import os
-import platform
 import time
 from contextlib import ExitStack
 from typing import Any
 
-import msprobe_core
 from msprobe_core.dump.run_folder import RunFolder
+from msprobe_core.dump.staleness import clear_marks, mark_unrecorded, withdraw_mark
 from msprobe_core.dump.tensors.store import TensorStore
 from msprobe_core.dump.writer import StepWriter
 from msprobe_core.errors import MsprobeError
@@ -20,6 +19,7 @@ from msprobe_core.record.calls.scope import Scope
 from msprobe_core.record.calls.stacks import Stacks
 from msprobe_core.record.collectors import Collector, Context
 from msprobe_core.record.config import Config, Selection
+from msprobe_core.record.environment import describe_environment
 from msprobe_core.record.guard import WarnOnce
 from msprobe_core.record.step import StepRecording
 from msprobe_core.record.values.readings import Values
@@ -60,10 +60,21 @@ class Session:
         self._collector = self._collector or self._new_collector()
         return self._collector
 
+    @property
+    def has_recorded(self) -> bool:
+        return self._folder is not None
+
+    def mark_older_dump(self) -> None:
+        """Until this run records, a dump that is in its folder is not its result."""
+        if self._collector_class.observes_calls and not self._is_left_out():
+            mark_unrecorded(self.config.dump_path, self._started)
+
     def selects(self, step: int) -> bool:
         if not self._collector_class.observes_calls:
             return False
         self._first_and_last_step = (self._first_and_last_step[0] if self._first_and_last_step else step, step)
+        if self._is_left_out():
+            withdraw_mark(self.config.dump_path, self._started)
         finished = self._collector is not None and self._collector.finished
         wanted = step in self.config.steps and self.config.dump_enable is not False and not finished
         return wanted and self.rank in self.config.ranks
@@ -98,6 +109,7 @@ class Session:
                 message = f"cannot write to {self.config.dump_path} ({error}). Training goes on unrecorded."
                 self._warn_once("folder", message)
                 return None
+            clear_marks(self.config.dump_path)
             collector = self.collector
             writer = StepWriter(self._folder.folder(step), self._header(step), self.config.extra_info)
             self.recording = StepRecording(writer, collector, self._scope, self._warn_once)
@@ -124,6 +136,7 @@ class Session:
         if self.recording is not None:
             self.recording.collector.context.values.clear()
             self.recording.writer.discard()
+            clear_marks(self.config.dump_path)
             self.recording = None
 
     def continue_from(self, earlier: "Session") -> None:
@@ -147,9 +160,17 @@ class Session:
         if self._collector is not None:
             self._collector.close()
         if self._folder is not None:
+            clear_marks(self.config.dump_path)  # again, for ranks that began late and never record
             self._folder.release()
+        elif self._is_left_out():
+            withdraw_mark(self.config.dump_path, self._started)
         for complaint in self._unmatched_options():
             log.warning("msprobe: %s", complaint)
+
+    def _is_left_out(self) -> bool:
+        """Whether `rank` leaves the recording to other processes."""
+        rank = self.rank
+        return rank not in self.config.ranks and (rank > 0 or self.rank_id is not None or count_ranks(self.hooks) > 1)
 
     def _claim(self, step: int) -> RunFolder:
         """A step that comes again, as after going back to a checkpoint, begins another run."""
@@ -205,14 +226,12 @@ class Session:
             "step": step,
             "rank": self.rank,
             "started": self._started,
+            "steps": str(self.config.steps),
+            "ranks": str(self.config.ranks),
             "filtered": not self._scope.selects_all or bool(set(options.data_mode) - {"all"}),
-            "environment": self._environment(),
+            "environment": describe_environment(self.hooks),
         }
 
     def _note_environment(self, writer: StepWriter) -> None:
         """Again as the step ends, when it is known which device it ran on."""
-        writer.header["environment"] = self._environment()
-
-    def _environment(self) -> dict[str, Any]:
-        own = {"msprobe": msprobe_core.__version__, "python": platform.python_version(), "machine": platform.machine()}
-        return own | self.hooks.environment()
+        writer.header["environment"] = describe_environment(self.hooks)

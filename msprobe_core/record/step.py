@@ -46,6 +46,13 @@ class StepRecording:
         self.guarded = self.guard.run
         self.unfinished: dict[Any, Callable[[], None]] = {}
         """How to end each record that still waits for a gradient or a communication."""
+        self.selected_modules: set[str] = set()
+        """Under a filter, the paths of the modules with a selected call."""
+        self.parameter_gradients: dict[int, Entry] = {}
+        """By the id of a parameter, the entry of its latest gradient."""
+        self.op_gradients: list[Entry] = []
+        """At level L1, where parameters are not watched, the entries of the gradients that ops gave."""
+        self.when_resolved = collector.context.values.when_resolved
         self._values = collector.context.values
         self._summarises_only = collector.summarises_only
         self._warn_once = warn_once
@@ -82,6 +89,15 @@ class StepRecording:
         except Exception as error:
             self.report_failure(row, error)
             return {"type": "opaque", "value": type(tensor).__qualname__}
+
+    def read_number(self, value: Any, use: Callable[[float], None]) -> None:
+        """Hand `use` a number, or the value of a one-element tensor once that needs no wait of its own."""
+        if isinstance(value, self.hooks.tensors.type):
+            entry = self._values.entry(value, "", produced=False)
+            self._values.forget(value)
+            self.when_resolved(lambda: use(float(entry["Max"])))
+        else:
+            use(float(value))
 
     def emit(self, record: Record, parent: str | None) -> None:
         if not self.collector.wants_data:

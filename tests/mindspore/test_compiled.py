@@ -6,7 +6,8 @@ import mindspore as ms
 import pytest
 from mindspore import mint, nn, ops
 
-from tests.mindspore.nets import apis, bits, by_name, sample, train
+from msprobe.mindspore import PrecisionDebugger
+from tests.mindspore.nets import apis, bits, by_name, read, sample, train
 
 MODES = ["ast", "trace", *["bytecode"] * (sys.version_info < (3, 12))]
 
@@ -98,3 +99,15 @@ def test_msprobe_run_leaves_tracing_working(tmp_path, cli):
         "print('result', double(ms.Tensor([1.5])))\n"
     )
     assert "result [3.]" in cli("run", "traced.py").stdout
+
+
+def test_gradients_keep_their_places_beside_an_input_that_needs_none(tmp_path):
+    @ms.jit
+    def product(a, b, c):
+        return a * b * c
+
+    with PrecisionDebugger(dump_path=tmp_path):
+        ms.grad(lambda x: product(ms.Tensor(5.0), x * 2, x * 3))(ms.Tensor(1.0))
+    (call,) = (call for call in read(tmp_path).calls if call.name == "Jit.product.0.backward")
+    assert call.gradient_of["output"] == [None, "input.1", "input.2"]
+    assert [leaf.tensor.max for leaf in call.tensors("output")] == [15, 10]

@@ -79,7 +79,10 @@ def test_training_with_adamw_keeps_its_bits_and_marks_the_optimizers_calls(tmp_p
     assert recorded == train() != (VALUES.T @ VALUES).tobytes()
     calls = read(tmp_path).calls
     assert [call.body["settings"]["lr"] for call in calls if call.kind == "optimizer"] == [0.1, 0.1]
-    assert calls[-1].body["region"] == "optimizer"
+    assert calls[-2].region == "optimizer"
+    first, second = ({leaf.path: leaf for leaf in call.leaves} for call in calls if call.kind == "optimizer")
+    assert list(first) == ["parameters.weight", "gradients.weight", "parameters_after.weight"]
+    assert first["parameters.weight"].norm != first["parameters_after.weight"].norm == second["parameters.weight"].norm
 
 
 def test_seed_all_removes_dropout_and_reseeds_each_draw():

@@ -200,3 +200,10 @@ def test_library_ops(recording):
     calls = run.calls()
     assert calls["recorded.triple.0.forward"].body["defaults"] == {"times": 3}
     assert calls["recorded.triple.0.backward"].tensors("output")[0].entry["Max"] == 3
+
+
+def test_none_among_arguments_and_results(recording):
+    run, model = recording(), Lambda(lambda self, x: (torch.nn.functional.linear(x, x, None), None))
+    with run.step(model):
+        model(torch.ones(2, 2))
+    assert [[leaf.label for leaf in call.nulls] for call in run.dump().calls] == [[], ["bias"], ["output.1"]]

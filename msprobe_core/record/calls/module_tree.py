@@ -19,6 +19,12 @@ class ModulePath(NamedTuple):
     is_root: bool
 
 
+class ParameterPath(NamedTuple):
+    value: Any
+    module: str
+    path: str
+
+
 def as_models(hooks: HookManager, model: Any) -> dict[str, Any]:
     """The user's `model` argument, by path: a module has the empty path, and those of a list have their index."""
     if hooks.is_module(model):
@@ -71,6 +77,15 @@ class ModuleTree:
         path, places, key = encodable(path), self.places, id(module)
         label = ".".join(filter(None, (self._hooks.module_prefix, path, type(module).__name__)))
         return ModulePath(weakref.ref(module, lambda _: places.pop(key, None)), path, label, is_root)
+
+    def parameters(self) -> dict[int, ParameterPath]:
+        """By id. A parameter that modules share has the first of its paths."""
+        found: dict[int, ParameterPath] = {}
+        for place in list(self.places.values()):
+            for name, value in self._hooks.parameters(place.module()).items():
+                path = encodable(f"{place.path}.{name}" if place.path else name)
+                found.setdefault(id(value), ParameterPath(value, place.path, path))
+        return found
 
     def _owner(self, module: Any, frame: FrameType | None) -> Any:
         """A model that was entered by another method than a call, such as `generate`, is found on the stack."""

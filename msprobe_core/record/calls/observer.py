@@ -12,7 +12,9 @@ from typing import Any
 from msprobe_core.dump.entries import Entry
 from msprobe_core.record.backend import Api, Args, Kwargs
 from msprobe_core.record.calls.arguments import plain_settings
+from msprobe_core.record.calls.margins import margins_of
 from msprobe_core.record.calls.module_tree import ModulePath, ModuleTree
+from msprobe_core.record.calls.optimizer_steps import OptimizerStep
 from msprobe_core.record.calls.plain_layers import PlainLayer
 from msprobe_core.record.calls.stacks import Stack, Stacks
 from msprobe_core.record.collectors import Record
@@ -72,6 +74,7 @@ class CallObserver:
         self._inputs = self._forward and recording.inputs
         self._outputs = self._forward and recording.outputs
         self._parameters = ParameterHooks(recording, self._autograd if recording.collector.wants_data else None)
+        self._optimizer_step: OptimizerStep | None = None
         self.model_calls = 0
         """How many times the outermost module has been called."""
         self.token_range: range | None = None
@@ -133,13 +136,32 @@ class CallObserver:
 
     @contextmanager
     def optimizer_step(self, optimizer: Any) -> Iterator[None]:
-        if self._recording.thread.region != "optimizer":  # not again for one that another optimizer wraps
-            self._recording.guarded(self._record_optimizer, optimizer, sys._getframe(2))
-        with self.region("optimizer"):
-            yield
+        recording, step = self._recording, None
+        if recording.thread.region != "optimizer":  # not again for one that another optimizer wraps
+            step = self._optimizer_step = recording.guarded(self._begin_optimizer, optimizer, sys._getframe(2))
+        raised = True
+        try:
+            with self.region("optimizer"):
+                yield
+            raised = False
+        finally:
+            if step is not None:
+                self._optimizer_step = None
+                recording.guarded(step.end, raised)
 
     @contextmanager
-    def region(self, name: str) -> Iterator[None]:
+    def optimizer_closure(self) -> Iterator[None]:
+        with self.region(None):
+            yield
+        if self._optimizer_step is not None:
+            self._recording.guarded(self._optimizer_step.read_inputs)
+
+    def loss_scaled(self, scale: Any) -> None:
+        recording = self._recording
+        recording.guarded(recording.read_number, scale, partial(recording.writer.header.__setitem__, "loss_scale"))
+
+    @contextmanager
+    def region(self, name: str | None) -> Iterator[None]:
         thread = self._recording.thread
         outer, thread.region = thread.region, name
         try:
@@ -170,12 +192,9 @@ class CallObserver:
         finally:
             flag.busy = False
 
-    def _record_optimizer(self, optimizer: Any, frame: FrameType) -> None:
-        label = f"Optimizer.{type(optimizer).__name__}.step"
-        body: Entry = {"settings": plain_settings(self._hooks.settings(optimizer))}
-        if self._stacks is not None:
-            body["source"] = self._stacks.capture(frame, None, None).source
-        self._recording.writer.add_frame(f"{label}.{self._recording.count(label)}", body)
+    def _begin_optimizer(self, optimizer: Any, frame: FrameType) -> OptimizerStep:
+        source = None if self._stacks is None else self._stacks.capture(frame, None, None).source
+        return OptimizerStep(self._recording, self._tree, optimizer, source)
 
     def _begin_module(self, module: Any, args: Args, kwargs: Kwargs, frame: FrameType) -> _OpenCall | None:
         recording = self._recording
@@ -233,6 +252,8 @@ class CallObserver:
                 call.body["arg_names"] = api.arg_names[: len(args)]
             if api.defaults:
                 call.body["defaults"] = api.defaults
+            if self._inputs and (margins := margins_of(self._hooks, api, args, kwargs)) is not None:
+                call.body["margins"] = margins
         return call
 
     def _open(self, name: str, api: Api | None, path: str, frame: FrameType) -> _OpenCall:
@@ -251,6 +272,8 @@ class CallObserver:
         if not scope.selects_all:
             call.listed = scope.is_listed(name) or (self._modules and outer is not None and outer.listed)
             call.selected = scope.enter(name) and call.listed
+            if call.selected:
+                self._recording.selected_modules.add(path)
         if self._stacks is not None:
             call.stack = self._stacks.capture(frame, outer and outer.stack, outer and outer.frame)
             call.body["source"] = call.stack.source

@@ -86,6 +86,8 @@ class BackwardRecords(_GradientRecords):
                 None if gradient is None else recording.read_tensor(record, None, produced, gradient, f"output.{index}")
                 for index, gradient in enumerate(gradients)
             ]
+            if recording.collector.context.config.level == "L1":
+                recording.op_gradients += filter(None, record.body["output"])
         if not recording.inputs:
             del record.body["input"]
         if self._is_frame:
@@ -161,7 +163,8 @@ class ParameterGradients(_GradientRecords):
             self._record = Record(f"{self._label}.{self._recording.count(self._label)}", {})
             if len(self._watched) > 1:
                 self.unfinished(self._finish)
-        self._record.body[name] = [self._recording.read_tensor(self._record, None, False, gradient, name)]
+        entry = self._recording.read_tensor(self._record, None, False, gradient, name)
+        self._record.body[name], self._recording.parameter_gradients[id(self._watched[name][0])] = [entry], entry
         if len(self._record.body) == len(self._watched):
             self._finish()
 

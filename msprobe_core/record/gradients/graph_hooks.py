@@ -126,7 +126,7 @@ class GradientWatch:
                     pending.insert(depth, child)  # below its earlier siblings, so that they are visited first
             if reached:
                 self._expected += 1
-                node.register_hook(_Hook(self, GradientWatch._after, tuple(reached)))
+                self._autograd.hook_node(node, _Hook(self, GradientWatch._after, tuple(reached)))
 
     def _before(self, which: tuple[int, int, Any, int | None], gradients: Sequence[Any]) -> None:
         index, slot, shape, passed_through = which

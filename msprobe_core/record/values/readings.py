@@ -63,6 +63,10 @@ class Values:
             self.pending.append((seen, before))
         return entry
 
+    def forget(self, tensor: Any) -> None:
+        """After a reading that has no row, so that no later entry takes it for its origin."""
+        self._latest.pop(id(tensor), None)
+
     def without_rereading(self, tensors: Iterable[Any], action: Callable[..., Any], *args: Any) -> Any:
         """Run `action`, which may use the last readings of `tensors`: nothing can have written to them since."""
         self._unchanged = dict.fromkeys(map(id, tensors), threading.get_ident())

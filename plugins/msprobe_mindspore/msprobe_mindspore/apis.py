@@ -14,6 +14,7 @@ from mindspore.ops.auto_generate import pyboost_inner_prim
 
 from msprobe_core.record.backend import Api, Args, Kwargs, Observer
 from msprobe_core.record.calls.arguments import plain_settings, signature_of
+from msprobe_core.record.patching import subclasses
 from msprobe_mindspore import collectives
 from msprobe_mindspore.cells import primitive_settings
 from msprobe_mindspore.patches import PatchSet
@@ -34,7 +35,7 @@ _QUERY_PATTERN = re.compile(r"is_|set_|get_|.*_register$|make_|scalar_|(is|has)(
 _SILENT_PRIMITIVES = re.compile(
     r"Shape|TensorShape|DType|Rank|Size|Depend|Partial|Print|IsInstance|IsSubClass|Is(Constant|.*Unknown)|typeof"
     r"|TensorTo(Tuple|List|Scalar)|Scalar(?!To).*|Sequence.*|(Tuple|List)(?!ToTensor|ToArray).*|Make.*|.*Summary"
-    r"|TensorDump|HookBackward|CellBackwardHook|InsertGradientOf|DumpGradient|Generator"
+    r"|TensorDump|HookBackward|CellBackwardHook|InsertGradientOf|DumpGradient|Generator|DtypeToEnum"
 )
 _CASTS = ("cast", "Cast")
 
@@ -112,14 +113,6 @@ def add_primitives(patches: PatchSet, report: Primitives) -> None:
     for kind in subclasses(ops.Primitive):
         if "__call__" in kind.__dict__ and not _is_constexpr(kind):
             patches.add(kind, "__call__", report)
-
-
-def subclasses(base: type) -> list[type]:
-    """The class and all that derive from it."""
-    kinds = [base]
-    for kind in kinds:
-        kinds += kind.__subclasses__()
-    return kinds
 
 
 def tensor_methods() -> Iterator[tuple[str, Any]]:

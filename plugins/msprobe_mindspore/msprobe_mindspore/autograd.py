@@ -52,6 +52,23 @@ class MindSporeAutograd(Autograd):
         with ms._no_grad():
             return NativeTensor.add(a, b)
 
+    def hook_node(self, node: Any, hook: Callable[..., None]) -> None:
+        if "bprop_builder" not in node.name():
+            node.register_hook(hook)
+            return
+        # The node of compiled code gives its hooks only the gradients that were asked for, without their places.
+        children = [child for child, _ in node.next_functions]
+        tracked = [slot for slot, child in enumerate(children) if child is not None]
+        computed = [slot for slot in tracked if not children[slot].is_leaf()]
+        count = len(children)
+
+        def placed(gradients: Sequence[Any], _: Any) -> None:
+            slots = next((slots for slots in (range(count), tracked, computed) if len(slots) == len(gradients)), ())
+            by_slot = dict(zip(slots, gradients))
+            hook([by_slot.get(slot) for slot in range(count)])
+
+        node.register_hook(placed)
+
     def watch_parameter(self, parameter: Any, callback: Callable[[Any], None]) -> Callable[[], None] | None:
         if not parameter._requires_grad:
             return None

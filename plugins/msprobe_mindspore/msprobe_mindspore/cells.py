@@ -7,18 +7,14 @@ from typing import Any
 
 import mindspore as ms
 from mindspore import nn, ops
-from mindspore.experimental import optim
 
-OPTIMIZERS = (nn.Optimizer, optim.Optimizer)
+from msprobe_mindspore.optimizers import OPTIMIZERS
+
 _WRAPPER_MODULES = (
     "mindspore.nn.wrap.cell_wrapper", "mindspore.nn.wrap.loss_scale", "mindspore.train.amp", "mindspore.boost",
     "mindspore.common.recompute",
 )  # fmt: skip
 _WEIGHTS = frozenset(("weight", "bias", "gamma", "beta", "embedding_table"))
-_OPTIMIZER_SETTINGS = (
-    "learning_rate", "momentum", "dampening", "weight_decay", "nesterov", "use_nesterov", "eps", "epsilon",
-    "use_amsgrad", "loss_scale",
-)  # fmt: skip
 # What MindSpore's own layers note for themselves, or use only to make their first weights.
 _INTERNAL_ATTRIBUTES = frozenset(
     """activation_flag ascend_910b_target average bias_init beta_init gamma_init is_expand k_is_v moving_mean_init
@@ -99,22 +95,6 @@ def _has_public_values(settings: dict[str, Any]) -> bool:
 def primitive_settings(primitive: Any) -> dict[str, Any]:
     """The arguments that the primitive was made with."""
     return {name: value for name, value in vars(primitive).get("init_attrs", {}).items() if name != "name"}
-
-
-def optimizer_settings(optimizer: Any) -> dict[str, Any]:
-    if isinstance(optimizer, optim.Optimizer):
-        return {name: _number(value) for name, value in optimizer.param_groups[0].items()}
-    settings = {name: _number(getattr(optimizer, name)) for name in _OPTIMIZER_SETTINGS if hasattr(optimizer, name)}
-    if hasattr(optimizer, "beta1") and hasattr(optimizer, "beta2"):
-        settings["betas"] = (_number(optimizer.beta1), _number(optimizer.beta2))
-    return settings
-
-
-def _number(value: Any) -> Any:
-    """The number that was written, where MindSpore keeps it in a float32 tensor: 0.9, not 0.89999998."""
-    if isinstance(value, ms.Tensor) and value.size == 1:
-        return float(str(value.asnumpy().reshape(())))
-    return value
 
 
 @cache

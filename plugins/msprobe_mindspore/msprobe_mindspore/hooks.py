@@ -2,7 +2,7 @@
 
 import atexit
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from types import MethodType
@@ -10,12 +10,12 @@ from typing import Any
 
 import mindspore as ms
 import numpy as np
-from mindspore import communication, nn
+from mindspore import amp, communication, nn
 
-from msprobe_core.record.backend import HookManager, Observer
+from msprobe_core.record.backend import Args, HookManager, Kwargs, Observer, Update
 from msprobe_core.record.config import Config
-from msprobe_core.record.patching import patched
-from msprobe_mindspore import cells, collectives, kernels
+from msprobe_core.record.patching import patched, subclasses
+from msprobe_mindspore import cells, collectives, kernels, optimizers
 from msprobe_mindspore.apis import Primitives, add_functions, add_primitives
 from msprobe_mindspore.autograd import MindSporeAutograd, has_gradient_hooks
 from msprobe_mindspore.compiled import Compiler
@@ -49,6 +49,9 @@ class RuntimeHooks(HookManager):
             with suppress(SystemError):  # let the failure cost this op, and not a record or the program's first op
                 (ms.Tensor([1.0]) * ms.Tensor([1.0])).asnumpy()
 
+    def is_on_host(self, tensor: Any) -> bool:
+        return self.devices() == ["cpu"]
+
     def library_paths(self) -> tuple[str, ...]:
         return str(Path(ms.__file__).parent), str(Path(__file__).parent)
 
@@ -77,20 +80,32 @@ class MindSporeHooks(RuntimeHooks):
         self._primitives = Primitives()
         self._kernel_config: Config | None = None
         self._compiler = Compiler(self._hide)
+        self._gradients: dict[int, Sequence[Any]] = {}
+        """By the id of each optimizer that is running, its argument."""
+        self._scaler_patches: list[PatchSet] = []
 
     @contextmanager
     def observe(self, observer: Observer, apis: bool) -> Iterator[None]:
         def call_cell(original: Callable[..., Any], cell: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if self._compiler.running or cells.is_wrapper(cell):
+            if self._compiler.running:
                 return original(cell, *args, **kwargs)
-            if isinstance(cell, cells.OPTIMIZERS):
-                with observer.optimizer_step(cell):
-                    return original(cell, *args, **kwargs)
+            if cells.is_wrapper(cell):
+                if isinstance(cell, nn.TrainOneStepWithLossScaleCell):
+                    observer.loss_scaled(cell.scale_sense)
+                return original(cell, *args, **kwargs)
+            if isinstance(cell, optimizers.OPTIMIZERS):
+                self._gradients[id(cell)] = args[0] if args else next(iter(kwargs.values()), ())
+                try:
+                    with observer.optimizer_step(cell):
+                        return original(cell, *args, **kwargs)
+                finally:
+                    self._gradients.pop(id(cell), None)
             return observer.call_module(cell, MethodType(original, cell), args, kwargs)
 
         with ExitStack() as undo:
             undo.enter_context(patched(nn.Cell, "__call__", call_cell))
             undo.enter_context(self._compiler.reported_to(observer, apis))
+            undo.enter_context(self._scalers_reported_to(observer))
             if apis:
                 if not self.patches:
                     add_functions(self.patches)
@@ -116,7 +131,10 @@ class MindSporeHooks(RuntimeHooks):
         return frozen | cells.other_state(module)
 
     def settings(self, owner: Any) -> Mapping[str, Any]:
-        return cells.optimizer_settings(owner) if isinstance(owner, cells.OPTIMIZERS) else cells.cell_settings(owner)
+        return optimizers.settings(owner) if isinstance(owner, optimizers.OPTIMIZERS) else cells.cell_settings(owner)
+
+    def pending_update(self, optimizer: Any, parameters: Sequence[Any]) -> Update | None:
+        return optimizers.pending_update(optimizer, self._gradients[id(optimizer)])
 
     def is_tracing(self) -> bool:
         return bool(self._compiler.running)
@@ -132,9 +150,29 @@ class MindSporeHooks(RuntimeHooks):
         return nullcontext()
 
     @contextmanager
+    def _scalers_reported_to(self, observer: Observer) -> Iterator[None]:
+        patches = PatchSet()
+        for kind in subclasses(amp.LossScaler):
+            if "scale" in vars(kind):
+                patches.add(kind, "scale", _report_scale)
+        self._scaler_patches.append(patches)
+        try:
+            with patches.applied(observer):
+                yield
+        finally:
+            self._scaler_patches.remove(patches)
+
+    @contextmanager
     def _hide(self) -> Iterator[None]:
         with ExitStack() as hidden:
-            hidden.enter_context(self.patches.lifted())
+            for patches in (self.patches, *reversed(self._scaler_patches)):
+                hidden.enter_context(patches.lifted())
             if self.autograd is not None:
                 hidden.enter_context(self.autograd.unhooked())
             yield
+
+
+def _report_scale(observer: Observer, original: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+    if (scale := getattr(args[0], "scale_value", None)) is not None:
+        observer.loss_scaled(scale)
+    return original(*args, **kwargs)

@@ -1,7 +1,7 @@
 """The hook manager for PyTorch."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from msprobe_core.record.backend import HookManager, Observer
+from msprobe_core.record.backend import HookManager, Observer, Update
 from msprobe_core.record.config import Config
 from msprobe_core.record.patching import patched
 from msprobe_torch import collectives, compiled, npu
@@ -51,6 +51,12 @@ class TorchHooks(HookManager):
 
     def settings(self, owner: Any) -> Mapping[str, Any]:
         return owner.param_groups[0] if isinstance(owner, torch.optim.Optimizer) else vars(owner)
+
+    def pending_update(self, optimizer: Any, parameters: Sequence[Any]) -> Update | None:
+        return self._optimizers.pending_update(optimizer, parameters)
+
+    def is_on_host(self, tensor: Any) -> bool:
+        return bool(tensor.is_cpu)
 
     def is_plain(self, module: Any) -> bool:
         if not type(module).__module__.startswith("torch.nn.modules.") or module._modules or "forward" in vars(module):

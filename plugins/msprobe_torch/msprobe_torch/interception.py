@@ -18,6 +18,7 @@ from msprobe_torch.autograd import ENGINE_ENTRY, FUNCTION_BASE
 from msprobe_torch.callsites import reflected
 from msprobe_torch.collectives import Collectives
 from msprobe_torch.compiled import CompiledRegions, is_tracing, uncompiled
+from msprobe_torch.loss_scaling import scalers_reported_to
 from msprobe_torch.mode import ApiMode, FunctionCache, has_foreign_torch_function
 from msprobe_torch.optimizers import OptimizerSteps
 
@@ -72,6 +73,7 @@ class Interception:
             return
         patch = self._patches.enter_context
         patch(patched(nn.Module, "__call__", self._call_module))
+        patch(scalers_reported_to(self._observer))
         if self._mode is not None:
             patch(patched(FUNCTION_BASE, "apply", self._apply_function))
             patch(patched(torch.Tensor, "__radd__", reflected))

@@ -1,21 +1,27 @@
 """Report the steps of optimizers, through PyTorch's global step hooks."""
 
 import sys
-from collections.abc import Iterator
+import traceback
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from msprobe_core.record.backend import Observer
+from msprobe_core.record.backend import Args, Kwargs, Observer, Update, WeightGroup
 from msprobe_torch.compiled import is_tracing
+from msprobe_torch.master_weights import MasterWeights
 
 
-class _Step(NamedTuple):
+@dataclass
+class _Step:
     optimizer: Any
     frame: FrameType
-    reports: ExitStack
+    awaits_closure: bool
+    reports: ExitStack = field(default_factory=ExitStack)
 
 
 class OptimizerSteps:
@@ -37,25 +43,54 @@ class OptimizerSteps:
         try:
             yield
         finally:
+            self.end_failed_steps()
             self._observers.remove(observer)
             if not self._observers:
                 self._hooks.close()
                 while self.open_steps:
                     self.open_steps.pop().reports.close()
 
+    def pending_update(self, optimizer: Any, parameters: Sequence[Any]) -> Update | None:
+        if any(step.optimizer is optimizer and step.awaits_closure for step in self.open_steps):
+            return None
+        masters = MasterWeights(parameters)
+        groups = [
+            WeightGroup(group, [weight for tensor in group["params"] for weight in masters.weights_in(tensor)])
+            for group in optimizer.param_groups
+        ]
+        # GradScaler leaves both to a fused optimizer: to divide by the scale, and to skip the step after an overflow.
+        return Update(groups, getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None))
+
     def end_failed_steps(self) -> None:
         """No hook runs after a step that raised. Its frame is then no longer running."""
         while self.open_steps and not _is_running(self.open_steps[-1].frame):
-            self.open_steps.pop().reports.close()
+            self.open_steps.pop().reports.__exit__(RuntimeError, RuntimeError("the step raised"), None)
 
-    def _before(self, optimizer: Any, *_: Any) -> None:
+    def _before(self, optimizer: Any, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
         if is_tracing():
-            return
+            return None
         self.end_failed_steps()
-        step = _Step(optimizer, sys._getframe(1), ExitStack())
+        closure: Any = args[1] if len(args) > 1 else kwargs.get("closure")
+        step = _Step(optimizer, sys._getframe(1), awaits_closure=callable(closure))
         self.open_steps.append(step)
         for observer in self._observers:
             step.reports.enter_context(observer.optimizer_step(optimizer))
+        if not step.awaits_closure:
+            return None
+        closure = partial(self._run_closure, step, closure)
+        return ((args[0], closure, *args[2:]), kwargs) if len(args) > 1 else (args, {**kwargs, "closure": closure})
+
+    def _run_closure(self, step: _Step, closure: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        reported = list(self._observers)
+        with ExitStack() as reports:
+            for observer in reported:
+                reports.enter_context(observer.optimizer_closure())
+            loss = closure(*args, **kwargs)
+            step.awaits_closure = False
+            for observer in self._observers:
+                if observer not in reported:  # recording has begun meanwhile
+                    reports.enter_context(observer.optimizer_closure())
+        return loss
 
     def _after(self, *_: Any) -> None:
         if not is_tracing() and self.open_steps:
@@ -64,10 +99,4 @@ class OptimizerSteps:
 
 
 def _is_running(wanted: FrameType) -> bool:
-    for frame in sys._current_frames().values():
-        current: FrameType | None = frame
-        while current is not None:
-            if current is wanted:
-                return True
-            current = current.f_back
-    return False
+    return any(frame is wanted for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top))

@@ -1,6 +1,6 @@
 """The hook manager for MindTorch. Its tensors and gradients are MindSpore's; its modules and names are PyTorch's."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from importlib import import_module
 from pathlib import Path
@@ -10,9 +10,8 @@ from typing import Any
 import msadapter
 
 from msprobe_core.dump.entries import Entry
-from msprobe_core.record.backend import Observer
-from msprobe_core.record.patching import patched
-from msprobe_mindspore.apis import subclasses
+from msprobe_core.record.backend import Observer, Update, Weight, WeightGroup
+from msprobe_core.record.patching import patched, subclasses
 from msprobe_mindspore.hooks import RuntimeHooks
 from msprobe_mindspore.internals import await_graph, dispatching_inline
 from msprobe_mindspore.mindtorch.apis import add_functions
@@ -46,7 +45,14 @@ class MindTorchHooks(RuntimeHooks):
             with observer.optimizer_step(optimizer):
                 return original(optimizer, *args, **kwargs)
 
+        def scale(original: Callable[..., Any], scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
+            scaled = original(scaler, *args, **kwargs)
+            if scaler._scale is not None:
+                observer.loss_scaled(scaler._scale)
+            return scaled
+
         with ExitStack() as undo:
+            undo.enter_context(patched(import_module("msadapter.amp.grad_scaler").GradScaler, "scale", scale))
             undo.enter_context(patched(msadapter.nn.Module, "__call__", call_module))
             for kind in subclasses(msadapter.optim.Optimizer):  # their step hooks register, and never fire
                 if "step" in vars(kind):
@@ -71,6 +77,10 @@ class MindTorchHooks(RuntimeHooks):
 
     def settings(self, owner: Any) -> Mapping[str, Any]:
         return owner.param_groups[0] if isinstance(owner, msadapter.optim.Optimizer) else vars(owner)
+
+    def pending_update(self, optimizer: Any, parameters: Sequence[Any]) -> Update | None:
+        groups = optimizer.param_groups
+        return Update([WeightGroup(group, [Weight(p, p.grad, p) for p in group["params"]]) for group in groups])
 
     def around_batches(self, around: Callable[..., Any]) -> AbstractContextManager[None]:
         return patched(import_module("msadapter.utils.data.dataloader")._BaseDataLoaderIter, "__next__", around)

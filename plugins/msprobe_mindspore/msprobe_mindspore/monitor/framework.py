@@ -8,9 +8,10 @@ from mindspore import ops
 from msprobe_core.monitor.access import Framework, OptimizerAccess
 from msprobe_core.record.backend import HookManager
 from msprobe_core.record.detection import is_mindtorch
-from msprobe_mindspore import cells, collectives
+from msprobe_mindspore import collectives
 from msprobe_mindspore.internals import executor
 from msprobe_mindspore.monitor.optimizers import CellAccess, MindTorchAccess
+from msprobe_mindspore.optimizers import OPTIMIZERS
 
 
 class MindSporeFramework(Framework):
@@ -20,7 +21,7 @@ class MindSporeFramework(Framework):
         self.name = "mindtorch" if is_mindtorch() else "mindspore"
 
     def optimizer(self, optimizer: Any, hooks: HookManager) -> OptimizerAccess | None:
-        if isinstance(optimizer, cells.OPTIMIZERS):
+        if isinstance(optimizer, OPTIMIZERS):
             return CellAccess(optimizer, hooks)
         return MindTorchAccess(optimizer, hooks) if MindTorchAccess.fits(optimizer) else None
 

@@ -1,0 +1,26 @@
+"""Report what a GradScaler does: the scale of the loss, and the steps that it skips."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from msprobe_core.record.backend import Observer
+from msprobe_core.record.patching import patched, subclasses
+from msprobe_torch.compiled import is_tracing
+
+
+@contextmanager
+def scalers_reported_to(observer: Observer) -> Iterator[None]:
+    def scale(original: Callable[..., Any], scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
+        scaled = original(scaler, *args, **kwargs)
+        if not is_tracing() and getattr(scaler, "_scale", None) is not None:  # `get_scale` would wait for the device
+            observer.loss_scaled(scaler._scale)
+        return scaled
+
+    with ExitStack() as undo:
+        for kind in subclasses(torch.amp.GradScaler):
+            if "scale" in vars(kind):
+                undo.enter_context(patched(kind, "scale", scale))
+        yield
