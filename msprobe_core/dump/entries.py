@@ -30,7 +30,10 @@ def encodable(text: str) -> str:
 
 def add_summary(entry: Entry, summary: Summary, dtype: str) -> None:
     """Fill in the statistics and the fingerprint of a tensor of `dtype`, in any framework's spelling."""
-    high, low, mean, norm, nan, posinf, neginf, entry["fingerprint"] = summary
+    high, low, mean, norm, nan, posinf, neginf, entry["fingerprint"], masked, _, _ = summary
+    if masked is not None:
+        entry["masked"] = {"fills": masked.fills, "where": masked.where, "fingerprint": masked.fingerprint}
+        entry["masked"].update(zip(STATISTICS, map(number, (masked.max, masked.min, masked.mean, masked.norm))))
     if nan or posinf or neginf:
         _add_nonfinite(entry, summary)
         return

@@ -6,18 +6,24 @@ The structs mirror docs/dump-format.md. A field added to one is parsed and valid
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from operator import attrgetter
 from pathlib import Path
 from sys import intern
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeAlias
 
+import numpy as np
 from msgspec import UNSET, Meta, Struct, UnsetType, structs, to_builtins
 
 from msprobe_core.dump.entries import NO_STATISTICS, Entry
 from msprobe_core.dump.names import Kind, parse_name
+from msprobe_core.dump.tensors.blocks import BlockReader
 from msprobe_core.dump.tensors.store import read_tensor
-from msprobe_core.numerics.dtypes import Array, canonical_dtype
+from msprobe_core.numerics.dtypes import Array, canonical_dtype, numpy_dtype
+from msprobe_core.numerics.row_format import STORED_ROW, leading_shape
+from msprobe_core.numerics.row_sketch import RowSketch
 
 MOST_ELEMENTS = 1 << 62
 SECTIONS = {
@@ -36,6 +42,7 @@ SECTIONS = {
 Count = Annotated[int, Meta(ge=0, le=MOST_ELEMENTS)]
 Shape = Annotated[tuple[Count, ...], Meta(max_length=64)]
 Statistic = float | int | bool | None
+Fingerprint = Annotated[bytes, Meta(min_length=64, max_length=64)]
 
 
 class Statistics(Struct, frozen=True, gc=False, rename=str.capitalize):
@@ -54,6 +61,20 @@ class NonfiniteCounts(Struct, frozen=True, gc=False, forbid_unknown_fields=True)
 _CAPITALISED = ("max", "min", "mean", "norm", "max_except_inf_nan", "min_except_inf_nan")
 
 
+class MaskedStatistics(
+    Struct, frozen=True, gc=False, rename={key: key.capitalize() for key in _CAPITALISED}
+):
+    """As `numerics.masks.Masked`."""
+
+    fills: Count
+    where: Fingerprint
+    max: float
+    min: float
+    mean: float
+    norm: float
+    fingerprint: Fingerprint
+
+
 class Tensor(Struct, frozen=True, gc=False, omit_defaults=True, rename={key: key.capitalize() for key in _CAPITALISED}):
     """The four statistics are of all elements. `dtype` is in the framework's spelling."""
 
@@ -66,7 +87,11 @@ class Tensor(Struct, frozen=True, gc=False, omit_defaults=True, rename={key: key
     norm: Statistic = None
     requires_grad: bool | None = None
     origin: str = ""
-    fingerprint: Annotated[bytes, Meta(min_length=64, max_length=64)] | None = None
+    fingerprint: Fingerprint | None = None
+    masked: MaskedStatistics | None = None
+    sketch: Count | None = None
+    values: Count | None = None
+    """This and `sketch` are offsets, for `Dump.values` and `Dump.sketch`."""
     nonfinite: NonfiniteCounts | None = None
     finite: Statistics | None = None
     md5: str | float | None = None
@@ -397,3 +422,32 @@ class Dump:
     def load(self, leaf: Leaf) -> Array:
         """The saved tensor of a leaf that has a `data_name`. Raises OSError or ValueError with the reason."""
         return read_tensor(self.folder, leaf.data_name)
+
+    def values(self, leaf: Leaf) -> Array | None:
+        """The whole tensor, read-only: a small one that was kept, or a saved one. None if the dump lacks it."""
+        tensor = leaf.tensor
+        if tensor.values is not None:
+            with suppress(TypeError, ValueError):  # a dtype that NumPy does not have
+                dtype = numpy_dtype(leaf.dtype)
+                if block := self._blocks.read(tensor.values, leaf.size * dtype.itemsize):
+                    return np.frombuffer(block, dtype).reshape(tensor.shape)
+        if tensor.data_name:
+            with suppress(OSError, ValueError):
+                return self.load(leaf).reshape(tensor.shape)
+        return None
+
+    def sketch(self, leaf: Leaf) -> RowSketch | None:
+        """The tensor's row sketch: the stored one, or one made of its `values`. None if the dump has neither."""
+        tensor = leaf.tensor
+        if tensor.sketch is not None:
+            length = math.prod(leading_shape(tensor.shape)) * STORED_ROW.itemsize
+            if block := self._blocks.read(tensor.sketch, length):
+                return RowSketch.from_stored(block, tensor.shape)
+        if (values := self.values(leaf)) is not None:
+            with suppress(ValueError):
+                return RowSketch.of(values)
+        return None
+
+    @cached_property
+    def _blocks(self) -> BlockReader:
+        return BlockReader(self.folder)

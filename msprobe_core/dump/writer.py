@@ -8,6 +8,7 @@ from typing import Any, BinaryIO
 import msgspec
 
 from msprobe_core.dump.entries import FORMAT, Entry, encodable
+from msprobe_core.dump.tensors.blocks import BlockWriter
 from msprobe_core.dump.tensors.store import TENSOR_FOLDER
 from msprobe_core.io.atomic import replacing
 
@@ -24,6 +25,7 @@ class StepWriter:
         self.losses: list[str] = []
         """What could not be recorded. Any loss marks the dump as incomplete."""
         self.header = {**header, "format": FORMAT}
+        self.blocks = BlockWriter(folder)
         self._extra_info = extra_info
         self._encode = msgspec.json.Encoder().encode
         self._sections: dict[str, list[bytes]] = {"data": [], "frames": []}
@@ -66,6 +68,7 @@ class StepWriter:
     def discard(self) -> None:
         """Let go of the records. Hooks on a graph that the program keeps may hold this writer for long."""
         self._sections, self._unwritten, self._parents, self._stacks = {"data": [], "frames": []}, [], {}, {}
+        self.blocks = BlockWriter(self.folder)
         self._close_journal()
 
     def flush(self) -> None:
@@ -76,9 +79,12 @@ class StepWriter:
                 self.folder.mkdir(parents=True, exist_ok=True)
                 self._journal = (self.folder / JOURNAL).open("ab", buffering=0)
                 lines.insert(0, self._encode(["header", self.header]))
-            text = b"\n".join([*lines, b""])
-            while text:  # a write falls short as the disk fills, and the next one says why
-                text = text[self._journal.write(text) :]
+            try:
+                self.blocks.flush()  # first, so that no record in the journal lacks its blocks
+            finally:
+                text = b"\n".join([*lines, b""])
+                while text:  # a write falls short as the disk fills, and the next one says why
+                    text = text[self._journal.write(text) :]
 
     def publish(self, complete: bool = True) -> None:
         """Write the final files and drop the journal. More records may follow, and another `publish`."""

@@ -21,7 +21,7 @@
 #define INLINE static inline __attribute__((always_inline))
 
 enum { FLOAT32, FLOAT64, FLOAT16, BFLOAT16, INT64, INT32, INT16, INT8, UINT8, BOOL };
-enum { MAX_DIMS = 64 };
+enum { MAX_DIMS = 64, LANES = 16 };
 
 /* A position in a strided tensor, whose axes have been merged wherever they are contiguous. */
 typedef struct {

@@ -1,8 +1,11 @@
 /* The summary of summary.py in one pass over host memory. Plain C that compilers vectorise on any processor. */
 #include "_cursor.h"
+#include "_sketch.h"
 
-enum { MAX_WIDTH = 256, LANES = 16, PATTERNS = 16, BLOCK_ROWS = 8, SLAB_ROWS = 32, SLAB_BYTES = 4 << 20 };
+enum { MAX_WIDTH = 256, PATTERNS = 16, BLOCK_ROWS = 8, SLAB_ROWS = 32, SLAB_BYTES = 4 << 20 };
 static const uint32_t ROW_SALT = 0x9E3779B9u, COLUMN_SALT = 0x7F4A7C15u;
+static const float FILL = -9000;
+enum { ALL, REST, FILLS, WHERE }; /* masks.Part */
 static double column_signs[4][MAX_WIDTH];
 
 /* The four signs of a row or column, as bits. */
@@ -128,39 +131,44 @@ INLINE void add_one(Sums *sums, double x, uint32_t row, int column) {
     sums->high[k] = x > sums->high[k] ? x : sums->high[k], sums->low[k] = x < sums->low[k] ? x : sums->low[k];
 }
 
-/* Add the next `size` elements through a contiguous copy. */
-#define ADD_COPY(type, take, add)                                                                              \
+/* Add the next `size` elements through a contiguous copy, in which only the `part` is left. */
+#define ADD_COPY(type, take, add, add_to_sketch)                                                               \
     {                                                                                                          \
         type copy[BLOCK_ROWS * MAX_WIDTH + LANES] __attribute__((aligned(64)));                                \
         for (int64_t have = 0, more; (more = size - have); have += more) {                                     \
             Cursor *cursor = next_cursor(source, &more);                                                       \
             take(cursor, copy + have, more);                                                                   \
         }                                                                                                      \
+        if (part == REST) for (int i = 0; i < size; i++) copy[i] = copy[i] <= FILL ? -INFINITY : copy[i];      \
+        if (part == FILLS) for (int i = 0; i < size; i++) copy[i] = copy[i] <= FILL ? copy[i] : -INFINITY;     \
+        if (part == WHERE) for (int i = 0; i < size; i++) copy[i] = copy[i] <= FILL ? 1 : 0;                   \
         for (int k = 0; k < LANES; k++) copy[size + k] = copy[0];                                              \
         if (careful) add(sums, copy, whole, row, 1);                                                           \
         else add(sums, copy, whole, row, 0);                                                                   \
         for (int c = 0; c < size - whole * width; c++) add_one(sums, copy[whole * width + c], row + whole, c); \
+        if (sketch.out) add_to_sketch(&sketch, copy, size);                                                    \
     }
 
-/* Returns 0 as soon as a scan that is not `careful` has met a non-finite element. */
-PER_PROCESSOR static int scan(Source *source, int64_t count, int careful, Sums *sums) {
+/* Returns 0 as soon as a scan that is not `careful` has met a non-finite element. Blocks end at the same elements
+   whether they are copied or not, so that the sketch does not depend on strides either. */
+PER_PROCESSOR static int scan(Source *source, int64_t count, int part, int careful, Sums *sums, Sketch sketch) {
     const int width = sums->width, kind = source->rows.kind, most = BLOCK_ROWS * MAX_WIDTH / width;
-    const int in_place = kind == FLOAT32 && !source->slab && source->rows.dims == 1 && source->step == 1;
+    const int in_place = kind == FLOAT32 && part == ALL && !source->slab && source->rows.dims == 1 && source->step == 1;
     memset(sums->by_pattern, 0, PATTERNS * sums->padded * sizeof(double));
     for (int k = 0; k < LANES; k++) sums->high[k] = -INFINITY, sums->low[k] = INFINITY, sums->squares[k] = 0;
     sums->nan = sums->posinf = sums->neginf = 0;
+    begin_row(&sketch);
     for (uint32_t row = 0; count > 0;) {
-        const int64_t readable = in_place && count > LANES ? (count - LANES) / width : 0;
-        const int64_t rows = readable ? readable : count / width, limit = readable ? 4 * most : most;
-        const int whole = rows < limit ? rows : limit;
-        const int64_t size = readable || whole == most ? whole * width : count;
-        if (readable) {
+        const int64_t size = Py_MIN(count, most * width);
+        const int whole = size / width;
+        if (in_place && count >= size + LANES) {
             const float *from = (const float *)source->rows.base + source->rows.offset;
             if (careful) add_floats(sums, from, whole, row, 1);
             else add_floats(sums, from, whole, row, 0);
+            if (sketch.out) sketch_floats(&sketch, from, size);
             advance(&source->rows, size);
-        } else if (kind == FLOAT64 || kind == INT64 || kind == INT32) ADD_COPY(double, take, add_doubles)
-        else ADD_COPY(float, take_floats, add_floats)
+        } else if (kind == FLOAT64 || kind == INT64 || kind == INT32) ADD_COPY(double, take, add_doubles, sketch_doubles)
+        else ADD_COPY(float, take_floats, add_floats, sketch_floats)
         count -= size, row += whole;
         int overflowed = 0;
         for (int k = 0; k < LANES; k++) overflowed |= !(sums->squares[k] < INFINITY);
@@ -204,38 +212,66 @@ PER_PROCESSOR static Totals total(const Sums *sums) {
     return totals;
 }
 
-static Totals measure(const Cursor *cursor, int64_t count) {
+static Totals measure(const Cursor *cursor, int64_t count, int part, Sketch sketch) {
     Sums sums __attribute__((aligned(64)));
     sums.width = count < 256 ? 7 : count < 4096 ? 31 : 251;
     sums.padded = (sums.width + LANES - 1) / LANES * LANES;
     for (int careful = 0, done = 0; !done; careful++) {
         Source source;
         open_source(&source, cursor, count);
-        done = scan(&source, count, careful, &sums);
+        done = scan(&source, count, part, careful, &sums, sketch);
         free(source.slab);
     }
     return total(&sums);
 }
 
-static PyObject *summarise(PyObject *module, PyObject *const *args, Py_ssize_t given) {
-    if (given != 5 || !PyType_Check(args[0]) || !PyType_IsSubtype((PyTypeObject *)args[0], &PyTuple_Type))
-        return PyErr_Format(PyExc_TypeError, "expected a tuple type, an address, a kind, a shape and strides");
+/* From an address, a kind, a shape and strides. Returns the number of elements, or -1 with an exception set. */
+static int64_t open_tensor(Cursor *cursor, PyObject *const *args) {
+    cursor->base = PyLong_AsVoidPtr(args[0]), cursor->kind = (int)PyLong_AsLong(args[1]);
+    const int64_t count = open_cursor(cursor, args[2], args[3]);
+    if (count >= 0 && (cursor->kind < FLOAT32 || cursor->kind > BOOL || (count && !cursor->base)))
+        PyErr_SetString(PyExc_ValueError, "expected a known kind and an address that is not null");
+    return PyErr_Occurred() ? -1 : count;
+}
+
+static PyObject *gather(PyObject *module, PyObject *const *args, Py_ssize_t given) {
+    if (given != 4) return PyErr_Format(PyExc_TypeError, "expected an address, a kind, a shape and strides");
     Cursor cursor;
-    cursor.base = PyLong_AsVoidPtr(args[1]), cursor.kind = (int)PyLong_AsLong(args[2]);
-    const int64_t count = open_cursor(&cursor, args[3], args[4]);
+    const int64_t count = open_tensor(&cursor, args);
     if (count < 0) return NULL;
-    if (cursor.kind < FLOAT32 || cursor.kind > BOOL || (count && !cursor.base))
-        return PyErr_Format(PyExc_ValueError, "expected a known kind and an address that is not null");
+    const int size = ITEM_SIZE[cursor.kind], last = cursor.dims - 1;
+    const int64_t run = cursor.stride[last] == 1 ? cursor.shape[last] : 1;
+    PyObject *values = PyBytes_FromStringAndSize(NULL, count * size);
+    for (int64_t done = 0; values && done < count; done += run, advance(&cursor, run))
+        memcpy(PyBytes_AS_STRING(values) + done * size, cursor.base + cursor.offset * size, run * size);
+    return values;
+}
+
+static PyObject *summarise(PyObject *module, PyObject *const *args, Py_ssize_t given) {
+    if (given != 7 || !PyType_Check(args[0]) || !PyType_IsSubtype((PyTypeObject *)args[0], &PyTuple_Type))
+        return PyErr_Format(PyExc_TypeError, "expected a tuple type, an address, a kind, a shape, strides, a width and a part");
+    Cursor cursor;
+    Sketch sketch = {.width = PyLong_AsLongLong(args[5])};
+    const int part = (int)PyLong_AsLong(args[6]);
+    const int64_t count = open_tensor(&cursor, args + 1);
+    if (count < 0) return NULL;
+    if (sketch.width < 0 || (sketch.width && count % sketch.width))
+        return PyErr_Format(PyExc_ValueError, "the width must divide the number of elements");
+    PyObject *rows = sketch.width ? PyBytes_FromStringAndSize(NULL, count / sketch.width * ROW_BYTES) : Py_NewRef(Py_None);
+    if (!rows) return NULL;
+    if (sketch.width) sketch.out = PyBytes_AS_STRING(rows);
     /* Giving up the interpreter costs more than a small tensor does. */
     PyThreadState *released = count > 65536 ? PyEval_SaveThread() : NULL;
-    Totals totals = measure(&cursor, count);
+    Totals totals = measure(&cursor, count, part, sketch);
     if (released) PyEval_RestoreThread(released);
 
     const int64_t finite = count - totals.nan - totals.posinf - totals.neginf;
     if (!finite) totals.high = totals.low = 0;
     const int rounded = cursor.kind == INT64 && (totals.high >= 0x1p53 || totals.low <= -0x1p53);
-    if (rounded || !isfinite(totals.squares) || (totals.squares < 1e-280 && (totals.high != 0 || totals.low != 0)))
+    if (rounded || !isfinite(totals.squares) || (totals.squares < 1e-280 && (totals.high != 0 || totals.low != 0))) {
+        Py_DECREF(rows);
         Py_RETURN_NONE;
+    }
     const double norm = sqrt(totals.squares);
     unsigned char fingerprint[64];
     for (int k = 0; k < 16; k++) {
@@ -249,22 +285,29 @@ static PyObject *summarise(PyObject *module, PyObject *const *args, Py_ssize_t g
         PyFloat_FromDouble(finite ? totals.sum / finite : 0.0), PyFloat_FromDouble(norm),
         PyLong_FromLongLong(totals.nan), PyLong_FromLongLong(totals.posinf), PyLong_FromLongLong(totals.neginf),
         PyBytes_FromStringAndSize((const char *)fingerprint, sizeof fingerprint),
+        Py_NewRef(Py_None), rows, Py_NewRef(Py_None),
     };
-    PyObject *summary = PyErr_Occurred() ? NULL : PyType_GenericAlloc((PyTypeObject *)args[0], 8);
-    for (int k = 0; k < 8; k++) {
+    const int count_of_fields = Py_ARRAY_LENGTH(fields);
+    PyObject *summary = PyErr_Occurred() ? NULL : PyType_GenericAlloc((PyTypeObject *)args[0], count_of_fields);
+    for (int k = 0; k < count_of_fields; k++) {
         if (summary) PyTuple_SET_ITEM(summary, k, fields[k]);
         else Py_XDECREF(fields[k]);
     }
-    if (summary) PyObject_GC_UnTrack(summary); /* it holds only numbers, and a step keeps thousands */
+    if (summary) PyObject_GC_UnTrack(summary); /* it holds only numbers and bytes, and a step keeps thousands */
     return summary;
 }
 
-static PyMethodDef methods[] = {{"summarise", (PyCFunction)(void (*)(void))summarise, METH_FASTCALL, NULL}, {NULL}};
+static PyMethodDef methods[] = {
+    {"summarise", (PyCFunction)(void (*)(void))summarise, METH_FASTCALL, NULL},
+    {"gather", (PyCFunction)(void (*)(void))gather, METH_FASTCALL, NULL},
+    {NULL},
+};
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_kernel", NULL, -1, methods};
 
 PyMODINIT_FUNC PyInit__kernel(void) {
     for (int c = 0; c < MAX_WIDTH; c++)
         for (int j = 0; j < 4; j++) column_signs[j][c] = sign(pattern(c, COLUMN_SALT), j);
+    fill_waves();
     PyObject *module = PyModule_Create(&definition);
     PyObject *dtypes = Py_BuildValue("(ssssssssss)", "float32", "float64", "float16", "bfloat16", "int64", "int32",
                                      "int16", "int8", "uint8", "bool");

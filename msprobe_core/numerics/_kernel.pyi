@@ -3,5 +3,12 @@ from msprobe_core.numerics.summary import Summary
 DTYPES: tuple[str, ...]
 
 def summarise(
-    result: type[Summary], address: int, kind: int, shape: tuple[int, ...], strides: tuple[int, ...]
+    result: type[Summary],
+    address: int,
+    kind: int,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    width: int,
+    part: int,
 ) -> Summary | None: ...
+def gather(address: int, kind: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> bytes: ...

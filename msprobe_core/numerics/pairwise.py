@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from msprobe_core.numerics.dtypes import Array
+from msprobe_core.numerics.native import warn_of_missing_kernels
 from msprobe_core.numerics.summary import NATIVE_KINDS
 
 try:
@@ -45,6 +46,8 @@ class PairSums(NamedTuple):
 
 def pair_sums(a: Array, b: Array) -> PairSums:
     """Compare two arrays of one size, element by element in row-major order."""
+    if _pairwise is None:
+        warn_of_missing_kernels()
     if _pairwise is None or not (_is_native(a) and _is_native(b)):
         return pair_sums_with_numpy(a, b)
     return _over_tiles(a, b, _in_kernel, a.size)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from msprobe_core.dump.entries import Entry
 from msprobe_core.errors import MsprobeError
 from msprobe_core.numerics.dtypes import Array
-from msprobe_core.numerics.summary import Summary, summarise
+from msprobe_core.numerics.summary import Detail, Summary, summarise
 
 if TYPE_CHECKING:
     from msprobe_core.record.config import Config
@@ -144,12 +144,15 @@ class Tensors(ABC):
 
     def summarise(self, tensor: Any) -> Summary | Any | None:
         """The tensor's summary, or None if it has no values. An accelerator may return a token for `fetch` instead."""
-        array = self.to_numpy(tensor)
-        return None if array is None or not array.size else summarise(array)
+        return self._summarise_on_host(tensor, Detail.NONE)
 
     def fetch(self, tokens: Sequence[Any]) -> list[Summary]:
         """Turn tokens into summaries, with one wait for the device."""
         raise NotImplementedError
+
+    def can_fetch(self) -> bool:
+        """False while a wait for the device would disturb the program, as during the capture of a graph."""
+        return True
 
     def read(self, tensor: Any) -> tuple[Entry, Summary | Any | None]:
         """`describe` and `summarise`, for a backend that is faster at both together.
@@ -158,9 +161,25 @@ class Tensors(ABC):
         """
         return self.describe(tensor), self.summarise(tensor)
 
+    def read_in_detail(self, tensor: Any, detail: Detail) -> tuple[Entry, Summary | Any | None]:
+        """`read`, with the sketch or the values that `detail` asks for in the summary.
+
+        Here they come from `to_numpy`, and so are left out where that would mean waiting for an accelerator.
+        """
+        if type(self).read is Tensors.read and type(self).summarise is Tensors.summarise:
+            return self.describe(tensor), self._summarise_on_host(tensor, detail)
+        description, summary = self.read(tensor)
+        if type(summary) is Summary:
+            summary = self._summarise_on_host(tensor, detail) or summary
+        return description, summary
+
     def describe_other(self, value: Any) -> Entry | None:
         """An entry for one of the framework's own non-tensor values, such as a dtype or a device."""
         return None
+
+    def _summarise_on_host(self, tensor: Any, detail: Detail) -> Summary | None:
+        array = self.to_numpy(tensor)
+        return None if array is None or not array.size else summarise(array, detail)
 
 
 class Edge(NamedTuple):

@@ -13,13 +13,13 @@ from msprobe_core.numerics.dtypes import Array
 from msprobe_core.ops.traits import Trait, traits_of
 from msprobe_core.record.backend import Api, Args, HookManager, Kwargs
 from msprobe_core.record.config import Config, TaskOptions
-from msprobe_core.record.values.readings import Values
+from msprobe_core.record.values.readings import Readings
 
 
 class Record:
     """A record that is being made."""
 
-    __slots__ = ("allocates", "api", "body", "held", "name")
+    __slots__ = ("allocates", "api", "body", "held", "name", "sketched")
 
     def __init__(self, name: str, body: Entry, api: Api | None = None) -> None:
         self.name = name
@@ -28,6 +28,8 @@ class Record:
         """None for a module."""
         self.allocates = api is not None and Trait.UNINITIALISED in traits_of(api.name)
         """Whether its outputs are memory that holds no values yet."""
+        self.sketched = api is None
+        """Whether its tensors get row sketches."""
         self.held: list[tuple[str, Entry, Array]] = []
         """Copies that a collector keeps until the record ends: the row's name, its entry, and the values."""
 
@@ -38,7 +40,7 @@ class Context:
 
     config: Config
     hooks: HookManager
-    values: Values
+    values: Readings
     store: TensorStore
     rank: int
 
@@ -50,6 +52,8 @@ class Collector:
     """The keys that the task accepts under its name in the configuration."""
     wants_data: ClassVar[bool] = True
     """False if the names and the hierarchy are enough."""
+    wants_sketches: ClassVar[bool] = False
+    """True to keep row sketches and the values of small tensors too, unless the configuration turns them off."""
 
     observes_calls: ClassVar[bool] = True
     """False for a task that does all its work from `monitor`; `start`, `stop` and `step` then do nothing."""
@@ -68,7 +72,7 @@ class Collector:
 
     def tensor(self, record: Record, tensor: Any, row: str, produced: bool) -> Entry:
         """The entry for one tensor of `record`. Inputs come before the call runs, outputs after it."""
-        return self.context.values.entry(tensor, row, produced, produced and record.allocates)
+        return self.context.values.entry(tensor, row, produced, produced and record.allocates, record.sketched)
 
     def run(self, record: Record, func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         """Make a selected API call. An exception from here reaches the program, as the call's own would."""

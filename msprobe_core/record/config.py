@@ -72,6 +72,7 @@ class _General(msgspec.Struct, kw_only=True):
     enable_dataloader: bool = False
     precision: Literal["low", "high"] = "low"
     extra_info: bool = True
+    sketches: bool = True
     dump_enable: bool | None = None
     risk_level: Literal["ALL", "FOCUS", "CORE"] = "ALL"
     custom_op_namespaces: list[str] = []
@@ -91,6 +92,7 @@ class Config:
     dump_enable: bool | None
     """Where it is given, the file is read again whenever it changes."""
     risk_level: str
+    sketches: bool = True
 
 
 def load_config(
@@ -130,4 +132,5 @@ def load_config(
         extra_info=general.extra_info,
         dump_enable=general.dump_enable,
         risk_level=general.risk_level,
+        sketches=general.sketches,
     )

@@ -22,7 +22,7 @@ from msprobe_core.record.config import Config, Selection
 from msprobe_core.record.environment import describe_environment
 from msprobe_core.record.guard import WarnOnce
 from msprobe_core.record.step import StepRecording
-from msprobe_core.record.values.readings import Values
+from msprobe_core.record.values.readings import Readings
 
 log = logging.getLogger("msprobe")
 
@@ -207,7 +207,7 @@ class Session:
 
     def _new_collector(self) -> Collector:
         store = TensorStore(self.hooks.tensors.file_suffix, self._report_lost_file)
-        context = Context(self.config, self.hooks, Values(self.hooks.tensors), store, self.rank)
+        context = Context(self.config, self.hooks, Readings(self.hooks.tensors), store, self.rank)
         try:
             return self._collector_class(context)
         except OSError as error:

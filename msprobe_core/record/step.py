@@ -2,7 +2,6 @@
 
 import itertools
 import threading
-import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -16,9 +15,7 @@ from msprobe_core.record.gradients.graph_hooks import NamedTensors
 from msprobe_core.record.guard import Guard, WarnOnce
 from msprobe_core.record.values.encoder import Encoder, OnTensor
 
-_BATCH = 4096  # summaries fetched from an accelerator at once: a handful of waits in a large step
 _MOST_UNWRITTEN = 64  # calls outside any module that may wait for the next write of the journal
-_LONGEST_LAG = 30.0  # seconds of records that the journal may lack while their summaries are on an accelerator
 
 
 class ThreadState(threading.local):
@@ -57,7 +54,8 @@ class StepRecording:
         self._summarises_only = collector.summarises_only
         self._warn_once = warn_once
         self._counts: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
-        self._fetched = time.monotonic()
+        sketches = collector.wants_sketches and collector.context.config.sketches
+        self._values.begin_step(writer.blocks if sketches else None)
 
     def count(self, label: str) -> int:
         """The number of the next record of this label."""
@@ -84,7 +82,7 @@ class StepRecording:
         row = f"{record.name}.{path}" if path else record.name
         try:
             if self._summarises_only:
-                return self._values.entry(tensor, row, produced, produced and record.allocates)
+                return self._values.entry(tensor, row, produced, produced and record.allocates, record.sketched)
             return self.collector.tensor(record, tensor, row, produced)
         except Exception as error:
             self.report_failure(row, error)
@@ -110,11 +108,8 @@ class StepRecording:
 
     def checkpoint(self) -> None:
         """Bring the journal up to date, unless that would mean waiting for an accelerator."""
-        pending = self._values.pending
-        if pending and (len(pending) >= _BATCH or time.monotonic() - self._fetched > _LONGEST_LAG):
-            self._values.resolve()
-            self._fetched = time.monotonic()
-        if not pending:
+        self._values.resolve_if_due()
+        if not self._values.pending:
             self.writer.flush()
 
     def publish(self, complete: bool) -> None:
@@ -125,5 +120,6 @@ class StepRecording:
         self.unfinished.clear()
         self.guarded(self._values.resolve)
         self.collector.context.store.drain()
+        self.guarded(self.writer.blocks.flush)
         self.guarded(self.writer.publish, complete)
         self.guard.active = False

@@ -83,6 +83,7 @@ class Statistics(Collector):
     """Summaries, checksums on request, and the tensors of the records in `tensor_list`."""
 
     Options: ClassVar[type[TaskOptions]] = StatisticsOptions
+    wants_sketches = True
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)

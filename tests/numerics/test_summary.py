@@ -5,31 +5,13 @@ import math
 import numpy as np
 import pytest
 from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from msprobe_core.numerics import fingerprint
 from msprobe_core.numerics.dtypes import numpy_dtype
-from msprobe_core.numerics.summary import NATIVE_KINDS, summarise, summarise_with_numpy
+from msprobe_core.numerics.summary import NATIVE_KINDS, Detail, Summary, summarise, summarise_memory, summarise_with_numpy
+from tests.numerics.arrays import arrays
 
-DTYPES = "float16 bfloat16 float32 float64 float8_e5m2 int8 uint8 int16 int32 int64 uint32 bool".split()
 PATHS = pytest.mark.parametrize("path", [summarise, summarise_with_numpy])
-
-
-@st.composite
-def arrays(draw):
-    """Of any dtype, with permuted, stepped or broadcast axes, and sometimes with NaN and Inf."""
-    dtype, generator = draw(st.sampled_from(DTYPES)), np.random.default_rng(draw(st.integers(0, 2**32)))
-    shape = [draw(st.sampled_from([1, 2, 7, 31, 33, 64, 251, 300])) for _ in range(draw(st.integers(0, 2)))]
-    shape = [draw(st.integers(1, 3))] * draw(st.booleans()) + shape
-    values = np.array(generator.standard_normal(shape) * 30)
-    if "float" in dtype:
-        for special in draw(st.lists(st.sampled_from([math.nan, math.inf, -math.inf]), max_size=3)):
-            values.flat[generator.integers(values.size)] = special
-    else:
-        values = np.array(values.astype(np.int64) % 2 if dtype == "bool" else values.astype(np.int64))
-    array = values.astype(numpy_dtype(dtype)).transpose(draw(st.permutations(range(len(shape)))))
-    array = array[(*(slice(None, None, draw(st.sampled_from([1, 1, 1, 2, -1]))) for _ in shape), ...)]
-    return np.broadcast_to(array, (2, *array.shape)) if draw(st.booleans()) else array
 
 
 def assert_matches_float64(summary, array):
@@ -68,7 +50,8 @@ def test_sizes_at_the_edges_of_rows_blocks_and_chunks(path, dtype):
 
 @given(arrays())
 def test_strides_change_no_bit(array):
-    assert summarise(array) == summarise(array.copy())
+    assert summarise(array, Detail.ROWS) == summarise(array.copy(), Detail.ROWS)
+    assert summarise(array, Detail.ROWS)[:9] == summarise(array)[:9]
 
 
 @PATHS
@@ -88,6 +71,50 @@ def test_float64_whose_squares_are_out_of_range(path, scale):
 @PATHS
 def test_large_integers_are_exact(path):
     assert path(np.array([2**63 - 1, 1 - 2**63]))[:2] == (2**63 - 1, 1 - 2**63)
+
+
+@PATHS
+@settings(max_examples=60)
+@given(arrays())
+def test_fills_are_described_apart(path, array):
+    values = array.astype(np.float64)
+    is_fill = values <= -9000
+    rest = np.where(is_fill, np.nan, values)
+    masked = path(array).masked
+    if not (is_fill.any() and np.isfinite(rest).any()):
+        assert masked is None
+        return
+    others = Summary(*masked[2:6], *summarise(rest)[4:7], masked.fingerprint)
+    assert_matches_float64(others, rest)
+    assert (masked.fills, masked.where) == (is_fill.sum(), summarise(is_fill).fingerprint)
+
+
+@PATHS
+@pytest.mark.parametrize(
+    ("values", "fills"),
+    [
+        ([-1e4, 3, -9984], 2),
+        ([-3e38, -5e3, 2e4, -math.inf], 2),
+        ([-1e300, 1e-3], 1),
+        ([-1e4, -1e4], None),
+        ([-1e4, 5e3], None),
+        ([-1e6, -9500, -8500, 0], None),
+        ([-1e6, -9500, -8500, 0, -math.inf], None),
+        ([-100_000, 0], None),
+    ],
+)
+def test_fills_are_floats_far_below_all_other_elements(path, values, fills):
+    masked = path(np.array(values)).masked
+    assert (masked and masked.fills) == fills
+
+
+@given(arrays())
+def test_small_tensors_are_kept_whole(array):
+    is_small = array.size <= (16 if "float" in array.dtype.name else 16_384)
+    assert summarise(array, Detail.VALUES).values == (array.tobytes() if is_small else None)
+    if is_small and (kind := NATIVE_KINDS.get(array.dtype.name)) is not None:
+        strides = tuple(stride // array.itemsize for stride in array.strides)
+        assert summarise_memory(array.ctypes.data, kind, array.shape, strides, Detail.VALUES).values == array.tobytes()
 
 
 def test_fingerprint_is_part_of_the_format():

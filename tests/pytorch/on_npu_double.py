@@ -1,7 +1,6 @@
 """Checks of the recorder on the npu test double, which needs a process of its own. It is run by test_npu.py."""
 
 import json
-import math
 import sys
 import types
 from contextlib import nullcontext
@@ -14,9 +13,7 @@ from torch import nn
 from msprobe.pytorch import PrecisionDebugger, seed_all
 from msprobe_core.dump.reader import read_dump
 from msprobe_core.numerics import fingerprint
-from msprobe_core.numerics.summary import summarise
-from msprobe_torch import accelerator
-from tests.pytorch import npu_double
+from tests.pytorch import npu_double, summaries_on_npu_double
 from tests.pytorch.models import Lambda
 
 
@@ -67,29 +64,6 @@ def check_tensors_are_saved_and_an_uncounted_write_is_seen():
     assert [(leaf.entry["Max"], dump("saved").load(leaf).max()) for leaf in leaves] == [(0, 0), (9, 9)]
 
 
-def check_device_summaries_of_hard_values():
-    accelerator._CHUNK_ROWS = 8
-    summaries, lowest = accelerator.DeviceSummaries(), torch.finfo().min
-    rising = torch.randn(100, 50).T * torch.logspace(-3, 3, 100)
-    cases = [
-        [lowest, lowest, 1],
-        [1e-30, 3e-30],
-        [math.nan, math.inf, -2],
-        [math.nan],
-        [0.0],
-        [True, False],
-        [3, -7],
-        2.5,
-    ]
-    for host in (*map(torch.tensor, cases), rising, rising.half()):
-        (found,), expected = summaries.fetch([summaries.begin(host.to("npu"))]), summarise(host.numpy())
-        assert found[:7] == pytest.approx(expected[:7], rel=1e-5, abs=0), host
-        assert (
-            fingerprint.distance(found.fingerprint, found.norm, expected.fingerprint, expected.norm)
-            <= 1e-6 * found.norm
-        )
-
-
 def check_kernel_dump_surrounds_one_call():
     for direction in ("forward", "backward"):
         config = {"task": "tensor", "level": "L2", "tensor": {"list": [f"Functional.gelu.1.{direction}"]}}
@@ -114,7 +88,7 @@ def check_mindspeed_ops_and_seeding():
 
 
 if __name__ == "__main__":
-    for name, check in list(globals().items()):
+    for name, check in {**globals(), **vars(summaries_on_npu_double)}.items():
         if name.startswith("check_"):
             check()
             print(name)

@@ -241,6 +241,8 @@ class CallObserver:
         call = self._open(f"{label}.{recording.count(label)}.forward", api, path, frame)
         if not api.container:
             call.frame = None
+        # A plain layer's op is sketched only because the layer shares its readings.
+        call.sketched = layer is not None or api.prefix.endswith("Distributed") or all(outer.api for outer in calls)
         if not recording.scope.selects_all:
             call.selected = call.selected and recording.scope.is_risky(api)
         if layer is not None and call.stack is not None and call.stack.is_direct and not api.container:
@@ -352,6 +354,7 @@ class CallObserver:
         assert self._autograd is not None
         is_frame = call.is_frame and call.selected
         sink = BackwardRecords(self._recording, self._autograd, call.name, call.api, call.parent, is_frame, call.path)
+        sink.sketched = call.sketched
         if call.api is not None or call.layer is None or not call.layer.share_watch(outputs, sink):
             watch.attach(outputs, sink, in_node_order=call.api is not None)
             sink.describe(watch.outputs, watch.inputs)

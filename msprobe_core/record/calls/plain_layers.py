@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from msprobe_core.record.gradients.backward_records import BackwardRecords
 from msprobe_core.record.gradients.graph_hooks import GradientWatch, NamedTensors
-from msprobe_core.record.values.readings import Values
+from msprobe_core.record.values.readings import Readings
 
 
 class _Op(NamedTuple):
@@ -20,7 +20,7 @@ class PlainLayer:
 
     __slots__ = ("_inputs", "_only_op", "_ops", "_read", "_values")
 
-    def __init__(self, values: Values, inputs: NamedTensors, state: Iterable[Any]) -> None:
+    def __init__(self, values: Readings, inputs: NamedTensors, state: Iterable[Any]) -> None:
         self._values = values
         self._inputs = inputs
         self._read = [*(tensor for _, tensor in inputs), *state]
@@ -67,7 +67,7 @@ class _SharedSink:
 
     __slots__ = ("_layer", "_op", "_positions", "_values", "guarded", "unfinished")
 
-    def __init__(self, values: Values, op: Any, layer: BackwardRecords, positions: list[int | None]) -> None:
+    def __init__(self, values: Readings, op: Any, layer: BackwardRecords, positions: list[int | None]) -> None:
         self._values, self._op, self._layer, self._positions = values, op, layer, positions
         self.guarded: Callable[..., Any] = op.guarded
         self.unfinished: Callable[[Callable[[], None]], None] = op.unfinished

@@ -38,6 +38,7 @@ class BackwardRecords(_GradientRecords):
         "_passes",
         "_record",
         "_selected",
+        "sketched",
     )
 
     def __init__(
@@ -59,6 +60,7 @@ class BackwardRecords(_GradientRecords):
         self._passes = 0
         self._record: Record | None = None
         self._selected = True
+        self.sketched = True
 
     def describe(self, outputs: Sequence[str], inputs: Sequence[str | None]) -> None:
         """The paths, in the forward record, of the tensors whose gradients come in and go out."""
@@ -116,6 +118,7 @@ class BackwardRecords(_GradientRecords):
             "gradient_of": {"input": outputs, "output": inputs},
         }
         self._record = Record(name, body, self._api)
+        self._record.sketched = self.sketched
         return self._record
 
 

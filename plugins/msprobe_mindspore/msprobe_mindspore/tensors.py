@@ -7,7 +7,7 @@ import numpy as np
 
 from msprobe_core.dump.entries import Entry
 from msprobe_core.numerics.dtypes import Array, canonical_dtype, numpy_dtype
-from msprobe_core.numerics.summary import NATIVE_KINDS, summarise_memory
+from msprobe_core.numerics.summary import NATIVE_KINDS, Detail, summarise_memory
 from msprobe_core.record.backend import Tensors
 from msprobe_mindspore.internals import NativeTensor, host_address
 
@@ -25,15 +25,18 @@ class MindSporeTensors(Tensors):
         return self.read(tensor)[1]
 
     def read(self, tensor: Any) -> tuple[Entry, Any]:
+        return self.read_in_detail(tensor, Detail.NONE)
+
+    def read_in_detail(self, tensor: Any, detail: Detail) -> tuple[Entry, Any]:
         entry = self.describe(tensor)
         if 0 in entry["shape"]:
             return entry, None
         kind = NATIVE_KINDS.get(canonical_dtype(entry["dtype"]))
         if kind is not None and (address := host_address(tensor)):
-            summary = summarise_memory(address, kind, entry["shape"], tuple(NativeTensor.stride(tensor)))
+            summary = summarise_memory(address, kind, entry["shape"], tuple(NativeTensor.stride(tensor)), detail)
             if summary is not None:
                 return entry, summary
-        return entry, super().summarise(tensor)
+        return entry, self._summarise_on_host(tensor, detail)
 
     def to_numpy(self, tensor: Any) -> Array | None:
         if tensor.dtype is ms.bfloat16:  # `asnumpy` fails for it under NumPy 2, and else gives a dtype of its own

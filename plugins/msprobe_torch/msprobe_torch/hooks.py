@@ -75,7 +75,7 @@ class TorchHooks(HookManager):
         return torch.distributed.get_rank() if collectives.world_size() else super().rank()
 
     def environment(self) -> dict[str, Any]:
-        device = next(iter(self.tensors.devices_seen), "cpu").partition(":")[0]
+        device = next(iter(self.tensors.devices_used), "cpu").partition(":")[0]
         environment = {
             "version": str(torch.__version__),
             "device": device,

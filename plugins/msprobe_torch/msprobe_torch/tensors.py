@@ -11,10 +11,9 @@ import torch
 
 from msprobe_core.dump.entries import Entry
 from msprobe_core.numerics.dtypes import Array, canonical_dtype, numpy_dtype
-from msprobe_core.numerics.summary import NATIVE_KINDS, Summary, summarise, summarise_memory
+from msprobe_core.numerics.summary import NATIVE_KINDS, Detail, Summary, summarise, summarise_memory
 from msprobe_core.record.backend import Tensors
-from msprobe_torch import collectives
-from msprobe_torch.accelerator import DeviceSummaries
+from msprobe_torch import accelerator, collectives
 from msprobe_torch.unwrapping import unobserved, unwrap
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
@@ -28,18 +27,22 @@ class TorchTensors(Tensors):
     file_suffix = ".pt"
 
     def __init__(self) -> None:
-        self._on_device = DeviceSummaries()
-        self.devices_seen: dict[str, None] = {}
+        self._on_device = accelerator.DeviceSummaries()
+        self.devices_used: dict[str, None] = {}
         """The accelerators that tensors were on."""
 
     def read(self, tensor: Any) -> tuple[Entry, Any]:
+        return self.read_in_detail(tensor, Detail.NONE)
+
+    def read_in_detail(self, tensor: Any, detail: Detail) -> tuple[Entry, Any]:
         if in_memory := _in_host_memory(tensor):
             description, address, kind, shape, strides = in_memory
-            if summary := summarise_memory(address, kind, shape, strides):
+            if summary := summarise_memory(address, kind, shape, strides, detail):
                 return description, summary
         with unobserved():
+            accelerator.refuse_capture(tensor.device)
             values, notes = unwrap(tensor)
-            return _describe(tensor, values, notes), self._summarise(values)
+            return _describe(tensor, values, notes), self._summarise(values, detail)
 
     def describe(self, tensor: Any) -> Entry:
         with unobserved():
@@ -52,10 +55,14 @@ class TorchTensors(Tensors):
         with unobserved():
             return self._on_device.fetch(tokens)
 
+    def can_fetch(self) -> bool:
+        return not any(accelerator.is_capturing(torch.device(name)) for name in self.devices_used)
+
     def to_numpy(self, tensor: Any) -> Array | None:
         if _in_host_memory(tensor):
             return _as_array(tensor)
         with unobserved():
+            accelerator.refuse_capture(tensor.device)
             values = unwrap(tensor)[0]
             return None if values is None else _as_array(values.cpu())
 
@@ -68,15 +75,15 @@ class TorchTensors(Tensors):
             return {"type": f"torch.{type(value).__name__}", "value": str(value)}
         return collectives.describe(value)
 
-    def _summarise(self, values: Any) -> Any:
+    def _summarise(self, values: Any, detail: Detail) -> Any:
         if values is None or not values.numel():
             return None
         if not values.is_cpu:
-            self.devices_seen[str(values.device)] = None
-            if not values.is_complex() and (values.itemsize > 1 or not values.is_floating_point()):
-                return self._on_device.begin(values)
-        array = _as_array(values.cpu())  # few devices have arithmetic for complex numbers and float8
-        return None if array is None else summarise(array)
+            self.devices_used[str(values.device)] = None
+            if values.dtype in accelerator.DTYPES:
+                return self._on_device.begin(values, detail)
+        array = _as_array(values.cpu())
+        return None if array is None else summarise(array, detail)
 
 
 def _in_host_memory(tensor: Any) -> tuple[Entry, int, int, Any, Any] | None:

@@ -1,0 +1,86 @@
+"""The binary file beside dump.json: row sketches and the values of small tensors, each content once."""
+
+import logging
+import mmap
+import os
+import struct
+import threading
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+log = logging.getLogger("msprobe")
+
+BLOCK_FILE = "sketches.bin"
+_HEADER = struct.Struct("<QQ")  # the length of the content, and its XXH3
+_ALIGNMENT = 8
+
+
+class BlockWriter:
+    """Names each block by its offset at once, and writes it with the next `flush`."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / BLOCK_FILE
+        self._offsets: dict[bytes, int] = {}
+        """By header."""
+        self._unwritten = bytearray()
+        self._written = 0
+        self._lock = threading.Lock()
+
+    def add(self, content: bytes) -> int:
+        header = _HEADER.pack(len(content), xxhash.xxh3_64_intdigest(content))
+        with self._lock:
+            offset = self._offsets.get(header)
+            if offset is None:
+                offset = self._offsets[header] = self._written + len(self._unwritten)
+                self._unwritten += header
+                self._unwritten += content
+                self._unwritten += bytes(-len(content) % _ALIGNMENT)
+        return offset
+
+    def flush(self) -> None:
+        """Blocks that cannot be written are given up. They leave a gap, so that later ones keep their offsets."""
+        with self._lock:
+            unwritten, self._unwritten = memoryview(self._unwritten), bytearray()
+            self._written += len(unwritten)
+            if not unwritten:
+                return
+            file = os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o666)
+            try:
+                while unwritten:  # a write falls short as the disk fills, and the next one says why
+                    unwritten = unwritten[os.pwrite(file, unwritten, self._written - len(unwritten)) :]
+            finally:
+                os.close(file)
+
+
+class BlockReader:
+    """Maps the file when the first block is asked for."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / BLOCK_FILE
+        self._mapped: memoryview | None = None
+        self._has_warned = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BlockReader, (self._path.parent,)
+
+    def read(self, offset: int, length: int) -> memoryview | None:
+        """The content of the block at `offset`; None, with one warning, unless it is intact and `length` bytes long."""
+        try:
+            if self._mapped is None:
+                with self._path.open("rb") as file:
+                    self._mapped = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        except (OSError, ValueError) as error:
+            problem = f"cannot be read ({getattr(error, 'strerror', error)})"
+        else:
+            start = offset + _HEADER.size
+            content = self._mapped[start : start + length]
+            header = _HEADER.pack(len(content), xxhash.xxh3_64_intdigest(content))
+            if len(content) == length and self._mapped[offset:start] == header:
+                return content
+            problem = "is damaged"
+        if not self._has_warned:
+            self._has_warned = True
+            log.warning("msprobe: %s %s, so row sketches are missing. Copy or record it again.", self._path, problem)
+        return None
