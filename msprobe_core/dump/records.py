@@ -61,9 +61,7 @@ class NonfiniteCounts(Struct, frozen=True, gc=False, forbid_unknown_fields=True)
 _CAPITALISED = ("max", "min", "mean", "norm", "max_except_inf_nan", "min_except_inf_nan")
 
 
-class MaskedStatistics(
-    Struct, frozen=True, gc=False, rename={key: key.capitalize() for key in _CAPITALISED}
-):
+class MaskedStatistics(Struct, frozen=True, gc=False, rename={key: key.capitalize() for key in _CAPITALISED}):
     """As `numerics.masks.Masked`."""
 
     fills: Count

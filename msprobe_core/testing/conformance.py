@@ -14,6 +14,7 @@ from msprobe_core.dump.locations import find_dumps
 from msprobe_core.dump.reader import read_dump
 from msprobe_core.dump.records import Dump, Leaf
 from msprobe_core.numerics.dtypes import Array
+from msprobe_core.numerics.row_sketch import RESOLUTION, RowSketch
 from msprobe_core.record.debugger import Debugger
 from msprobe_core.testing.subject import GAIN, INPUT, Subject, expected_values
 
@@ -114,6 +115,23 @@ class BackendConformance(Subject):
         assert (leaf.dtype, list(leaf.shape)) == (dtype, [7, 11, 13])
         assert leaf.statistics == pytest.approx(_STATISTICS, rel=1e-12)
         assert leaf.fingerprint == b64decode(_FINGERPRINT)
+
+    @pytest.mark.parametrize("dtype", ["float32", "float64", "float16"])
+    def test_a_modules_input_has_its_row_sketch(self, debugger: Open, tmp_path: Path, dtype: str) -> None:
+        leaf = self._recorded(debugger, tmp_path, _SAMPLE.astype(dtype))
+        sketch, expected = _read(tmp_path).sketch(leaf), RowSketch.of(_SAMPLE)
+        assert sketch is not None and sketch.shape == (7, 11)
+        assert sketch.distance(expected) <= RESOLUTION * expected.norm
+
+    @pytest.mark.parametrize("array", [_SAMPLE, _SAMPLE > 0, np.array([0.1, np.inf], np.float32)])
+    def test_small_tensors_are_kept_whole(self, debugger: Open, tmp_path: Path, array: Array) -> None:
+        leaf = self._recorded(debugger, tmp_path, array)
+        values = _read(tmp_path).values(leaf)
+        assert values is not None and values.dtype == array.dtype and np.array_equal(values, array)
+
+    def test_a_masks_fills_are_described_apart(self, debugger: Open, tmp_path: Path) -> None:
+        masked = self._recorded(debugger, tmp_path, np.array([-1e9, 3, -np.inf, 4], np.float32)).tensor.masked
+        assert masked is not None and (masked.fills, masked.min, masked.mean, masked.norm) == (2, 3, 3.5, 5)
 
     def test_nan_and_infinity_are_counted(self, debugger: Open, tmp_path: Path) -> None:
         leaf = self._recorded(debugger, tmp_path, np.array([np.nan, 3, -np.inf, 4], np.float32))

@@ -8,7 +8,14 @@ from hypothesis import given, settings
 
 from msprobe_core.numerics import fingerprint
 from msprobe_core.numerics.dtypes import numpy_dtype
-from msprobe_core.numerics.summary import NATIVE_KINDS, Detail, Summary, summarise, summarise_memory, summarise_with_numpy
+from msprobe_core.numerics.summary import (
+    NATIVE_KINDS,
+    Detail,
+    Summary,
+    summarise,
+    summarise_memory,
+    summarise_with_numpy,
+)
 from tests.numerics.arrays import arrays
 
 PATHS = pytest.mark.parametrize("path", [summarise, summarise_with_numpy])

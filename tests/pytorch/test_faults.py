@@ -70,6 +70,8 @@ def test_kill_keeps_every_completed_module(tmp_path, seed):
     assert whole and not any(dump.problems for dump in whole)
     recorded = [call for dump in (*whole, last) for call in dump.calls if call.kind == "module" and call.module]
     assert sum(not call.is_backward for call in recorded) >= begun.value - 1
+    outputs = [leaf for call in last.calls if call.kind == "module" for leaf in call.tensors("output")]
+    assert all(last.sketch(leaf).norm == pytest.approx(leaf.norm, rel=1e-6) for leaf in outputs)
     assert last.problems or len(last.calls) == len(whole[0].calls)
 
 

@@ -123,7 +123,7 @@ def test_risk_level(recording, risk_level, expected):
 def test_tensor_list_and_extra_info(recording):
     run = record_tiny(recording(extra_info=False, async_dump=True, statistics={"tensor_list": ["relu.0.forward"]}))
     assert files(run) == ["Torch.relu.0.forward.input.0", "Torch.relu.0.forward.output.0"]
-    assert sorted(os.listdir(run.dump().folder)) == ["dump.json", "dump_tensor_data"]  # noqa: PTH208
+    assert sorted(os.listdir(run.dump().folder)) == ["dump.json", "dump_tensor_data", "sketches.bin"]  # noqa: PTH208
 
 
 @pytest.mark.parametrize(
