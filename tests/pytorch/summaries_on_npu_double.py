@@ -18,12 +18,13 @@ from msprobe_core.numerics.masks import has_finite_fills
 from msprobe_core.numerics.row_sketch import RESOLUTION, RowSketch
 from msprobe_core.numerics.summary import Detail, summarise
 from msprobe_core.record.values import readings
-from msprobe_torch import accelerator, reductions
+from msprobe_torch.accelerator import reductions
+from msprobe_torch.accelerator.summaries import DeviceSummaries
 from msprobe_torch.tensors import TorchTensors
 from tests.numerics.arrays import arrays
 from tests.pytorch import npu_double
 
-SUMMARIES = accelerator.DeviceSummaries()
+SUMMARIES = DeviceSummaries()
 
 
 def dump(name):
@@ -59,7 +60,7 @@ def check_device_summaries_of_hard_values_in_many_pieces():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(reductions, "PIECE", 5000)
         patch.setattr(reductions, "_SIGNS_AT_ONCE", 32)
-        patch.setitem(globals(), "SUMMARIES", accelerator.DeviceSummaries())
+        patch.setitem(globals(), "SUMMARIES", DeviceSummaries())
         for host in (
             noise * torch.logspace(-30, 33, 40)[:, None],
             noise.double() * 1e290,

@@ -13,7 +13,8 @@ from msprobe_core.dump.entries import Entry
 from msprobe_core.numerics.dtypes import Array, canonical_dtype, numpy_dtype
 from msprobe_core.numerics.summary import NATIVE_KINDS, Detail, Summary, summarise, summarise_memory
 from msprobe_core.record.backend import Tensors
-from msprobe_torch import accelerator, collectives
+from msprobe_torch import collectives
+from msprobe_torch.accelerator.summaries import DTYPES, DeviceSummaries, is_capturing, refuse_capture
 from msprobe_torch.unwrapping import unobserved, unwrap
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
@@ -27,7 +28,7 @@ class TorchTensors(Tensors):
     file_suffix = ".pt"
 
     def __init__(self) -> None:
-        self._on_device = accelerator.DeviceSummaries()
+        self._on_device = DeviceSummaries()
         self.devices_used: dict[str, None] = {}
         """The accelerators that tensors were on."""
 
@@ -40,7 +41,7 @@ class TorchTensors(Tensors):
             if summary := summarise_memory(address, kind, shape, strides, detail):
                 return description, summary
         with unobserved():
-            accelerator.refuse_capture(tensor.device)
+            refuse_capture(tensor.device)
             values, notes = unwrap(tensor)
             return _describe(tensor, values, notes), self._summarise(values, detail)
 
@@ -56,13 +57,13 @@ class TorchTensors(Tensors):
             return self._on_device.fetch(tokens)
 
     def can_fetch(self) -> bool:
-        return not any(accelerator.is_capturing(torch.device(name)) for name in self.devices_used)
+        return not any(is_capturing(torch.device(name)) for name in self.devices_used)
 
     def to_numpy(self, tensor: Any) -> Array | None:
         if _in_host_memory(tensor):
             return _as_array(tensor)
         with unobserved():
-            accelerator.refuse_capture(tensor.device)
+            refuse_capture(tensor.device)
             values = unwrap(tensor)[0]
             return None if values is None else _as_array(values.cpu())
 
@@ -80,7 +81,7 @@ class TorchTensors(Tensors):
             return None
         if not values.is_cpu:
             self.devices_used[str(values.device)] = None
-            if values.dtype in accelerator.DTYPES:
+            if values.dtype in DTYPES:
                 return self._on_device.begin(values, detail)
         array = _as_array(values.cpu())
         return None if array is None else summarise(array, detail)

@@ -14,7 +14,7 @@ from msprobe_core.numerics.dtypes import Array, canonical_dtype, numpy_dtype
 from msprobe_core.numerics.piecewise import combine
 from msprobe_core.numerics.row_format import pieces, sketch_width
 from msprobe_core.numerics.summary import Detail, Summary, plan_detail, summarise
-from msprobe_torch import reductions
+from msprobe_torch.accelerator import reductions
 
 DTYPES = frozenset(
     getattr(torch, name) for name in "float64 float32 float16 bfloat16 int64 int32 int16 int8 uint8 bool".split()

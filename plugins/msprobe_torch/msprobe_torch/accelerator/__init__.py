@@ -1,0 +1,1 @@
+"""Tensors on a GPU or an NPU."""
