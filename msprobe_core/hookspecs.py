@@ -28,6 +28,8 @@ class Backend:
     """The package whose import shows that a script uses it, such as `torch`."""
     create: Callable[[], Any]
     """Imports the framework and returns a new `record.backend.HookManager`."""
+    device_trial: Callable[[str], Any] | None = None
+    """For `msprobe doctor --device`: takes a device or `auto`, and returns a `workflow.device_check.DeviceTrial`."""
 
 
 @hookspec

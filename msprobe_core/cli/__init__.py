@@ -21,7 +21,7 @@ _COMMANDS = {
     "run_overflow_check": ("run_overflow_check", "replay the calls of a dump that met NaN or Inf"),
     "monitor": ("monitor", "list the earliest anomalies of a monitored run, and write its page"),
     "csv2tensorboard": ("csv2tensorboard", "turn a monitor's CSV files into TensorBoard events"),
-    "doctor": ("doctor", "list the plugins, frameworks and devices that are found"),
+    "doctor": ("doctor", "list the plugins, frameworks and devices that are found, or check an accelerator"),
 }
 # The names that earlier releases of mindstudio-probe gave to commands.
 _OLDER_NAMES = {

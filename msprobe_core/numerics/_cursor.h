@@ -15,8 +15,10 @@
 #else
 #define PER_PROCESSOR __attribute__((target_clones("avx512f", "avx2", "default")))
 #endif
+#define VECTORS (__builtin_cpu_supports("avx512f") ? "AVX-512" : __builtin_cpu_supports("avx2") ? "AVX2" : "SSE2")
 #else
 #define PER_PROCESSOR
+#define VECTORS "the compiler's default"
 #endif
 #define INLINE static inline __attribute__((always_inline))
 

@@ -312,6 +312,7 @@ PyMODINIT_FUNC PyInit__kernel(void) {
     PyObject *dtypes = Py_BuildValue("(ssssssssss)", "float32", "float64", "float16", "bfloat16", "int64", "int32",
                                      "int16", "int8", "uint8", "bool");
     if (module && PyModule_AddObjectRef(module, "DTYPES", dtypes) < 0) Py_CLEAR(module);
+    if (module && PyModule_AddStringConstant(module, "VECTORS", VECTORS) < 0) Py_CLEAR(module);
     Py_XDECREF(dtypes);
     return module;
 }

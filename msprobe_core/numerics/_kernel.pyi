@@ -1,6 +1,7 @@
 from msprobe_core.numerics.summary import Summary
 
 DTYPES: tuple[str, ...]
+VECTORS: str
 
 def summarise(
     result: type[Summary],

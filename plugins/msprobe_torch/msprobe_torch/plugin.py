@@ -20,6 +20,12 @@ def _create() -> HookManager:
     return TorchHooks()
 
 
+def _device_trial(device: str) -> Any:
+    from msprobe_torch.accelerator.trial import TorchTrial
+
+    return TorchTrial(device)
+
+
 def _operators(device: str) -> Operators:
     from msprobe_torch.check.operators import TorchOperators
 
@@ -34,7 +40,7 @@ def _fused_ops() -> Mapping[str, Callable[..., Any]]:
 
 @hookimpl
 def msprobe_hook_managers() -> list[Backend]:
-    return [Backend("pytorch", "torch", _create)]
+    return [Backend("pytorch", "torch", _create, _device_trial)]
 
 
 @hookimpl
