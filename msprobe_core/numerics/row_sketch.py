@@ -20,8 +20,8 @@ from msprobe_core.numerics.summary import summarise_with_sketch
 
 __all__ = ["RESOLUTION", "RowSketch", "leading_shape"]
 
-RESOLUTION = 5e-7
-"""How far apart two sketches of one row can seem, as a share of its norm. It is usually 1e-7."""
+RESOLUTION = 1e-6
+"""How far apart two sketches of one row can seem, as a share of its norm. Over many rows it is about 1e-7."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,12 +12,12 @@ import numpy as np
 
 from msprobe_core.numerics import fingerprint
 from msprobe_core.numerics.dtypes import Array, numpy_dtype
-from msprobe_core.numerics.row_sketch import RowSketch
+from msprobe_core.numerics.row_sketch import RESOLUTION, RowSketch
 from msprobe_core.numerics.summary import Detail, Summary, summarise
 from msprobe_core.record.debugger import Debugger
 from msprobe_core.workflow import compare
 
-_TOLERANCE = 1e-6  # of a norm: sums in float32 give about a tenth of it
+_TOLERANCE = RESOLUTION  # of a norm
 
 
 class DeviceTrial(Protocol):
@@ -69,7 +69,8 @@ def _samples(dtypes: Sequence[str]) -> Iterator[tuple[str, Array, bool]]:
     yield "small", noise[:3, :5], True
     yield "transposed", noise, True
     yield "tiny and huge", noise * np.logspace(-28, 30, 300, dtype=np.float32)[:, None], False
-    yield "NaN and Inf", np.select([noise > 2, noise > 1, noise < -1], np.float32([np.nan, np.inf, -np.inf]), noise), False
+    spoilt = np.select([noise > 2, noise > 1, noise < -1], [np.nan, np.inf, -np.inf], noise)
+    yield "NaN and Inf", spoilt.astype(np.float32), False
     yield "masked", np.where(noise > 0, np.finfo(np.float32).min, noise), False
     yield "large", generator.standard_normal((2, 1100, 1000), np.float32), False
 
@@ -97,7 +98,7 @@ def _error(found: Summary, array: Array) -> float:
     errors = [gap / expected.norm for gap in gaps]
     if expected.sketch is not None and found.sketch is not None:
         ours, theirs = (RowSketch.from_stored(sketch, array.shape) for sketch in (found.sketch, expected.sketch))
-        errors.append(np.max(ours.distances(theirs) / theirs.norms))
+        errors.append(float(np.max(ours.distances(theirs) / theirs.norms)))
     elif expected.sketch is not None and expected.masked is None:
         return math.inf
     return float(np.max(errors))

@@ -116,6 +116,7 @@ def test_partial_sums_add_up_and_their_norms_are_estimates():
 
 def test_distances_are_estimated_down_to_float32_rounding():
     array = random(200, 768)
+    assert of(array).distance(by_definition(array)) < 1.5e-7 * np.linalg.norm(array)
     for other in (array + 2e-6 * random(200, 768, seed=1), array * np.float32(1.001), array + np.float32(1e-4)):
         assert of(other).distance(of(array)) == pytest.approx(np.linalg.norm(other - array), rel=0.15)
     spoilt = array.copy()

@@ -70,7 +70,7 @@ class TorchTrial:
         optimizer = torch.optim.SGD(weights, lr=0.1, foreach=False)
         with _deterministic(), around(module):
             loss = nn.functional.cross_entropy(module(inputs), labels)
-            loss.backward()  # type: ignore[no-untyped-call]
+            loss.backward()
             optimizer.step()
         results: list[Any] = [loss, *(weight.grad for weight in weights), *weights]
         return [result.detach().cpu().numpy() for result in results]
