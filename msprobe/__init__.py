@@ -7,13 +7,19 @@ from msprobe_core import __version__
 from msprobe_core.errors import MsprobeError
 
 if TYPE_CHECKING:
+    from msprobe_core.experiment.weights import copy_weights
     from msprobe_core.monitor.grad_probe.similarity import GradComparator
     from msprobe_core.workflow import Comparison, compare
 
-__all__ = ["Comparison", "GradComparator", "MsprobeError", "__version__", "compare"]
+__all__ = ["Comparison", "GradComparator", "MsprobeError", "__version__", "compare", "copy_weights"]
 
 # Imported on first use, so that a training script does not pay for the comparison.
-_HOMES = {"compare": "workflow", "Comparison": "workflow", "GradComparator": "monitor.grad_probe.similarity"}
+_HOMES = {
+    "copy_weights": "experiment.weights",
+    "compare": "workflow",
+    "Comparison": "workflow",
+    "GradComparator": "monitor.grad_probe.similarity",
+}
 
 
 def __getattr__(name: str) -> Any:

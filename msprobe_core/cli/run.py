@@ -18,6 +18,7 @@ from msprobe_core.plugins import Plugins
 from msprobe_core.record.automatic import AutomaticRun
 from msprobe_core.record.backend import environment_rank
 from msprobe_core.record.config import load_config
+from msprobe_core.record.isolation.golden import GoldenSteps
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -27,6 +28,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--level", help="L0 for modules, L1 for APIs, or mix (the default without a config)")
     parser.add_argument("--step", type=_numbers, help="the steps to record, such as 0,2-5 (default: all)")
     parser.add_argument("--rank", type=_numbers, help="the ranks to record, such as 0,2-5 (default: all)")
+    parser.add_argument(
+        "--isolate", metavar="GOLDEN", help="give each module the inputs and gradients of this dump (--task tensor)"
+    )
+    parser.add_argument("--seed", type=_seed, help="seed Python, NumPy and the framework before the script starts")
+    parser.add_argument("--no-dropout", action="store_true", help="make every dropout keep all its input")
     parser.add_argument("-f", "--framework", help="the framework to record (default: the first to run a model)")
     parser.add_argument("-m", "--module", action="store_true", help="SCRIPT is a module's name, as with python -m")
     parser.add_argument("script", metavar="SCRIPT", help="the Python program")
@@ -42,21 +48,25 @@ def run(args: argparse.Namespace) -> int:
         frameworks = [choose(args.framework, frameworks, "--framework")]
     level = args.level or (None if args.config else "mix")
     options = {"task": args.task, "dump_path": args.dump_path, "level": level, "step": args.step, "rank": args.rank}
+    options["isolate"] = args.isolate
     # Read now, so that a mistake is reported before the script starts, and its paths are not moved by a `chdir`.
     tasks = {name: collector.Options for name, collector in plugins.collectors().items()}
     config = load_config(args.config, options, tasks)
     options["dump_path"] = dump_path = config.dump_path
+    options["isolate"] = config.isolate
+    if source := (Path(config.load.path).expanduser() if config.load else config.isolate):
+        GoldenSteps(source)
     options["config_path"] = args.config and Path(args.config).absolute()
     script = Path(args.script)
     if not args.module and not script.exists():
         near = [path.name for path in script.parent.glob("*.py")]
         raise MsprobeError(f"{script} does not exist.{did_you_mean(script.name, near) or ' Give a Python script.'}")
 
-    if environment_rank() in config.ranks:
+    if environment_rank() in config.ranks and not config.only_loads:
         mark_unrecorded(dump_path, time.time())
     sys.argv = [args.script, *args.arguments]
     sys.path[0] = str(Path.cwd() if args.module else script.resolve().parent)
-    automatic = AutomaticRun(plugins, frameworks, options)
+    automatic = AutomaticRun(plugins, frameworks, options, args.seed, dropout=not args.no_dropout)
     _give_runpy_its_source()
     try:
         with automatic:
@@ -64,6 +74,8 @@ def run(args: argparse.Namespace) -> int:
                 runpy.run_module(args.script, run_name="__main__", alter_sys=True)
             else:
                 runpy.run_path(args.script, run_name="__main__")
+    except MsprobeError:
+        raise
     except Exception as error:  # the script's own failure, reported as Python would report it
         error.with_traceback(_from_script(error.__traceback__))
         sys.excepthook(type(error), error, error.__traceback__)
@@ -71,9 +83,15 @@ def run(args: argparse.Namespace) -> int:
     finally:
         if automatic.debugger is None:
             print(f"msprobe: nothing was recorded: no {' or '.join(frameworks)} model was called.", file=sys.stderr)
-        elif dump_path.exists():
+        elif dump_path.exists() and not config.only_loads:
             print(f"msprobe: the dump is in {dump_path}", file=sys.stderr)
     return 0
+
+
+def _seed(text: str) -> int:
+    if not text.isdecimal() or int(text) >= 2**32:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 to 2**32 - 1")
+    return int(text)
 
 
 def _numbers(text: str) -> list[str]:

@@ -168,6 +168,7 @@ class Header(Struct, frozen=True, kw_only=True):
     task: str | None = None
     level: str = ""
     filtered: bool = False
+    isolated: bool = False
     step: int | None = None
     rank: int | None = None
     steps: str = ""

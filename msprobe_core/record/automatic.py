@@ -12,14 +12,24 @@ from msprobe_core.record.backend import Args, Kwargs, PassiveObserver
 from msprobe_core.record.calls.module_tree import has_weights
 from msprobe_core.record.debugger import Debugger
 from msprobe_core.record.detection import is_mindtorch
+from msprobe_core.record.isolation.isolator import experiments_of
 from msprobe_core.record.patching import ImportPatch
+from msprobe_core.record.seeding import seed_host
 
 
 class AutomaticRun:
     """Watches each framework that the program imports. The first one to run a model is the one recorded."""
 
-    def __init__(self, plugins: Plugins, frameworks: Collection[str], options: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        plugins: Plugins,
+        frameworks: Collection[str],
+        options: Mapping[str, Any],
+        seed: int | None = None,
+        dropout: bool = True,
+    ) -> None:
         """`options` are the debugger's arguments."""
+        self._seed, self._dropout = seed, dropout
         self._plugins = plugins
         self._options = options
         self._waiting = {name: backend for name, backend in plugins.backends().items() if name in frameworks}
@@ -29,6 +39,8 @@ class AutomaticRun:
         """The debugger of the framework that is recorded, once a model has run."""
 
     def __enter__(self) -> "AutomaticRun":
+        if self._seed is not None:
+            seed_host(self._seed, False)
         self._undo.enter_context(ImportPatch({backend.package for backend in self._waiting.values()}, self._import))
         self._watch_imported()
         return self
@@ -54,6 +66,10 @@ class AutomaticRun:
                 debugger = type("PrecisionDebugger", (Debugger,), {"framework": name})(
                     **self._options, plugins=self._plugins
                 )
+                if self._seed is not None:
+                    experiments_of(debugger.hooks, "be seeded").seed(self._seed)
+                if not self._dropout:
+                    self._undo.enter_context(experiments_of(debugger.hooks, "turn dropout off").without_dropout())
                 self._undo.enter_context(debugger.hooks.observe(_Stepper(debugger, self), apis=False))
 
 

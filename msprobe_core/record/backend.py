@@ -14,6 +14,7 @@ from msprobe_core.dump.entries import Entry
 from msprobe_core.errors import MsprobeError
 from msprobe_core.numerics.dtypes import Array
 from msprobe_core.numerics.summary import Detail, Summary, summarise
+from msprobe_core.record.experiments import Experiments
 
 if TYPE_CHECKING:
     from msprobe_core.record.config import Config
@@ -245,6 +246,7 @@ class HookManager(ABC):
     module_prefix = "Module"
     tensors: Tensors
     autograd: Autograd | None = None
+    experiments: Experiments | None = None
 
     @abstractmethod
     def observe(self, observer: Observer, apis: bool) -> AbstractContextManager[None]:

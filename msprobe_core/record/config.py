@@ -63,6 +63,25 @@ class TaskOptions(msgspec.Struct, kw_only=True):
         return "all" in self.data_mode or side in self.data_mode or opposite not in self.data_mode
 
 
+class Load(msgspec.Struct, kw_only=True):
+    """Which module calls are given the inputs that a dump holds."""
+
+    path: str
+    modules: list[str]
+    step: list[Any] = []
+    rank: list[Any] = []
+    dump_after_load: bool = False
+
+    def __post_init__(self) -> None:
+        if not self.modules or len(set(self.modules)) < len(self.modules):
+            raise ValueError('`modules` must list distinct calls, such as ["Module.fc.Linear.forward.0"]')
+        self.selects(0, 0)
+
+    def selects(self, step: int, rank: int) -> bool:
+        steps, ranks = Selection.parse(self.step, "step"), Selection.parse(self.rank, "rank")
+        return step in steps and rank in ranks
+
+
 class _General(msgspec.Struct, kw_only=True):
     dump_path: str = "./dump_path"
     level: Literal["L0", "L1", "mix", "L2", "debug"] = "L1"
@@ -76,7 +95,8 @@ class _General(msgspec.Struct, kw_only=True):
     dump_enable: bool | None = None
     risk_level: Literal["ALL", "FOCUS", "CORE"] = "ALL"
     custom_op_namespaces: list[str] = []
-    load: dict[str, Any] = {}
+    load: Load | None = None
+    isolate: str = ""
 
 
 @dataclass(frozen=True)
@@ -93,6 +113,13 @@ class Config:
     """Where it is given, the file is read again whenever it changes."""
     risk_level: str
     sketches: bool = True
+    isolate: Path | None = None
+    """The golden dump whose values each module is given."""
+    load: Load | None = None
+
+    @property
+    def only_loads(self) -> bool:
+        return self.load is not None and not self.load.dump_after_load
 
 
 def load_config(
@@ -105,8 +132,11 @@ def load_config(
         raise MsprobeError(f'{where} must hold keys with values, such as {{"task": "statistics"}}.')
     written = {key: value for key, value in by_lower_case(written, where).items() if value is not None}
     written.update({key: value for key, value in overrides.items() if value is not None})
-    if isinstance(written.get("dump_path"), os.PathLike):
-        written["dump_path"] = os.fspath(written["dump_path"])
+    written = {key: os.fspath(value) if isinstance(value, os.PathLike) else value for key, value in written.items()}
+    if written.get("load") == {}:
+        del written["load"]
+    if written.get("isolate"):
+        written.setdefault("level", "mix")
 
     task = choose(written.pop("task", "statistics"), tasks, f"{where}: task")
     sections = {name: written.pop(name) for name in {*tasks, *_FOREIGN_SECTIONS} if name in written}
@@ -116,15 +146,15 @@ def load_config(
         hint = misplaced or did_you_mean(key, ["task", *_General.__struct_fields__, *tasks])
         raise MsprobeError(f"{where}: unknown key {key!r}.{hint or ' See docs/configuration.md for the keys.'}")
     general = parse_settings(written, _General, where)
-    if general.load:
-        raise MsprobeError(f"{where}: `load` (replaying a dump's inputs) is not supported. Remove the key.")
+    dump_path = Path(general.dump_path or "./dump_path").expanduser().absolute()
+    _check_source(general, dump_path, where)
     if task == "structure" and general.level not in ("L0", "mix"):
         log.warning("msprobe: the task `structure` needs modules, so it records at level mix.")
         general.level = "mix"
     return Config(
         task=task,
         options=options,
-        dump_path=Path(general.dump_path or "./dump_path").expanduser().absolute(),
+        dump_path=dump_path,
         level=general.level,
         ranks=Selection.parse(general.rank, f"{where}: rank"),
         steps=Selection.parse(general.step, f"{where}: step"),
@@ -133,4 +163,17 @@ def load_config(
         dump_enable=general.dump_enable,
         risk_level=general.risk_level,
         sketches=general.sketches,
+        isolate=Path(general.isolate).expanduser().absolute() if general.isolate else None,
+        load=general.load,
     )
+
+
+def _check_source(general: _General, dump_path: Path, where: str) -> None:
+    """Of the dump that `isolate` or `load` reads."""
+    if general.isolate and general.load:
+        raise MsprobeError(f"{where}: `isolate` replaces the inputs of all modules, so remove `load`.")
+    if general.isolate and general.level not in ("L0", "mix"):
+        raise MsprobeError(f"{where}: `isolate` works on modules, so the level must be L0 or mix, not {general.level}.")
+    source = general.load.path if general.load and general.load.dump_after_load else general.isolate
+    if source and Path(source).expanduser().resolve().is_relative_to(dump_path.resolve()):
+        raise MsprobeError(f"{where}: {source} is both read and recorded into. Give this run another dump path.")

@@ -65,6 +65,7 @@ class Debugger:
         *older_step: Any,
         model: Any = None,
         rank: Any = None,
+        isolate: str | os.PathLike[str] | None = None,
         plugins: Plugins | None = None,
     ) -> None:
         self._plugins = plugins or Plugins()
@@ -74,6 +75,7 @@ class Debugger:
         self._models = {} if model is None else as_models(self.hooks, model)
         self._config_path = None if config_path is None else Path(config_path).absolute()
         self._overrides = {"task": task, "dump_path": dump_path, "level": level, "step": step, "rank": rank}
+        self._overrides["isolate"] = isolate
         self._session = self._new_session()
         self._loaded_mtime = self._mtime()
         self._custom_apis = CustomApis(self._api_observer)

@@ -4,7 +4,9 @@ import logging
 import math
 import os
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from msprobe_core.dump.run_folder import RunFolder
@@ -21,6 +23,10 @@ from msprobe_core.record.collectors import Collector, Context
 from msprobe_core.record.config import Config, Selection
 from msprobe_core.record.environment import describe_environment
 from msprobe_core.record.guard import WarnOnce
+from msprobe_core.record.isolation.golden import GoldenRun, GoldenSteps
+from msprobe_core.record.isolation.isolator import Isolator, experiments_of
+from msprobe_core.record.isolation.load import InputLoader
+from msprobe_core.record.isolation.observers import IsolatingObserver, isolator_for
 from msprobe_core.record.step import StepRecording
 from msprobe_core.record.values.readings import Readings
 
@@ -39,6 +45,10 @@ class Session:
         """The present step's, once that step has begun."""
         self.observer: CallObserver | None = None
         self.tree = ModuleTree(hooks)
+        self.golden: Callable[[int, int], GoldenRun | None] = lambda step, rank: None
+        """Gives the run in which a step and rank is isolated."""
+        self._isolator: Isolator | None = None
+        self._loader = None if config.load is None else InputLoader(config.load, hooks)
         self._collector_class = collector_class
         self._collector: Collector | None = None
         self._scope = Scope(config)
@@ -50,6 +60,9 @@ class Session:
         self._published = True
         self._pid = os.getpid()
         self._started = time.time()
+        if config.isolate:
+            experiments_of(hooks)
+            self.golden = GoldenSteps(config.isolate).get
 
     @property
     def rank(self) -> int:
@@ -66,11 +79,11 @@ class Session:
 
     def mark_older_dump(self) -> None:
         """Until this run records, a dump that is in its folder is not its result."""
-        if self._collector_class.observes_calls and not self._is_left_out():
+        if self._collector_class.observes_calls and not self.config.only_loads and not self._is_left_out():
             mark_unrecorded(self.config.dump_path, self._started)
 
     def selects(self, step: int) -> bool:
-        if not self._collector_class.observes_calls:
+        if not self._collector_class.observes_calls or self.config.only_loads:
             return False
         self._first_and_last_step = (self._first_and_last_step[0] if self._first_and_last_step else step, step)
         if self._is_left_out():
@@ -81,6 +94,11 @@ class Session:
 
     def start(self, step: int, models: dict[str, Any], token_range: range | None) -> None:
         """Begin or resume recording `step`, if it is selected. Without `models`, they are found as they run."""
+        self._record(step, models, token_range)
+        if self._loader is not None:
+            self._loader.start(step, self.rank, models, self.recording)
+
+    def _record(self, step: int, models: dict[str, Any], token_range: range | None) -> None:
         if self._attached is not None or not self.selects(step):
             return
         recording = self.open(step)
@@ -93,7 +111,8 @@ class Session:
                 self.tree = ModuleTree(self.hooks) if models else self.tree
                 for path, model in models.items():
                     self.tree.add(model, path)
-                self.observer = CallObserver(recording, self.tree, self._stacks, finds_models=not models)
+                observer = CallObserver if self._isolator is None else partial(IsolatingObserver, self._isolator)
+                self.observer = observer(recording, self.tree, self._stacks, finds_models=not models)
                 self.observer.token_range = token_range
                 attached.callback(self.observer.detach)
                 attached.enter_context(self.hooks.observe(self.observer, apis=self.config.level != "L0"))
@@ -113,6 +132,8 @@ class Session:
             collector = self.collector
             writer = StepWriter(self._folder.folder(step), self._header(step), self.config.extra_info)
             self.recording = StepRecording(writer, collector, self._scope, self._warn_once)
+            golden = self.golden(step, self.rank)
+            self._isolator = None if golden is None else isolator_for(self.recording, golden)
             self._scope.begin_step()
             collector.context.store.begin_step(writer.folder)
             collector.begin_step(step)
@@ -123,6 +144,8 @@ class Session:
 
     def stop(self, complete: bool = True) -> None:
         """Take the hooks off and write what has been recorded."""
+        if self._loader is not None:
+            self._loader.stop()
         attached, self._attached, self.observer = self._attached, None, None
         if attached is not None:
             attached.close()
@@ -164,7 +187,7 @@ class Session:
             self._folder.release()
         elif self._is_left_out():
             withdraw_mark(self.config.dump_path, self._started)
-        for complaint in self._unmatched_options():
+        for complaint in self._unmatched_options() + (self._loader.complaints() if self._loader else []):
             log.warning("msprobe: %s", complaint)
 
     def _is_left_out(self) -> bool:

@@ -10,13 +10,15 @@ from typing import Any
 import numpy as np
 import pytest
 
+from msprobe_core.dump.isolation import read_isolation
 from msprobe_core.dump.locations import find_dumps
 from msprobe_core.dump.reader import read_dump
 from msprobe_core.dump.records import Dump, Leaf
+from msprobe_core.errors import MsprobeError
 from msprobe_core.numerics.dtypes import Array
 from msprobe_core.numerics.row_sketch import RESOLUTION, RowSketch
 from msprobe_core.record.debugger import Debugger
-from msprobe_core.testing.subject import GAIN, INPUT, Subject, expected_values
+from msprobe_core.testing.subject import GAIN, INPUT, SECOND, Subject, expected_values
 
 Open = Callable[..., Debugger]
 
@@ -36,7 +38,7 @@ class BackendConformance(Subject):
         opened: list[Debugger] = []
 
         def open_debugger(**options: Any) -> Debugger:
-            opened.append(kind(dump_path=tmp_path, **{"level": "mix", **options}))
+            opened.append(kind(**{"dump_path": tmp_path, "level": "mix", **options}))
             return opened[-1]
 
         yield open_debugger
@@ -184,6 +186,38 @@ class BackendConformance(Subject):
         with recorder:
             self.train(model)
         assert state() == before
+
+    def test_an_isolated_module_gets_the_golden_values_and_gradients(self, debugger: Open, tmp_path: Path) -> None:
+        """A backend without `experiments` has only to say so."""
+        golden, target, folder = self.model(), self.model(), tmp_path / "golden"
+        with debugger(task="tensor", model=golden, dump_path=folder) as recorder:
+            expected = self.train(golden)
+        if recorder.hooks.experiments is None:
+            with pytest.raises(MsprobeError, match="cannot substitute values"):
+                debugger(isolate=folder, dump_path=tmp_path / "target")
+            return
+        target.second.gain = 2 * GAIN
+        with debugger(model=target, isolate=folder, dump_path=tmp_path / "target"):
+            results = self.train(target)
+        isolation = read_isolation(_read(tmp_path / "target").folder)
+        assert isolation is not None and len({boundary.kind for boundary in isolation.boundaries}) == 5
+        for boundary in isolation.boundaries:
+            assert boundary.error == pytest.approx(0.5 * (".second." in boundary.maker), abs=1e-6), boundary.row
+        for ours, theirs, factor in zip(results, expected, (1, 1, 2)):
+            values, golden_values = (np.asarray(recorder.hooks.tensors.to_numpy(tensor)) for tensor in (ours, theirs))
+            np.testing.assert_allclose(values, factor * golden_values, rtol=1e-5)
+
+    def test_weights_are_written_and_differentiated(self, debugger: Open) -> None:
+        hooks, model = debugger().hooks, self.model()
+        if (experiments := hooks.experiments) is None:
+            return
+        weight, x = model.first.weight, experiments.tensor(INPUT)
+        experiments.write(weight, SECOND.T.astype(np.float64))
+        gradients = experiments.differentiate(lambda x: model.first(x).sum(), [x], [weight])
+        values, of_input, of_weight = (np.asarray(hooks.tensors.to_numpy(one)) for one in (weight, *gradients))
+        assert model.first.weight is weight and values.dtype == np.float32 and np.array_equal(values, SECOND.T)
+        np.testing.assert_allclose(of_input, np.ones((3, 4)) @ SECOND * GAIN, rtol=1e-5)
+        np.testing.assert_allclose(of_weight, INPUT.T @ np.ones((3, 4)) * GAIN, rtol=1e-5)
 
     def _recorded(self, debugger: Open, folder: Path, array: Array) -> Leaf:
         module = self.module("Identity", lambda module, x: x)

@@ -19,6 +19,7 @@ from msprobe_mindspore import cells, collectives, kernels, optimizers
 from msprobe_mindspore.apis import Primitives, add_functions, add_primitives
 from msprobe_mindspore.autograd import MindSporeAutograd, has_gradient_hooks
 from msprobe_mindspore.compiled import Compiler
+from msprobe_mindspore.experiments import MindSporeExperiments
 from msprobe_mindspore.internals import dispatching_inline
 from msprobe_mindspore.patches import PatchSet
 from msprobe_mindspore.tensors import MindSporeTensors
@@ -77,6 +78,7 @@ class MindSporeHooks(RuntimeHooks):
 
     def __init__(self) -> None:
         super().__init__()
+        self.experiments = MindSporeExperiments()
         self._primitives = Primitives()
         self._kernel_config: Config | None = None
         self._compiler = Compiler(self._hide)

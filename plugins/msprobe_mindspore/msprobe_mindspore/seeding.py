@@ -1,7 +1,8 @@
 """`seed_all`: make two runs draw the same random numbers."""
 
 import sys
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial, partialmethod
 from typing import Any
 
@@ -26,23 +27,24 @@ def seed_all(seed: int = 1234, mode: bool = False, rm_dropout: bool = False, is_
     """
     seed_host(seed, mode, rm_dropout=rm_dropout, is_enhanced=is_enhanced)
     _changes.close()
-    _seed_generators(int(seed))
+    seed_generators(int(seed))
     if mode:
         ms.set_deterministic(True)
     if rm_dropout:
-        _remove_dropout()
+        _changes.enter_context(without_dropout())
     if is_enhanced:
         _changes.enter_context(reseeding_host(seed))
         for namespace in (mint, ops):
-            _changes.enter_context(reseeding(namespace, _DRAWS, partial(_seed_generators, int(seed))))
+            _changes.enter_context(reseeding(namespace, _DRAWS, partial(seed_generators, int(seed))))
 
 
-def _seed_generators(seed: int) -> None:
+def seed_generators(seed: int) -> None:
     ms.set_seed(seed)
     ms.manual_seed(seed)
 
 
-def _remove_dropout() -> None:
+@contextmanager
+def without_dropout() -> Iterator[None]:
     """The replacements are plain functions and not wrappers, since the compiler has to parse them."""
     namespaces: list[Any] = [ops, mint.nn.functional]
     if is_mindtorch():
@@ -52,10 +54,12 @@ def _remove_dropout() -> None:
         *((layer, "construct", _pass_on) for layer in _DROPOUT_LAYERS),
         (ops.Dropout, "__init__", partialmethod(_keep_all, ops.Dropout.__init__)),
     ]
-    for owner, name, _ in replacements:
-        _changes.callback(setattr, owner, name, getattr(owner, name))
-    for replacement in replacements:
-        setattr(*replacement)
+    with ExitStack() as undo:
+        for owner, name, _ in replacements:
+            undo.callback(setattr, owner, name, getattr(owner, name))
+        for replacement in replacements:
+            setattr(*replacement)
+        yield
 
 
 def _keep_all(primitive: Any, initialise: Any, keep_prob: float = 0.5, *seeds: int, **named_seeds: int) -> None:

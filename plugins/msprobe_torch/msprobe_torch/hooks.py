@@ -14,6 +14,7 @@ from msprobe_core.record.config import Config
 from msprobe_core.record.patching import patched
 from msprobe_torch import collectives, compiled, npu
 from msprobe_torch.autograd import TorchAutograd
+from msprobe_torch.experiments import TorchExperiments
 from msprobe_torch.interception import Interception
 from msprobe_torch.mode import FunctionCache, is_only_mode
 from msprobe_torch.optimizers import OptimizerSteps
@@ -28,6 +29,7 @@ class TorchHooks(HookManager):
     def __init__(self) -> None:
         self.tensors = TorchTensors()
         self.autograd = TorchAutograd()
+        self.experiments = TorchExperiments()
         self._functions = FunctionCache()
         self._optimizers = OptimizerSteps()
 

@@ -1,8 +1,8 @@
 """`seed_all`: make two runs draw the same random numbers."""
 
 import os
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from msprobe_core.record.seeding import reseeding, reseeding_host, seed_host
 from msprobe_torch import npu
 
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
+_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 _DRAWS = {
     torch: "rand randn randint randperm rand_like randn_like randint_like normal bernoulli multinomial poisson",
     torch.Tensor: "normal_ uniform_ bernoulli_ random_ exponential_ cauchy_ geometric_ log_normal_"
@@ -32,23 +33,32 @@ def seed_all(seed: int = 1234, mode: bool = False, rm_dropout: bool = False, is_
     """
     seed_host(seed, mode, rm_dropout=rm_dropout, is_enhanced=is_enhanced)
     _patches.close()
-    _seed_generators(int(seed))
+    seed_generators(int(seed))
     if mode:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
         torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
     if rm_dropout:
-        for name in _DROPOUTS:
-            _patches.enter_context(patched(functional, name, partial(_with_zero, "p", 1)))
-        _patches.enter_context(patched(functional, "scaled_dot_product_attention", partial(_with_zero, "dropout_p", 4)))
+        _patches.enter_context(without_dropout())
     if is_enhanced:
         _device_constructors()  # PyTorch lists its factories once, for `set_default_device`: let it find the real ones
         _patches.enter_context(reseeding_host(seed))
         for owner, names in _DRAWS.items():
-            _patches.enter_context(reseeding(owner, names.split(), partial(_seed_generators, int(seed))))
+            _patches.enter_context(reseeding(owner, names.split(), partial(seed_generators, int(seed))))
 
 
-def _seed_generators(seed: int) -> None:
+@contextmanager
+def without_dropout() -> Iterator[None]:
+    with ExitStack() as patches:
+        for name in _DROPOUTS:
+            patches.enter_context(patched(functional, name, partial(_with_zero, "p", 1)))
+        patches.enter_context(patched(functional, "scaled_dot_product_attention", partial(_with_zero, "dropout_p", 4)))
+        for name in _RECURRENT:
+            patches.enter_context(patched(torch._VF, name, _with_zero_float))
+        yield
+
+
+def seed_generators(seed: int) -> None:
     torch.manual_seed(seed)
     if (driver := npu.driver()) is not None:
         driver.manual_seed_all(seed)
@@ -58,3 +68,8 @@ def _with_zero(name: str, position: int, original: Callable[..., Any], /, *args:
     if len(args) > position:
         return original(*args[:position], 0.0, *args[position + 1 :], **kwargs)
     return original(*args, **{**kwargs, name: 0.0})
+
+
+def _with_zero_float(original: Callable[..., Any], /, *args: Any) -> Any:
+    """The dropout between the layers of a recurrent network is its kernel's only float argument."""
+    return original(*(0.0 if isinstance(arg, float) else arg for arg in args))

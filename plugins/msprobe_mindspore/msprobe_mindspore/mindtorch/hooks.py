@@ -12,6 +12,7 @@ import msadapter
 from msprobe_core.dump.entries import Entry
 from msprobe_core.record.backend import Observer, Update, Weight, WeightGroup
 from msprobe_core.record.patching import patched, subclasses
+from msprobe_mindspore.experiments import MindTorchExperiments
 from msprobe_mindspore.hooks import RuntimeHooks
 from msprobe_mindspore.internals import await_graph, dispatching_inline
 from msprobe_mindspore.mindtorch.apis import add_functions
@@ -35,6 +36,7 @@ class MindTorchHooks(RuntimeHooks):
     def __init__(self) -> None:
         super().__init__()
         self.tensors = MindTorchTensors()
+        self.experiments = MindTorchExperiments()
 
     @contextmanager
     def observe(self, observer: Observer, apis: bool) -> Iterator[None]:

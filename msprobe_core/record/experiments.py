@@ -1,0 +1,79 @@
+"""What a backend provides for experiments: changing a value on its way through a model, and changing a weight."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, Literal
+
+from msprobe_core.numerics.dtypes import Array
+
+OnGradient = Callable[[Any], Array | None]
+"""Takes a gradient, and returns the values to pass back in its place; None passes it on."""
+SavedCall = Callable[[], AbstractContextManager[tuple[Any, Any]]]
+"""Each use sets the call's modes, and gives new copies of its positional and keyword arguments."""
+Stage = Literal["capture", "backward graph", "code generator"]
+
+
+class Compiler(ABC):
+    """A compiler with the settings that a user gave it."""
+
+    @abstractmethod
+    def compile(self, module: Any, last_stage: Stage = "code generator") -> Callable[..., Any]:
+        """A function that calls the module, compiled no further than `last_stage`. The module is not changed."""
+
+    @abstractmethod
+    def save_call(self, args: Any, kwargs: Any) -> SavedCall:
+        """Keep the arguments as they are now, outside the autograd graph, and modes such as autocast."""
+
+
+class Experiments(ABC):
+    """Arrays may be read-only, strided and of any dtype; a tensor that is made of one has its own memory."""
+
+    @abstractmethod
+    def tensor(self, values: Array, beside: Any = None) -> Any:
+        """A tensor of the array's dtype, on the device of the tensor `beside`."""
+
+    @abstractmethod
+    def substitute(self, tensor: Any, values: Array, on_gradient: OnGradient) -> Any:
+        """A new tensor like `tensor` with these values. Its gradient flows to `tensor`, through `on_gradient`."""
+
+    @abstractmethod
+    def write(self, weight: Any, values: Array) -> None:
+        """Set the values of a parameter or buffer, which keeps its dtype and its identity."""
+
+    @abstractmethod
+    def differentiate(
+        self, run: Callable[..., Any], inputs: Sequence[Any], parameters: Sequence[Any]
+    ) -> Sequence[Any | None]:
+        """The gradients of the scalar `run(*inputs)` for the inputs and then the parameters; None where there is none.
+
+        `run` returns None if there is nothing to differentiate. Gradients that the parameters hold stay as they are.
+        """
+
+    def call_outermost(self, module: Any, isolated: Callable[[], Any], args: Any, kwargs: Any) -> Any:
+        """Run `isolated`, which stands for the program's call of a module on these arguments."""
+        return isolated()
+
+    def overwrite(self, tensor: Any, source: Any) -> None:
+        """Copy `source` into `tensor` as an in-place op does, so that gradients follow."""
+        tensor.copy_(source)
+
+    def preserving(self, model: Any) -> AbstractContextManager[Any]:
+        """Leaving it restores the random state, the modes, and which tensors are the model's buffers."""
+        return nullcontext()
+
+    def seed(self, seed: int) -> None:
+        """Seed the framework's generators."""
+        return
+
+    def without_dropout(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def constants(self, module: Any) -> Collection[str]:
+        """The names of the module's buffers that its code computes, and that no checkpoint holds."""
+        return ()
+
+    @contextmanager
+    def uncompiled(self, model: Any) -> Iterator[Sequence[tuple[Any, Compiler]]]:
+        """Meanwhile the model's compiled modules run eagerly. Gives each with its compiler."""
+        yield ()

@@ -1,0 +1,42 @@
+"""Lay a golden array out like this run's, and tell how far apart the two are."""
+
+import math
+from itertools import permutations
+
+import numpy as np
+
+from msprobe_core.numerics.dtypes import Array
+from msprobe_core.numerics.masks import FILL
+from msprobe_core.numerics.pairwise import pair_sums
+
+_MOST_AXES = 5  # more have too many orders to try
+
+
+def relative_error(values: Array, golden: Array) -> float:
+    """‖values - golden‖ over the larger norm; 1 if NaN or Inf is in only one of them."""
+    sums = pair_sums(values, golden)
+    error = math.sqrt(sums.dd / (max(sums.aa, sums.bb) or 1.0))
+    return 1.0 if sums.mismatched or not math.isfinite(error) else error
+
+
+def arranged(golden: Array, axes: tuple[int, ...], shape: tuple[int, ...]) -> Array:
+    return (golden.transpose(axes) if axes else golden).reshape(shape)
+
+
+def same_axes(shape: tuple[int, ...], other: tuple[int, ...]) -> bool:
+    return [size for size in shape if size != 1] == [size for size in other if size != 1]
+
+
+def best_layout(values: Array, golden: Array) -> tuple[float, tuple[int, ...]]:
+    """The error and the order of the golden axes that fit best. Equal shapes are taken to mean equal layouts."""
+    orders: list[tuple[int, ...]] = [()]
+    if not same_axes(values.shape, golden.shape) and golden.ndim <= _MOST_AXES:
+        orders += [axes for axes in permutations(range(golden.ndim)) if golden.transpose(axes).shape == values.shape]
+    return min((relative_error(values, arranged(golden, axes, values.shape)), axes) for axes in orders)
+
+
+def pattern(values: Array) -> Array:
+    """What a mask or an array of indices says, whatever the fill value; and where an array has overflowed."""
+    if values.dtype.kind in "biu":
+        return values
+    return np.asarray(~np.isfinite(values) | (values.real.astype(np.float32) <= FILL))

@@ -1,0 +1,68 @@
+"""Find and replace the tensors in arguments and results, under the paths that a record gives them."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, MutableMapping
+from typing import Any
+
+from msprobe_core.record.backend import Args, Kwargs
+
+Change = Callable[[str, Any], Any]
+"""Takes a path, such as `input.0`, and the tensor there; returns the tensor to put in its place."""
+
+_DEEPEST = 12  # as in a record; it also ends a cycle
+
+
+def map_tensors(value: Any, path: str, kind: Any, change: Change, in_place: bool = False, depth: int = 0) -> Any:
+    """`value` with each instance of `kind` changed. A container in which nothing changes is returned as it is."""
+    if isinstance(value, kind):
+        return change(path, value)
+    items = _items(value) if depth < _DEEPEST else {}
+    mapped = {key: map_tensors(item, f"{path}.{key}", kind, change, in_place, depth + 1) for key, item in items.items()}
+    changed = {key: item for key, item in mapped.items() if item is not items[key]}
+    if not changed:
+        return value
+    if isinstance(value, tuple):
+        return getattr(type(value), "_make", type(value))(list(mapped.values()))
+    value = value if in_place else copy.copy(value)
+    for key, item in changed.items():
+        if isinstance(value, list | MutableMapping):
+            value[key] = item
+        else:
+            object.__setattr__(value, key, item)
+    return value
+
+
+def map_arguments(args: Args, kwargs: Kwargs, kind: Any, change: Change, in_place: bool = False) -> tuple[Args, Kwargs]:
+    return map_tensors(args, "input", kind, change, in_place), map_tensors(
+        dict(kwargs), "kwargs", kind, change, in_place
+    )
+
+
+def map_output(output: Any, kind: Any, change: Change) -> Any:
+    several = isinstance(output, tuple) and not hasattr(output, "_asdict")
+    return map_tensors(output, "output" if several else "output.0", kind, change)
+
+
+def argument_tensors(args: Args, kwargs: Kwargs, kind: Any) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    map_arguments(args, kwargs, kind, found.setdefault)
+    return found
+
+
+def output_tensors(output: Any, kind: Any) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    map_output(output, kind, found.setdefault)
+    return found
+
+
+def _items(value: Any) -> dict[Any, Any]:
+    if isinstance(value, tuple) and hasattr(value, "_asdict"):
+        return value._asdict()
+    if isinstance(value, tuple | list):
+        return dict(enumerate(value))
+    if isinstance(value, MutableMapping):
+        return dict(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    return {}
