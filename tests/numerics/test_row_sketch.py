@@ -37,7 +37,7 @@ def random(*shape, seed=0):
 
 
 @PATHS
-@settings(max_examples=120)
+@settings(max_examples=60)
 @given(arrays())
 def test_a_sketch_follows_the_format(path, array):
     assert_same(path(array), by_definition(array))

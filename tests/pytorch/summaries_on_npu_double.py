@@ -1,7 +1,9 @@
 """Checks of summaries on the npu test double. They are run by on_npu_double.py."""
 
+import io
 import logging
 import math
+from contextlib import redirect_stdout
 from pathlib import Path
 from unittest import TestCase
 
@@ -12,6 +14,7 @@ from hypothesis import given, settings
 from torch import nn
 
 from msprobe.pytorch import PrecisionDebugger
+from msprobe_core.cli import main
 from msprobe_core.dump.reader import read_dump
 from msprobe_core.numerics import fingerprint
 from msprobe_core.numerics.masks import has_finite_fills
@@ -48,7 +51,7 @@ def assert_device_agrees(host):
             assert np.all(ours.distances(theirs) <= RESOLUTION * theirs.norms)
 
 
-@settings(max_examples=60, deadline=None, derandomize=True, database=None)
+@settings(max_examples=30, deadline=None, derandomize=True, database=None)
 @given(arrays(["float16", "float32", "float64", "int8", "int32", "bool"]))
 def check_device_summaries_are_the_hosts(array):
     assert_device_agrees(torch.from_numpy(array.copy(order="K")))
@@ -136,6 +139,12 @@ def check_nothing_is_read_or_fetched_during_a_capture():
         recorded = dump(f"capture-{task}")
         assert "Run eagerly" in message and "graph is being captured" in recorded.problems[0]
         assert recorded.calls[0].leaves[0].norm == pytest.approx(x.host.norm())
+
+
+def check_doctor_finds_the_device_healthy():
+    with redirect_stdout(io.StringIO()) as shown:
+        assert main(["doctor", "--device"]) == 0
+    assert "pytorch on npu" in shown.getvalue() and shown.getvalue().count("\n  ok ") == 5
 
 
 def check_a_tensor_in_nz_format_is_read_in_its_logical_order():

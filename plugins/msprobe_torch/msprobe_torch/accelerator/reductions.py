@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from msprobe_core.numerics import fingerprint
 from msprobe_core.numerics.dtypes import Array
 from msprobe_core.numerics.piecewise import PieceSums
 from msprobe_core.numerics.row_format import linear_weights
+from msprobe_core.numerics.summary import Detail
 
 PIECE = 1 << 21
 """Elements. It bounds the working memory, and float32 still counts them exactly."""
@@ -55,7 +57,7 @@ class Reducer:
     def __init__(self) -> None:
         self._constants: dict[Hashable, Any] = {}
 
-    def reduce(self, piece: Any, start: int, width: int, sketched: bool) -> Reduced:
+    def reduce(self, piece: Any, start: int, width: int, detail: Detail) -> Reduced:
         """`piece` begins at element `start` of a tensor whose sketch has rows of `width`."""
         device, size = piece.device, piece.numel()
         dtype = torch.float64 if device.type in _HAS_FLOAT64 or piece.dtype is torch.float64 else torch.float32
@@ -75,16 +77,15 @@ class Reducer:
         block, offset = divmod(first_row, _SIGNS_AT_ONCE)
         signs = self._on(device, torch.float16, _row_signs, block)[:, offset : offset + rows]
         grid, by_row = finite.view(rows, _COLUMNS), finite[own].view(-1, min(width, size))
-        weights = scales[:, None]
-        if sketched:
-            length = by_row.shape[1]
-            weights = self._on(device, dtype, _row_weights, dtype, (length - 1).bit_length())[:, :length]
+        length = by_row.shape[1]
+        weights = partial(self._on, device, dtype, _row_weights, dtype, (length - 1).bit_length())
         if dtype is torch.float64 and piece.dtype is not torch.float64:  # so no square is out of range
             results = [signs.to(dtype) @ grid, torch.linalg.vector_norm(by_row, dim=1)[None]]
-            results += [weights[3:] @ by_row.T] if sketched else []
+            results += [weights()[3:, :length] @ by_row.T] if detail is Detail.ROWS else []
             return Reduced(start, size, (), [extremes, at_most, *results])
         columns = (signs[:, :, None] * grid).sum(1)
-        products = weights[:, None] * by_row
+        # A sum's rounding can depend on its shape, and a tensor must get the same norm with a sketch and without.
+        products = (scales[:, None] if detail is Detail.NONE else weights()[:, :length])[:, None] * by_row
         products[:3].square_()
         return Reduced(start, size, _SCALES[dtype], [extremes, at_most, columns, products.sum(2)])
 

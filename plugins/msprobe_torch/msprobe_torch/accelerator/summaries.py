@@ -65,8 +65,7 @@ class DeviceSummaries:
         else:
             start, width = 0, sketch_width(shape)
             for piece in pieces(tensor, reductions.PIECE):
-                # The same operations with and without a sketch, so that equal tensors get equal summaries.
-                token.pieces.append(self._reducer.reduce(piece, start, width, detail is not Detail.NONE))
+                token.pieces.append(self._reducer.reduce(piece, start, width, detail))
                 token.results += token.pieces[-1].results
                 start += piece.numel()
         self._mark_stream(tensor.device)
