@@ -1,8 +1,9 @@
 """Errors that are meant for the user's eyes."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
+from typing import NoReturn
 
 
 class MsprobeError(ValueError):
@@ -29,3 +30,12 @@ def needs_backend(distribution: str, *packages: str) -> Iterator[None]:
             f" pip install . ./plugins/{packages[0]}",
             name=error.name,
         ) from None
+
+
+def absent(name: str) -> Callable[..., NoReturn]:
+    """Stands for a function or class of mindstudio-probe that we lack: importing it works, and calling it says so."""
+
+    def refuse(*args: object, **kwargs: object) -> NoReturn:
+        raise MsprobeError(f"`{name}` is a part of mindstudio-probe that msprobe lacks. See docs/migrating.md.")
+
+    return refuse

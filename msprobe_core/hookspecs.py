@@ -69,6 +69,15 @@ def msprobe_comparators() -> Iterable[object]:
 
 
 @hookspec
+def msprobe_metric_columns() -> Mapping[str, Callable[[Any, Any], object]]:
+    """Offer more columns for the table of saved tensors, by title. Each takes the target's and the golden NumPy array.
+
+    Called once for each step and rank that is compared. A column has no part in the verdict; a comparator has.
+    """
+    raise NotImplementedError
+
+
+@hookspec
 def msprobe_alert_rules() -> Mapping[str, Callable[..., object]]:
     """Offer `monitor.rules.Rule`s for the monitor, by `rule_name`. Each is created with its `args` as keywords.
 

@@ -68,6 +68,9 @@ class Plugins:
     def comparators(self) -> list[Any]:
         return list(self.offers("msprobe_comparators"))
 
+    def metric_columns(self) -> dict[str, Callable[..., Any]]:
+        return dict(self.offers("msprobe_metric_columns"))
+
     def alert_rules(self) -> dict[str, Callable[..., Any]]:
         return dict(self.offers("msprobe_alert_rules"))
 

@@ -1,1 +1,6 @@
-"""The peer's paths that need no framework."""
+"""The paths of mindstudio-probe that need no framework."""
+
+from msprobe_core.single_save.comparing import SingleComparator
+from msprobe_core.single_save.saving import SingleSave
+
+__all__ = ["SingleComparator", "SingleSave"]

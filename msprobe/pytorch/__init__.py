@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from msprobe_core.errors import needs_backend
+from msprobe_core.errors import absent, needs_backend
 from msprobe_core.record.detection import is_mindtorch
 from msprobe_core.workflow.peer_interface import compare_distributed as compare_distributed
 
@@ -19,3 +19,6 @@ else:
     with needs_backend("msprobe-torch", "msprobe_torch", "torch"):
         from msprobe_torch.api import *  # noqa: F403
         from msprobe_torch.monitor import TrainerMon as TrainerMon
+
+acl_save, AclGraphDumper = absent("acl_save"), absent("AclGraphDumper")
+set_fx_dump_config, set_ge_dump_config = absent("set_fx_dump_config"), absent("set_ge_dump_config")

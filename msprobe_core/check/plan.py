@@ -20,6 +20,8 @@ class Plan:
     timeout: float = 300
     imports: list[str] = field(default_factory=list)
     jit: bool = False
+    repeats: int = 1
+    """How often a script makes its call."""
     white_list: list[str] = field(default_factory=list)
     black_list: list[str] = field(default_factory=list)
 

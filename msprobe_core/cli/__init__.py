@@ -21,6 +21,9 @@ _COMMANDS = {
     "run_overflow_check": ("run_overflow_check", "replay the calls of a dump that met NaN or Inf"),
     "monitor": ("monitor", "list the earliest anomalies of a monitored run, and write its page"),
     "csv2tensorboard": ("csv2tensorboard", "turn a monitor's CSV files into TensorBoard events"),
+    "config_check": ("config_check", "compare two runs' settings, two checkpoints, or two verl or slime logs"),
+    "op_generate": ("op_generate", "write a script that tests one call of a dump"),
+    "data2db": ("data2db", "put the statistics of a dump or a monitor into SQLite"),
     "doctor": ("doctor", "list the plugins, frameworks and devices that are found, or check an accelerator"),
 }
 # The names that earlier releases of mindstudio-probe gave to commands.
@@ -32,7 +35,7 @@ _OLDER_NAMES = {
     "nan_analyze": "overflow_check",
     "csv2tensorboard_by_step": "csv2tensorboard",
 }
-_ABSENT = ("config_check", "parse", "data2db", "offline_dump", "install_deps", "code_mapping", "op_generate")
+_ABSENT = ("parse", "offline_dump", "install_deps", "code_mapping")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -67,7 +70,7 @@ def _dispatch(argv: list[str]) -> int:
         epilog=f"commands:\n{listing}\n\nRun `msprobe COMMAND --help` for a command's options.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("--version", action="version", version=f"msprobe {msprobe_core.__version__}")
+    parser.add_argument("-V", "--version", action="version", version=f"msprobe {msprobe_core.__version__}")
     parser.add_argument("-f", "--framework", help="accepted for older scripts; the dumps name their framework")
     parser.add_argument("command", nargs=argparse.REMAINDER, help="one of the commands below, and its options")
     words = parser.parse_args(argv).command

@@ -17,7 +17,6 @@ _TRAINING_AGAINST_INFERENCE = (
 _ABSENT = {
     ("--consistent_check",): _TRAINING_AGAINST_INFERENCE,
     ("--backend",): _TRAINING_AGAINST_INFERENCE,
-    ("--config",): "post-processes tensors before they are compared. Save the processed ones with `save` instead",
     ("-fr", "--fusion_rule_file"): _OFFLINE,
     ("-qfr", "--quant_fusion_rule_file"): _OFFLINE,
     ("-cfr", "--close_fusion_rule_file"): _OFFLINE,
@@ -45,6 +44,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output_path", type=Path, default=Path("output"), metavar="OUT", help="default: ./output")
     add("--check", action="store_true", help="exit with 1 unless the runs are identical or close")
     add("--noise", type=Path, metavar="RUN", help="a second golden run, whose differences from the first are no fault")
+    add("--config", type=Path, metavar="FILE", help="matrices that saved tensors are multiplied by first")
     add("--exact", action="store_true", help="demand equal bits")
     for axis in ("step", "rank"):
         add(f"--{axis}", nargs="+", action="extend", default=[], metavar="N", help=f"only these {axis}s, as in 0,2-5")
@@ -113,6 +113,7 @@ def _run(args: argparse.Namespace) -> int:
         layer_mapping=args.layer_mapping,
         api_mapping=args.api_mapping,
         write_mapping=args.write_mapping,
+        config=args.config,
         xlsx=args.xlsx or args.highlight or args.input_path is not None,
         diff_analyze=args.diff_analyze,
         workers=args.workers,

@@ -309,6 +309,14 @@ class HookManager(ABC):
         """Versions, the device, and the flags that change numerical results. Nothing secret."""
         return {}
 
+    def random_functions(self) -> list[tuple[str, Any, Iterable[str]]]:
+        """The functions that draw random numbers or set a seed: a label, the module or class, and their names."""
+        return []
+
+    def initial_seed(self) -> int | None:
+        """The seed of the framework's global generator, if it is known."""
+        return None
+
     def devices(self) -> list[str]:
         return ["cpu"]
 

@@ -14,6 +14,7 @@ from msprobe_core.ops.traits import Trait, traits_of
 from msprobe_core.record.backend import Api, Args, HookManager, Kwargs
 from msprobe_core.record.config import Config, TaskOptions
 from msprobe_core.record.values.readings import Readings
+from msprobe_core.record.values.slicing import Slicer
 
 
 class Record:
@@ -43,6 +44,7 @@ class Context:
     values: Readings
     store: TensorStore
     rank: int
+    slicer: Slicer
 
 
 class Collector:
@@ -69,6 +71,7 @@ class Collector:
 
     def begin_step(self, step: int) -> None:
         self.step = step
+        self.context.slicer.begin_step()
 
     def tensor(self, record: Record, tensor: Any, row: str, produced: bool) -> Entry:
         """The entry for one tensor of `record`. Inputs come before the call runs, outputs after it."""

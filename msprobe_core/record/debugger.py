@@ -116,12 +116,15 @@ class Debugger:
         """Begin recording, or resume it within a step.
 
         `model` is a module or a list of them. `token_range` is the first and last call of the model to record.
+        `scheduled_tokens` has the number of tokens of each request in the batch, for `request_id`.
         """
         if model is not None:
             self._models = as_models(self.hooks, model)
         self._reload()
         if rank_id is not None:
             self._session.rank_id = _whole_number(rank_id, "rank_id")
+        if not self._session.slicer.schedule(scheduled_tokens):
+            return
         self._session.start(self.current_step, self._models, None if token_range is None else _model_calls(token_range))
 
     @on_latest

@@ -47,13 +47,13 @@ def reseeding(owner: Any, names: Iterable[str], reseed: Callable[[], Any]) -> It
 def reseeding_host(seed: int) -> Iterator[None]:
     """`reseeding` for the global generators of Python and NumPy."""
     with (
-        reseeding(random, _draws(random, random.Random), partial(random.seed, int(seed))),
-        reseeding(np.random, _draws(np.random, np.random.RandomState), partial(np.random.seed, seed)),
+        reseeding(random, sampling_functions(random, random.Random), partial(random.seed, int(seed))),
+        reseeding(np.random, sampling_functions(np.random, np.random.RandomState), partial(np.random.seed, seed)),
     ):
         yield
 
 
-def _draws(module: Any, generator: type) -> list[str]:
+def sampling_functions(module: Any, generator: type) -> list[str]:
     """The functions of `module` that are methods of its global generator, and do not manage its state."""
     methods = [name for name in module.__all__ if hasattr(generator, name)]
     return [name for name in methods if name != "seed" and not name.endswith("state")]

@@ -29,6 +29,7 @@ from msprobe_core.record.isolation.load import InputLoader
 from msprobe_core.record.isolation.observers import IsolatingObserver, isolator_for
 from msprobe_core.record.step import StepRecording
 from msprobe_core.record.values.readings import Readings
+from msprobe_core.record.values.slicing import Slicer
 
 log = logging.getLogger("msprobe")
 
@@ -52,6 +53,7 @@ class Session:
         self._collector_class = collector_class
         self._collector: Collector | None = None
         self._scope = Scope(config)
+        self.slicer = Slicer(getattr(config.options, "slice", ()), getattr(config.options, "request_id", None))
         self._stacks = Stacks(hooks.library_paths())
         self._folder: RunFolder | None = None
         self._attached: ExitStack | None = None
@@ -230,7 +232,7 @@ class Session:
 
     def _new_collector(self) -> Collector:
         store = TensorStore(self.hooks.tensors.file_suffix, self._report_lost_file)
-        context = Context(self.config, self.hooks, Readings(self.hooks.tensors), store, self.rank)
+        context = Context(self.config, self.hooks, Readings(self.hooks.tensors), store, self.rank, self.slicer)
         try:
             return self._collector_class(context)
         except OSError as error:

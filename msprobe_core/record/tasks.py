@@ -17,6 +17,7 @@ from msprobe_core.numerics.dtypes import Array
 from msprobe_core.record.collectors import Collector, Context, Record
 from msprobe_core.record.config import TaskOptions
 from msprobe_core.record.values.readings import UNSET
+from msprobe_core.record.values.slicing import Slice
 
 log = logging.getLogger("msprobe")
 
@@ -24,8 +25,8 @@ log = logging.getLogger("msprobe")
 class StatisticsOptions(TaskOptions, kw_only=True):
     summary_mode: builtins.list[str] = []
     tensor_list: builtins.list[str] = []
-    slice: builtins.list[Any] = []
-    request_id: Any = None
+    slice: builtins.list[Slice] = []
+    request_id: str | None = None
     # Read only by a framework's own kernel dump, at level L2.
     file_format: Literal["npy", "bin"] = "npy"
     device: Literal["host", "device"] = "host"
@@ -33,8 +34,6 @@ class StatisticsOptions(TaskOptions, kw_only=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.slice or self.request_id:
-            log.warning("msprobe: `slice` and `request_id` have no effect. Whole tensors are recorded.")
         self.summary_mode = [mode.lower() for mode in self.summary_mode]
         for mode in self.summary_mode:
             of_kernels = mode in ("max", "min", "mean", "l2norm", "hash") or mode.endswith("count")
@@ -49,6 +48,8 @@ class TensorOptions(StatisticsOptions, kw_only=True):
     def __post_init__(self) -> None:
         super().__post_init__()
         _check_limit("diff_nums", self.diff_nums)
+        if (self.slice or self.request_id) and (self.bench_path or getattr(self, "online_run_ut", False)):
+            raise ValueError("`bench_path` and `online_run_ut` need whole tensors. Remove `slice` and `request_id`")
         if self.bench_path and "md5" not in self.summary_mode:
             raise ValueError('`bench_path` compares checksums: add "summary_mode": "md5"')
 
@@ -89,12 +90,16 @@ class Statistics(Collector):
         super().__init__(context)
         self._checksum = next((mode for mode in ("md5", "xor") if mode in self.options.summary_mode), None)
         self.summarises_only = type(self) is Statistics and not (self._checksum or self.options.tensor_list)
+        self.summarises_only &= not context.slicer.is_needed
 
     def saves(self, record: Record) -> bool:
         return any(word in record.name for word in self.options.tensor_list) if self.options.tensor_list else False
 
     def tensor(self, record: Record, tensor: Any, row: str, produced: bool) -> Entry:
-        entry = super().tensor(record, tensor, row, produced)
+        whole, slicer = tensor, self.context.slicer
+        if slicer.is_needed:
+            tensor = slicer.cut(record.name, record.body, record.api, whole, row[len(record.name) + 1 :])
+        entry = self.context.values.entry(whole, row, produced, produced and record.allocates, record.sketched, tensor)
         saves = self.saves(record)
         if not (saves or self._checksum) or (array := self.context.hooks.tensors.to_numpy(tensor)) is None:
             return entry

@@ -87,6 +87,7 @@ def _orders(request: Request, jobs: list[Job], stage: Staging | None) -> list[Or
             mappings=mappings,
             write_mapping=request.write_mapping.absolute() if request.write_mapping and job is jobs[0] else None,
             draft=stage and _draft(stage, job),
+            config=request.config and request.config.absolute(),
             with_outline=request.diff_analyze,
             with_weights=several_steps,
         )

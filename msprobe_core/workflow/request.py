@@ -26,6 +26,7 @@ class Request:
     layer_mapping: PathLike | None = None
     api_mapping: PathLike | None = None
     write_mapping: Path | None = None
+    config: Path | None = None
     xlsx: bool = False
     diff_analyze: bool = False
     workers: int | None = None

@@ -18,6 +18,7 @@ from msprobe_core.errors import MsprobeError
 from msprobe_core.plugins import Plugins
 from msprobe_core.report.tables import table
 from msprobe_core.report.tables.results import Settlement
+from msprobe_core.workflow.postprocess import postprocessed
 from msprobe_core.workflow.processes import alongside
 
 if TYPE_CHECKING:
@@ -37,6 +38,7 @@ class Order:
     with_outline: bool
     with_weights: bool
     """Whether there is another step, against which the weights' updates are judged."""
+    config: Path | None = None
     fork: bool = False
     """Whether a second core is free for the table."""
 
@@ -74,13 +76,14 @@ def _examine(order: Order, plugins: Plugins) -> Examined:
 
         mapper = Mapper(order.mappings)
     target, golden = read_dump(job.target.path), read_dump(job.golden.path)
-    noise = None if job.noise is None else read_dump(job.noise.path)
+    target, golden = postprocessed(target, "target", order.config), postprocessed(golden, "golden", order.config)
+    noise = None if job.noise is None else postprocessed(read_dump(job.noise.path), "golden", order.config)
     rules = Rules(order.exact, noise, as_loaded=job.target.step == 0, overrides=mapper)
     diagnosis = Diagnosis(target, golden, plugins, rules)
 
     def write() -> None:
         if order.draft is not None:
-            table.write_draft(order.draft, diagnosis, mapper.rows if mapper else {})
+            table.write_draft(order.draft, diagnosis, mapper.rows if mapper else {}, plugins.metric_columns())
         if order.write_mapping is not None:
             from msprobe_core.compare.pair.mapping.files import write_mapping
 

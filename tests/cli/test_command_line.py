@@ -34,7 +34,7 @@ def test_help_and_compare_load_no_framework(python, peer_samples):
     ("words", "message"),
     [
         (["compre"], "Did you mean 'compare'?"),
-        (["config_check"], "a command of mindstudio-probe that msprobe lacks"),
+        (["offline_dump"], "a command of mindstudio-probe that msprobe lacks"),
         (["overflow_check", "-i", "dump", "--chek"], "Did you mean '--check'?"),
         (["overflow_check", "-i", "nowhere"], "nowhere does not exist"),
     ],

@@ -33,6 +33,10 @@ class Case:
     stores: list[str] = field(default_factory=list)
     """Where its tensors lie: a dump's folder, or safetensors files."""
     environment: dict[str, Any] = field(default_factory=dict)
+    seed: int = 1234
+    """For inputs that are generated."""
+    script_for: str = ""
+    """`forward` or `backward`, to get a script for those results even if they pass."""
 
     def to_json(self) -> dict[str, Any]:
         return {**vars(self), "forward": as_json(self.forward), "backward": list(map(as_json, self.backward))}

@@ -11,7 +11,6 @@ from msprobe_core.dump.records import Tensor, nonfinite_counts
 from msprobe_core.numerics.dtypes import Array, numpy_dtype
 from msprobe_core.ops.names import kernel_name
 
-_SEED = 1234
 _CLASS_LOSSES = re.compile(r"crossentropy|nllloss")
 _OVERWRITES = ("scatter", "indexput", "indexcopy", "put", "setitem")  # repeated indices leave the result undefined
 _SORTED = {"searchsorted": (0, "sorted_sequence"), "bucketize": (1, "boundaries"), "embeddingbag": (2, "offsets")}
@@ -25,7 +24,7 @@ def inputs_for(case: Case, arguments: Arguments) -> dict[str, Array]:
     if any(arguments.kwargs.get(key) is not None for key in _NEEDS_FORWARD):
         raise Unjudgeable("it needs the real results of its forward call: record with the task `tensor`")
     name = kernel_name(case.op)
-    inputs = {path: generate(entry, index) for index, (path, entry) in enumerate(arguments.entries.items())}
+    inputs = {path: generate(entry, index, case.seed) for index, (path, entry) in enumerate(arguments.entries.items())}
 
     def slots(value: object) -> list[str]:
         return [item.path for item in flatten(value) if isinstance(item, Slot) and inputs[item.path].size]
@@ -50,10 +49,10 @@ def inputs_for(case: Case, arguments: Arguments) -> dict[str, Array]:
     return inputs
 
 
-def generate(entry: Tensor, stream: int) -> Array:
+def generate(entry: Tensor, stream: int, seed: int = 1234) -> Array:
     """Values within the recorded range, both ends included, spread as the recorded mean and norm say."""
     shape, dtype = entry.shape, numpy_dtype(dtype_of(entry))
-    size, generator = math.prod(shape), np.random.default_rng([_SEED, stream])
+    size, generator = math.prod(shape), np.random.default_rng([seed, stream])
     finite = entry.finite or entry
     high = finite.max if entry.max_except_inf_nan is None else entry.max_except_inf_nan
     low = finite.min if entry.min_except_inf_nan is None else entry.min_except_inf_nan

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from msprobe_core.check.calls.arguments import decode, result_entries
+from msprobe_core.check.calls.arguments import Slot, decode, result_entries
 from msprobe_core.check.calls.cases import Case, Unjudgeable
 from msprobe_core.check.calls.generated_inputs import inputs_for
 from msprobe_core.check.calls.gradients import Pass, nearest, read_pass
@@ -20,6 +21,7 @@ from msprobe_core.dump.records import Tensor
 from msprobe_core.numerics.dtypes import Array
 from msprobe_core.ops.names import kernel_name
 from msprobe_core.ops.traits import Trait, traits_of
+from msprobe_core.ops.valid_rows import count_valid_rows
 
 
 def judge(case: Case, references: References, standard: str, evidence: Path) -> Verdict:
@@ -32,17 +34,19 @@ def judge(case: Case, references: References, standard: str, evidence: Path) -> 
     trial = Trial(func, arguments, inputs_for(case, arguments))
     results = enumerate(result_entries(case))
     outputs = {index: case.load(entry) for index, (_, entry) in results if isinstance(entry, Tensor)}
-    hearing = _Hearing(case, references.operators, standard, evidence, trial, outputs)
+    check = _CallCheck(case, references.operators, standard, evidence, trial, outputs)
     for record in case.backward:
         try:
-            hearing.hear(read_pass(case, record, arguments))
+            check.judge_pass(read_pass(case, record, arguments))
         except Exception as error:  # if the outputs are the trouble, they raise again below
-            hearing.findings.append(Finding("backward", 0, "SKIP", f"backward not judged: {reason_of(error)}"))
-    if not hearing.has_outputs:
-        hearing.hear(Pass({}, [], []))
-    if not any(finding.phase == "forward" for finding in hearing.findings):
+            check.findings.append(Finding("backward", 0, "SKIP", f"backward not judged: {reason_of(error)}"))
+    if not check.has_outputs:
+        check.judge_pass(Pass({}, [], []))
+    if not any(finding.phase == "forward" for finding in check.findings):
         raise Unjudgeable("its reference defines none of the recorded results")
-    return Verdict.of(hearing.findings)
+    if case.script_for:
+        save_evidence(evidence, trial.inputs, check.incoming, **check.expected)
+    return Verdict.of(check.findings)
 
 
 def reason_of(error: Exception) -> str:
@@ -53,7 +57,7 @@ def reason_of(error: Exception) -> str:
 
 
 @dataclass
-class _Hearing:
+class _CallCheck:
     case: Case
     operators: Operators
     standard: str
@@ -63,10 +67,12 @@ class _Hearing:
     findings: list[Finding] = field(default_factory=list)
     has_outputs: bool = False
     """Whether the outputs have been judged."""
-    _incoming: dict[int, Array] = field(default_factory=dict)
+    incoming: dict[int, Array] = field(default_factory=dict)
+    expected: dict[str, Array] = field(default_factory=dict)
+    """The references that a script for all results needs."""
     _tied: bool = False
 
-    def hear(self, gradients: Pass) -> None:
+    def judge_pass(self, gradients: Pass) -> None:
         """Judge one backward pass, and with the first the outputs: one run of the reference gives both."""
         reference = self._reference(gradients)
         if not self.has_outputs:
@@ -80,8 +86,8 @@ class _Hearing:
 
     def _reference(self, gradients: Pass) -> Reference:
         case = self.case
-        self._incoming = {index: case.load(entry) for index, entry in gradients.incoming.items()}
-        trial = self.trial.with_gradients(gradients.wanted, self._incoming)
+        self.incoming = {index: case.load(entry) for index, entry in gradients.incoming.items()}
+        trial = self.trial.with_gradients(gradients.wanted, self.incoming)
         if (rate := randomness.dropout_rate(case.op, trial.arguments)) is not None:
             gradient = case.load(gradients.produced[0][2]) if gradients.produced else None
             factors = self.operators.tensor(randomness.dropout_factors(rate, self.outputs[0], gradient), "float64")
@@ -99,8 +105,14 @@ class _Hearing:
             raise Unjudgeable("it draws random numbers, which are not recorded")
         if tested.shape != expected.shape and op == "__getitem__":
             raise Unjudgeable("its index was not recorded in full")
+        if (rows := count_valid_rows(op, self._keyword)) is not None and tested.shape == expected.shape != ():
+            tested = np.concatenate([tested[:rows], expected[rows:].astype(tested.dtype)])
         label = "the output" if len(self.outputs) == 1 else f"output {index}"
         self._judge(Finding("forward", index, "pass"), label, reference, pick, tested)
+
+    def _keyword(self, name: str) -> Any:
+        value = self.trial.arguments.kwargs.get(name)
+        return self.trial.inputs[value.path] if isinstance(value, Slot) else value
 
     def _judge_gradient(self, reference: Reference, index: int, slot: str | None, tested: Array) -> None:
         expected = reference.results.gradients
@@ -120,6 +132,8 @@ class _Hearing:
         comparison = Comparison(op, trial, reference, pick, tested, expected)
         problem = comparison.objection(finding, self.standard)
         self._tied |= comparison.tied
+        if self.case.script_for == finding.phase:
+            finding.excess, self.expected[f"expected.{finding.index}"] = comparison.allowance(finding), expected
         if rate := randomness.dropout_rate(op, trial.arguments):
             finding.excess = None  # another run drops other elements
             if finding.phase == "forward" and tested.size and not problem:
@@ -127,7 +141,7 @@ class _Hearing:
         if problem:
             finding.status, finding.message = "error", f"{label} {problem}"
             if not any(earlier.status == "error" for earlier in self.findings):
-                save_evidence(self.evidence, trial.inputs, self._incoming, expected=expected, recorded=tested)
+                save_evidence(self.evidence, trial.inputs, self.incoming, expected=expected, recorded=tested)
         self.findings.append(finding)
 
 

@@ -57,6 +57,15 @@ class Comparison:
         trusted = measure(self._native().astype(tested.dtype), expected, applied)
         return objection(applied, STANDARDS[applied].apply(Measured(self.op, finding.dtype, finding.metrics, trusted)))
 
+    def allowance(self, finding: Finding) -> Excess | None:
+        """The error that the whole tensor may have on any device. None if another run would draw other numbers."""
+        if self.reference.is_random or self.tested.shape != self.expected.shape:
+            return None
+        if not (is_float(finding.dtype) and self.tested.size):
+            return Excess(0.0, 0, self.tested.size)
+        *_, noise = self.reference.noises(self.pick, self.tested, finding.phase == "backward" or is_gradient(self.op))
+        return worst_excess(self.tested, self.expected, noise, as_whole=True)
+
     def _native(self) -> Array:
         """The result of the CPU's kernel in the recorded dtypes, or failing that the reference."""
         native = None if self.reference.native is None else self.pick(self.reference.native)

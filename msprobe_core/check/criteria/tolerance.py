@@ -64,8 +64,8 @@ def differences(tested: Array, reference: Array) -> Array:
     return errors
 
 
-def worst_excess(tested: Array, reference: Array, noise: Noise) -> Excess:
-    """Judge a float tensor against a reference of its shape."""
+def worst_excess(tested: Array, reference: Array, noise: Noise, as_whole: bool = False) -> Excess:
+    """Judge a float tensor against a reference of its shape: by elements, by rows and whole, or only `as_whole`."""
     width = _row_width(tested.shape)
     floor = max(_smallest_step(tested.dtype), _SMALLEST_NOISE)
     flat = [array.reshape(-1) for array in (tested, reference, noise.variance) if array is not None]
@@ -88,7 +88,7 @@ def worst_excess(tested: Array, reference: Array, noise: Noise) -> Excess:
             row = max(row, _worst_group(sums, start, errors.shape[1]))
             element = max(element, _worst_element(errors, variance + sums[1, :, None] / errors.shape[1], sizes, start))
         whole = _worst_group(totals[:, None], 0, tested.size)
-    return _most_telling(_most_telling(element, row), whole)
+    return whole if as_whole else _most_telling(_most_telling(element, row), whole)
 
 
 def _most_telling(small: Excess, large: Excess) -> Excess:

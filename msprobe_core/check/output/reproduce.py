@@ -33,8 +33,8 @@ def save_evidence(folder: Path, inputs: Mapping[str, Array], incoming: Mapping[i
 
 
 class Scripts:
-    def __init__(self, imports: list[str]) -> None:
-        self._imports = imports
+    def __init__(self, imports: list[str], repeats: int = 1) -> None:
+        self._imports, self._repeats = imports, repeats
 
     @cached_property
     def _plugins(self) -> Plugins:
@@ -58,12 +58,16 @@ class Scripts:
         import jinja2
 
         templates = [item.script for item in self._plugins.api_registries(case.framework) if item.script]
-        finding = next((finding for finding in verdict.findings if finding.status == "error"), None)
+        findings = [finding for finding in verdict.findings if finding.status == "error"][:1]
+        problem = f"{case.name}: {findings[0].message if findings else verdict.message}"
+        if case.script_for:
+            findings = [item for item in verdict.findings if item.phase == case.script_for and item.status != "SKIP"]
         prefix, op = ("Tensor", "to") if is_cast(case) else (case.prefix, case.bare_op)
         # Only names and numbers go into the script as code; all other text goes in through `repr`.
         if not templates or not (prefix.isidentifier() and op.isidentifier()):
             return None
-        if finding is not None and (finding.excess is None or finding.gradient_of.startswith("node")):
+        findings = [item for item in findings if item.excess is not None and not item.gradient_of.startswith("node")]
+        if verdict.findings and not findings:
             return None  # no one element or gradient of an input shows it
         arguments = decode(case)
         dtypes = {path: dtype_of(entry) for path, entry in arguments.entries.items()}
@@ -79,13 +83,15 @@ class Scripts:
             prefix=prefix,
             op=op,
             defaults=case.forward.defaults,
-            problem=f"{case.name}: {finding.message if finding else verdict.message}",
+            problem="" if case.script_for else problem,
             device=str(case.environment.get("device") or "cpu"),
             imports=self._imports,
             dtypes=dtypes,
             args=arguments.args,
             kwargs=arguments.kwargs,
-            finding=finding,
+            findings=findings,
+            repeats=self._repeats,
+            is_single=not case.script_for,
         )
 
 

@@ -36,7 +36,9 @@ def replay(case: Case, operators: Operators, store: Path) -> Case:
             if (entry := recorded.incoming.get(index)) is None:
                 return None
             is_saved = entry.data_name and entry.shape == shape
-            values = case.load(entry) if is_saved else generate(structs.replace(entry, shape=shape), 1000 + index)
+            values = (
+                case.load(entry) if is_saved else generate(structs.replace(entry, shape=shape), 1000 + index, case.seed)
+            )
             incoming[index] = values.astype(dtype, copy=False)
             return incoming[index]
 

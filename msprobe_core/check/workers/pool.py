@@ -34,7 +34,7 @@ class WorkerPool:
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        self._scripts = Scripts(plan.imports)
+        self._scripts = Scripts(plan.imports, plan.repeats)
         self._cleanup = ExitStack()
         self._free: queue.LifoQueue[_Slot] = queue.LifoQueue()
         self._all: list[_Slot] = []
@@ -67,7 +67,7 @@ class WorkerPool:
         slot = self._free.get()
         try:
             judged, verdict = slot.check(case)
-            if verdict.failed and script_folder is not None:
+            if (verdict.failed or (case.script_for and verdict.findings)) and script_folder is not None:
                 self._scripts.write(script_folder, judged, verdict, slot.evidence)
             return verdict
         finally:

@@ -2,16 +2,16 @@
 
 import math
 import os
-import pickletools
 import struct
 import zipfile
 import zlib
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from msprobe_core.io.pickles import Called, outline
 from msprobe_core.numerics.dtypes import Array, numpy_dtype
 
 _STORAGES = {
@@ -109,18 +109,13 @@ def _describe(element: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
 def read_pt(path: Path) -> Array:
     """Map the tensor of a `.pt` file into memory. Raises ValueError for anything but one plain tensor."""
     try:
-        with path.open("rb") as file, zipfile.ZipFile(file) as archive:
-            members = {info.filename.partition("/")[2]: info for info in archive.infolist()}
-            with archive.open(members["data.pkl"]) as description:
-                key, dtype, offset, shape, strides = _find_tensor(_outline(description.read(_LONGEST_PICKLE)))
-            data = members[f"data/{key}"]
-            if data.compress_type != zipfile.ZIP_STORED:
-                raise ValueError("its data is compressed")
-            file.seek(data.header_offset)
-            start = data.header_offset + _LOCAL_HEADER.size + sum(_LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size)))
+        with path.open("rb") as file:
+            content, storages = read_archive(file, _LONGEST_PICKLE)
+        key, dtype, offset, shape, strides = find_tensor(content)
+        start, size = storages[key]
         if 0 in shape:
             return np.empty(shape, dtype)
-        raw = np.memmap(path, np.uint8, "r", start, (data.file_size,))
+        raw = np.memmap(path, np.uint8, "r", start, (size,))
         # NumPy checks that the shape, offset and strides stay inside the buffer.
         return np.ndarray(shape, dtype, raw, offset * dtype.itemsize, [step * dtype.itemsize for step in strides])
     except OSError:
@@ -129,51 +124,33 @@ def read_pt(path: Path) -> Array:
         raise ValueError(f"it is not a plain tensor saved by PyTorch ({error})") from None
 
 
-class _Called(NamedTuple):
-    """A call that the pickle asks for. It is never made."""
+def read_archive(file: Any, longest_pickle: int = 1 << 30) -> tuple[Any, dict[str, tuple[int, int]]]:
+    """The outline of what `torch.save` was given, and the position and the size in bytes of each storage."""
+    places = {}
+    for info in zipfile.ZipFile(file).infolist():
+        name = info.filename.partition("/")[2]
+        if name.startswith("data"):
+            if info.compress_type != zipfile.ZIP_STORED:
+                raise ValueError("its data is compressed")
+            file.seek(info.header_offset)
+            start = info.header_offset + _LOCAL_HEADER.size + sum(_LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size)))
+            places[name.removeprefix("data/")] = start, info.file_size
+    start, size = places.pop("data.pkl")
+    file.seek(start)
+    return outline(file.read(min(size, longest_pickle))), places
 
-    function: str
-    args: tuple[Any, ...]
 
-
-def _find_tensor(outline: _Called) -> tuple[str, np.dtype[Any], int, tuple[int, ...], tuple[int, ...]]:
-    while outline.function.startswith("torch._utils _rebuild_parameter"):
-        outline = outline.args[0]
-    if outline.function == "torch._tensor _rebuild_from_type_v2":
-        outline = _Called(outline.args[0], outline.args[2])
-    if outline.function not in ("torch._utils _rebuild_tensor_v2", "torch._utils _rebuild_tensor_v3"):
-        raise ValueError(f"it calls {outline.function}")
-    (_, storage, key, *_), offset, shape, strides = outline.args[:4]
-    name = outline.args[6].split()[1] if outline.function.endswith("v3") else _DTYPES[storage.split()[1]]
+def find_tensor(call: Called) -> tuple[str, np.dtype[Any], int, tuple[int, ...], tuple[int, ...]]:
+    """The key of its storage, its dtype, and in elements its offset, shape and strides."""
+    while call.function.startswith("torch._utils _rebuild_parameter"):
+        call = call.args[0]
+    if call.function == "torch._tensor _rebuild_from_type_v2":
+        call = Called(call.args[0], call.args[2])
+    if call.function not in ("torch._utils _rebuild_tensor_v2", "torch._utils _rebuild_tensor_v3"):
+        raise ValueError(f"it calls {call.function}")
+    (_, storage, key, *_), offset, shape, strides = call.args[:4]
+    name = call.args[6].split()[1] if call.function.endswith("v3") else _DTYPES[storage.split()[1]]
     dtype = numpy_dtype(name)
     if dtype.hasobject or not dtype.itemsize:
         raise ValueError(f"its dtype is {name}")
     return key, dtype, offset, shape, strides
-
-
-def _outline(pickled: bytes) -> Any:
-    """Follow a pickle's stack as inert data: a global is its name, and a call is a `_Called`."""
-    stack: list[Any] = []
-    marks: list[int] = []
-    memo: dict[Any, Any] = {}
-    for opcode, argument, _ in pickletools.genops(pickled):
-        name = opcode.name
-        if name == "MARK":
-            marks.append(len(stack))
-        elif name.endswith("PUT") or name == "MEMOIZE":
-            memo[len(memo) if argument is None else argument] = stack[-1]
-        elif name.endswith("GET"):
-            stack.append(memo[argument])
-        elif name not in ("PROTO", "FRAME", "STOP", "BINPERSID"):
-            start = marks.pop() if pickletools.markobject in opcode.stack_before else None
-            start = len(stack) - len(opcode.stack_before) if start is None else start
-            taken, stack[start:] = tuple(stack[start:]), []
-            if name.endswith(("TUPLE", "TUPLE1", "TUPLE2", "TUPLE3")):
-                stack.append(taken)
-            elif name == "REDUCE":
-                stack.append(_Called(*taken))
-            elif name == "STACK_GLOBAL":
-                stack.append(" ".join(taken))
-            elif name not in ("SETITEMS", "APPENDS"):
-                stack.append(argument)
-    return stack[-1]

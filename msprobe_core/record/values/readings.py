@@ -56,13 +56,16 @@ class Readings:
     def clear(self) -> None:
         self._latest.clear()
 
-    def entry(self, tensor: Any, row: str, produced: bool, unset: bool = False, sketched: bool = False) -> Entry:
+    def entry(
+        self, tensor: Any, row: str, produced: bool, unset: bool = False, sketched: bool = False, part: Any = None
+    ) -> Entry:
         """The tensor's entry, shared with earlier rows where the values are the same: do not change it.
 
         `produced` says that the call at `row` made the values, even if it returned a tensor that it was given.
         `unset` says that they are whatever the memory happened to hold. `sketched` asks for a row sketch.
+        `part` is a slice of the tensor, which is read in its place.
         """
-        key = id(tensor)
+        key, tensor = id(tensor), tensor if part is None else part
         before = self._latest.pop(key, None)  # so that it is gone if this reading fails
         if produced:
             before = None

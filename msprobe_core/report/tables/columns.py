@@ -3,6 +3,7 @@
 import math
 import sys
 import zlib
+from collections.abc import Iterable
 from functools import lru_cache
 from operator import attrgetter
 from typing import Any, Literal
@@ -44,13 +45,13 @@ def mode_of(target: Dump, golden: Dump) -> Mode:
     return "md5" if None not in firsts else "statistics"
 
 
-def columns(mode: Mode, with_stacks: bool) -> list[str]:
+def columns(mode: Mode, with_stacks: bool, custom: Iterable[str] = ()) -> list[str]:
     start = [
         f"{side} {name}" for name in ("Name", "Dtype", "Tensor Shape", "Requires_grad") for side in ("NPU", "Bench")
     ]
     end = ["Requires_grad Consistent", "Result", "Err_message"]
     optional = ["NPU_Stack_Info"] * with_stacks + ["Data_name"] * (mode == "tensor")
-    return start + METRICS[mode] + SUMMARIES * (mode != "md5") + end + optional
+    return start + METRICS[mode] + list(map(quoted, custom)) + SUMMARIES * (mode != "md5") + end + optional
 
 
 class Value:
@@ -113,13 +114,13 @@ def usual_measurements(ours: Tensor, theirs: Tensor) -> str | None:
     return None
 
 
-def measurements(mode: Mode, ours: Value, theirs: Value, ruler: Ruler) -> str:
+def measurements(mode: Mode, ours: Value, theirs: Value, ruler: Ruler, custom: Iterable[str] = ()) -> str:
     """The cells from `NPU Dtype` to `Requires_grad Consistent`."""
     if mode == "md5":
         metrics = f"{ours.checksum},{theirs.checksum}"
     else:
         cells = _of_tensors(ours.leaf, theirs.leaf, ruler) if mode == "tensor" else _of_statistics(ours, theirs)
-        metrics = f"{','.join(cells)},{ours.shown},{theirs.shown}"
+        metrics = f"{','.join([*cells, *custom])},{ours.shown},{theirs.shown}"
     return (
         f"{ours.dtype},{theirs.dtype},{ours.shape},{theirs.shape},{ours.gradient},{theirs.gradient},{metrics},"
         f"{ours.gradient == theirs.gradient}"

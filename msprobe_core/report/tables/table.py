@@ -10,6 +10,7 @@ from msprobe_core.compare.pair.mapping.row_names import leaves_by_row, row_name
 from msprobe_core.dump.records import Call, Leaf, walk
 from msprobe_core.io.tables import quoted
 from msprobe_core.report.tables.columns import ABSENT, Value, columns, measurements, mode_of, usual_measurements
+from msprobe_core.report.tables.custom_columns import Metrics, custom_cells
 from msprobe_core.report.tables.results import OPEN, PASS, RECOMPUTED, UNPAIRED, Results, Settlement
 
 Outline = list[tuple[str, list[str]]]
@@ -19,10 +20,10 @@ _BLOCK = 1 << 22  # bytes of a draft in memory at a time
 _LONGEST_CELL = 1 << 30  # a name or a stack may have any length
 
 
-def write_draft(path: Path, diagnosis: Diagnosis, mapped: Mapping[str, str | None]) -> None:
+def write_draft(path: Path, diagnosis: Diagnosis, mapped: Mapping[str, str | None], metrics: Metrics) -> None:
     """Write the table with open results. `mapped` may pair rows of calls that are not partners."""
     with path.open("w", encoding="utf-8", newline="", buffering=1 << 20) as file:
-        file.writelines(_Table(diagnosis, mapped).lines())
+        file.writelines(_Table(diagnosis, mapped, metrics).lines())
 
 
 def settle(draft: Path, path: Path, settlement: Settlement) -> None:
@@ -49,9 +50,10 @@ def outline(diagnosis: Diagnosis) -> Outline:
 
 
 class _Table:
-    def __init__(self, diagnosis: Diagnosis, mapped: Mapping[str, str | None]) -> None:
+    def __init__(self, diagnosis: Diagnosis, mapped: Mapping[str, str | None], metrics: Metrics) -> None:
         self._diagnosis = diagnosis
         self._mode = mode_of(diagnosis.target, diagnosis.golden)
+        self._metrics = metrics if self._mode == "tensor" else {}
         self._results = Results(diagnosis)
         theirs = leaves_by_row(diagnosis.pairing.golden) if mapped else {}
         self._mapped = {row: theirs[other] for row, other in mapped.items() if other}
@@ -62,7 +64,7 @@ class _Table:
         calls, pairing = self._diagnosis.target.calls, self._diagnosis.pairing
         with_stacks, with_files = any(call.stack for call in calls), self._mode == "tensor"
         no_stack = f",{ABSENT}" * with_stacks
-        yield ",".join(columns(self._mode, with_stacks)) + "\n"
+        yield ",".join(columns(self._mode, with_stacks, self._metrics)) + "\n"
         for call in calls:
             other = pairing.partner.get(call)
             partners = {} if other is None else dict(pairing.leaves(call))
@@ -83,7 +85,7 @@ class _Table:
         if measured is None:
             if golden is not None and self._mode == "statistics":
                 measured = usual_measurements(leaf.tensor, golden.tensor)
-            measured = measured or measurements(self._mode, Value(leaf), Value(golden), self._diagnosis.ruler)
+            measured = measured or self._measure(Value(leaf), Value(golden))
             self._measured[key] = measured
         name = row_name(leaf)
         cell = quoted(name)
@@ -92,6 +94,10 @@ class _Table:
             return f"{cell},{ABSENT},{measured},{result}"
         other = row_name(golden)
         return f"{cell},{cell if other == name else quoted(other)},{measured},{self._results.of(leaf, golden)}"
+
+    def _measure(self, ours: Value, theirs: Value) -> str:
+        sides = (self._diagnosis.target, ours.leaf), (self._diagnosis.golden, theirs.leaf)
+        return measurements(self._mode, ours, theirs, self._diagnosis.ruler, custom_cells(self._metrics, *sides))
 
     def _identity(self, leaf: Leaf) -> Hashable:
         """Equal for the rows of one run whose cells are. Most tensors stand in several rows."""
@@ -102,7 +108,7 @@ class _Table:
 
     def _null(self, call: Call, other: Call | None, path: str) -> tuple[str, list[str]]:
         is_paired = other is not None and path in _slots(other)
-        measured = measurements(self._mode, Value(None, True), Value(None, is_paired), self._diagnosis.ruler)
+        measured = self._measure(Value(None, True), Value(None, is_paired))
         name = quoted(f"{call.name}.{path}".rstrip("."))
         if other is None or not is_paired:
             return f"{name},{ABSENT},{measured},{UNPAIRED}", ["-1", ABSENT]

@@ -1,5 +1,6 @@
 """Write tables as a workbook, with the rows that need a look in colour."""
 
+import math
 import re
 import tempfile
 from collections.abc import Iterable, Mapping
@@ -18,8 +19,11 @@ _NUMBER = re.compile(r"-?\d{1,300}(\.\d+)?(e-\d+|e\+[012]?\d?\d)?")
 _ALWAYS_TEXT = re.compile(r"Name|MD5")  # a checksum may look like a number
 
 
-def write_xlsx(path: Path, sheets: Mapping[str, Iterable[list[str]]]) -> None:
-    """Each sheet's first row is its header. Rows that one sheet cannot hold go on in another."""
+def write_xlsx(path: Path, sheets: Mapping[str, Iterable[list[Any]]], typed: bool = False) -> None:
+    """Each sheet's first row is its header. Rows that one sheet cannot hold go on in another.
+
+    Unless the cells are `typed`, they are those of a CSV file, and text that spells a number becomes one.
+    """
     try:
         with tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as scratch:
             book = xlsxwriter.Workbook(path, {"constant_memory": True, "tmpdir": scratch, "use_zip64": True})
@@ -31,7 +35,7 @@ def write_xlsx(path: Path, sheets: Mapping[str, Iterable[list[str]]]) -> None:
                 ahead: list[list[str]] = []
                 for number in count(1):
                     sheet = book.add_worksheet(title if number == 1 else f"{title[:26]} {number}")
-                    _fill(sheet, header, islice(chain(ahead, rows), _MOST_ROWS), styles)
+                    _fill(sheet, header, islice(chain(ahead, rows), _MOST_ROWS), styles, typed)
                     if not (ahead := list(islice(rows, 1))):
                         break
             book.close()
@@ -39,9 +43,9 @@ def write_xlsx(path: Path, sheets: Mapping[str, Iterable[list[str]]]) -> None:
         raise error.args[0] from None
 
 
-def _fill(sheet: Any, header: list[str], rows: Iterable[list[str]], styles: dict[str, Any]) -> None:
+def _fill(sheet: Any, header: list[str], rows: Iterable[list[Any]], styles: dict[str, Any], typed: bool) -> None:
     result = header.index("Result") if "Result" in header else None
-    is_text = [bool(_ALWAYS_TEXT.search(name)) for name in header]
+    is_text = [typed or bool(_ALWAYS_TEXT.search(name)) for name in header]
     for column, name in enumerate(header):
         sheet.set_column(column, column, 60 if name.endswith(("Name", "message")) else max(14, len(name) + 4))
         sheet.write_string(0, column, name, styles["header"])
@@ -49,7 +53,9 @@ def _fill(sheet: Any, header: list[str], rows: Iterable[list[str]], styles: dict
     for number, row in enumerate(rows, 1):
         style = None if result is None else styles.get(row[result])
         for column, cell in enumerate(row):
-            if not is_text[column] and _NUMBER.fullmatch(cell):
+            if not isinstance(cell, str):
+                sheet.write(number, column, cell if cell is None or math.isfinite(cell) else str(cell), style)
+            elif not is_text[column] and _NUMBER.fullmatch(cell):
                 sheet.write_number(number, column, float(cell), style)
             else:
                 text = from_text(cell)

@@ -15,7 +15,7 @@ from mindspore import amp, communication, nn
 from msprobe_core.record.backend import Args, HookManager, Kwargs, Observer, Update
 from msprobe_core.record.config import Config
 from msprobe_core.record.patching import patched, subclasses
-from msprobe_mindspore import cells, collectives, kernels, optimizers
+from msprobe_mindspore import cells, collectives, kernels, optimizers, seeding
 from msprobe_mindspore.apis import Primitives, add_functions, add_primitives
 from msprobe_mindspore.autograd import MindSporeAutograd, has_gradient_hooks
 from msprobe_mindspore.compiled import Compiler
@@ -66,6 +66,12 @@ class RuntimeHooks(HookManager):
             "world_size": communication.get_group_size() if collectives.is_initialised() else 1,
             "deterministic": ms.get_context("deterministic") == "ON",
         }
+
+    def random_functions(self) -> list[tuple[str, Any, Iterable[str]]]:
+        return seeding.random_functions()
+
+    def initial_seed(self) -> int | None:
+        return ms.get_seed()
 
     def devices(self) -> list[str]:
         target = ms.get_context("device_target")

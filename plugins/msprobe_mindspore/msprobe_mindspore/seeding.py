@@ -1,7 +1,7 @@
 """`seed_all`: make two runs draw the same random numbers."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial, partialmethod
 from typing import Any
@@ -60,6 +60,10 @@ def without_dropout() -> Iterator[None]:
         for replacement in replacements:
             setattr(*replacement)
         yield
+
+
+def random_functions() -> list[tuple[str, Any, Iterable[str]]]:
+    return [("mindspore", ms, ("set_seed", "manual_seed")), ("mint", mint, _DRAWS), ("ops", ops, _DRAWS)]
 
 
 def _keep_all(primitive: Any, initialise: Any, keep_prob: float = 0.5, *seeds: int, **named_seeds: int) -> None:

@@ -12,7 +12,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 from msprobe_core.record.backend import HookManager, Observer, Update
 from msprobe_core.record.config import Config
 from msprobe_core.record.patching import patched
-from msprobe_torch import collectives, compiled, npu
+from msprobe_torch import collectives, compiled, npu, seeding
 from msprobe_torch.autograd import TorchAutograd
 from msprobe_torch.experiments import TorchExperiments
 from msprobe_torch.interception import Interception
@@ -87,6 +87,12 @@ class TorchHooks(HookManager):
             "tf32": _has_reduced_matmul(device),
         }
         return environment | ({"torch_npu": npu.version()} if npu.driver() else {})
+
+    def random_functions(self) -> list[tuple[str, Any, Iterable[str]]]:
+        return seeding.random_functions()
+
+    def initial_seed(self) -> int:
+        return torch.initial_seed()
 
     def devices(self) -> list[str]:
         return ["cpu"] + ["cuda"] * torch.cuda.is_available() + ["npu"] * bool(npu.driver())

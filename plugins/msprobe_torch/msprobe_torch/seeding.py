@@ -1,7 +1,7 @@
 """`seed_all`: make two runs draw the same random numbers."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -62,6 +62,15 @@ def seed_generators(seed: int) -> None:
     torch.manual_seed(seed)
     if (driver := npu.driver()) is not None:
         driver.manual_seed_all(seed)
+
+
+def random_functions() -> list[tuple[str, Any, Iterable[str]]]:
+    _device_constructors()  # as in `seed_all`, before they are patched
+    return [
+        ("torch", torch, [*_DRAWS[torch].split(), "manual_seed"]),
+        ("tensor", torch.Tensor, _DRAWS[torch.Tensor].split()),
+        ("functional", functional, [*_DROPOUTS, "scaled_dot_product_attention"]),
+    ]
 
 
 def _with_zero(name: str, position: int, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -1,0 +1,1 @@
+"""The paths of mindstudio-probe into its second monitor."""

@@ -1,0 +1,119 @@
+"""What passes over stored weights tell: their difference, a profile that ignores order, and hashes of their rows."""
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from msprobe_core.checkpoint.weights import Piece, Weight, paired_blocks
+from msprobe_core.numerics.dtypes import Array, roundoff
+from msprobe_core.numerics.pairwise import pair_sums
+from msprobe_core.numerics.summary import summarise
+
+_THREADS = 4
+
+
+class Difference(NamedTuple):
+    """Norms and distance leave out the elements that are not finite. Of weights with equal bits, all are 0."""
+
+    target_norm: float
+    golden_norm: float
+    distance: float
+    cosine: float | None
+    nonfinite: int
+    """How many elements disagree on NaN or Inf."""
+    largest_relative: float
+
+    @property
+    def is_zero(self) -> bool:
+        return not (self.distance or self.nonfinite)
+
+    @property
+    def relative(self) -> float:
+        return self.distance / (self.golden_norm or self.target_norm or 1)
+
+
+def difference(target: Weight, golden: Weight) -> Difference:
+    pairs = list(paired_blocks(target, golden))
+    if target.dtype == golden.dtype and all(_has_equal_bits(*pair) for pair in pairs):  # three times as fast
+        return Difference(0.0, 0.0, 0.0, 1.0, 0, 0.0)
+    with ThreadPoolExecutor(_THREADS) as threads:
+        blocks = list(threads.map(lambda pair: pair_sums(pair[0].array(), pair[1].array()), pairs))
+    aa, bb, ab, dd, nonfinite = (sum(block[index] for block in blocks) for index in range(5))
+    cosine = ab / math.sqrt(aa) / math.sqrt(bb) if aa and bb else None if aa or bb else 1.0
+    largest = max((block.largest_relative for block in blocks), default=0.0)
+    return Difference(math.sqrt(aa), math.sqrt(bb), math.sqrt(dd), cosine, int(nonfinite), largest)
+
+
+def narrowest(*weights: Weight) -> np.dtype[Any]:
+    return max((weight.dtype for weight in weights), key=lambda dtype: roundoff(dtype.name))
+
+
+def is_rounded(target: Weight, golden: Weight, dtype: np.dtype[Any]) -> bool:
+    """Whether one is the other rounded to `dtype`, element for element."""
+    with np.errstate(all="ignore"):
+        return any(
+            all(pair_sums(a.array().astype(dtype), b.array())[3:5] == (0, 0) for a, b in paired_blocks(*pair))
+            for pair in ((target, golden), (golden, target))
+        )
+
+
+class Profile(NamedTuple):
+    """Numbers that do not depend on the order of the elements."""
+
+    norm: float
+    total: float
+    high: float
+    low: float
+
+
+def profile(weight: Weight) -> Profile:
+    blocks = [(summarise(block.array()), math.prod(block.shape)) for block in weight.blocks()]
+    return Profile(
+        math.hypot(*(summary.norm for summary, _ in blocks)),
+        sum(summary.mean * size for summary, size in blocks),
+        max((summary.max for summary, _ in blocks), default=0.0),
+        min((summary.min for summary, _ in blocks), default=0.0),
+    )
+
+
+def gaps(one: Profile, others: Array) -> Array:
+    """For each row of profiles: about the relative error, if its weight is a rearrangement of that of `one`."""
+    extreme = max(abs(one.high), abs(one.low))
+    scales = np.maximum([one.norm, one.norm + abs(one.total), extreme, extreme], 1e-30)
+    return (abs(others - one) / scales).max(axis=1)
+
+
+def unordered_hash(weight: Weight, dtype: np.dtype[Any]) -> int:
+    """Equal for weights that hold the same elements in any order, after rounding to `dtype`."""
+    mixed = (_bits(block, dtype) * np.uint64(0x9E3779B97F4A7C15) for block in weight.blocks())
+    return sum(int((bits ^ (bits >> np.uint64(29))).sum()) for bits in mixed) % (1 << 64)
+
+
+def line_hashes(weight: Weight, dtype: np.dtype[Any]) -> list[Array]:
+    """For each axis, a hash of each slice across it, after rounding to `dtype`. The hashes of blocks add up."""
+    factors = [np.random.default_rng(0).integers(1 << 64, size=size, dtype=np.uint64) | 1 for size in weight.shape]
+    hashes = [np.zeros(size, np.uint64) for size in weight.shape]
+    for block in weight.blocks():
+        bits = _bits(block, dtype)
+        spans = [slice(start, start + size) for start, size in zip(block.corner, block.shape)]
+        for axis, span in enumerate(spans):
+            reduced = np.moveaxis(bits, axis, 0)
+            for rank, other in reversed(list(enumerate(other for other in range(bits.ndim) if other != axis))):
+                reduced = np.einsum("...i,i", reduced, factors[other][spans[other]] ** np.uint64(2 * rank + 1))
+            hashes[axis][span] += reduced
+    return hashes
+
+
+def _has_equal_bits(first: Piece, second: Piece) -> bool:
+    unsigned = {1: np.uint8, 2: np.uint16, 4: np.uint32, 8: np.uint64}.get(first.dtype.itemsize, first.dtype)
+    if first.strides != second.strides:
+        return False
+    return np.array_equal(first.array().view(unsigned), second.array().view(unsigned))
+
+
+def _bits(block: Piece, dtype: np.dtype[Any]) -> Array:
+    with np.errstate(all="ignore"):
+        values = block.array().astype(dtype, copy=False).real.astype(np.float32) + np.float32(0)  # -0 becomes 0
+    return values.view(np.uint32).astype(np.uint64)

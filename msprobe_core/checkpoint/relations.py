@@ -1,0 +1,113 @@
+"""Say how a weight relates to its counterpart: equal, cast, transposed, permuted and so on."""
+
+from itertools import accumulate, permutations
+from operator import mul
+from typing import Literal, NamedTuple, get_args
+
+import numpy as np
+
+from msprobe_core.checkpoint.measures import Difference, difference, is_rounded, line_hashes, narrowest, unordered_hash
+from msprobe_core.checkpoint.weights import Weight
+from msprobe_core.numerics.dtypes import numpy_dtype, roundoff
+
+Fault = Literal["missing", "differs", "misplaced", "transposed", "permuted", "resized", "extra"]
+Status = Fault | Literal["fused", "reshaped", "cast", "tied", "renamed", "equal"]
+FAULTS = get_args(Fault)
+WORST_FIRST = (*FAULTS, *get_args(get_args(Status)[1]))
+
+_MOST_AXES = 5  # whose orders are all tried
+
+
+class Relation(NamedTuple):
+    status: Status
+    detail: str = ""
+    measured: Difference | None = None
+    """Of the two as they are stored; None if their shapes differ."""
+
+
+def relate(target: Weight, golden: Weight) -> Relation:
+    measured = difference(target, golden) if target.shape == golden.shape else None
+    if measured and (cast := same_values(target, golden, measured)) is not None:
+        return Relation("cast" if cast else "equal", cast, measured)
+    rearranged = target.size == golden.size and (measured is None or _has_equal_norms(target, golden, measured))
+    status, detail = (_rearrangement(target, golden) if rearranged else None) or _change(target, golden, measured)
+    return Relation(status, detail, measured)
+
+
+def same_values(target: Weight, golden: Weight, measured: Difference | None = None) -> str | None:
+    """None unless two weights of one shape are equal but for a cast; then the cast in words, or nothing."""
+    measured, dtype = measured or difference(target, golden), narrowest(target, golden)
+    cast = f"it is {target.dtype} here and {golden.dtype} in the golden checkpoint" * (target.dtype != golden.dtype)
+    if measured.is_zero or measured.nonfinite:
+        return cast if measured.is_zero else None
+    if cast and measured.largest_relative <= roundoff(dtype.name):
+        return cast
+    for narrow in dict.fromkeys([dtype, numpy_dtype("bfloat16"), numpy_dtype("float16")]):
+        if measured.relative <= 2 * roundoff(narrow.name) and is_rounded(target, golden, narrow):
+            return cast if cast and narrow == dtype else f"one of the two was rounded to {narrow}"
+    return None
+
+
+def _has_equal_norms(target: Weight, golden: Weight, measured: Difference) -> bool:
+    tolerance = roundoff(narrowest(target, golden).name) * (target.dtype != golden.dtype) + 1e-9
+    return abs(measured.target_norm - measured.golden_norm) <= tolerance * measured.golden_norm
+
+
+def _rearrangement(target: Weight, golden: Weight) -> tuple[Status, str] | None:
+    ours, theirs = target.squeezed(), golden.squeezed()
+    if target.shape != golden.shape and (reshaped := _reshaping(target, golden)):
+        return reshaped
+    orders = permutations(range(len(ours.shape))) if len(ours.shape) <= _MOST_AXES else [tuple(range(len(ours.shape)))]
+    turned = {axes: ours.with_axes(axes) for axes in orders if ours.with_axes(axes).shape == theirs.shape}
+    for axes, weight in turned.items():
+        if list(axes) != sorted(axes) and same_values(weight, theirs) is not None:
+            order = "transpose" if len(axes) == 2 else f"weight with the axes {list(map(int, np.argsort(axes)))}"
+            return "transposed", f"it is the golden {order}"
+    dtype = narrowest(target, golden)
+    expected = line_hashes(theirs, dtype) if turned else []
+    for axes, weight in turned.items():
+        for axis, (found, wanted) in enumerate(zip(line_hashes(weight, dtype), expected)):
+            if (moved := np.flatnonzero(found != wanted)).size and (np.sort(found) == np.sort(wanted)).all():
+                lines = {(1, 0): "elements", (2, 0): "rows", (2, 1): "columns"}.get((len(axes), axis))
+                source = int((wanted == found[moved[0]]).argmax())
+                return "permuted", (
+                    f"{'transposed, and then ' * (list(axes) != sorted(axes))}{moved.size} of its {found.size}"
+                    f" {lines or f'slices along axis {axis}'} have moved: {moved[0]} is the golden {source}"
+                )
+    if unordered_hash(target, dtype) == unordered_hash(golden, dtype):
+        return "permuted", "it has the golden elements in another order"
+    return None
+
+
+def _reshaping(target: Weight, golden: Weight) -> tuple[Status, str] | None:
+    """Joining or splitting axes is harmless. Any other reshape moves elements to other rows."""
+    ours, theirs = target.squeezed(), golden.squeezed()
+    flat = ours if ours.shape == theirs.shape else ours.reshaped(theirs.shape)
+    if flat is None or same_values(flat, theirs) is None:
+        return None
+    first, second = (set(accumulate(weight.shape, mul)) for weight in (ours, theirs))
+    if first <= second or second <= first:
+        return "reshaped", _shapes(target, golden)
+    return "permuted", f"{_shapes(target, golden)}, and was reshaped, not transposed"
+
+
+def _shapes(target: Weight, golden: Weight) -> str:
+    return f"it is {list(target.shape)} here and {list(golden.shape)} in the golden checkpoint"
+
+
+def _change(target: Weight, golden: Weight, measured: Difference | None) -> tuple[Status, str]:
+    if measured is None:
+        shapes, corner = _shapes(target, golden), (0,) * len(target.shape)
+        shared = tuple(map(min, target.shape, golden.shape))
+        is_inside = len(target.shape) == len(golden.shape) and shared in (target.shape, golden.shape)
+        if is_inside and same_values(target.box(corner, shared), golden.box(corner, shared)) is not None:
+            return "resized", f"{shapes}, and equal where both have elements"
+        return "differs", shapes
+    if measured.nonfinite:
+        return "differs", f"{measured.nonfinite} of its elements disagree on NaN or Inf"
+    if not (measured.target_norm and measured.golden_norm):
+        return "differs", f"it is all zeros {'in the golden checkpoint' if measured.target_norm else 'here'}"
+    factor = measured.target_norm / measured.golden_norm * (measured.cosine or 0)
+    if measured.relative > 1e-3 and 1 - (measured.cosine or 0) ** 2 < 1e-4 * min(measured.relative, 1) ** 2:
+        return "differs", f"it is the golden weight times {factor:.4g}"
+    return "differs", f"it is off by {100 * measured.relative:.3g}% (cosine {measured.cosine:.6g})"

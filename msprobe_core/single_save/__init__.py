@@ -1,0 +1,1 @@
+"""Save tensors by hand at chosen points of two runs, and compare them."""
