@@ -38,6 +38,8 @@ def _kernel(func, *args, **kwargs):
 class _Overload:
     """Stands for an op in the double's dispatcher, which then calls `_kernel`."""
 
+    is_view = False
+
     def __init__(self, func):
         self.func, self.tags = func, func.tags
 
