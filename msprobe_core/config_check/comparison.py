@@ -61,6 +61,10 @@ def compare_packs(bench_path: Path, cmp_path: Path, output: Path) -> Verdict:
     verdict.differences = list(dict.fromkeys(line for name in order for line in lines.get(name, ())))
     if absent := [name for name in _CHECKS if name not in sheets]:
         verdict.notes.append(f"Not compared, since a pack lacks them: {', '.join(absent)}.")
+    if "hyperparameters" in sheets and bench.names("hyperparameters") != cmp.names("hyperparameters"):
+        verdict.notes.append(
+            "Only one pack has the settings of scripts, or of the running job: those are not compared."
+        )
     if "dataset" in sheets and not (bench.names("seeds") and cmp.names("seeds")):
         verdict.notes.append("Seeds and the order of the data are not compared: mindstudio-probe does not pack them.")
     elif "dataset" in sheets and (alone := len(bench.names("dataset") ^ cmp.names("dataset"))):

@@ -22,7 +22,7 @@ Settings = dict[str, Any]
 
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _OPENING = "{'actor_rollout_ref':"
-_ARGUMENT = re.compile(r"(?m)(?<!\S)(\w+) \.{2,} ?(.*?)\s*$")
+_ARGUMENT = re.compile(r"(?m)(?<!\S)(\w+)[ \xa0]\.{2,}[ \xa0]?(.*?)\s*$")
 _LONGEST_DICTIONARY = 20_000  # lines
 # What makes two runs of verl comparable.
 _RULES: Settings = {

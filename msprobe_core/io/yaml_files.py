@@ -33,7 +33,7 @@ class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[mi
 def compose_yaml(text: str, path: Path | str) -> yaml.Node | None:
     """The file's one document, as nodes that know their lines. None if it is empty."""
     try:
-        documents = [node for node in yaml.compose_all(text, _Loader) if node.value]
+        documents = [node for node in yaml.compose_all(text.replace(":\xa0", ": "), _Loader) if node.value]
     except yaml.YAMLError as error:
         raise _invalid(error, path) from None
     if len(documents) > 1:

@@ -57,6 +57,10 @@ def test_yaml_means_what_was_typed(load, name):
     assert (config.dump_path.name, str(config.steps)) == (name, "10, 8")
 
 
+def test_yaml_pasted_from_a_web_page(load):
+    assert load("level:\xa0L0", "config.yaml").level == "L0"
+
+
 def test_yaml_aliases_are_followed_up_to_a_limit(load):
     assert str(load("step: &some [1, 2]\nrank: *some", "config.yaml").ranks) == "1, 2"
     levels = ["&a0 [1,1,1,1,1,1,1,1,1,1]", *(f"&a{n} [{','.join([f'*a{n - 1}'] * 10)}]" for n in range(1, 9))]

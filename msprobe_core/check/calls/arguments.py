@@ -12,7 +12,7 @@ from msprobe_core.numerics.dtypes import canonical_dtype
 from msprobe_core.ops.names import kernel_name
 from msprobe_core.ops.traits import Trait, traits_of
 
-# They steer where a result lies or which random numbers it takes, and change nothing that is judged.
+# These arguments choose a result's memory or its random generator, and are left out.
 _IGNORED_KEYWORDS = ("generator", "pin_memory", "non_blocking", "memory_format", "layout")
 
 

@@ -1,4 +1,4 @@
-"""How far from the reference a correct kernel may be on one call, found out only as far as the verdict needs."""
+"""Estimate how far from the reference a correct kernel may be on one call. Costly estimates are made on demand."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -24,7 +24,7 @@ _RESIDUE = 8  # roundings of a typical element: the terms that cancel are severa
 
 
 class Reference:
-    """One call in high precision, and the further runs that show how much of an error is no fault."""
+    """One call in high precision, and further runs that measure its rounding noise."""
 
     def __init__(self, operators: Operators, trial: Trial, case: Case, result_dtypes: list[str]) -> None:
         self._operators = operators
@@ -39,7 +39,7 @@ class Reference:
         self._result_unit = max(map(roundoff, floats), default=0.0)
         self._work = max([self._fine, *(roundoff(dtype) for dtype in given + floats if "float8" not in dtype)])
         self._wide = "float32" if floats and min(map(roundoff, floats + given)) > roundoff("float32") else "float64"
-        self._shaken: list[Results | None] = []
+        self._perturbed: list[Results | None] = []
         before = operators.random_state()
         self.results = self._run_wide()
         self.is_random = operators.random_state() != before
@@ -81,24 +81,24 @@ class Reference:
         if is_gradient and not single_step:
             # Fused backward kernels leave a residue where terms cancel exactly, as in a causal attention's first row.
             noise.residue = _RESIDUE * self._work * typical**0.5
-        # What the algorithm itself loses in this precision: twice the error of the CPU's kernel.
+        # The algorithm's own error in this precision: twice the error of the CPU's kernel.
         known = 4 * _squared_change(self.native, pick, expected)
         yield replace(noise, variance=known)
         if Trait.EXACT in traits_of(self._name) and not is_gradient:
             return
-        # What the problem loses: the effect of rounding each input. Between the steps of a sum nothing is rounded.
+        # The call's conditioning: the effect of rounding each input. Between the steps of a sum nothing is rounded.
         amount, total = self._fine if single_step else max(self._fine, 2 * self._work), np.zeros(expected.shape)
         for draw in range(_DRAWS):
-            shaken = self._shake(draw, amount)
-            total += _squared_change(shaken, pick, expected)
+            perturbed = self._perturb(draw, amount)
+            total += _squared_change(perturbed, pick, expected)
             changes = total / (draw + 1)
-            # An ill-conditioned call excuses only so much of half precision: a kernel can work in float32 inside.
+            # The allowance for ill conditioning in half precision is capped, since a kernel can use float32 inside.
             most = np.maximum(
                 (_MOST_EXCUSED * self._work) ** 2 * (squares + typical), changes * (self._fine / amount) ** 2
             )
             yield replace(noise, variance=known + np.minimum(changes, most))
 
-    def _shake(self, draw: int, amount: float) -> Results | None:
+    def _perturb(self, draw: int, amount: float) -> Results | None:
         """The reference again, with each float input and incoming gradient moved by a random share of itself."""
         generator = np.random.default_rng(draw)
 
@@ -111,17 +111,17 @@ class Reference:
                 result = np.asarray(wide + wide * shares)
             return np.where(np.isfinite(result), result, wide)
 
-        if draw == len(self._shaken):
+        if draw == len(self._perturbed):
             trial = self._trial
             inputs = {
                 path: array for path, array in zip(trial.inputs, map(moved, trial.inputs.values())) if array is not None
             }
             trial = replace(trial, inputs=inputs, incoming=lambda *part: moved(self._trial.incoming(*part)))
             try:
-                self._shaken.append(trial.run(self._operators, self._wide))
+                self._perturbed.append(trial.run(self._operators, self._wide))
             except (RuntimeError, TypeError):  # a probability has left [0, 1]
-                self._shaken.append(None)
-        return self._shaken[draw]
+                self._perturbed.append(None)
+        return self._perturbed[draw]
 
 
 def _squared_change(results: Results | None, pick: Pick, expected: Array) -> Array:

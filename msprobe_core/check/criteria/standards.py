@@ -114,6 +114,6 @@ def standard_for(op: str, dtype: str, chosen: str) -> str:
 
 
 def objection(standard: str, criteria: list[Criterion]) -> str:
-    """What fails; empty if the standard is met."""
+    """The criteria that fail, in words; empty if the standard is met."""
     missed = [f"{item.name} is {item.value:.3g}" for item in criteria if item.binding and not item.passed]
     return f"misses the {standard} standard: {', '.join(missed)}" if missed else ""
