@@ -41,6 +41,18 @@ class Api:
     """Whether it writes to its first argument, which stands for the output if it returns nothing."""
 
 
+@dataclass(frozen=True)
+class PreHookedCall:
+    """The `func` for a module with forward pre-hooks. They may gather its weights, so those are read after them."""
+
+    func: Callable[..., Any]
+    register_pre_hook: Callable[[Callable[..., None]], Any]
+    """Adds a last hook, which is called with the module first. Returns an object whose `remove` takes it off."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.func(*args, **kwargs)
+
+
 class Weight(NamedTuple):
     """A tensor that an optimizer updates."""
 
@@ -226,6 +238,17 @@ class Autograd(ABC):
     def watch_parameter(self, parameter: Any, callback: Callable[[Any], None]) -> Callable[[], None] | None:
         """Call back with each gradient of a parameter. Returns a function that ends this; None if it is frozen."""
 
+    def watch_idle_parameter(self, parameter: Any, callback: Callable[[Any], None]) -> Callable[[], None] | None:
+        """`watch_parameter` while its module is not running, when it may be a shard or an empty placeholder."""
+        return self.watch_parameter(parameter, callback)
+
+    def older_than_module(self, mark: Any, inputs: Iterable[Hashable]) -> Callable[[Any, Any], bool]:
+        """`is_older` for the walk through one module call, which may have used other threads.
+
+        `inputs` are the keys of its inputs' edges.
+        """
+        return self.is_older
+
     def hook_node(self, node: Any, hook: Callable[..., None]) -> None:
         """After the node has run, call `hook` with a gradient or None for each of its `next_functions`."""
         node.register_hook(hook)
@@ -275,8 +298,8 @@ class HookManager(ABC):
         """The attributes of a module or an optimizer. The core keeps the public ones that have plain values."""
         return vars(owner)
 
-    def pending_update(self, optimizer: Any, parameters: Sequence[Any]) -> Update | None:
-        """Asked as a step begins and after its closure; None until gradients exist. `parameters` are the model's."""
+    def pending_update(self, optimizer: Any) -> Update | None:
+        """Asked as a step begins and after its closure; None until gradients exist."""
         return None
 
     def is_on_host(self, tensor: Any) -> bool:

@@ -12,6 +12,14 @@ import numpy as np
 from msprobe_core.errors import MsprobeError
 from msprobe_core.record.patching import patched
 
+# For its collectives, its matrix products, and the overlap of the two. Other devices do not read them.
+_DETERMINISTIC_ASCEND = {
+    "HCCL_DETERMINISTIC": "true",
+    "LCCL_DETERMINISTIC": "1",
+    "CLOSE_MATMUL_K_SHIFT": "1",
+    "ATB_LLM_LCOC_ENABLE": "0",
+}
+
 
 def seed_host(seed: int, mode: bool, **switches: bool) -> None:
     """Check the arguments of `seed_all`, then seed Python and NumPy. `mode` asks for deterministic collectives."""
@@ -24,7 +32,7 @@ def seed_host(seed: int, mode: bool, **switches: bool) -> None:
     np.random.seed(seed)
     os.environ["PYTHONHASHSEED"] = str(seed)  # reaches only the processes started from here on
     if mode:
-        os.environ["HCCL_DETERMINISTIC"] = "true"
+        os.environ.update(_DETERMINISTIC_ASCEND)
 
 
 @contextmanager

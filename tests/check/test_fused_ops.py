@@ -65,6 +65,7 @@ CHEQUERED = (torch.arange(3)[:, None] + torch.arange(5)) % 2 == 1
 # For 3 queries and 5 keys.
 MASKS = {
     "none": ({"pre_tockens": 0, "next_tockens": 0}, lambda b, i, j: True),
+    "mode without a mask": ({"sparse_mode": 3}, lambda b, i, j: True),
     "given": ({"atten_mask": CHEQUERED.byte(), "sparse_mode": 1}, lambda b, i, j: (i + j) % 2 == 0),
     "left up": ({"atten_mask": TRIANGLE, "sparse_mode": 2}, lambda b, i, j: j <= i),
     "right down": ({"atten_mask": TRIANGLE, "sparse_mode": 3}, lambda b, i, j: j <= i + 2),
@@ -72,7 +73,7 @@ MASKS = {
         {"atten_mask": TRIANGLE, "sparse_mode": 4, "pre_tockens": 1, "next_tockens": 0},
         lambda b, i, j: i + 1 <= j <= i + 2,
     ),
-    "prefix": ({"sparse_mode": 6, "prefix": (0, 4)}, lambda b, i, j: j <= i + 2 or j < 4 * b),
+    "prefix": ({"atten_mask": TRIANGLE, "sparse_mode": 6, "prefix": (0, 4)}, lambda b, i, j: j <= i + 2 or j < 4 * b),
 }
 
 
@@ -99,7 +100,7 @@ def test_attention_over_packed_sequences():
 
 def test_a_query_that_sees_nothing_gives_zeros():
     (output,) = op("npu_fusion_attention")(
-        rand(1, 1, 3, 2), rand(1, 1, 2, 2), rand(1, 1, 2, 2), 1, "BNSD", sparse_mode=3
+        rand(1, 1, 3, 2), rand(1, 1, 2, 2), rand(1, 1, 2, 2), 1, "BNSD", atten_mask=TRIANGLE, sparse_mode=3
     )
     assert (output == 0).all(-1).flatten().tolist() == [True, False, False]
 
@@ -108,7 +109,7 @@ def test_a_query_that_sees_nothing_gives_zeros():
 def test_attention_gradients(gradients):
     inputs, dy = (rand(1, 2, 2, 2), rand(1, 1, 3, 2), rand(1, 1, 3, 2)), rand(1, 2, 2, 2)
     expected = slopes(lambda *given: attend_by_loops(*given, lambda b, i, j: j <= i + 1, 0.5)[0], dy, *inputs)
-    assert_close(gradients(*inputs, dy, 2, "BNSD", scale_value=0.5, sparse_mode=3, softmax_max=None), expected)
+    assert_close(gradients(*inputs, dy, 2, "BNSD", scale_value=0.5, atten_mask=TRIANGLE, sparse_mode=3, softmax_max=None), expected)
 
 
 def rotate(x, cos, sin, pairs):

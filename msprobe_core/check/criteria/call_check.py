@@ -127,6 +127,7 @@ class _CallCheck:
     def _judge(self, finding: Finding, label: str, reference: Reference, pick: Pick, tested: Array) -> None:
         op, trial, expected = self.case.op, self.trial, pick(reference.results)
         assert expected is not None
+        tested = trial.with_defined_rows(tested, expected)
         finding.dtype, finding.reference_dtype = tested.dtype.name, expected.dtype.name
         finding.shape, finding.overflows = list(tested.shape), not np.isfinite(tested).all()
         comparison = Comparison(op, trial, reference, pick, tested, expected)

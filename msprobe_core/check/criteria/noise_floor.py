@@ -137,4 +137,6 @@ def _allows_tf32(case: Case, name: str) -> bool:
     if str(case.environment.get("device", "")).startswith("cpu"):
         return False
     has_products = Trait.MATRIX_PRODUCT in traits_of(name) or name == "einsum" or "attention" in name
-    return "conv" in name or (has_products and case.environment.get("tf32") is True)
+    if "conv" in name:
+        return case.environment.get("tf32_conv") is not False
+    return has_products and case.environment.get("tf32") is True

@@ -8,6 +8,8 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from msprobe_core.check.calls.arguments import Arguments, Device, DType, Slot, flatten
 from msprobe_core.errors import MsprobeError
 from msprobe_core.numerics.dtypes import Array, canonical_dtype, is_float
@@ -93,6 +95,18 @@ def load_operators(plugins: Plugins, framework: str, device: str) -> Operators:
     raise MsprobeError(f"No installed backend runs the ops of {framework!r}. Run `msprobe doctor` to see the backends.")
 
 
+@dataclass(frozen=True)
+class PartlyDefined:
+    """The definition of an op that may leave the last rows of its results, and of their gradients, unwritten."""
+
+    func: Function
+    computed_rows: Callable[..., Mapping[int, int]]
+    """Takes the op's arguments, with arrays for tensors. Gives the count of written rows, by a tensor's length."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.func(*args, **kwargs)
+
+
 @dataclass
 class Results:
     outputs: list[Array | None]
@@ -170,6 +184,14 @@ class Trial:
         except (RuntimeError, TypeError):  # the op wants its inputs in one dtype
             pass
         return self.run(operators, dtype)
+
+    def with_defined_rows(self, tested: Array, expected: Array) -> Array:
+        """`tested`, with the expected values in the rows that the op leaves unwritten."""
+        if not isinstance(self.func, PartlyDefined) or tested.shape != expected.shape or not tested.ndim:
+            return tested
+        args, kwargs = self.arguments.fill(lambda value: self.inputs[value.path] if isinstance(value, Slot) else value)
+        rows = self.func.computed_rows(*args, **kwargs).get(len(tested), len(tested))
+        return np.concatenate([tested[:rows], expected[rows:].astype(tested.dtype)])
 
     def floats(self) -> dict[str, Array]:
         return {path: array for path, array in self.inputs.items() if "float" in array.dtype.name}

@@ -20,7 +20,6 @@ class ModulePath(NamedTuple):
 
 
 class ParameterPath(NamedTuple):
-    value: Any
     module: str
     path: str
 
@@ -84,7 +83,7 @@ class ModuleTree:
         for place in list(self.places.values()):
             for name, value in self._hooks.parameters(place.module()).items():
                 path = encodable(f"{place.path}.{name}" if place.path else name)
-                found.setdefault(id(value), ParameterPath(value, place.path, path))
+                found.setdefault(id(value), ParameterPath(place.path, path))
         return found
 
     def _owner(self, module: Any, frame: FrameType | None) -> Any:

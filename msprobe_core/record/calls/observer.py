@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from types import FrameType
 from typing import Any
 
 from msprobe_core.dump.entries import Entry
-from msprobe_core.record.backend import Api, Args, Kwargs
+from msprobe_core.record.backend import Api, Args, Kwargs, PreHookedCall
 from msprobe_core.record.calls.arguments import plain_settings
 from msprobe_core.record.calls.margins import margins_of
 from msprobe_core.record.calls.module_tree import ModulePath, ModuleTree
@@ -36,6 +37,7 @@ class _OpenCall(Record):
         "parent",
         "path",
         "place",
+        "pre_hook",
         "selected",
         "stack",
         "watch",
@@ -47,6 +49,8 @@ class _OpenCall(Record):
     place: ModulePath | None
     layer: PlainLayer | None
     """For a plain module, and for the ops inside it."""
+    pre_hook: Any
+    """The handle of the hook that is to read its parameters."""
     given: NamedTensors
     """Its tensor arguments, if it has a layer."""
     parent: str | None
@@ -90,7 +94,7 @@ class CallObserver:
         thread = recording.thread
         if recording.guard.thread.busy:
             return func(*args, **kwargs)
-        call = recording.guarded(self._begin_module, module, args, kwargs, sys._getframe(1))
+        call = recording.guarded(self._begin_module, module, func, args, kwargs, sys._getframe(1))
         if call is None:
             return func(*args, **kwargs)
         thread.calls.append(call)
@@ -102,6 +106,8 @@ class CallObserver:
         finally:
             thread.calls.pop()
             call.frame = None
+            if call.pre_hook is not None:
+                call.pre_hook.remove()
         recording.guarded(self._end, call, output)
         return output
 
@@ -196,7 +202,7 @@ class CallObserver:
         source = None if self._stacks is None else self._stacks.capture(frame, None, None).source
         return OptimizerStep(self._recording, self._tree, optimizer, source)
 
-    def _begin_module(self, module: Any, args: Args, kwargs: Kwargs, frame: FrameType) -> _OpenCall | None:
+    def _begin_module(self, module: Any, func: Any, args: Args, kwargs: Kwargs, frame: FrameType) -> _OpenCall | None:
         recording = self._recording
         calls = recording.thread.calls
         outermost = not calls or (calls[0].api is not None and all(call.api is not None for call in calls))
@@ -218,16 +224,28 @@ class CallObserver:
         call.is_frame = is_container_root or not call.selected
         call.body["settings"] = plain_settings(self._hooks.settings(module))
         given, buffers = self._read_inputs(call, args, kwargs), self._hooks.buffers(module)
-        if call.selected and self._inputs:
+        if call.selected and isinstance(func, PreHookedCall):
+            call.pre_hook = func.register_pre_hook(partial(self._after_pre_hooks, call, place, threading.get_ident()))
+        elif call.selected and parameters:
+            self._read_parameters(call, place, parameters)
+        if call.selected and self._inputs and buffers:
             on_tensor = recording.reader(call, None, True)
-            for section, state in (("parameters", parameters), ("buffers", buffers)):
-                if state:
-                    call.body[section] = recording.encoder.encode_items(state, section, on_tensor)
+            call.body["buffers"] = recording.encoder.encode_items(buffers, "buffers", on_tensor)
         if self._shares_readings and self._hooks.is_plain(module):
             call.layer = PlainLayer(self._values, given, (*parameters.values(), *buffers.values()))
-        if parameters and call.selected:
-            self._parameters.watch(place, parameters)
         return call
+
+    def _after_pre_hooks(self, call: _OpenCall, place: ModulePath, thread: int, module: Any, *_: Any) -> None:
+        if module is place.module() and thread == threading.get_ident():  # replicas and threads share a module's hooks
+            call.pre_hook.remove()
+            self._recording.guarded(lambda: self._read_parameters(call, place, self._hooks.parameters(module)))
+
+    def _read_parameters(self, call: _OpenCall, place: ModulePath, parameters: Mapping[str, Any]) -> None:
+        if parameters and self._inputs:
+            on_tensor = self._recording.reader(call, None, True)
+            call.body["parameters"] = self._recording.encoder.encode_items(parameters, "parameters", on_tensor)
+        if parameters:
+            self._parameters.watch(place, parameters)
 
     def _begin_api(self, api: Api, args: Args, kwargs: Kwargs, frame: FrameType) -> _OpenCall | None:
         recording = self._recording
@@ -263,7 +281,7 @@ class CallObserver:
         outer = thread.calls[-1] if thread.calls else None
         call = _OpenCall(name, {"module": path, "parent": outer and outer.name}, api)
         call.path, call.frame, call.is_frame = path, frame, False
-        call.place = call.watch = call.stack = call.layer = None
+        call.place = call.watch = call.stack = call.layer = call.pre_hook = None
         if outer is None:
             call.parent = thread.region if api is not None else None
             if call.parent:

@@ -27,10 +27,10 @@ class OptimizerStep:
         recording, body = self._recording, self._record.body
         if "groups" in body or not recording.collector.wants_data or recording.collector.finished:
             return
-        known = self._tree.parameters()
-        update = recording.hooks.pending_update(self._optimizer, [parameter.value for parameter in known.values()])
+        update = recording.hooks.pending_update(self._optimizer)
         if update is None:
             return
+        known = self._tree.parameters()
         takes_all = recording.scope.enter(self._record.name) and recording.scope.is_listed(self._record.name)
         body["groups"], gradients, owners = [], {}, {}
         for number, group in enumerate(update.groups):

@@ -142,12 +142,13 @@ class ParameterGradients(_GradientRecords):
     def watches_any(self) -> bool:
         return bool(self._watched)
 
-    def watch(self, parameters: Mapping[str, Any]) -> None:
+    def watch(self, parameters: Mapping[str, Any], is_idle: bool) -> None:
         """Called at each use, since a module may have been unfrozen or given other parameters by now."""
+        watch = self._autograd.watch_idle_parameter if is_idle else self._autograd.watch_parameter
         for name, parameter in parameters.items():
             known = self._watched.get(name)
             if known is None or known[0] is not parameter:
-                remove = self._autograd.watch_parameter(parameter, partial(self.guarded, self._arrived, name))
+                remove = watch(parameter, partial(self.guarded, self._arrived, name))
                 if remove is not None:
                     if known is not None:
                         known[1]()
@@ -187,18 +188,18 @@ class ParameterHooks:
         self._autograd = autograd
         self._by_label: dict[str, ParameterGradients] = {}
 
-    def watch(self, place: ModulePath, parameters: Mapping[str, Any]) -> None:
+    def watch(self, place: ModulePath, parameters: Mapping[str, Any], is_idle: bool = False) -> None:
         if self._autograd is not None:
             if place.label not in self._by_label:
                 self._by_label[place.label] = ParameterGradients(self._recording, self._autograd, place.label)
-            self._by_label[place.label].watch(parameters)
+            self._by_label[place.label].watch(parameters, is_idle)
 
     def watch_remaining(self, places: Iterable[ModulePath]) -> None:
         """Those of modules that were not called: compiled ones, lists of parameters, weights used directly."""
         for place in places:
             known = self._by_label.get(place.label)
             if (known is None or not known.watches_any) and (own := self._recording.hooks.parameters(place.module())):
-                self.watch(place, own)
+                self.watch(place, own, is_idle=True)
 
     def remove(self) -> None:
         for gradients in self._by_label.values():

@@ -66,7 +66,7 @@ class GradientWatch:
         self._shares: dict[int, Any] = {}
 
     def attach(self, outputs: NamedTensors, sink: GradientSink, in_node_order: bool = False) -> bool:
-        """Hook the call's nodes; False if no output has a gradient. `in_node_order` sorts `inputs` by the graph."""
+        """Hook the call's nodes; False if no output has a gradient. `in_node_order`, for an op, sorts its `inputs`."""
         self.sink = sink
         starts = []
         for path, tensor in outputs:
@@ -83,7 +83,8 @@ class GradientWatch:
                 elif self._wanted:
                     starts.append(edge.node)
         if starts:
-            self._walk(starts)
+            autograd, keys = self._autograd, (key for key, _ in self._wanted)
+            self._walk(starts, autograd.is_older if in_node_order else autograd.older_than_module(self._mark, keys))
         self._wanted.clear()  # hooks that held nodes would make cycles, and keep activations alive
         if in_node_order:
             self._order, paths = _without_repeats(self._order), self.inputs
@@ -101,8 +102,8 @@ class GradientWatch:
             return edges[-1]
         return edges[0] if edges and edges[0].node is not None else None
 
-    def _walk(self, starts: list[Any]) -> None:
-        key_of, is_older, mark, wanted = self._autograd.key, self._autograd.is_older, self._mark, self._wanted
+    def _walk(self, starts: list[Any], is_older: Callable[[Any, Any], bool]) -> None:
+        key_of, mark, wanted = self._autograd.key, self._mark, self._wanted
         start_nodes = {key_of(node): node for node in starts if not is_older(node, mark)}
         visited, pending = set(start_nodes), list(reversed(start_nodes.values()))
         starts_left = len(pending)

@@ -20,7 +20,7 @@ from msprobe_mindspore.apis import Primitives, add_functions, add_primitives
 from msprobe_mindspore.autograd import MindSporeAutograd, has_gradient_hooks
 from msprobe_mindspore.compiled import Compiler
 from msprobe_mindspore.experiments import MindSporeExperiments
-from msprobe_mindspore.internals import dispatching_inline
+from msprobe_mindspore.internals import dispatching_inline, reduced_precision
 from msprobe_mindspore.patches import PatchSet
 from msprobe_mindspore.tensors import MindSporeTensors
 
@@ -65,6 +65,7 @@ class RuntimeHooks(HookManager):
             "device": self.devices()[-1],
             "world_size": communication.get_group_size() if collectives.is_initialised() else 1,
             "deterministic": ms.get_context("deterministic") == "ON",
+            **reduced_precision(self.devices()[-1]),
         }
 
     def random_functions(self) -> list[tuple[str, Any, Iterable[str]]]:
@@ -141,7 +142,7 @@ class MindSporeHooks(RuntimeHooks):
     def settings(self, owner: Any) -> Mapping[str, Any]:
         return optimizers.settings(owner) if isinstance(owner, optimizers.OPTIMIZERS) else cells.cell_settings(owner)
 
-    def pending_update(self, optimizer: Any, parameters: Sequence[Any]) -> Update | None:
+    def pending_update(self, optimizer: Any) -> Update | None:
         return optimizers.pending_update(optimizer, self._gradients[id(optimizer)])
 
     def is_tracing(self) -> bool:

@@ -46,3 +46,12 @@ def dispatching_inline() -> Iterator[None]:
     finally:
         if not was_inline:
             executor.enable_frontend_and_bprop_pipeline()
+
+
+def reduced_precision(device: str) -> dict[str, bool]:
+    """Whether float32 matrix products and convolutions run in HF32 or TF32. The settings have no public getter."""
+    conf = getattr(ms._c_expression, "AscendOpPrecisionConf", None)
+    if device != "npu" or conf is None:
+        return {} if device == "cpu" else {"tf32_conv": True}
+    settings = conf.get_instance()  # each is "1", "0", or empty until it is set
+    return {"tf32": settings.matmul_allow_hf32() == "1", "tf32_conv": settings.conv_allow_hf32() != "0"}

@@ -17,7 +17,7 @@ from msprobe_core.record.config import Config
 log = logging.getLogger("msprobe")
 
 _VARIABLE = "MINDSPORE_DUMP_CONFIG"
-_DEVICES_OF_A_HOST = list(range(8))
+_DEVICES_OF_A_HOST = 16  # at most, so far; a process may choose its device after its debugger is made
 _API_RECORD = re.compile(r"\w+\.\w+\.\d+\.(forward|backward)")
 _TASKS = ("tensor", "statistics", "overflow_check")
 
@@ -66,7 +66,7 @@ def dump_settings(config: Config, target: str) -> dict[str, Any]:
         "saved_data": "statistic" if config.task == "statistics" else "tensor",
         "input_output": 0 if inputs and outputs else 1 if inputs else 2,
         "kernels": options.list,
-        "support_device": _DEVICES_OF_A_HOST,
+        "support_device": sorted({*range(_DEVICES_OF_A_HOST), int(os.environ.get("DEVICE_ID") or 0), _device_id()}),
     }
     end_to_end: dict[str, Any] = {"enable": True, "trans_flag": True}
     if config.task == "statistics":
@@ -78,6 +78,10 @@ def dump_settings(config: Config, target: str) -> dict[str, Any]:
     elif target != "CPU":
         common["file_format"] = options.file_format
     return {"common_dump_settings": common, "e2e_dump_settings": end_to_end}
+
+
+def _device_id() -> int:
+    return int(ms.get_context("device_id"))
 
 
 def _check(config: Config, target: str) -> None:

@@ -1,6 +1,7 @@
 """PyTorch's autograd graph. Every use of its private API is here."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,7 @@ _AccumulateGrad = torch._C._functions.AccumulateGrad
 _next_number = torch._C._autograd._get_sequence_nr
 _graph_task = torch._C._current_graph_task_id
 _edge = partial(tuple.__new__, Edge)  # a named tuple's own constructor is written in Python
+_MOST_DOUBTFUL_NODES = 2000  # bounds the walk through a module that uses a tensor with a long history
 
 ENGINE_ENTRY = "_engine_run_backward"
 """The function in `torch.autograd` through which `backward` and `grad` run."""
@@ -55,28 +57,69 @@ class TorchAutograd(Autograd):
             return gradient.reshape(shape)
 
     def watch_parameter(self, parameter: Any, callback: Callable[[Any], None]) -> Callable[[], None] | None:
-        if torch.nn.parameter.is_lazy(parameter) or not parameter.requires_grad or not parameter.is_leaf:
-            return None
-        if torch.is_inference_mode_enabled() or is_transformed() or parameter.is_inference():
-            return None
+        if not _is_trained(parameter) or not parameter.numel():
+            return self.watch_idle_parameter(parameter, callback)
         with without_dispatch_modes():
             node = torch.autograd.graph.get_gradient_edge(parameter).node
-
-        def accumulated(_: Any, gradients: Sequence[Any]) -> None:
-            # Megatron's own hook, which ran before this one, has moved the gradient into `main_grad`.
-            gradient = getattr(parameter, "main_grad", None)
-            gradient = gradients[0] if gradient is None else gradient
-            if gradient is not None:
-                callback(gradient)
-
-        handle = node.register_hook(accumulated)
+        # Ahead of the node's own hooks, where Megatron and DeepSpeed begin to reduce the gradient.
+        handle = node.register_prehook(lambda gradients: _report(callback, parameter, gradients[0]))
         return lambda _alive=node: handle.remove()  # type: ignore[misc]
+
+    def watch_idle_parameter(self, parameter: Any, callback: Callable[[Any], None]) -> Callable[[], None] | None:
+        """A node would keep the shape that the parameter has now, and refuse the gradient of the gathered one."""
+        if not _is_trained(parameter):
+            return None
+        remove: Callable[[], None] = parameter.register_hook(partial(_report, callback, parameter)).remove
+        return remove
+
+    def older_than_module(self, mark: Any, inputs: Iterable[Hashable]) -> Callable[[Any, Any], bool]:
+        """Each thread numbers its own nodes. An older one of this thread leads to an input only if it is newer than
+        that input. So a lower number belongs to another thread, or to a node through which the walk finds nothing."""
+        first = min((key._sequence_nr() for key in inputs if type(key) is not int), default=mark[0])  # type: ignore[attr-defined]
+        budget = _MOST_DOUBTFUL_NODES
+
+        def is_older(node: Any, mark: Any) -> bool:
+            nonlocal budget
+            if type(node) is _AccumulateGrad:
+                return True
+            number = node._sequence_nr()
+            if number >= min(first, mark[0]):
+                return bool(number < mark[0])
+            budget -= 1
+            return budget < 0
+
+        return is_older
 
     def after_backward(self, callback: Callable[[], None]) -> None:
         torch.autograd.Variable._execution_engine.queue_callback(callback)
 
     def in_backward(self) -> bool:
         return _graph_task() != -1
+
+
+def with_main_grad(parameter: Any, gradient: Any) -> Any:
+    """What Megatron's `main_grad` will hold once its hook has added `gradient`; else `gradient` itself."""
+    total = getattr(parameter, "main_grad", None)
+    if total is None:
+        return gradient
+    added = getattr(parameter, "grad_added_to_main_grad", False) and not getattr(parameter, "zero_out_wgrad", False)
+    if added or gradient is None or gradient is total:
+        return total
+    with torch._C.DisableTorchFunction(), unobserved():
+        return total + gradient
+
+
+def _report(callback: Callable[[Any], None], parameter: Any, gradient: Any) -> None:
+    with suppress(RuntimeError):  # a `main_grad` of another shape is a shard, which cannot be added to here
+        gradient = with_main_grad(parameter, gradient)
+    if gradient is not None:
+        callback(gradient)
+
+
+def _is_trained(parameter: Any) -> bool:
+    if torch.nn.parameter.is_lazy(parameter) or not parameter.requires_grad or not parameter.is_leaf:
+        return False
+    return not (torch.is_inference_mode_enabled() or is_transformed() or parameter.is_inference())
 
 
 def _is_reshaped(view: Any, base: Any) -> bool:

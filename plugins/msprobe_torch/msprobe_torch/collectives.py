@@ -1,10 +1,12 @@
 """The calls of torch.distributed, which a mode sees however they were imported."""
 
 import inspect
+import re
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from types import FrameType
 from typing import Any
 
@@ -19,7 +21,9 @@ from msprobe_torch import schemas
 _C10D = "torch.distributed.distributed_c10d"
 _BUFFERS = ("tensor_list", "gather_list", "output", "output_tensor", "output_tensor_list", "output_tensor_lists")
 _SENDS, _RECEIVES = ("send", "isend"), ("recv", "irecv")
+_LAUNCHES_BATCH = re.compile(r"\w+_coalesced")
 _signature = cache(inspect.signature)
+Finish = Callable[[], None]
 
 
 def world_size() -> int | None:
@@ -43,14 +47,25 @@ class Collectives:
 
     def __init__(self, observer: Observer) -> None:
         self._observer = observer
-        self._in_flight: dict[int, tuple[Any, Callable[[Any], None], Args]] = {}
+        self._in_flight: dict[int, tuple[Any, list[Finish]]] = {}
+        """By its id: a `Work`, and the calls that are done when it is."""
+        self._queued: dict[Any, list[Finish]] = {}
+        """By group: the calls of the batch that it is collecting."""
+        self._coalescing: set[Any] = set()
+        """The groups whose backend defers every call, as NCCL and HCCL do in `batch_isend_irecv`."""
+        self._reported = 0
 
     @contextmanager
-    def watching_waits(self) -> Iterator[None]:
-        if not dist.is_available():
-            yield
-            return
-        with patched(dist.Work, "wait", self._wait):
+    def watching_completion(self) -> Iterator[None]:
+        with ExitStack() as undo:
+            if dist.is_available():
+                undo.enter_context(patched(dist.Work, "wait", self._wait))
+                for name in filter(_LAUNCHES_BATCH.fullmatch, list(vars(dist.ProcessGroup))):
+                    undo.enter_context(patched(dist.ProcessGroup, name, self._launch_batch))
+                undo.enter_context(patched(dist.ProcessGroup, "_start_coalescing", self._start_coalescing))
+                undo.enter_context(patched(dist.ProcessGroup, "_end_coalescing", self._end_coalescing))
+                for owner in (dist, dist.distributed_c10d) if "torch_npu" in sys.modules else ():
+                    undo.enter_context(patched(owner, "batch_isend_irecv", self._send_batch))
             yield
 
     def call(self, api: Api, func: Callable[..., Any], args: Args, kwargs: Kwargs, caller: FrameType) -> Any:
@@ -70,19 +85,59 @@ class Collectives:
         defaults = {**api.defaults, "op": str(dist.ReduceOp.SUM)} if "op" in given else api.defaults
         receives = (*_BUFFERS, "tensor") if is_filled else _BUFFERS
         api = replace(api, name=_name_as_called(api.name, caller), defaults=defaults, receives=receives)
+        group = given.get("group") or dist.group.WORLD
+        queued = _queue_length(group)
         result, finish = self._observer.call_collective(api, func, args, kwargs, notes)
+        self._reported += 1
         tensors = tuple(value for value in given.values() if isinstance(value, torch.Tensor | list | tuple))
-        if isinstance(result, dist.Work) and api.name not in _SENDS:
-            self._in_flight[id(result)] = result, finish, tensors
+        done = partial(finish, tensors)
+        if api.name in _SENDS:
+            done()
+        elif group in self._coalescing or _queue_length(group) > queued:
+            self._queued.setdefault(group, []).append(done)
         else:
-            finish(tensors)
+            self._finish_with(result, [done])
         return result
+
+    def _finish_with(self, work: Any, calls: list[Finish]) -> None:
+        if isinstance(work, dist.Work) and calls:
+            self._in_flight.setdefault(id(work), (work, []))[1].extend(calls)
+        else:
+            for done in calls:
+                done()
 
     def _wait(self, original: Callable[..., Any], work: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = original(work, *args, **kwargs)
-        if (call := self._in_flight.pop(id(work), None)) is not None:
-            call[1](call[2])
+        self._finish_with(None, self._in_flight.pop(id(work), (None, []))[1])
         return result
+
+    def _start_coalescing(self, original: Callable[..., Any], group: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = original(group, *args, **kwargs)
+        self._coalescing.add(group)
+        return result
+
+    def _end_coalescing(self, original: Callable[..., Any], group: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self._coalescing.discard(group)
+        return self._launch_batch(original, group, *args, **kwargs)
+
+    def _launch_batch(self, original: Callable[..., Any], group: Any, /, *args: Any, **kwargs: Any) -> Any:
+        work = original(group, *args, **kwargs)
+        if group not in self._coalescing:
+            self._finish_with(work, self._queued.pop(group, []))
+        return work
+
+    def _send_batch(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """On older NPUs, torch_npu's `batch_isend_irecv` goes straight to the backend, with one `Work` for all."""
+        reported = self._reported
+        works = original(*args, **kwargs)
+        if self._reported == reported:
+            for op in next(iter((*args, *kwargs.values()))):
+                api = Api("Distributed", op.op.__name__, ("tensor",), receives=("tensor",) * (op.op is not dist.isend))
+                notes = {"group_ranks": dist.get_process_group_ranks(op.group or dist.group.WORLD), "peer": op.peer}
+                finish = self._observer.call_collective(api, lambda _: None, (op.tensor,), {}, notes)[1]
+                self._finish_with(works[-1] if works and api.receives else None, [partial(finish, (op.tensor,))])
+            self._reported += 1
+        return works
 
     def _call_functional(self, api: Api, func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         """DTensor's collectives. Their users wait where no mode sees it, so the recorder waits at once."""
@@ -97,6 +152,11 @@ class Collectives:
                 torch.ops._c10d_functional.wait_tensor(tensor)
         finish(result)
         return result
+
+
+def _queue_length(group: Any) -> int:
+    """Inside `_coalescing_manager`, some collectives are only put on a list."""
+    return len(dist.distributed_c10d._world.pg_coalesce_state.get(group, ()))
 
 
 def _named_rank(given: dict[str, Any], group_ranks: list[int]) -> Any:

@@ -1,7 +1,8 @@
 """The hook manager for PyTorch."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from msprobe_torch.experiments import TorchExperiments
 from msprobe_torch.interception import Interception
 from msprobe_torch.mode import FunctionCache, is_only_mode
 from msprobe_torch.optimizers import OptimizerSteps
+from msprobe_torch.precision import reduced_precision
 from msprobe_torch.tensors import TorchTensors
 
 
@@ -54,8 +56,8 @@ class TorchHooks(HookManager):
     def settings(self, owner: Any) -> Mapping[str, Any]:
         return owner.param_groups[0] if isinstance(owner, torch.optim.Optimizer) else vars(owner)
 
-    def pending_update(self, optimizer: Any, parameters: Sequence[Any]) -> Update | None:
-        return self._optimizers.pending_update(optimizer, parameters)
+    def pending_update(self, optimizer: Any) -> Update | None:
+        return self._optimizers.pending_update(optimizer)
 
     def is_on_host(self, tensor: Any) -> bool:
         return bool(tensor.is_cpu)
@@ -71,7 +73,8 @@ class TorchHooks(HookManager):
     shield = torch._C.DisableTorchFunction
 
     def library_paths(self) -> tuple[str, ...]:
-        return str(Path(torch.__file__).parent), str(Path(__file__).parent)
+        files = torch.__file__, __file__, getattr(sys.modules.get("torch_npu"), "__file__", None)
+        return tuple(str(Path(file).parent) for file in files if file)
 
     def rank(self) -> int:
         return torch.distributed.get_rank() if collectives.world_size() else super().rank()
@@ -84,7 +87,7 @@ class TorchHooks(HookManager):
             "threads": torch.get_num_threads(),
             "world_size": collectives.world_size() or int(os.environ.get("WORLD_SIZE") or 1),
             "deterministic": torch.are_deterministic_algorithms_enabled(),
-            "tf32": _has_reduced_matmul(device),
+            **reduced_precision(device),
         }
         return environment | ({"torch_npu": npu.version()} if npu.driver() else {})
 
@@ -113,17 +116,3 @@ def _has_hooks(module: Any) -> bool:
     own = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
     shared = every._global_forward_pre_hooks, every._global_forward_hooks
     return any((*own, *shared, every._global_backward_pre_hooks, every._global_backward_hooks))
-
-
-def _has_reduced_matmul(device: str) -> bool:
-    """Whether float32 matrices are multiplied with fewer bits: TF32, an NPU's HF32, or bfloat16 on a processor."""
-    if device == "npu":
-        return bool(getattr(getattr(npu.driver(), "matmul", None), "allow_hf32", False))
-    matmul = torch.backends.cuda.matmul if device == "cuda" else getattr(torch.backends.mkldnn, "matmul", None)
-    try:
-        precision = matmul.fp32_precision  # type: ignore[union-attr]
-    except (AttributeError, AssertionError):  # before PyTorch 2.9
-        precision = {"high": "tf32", "medium": "bf16"}.get(torch.get_float32_matmul_precision())
-    if device == "cuda":
-        return precision in ("tf32", "bf16")
-    return precision == "bf16" and torch.ops.mkldnn._is_mkldnn_bf16_supported()

@@ -1,6 +1,5 @@
 """Everything that is changed in PyTorch while one observer watches it, and how all of that is undone."""
 
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,21 +10,28 @@ from typing import Any
 import torch
 from torch import nn
 
-from msprobe_core.record.backend import Api, Observer
+from msprobe_core.record.backend import Api, Observer, PreHookedCall
 from msprobe_core.record.calls.arguments import signature_of
 from msprobe_core.record.patching import patched
 from msprobe_torch.autograd import ENGINE_ENTRY, FUNCTION_BASE
 from msprobe_torch.callsites import reflected
 from msprobe_torch.collectives import Collectives
 from msprobe_torch.compiled import CompiledRegions, is_tracing, uncompiled
+from msprobe_torch.extensions import extensions_reported_to
 from msprobe_torch.loss_scaling import scalers_reported_to
 from msprobe_torch.mode import ApiMode, FunctionCache, has_foreign_torch_function
 from msprobe_torch.optimizers import OptimizerSteps
 
 # In evaluation these run one fused kernel, unless they find a mode.
 _FAST_PATHS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
-# PyTorch's own autograd functions that only pass tensors through, for hooks and checkpoints.
-_PASS_THROUGH_MODULES = ("torch.utils.", "torch.nn.parallel.", "torch.distributed.fsdp.", "torch._functorch.")
+# Autograd functions that only pass tensors through, for hooks and checkpoints.
+_PASS_THROUGH_MODULES = (
+    "torch.utils.",
+    "torch.nn.parallel.",
+    "torch.distributed.fsdp.",
+    "torch._functorch.",
+    "deepspeed.runtime.zero.parameter_offload",
+)
 
 
 class Interception:
@@ -78,11 +84,10 @@ class Interception:
             patch(patched(FUNCTION_BASE, "apply", self._apply_function))
             patch(patched(torch.Tensor, "__radd__", reflected))
             patch(patched(torch.Tensor, "__rmul__", reflected))
-            patch(self._collectives.watching_waits())
+            patch(self._collectives.watching_completion())
             if hasattr(torch.autograd, ENGINE_ENTRY):
                 patch(patched(torch.autograd, ENGINE_ENTRY, self._with_mode))
-            for module, name, api in _mindspeed_ops():
-                patch(patched(module, name, partial(self._call_api, api)))
+            patch(extensions_reported_to(self._observer))
 
     def _call_module(self, original: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any:
         if is_tracing():
@@ -96,7 +101,11 @@ class Interception:
             # A mode belongs to one thread. Another is followed into models, but not into a loader's transforms.
             if threading.get_ident() != self._thread and next(module.parameters(), None) is not None:
                 call = partial(self._with_mode, call)
-        return self._observer.call_module(uncompiled(module), call, args, kwargs)
+        inner = uncompiled(module)
+        # A compiler would trace the recorder's hook along with the others.
+        if module._forward_pre_hooks and inner is module and module._compiled_call_impl is None:
+            call = PreHookedCall(call, module.register_forward_pre_hook)
+        return self._observer.call_module(inner, call, args, kwargs)
 
     def _with_mode(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Also for the backward pass: `backward` is itself a call during which PyTorch turns the mode off."""
@@ -111,9 +120,6 @@ class Interception:
             return original(cls, *args, **kwargs)
         return self._observer.call_api(api, MethodType(original, cls), args, kwargs)
 
-    def _call_api(self, api: Api, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return self._observer.call_api(api, original, args, kwargs)
-
 
 def _with_fast_path(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     with patched(torch.overrides, "has_torch_function", has_foreign_torch_function):
@@ -127,14 +133,3 @@ def _function_api(cls: Any) -> Api | None:
     names, defaults = signature_of(cls.forward)
     takes_context = cls.setup_context is torch.autograd.Function.setup_context
     return Api("Function", cls.__name__, names[takes_context:], defaults, container=True)
-
-
-def _mindspeed_ops() -> Iterator[tuple[Any, str, Api]]:
-    """MindSpeed's fused ops are extensions that no mode sees. Each has a Python function named `npu_...`."""
-    names = (
-        [name for name in list(sys.modules) if name.startswith("mindspeed.ops.")] if "mindspeed" in sys.modules else []
-    )
-    for module in map(sys.modules.get, names):
-        for name, value in list(vars(module).items()):
-            if name.startswith("npu_") and callable(value):
-                yield module, name, Api("MindSpeed", name, *signature_of(value))

@@ -2,7 +2,7 @@
 
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,9 +11,9 @@ from typing import Any
 
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from msprobe_core.record.backend import Args, Kwargs, Observer, Update, WeightGroup
+from msprobe_core.record.backend import Args, Kwargs, Observer, Update, Weight, WeightGroup
 from msprobe_torch.compiled import is_tracing
-from msprobe_torch.master_weights import MasterWeights
+from msprobe_torch.master_weights import Master, masters_of
 
 
 @dataclass
@@ -50,12 +50,12 @@ class OptimizerSteps:
                 while self.open_steps:
                     self.open_steps.pop().reports.close()
 
-    def pending_update(self, optimizer: Any, parameters: Sequence[Any]) -> Update | None:
+    def pending_update(self, optimizer: Any) -> Update | None:
         if any(step.optimizer is optimizer and step.awaits_closure for step in self.open_steps):
             return None
-        masters = MasterWeights(parameters)
+        masters = _masters_around(optimizer)
         groups = [
-            WeightGroup(group, [weight for tensor in group["params"] for weight in masters.weights_in(tensor)])
+            WeightGroup(group, [weight for tensor in group["params"] for weight in _weights_in(tensor, masters)])
             for group in optimizer.param_groups
         ]
         # GradScaler leaves both to a fused optimizer: to divide by the scale, and to skip the step after an overflow.
@@ -73,7 +73,7 @@ class OptimizerSteps:
         closure: Any = args[1] if len(args) > 1 else kwargs.get("closure")
         step = _Step(optimizer, sys._getframe(1), awaits_closure=callable(closure))
         self.open_steps.append(step)
-        for observer in self._observers:
+        for observer in list(self._observers):
             step.reports.enter_context(observer.optimizer_step(optimizer))
         if not step.awaits_closure:
             return None
@@ -96,6 +96,27 @@ class OptimizerSteps:
         if not is_tracing() and self.open_steps:
             self.end_failed_steps()
             self.open_steps.pop().reports.close()
+
+
+def _masters_around(optimizer: Any) -> dict[int, list[Master]]:
+    """By the id of their holder. Nothing but the stack leads from an optimizer to the one that wraps it."""
+    by_holder: dict[int, list[Master]] = {}
+    for frame, _ in traceback.walk_stack(None):
+        is_method = frame.f_code.co_varnames[:1] == ("self",) and "step" in frame.f_code.co_name
+        wrapper = frame.f_locals.get("self") if is_method else None
+        if getattr(wrapper, "__dict__", {}).get("optimizer") is optimizer:
+            for master in masters_of(wrapper):
+                by_holder.setdefault(id(master.holder), []).append(master)
+            break
+    return by_holder
+
+
+def _weights_in(tensor: Any, masters: dict[int, list[Master]]) -> list[Weight]:
+    gradient = tensor.grad
+    return [
+        Weight(master.part_of(tensor), None if gradient is None else master.part_of(gradient), master.parameter)
+        for master in masters.get(id(tensor), ())
+    ] or [Weight(tensor, gradient, tensor)]
 
 
 def _is_running(wanted: FrameType) -> bool:

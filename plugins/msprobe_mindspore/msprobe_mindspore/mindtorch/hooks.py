@@ -1,6 +1,6 @@
 """The hook manager for MindTorch. Its tensors and gradients are MindSpore's; its modules and names are PyTorch's."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from importlib import import_module
 from pathlib import Path
@@ -10,7 +10,7 @@ from typing import Any
 import msadapter
 
 from msprobe_core.dump.entries import Entry
-from msprobe_core.record.backend import Observer, Update, Weight, WeightGroup
+from msprobe_core.record.backend import Observer, PreHookedCall, Update, Weight, WeightGroup
 from msprobe_core.record.patching import patched, subclasses
 from msprobe_mindspore.experiments import MindTorchExperiments
 from msprobe_mindspore.hooks import RuntimeHooks
@@ -41,7 +41,10 @@ class MindTorchHooks(RuntimeHooks):
     @contextmanager
     def observe(self, observer: Observer, apis: bool) -> Iterator[None]:
         def call_module(original: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any:
-            return observer.call_module(module, MethodType(original, module), args, kwargs)
+            call: Callable[..., Any] = MethodType(original, module)
+            if module._forward_pre_hooks:
+                call = PreHookedCall(call, module.register_forward_pre_hook)
+            return observer.call_module(module, call, args, kwargs)
 
         def step(original: Callable[..., Any], optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
             with observer.optimizer_step(optimizer):
@@ -80,7 +83,7 @@ class MindTorchHooks(RuntimeHooks):
     def settings(self, owner: Any) -> Mapping[str, Any]:
         return owner.param_groups[0] if isinstance(owner, msadapter.optim.Optimizer) else vars(owner)
 
-    def pending_update(self, optimizer: Any, parameters: Sequence[Any]) -> Update | None:
+    def pending_update(self, optimizer: Any) -> Update | None:
         groups = optimizer.param_groups
         return Update([WeightGroup(group, [Weight(p, p.grad, p) for p in group["params"]]) for group in groups])
 

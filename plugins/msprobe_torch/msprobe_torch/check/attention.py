@@ -1,7 +1,7 @@
 """`npu_fusion_attention` and its gradient, by the definition and the schema of torch_npu."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from msprobe_core.check.calls.cases import Unjudgeable
+from msprobe_core.check.reference.operators import PartlyDefined
 from msprobe_torch.check.pullback import pull_back
 
 _UNLIMITED = 2**31 - 1
@@ -42,6 +43,7 @@ class _Options:
     def hidden(self, rows: int, columns: int, batches: range, device: Any) -> Tensor | None:
         """True where a query does not see a key."""
         mode, mask = self.sparse_mode, self.atten_mask
+        mode = 0 if mask is None else mode  # without a mask, the kernel ignores `sparse_mode`
         if mode in (7, 8) or self.sink is not None:
             raise Unjudgeable("its reference lacks sparse modes 7 and 8, and `sink`")
         if mode in (0, 1, 5):
@@ -124,7 +126,8 @@ def _attend(
             for part in statistics
         ]
         shaped = [part.view(-1, head_num, 1).expand(-1, -1, _REPEATS) for part in joined]
-        return torch.cat([piece[0].transpose(0, 1) for piece in output]), *shaped
+        results = torch.cat([piece[0].transpose(0, 1) for piece in output]), *shaped
+        return tuple(torch.nn.functional.pad(part, (0, 0, 0, 0, 0, len(query) - len(part))) for part in results)
     if layout not in ("BSH", "SBH", "BSND", "BNSD"):
         raise Unjudgeable(f"its reference lacks the layout {layout}")
     if layout.endswith("H"):
@@ -142,6 +145,15 @@ def _attend(
 
 def _spans(ends: Any) -> Iterator[slice]:
     return map(slice, (0, *ends), ends)
+
+
+def _computed_rows(names: tuple[str, ...], *args: Any, **named: Any) -> dict[int, int]:
+    """Trailing zeros among the ends of packed sequences leave the last rows out."""
+    given = {**dict(zip(names, args)), **named}
+    if given["input_layout"].upper() != "TND":
+        return {}
+    ends = (len(given["query"]), max(given["actual_seq_qlen"])), (len(given["key"]), max(given["actual_seq_kvlen"]))
+    return dict(sorted(ends, reverse=True))
 
 
 def _gradients(
@@ -163,8 +175,10 @@ def _gradients(
     )
 
 
-fusion_attention = partial(_attend, _defined)
-fusion_attention_grad = partial(_gradients, _defined)
+_ARGUMENTS = ("query", "key", "value", "head_num", "input_layout", *(option.name for option in fields(_Options)))
+_GRAD_ARGUMENTS = ("query", "key", "value", "dy", "head_num", "input_layout")
+fusion_attention = PartlyDefined(partial(_attend, _defined), partial(_computed_rows, _ARGUMENTS))
+fusion_attention_grad = PartlyDefined(partial(_gradients, _defined), partial(_computed_rows, _GRAD_ARGUMENTS))
 # What stands in for the fused op in a replay on CUDA or the CPU.
 attention_elsewhere = partial(_attend, _pytorchs)
 attention_gradients_elsewhere = partial(_gradients, _pytorchs)

@@ -1,9 +1,36 @@
-"""Access to DeepSpeed's ZeRO optimizers, each of which holds one part of a flat copy of the parameters."""
+"""Access to DeepSpeed's optimizers, which update float32 copies of the parameters, or one part of a flat copy."""
 
 from collections.abc import Mapping
 from typing import Any
 
+from msprobe_torch.master_weights import masters_of
 from msprobe_torch.monitor.optimizers import TorchAccess
+
+_MOMENTS = frozenset(("exp_avg", "exp_avg_sq", "momentum_buffer"))
+
+
+class CopyAccess(TorchAccess):
+    """Half precision without ZeRO. Each rank has a copy of every parameter, or one flat copy of each group."""
+
+    CLASSES = frozenset(("FP16_UnfusedOptimizer", "FP16_Optimizer"))
+
+    def __init__(self, optimizer: Any) -> None:
+        super().__init__(optimizer)
+        self._masters = {id(master.parameter): master for master in masters_of(optimizer)}
+
+    def state(self, parameter: Any) -> Mapping[str, Any]:
+        if (master := self._masters.get(id(parameter))) is None:
+            return {}
+        state = self.optimizer.optimizer.state.get(master.holder, {})
+        return {**state, **{key: master.part_of(state[key]) for key in _MOMENTS if state.get(key) is not None}}
+
+    def groups(self) -> Mapping[int, Mapping[str, Any]]:
+        pairs = zip(self.optimizer.fp16_groups, self.optimizer.optimizer.param_groups)
+        return {id(parameter): group for parameters, group in pairs for parameter in parameters}
+
+    def master(self, parameter: Any) -> Any | None:
+        master = self._masters.get(id(parameter))
+        return parameter if master is None else master.part_of(master.holder)
 
 
 class FragmentAccess(TorchAccess):
@@ -57,7 +84,7 @@ class Stage3Access(TorchAccess):
             return {}
         flat = self.optimizer.fp32_partitioned_groups_flat[self._subgroups[id(parameter)]]
         state = self.optimizer.optimizer.state.get(flat, {})
-        moments = state.keys() & {"exp_avg", "exp_avg_sq", "momentum_buffer"}
+        moments = state.keys() & _MOMENTS
         return {**state, **{key: self.optimizer.get_local_fp32_param(parameter, key) for key in moments}}
 
     def groups(self) -> Mapping[int, Mapping[str, Any]]:

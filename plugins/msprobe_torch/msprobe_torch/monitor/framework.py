@@ -9,7 +9,7 @@ import torch
 from msprobe_core.monitor.access import Framework, OptimizerAccess
 from msprobe_core.record.backend import HookManager
 from msprobe_torch.monitor import buffers
-from msprobe_torch.monitor.deepspeed import FragmentAccess, Stage3Access
+from msprobe_torch.monitor.deepspeed import CopyAccess, FragmentAccess, Stage3Access
 from msprobe_torch.monitor.megatron import MegatronAccess
 from msprobe_torch.monitor.optimizers import TorchAccess
 
@@ -21,7 +21,7 @@ class TorchFramework(Framework):
     def optimizer(self, optimizer: Any, hooks: HookManager) -> OptimizerAccess | None:
         # By name, so that neither package is imported, and their forks are recognised too.
         names = {base.__name__ for base in type(optimizer).__mro__}
-        for access in (MegatronAccess, FragmentAccess, Stage3Access):
+        for access in (MegatronAccess, CopyAccess, FragmentAccess, Stage3Access):
             if names & access.CLASSES:
                 return access(optimizer)
         if isinstance(optimizer, torch.optim.Optimizer):  # the wrappers of Accelerate and Lightning pass for one

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from msprobe_torch.master_weights import masters_of
 from msprobe_torch.monitor.optimizers import TorchAccess
 
 
@@ -53,9 +54,6 @@ def _unchained(optimizer: Any) -> list[Any]:
 
 
 def _masters(member: Any) -> list[tuple[Any, Any]]:
-    groups = [group["params"] for group in member.optimizer.param_groups]
-    if hasattr(member, "model_param_group_index_map"):
-        return [(parameter, groups[group][at]) for parameter, (group, at) in member.model_param_group_index_map.items()]
-    halves = zip(getattr(member, "float16_groups", ()), getattr(member, "fp32_from_float16_groups", ()))
-    original = {id(master): parameter for pair in halves for parameter, master in zip(*pair)}
-    return [(original.get(id(master), master), master) for group in groups for master in group]
+    copies = {id(master.holder): master.parameter for master in masters_of(member)}
+    held = (tensor for group in member.optimizer.param_groups for tensor in group["params"])
+    return [(copies.get(id(tensor), tensor), tensor) for tensor in held]

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from msprobe_core.monitor.access import Callback, OnGradient, StatefulAccess
+from msprobe_torch.autograd import with_main_grad
 from msprobe_torch.monitor import buffers
 
 
@@ -36,10 +37,7 @@ class TorchAccess(StatefulAccess):
 
 def _accumulated(callback: OnGradient, in_fsdp: set[int], parameter: Any) -> None:
     """Megatron's own hook has yet to add `grad` to `main_grad`, and may then start the reduction at once."""
-    gradient, total = parameter.grad, getattr(parameter, "main_grad", None)
-    if total is not None:
-        added = getattr(parameter, "grad_added_to_main_grad", False) and not getattr(parameter, "zero_out_wgrad", False)
-        gradient = total if added or gradient is None or gradient is total else total + gradient
+    gradient = with_main_grad(parameter, parameter.grad)
     if gradient is not None and id(parameter) not in in_fsdp:
         callback(parameter, gradient)
 

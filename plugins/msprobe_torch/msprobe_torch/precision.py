@@ -1,0 +1,36 @@
+"""Which float32 ops run with fewer bits: in TF32, in an NPU's HF32, or in bfloat16 on a processor."""
+
+from typing import Any
+
+import torch
+
+from msprobe_torch import npu
+
+
+def reduced_precision(device: str) -> dict[str, bool]:
+    """For matrix products, convolutions and recurrent layers. Only the first default to all bits on an accelerator."""
+    found: tuple[Any, ...]
+    if device == "npu":
+        matmul, conv = (getattr(npu.driver(), op, None) for op in ("matmul", "conv"))
+        found = getattr(matmul, "allow_hf32", False), getattr(conv, "allow_hf32", True), False
+    elif device == "cuda":
+        cudnn = torch.backends.cudnn
+        conv, rnn = (_setting(cudnn, op) or ("tf32" if cudnn.allow_tf32 else "ieee") for op in ("conv", "rnn"))
+        matmul = _setting(torch.backends.cuda, "matmul") or _matmul_precision()
+        found = matmul in ("tf32", "bf16"), cudnn.enabled and conv == "tf32", cudnn.enabled and rnn == "tf32"
+    else:
+        mkldnn = torch.backends.mkldnn
+        settings = _setting(mkldnn, "matmul") or _matmul_precision(), _setting(mkldnn, "conv"), _setting(mkldnn, "rnn")
+        found = tuple(setting == "bf16" and torch.ops.mkldnn._is_mkldnn_bf16_supported() for setting in settings)
+    return dict(zip(("tf32", "tf32_conv", "tf32_rnn"), map(bool, found)))
+
+
+def _setting(backend: Any, op: str) -> str | None:
+    try:
+        return str(getattr(backend, op).fp32_precision)
+    except (AttributeError, AssertionError):  # before PyTorch 2.9
+        return None
+
+
+def _matmul_precision() -> str | None:
+    return {"high": "tf32", "medium": "bf16"}.get(torch.get_float32_matmul_precision())
