@@ -15,6 +15,8 @@ TORCH = "torch==2.13.0"
 MINDSPORE = ("mindspore==2.10.0", "numpy<2")
 MINDTORCH = (*MINDSPORE, "msadapter==0.5.0b1", "typing_extensions")
 PYTEST = ("pytest", "pytest-xdist", "hypothesis")
+TRANSFORMERS = "transformers==5.27.1"
+PARALLEL_TRAINING = ("deepspeed==0.20.3", "megatron-core==0.16.1")
 BOTH_BACKENDS = (TORCH, *MINDSPORE, "-e", "plugins/msprobe_torch", "-e", "plugins/msprobe_mindspore")
 
 
@@ -49,11 +51,12 @@ def lint(session):
 @nox.session(tags=["test"])
 def tests(session):
     """Run the tests that use PyTorch, MindSpore or neither."""
-    tools = ("cryptography", "expecttest", "openpyxl", "playwright", "transformers==5.27.1")
+    tools = ("cryptography", "expecttest", "openpyxl", "playwright", TRANSFORMERS, *PARALLEL_TRAINING)
     install(session, "-e", ".[dask,grpc,tensorboard]", *BOTH_BACKENDS, *PYTEST, *tools)
     session.run(
         "pytest",
         "--ignore=tests/mindtorch",
+        "--ignore=tests/libraries/optional",
         "--numprocesses=auto",
         "--maxprocesses=4",
         "--dist=loadfile",
@@ -75,6 +78,14 @@ def mindtorch(session):
         "--dist=loadfile",
         env={"MSPROBE_TORCH_PYTHON": str(real_torch)},
     )
+
+
+@nox.session
+def libraries(session):
+    """Record FSDP1, Accelerate, a Trainer with LoRA, and Triton, which is a gigabyte and so stays out of CI."""
+    optional = ("accelerate==1.16.0", "peft==0.22.0", "triton==3.9.0")
+    install(session, "-e", ".", "-e", "plugins/msprobe_torch", TORCH, TRANSFORMERS, *optional, *PYTEST)
+    session.run("pytest", "tests/libraries/optional", *session.posargs)
 
 
 @nox.session

@@ -9,6 +9,7 @@ import sys
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import MethodType
@@ -22,7 +23,9 @@ from msprobe_core.record.calls.custom_apis import CustomApis
 from msprobe_core.record.calls.module_tree import as_models
 from msprobe_core.record.calls.observer import CallObserver
 from msprobe_core.record.calls.saved_variables import save_variable
-from msprobe_core.record.config import load_config
+from msprobe_core.record.collectors import Collector
+from msprobe_core.record.config import Config, load_config
+from msprobe_core.record.service import Service, Settings, folder_of
 from msprobe_core.record.session import Session
 
 log = logging.getLogger("msprobe")
@@ -50,10 +53,15 @@ class Debugger:
     >>> debugger.step()
 
     `with PrecisionDebugger(..., model=model):` does the same for the step in its block, and can be entered again.
+    A debugger that is made with the settings of the one before continues its run, unless that was closed.
     """
 
     framework: ClassVar[str]
     _latest: ClassVar[Debugger | None] = None
+    _config: Config
+    _session: Session
+    _collector_class: type[Collector]
+    __slots__ = ("__dict__", "__weakref__", "_models")  # the debuggers of one run share their `__dict__`
 
     def __init__(
         self,
@@ -76,22 +84,23 @@ class Debugger:
         self._config_path = None if config_path is None else Path(config_path).absolute()
         self._overrides = {"task": task, "dump_path": dump_path, "level": level, "step": step, "rank": rank}
         self._overrides["isolate"] = isolate
-        self._session = self._new_session()
-        self._loaded_mtime = self._mtime()
+        self._load()
+        earlier, type(self)._latest = type(self).__dict__.get("_latest"), self
+        if earlier is not None and self._continues(earlier) and plugins in (None, earlier._plugins):
+            self.__dict__, self._models = earlier.__dict__, self._models or earlier._models
+            return
         self._custom_apis = CustomApis(self._api_observer)
         self.current_step = 0
-        earlier = type(self).__dict__.get("_latest")
-        recorded = earlier is not None and earlier._session.has_recorded and earlier._session.config.dump_path
+        is_same_run = earlier is not None and earlier._session.has_recorded_into(self._config.dump_path)
         if earlier is not None:
             earlier.close()
-        type(self)._latest = self
-        if recorded != self._session.config.dump_path:
+        if not is_same_run:
             self._session.mark_older_dump()
         self._batches = ExitStack()
         self._in_batch = False
-        if self._session.config.enable_dataloader:
+        if self._config.enable_dataloader:
             self._batches.enter_context(self.hooks.around_batches(self._fetch_batch))
-        atexit.register(self._close_at_exit)
+        self._at_exit: Callable[[], None] | None = atexit.register(self._close_at_exit)
         os.register_at_fork(after_in_child=partial(_after_fork, weakref.ref(self)))
 
     @classmethod
@@ -123,6 +132,9 @@ class Debugger:
         self._reload()
         if rank_id is not None:
             self._session.rank_id = _whole_number(rank_id, "rank_id")
+        self._session.move_to(folder_of(self.service))
+        self.service.current_iter = self.current_step
+        self.service.should_stop_service = self._session.is_over(self.current_step)
         if not self._session.slicer.schedule(scheduled_tokens):
             return
         self._session.start(self.current_step, self._models, None if token_range is None else _model_calls(token_range))
@@ -189,10 +201,12 @@ class Debugger:
     @on_latest
     def close(self, complete: bool = True) -> None:
         """End the run, and report options that matched nothing. The end of the program does this too."""
-        atexit.unregister(self._close_at_exit)
+        at_exit, self._at_exit = self._at_exit, None
+        if at_exit is not None:
+            atexit.unregister(at_exit)
         self._batches.close()
-        self._session.close(complete)
-        self._session = Session(self._session.config, self.hooks, self._collector_class)
+        self._session.close(complete, expected_start=at_exit is not None)
+        self._session = Session(self._config, self.hooks, self._collector_class)
 
     def __enter__(self) -> Debugger:
         self.start()
@@ -204,7 +218,7 @@ class Debugger:
 
     def _close_at_exit(self) -> None:
         # An uncaught exception leaves `last_value` behind: the step that it cut short is not whole.
-        self._session.close(complete=not hasattr(sys, "last_value"))
+        self._session.close(complete=not hasattr(sys, "last_value"), expected_start=True)
 
     def _fetch_batch(self, fetch: Callable[..., Any], *args: Any) -> Any:
         """With `enable_dataloader`, a step lasts from one batch to the next."""
@@ -221,12 +235,23 @@ class Debugger:
     def _is_model(self, value: Any) -> bool:
         return self.hooks.is_module(value[0] if isinstance(value, list | tuple) and value else value)
 
-    def _new_session(self) -> Session:
+    def _load(self) -> None:
+        """Read the configuration, and make a session for it."""
+        self._loaded_mtime = self._mtime()
         collectors = self._plugins.collectors()
         tasks = {name: collector.Options for name, collector in collectors.items()}
         config = load_config(self._config_path, self._overrides, tasks)
-        self._collector_class = collectors[config.task]
-        return Session(config, self.hooks, self._collector_class)
+        self._config, self._collector_class = config, collectors[config.task]
+        self._session = Session(config, self.hooks, self._collector_class)
+        self.config = Settings(str(config.dump_path), config.task, config.level)
+        self.service = Service(replace(self.config), lambda: self._session.end_step())
+
+    def _continues(self, earlier: Debugger) -> bool:
+        """Programs make their debugger again in every step, or one for each model. Equal settings mean one run."""
+        if earlier._at_exit is None or earlier.hooks.framework != self.hooks.framework or earlier._session.is_deleted:
+            return False
+        is_same_file = (earlier._config_path, earlier._overrides) == (self._config_path, self._overrides)
+        return earlier._config == self._config or (is_same_file and earlier._config.dump_enable is not None)
 
     def _mtime(self) -> int | None:
         try:
@@ -239,9 +264,8 @@ class Debugger:
         session = self._session
         if session.config.dump_enable is None or session.recording is not None or self._mtime() == self._loaded_mtime:
             return
-        self._loaded_mtime = self._mtime()
         try:
-            self._session = self._new_session()
+            self._load()
         except MsprobeError as error:
             log.warning("msprobe: keeping the earlier configuration. %s", error)
         else:

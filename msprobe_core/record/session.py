@@ -6,7 +6,9 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from msprobe_core.dump.run_folder import RunFolder
@@ -56,6 +58,10 @@ class Session:
         self.slicer = Slicer(getattr(config.options, "slice", ()), getattr(config.options, "request_id", None))
         self._stacks = Stacks(hooks.library_paths())
         self._folder: RunFolder | None = None
+        self._earlier_folders: dict[Path, RunFolder] = {}
+        self._paused: dict[Path, StepRecording] = {}
+        """The present step's recordings in the folders that `move_to` has left."""
+        self._has_calls = False
         self._attached: ExitStack | None = None
         self._warn_once = WarnOnce()
         self._first_and_last_step: tuple[int, ...] = ()
@@ -76,8 +82,35 @@ class Session:
         return self._collector
 
     @property
-    def has_recorded(self) -> bool:
-        return self._folder is not None
+    def is_deleted(self) -> bool:
+        """Whether the user has removed what it recorded."""
+        return self._folder is not None and not self._folder.root.exists()
+
+    def has_recorded_into(self, dump_path: Path) -> bool:
+        return self._folder is not None and self.config.dump_path == dump_path
+
+    def is_over(self, step: int) -> bool:
+        """Whether nothing more will be recorded from `step` on."""
+        spans = self.config.steps.spans
+        is_finished = self._collector is not None and self._collector.finished
+        return is_finished or (bool(spans) and all(span[-1] < step for span in spans))
+
+    def move_to(self, dump_path: Path) -> None:
+        """Record into another folder. One that was used before goes on with its run, and with its open step."""
+        if dump_path == self.config.dump_path or self._attached is not None:
+            return
+        self.stop()
+        if self._folder is not None:
+            self._folder.release()  # a job may use thousands of folders, and each claim holds a file open
+            self._earlier_folders[self.config.dump_path] = self._folder
+        if self.recording is not None:
+            self._paused[self.config.dump_path] = self.recording
+        self.config = replace(self.config, dump_path=dump_path)
+        self._folder, self.recording = self._earlier_folders.get(dump_path), self._paused.pop(dump_path, None)
+        if self.recording is not None:
+            self.recording.begin()
+        elif self._folder is None:
+            self.mark_older_dump()
 
     def mark_older_dump(self) -> None:
         """Until this run records, a dump that is in its folder is not its result."""
@@ -134,10 +167,11 @@ class Session:
             collector = self.collector
             writer = StepWriter(self._folder.folder(step), self._header(step), self.config.extra_info)
             self.recording = StepRecording(writer, collector, self._scope, self._warn_once)
+            for paused in self._paused.values():  # the calls of one step are numbered through all its folders
+                self.recording.counts = paused.counts
             golden = self.golden(step, self.rank)
             self._isolator = None if golden is None else isolator_for(self.recording, golden)
             self._scope.begin_step()
-            collector.context.store.begin_step(writer.folder)
             collector.begin_step(step)
         self.recording.guard.active, self._published = True, False
         if self.config.level != "L2":
@@ -155,9 +189,12 @@ class Session:
             self._published = True
             self.recording.guarded(self._note_environment, self.recording.writer)
             self.recording.publish(complete)
+            self._has_calls = self._has_calls or bool(self.recording.counts)
 
     def end_step(self, complete: bool = True) -> None:
         self.stop(complete)
+        while self._paused:
+            self._paused.popitem()[1].writer.discard()
         if self.recording is not None:
             self.recording.collector.context.values.clear()
             self.recording.writer.discard()
@@ -169,6 +206,7 @@ class Session:
         self.rank_id, self._started = earlier.rank_id, earlier._started
         if earlier.config.dump_path == self.config.dump_path:
             self._folder, earlier._folder, earlier._first_and_last_step = earlier._folder, None, ()
+            self._has_calls = earlier._has_calls
         earlier.close()
 
     def leave_to_parent(self) -> None:
@@ -177,8 +215,8 @@ class Session:
             self.recording.guard.active = False
             self.recording = self._folder = self._collector = None
 
-    def close(self, complete: bool = True) -> None:
-        """End the run, and say which options matched nothing."""
+    def close(self, complete: bool = True, expected_start: bool = False) -> None:
+        """End the run, and say which options matched nothing, or why nothing was recorded."""
         if self._pid != os.getpid():
             return
         self.end_step(complete)
@@ -189,7 +227,7 @@ class Session:
             self._folder.release()
         elif self._is_left_out():
             withdraw_mark(self.config.dump_path, self._started)
-        for complaint in self._unmatched_options() + (self._loader.complaints() if self._loader else []):
+        for complaint in self._complaints(expected_start) + (self._loader.complaints() if self._loader else []):
             log.warning("msprobe: %s", complaint)
 
     def _is_left_out(self) -> bool:
@@ -213,15 +251,24 @@ class Session:
             job=os.getppid() if world_size > 1 else os.getpid(),
         )
 
-    def _unmatched_options(self) -> list[str]:
+    def _complaints(self, expected_start: bool) -> list[str]:
         config = self.config
-        if self._folder is not None:
+        if self._folder is not None or self._earlier_folders:
             first, last = self._first_and_last_step or (0, math.inf)
             missed = Selection(tuple(span for span in config.steps.spans if span[0] > last or span[-1] < first))
             complaints = [f"`step` {missed} never came: the run had steps {first} to {last}."] if missed.spans else []
-            return complaints + (self._scope.complaints() if config.level in ("L0", "L1", "mix") else [])
-        if not self._first_and_last_step or config.dump_enable is False or self._warn_once:
+            if config.level not in ("L0", "L1", "mix"):
+                return complaints
+            if not self._has_calls:
+                what = {"L0": "module of the model", "L1": "op"}.get(config.level, "module or op")
+                complaints.append(f"nothing was recorded: no {what} was called between start() and stop().")
+            return complaints + self._scope.complaints()
+        if config.dump_enable is False or self._warn_once:
             return []
+        if not self._first_and_last_step:
+            needs_start = self._collector_class.observes_calls and config.level != "L2" and not config.only_loads
+            never = f"nothing was recorded: {'save' if config.level == 'debug' else 'start'}() was never called."
+            return [never] if expected_start and needs_start and not self._is_left_out() else []
         if self.rank in config.ranks:
             first, last = self._first_and_last_step
             return [f"nothing was recorded: `step` is {config.steps}, and the run had steps {first} to {last}."]

@@ -53,13 +53,20 @@ class StepRecording:
         self._values = collector.context.values
         self._summarises_only = collector.summarises_only
         self._warn_once = warn_once
-        self._counts: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
-        sketches = collector.wants_sketches and collector.context.config.sketches
-        self._values.begin_step(writer.blocks if sketches else None)
+        self.counts: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
+        self.begin()
+
+    def begin(self) -> None:
+        """Have the collector's readings and files go to this step's folder."""
+        context = self.collector.context
+        self._values.clear()
+        sketches = self.collector.wants_sketches and context.config.sketches
+        self._values.begin_step(self.writer.blocks if sketches else None)
+        context.store.begin_step(self.writer.folder)
 
     def count(self, label: str) -> int:
         """The number of the next record of this label."""
-        return next(self._counts[label])
+        return next(self.counts[label])
 
     def report_failure(self, what: str, error: Exception) -> None:
         """Note a failure in the dump, and log each kind of failure once in a run."""

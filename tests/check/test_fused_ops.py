@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import types
 
 import numpy as np
 import pytest
@@ -9,6 +10,8 @@ import torch
 from torch.nn import functional as F
 from torch.testing import assert_close
 
+from msprobe.pytorch import PrecisionDebugger
+from msprobe_core.cli import main
 from msprobe_torch.check import attention
 from msprobe_torch.check.fused import DEFINITIONS
 
@@ -98,6 +101,25 @@ def test_attention_over_packed_sequences():
     assert_close(by_head[:2].reshape(2, 2, 8), expected[1][0, :, :2])
 
 
+@pytest.mark.parametrize(("wrong_row", "status"), [(4, "pass"), (1, "error")])
+def test_only_the_packed_sequences_that_were_computed_are_judged(tmp_path, wrong_row, status):
+    """Trailing zeros leave the last rows of the output and of the gradients unwritten."""
+
+    def kernel(*args, **named):
+        output = attention.attention_elsewhere(*args, **named)[0]
+        return output + 100 * (torch.arange(5) == wrong_row)[:, None, None]
+
+    ops = types.SimpleNamespace(npu_fusion_attention=kernel)
+    debugger = PrecisionDebugger(dump_path=tmp_path / "dump", task="tensor")
+    debugger.register_custom_api(ops, "npu_fusion_attention", "NPU")
+    given = [rand(5, 2, 4).float() for _ in range(3)]
+    with debugger:
+        ops.npu_fusion_attention(*given, 2, "TND", actual_seq_qlen=(1, 3, 0), actual_seq_kvlen=(2, 4, 0))
+    debugger.close()
+    assert main(["acc_check", "-api_info", str(tmp_path / "dump"), "-o", str(tmp_path / "out")]) == (status == "error")
+    assert f",{status}," in next((tmp_path / "out").glob("*result*.csv")).read_text()
+
+
 def test_a_query_that_sees_nothing_gives_zeros():
     (output,) = op("npu_fusion_attention")(
         rand(1, 1, 3, 2), rand(1, 1, 2, 2), rand(1, 1, 2, 2), 1, "BNSD", atten_mask=TRIANGLE, sparse_mode=3
@@ -109,7 +131,10 @@ def test_a_query_that_sees_nothing_gives_zeros():
 def test_attention_gradients(gradients):
     inputs, dy = (rand(1, 2, 2, 2), rand(1, 1, 3, 2), rand(1, 1, 3, 2)), rand(1, 2, 2, 2)
     expected = slopes(lambda *given: attend_by_loops(*given, lambda b, i, j: j <= i + 1, 0.5)[0], dy, *inputs)
-    assert_close(gradients(*inputs, dy, 2, "BNSD", scale_value=0.5, atten_mask=TRIANGLE, sparse_mode=3, softmax_max=None), expected)
+    assert_close(
+        gradients(*inputs, dy, 2, "BNSD", scale_value=0.5, atten_mask=TRIANGLE, sparse_mode=3, softmax_max=None),
+        expected,
+    )
 
 
 def rotate(x, cos, sin, pairs):

@@ -105,3 +105,10 @@ def test_a_table_of_statistics_and_a_damaged_file(tmp_path):
     assert (place.step, place.rank, call.name, call.module) == (5, 3, "Kernel.Tanh.0.forward", "act")
     assert [leaf.statistics for leaf in call.leaves] == [(2, -np.inf, None, np.inf), (0.96, -1, None, 1.5)]
     assert "cannot be read" in dump.problems[0]
+
+
+@pytest.mark.parametrize("device", [0, 11, 40])
+def test_the_processes_own_device_is_dumped(monkeypatch, device):
+    monkeypatch.setenv("DEVICE_ID", str(device))
+    config = load_config(None, {"task": "tensor", "level": "L2"}, {"tensor": TensorOptions})
+    assert {device, 15} <= set(dump_settings(config, "Ascend")["common_dump_settings"]["support_device"])

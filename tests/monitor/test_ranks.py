@@ -1,7 +1,6 @@
 import os
 import subprocess
 import sys
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -70,10 +69,3 @@ def test_communication_is_sampled_on_both_sides(runs):
     sent, own, reduced = (table(runs / "healthy", kind, 1) for kind in ("other", "grad_unreduced", "grad_reduced"))
     assert sent["all_reduce@2.pre_0", 1]["norm"] == own["2.weight", 1]["norm"]
     assert float(sent["all_reduce@2.post_0", 1]["norm"]) == pytest.approx(2 * float(reduced["2.weight", 1]["norm"]))
-
-
-@pytest.mark.parametrize("package", ["deepspeed", "megatron"])
-def test_the_optimizers_of(package, tmp_path):
-    if find_spec(package) is None:
-        pytest.skip(f"{package} is optional, and not installed")
-    assert not any("msprobe:" in log for log in launch("wrappers.py", tmp_path, package))

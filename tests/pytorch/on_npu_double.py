@@ -13,6 +13,7 @@ from torch import nn
 from msprobe.pytorch import PrecisionDebugger, seed_all
 from msprobe_core.dump.reader import read_dump
 from msprobe_core.numerics import fingerprint
+from msprobe_torch.precision import reduced_precision
 from tests.pytorch import npu_double, summaries_on_npu_double
 from tests.pytorch.models import Lambda
 
@@ -76,13 +77,34 @@ def check_kernel_dump_surrounds_one_call():
         assert json.loads(file.read_text())["dump"]["dump_path"] == str(file.parent)
 
 
+def check_convolutions_are_noted_as_reduced_unless_switched_off():
+    for conv, expected in ((None, True), (types.SimpleNamespace(allow_hf32=False), False)):
+        npu_double.torch_npu.npu.conv = conv
+        with PrecisionDebugger(dump_path=f"conv_{expected}"):
+            torch.ones(2).to("npu")
+        environment = dump(f"conv_{expected}").environment
+        assert [environment[key] for key in ("tf32", "tf32_conv", "tf32_rnn")] == [False, expected, False]
+    assert reduced_precision("cuda") == {"tf32": False, "tf32_conv": True, "tf32_rnn": True}
+    torch.backends.cudnn.conv.fp32_precision = "ieee"
+    assert reduced_precision("cuda") == {"tf32": False, "tf32_conv": False, "tf32_rnn": True}
+
+
+def check_the_wrappers_of_transfer_to_npu_are_no_source():
+    npu_double.torch_npu.__file__, wrappers = "/packages/torch_npu/__init__.py", {"torch": torch}
+    exec(compile("ones = lambda: torch.ones(2)", "/packages/torch_npu/contrib/transfer_to_npu.py", "exec"), wrappers)
+    with PrecisionDebugger(dump_path="transfer"):
+        wrappers["ones"]()
+    assert dump("transfer").calls[0].source.startswith(__file__)
+
+
 def check_mindspeed_ops_and_seeding():
     sys.modules["mindspeed"], ffn = types.ModuleType("mindspeed"), types.ModuleType("mindspeed.ops.ffn")
     sys.modules[ffn.__name__], ffn.npu_ffn = ffn, lambda x, weight: x @ weight
-    x = torch.ones(2, 2).to("npu")
+    fusion = sys.modules["mindspeed.core.fusion"] = types.ModuleType("mindspeed.core.fusion")
+    fusion.imported_earlier, x = ffn.npu_ffn, torch.ones(2, 2).to("npu")
     with PrecisionDebugger(dump_path="mindspeed"):
-        ffn.npu_ffn(x, x)
-    assert [call.name for call in dump("mindspeed").calls] == ["MindSpeed.npu_ffn.0.forward"]
+        ffn.npu_ffn(x, x), fusion.imported_earlier(x, x)
+    assert [call.name for call in dump("mindspeed").calls] == [f"MindSpeed.npu_ffn.{n}.forward" for n in (0, 1)]
     seed_all(7, mode=True)
     assert ("manual_seed_all", 7) in npu_double.driver_calls and torch.are_deterministic_algorithms_enabled()
 

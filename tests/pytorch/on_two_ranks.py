@@ -1,7 +1,11 @@
 """Records one scenario a step on each of two gloo ranks. It is run by test_distributed.py."""
 
 import os
+import sys
+from functools import partial
+from types import ModuleType
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -74,6 +78,52 @@ def dtensor(debugger, rank):
     x.neg().redistribute(placements=[Replicate()])
 
 
+class LateWork(dist.Work):
+    """One `Work` for a whole batch, as NCCL and HCCL give. Nothing is sent until it is waited for."""
+
+    def __init__(self, transfers):
+        super().__init__()
+        self.transfers = transfers
+
+
+def wait_or_transfer(work, wait=dist.Work.wait):
+    for started in [transfer() for transfer in work.transfers] if isinstance(work, LateWork) else [work]:
+        wait(started)
+
+
+def batches(debugger, rank):
+    mine, group, later = [torch.full((2,), rank + 1.0) for _ in range(5)], dist.group.WORLD, []
+    send, receive = dist.ProcessGroup.send, dist.ProcessGroup.recv
+
+    def old_npu_batch(ops):
+        transfers = {dist.isend: send, dist.irecv: receive}
+        return [LateWork([partial(transfers[op.op], group, [op.tensor], op.peer, 0) for op in ops])]
+
+    def exchange(buffer):
+        ops = [dist.P2POp(dist.isend, mine[2], 1 - rank), dist.P2POp(dist.irecv, buffer, 1 - rank)]
+        dist.batch_isend_irecv(ops)[0].wait()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "torch_npu", ModuleType("torch_npu"))
+        patch.setattr(dist.Work, "wait", wait_or_transfer)
+        patch.setattr(dist, "batch_isend_irecv", old_npu_batch)
+        patch.setattr(dist.ProcessGroup, "_start_coalescing", lambda *_: None)
+        patch.setattr(dist.ProcessGroup, "_end_coalescing", lambda *_: LateWork(later))
+        patch.setattr(dist.ProcessGroup, "send", lambda *args: later.append(partial(send, *args)))
+        patch.setattr(dist.ProcessGroup, "recv", lambda *args: later.append(partial(receive, *args)))
+        debugger.start()
+        with dist._coalescing_manager():
+            dist.all_reduce(mine[0])
+        with dist._coalescing_manager(async_ops=True) as batch:
+            dist.all_reduce(mine[1], async_op=True)
+        batch.wait()
+        with dist._coalescing_manager(group, torch.device("cpu"), async_ops=True) as batch:
+            dist.isend(mine[2], 1 - rank), dist.irecv(mine[3], 1 - rank)
+        batch.wait()
+        exchange(mine[4])
+        debugger.stop()
+
+
 SCENARIOS = {
     "peer_sample": peer_sample,
     "collectives": collectives,
@@ -81,6 +131,7 @@ SCENARIOS = {
     "fsdp": trains_alike(fully_sharded),
     "tensor_parallel": trains_alike(tensor_parallel),
     "dtensor": dtensor,
+    "batches": batches,
 }
 
 

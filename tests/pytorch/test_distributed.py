@@ -50,12 +50,16 @@ def test_two_ranks(recording, tmp_path, peer_samples):
         assert child.result() == (None, [])
     for rank in range(2):
         dumps = [read_dump(at.path) for at in find_dumps(run.path) if at.rank == rank]
-        assert [(dump.problems, dump.environment["world_size"]) for dump in dumps] == [([], 2)] * 6
+        assert [(dump.problems, dump.environment["world_size"]) for dump in dumps] == [([], 2)] * 7
         theirs = read_dump(peer_samples / f"26.2.0/torch_gloo_2rank/golden/step0/rank{rank}/dump.json")
         assert_has_the_peers_records(dumps[0], theirs)
-        _, collectives, ddp, fsdp, parallel, dtensor = ({call.name: call for call in dump.calls} for dump in dumps)
+        _, collectives, ddp, fsdp, parallel, dtensor, batches = (
+            {call.name: call for call in dump.calls} for dump in dumps
+        )
         check_collectives(collectives, rank)
         check_dtensor(dtensor, rank)
+        outputs = [maxima(call, "output") for call in batches.values() if call.prefix == "Distributed"]
+        assert outputs == [[3], [3], [rank + 1], [2 - rank], [rank + 1], [2 - rank]]
         assert "Module.module.0.Linear.parameters_grad.1" in ddp
         assert {call.op for call in fsdp.values()} >= {"all_gather_single", "reduce_scatter_single"}
         assert fsdp["Functional.linear.0.forward"].leaves[1].shape == [8, 4]

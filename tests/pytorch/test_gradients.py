@@ -1,6 +1,7 @@
 """Backward records hold a call's own gradients."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -112,3 +113,28 @@ def test_custom_function_and_the_calls_inside_it(recording):
     assert torch.equal(run.tensor("Function.Recompute.0.backward.output.0"), x.grad)
     in_backward = calls["Tensor.__mul__.0.forward"]
     assert (in_backward.body["in_backward"], in_backward.module) == (True, "wrapper")
+
+
+@pytest.mark.parametrize("shared_with_main_thread", [False, True])
+def test_a_module_that_hands_work_to_another_thread(recording, shared_with_main_thread):
+    def forward(self, x):
+        with ThreadPoolExecutor(1) as pool:
+            tripled = pool.submit(lambda: x * 2 * 1.5).result()
+        return tripled + x if shared_with_main_thread else tripled
+
+    model, x = nn.Sequential(nn.Identity(), Lambda(forward)), torch.ones(2, requires_grad=True).neg().neg().neg()
+    with recording(level="L0").step(model) as run:
+        model(x).sum().backward()
+    (gradient,) = run.calls()["Module.1.Lambda.backward.0"].tensors("output")
+    assert gradient.tensor.max == 3 + shared_with_main_thread
+
+
+def test_weights_are_read_after_the_hooks_that_gather_them(recording):
+    model = nn.Linear(2, 2, bias=False)
+    model.weight.data = torch.empty(0)
+    model.register_forward_pre_hook(lambda module, _: setattr(module.weight, "data", torch.full((2, 2), 3.0)))
+    with recording(level="L0").step(model) as run:
+        model(torch.ones(2)).sum().backward()
+    weight, gradient = (call.leaves[place] for call, place in zip(run.calls().values(), (1, 0)))
+    assert (weight.shape, weight.tensor.max, gradient.shape) == ([2, 2], 3, [2, 2])
+    assert len(model._forward_pre_hooks) == 1

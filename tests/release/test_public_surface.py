@@ -13,11 +13,12 @@ MODULES = {
     "msprobe.core.config_check": "ConfigChecker",
     "msprobe.core.monitor.csv2db": "csv2db CSV2DBConfig",
     "msprobe.core.monitor_v2.trainer": "TrainerMonitorV2",
-    "msprobe.mindspore.common.utils": "MsprobeStep MsprobeInitStep",
+    "msprobe.mindspore.common.utils": "MsprobeStep MsprobeInitStep seed_all",
+    "msprobe.pytorch.common.utils": "seed_all",
     "msprobe.pytorch.common": "seed_all",
     "msprobe": "compare Comparison GradComparator MsprobeError __version__",
     "msprobe.pytorch": "PrecisionDebugger seed_all module_dump module_dump_end TrainerMon compare compare_distributed"
-    " random_save",
+    " random_save AclGraphDumper",
     "msprobe.mindspore": "PrecisionDebugger seed_all module_dump module_dump_end TrainerMon MsprobeStep MsprobeInitStep"
     " save save_grad step",
     "msprobe.pytorch.compare.pt_diff_analyze": "pt_diff_analyze",
@@ -25,7 +26,8 @@ MODULES = {
     "msprobe_core.compare.comparators": "CallPair Objection",
     "msprobe_core.hookspecs": "hookimpl Backend msprobe_hook_managers msprobe_data_collectors msprobe_api_registries"
     " msprobe_comparators msprobe_alert_rules msprobe_metric_columns",
-    "msprobe_core.record.backend": "Api Autograd Edge HookManager Observer Tensors",
+    "msprobe_core.record.backend": "Api Autograd Edge HookManager Observer Tensors PreHookedCall Update Weight"
+    " WeightGroup",
     "msprobe_core.record.collectors": "Collector",
     "msprobe_core.record.debugger": "Debugger",
     "msprobe_core.record.patching": "patched",

@@ -1,5 +1,5 @@
-"""Where mindstudio-probe keeps `MsprobeStep`."""
+"""Where mindstudio-probe keeps `MsprobeStep` and `seed_all`."""
 
-from msprobe.mindspore import MsprobeInitStep, MsprobeStep
+from msprobe.mindspore import MsprobeInitStep, MsprobeStep, seed_all
 
-__all__ = ["MsprobeInitStep", "MsprobeStep"]
+__all__ = ["MsprobeInitStep", "MsprobeStep", "seed_all"]

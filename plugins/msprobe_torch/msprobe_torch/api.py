@@ -1,7 +1,7 @@
 """What `msprobe.pytorch` exports for recording."""
 
-from msprobe_torch.debugger import PrecisionDebugger, module_dump, module_dump_end
+from msprobe_torch.debugger import AclGraphDumper, PrecisionDebugger, module_dump, module_dump_end
 from msprobe_torch.random_log import random_save
 from msprobe_torch.seeding import seed_all
 
-__all__ = ["PrecisionDebugger", "module_dump", "module_dump_end", "random_save", "seed_all"]
+__all__ = ["AclGraphDumper", "PrecisionDebugger", "module_dump", "module_dump_end", "random_save", "seed_all"]
