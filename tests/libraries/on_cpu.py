@@ -2,18 +2,19 @@
 
 import contextlib
 import os
+from importlib import import_module
 
 os.environ |= {"DS_ACCELERATOR": "cpu", "LOCAL_SIZE": "2", "TORCHDYNAMO_DISABLE": "1"}
 
 import deepspeed
 import torch
-from deepspeed.comm import torch as communication
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.transformer import TransformerConfig
 
-communication.build_shm_op = lambda: None  # gloo does without this extension, which takes minutes to compile
+# Gloo does without this extension, which takes minutes to compile.
+import_module("deepspeed.comm.torch").build_shm_op = lambda: None
 
 
 def with_deepspeed(model, stage, bfloat16=False):

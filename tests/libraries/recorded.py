@@ -78,7 +78,7 @@ def check(name, wrap, is_sharded=True, has_module_gradients=True):
 
 
 def check_modules(dump, log, step, has_gradients):
-    calls = [call for call in dump.calls if call.op == "Linear"]
+    calls = [call for call in dump.calls if call.op.endswith("Linear")]
     weights = {unwrapped(f"{call.module}.{leaf.label}"): leaf for call in calls for leaf in call.tensors("parameters")}
     assert {path: (leaf.shape, leaf.norm) for path, leaf in weights.items()} == {
         path: (list(log["weights", path][step].shape), norm(log["weights", path][step])) for path in PATHS

@@ -33,7 +33,7 @@ class CopyAccess(TorchAccess):
         return parameter if master is None else master.part_of(master.holder)
 
 
-class FragmentAccess(TorchAccess):
+class FragmentAccess(CopyAccess):
     """Stages 1 and 2, and the bfloat16 optimizer. `_hp_mapping` links a parameter to this rank's fragment of it."""
 
     CLASSES = frozenset(("DeepSpeedZeroOptimizer", "BF16_Optimizer"))
@@ -45,14 +45,6 @@ class FragmentAccess(TorchAccess):
         gradient, place = mapping.get_lp_grad_fragment(parameter._index_in_param_group), mapping.lp_fragment_address
         is_whole = gradient.numel() == parameter.numel()
         return gradient.reshape(-1).narrow(0, place.start, place.numel) if is_whole else gradient
-
-    def state(self, parameter: Any) -> Mapping[str, Any]:
-        mapping = getattr(parameter, "_hp_mapping", None)
-        if mapping is None or not mapping.optim_fragment:
-            return {}
-        inner = self.optimizer.optimizer
-        flat = inner.param_groups[mapping.param_group_index]["params"][0]
-        return {**inner.state.get(flat, {}), **mapping.optim_fragment}
 
     def groups(self) -> Mapping[int, Mapping[str, Any]]:
         halves = getattr(self.optimizer, "bit16_groups", None) or self.optimizer.bf16_groups
