@@ -20,5 +20,5 @@ else:
         from msprobe_torch.api import *  # noqa: F403
         from msprobe_torch.monitor import TrainerMon as TrainerMon
 
-acl_save, AclGraphDumper = absent("acl_save"), absent("AclGraphDumper")
+acl_save = absent("acl_save")
 set_fx_dump_config, set_ge_dump_config = absent("set_fx_dump_config"), absent("set_ge_dump_config")

@@ -101,7 +101,7 @@ def main(rank):
     meeting, patience = f"file://{Path.cwd() / 'meeting'}", datetime.timedelta(seconds=200)
     dist.init_process_group("gloo", meeting, patience, world_size=2, rank=rank)
     for name, scenario in scenarios().items():
-        faulthandler.dump_traceback_later(int(os.environ.get("PATIENCE", 300)), exit=True)  # says where a rank hangs
+        faulthandler.dump_traceback_later(300, exit=True)  # says where a rank hangs
         if not sys.argv[1:] or any(word in name for word in (*sys.argv[1:], "on_cpu")):
             scenario()
             os.write(1, f"passed {name} {rank}\n".encode())

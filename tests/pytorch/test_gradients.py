@@ -135,6 +135,7 @@ def test_weights_are_read_after_the_hooks_that_gather_them(recording):
     model.register_forward_pre_hook(lambda module, _: setattr(module.weight, "data", torch.full((2, 2), 3.0)))
     with recording(level="L0").step(model) as run:
         model(torch.ones(2)).sum().backward()
-    weight, gradient = (call.leaves[place] for call, place in zip(run.calls().values(), (1, 0)))
+    (weight,) = run.calls()["Module.Linear.forward.0"].tensors("parameters")
+    (gradient,) = run.calls()["Module.Linear.parameters_grad.0"].leaves
     assert (weight.shape, weight.tensor.max, gradient.shape) == ([2, 2], 3, [2, 2])
     assert len(model._forward_pre_hooks) == 1

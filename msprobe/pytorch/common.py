@@ -1,5 +1,0 @@
-"""Where mindstudio-probe keeps `seed_all`."""
-
-from msprobe.pytorch import seed_all
-
-__all__ = ["seed_all"]
