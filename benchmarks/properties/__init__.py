@@ -1,0 +1,1 @@
+"""Properties that every verdict must have, tried on randomly built models."""
