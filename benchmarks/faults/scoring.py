@@ -31,8 +31,8 @@ def record_run(run, task, level, folder):
 def dumps_of(case, task, level, store, seed=0, recorder=record_run):
     """The target's and the golden dump, recorded unless `store` has them already."""
     folders = []
-    for run in case.runs(seed):
-        name = repr((run.model, sorted(run.changes), run.steps, run.seed, task, level))
+    for run, is_rerun in zip(case.runs(seed), (not case.target, False)):
+        name = repr((run.model, sorted(run.changes), run.steps, run.seed, task, level) + ("again",) * is_rerun)
         folder = store / hashlib.sha256(name.encode()).hexdigest()[:12]
         if not (folder / "done").exists():
             shutil.rmtree(folder, ignore_errors=True)

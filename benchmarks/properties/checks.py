@@ -20,6 +20,8 @@ def close_is_within_its_bound(scenario):
             continue
         for name, error in overall_errors(scenario.target(size).results, scenario.golden.results).items():
             stated = result.details.results.get(name)
+            if name == "loss" and scenario.level == "L0":  # it is computed outside every module
+                continue
             if result.verdict == "identical" and error:
                 yield f"size {size} is identical, but the true error of the {name} is {error:.1e}"
             elif result.verdict == "close" and not (stated and error <= stated.bound):

@@ -45,6 +45,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--check", action="store_true", help="exit with 1 unless the runs are identical or close")
     add("--noise", type=Path, metavar="RUN", help="a second golden run, whose differences from the first are no fault")
     add("--config", type=Path, metavar="FILE", help="matrices that saved tensors are multiplied by first")
+    add("--reference", type=Path, metavar="RUN", help="the golden run in higher precision, which both are held against")
     add("--exact", action="store_true", help="demand equal bits")
     for axis in ("step", "rank"):
         add(f"--{axis}", nargs="+", action="extend", default=[], metavar="N", help=f"only these {axis}s, as in 0,2-5")
@@ -105,6 +106,7 @@ def _run(args: argparse.Namespace) -> int:
         golden,
         args.output_path,
         noise=args.noise,
+        reference=args.reference,
         exact=args.exact,
         steps=steps,
         ranks=ranks,

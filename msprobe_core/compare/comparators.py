@@ -1,12 +1,14 @@
 """Rules applied to each pair of calls, beside the comparison of their tensors."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from msprobe_core.compare.pair.pairing import Pairing
+from msprobe_core.compare.pair.vocabulary import Settings
 from msprobe_core.dump.records import Call, Leaf
 from msprobe_core.numerics.dtypes import Array, roundoff
+from msprobe_core.ops.arguments import DEFINING, DEFINING_IN_TRAINING, WITHOUT_EFFECT
 
 
 @dataclass(frozen=True)
@@ -41,62 +43,70 @@ class Comparator(Protocol):
         """What is wrong with the pair, if anything. This runs for every pair, so the usual case should be quick."""
 
 
-# Settings that change the function being computed, however little that shows on one batch in low precision.
-_DEFINING = frozenset(
-    "eps approximate negative_slope label_smoothing temperature theta rope_theta base scale scaling is_causal"
-    " lr betas weight_decay nesterov dampening other".split()
-)
-_DEFINING_IN_TRAINING = frozenset(("momentum", "p", "dropout_p"))
-_WITHOUT_EFFECT = frozenset(
-    "inplace dtype device layout memory_format non_blocking copy foreach fused capturable async_op requires_grad"
-    " pin_memory _stacklevel initial_lr has_bias".split()
-)
+@dataclass(frozen=True)
+class SettingDifference(Objection):
+    name: str = ""
+    """The canonical name."""
+    values: tuple[Any, Any] = None, None
+
+    @property
+    def is_weak(self) -> bool:
+        """The mode differs between frameworks by default, and a size left at None was given in another way."""
+        return self.name == "training" or (None in self.values and not any(value is True for value in self.values))
+
+    @property
+    def is_numeric(self) -> bool:
+        return all(type(value) in (int, float) for value in self.values)
 
 
 class SettingsComparator:
-    """Objects to differing arguments, settings and module classes, and to a parameter that one run lacks."""
+    """Objects to differing arguments, settings and module classes."""
 
     def objections(self, pair: CallPair) -> list[Objection]:
-        target, golden = pair.target, pair.golden
-        found = [] if _plain_values(target) == _plain_values(golden) else self._settings(pair)
-        if target.kind != "api":
-            if target.record.parameters or golden.record.parameters:
-                found += self._lone_parameters(pair)
-            if pair.pairing.target.op(target) != pair.pairing.golden.op(golden) and not _has_modules(target):
-                found.append(Objection(f"it is {target.op} here and {golden.op} in the golden run", decisive=False))
+        target, golden, pairing = pair.target, pair.golden, pair.pairing
+        found: list[Objection] = []
+        if _plain_values(target) != _plain_values(golden):
+            rank = next((len(leaf.shape) for leaf, _ in pair.tensors), 0)
+            rank += pairing.target.op(target) in ("unsqueeze", "stack")  # their `dim` is an axis of the result
+            ours, theirs = pairing.target.vocabulary.settings(target), pairing.golden.vocabulary.settings(golden)
+            found += [
+                one if not one.decisive or _is_read(pair, one) else replace(one, decisive=False)
+                for one in setting_differences(ours, theirs, rank)
+            ]
+        if target.kind != "api" and pairing.target.op(target) != pairing.golden.op(golden) and not _has_modules(target):
+            found.append(Objection(f"it is {target.op} here and {golden.op} in the golden run", decisive=False))
         return found
 
-    def _settings(self, pair: CallPair) -> list[Objection]:
-        ours = pair.pairing.target.vocabulary.settings(pair.target)
-        theirs = pair.pairing.golden.vocabulary.settings(pair.golden)
-        training = all(side.get("training", side.get("train", ("", True)))[1] for side in (ours, theirs))
-        rank = next((len(leaf.shape) for leaf, _ in pair.tensors), 0)
-        rank += pair.pairing.target.op(pair.target) in ("unsqueeze", "stack")  # their `dim` is an axis of the result
-        found = []
-        for name, (spelling, value) in ours.items():
-            other = theirs.get(name, (name, value))[1]
-            if name not in _WITHOUT_EFFECT and not _equal(_normal(name, value, rank), _normal(name, other, rank)):
-                defining = name in _DEFINING or (training and name in _DEFINING_IN_TRAINING)
-                what = f"argument {spelling.partition('.')[2]}" if spelling.startswith("input.") else spelling
-                what = "the constant" if what == "other" else what
-                message = f"{what} is {_shown(value)} here and {_shown(other)} in the golden run"
-                # The mode differs between frameworks by default, and a size left at None was given in another way.
-                weak = name == "training" or (None in (value, other) and True not in (value is True, other is True))
-                found.append((weak, Objection(message, defining and _both_chosen(name, value, other))))
-        return [objection for _, objection in sorted(found, key=lambda item: (not item[1].decisive, item[0]))]
 
-    def _lone_parameters(self, pair: CallPair) -> list[Objection]:
-        paired = {leaf for leaves in pair.tensors for leaf in leaves}
-        return [
-            Objection(f"{leaf.label} exists {where}", decisive=False)
-            for call, other, where in (
-                (pair.golden, pair.target, "only in the golden run"),
-                (pair.target, pair.golden, "only here"),
+def setting_differences(ours: Settings, theirs: Settings, rank: int) -> list[SettingDifference]:
+    """The most telling first. `rank` is the number of axes that a `dim` counts among."""
+    training = all(side.get("training", side.get("train", ("", True)))[1] for side in (ours, theirs))
+    found = []
+    for name, (spelling, value) in ours.items():
+        other = theirs.get(name, (name, value))[1]
+        if name not in WITHOUT_EFFECT and not _equal(_normal(name, value, rank), _normal(name, other, rank)):
+            defining = name in DEFINING or (training and name in DEFINING_IN_TRAINING)
+            what = f"argument {spelling.partition('.')[2]}" if spelling.startswith("input.") else spelling
+            what = "the constant" if what == "other" else what
+            message = f"{what} is {_shown(value)} here and {_shown(other)} in the golden run"
+            found.append(
+                SettingDifference(message, defining and _both_chosen(name, value, other), name, (value, other))
             )
-            if _has_modules(call) or not _has_modules(other)  # else they may be in the other's submodules
-            for leaf in call.tensors("parameters")
-            if leaf not in paired and leaf.norm
-        ]
+    return sorted(found, key=lambda one: (not one.decisive, one.is_weak))
+
+
+def _is_read(pair: CallPair, difference: SettingDifference) -> bool:
+    """An op reads its arguments and a framework's layer its settings. Any other attribute may be left unused."""
+    calls = pair.target, pair.golden
+    if pair.target.kind != "module" or all(side.traits(call) for side, call in zip(pair.pairing.sides, calls)):
+        return True
+    if difference.name != "eps" or any(map(_has_modules, calls)):  # any other shows in the values or in an op
+        return False
+    return all(
+        not side.sees_every_op
+        or any(_equal(value, given) for op in call.children for _, given in side.vocabulary.settings(op).values())
+        for side, call, value in zip(pair.pairing.sides, calls, difference.values)
+    )
 
 
 def _has_modules(call: Call) -> bool:

@@ -23,11 +23,24 @@ class Cause(msgspec.Struct, kw_only=True):
     input_error: float
     output_error: float
     method: str = ""
-    """What the errors were measured from: `tensors`, `fingerprints` or `statistics`."""
+    """What the errors were measured from: `tensors`, `sketches`, `fingerprints` or `statistics`."""
     row: str = ""
     """The target's tensor in which the difference first shows."""
     golden_row: str = ""
     message: str
+    rule: str = ""
+    """The stable name of the rule that gave the reason."""
+    evidence: dict[str, Any] = {}
+    """The numbers behind the message."""
+    confirmed: bool = False
+    """Whether an experiment has shown the call to be wrong on the golden run's inputs."""
+
+
+class Result(msgspec.Struct):
+    """How far apart one kind of result is, and how far rounding explains."""
+
+    error: float
+    bound: float
 
 
 class Coverage(msgspec.Struct):
@@ -47,6 +60,7 @@ class Part(msgspec.Struct, kw_only=True):
     coverage: Coverage = msgspec.field(default_factory=Coverage)
     largest_error: float = 0.0
     """Among the outputs of the outermost calls."""
+    results: dict[str, Result] = {}
     target_only: list[str] = []
     golden_only: list[str] = []
 
@@ -63,4 +77,6 @@ class Verdict(msgspec.Struct, kw_only=True):
     """What was left out or is incomplete, and other things that the reader should know."""
     environment: dict[str, tuple[Any, Any]] = {}
     """What differs between the two environments: the target's value, then the golden one."""
+    results: dict[str, Result] = {}
+    """The largest in any step and rank, for those of `loss`, `outputs`, `gradients` and `update` that the runs have."""
     parts: list[Part] = []

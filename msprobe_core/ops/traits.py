@@ -7,10 +7,12 @@ from msprobe_core.ops.names import normal_name
 
 
 class Trait(Flag):
+    NONE = 0
     REARRANGING = auto()  # moves values and computes none, so two spellings of one computation may differ in it
     CAST = auto()  # only converts a tensor or moves it to a device
     EXACT = auto()  # involves no rounding
     ARITHMETIC = auto()  # rounds once or twice for each element
+    SELECTING = auto()  # each element of its result is one of its inputs' or a constant, at most scaled
     COMMUTATIVE = auto()
     ADDITIVE = auto()
     REDUCING = auto()
@@ -22,6 +24,11 @@ class Trait(Flag):
     DISTANCES = auto()  # subtracts two tensors that training has made alike
     ATTENTION = auto()
     PERIODIC = auto()
+    LOGARITHM = auto()  # a relative error in its input becomes an absolute one in its output
+    CONVOLUTION = auto()
+    RECURRENT = auto()
+    ACTIVATION = auto()  # a fixed function of each element, which no other one can stand for
+    TWO_FORMULAS = auto()  # has two definitions, which differ by little more than libraries' approximations do
     APPROXIMATED = auto()  # each library approximates it in its own way
     CHOOSING = auto()  # may choose either index between equal values
     STEPPED = auto()  # its result jumps where an input crosses a point
@@ -52,8 +59,12 @@ _TABLE = (
         " nonzero notequal onehot pad relu reshape round select sign sort tile topk transpose tril triu typeas",
     ),
     (Trait.ARITHMETIC, "add sub rsub mul div divide leakyrelu prelu reciprocal rsqrt square"),
+    (
+        Trait.SELECTING,
+        "mul div neg where maskedfill pad roll flip gather indexselect embedding repeatinterleave dropout",
+    ),
     (Trait.COMMUTATIVE, "add mul maximum minimum and or eq ne logicaland logicalor"),
-    (Trait.ADDITIVE, "add sub rsub biasadd lerp addcmul addcdiv allreduce"),
+    (Trait.ADDITIVE, "add sub rsub biasadd lerp addcmul addcdiv allreduce diff"),
     (Trait.REDUCING, "sum mean nansum nanmean cumsum avgpool1d avgpool2d adaptiveavgpool1d adaptiveavgpool2d"),
     (Trait.PRODUCTS, "linear matmul addmm baddbmm einsum dot mv conv1d conv2d conv3d convtranspose2d"),
     (Trait.MATRIX_PRODUCT, "bilinear chainmatmul"),
@@ -65,6 +76,12 @@ _TABLE = (
     (Trait.EXPONENTIAL | Trait.APPROXIMATED, "crossentropy binarycrossentropywithlogits"),
     (Trait.DISTANCES, "mseloss l1loss smoothl1loss huberloss dist cdist"),
     (Trait.ATTENTION | Trait.APPROXIMATED, "scaleddotproductattention npufusionattention flashattentionscore"),
+    (Trait.LOGARITHM, "log log2 log10"),
+    (Trait.CONVOLUTION, "conv1d conv2d conv3d convtranspose1d convtranspose2d convtranspose3d convolution"),
+    (Trait.RECURRENT, "rnn rnntanh rnnrelu lstm gru"),
+    (Trait.ACTIVATION, "relu relu6 leakyrelu gelu silu mish elu selu celu tanh sigmoid erf softplus hardswish"),
+    (Trait.ACTIVATION, "hardsigmoid softsign"),
+    (Trait.TWO_FORMULAS, "gelu"),
     (Trait.PERIODIC, "sin cos polar"),
     (Trait.APPROXIMATED, "gelu silu erf mish softplus elu sin cos log log1p pow rsqrt"),
     (Trait.CHOOSING | Trait.KINKED, "argmax argmin argsort topk sort max min median kthvalue mode multinomial"),
@@ -84,7 +101,7 @@ _TABLE = (
 @lru_cache(maxsize=4096)
 def traits_of(op: str) -> Trait:
     """`op` may be in any spelling. A framework's aliases, such as `dense`, are for the caller to resolve."""
-    name, found = normal_name(op), Trait(0)
+    name, found = normal_name(op), Trait.NONE
     for traits, names in _TABLE:
         if name in names.split():
             found |= traits

@@ -20,10 +20,9 @@ def _headline(verdict: Verdict) -> str:
     """One sentence that follows the verdict's word."""
     if verdict.causes:
         return f"the first cause is in {where(verdict.causes[0])}"
-    largest = max((part.largest_error for part in verdict.parts), default=0.0)
     return {
         "identical": "every compared tensor is the same",
-        "close": "the runs differ only by rounding" + f" (the outputs by {largest:.1e})" * bool(largest),
+        "close": "the runs differ only by rounding",
     }.get(verdict.verdict, "no cause was found, but the dumps do not show that there is none")
 
 
@@ -48,6 +47,7 @@ def _details(causes: list[Cause], code: dict[str, str]) -> list[tuple[str, str]]
     rows = [("call", cause.record), ("source", _short(cause.source)), ("", code.get(cause.source, ""))]
     if cause.golden_record:
         rows.append(("golden", f"{cause.golden_record}  {_short(cause.golden_source)}"))
+    rows.append(("rule", cause.rule))
     if cause.method:
         rows.append(("error", f"{cause.input_error:.1e} going in, {cause.output_error:.1e} coming out"))
     others = list(dict.fromkeys(one.module if one.rank == cause.rank else f"rank {one.rank}" for one in causes[1:]))
@@ -64,6 +64,8 @@ def _summary(verdict: Verdict, output: Path | None) -> list[tuple[str, str]]:
     rows = [("Compared", compared + f", from {methods}" * bool(methods))]
     if coverage.target_only or coverage.golden_only:
         rows.append(("Unpaired", f"{coverage.target_only} in the target, {coverage.golden_only} in the golden run"))
+    if any(result.error for result in verdict.results.values()):
+        rows.append(("Errors", ", ".join(f"{kind} {result.error:.1e}" for kind, result in verdict.results.items())))
     if verdict.environment:
         differences = (f"{key} {ours} against {theirs}" for key, (ours, theirs) in verdict.environment.items())
         rows.append(("Setup", "; ".join(differences)))

@@ -6,7 +6,7 @@ This module is light: a training script imports it along with the debugger.
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -31,6 +31,7 @@ class Comparison:
     tables: dict[tuple[int, int], Path]
     """The CSV file of each step and rank; empty without an output folder."""
     _request: Request = field(compare=False)
+    _errors: Mapping[tuple[int, int], Sequence[float]] = field(default_factory=dict, compare=False)
 
     @property
     def verdict(self) -> Outcome:
@@ -45,15 +46,15 @@ class Comparison:
         return self.details.coverage
 
     def rows(self) -> pandas.DataFrame:
-        """The rows of all tables, after a `step` and a `rank` column. If the files are not there, it compares again."""
+        """The rows of all tables, with their `step`, `rank` and `error`. Without the files, it compares again."""
         from msprobe_core.report.tables.dataframe import read_frame
 
         if self.tables and all(path.is_file() for path in self.tables.values()):
-            return read_frame(self.tables)
+            return read_frame(self.tables, self._errors)
         # A cluster writes where it can read, which the temporary folder of this machine need not be.
         with tempfile.TemporaryDirectory(prefix="msprobe-") as folder:
             plain = replace(self._request, xlsx=False, diff_analyze=False, write_mapping=None, scheduler=None)
-            return read_frame(carry_out(replace(plain, output=Path(folder))).tables)
+            return carry_out(replace(plain, output=Path(folder))).rows()
 
     def __repr__(self) -> str:
         first = f", first cause in {self.causes[0].module!r}: {self.causes[0].message!r}" if self.causes else ""
@@ -71,6 +72,7 @@ def compare(
     output: PathLike | None = None,
     *,
     noise: PathLike | None = None,
+    reference: PathLike | None = None,
     exact: bool = False,
     steps: int | str | Iterable[int | str] = (),
     ranks: int | str | Iterable[int | str] = (),
@@ -95,6 +97,7 @@ def compare(
         golden=Path(golden),
         output=None if output is None else Path(output),
         noise=None if noise is None else Path(noise),
+        reference=None if reference is None else Path(reference),
         exact=exact,
         steps=[steps] if isinstance(steps, int | str) else list(steps),
         ranks=[ranks] if isinstance(ranks, int | str) else list(ranks),
@@ -115,4 +118,5 @@ def compare(
 def carry_out(request: Request) -> Comparison:
     from msprobe_core.workflow.coordinator import run
 
-    return Comparison(*run(request), request)
+    verdict, code, tables, errors = run(request)
+    return Comparison(verdict, code, tables, request, errors)

@@ -9,7 +9,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-from msprobe_core.compare.align.jobs import Job, plan
+from msprobe_core.compare.align.jobs import Job, Plan, plan
 from msprobe_core.compare.combine.findings import Findings
 from msprobe_core.compare.combine.judgement import judge
 from msprobe_core.compare.verdict import Part, Verdict
@@ -32,11 +32,11 @@ Place = tuple[int, int]
 Runner = Callable[[Sequence[Callable[[], Any]]], Outcomes[Any]]
 
 
-def run(request: Request) -> tuple[Verdict, dict[str, str], dict[Place, Path]]:
-    """The verdict, the text of its source lines, and the table of each step and rank."""
+def run(request: Request) -> tuple[Verdict, dict[str, str], dict[Place, Path], dict[Place, Sequence[float]]]:
+    """The verdict, the text of its source lines, and for each step and rank its table and the errors of its rows."""
     with ExitStack() as stack:
         stage = None if request.output is None else stack.enter_context(staging(request.output, request.suffix))
-        jobs, notes = _plan(request)
+        jobs, notes, doubts = _plan(request)
         orders = _orders(request, jobs, stage)
         runner: Runner
         if request.scheduler is None:
@@ -48,7 +48,7 @@ def run(request: Request) -> tuple[Verdict, dict[str, str], dict[Place, Path]]:
             from msprobe_core.workflow.cluster import connect
 
             cluster = stack.enter_context(connect(request.scheduler))
-            cluster.check([place.path.parent for place in jobs[0] if place], stage and stage.folder)
+            cluster.check([place.path.parent for place in jobs[0][:4] if place], stage and stage.folder)
             runner, workers, plugins = cluster.run_tasks, 1, None
         spare_core = workers > len(jobs) == 1
         tasks = [partial(examine, replace(order, fork=spare_core), plugins) for order in orders]
@@ -59,18 +59,20 @@ def run(request: Request) -> tuple[Verdict, dict[str, str], dict[Place, Path]]:
         findings = [
             one.findings if isinstance(one, Examined) else _unread(job, one) for job, one in zip(jobs, outcomes)
         ]
-        verdict = judge(findings, _unused_rules(list(examined.values())) + notes, request.exact)
+        verdict = judge(findings, _unused_rules(list(examined.values())) + notes, request.exact, doubts)
         tables = {} if stage is None else _write(request, stage, verdict, examined, runner, spare_core)
     sources = {cause.source for cause in verdict.causes}
-    return verdict, {at: line for one in examined.values() for at, line in one.code.items() if at in sources}, tables
+    code = {at: line for one in examined.values() for at, line in one.code.items() if at in sources}
+    return verdict, code, tables, {(job.target.step, job.target.rank): one.errors for job, one in examined.items()}
 
 
-def _plan(request: Request) -> tuple[list[Job], list[str]]:
+def _plan(request: Request) -> Plan:
     steps, ranks = Selection.parse(list(request.steps), "--step"), Selection.parse(list(request.ranks), "--rank")
-    target, golden, noise = request.target, request.golden, request.noise
+    target, golden, noise, reference = request.target, request.golden, request.noise, request.reference
     if request.scheduler is not None:  # the workers have their own working folders
-        target, golden, noise = target.absolute(), golden.absolute(), noise and noise.absolute()
-    return plan(target, golden, noise, cast("Container[int]", steps), cast("Container[int]", ranks))
+        target, golden = target.absolute(), golden.absolute()
+        noise, reference = noise and noise.absolute(), reference and reference.absolute()
+    return plan(target, golden, noise, cast("Container[int]", steps), cast("Container[int]", ranks), reference)
 
 
 def _orders(request: Request, jobs: list[Job], stage: Staging | None) -> list[Order]:

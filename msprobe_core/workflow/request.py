@@ -18,6 +18,7 @@ class Request:
     golden: Path
     output: Path | None = None
     noise: Path | None = None
+    reference: Path | None = None
     exact: bool = False
     steps: Sequence[int | str] = ()
     ranks: Sequence[int | str] = ()

@@ -2,7 +2,7 @@
 
 import gc
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -51,6 +51,8 @@ class Examined:
     code: dict[str, str]
     suspects: list[Cause]
     excerpt: bytes = b""
+    errors: Sequence[float] = ()
+    """Of each row of the table."""
     outline: table.Outline = field(default_factory=list)
     unused: "dict[Rule, str]" = field(default_factory=dict)
 
@@ -77,8 +79,11 @@ def _examine(order: Order, plugins: Plugins) -> Examined:
         mapper = Mapper(order.mappings)
     target, golden = read_dump(job.target.path), read_dump(job.golden.path)
     target, golden = postprocessed(target, "target", order.config), postprocessed(golden, "golden", order.config)
-    noise = None if job.noise is None else postprocessed(read_dump(job.noise.path), "golden", order.config)
-    rules = Rules(order.exact, noise, as_loaded=job.target.step == 0, overrides=mapper)
+    noise, reference = (
+        None if place is None else postprocessed(read_dump(place.path), "golden", order.config)
+        for place in (job.noise, job.reference)
+    )
+    rules = Rules(order.exact, noise, job.as_loaded, mapper, reference)
     diagnosis = Diagnosis(target, golden, plugins, rules)
 
     def write() -> None:
@@ -102,7 +107,7 @@ def _summarise(diagnosis: Diagnosis, order: Order) -> Examined:
     if order.draft is not None:
         from msprobe_core.report.html.comparison import excerpt
 
-        examined.excerpt = excerpt(diagnosis, step, rank)
+        examined.excerpt, examined.errors = excerpt(diagnosis, step, rank), table.errors(diagnosis)
     if order.with_outline:
         examined.outline = table.outline(diagnosis)
     return examined

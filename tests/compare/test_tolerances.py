@@ -110,7 +110,7 @@ def test_a_tie_may_be_broken_either_way(diagnose, level):
         return x.gather(1, (31 - x.detach().round().flip(1).argmax(1, keepdim=True)).expand_as(x))
 
     result = diagnose(sandwich(by_first), torch.randn(8, 32), swapping_in(by_last), level=level)
-    assert blamed(result) == []
+    assert (result.verdict, result.causes) == ("inconclusive", [])  # no one is to blame, and the outputs do differ
     assert "tie" in " ".join(result.details.notes)
 
 

@@ -119,7 +119,7 @@ def test_a_cluster_gives_the_local_verdict_though_a_worker_is_killed(dask, runs,
     dask("scheduler", "--port", address.rpartition(":")[2])
     with Client(address, timeout=60, set_as_default=False) as client:
         with monkeypatch.context() as patch, pytest.raises(MsprobeError, match="has no workers"):
-            patch.setattr(cluster, "_PATIENCE", 2)
+            patch.setattr(cluster, "_CONNECT_TIMEOUT", 2)
             compare(*runs, scheduler=address)
         workers = [dask("worker", address, "--nthreads", "1", "--no-nanny") for _ in range(2)]
         client.wait_for_workers(2, timeout=60)
@@ -140,6 +140,6 @@ def test_a_cluster_gives_the_local_verdict_though_a_worker_is_killed(dask, runs,
 
 
 def test_an_unreachable_scheduler(runs, monkeypatch):
-    monkeypatch.setattr(cluster, "_PATIENCE", 1)
+    monkeypatch.setattr(cluster, "_CONNECT_TIMEOUT", 1)
     with pytest.raises(MsprobeError, match="No Dask scheduler answers at tcp"):
         compare(*runs, scheduler=free_address())

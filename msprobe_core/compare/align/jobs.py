@@ -4,29 +4,62 @@ from collections.abc import Container
 from pathlib import Path
 from typing import NamedTuple
 
+from msprobe_core.compare.align.warm_up import warm_up_steps
 from msprobe_core.dump.locations import Location, find_dumps
+from msprobe_core.dump.reader import read_dump
 from msprobe_core.errors import MsprobeError
+from msprobe_core.record.config import Selection
+
+_RUNS = ("target", "golden run")
 
 
 class Job(NamedTuple):
     target: Location
     golden: Location
     noise: Location | None
+    reference: Location | None = None
+    as_loaded: bool = True
+    """Whether this is the first step of training, so that no optimizer has touched the weights."""
+
+
+class Plan(NamedTuple):
+    jobs: list[Job]
+    notes: list[str]
+    doubts: list[str]
+    """Why even jobs that all agree would be no all-clear."""
 
 
 def plan(
-    target: Path, golden: Path, noise: Path | None, steps: Container[int], ranks: Container[int]
-) -> tuple[list[Job], list[str]]:
-    """The pairs of dumps to compare, and a note for whatever only one side has."""
+    target: Path,
+    golden: Path,
+    noise: Path | None,
+    steps: Container[int],
+    ranks: Container[int],
+    reference: Path | None = None,
+) -> Plan:
     ours, theirs = find_dumps(target), find_dumps(golden)
-    goldens = _counterparts(ours, theirs)
-    noises = {} if noise is None else _counterparts(theirs, find_dumps(noise))
-    if noise is not None and not noises:
-        raise MsprobeError(
-            f"{noise} has none of the steps and ranks of {golden}. Record the noise run as the golden one."
-        )
+    skipped = warm_up_steps(ours, theirs)
+    notes = [
+        f"left out, since it only warms up: {_extent(places)} of the {name}"
+        for name, places in zip(_RUNS, skipped)
+        if places
+    ]
+    ours, theirs = ([one for one in found if one not in extra] for found, extra in zip((ours, theirs), skipped))
+    goldens = _counterparts(ours, theirs, shift=ours[0].step - theirs[0].step if any(skipped) else 0)
+    noises, references = (
+        _companions(noise, "noise", golden, theirs),
+        _companions(reference, "reference", golden, theirs),
+    )
     jobs = [
-        Job(one, other, noises.get(other)) for one, other in goldens.items() if one.step in steps and one.rank in ranks
+        Job(
+            one,
+            other,
+            noises.get(other),
+            references.get(other),
+            as_loaded=0 in (one.step, other.step) if any(skipped) else one.step == 0,
+        )
+        for one, other in goldens.items()
+        if one.step in steps and one.rank in ranks
     ]
     if not jobs:
         unselected = ", of which --step and --rank select none" if goldens else ""
@@ -34,24 +67,64 @@ def plan(
             f"Nothing to compare: {target} has {_extent(ours)}, and {golden} has {_extent(theirs)}{unselected}."
             " Give two step or rank folders to compare those."
         )
-    used = set(goldens.values())
-    left = (
-        ("target", [one for one in ours if one not in goldens]),
-        ("golden", [one for one in theirs if one not in used]),
+    for name, path, found in (("noise", noise, noises), ("reference", reference, references)):
+        if path is not None and (unmeasured := [job.golden for job in jobs if job.golden not in found]):
+            notes.append(f"the {name} run lacks {_extent(unmeasured)}, which got the usual tolerances")
+    doubts = ["the target and the golden run are the same dump: give the two runs' own folders"] * any(
+        job.target.path.resolve() == job.golden.path.resolve() for job in jobs
     )
-    unmeasured = [job.golden for job in jobs if noise is not None and job.noise is None]
-    notes = [f"the noise run lacks {_extent(unmeasured)}, which got the usual tolerances"] if unmeasured else []
-    return jobs, notes + [
-        f"left out, since only the {name} run has them: {_extent(places)}" for name, places in left if places
+    used = set(goldens.values())
+    left = [one for one in ours if one not in goldens], [one for one in theirs if one not in used]
+    for name, places, (path, others) in zip(_RUNS, left, ((golden, theirs), (target, ours))):
+        # Further steps of the target leave all that the golden run did checked. A further rank does not.
+        compared = {one.step for one in (goldens if name == "target" else used)}
+        wanted = [
+            one
+            for one in places
+            if one.step in steps and one.rank in ranks and (name != "target" or one.step in compared)
+        ]
+        if missing := _not_left_out(wanted, path, others):
+            doubts.append(f"only the {name} has {_extent(missing)}: record the rest, or choose with --step and --rank")
+        elif places:
+            notes.append(f"left out, since only the {name} has them: {_extent(places)}")
+    return Plan(jobs, notes, doubts)
+
+
+def _companions(path: Path | None, name: str, golden: Path, theirs: list[Location]) -> dict[Location, Location]:
+    """The dump of another run of the golden model, for each of the golden run's."""
+    found = {} if path is None else _counterparts(theirs, find_dumps(path))
+    if path is not None and not found:
+        raise MsprobeError(
+            f"{path} has none of the steps and ranks of {golden}. Record the {name} run as the golden one."
+        )
+    return found
+
+
+def _not_left_out(places: list[Location], path: Path, present: list[Location]) -> list[Location]:
+    """Those of the places that a run lacks though neither its `path` nor its configuration excludes them."""
+    first = present[0]
+    if not places or path in (first.path, first.path.parent):
+        return []
+    try:
+        header = read_dump(first.path).header
+    except MsprobeError:  # it is reported where it is compared
+        return places
+    steps, ranks = (Selection.parse([text] if text else [], str(first.path)) for text in (header.steps, header.ranks))
+    steps = Selection.parse([first.step], "") if path == first.path.parent.parent else steps
+    same_step = len({one.step for one in (*places, *present)}) <= 2 and path == first.path.parent.parent
+    return [
+        one
+        for one in places
+        if (one.step in steps or (same_step and one.rank not in {p.rank for p in present})) and one.rank in ranks
     ]
 
 
-def _counterparts(ours: list[Location], theirs: list[Location]) -> dict[Location, Location]:
+def _counterparts(ours: list[Location], theirs: list[Location], shift: int = 0) -> dict[Location, Location]:
     """By step and rank. Where each side has just one step, or just one dump, the user has chosen them."""
     if len(ours) == len(theirs) == 1:
         return {ours[0]: theirs[0]}
     any_step = len({one.step for one in ours}) == len({one.step for one in theirs}) == 1
-    by_place = {(None if any_step else one.step, one.rank): one for one in theirs}
+    by_place = {(None if any_step else one.step + shift, one.rank): one for one in theirs}
     pairs = ((one, by_place.get((None if any_step else one.step, one.rank))) for one in ours)
     return {one: other for one, other in pairs if other is not None}
 

@@ -7,15 +7,17 @@ from typing import Any, NamedTuple
 import msgspec
 
 from msprobe_core.compare.align.exchanges import Exchange, contributions, exchanges
+from msprobe_core.compare.blame.results import check_results
+from msprobe_core.compare.blame.updates import blame_step
+from msprobe_core.compare.blame.weights import Weight, weights_of
+from msprobe_core.compare.combine.completeness import doubts
 from msprobe_core.compare.combine.diagnosis import Diagnosis
-from msprobe_core.compare.combine.updates import Weight, weights_of
 from msprobe_core.compare.graph.nodes import Observation
+from msprobe_core.compare.pair.run import Side
+from msprobe_core.compare.rules.explain import explain_update
+from msprobe_core.compare.rules.update import UpdateCase
 from msprobe_core.compare.verdict import Cause, Coverage, Outcome, Part
-from msprobe_core.dump.records import Call, Dump
-from msprobe_core.ops.traits import Trait, traits_of
-
-_ENOUGH_COVERED = 0.5  # of one run's calls; the other run may have made extra passes
-_UNEXPLAINED = 0.1  # an output this far off in float32 is not close, even if no one call is to blame
+from msprobe_core.dump.records import Call
 
 
 class Candidate(NamedTuple):
@@ -25,7 +27,7 @@ class Candidate(NamedTuple):
     certain: bool
     progress: float
     """How far into its step it lies, from 0 to 1."""
-    exchange: Exchange | None
+    exchange: Exchange | None = None
     """The communication that delivered the difference."""
     drifted: bool = False
     """Whether it is a trained weight that differs. Where an earlier step was compared, the update is judged instead."""
@@ -41,76 +43,137 @@ class Findings:
     methods: Counter[str] = field(default_factory=Counter)
     notes: list[str] = field(default_factory=list)
     environment: dict[str, tuple[Any, Any]] = field(default_factory=dict)
-    drift: str = ""
-    """Why the part is not close if no cause remains once all steps and ranks are judged."""
+    unexplained: list[str] = field(default_factory=list)
+    """The results that are beyond their bound: why the part is not close if no cause remains."""
     update_hints: list[str] = field(default_factory=list)
-    """How the two optimizer steps differ, which explains a wrong update but does not prove one."""
+    """How the two training loops differ, which explains a wrong update but does not prove one."""
+    skips_update: bool = False
+    """Whether a loss scaler skipped the update in one run only, so that later steps cannot be compared."""
 
 
 def condense(diagnosis: Diagnosis, step: int, rank: int, with_weights: bool = True) -> Findings:
     """The weights are needed only where another step is compared too."""
-    ours, theirs = diagnosis.pairing.unpaired()
-    paired = sum(not call.is_frame for call in diagnosis.pairing.partner)
-    final = _final_outputs(diagnosis)
-    largest = max((seen.error for seen in final), default=0.0)
-    doubts = _doubts(diagnosis)
-    outcome: Outcome = "inconclusive" if doubts else "close"
-    if not doubts and not any(seen.error and not seen.excused for seen in diagnosis.observations):
-        outcome = "close" if any(seen.error for seen in final) else "identical"
+    pairing, precision = diagnosis.pairing, diagnosis.precision
+    ours, theirs = pairing.unpaired()
+    weights = weights_of(diagnosis.graph, precision) if with_weights or pairing.has_updates else {}
+    deviations, update = blame_step(weights.values(), precision.rounding, diagnosis.exact)
+    results, unexplained = check_results(
+        diagnosis.graph, diagnosis.results, precision, diagnosis.exact, diagnosis.has_floor
+    )
+    results |= {"update": update} if update else {}
+    skips_update = _skips(pairing.target) != _skips(pairing.golden)
+    missing = [_SKIPPED] if skips_update else doubts(diagnosis)
+    differs = any(one.error and one.allowed < float("inf") for one in diagnosis.observations) or any(
+        one.error for one in results.values()
+    )
+    outcome: Outcome = "inconclusive" if missing else "close" if differs else "identical"
     part = Part(
         step=step,
         rank=rank,
         verdict=outcome,
-        coverage=Coverage(paired, len(ours), len(theirs)),
-        largest_error=largest,
+        coverage=Coverage(sum(not call.is_frame for call in pairing.partner), len(ours), len(theirs)),
+        largest_error=max((results[kind].error for kind in ("outputs", "loss") if kind in results), default=0.0),
+        results=results,
         target_only=[call.name for call in ours],
         golden_only=[call.name for call in theirs],
     )
-    met = exchanges(diagnosis.target, rank)
+    met, hints = exchanges(diagnosis.target, rank), _update_hints(diagnosis)
+    found = [one for one in _candidates(diagnosis, met) if not (skips_update and one.cause.phase != "forward")]
+    clipped = _clipped_norm(pairing.target), _clipped_norm(pairing.golden)
+    for deviation in deviations:
+        cause = explain_update(UpdateCase(deviation, hints, diagnosis.graph.loss_scale, clipped))
+        if deviation.stage == "settings" or all(one.drifted for one in found if one.cause.phase != "optimizer"):
+            found.append(Candidate(cause, deviation.stage == "settings", 1.0))
     return Findings(
         part=part,
-        candidates=_candidates(diagnosis, met, step, rank),
+        candidates=[one._replace(cause=msgspec.structs.replace(one.cause, step=step, rank=rank)) for one in found],
         sent={exchange: _sent_error(diagnosis, call) for call, exchange in met.items()},
-        weights=weights_of(diagnosis) if with_weights else {},
+        weights=weights if with_weights else {},
         methods=diagnosis.methods(),
-        notes=doubts + _remarks(diagnosis),
-        environment=_environment_differences(diagnosis.target, diagnosis.golden),
-        drift=_drift(diagnosis, largest),
-        update_hints=_update_hints(diagnosis) if with_weights else [],
+        notes=missing + _remarks(diagnosis),
+        environment=_setup_differences(pairing.target, pairing.golden),
+        unexplained=[f"{sentence}, {_why_unexplained(diagnosis)}" for sentence in unexplained],
+        update_hints=hints,
+        skips_update=skips_update,
     )
 
 
-def _final_outputs(diagnosis: Diagnosis) -> list[Observation]:
-    leaves = (leaf for call in diagnosis.pairing.target.last_calls for leaf in call.tensors("output"))
-    return [seen for leaf in leaves if (seen := diagnosis.observation(leaf))]
+_SKIPPED = (
+    "the loss scaler skipped this step's update in one run only, after an overflow, so the runs part here:"
+    " start from a lower scale"
+)
+
+
+def _skips(side: Side) -> bool:
+    steps = [call for call in side.dump.calls if call.kind == "optimizer"]
+    has_overflow = (
+        any(leaf.nonfinite for call in side.dump.calls if call.is_backward for leaf in call.leaves)
+        if side.dump.header.loss_scale
+        else False
+    )
+    return has_overflow and all(call.record.skipped for call in steps)
+
+
+def _why_unexplained(diagnosis: Diagnosis) -> str:
+    if any(finding.value.role == "state" for finding, _ in diagnosis.findings):
+        return "because the weights have drifted apart: compare earlier steps"
+    if any(one.is_tie for one in diagnosis.observations):
+        return "after a near tie was broken differently: compare on other data, or in higher precision"
+    return "but the error grows too gradually to blame one call: give a golden run in higher precision as --reference"
 
 
 def _update_hints(diagnosis: Diagnosis) -> list[str]:
-    hints = [one.message for call, found in diagnosis.objections.items() if call.kind == "optimizer" for one in found]
-    sides = diagnosis.pairing.target, diagnosis.pairing.golden
-    ours, theirs = ({call.region for call in side.calls} for side in sides)
-    if "optimizer" in ours & theirs and "clip_grad" in ours ^ theirs:
+    objections = diagnosis.objections.items()
+    hints = [one.message for call, found in objections if call.kind == "optimizer" for one in found]
+    clipping = (
+        one.message for call, found in objections if call.region == "clip_grad" for one in found if one.decisive
+    )
+    hints += [f"in their clipping, {message}" for message in dict.fromkeys(clipping)][:1]
+    ours, theirs = (
+        {call.region for call in side.calls} for side in (diagnosis.pairing.target, diagnosis.pairing.golden)
+    )
+    if "clip_grad" in ours ^ theirs:
         hints.append(f"only {'this' if 'clip_grad' in ours else 'the golden'} run clips its gradients")
     return hints
 
 
-def _environment_differences(target: Dump, golden: Dump) -> dict[str, tuple[Any, Any]]:
-    ours, theirs = dict(target.environment), dict(golden.environment)
-    for environment, dump in ((ours, target), (theirs, golden)):
-        if "version" in environment:
-            environment["framework"] = f"{dump.framework} {environment.pop('version')}"
+def _clipped_norm(side: Side) -> float | None:
+    """The largest single number that the clipping computes from the gradients is the norm of them all."""
+    made = (
+        leaf
+        for call in side.calls
+        if call.region == "clip_grad" and "norm" in side.op(call)
+        for leaf in call.tensors("output")
+    )
+    return max((leaf.norm for leaf in made), default=None)
+
+
+def _setup_differences(target: Side, golden: Side) -> dict[str, tuple[Any, Any]]:
+    ours, theirs = (
+        {"dtype": _dtypes(side), **side.dump.environment, **side.dump.environment.get("libraries", {})}
+        for side in (target, golden)
+    )
+    for setup, side in ((ours, target), (theirs, golden)):
+        setup.pop("libraries", None)
+        if "version" in setup:
+            setup["framework"] = f"{side.dump.framework} {setup.pop('version')}"
     return {key: (value, theirs[key]) for key, value in ours.items() if theirs.get(key, value) != value}
 
 
-def _candidates(diagnosis: Diagnosis, met: dict[Call, Exchange], step: int, rank: int) -> list[Candidate]:
-    places = {seen: place for place, seen in enumerate(diagnosis.observations)} if diagnosis.findings else {}
+def _dtypes(side: Side) -> str:
+    compute, weights = side.precision
+    return compute if compute == weights else f"{compute} with {weights} weights"
+
+
+def _candidates(diagnosis: Diagnosis, met: dict[Call, Exchange]) -> list[Candidate]:
+    places = {value: place for place, value in enumerate(diagnosis.observations)} if diagnosis.findings else {}
     found = [
-        Candidate(cause, certain, places[seen] / len(places), _delivery(seen, met), seen.role == "state")
-        for (seen, certain, *_), cause in diagnosis.findings
+        Candidate(cause, certain, places[value] / len(places), _delivery(value, met), value.role == "state")
+        for (value, certain, _), cause in diagnosis.findings
     ]
-    for call, objections in diagnosis.objections.items():
-        messages = [objection.message for objection in objections if objection.decisive]
-        if call.kind == "optimizer" and messages:
+    # Dumps that do not list each parameter's settings have those of the optimizer as a whole.
+    for call, objections in () if diagnosis.pairing.has_updates else diagnosis.objections.items():
+        if call.kind == "optimizer" and (messages := [one.message for one in objections if one.decisive]):
             other = diagnosis.pairing.partner[call]
             cause = Cause(
                 phase="optimizer",
@@ -122,19 +185,20 @@ def _candidates(diagnosis: Diagnosis, met: dict[Call, Exchange], step: int, rank
                 input_error=0.0,
                 output_error=0.0,
                 message="the optimizer's " + "; ".join(messages),
+                rule="optimizer_setting",
             )
             found = [one for one in found if one.cause.phase != "optimizer"]  # the ops of its step only show the effect
-            found.append(Candidate(cause, True, 1.0, None))
-    return [one._replace(cause=msgspec.structs.replace(one.cause, step=step, rank=rank)) for one in found]
+            found.append(Candidate(cause, True, 1.0))
+    return found
 
 
-def _delivery(seen: Observation, met: dict[Call, Exchange]) -> Exchange | None:
-    if seen.role == "result" and seen.call in met:
-        return met[seen.call]
-    if seen.phase != "backward" or seen.target is None:
+def _delivery(value: Observation, met: dict[Call, Exchange]) -> Exchange | None:
+    if value.role == "output" and value.call in met:
+        return met[value.call]
+    if value.phase != "backward" or value.target is None:
         return None
     # A custom function may communicate in its backward pass: that record comes just before its own.
-    index = seen.target.call.index
+    index = value.target.call.index
     return next((exchange for call, exchange in met.items() if 0 < index - call.index <= 3), None)
 
 
@@ -144,80 +208,34 @@ def _sent_error(diagnosis: Diagnosis, call: Call) -> float:
         leaves = [leaf for record in near if record.is_backward for leaf in record.tensors("input")]
     else:
         leaves = contributions(call)
-    return max((seen.level for leaf in leaves if (seen := diagnosis.observation(leaf))), default=0.0)
-
-
-def _doubts(diagnosis: Diagnosis) -> list[str]:
-    """Why finding no cause would not be an all-clear."""
-    doubts = [
-        f"the {name} dump is incomplete: {problem}"
-        for name, dump in (("target", diagnosis.target), ("golden", diagnosis.golden))
-        for problem in dump.problems
-    ]
-    if not diagnosis.methods():
-        doubts.append(f"no tensor could be compared: {_why_nothing(diagnosis.target, diagnosis.golden)}")
-    elif (covered := _covered(diagnosis)) < _ENOUGH_COVERED:
-        doubts.append(f"only {covered:.0%} of the calls could be paired")
-    return doubts
-
-
-def _drift(diagnosis: Diagnosis, largest: float) -> str:
-    if largest <= _UNEXPLAINED or diagnosis.tolerance.is_lenient:
-        return ""
-    if any(seen.excused and seen.error for seen in diagnosis.observations):
-        return ""
-    if any(finding.seen.role == "state" for finding, _ in diagnosis.findings):
-        return f"the outputs differ by {largest:.1e} because the weights have drifted apart: compare earlier steps"
-    return f"the outputs differ by {largest:.1e}, but the error grows too gradually to blame one call"
-
-
-def _why_nothing(*dumps: Dump) -> str:
-    if any(dump.header.task == "structure" for dump in dumps):
-        return "the task structure records none, so see the unpaired calls"
-    if not all(dump.calls for dump in dumps):
-        return "a dump has no records"
-    levels = {dump.level for dump in dumps}
-    return "the levels have no calls in common" if len(levels) > 1 else "no call has a partner with values"
-
-
-def _covered(diagnosis: Diagnosis) -> float:
-    """The share of calls that are paired, or have no weights and lie inside such a call, in the better covered run."""
-    pairing = diagnosis.pairing
-    shares = []
-    for side, paired in ((pairing.target, pairing.partner), (pairing.golden, pairing.reverse)):
-        covered: set[Call | None] = set()
-        for call in reversed(side.calls):
-            if (call in paired and call.leaves) or (call.parent in covered and not call.record.parameters):
-                covered.add(call)
-        with_data = [call for call in side.calls if call.leaves]
-        shares.append(sum(call in covered for call in with_data) / len(with_data) if with_data else 1.0)
-    return max(shares)
+    return max((value.carried for leaf in leaves if (value := diagnosis.observation(leaf))), default=0.0)
 
 
 def _remarks(diagnosis: Diagnosis) -> list[str]:
-    target, golden = diagnosis.target, diagnosis.golden
+    values, headers = diagnosis.observations, (diagnosis.target.header, diagnosis.golden.header)
     remarks = [
-        f"the target has {key} {getattr(target.header, key)} and the golden run {key} {getattr(golden.header, key)}:"
-        " only what both hold was compared"
+        f"the target has {key} {ours} and the golden run {key} {theirs}: only what both hold was compared"
         for key in ("task", "level")
-        if getattr(target.header, key) != getattr(golden.header, key)
+        for ours, theirs in [[getattr(header, key) for header in headers]]
+        if ours != theirs
     ]
-    if diagnosis.pairing.target.has_backward != diagnosis.pairing.golden.has_backward:
-        remarks.append("only one run has a backward pass, so gradients were left out")
-    matrices = [seen for seen in diagnosis.observations if seen.role == "weight" and len(seen.leaf.shape) > 1]
-    if len(matrices) > 2 and all(seen.error > 0.5 for seen in matrices) and diagnosis.findings:
+    if len({side.has_backward for side in diagnosis.pairing.sides}) > 1:
+        remarks.append("only one run has a backward pass, so only the forward pass was compared")
+    if any(header.filtered for header in headers):
+        remarks.append("the recording left calls out, and only those that it kept were compared")
+    matrices = [one for one in values if one.role == "weight" and len(one.leaf.shape) > 1]
+    if len(matrices) > 2 and all(one.error > 0.5 for one in matrices) and diagnosis.findings:
         remarks.append("every weight differs: start both runs from the same checkpoint or the same seed")
-    if diagnosis.loss_scale != 1:
-        remarks.append(f"the target's gradients were divided by a loss scale of {diagnosis.loss_scale:g}")
+    if diagnosis.graph.loss_scale != 1:
+        remarks.append(f"the target's gradients were divided by a loss scale of {diagnosis.graph.loss_scale:g}")
     if unreadable := diagnosis.ruler.unreadable:
         name, reason = next(iter(unreadable.items()))
         remarks.append(f"{len(unreadable)} tensor files were unreadable, so summaries stood in ({name}: {reason})")
-    seen = next((one for one in diagnosis.observations if one.excused and one.error), None)
-    if seen is not None and Trait.UNINITIALISED not in traits_of(diagnosis.pairing.target.op(seen.call)):
-        remarks.append(f"a near tie was broken differently in {seen.call.name}; what follows from it was not blamed")
-    shared = (one for one in diagnosis.observations if one.target and one.golden and not one.excused)
-    if seen := next(
-        (one for one in shared if one.leaf.tensor.nonfinite and "nan" in one.leaf.nonfinite and not one.error), None
-    ):
-        remarks.append(f"both runs have NaN from {seen.call.name} on; `msprobe overflow_check` finds its origin")
+    if tie := next((one for one in values if one.is_tie), None):
+        remarks.append(f"a near tie was broken differently in {tie.call.name}")
+    if padded := next((one for one in values if one.difference.rows and one.difference.rows.padding_differs), None):
+        remarks.append(f"padded positions differ from {padded.call.name} on, and were left out")
+    with_nan = (one for one in values if one.leaf.tensor.nonfinite and "nan" in one.leaf.nonfinite and not one.error)
+    if shared := next((one for one in with_nan if one.allowed < float("inf")), None):
+        remarks.append(f"both runs have NaN from {shared.call.name} on; `msprobe overflow_check` finds its origin")
     return remarks

@@ -1,23 +1,34 @@
 """Join the findings of all steps and ranks into one verdict."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import groupby
 
+from msprobe_core.compare.blame.updates import blame_between
 from msprobe_core.compare.combine.findings import Candidate, Findings
-from msprobe_core.compare.combine.updates import blame_updates
+from msprobe_core.compare.rules.explain import explain_update
+from msprobe_core.compare.rules.update import UpdateCase
 from msprobe_core.compare.verdict import Cause, Coverage, Outcome, Verdict
 
 _DELIVERED_GAIN = 10.0  # a sum over ranks may cancel, and the contributions' errors are estimates
 
 
-def judge(all_findings: Iterable[Findings], notes: list[str], exact: bool = False) -> Verdict:
-    """The causes come from the first step that departs; later steps add only what is certain on its own."""
+def judge(
+    all_findings: Iterable[Findings], notes: list[str], exact: bool = False, doubts: Sequence[str] = ()
+) -> Verdict:
+    """The causes come from the first step that departs; later steps add only what is certain on its own.
+
+    `doubts` say what could not be compared at all.
+    """
     everything = sorted(all_findings, key=lambda findings: (findings.part.step, findings.part.rank))
     causes: list[Cause] = []
     earlier: dict[int, Findings] = {}
+    is_parted = False
     for _, group in groupby(everything, lambda findings: findings.part.step):
         ranks = list(group)
+        if is_parted:
+            break
+        is_parted = any(findings.skips_update for findings in ranks)
         if not causes:
             causes += [cause for now in ranks for cause in _update_causes(earlier.get(now.part.rank), now, exact)]
         blamed = {(cause.rank, cause.module) for cause in causes}
@@ -30,7 +41,7 @@ def judge(all_findings: Iterable[Findings], notes: list[str], exact: bool = Fals
         earlier.update({findings.part.rank: findings for findings in ranks if findings.weights})
     _mark_parts(everything, causes)
     parts = [findings.part for findings in everything]
-    outcomes = {part.verdict for part in parts} or {"inconclusive"}
+    outcomes = {part.verdict for part in parts} | ({"inconclusive"} if doubts or not parts else set())
     ranking: tuple[Outcome, ...] = ("diverged", "inconclusive", "close", "identical")
     return Verdict(
         verdict=next(outcome for outcome in ranking if outcome in outcomes),
@@ -41,8 +52,13 @@ def judge(all_findings: Iterable[Findings], notes: list[str], exact: bool = Fals
             sum(part.coverage.golden_only for part in parts),
         ),
         methods=dict(sum((findings.methods for findings in everything), Counter())),
-        notes=notes + _notes(everything),
+        notes=[*doubts, *notes, *_notes(everything)],
         environment={key: pair for findings in reversed(everything) for key, pair in findings.environment.items()},
+        results={
+            kind: max(found, key=lambda result: result.error)
+            for kind in ("loss", "outputs", "gradients", "update")
+            if (found := [part.results[kind] for part in parts if kind in part.results])
+        },
         parts=parts,
     )
 
@@ -50,7 +66,8 @@ def judge(all_findings: Iterable[Findings], notes: list[str], exact: bool = Fals
 def _update_causes(before: Findings | None, now: Findings, exact: bool) -> list[Cause]:
     if before is None:
         return []
-    causes = blame_updates(before.weights, now.weights, now.part.step - before.part.step, exact, before.update_hints)
+    deviations = blame_between(before.weights, now.weights, now.part.step - before.part.step, exact)
+    causes = [explain_update(UpdateCase(deviation, before.update_hints)) for deviation in deviations]
     for cause in causes:
         cause.step, cause.rank = before.part.step, before.part.rank
     return causes
@@ -75,15 +92,17 @@ def _own_causes(ranks: list[Findings]) -> list[Candidate]:
     ]
     if len(ranks) == 1:
         return own
+    if any(one.cause.phase != "optimizer" and not one.drifted for one in own):  # gradients are reduced out of sight
+        own = [one for one in own if one.certain or one.cause.phase != "optimizer"]
     return sorted(own, key=lambda one: (one.exchange is not None, round(one.progress, 3), -one.cause.output_error))
 
 
 def _mark_parts(everything: list[Findings], causes: list[Cause]) -> None:
     """A part has diverged if it holds a cause, or differs at or after the step of one."""
     for findings in () if causes else everything:
-        if findings.drift:
+        if findings.unexplained:
             findings.part.verdict = "inconclusive"
-            findings.notes.append(findings.drift)
+            findings.notes[:0] = findings.unexplained[:1]
     blamed = {(cause.step, cause.rank) for cause in causes}
     for findings in everything if causes else ():
         part = findings.part

@@ -1,55 +1,146 @@
 """Follow the forward pass of both runs together, and observe each pair of values where it first appears."""
 
-from collections import defaultdict
-from collections.abc import Hashable
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
 
-from msprobe_core.compare.graph.conditioning import forward_magnification
-from msprobe_core.compare.graph.nodes import Node, Observation, Phase, Role
-from msprobe_core.compare.graph.tolerance import Tolerance, unjudged
-from msprobe_core.compare.measure.ruler import Ruler
-from msprobe_core.compare.pair.pairing import Pairing
+from msprobe_core.compare.graph.nodes import Graph, Node, Observation, Phase, Role, Scope, Unpaired, Unrecorded
+from msprobe_core.compare.measure.ruler import plain_error
+from msprobe_core.compare.pair.estimate import Difference
 from msprobe_core.compare.pair.run import INPUTS, RESULTS, STATE, Side, value_of
 from msprobe_core.dump.records import Call, Leaf
-from msprobe_core.ops.traits import Trait, traits_of
+from msprobe_core.ops.traits import Trait
 
 
-class Scope:
-    """All that a module's own code has had in hand so far: a value of unknown origin can come from any of it."""
+class ForwardPass:
+    def __init__(self, graph: Graph, as_loaded: bool) -> None:
+        """`as_loaded` says that no optimizer has touched the weights before this step."""
+        self._graph, self._pairing, self._as_loaded = graph, graph.pairing, as_loaded
+        self._known: dict[tuple[Hashable, Hashable], Observation] = {}
+        self._weights_read: dict[str, set[str]] = defaultdict(set)
 
-    def __init__(self, call: Call | None) -> None:
-        self.call = call
-        self._nodes: list[Node] = []
+    def visit(self, call: Call, scope: Scope) -> None:
+        """Observe a target call and all inside it."""
+        children = self._pairing.target.children.get(call, ())
+        if call not in self._pairing.partner:
+            for child in children:
+                self.visit(child, scope)
+            return
+        pairs = [pair for pair in self._pairing.leaves(call) if pair[0].is_tensor]
+        given: list[Node] = [self._input(call, *pair, scope) for pair in pairs if pair[0].section not in RESULTS]
+        given += self._unpaired_inputs(call, pairs, scope)
+        inner = None
+        if children or call.kind != "api":
+            inner = self._graph.scopes[call] = Scope(self._graph, call)
+            inner.add(given if pairs else [scope.node()])
+            if rerouted := self._rerouted(children):
+                inner.node(rerouted)
+            for child in children:
+                self.visit(child, inner)
+        made = [self._output(call, *pair, given, inner) for pair in pairs if pair[0].section in RESULTS]
+        if inner is not None and call.parent is None and not call.module:
+            self._visit_returned(call, inner)
+        scope.add([*given, *made] if pairs or inner is None else self._handed_out(call, inner))
 
-    def add(self, nodes: list[Node]) -> None:
-        self._nodes += nodes
+    def visit_end(self, leaf: Leaf, other: Leaf, scope: Scope) -> None:
+        """Observe two values that the runs end in."""
+        self._graph.ends.append(
+            self._observe(self._sources(leaf, other, scope), leaf, other, leaf.call, None, "passed")
+        )
 
-    def node(self) -> Node:
-        if len(self._nodes) != 1 or not self._nodes[0].opaque:
-            self._nodes = [Node(self._nodes, opaque=True)]
-        node = self._nodes[0]
-        self._nodes = [node]
-        return node
+    def _visit_returned(self, call: Call, inner: Scope) -> None:
+        """What the program gets from its model must have the same shapes and plain values, too."""
+        for leaf, other in self._pairing.leaves(call):
+            if leaf.section != "output" or (leaf.plain == other.plain and leaf.shape == other.shape):
+                continue
+            if leaf.is_tensor:
+                is_used = any(map(_is_used_later, self._pairing.sides, (leaf, other)))
+                difference = Difference(float(leaf.size > 1 and not is_used), "statistics", "shape")
+            else:
+                difference = Difference(plain_error(leaf, other), "tensors")
+            if difference.error:
+                upstream = [self._graph.at[leaf] if leaf.is_tensor else inner.node()]
+                self._graph.ends.append(Observation(upstream, leaf, other, difference, call, call, "forward", "passed"))
+                self._graph.add(self._graph.ends[-1])
 
+    def _handed_out(self, module: Call, inner: Scope) -> list[Node]:
+        """What a module without recorded tensors returns. Two spellings differ inside it, and that must stay there."""
+        side, at = self._pairing.target, self._graph.at
+        outputs = side.last_inside(module).tensors("output") if side.sees_every_op else []
+        return [at[leaf] for leaf in outputs if leaf in at] if outputs else [inner.node()]
 
-class Flow:
-    """The nodes of one run's values."""
+    def _unpaired_inputs(self, call: Call, pairs: list[tuple[Leaf, Leaf]], scope: Scope) -> list[Node]:
+        """Those of either run, such as a mask that the other run gives in another form."""
+        calls = call, self._pairing.partner[call]
+        if len(self._pairing.leaves(call)) == len(call.leaves) == len(calls[1].leaves):
+            return []
+        paired = {leaf for pair in pairs for leaf in pair}
+        return [
+            self._source(which, leaf, scope)
+            for which, side in enumerate((self._pairing.target, self._pairing.golden))
+            for leaf in calls[which].tensors(*INPUTS)
+            if leaf not in paired and value_of(leaf) in side.producers
+        ]
 
-    def __init__(self, side: Side) -> None:
-        self.side = side
-        self.nodes: dict[Hashable, Node] = {}
+    def _rerouted(self, children: Sequence[Call]) -> float:
+        """The share of rows by which layers of one class, such as experts, get more or fewer than their partners."""
+        if self._pairing.target.sees_every_op:
+            return 0.0
+        classes = Counter(child.op for child in children)
+        shapes = [
+            (leaf.shape, other.shape)
+            for child in children
+            if classes[child.op] > 1 and child in self._pairing.partner
+            for leaf, other in self._pairing.leaves(child)[:1]
+            if leaf.shape and other.shape and leaf.shape[1:] == other.shape[1:]
+        ]
+        return sum(abs(a[0] - b[0]) for a, b in shapes) / (sum(a[0] + b[0] for a, b in shapes) or 1)
 
-    def source(self, leaf: Leaf, scope: Scope) -> Node:
-        """The node of a value, through any calls without partners that computed it."""
-        producers, nodes = self.side.producers, self.nodes
-        pending = [value_of(leaf)]
-        wanted, expanded = pending[0], set()
+    def _input(self, call: Call, leaf: Leaf, other: Leaf, scope: Scope) -> Observation:
+        found = self._known.get((value_of(leaf), value_of(other)))
+        if found is None and self._pairing.target.is_weight(leaf):
+            labels = self._weights_read[call.module]
+            is_fresh = self._as_loaded and (call.kind == "api" or leaf.label not in labels)
+            labels.add(leaf.label)
+            found = self._observe([], leaf, other, call, call, "weight" if is_fresh else "state")
+        elif found is None:
+            upstream = self._sources(leaf, other, scope)
+            if scope.call is None and call.kind == "api" and any(type(node) is Unrecorded for node in upstream):
+                upstream.append(self._graph.gradients.node())
+            found = self._observe(upstream, leaf, other, call, scope.call, "passed")
+        self._graph.at[leaf] = found
+        return found
+
+    def _output(self, call: Call, leaf: Leaf, other: Leaf, given: list[Node], inner: Scope | None) -> Observation:
+        found = self._known.get((value_of(leaf), value_of(other)))
+        if found is None:
+            side = self._pairing.target
+            made = side.producers.get(value_of(leaf))
+            is_own = made is None or made.call is call
+            if inner is None:
+                upstream = given
+            elif not is_own:
+                upstream = self._sources(leaf, other, inner)
+            else:
+                upstream = [inner.node()]
+                upstream += [self._source(1, other, inner)] if self._pairing.golden.sees_every_op else []
+            role: Role = "output" if inner is None or (is_own and call not in side.children) else "passed"
+            found = self._observe(upstream, leaf, other, call, call, role)
+        self._graph.at[leaf] = found
+        return found
+
+    def _sources(self, leaf: Leaf, other: Leaf, scope: Scope) -> list[Node]:
+        return list(dict.fromkeys((self._source(0, leaf, scope), self._source(1, other, scope))))
+
+    def _source(self, which: int, leaf: Leaf, scope: Scope) -> Node:
+        """The node of a value of the target (0) or the golden run (1), through the unpaired calls that computed it."""
+        side, nodes = (self._pairing.target, self._pairing.golden)[which], self._graph.values[which]
+        pending, expanded = [value_of(leaf)], set()
         while pending:
             value = pending.pop()
-            if value in nodes or value not in producers:
+            if value in nodes or (made := side.producers.get(value)) is None:
                 continue
-            made = producers[value]
             inputs = [value_of(given) for given in made.call.tensors(*INPUTS, *STATE)]
-            if made.call.op.endswith("_") and Trait.OVERWRITING in traits_of(self.side.op(made.call)):
+            if made.call.op.endswith("_") and side.traits(made.call) & Trait.OVERWRITING:
                 del inputs[:1]
             if value not in expanded:
                 expanded.add(value)
@@ -58,134 +149,25 @@ class Flow:
             upstream = [nodes[given] for given in inputs if given in nodes]
             if len(upstream) < len(inputs) or made.call.kind != "api":
                 upstream.append(scope.node())
-            node = nodes[value] = Node(upstream, lone=made.call, op=self.side.op(made.call))
-            node.level *= min(forward_magnification(self.side, made.call, made), 1e12)
-            if Trait.UNINITIALISED in traits_of(node.op):
-                node.level = 1.0
-        return nodes.get(wanted) or scope.node()
-
-
-class ForwardTrace:
-    def __init__(self, pairing: Pairing, ruler: Ruler, tolerance: Tolerance, as_loaded: bool) -> None:
-        self.pairing, self.ruler, self.tolerance = pairing, ruler, tolerance
-        self.observations: list[Observation] = []
-        """In the order in which the target run made them."""
-        self.at: dict[Leaf, Observation] = {}
-        """The observation of each paired tensor of the target run."""
-        self.scopes: dict[Call | None, Scope] = {None: Scope(None)}
-        self.flows = Flow(pairing.target), Flow(pairing.golden)
-        self.gradients = Scope(None)
-        """The parameters' gradients so far, which calls outside the model may go on to use."""
-        self._known: dict[tuple[Hashable, Hashable], Observation] = {}
-        self._as_loaded = as_loaded
-        self._state_seen: dict[str, set[str]] = defaultdict(set)
-
-    def visit(self, call: Call, scope: Scope) -> None:
-        """Observe a target call and all inside it."""
-        children = self.pairing.target.children.get(call, ())
-        if call not in self.pairing.partner:
-            for child in children:
-                self.visit(child, scope)
-            return
-        pairs = [pair for pair in self.pairing.leaves(call) if pair[0].is_tensor]
-        given: list[Node] = [
-            self._observe_given(call, leaf, other, scope) for leaf, other in pairs if leaf.section not in RESULTS
-        ]
-        given += self._unpaired_inputs(call, pairs, scope)
-        inner = None
-        if children or call.kind != "api":
-            inner = self.scopes[call] = Scope(call)
-            inner.add(given if pairs else [scope.node()])
-            if self.tolerance.is_coarse and self._routes_differently(children):
-                inner.add([unjudged([])])
-            for child in children:
-                self.visit(child, inner)
-        results: list[Node] = [
-            self._observe_result(call, leaf, other, given, inner) for leaf, other in pairs if leaf.section in RESULTS
-        ]
-        scope.add(given + results if pairs or inner is None else self._handed_out(call, inner))
-
-    def _handed_out(self, module: Call, inner: Scope) -> list[Node]:
-        """What a module without recorded tensors returns. Two spellings differ inside it, and that must stay there."""
-        side = self.pairing.target
-        outputs = side.last_inside(module).tensors("output") if side.sees_every_op else []
-        if not outputs:
-            return [inner.node()]
-        return [self.at[leaf] for leaf in outputs if leaf in self.at]  # an unpaired one is observed where it is used
-
-    def _unpaired_inputs(self, call: Call, pairs: list[tuple[Leaf, Leaf]], scope: Scope) -> list[Node]:
-        if len(self.pairing.leaves(call)) == len(call.leaves):
-            return []
-        paired = {leaf for leaf, _ in pairs}
-        known = self.flows[0].side.producers
-        rest = [leaf for leaf in call.tensors(*INPUTS) if leaf not in paired and value_of(leaf) in known]
-        return [self.flows[0].source(leaf, scope) for leaf in rest]
-
-    def _routes_differently(self, children: list[Call] | tuple[()]) -> bool:
-        """Whether experts got different numbers of tokens, from a choice in code that was not recorded."""
-        classes = [child.op for child in children if child.kind == "module"]
-        if self.pairing.target.sees_every_op or len(set(classes)) == len(classes):
-            return False
-        return any(
-            leaf.is_tensor
-            and leaf.section == "input"
-            and leaf.shape != other.shape
-            and leaf.shape[1:] == other.shape[1:]
-            for child in children
-            if child in self.pairing.partner
-            for leaf, other in self.pairing.leaves(child)[:1]
-        )
-
-    def _observe_given(self, call: Call, leaf: Leaf, other: Leaf, scope: Scope) -> Observation:
-        seen = self._known.get((value_of(leaf), value_of(other)))
-        if seen is None:
-            if self.pairing.target.is_weight(leaf):
-                labels = self._state_seen[call.module]
-                fresh = self._as_loaded and (call.kind == "api" or leaf.label not in labels)
-                labels.add(leaf.label)
-                seen = self._observe([], leaf, other, call, call, "weight" if fresh else "state")
-            else:
-                upstream = self._sources(leaf, other, scope)
-                if scope.call is None and call.kind == "api" and any(node.opaque for node in upstream):
-                    upstream.append(self.gradients.node())
-                seen = self._observe(upstream, leaf, other, call, scope.call, "passed")
-            self.tolerance.judge(seen)
-        self.at[leaf] = seen
-        return seen
-
-    def _observe_result(self, call: Call, leaf: Leaf, other: Leaf, given: list[Node], inner: Scope | None) -> Node:
-        seen = self._known.get((value_of(leaf), value_of(other)))
-        if seen is None:
-            side = self.pairing.target
-            made = side.producers.get(value_of(leaf))
-            own = inner is None or (call not in side.children and (made is None or made.call is call))
-            if inner is None:
-                upstream = given
-            elif made is None or made.call is call:
-                upstream = [inner.node()]
-                if self.pairing.golden.sees_every_op:
-                    upstream.append(self.flows[1].source(other, inner))
-            else:
-                upstream = self._sources(leaf, other, inner)
-            seen = self._observe(upstream, leaf, other, call, call, "result" if own else "passed")
-            self.tolerance.judge(seen, forward_magnification(side, call, leaf) if seen.has_grown else 1.0)
-        self.at[leaf] = seen
-        return seen
-
-    def _sources(self, leaf: Leaf, other: Leaf, scope: Scope) -> list[Node]:
-        ours, theirs = self.flows[0].source(leaf, scope), self.flows[1].source(other, scope)
-        return [ours] if ours is theirs else [ours, theirs]
+            nodes[value] = self._graph.add(Unpaired(upstream, made, in_target=which == 0))
+        return nodes.get(value_of(leaf)) or scope.node()
 
     def _observe(
         self, upstream: list[Node], leaf: Leaf, other: Leaf, call: Call, scope: Call | None, role: Role
     ) -> Observation:
         phase: Phase = "optimizer" if call.region else "backward" if call.is_backward else "forward"
-        seen = Observation(upstream, leaf, other, self.ruler.measure(leaf, other), call, scope, phase, role)
-        ours, theirs = value_of(leaf), value_of(other)
-        self._known[ours, theirs] = seen
-        for flow, value in zip(self.flows, (ours, theirs)):
+        made = Observation(upstream, leaf, other, self._graph.ruler.measure(leaf, other), call, scope, phase, role)
+        values = value_of(leaf), value_of(other)
+        self._known[values] = made
+        for nodes, value in zip(self._graph.values, values):
             # A value that is paired twice hands on the error of its better pair.
-            if type(known := flow.nodes.get(value)) is not Observation or seen.error < known.error:
-                flow.nodes[value] = seen
-        self.observations.append(seen)
-        return seen
+            if type(known := nodes.get(value)) is not Observation or made.error < known.error:
+                nodes[value] = made
+        self._graph.add(made)
+        return made
+
+
+def _is_used_later(side: Side, output: Leaf) -> bool:
+    """Then the calls that use it show whether its shape matters."""
+    later = (call for call in side.children[None] if call.index > output.call.index)
+    return any(value_of(leaf) == value_of(output) for call in later for leaf in call.tensors(*INPUTS))

@@ -2,64 +2,69 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Literal
 
+from msprobe_core.compare.measure.ruler import Ruler
 from msprobe_core.compare.pair.estimate import Difference
+from msprobe_core.compare.pair.pairing import Pairing
 from msprobe_core.dump.records import Call, Leaf
 
 Phase = Literal["forward", "backward", "optimizer"]
-Role = Literal["result", "passed", "weight", "state", "weight gradient"]
-"""`result`: made by the call where it is seen. `passed`: made somewhere between recorded pairs of calls.
-`weight`: a parameter or buffer as it was loaded. `state`: one that training may have changed."""
+Role = Literal["output", "passed", "weight", "state", "weight gradient", "recomputed"]
+"""`output`: made by the call where it is observed. `passed`: made somewhere between paired calls. `weight`: a parameter
+or buffer as it was loaded. `state`: one that training may have changed. `recomputed`: made again for the gradients."""
+
+_LONGEST_GAP = 200  # unpaired calls that are looked at before one value, which keeps the time linear
 
 
 class Node:
-    """A point of the dataflow. A bare node joins others where nothing could be compared."""
+    """A point of the dataflow. `blame.tolerances` fills in the four levels of error."""
 
-    __slots__ = ("background", "downstream", "inherited", "level", "lone", "op", "opaque", "upstream")
+    __slots__ = ("carried", "downstream", "drift", "inherited", "magnified", "upstream")
 
-    def __init__(self, upstream: Sequence[Node], lone: Call | None = None, op: str = "", opaque: bool = False) -> None:
+    def __init__(self, upstream: Sequence[Node]) -> None:
         self.upstream = upstream
         self.downstream: list[Node] = []
-        self.lone = lone
-        """The call without a partner that this node stands for."""
-        self.op = op
-        """That call's canonical op."""
-        self.opaque = opaque
-        """Whether it stands for code that was not recorded."""
-        inherited = background = 0.0
         for node in upstream:
             node.downstream.append(self)
-            if node.level > inherited:
-                inherited = node.level
-            if node.background > background:
-                background = node.background
-        self.inherited = inherited
+        self.inherited = 0.0
         """The largest error among the values that it is computed from."""
-        self.level: float = inherited
+        self.carried = 0.0
         """The error that it hands on."""
-        self.background: float = background
-        """The largest rounding error so far on the way here. One large value can hide it for a while."""
+        self.drift = 0.0
+        """The largest rounding error on the way here. One large element can hide that for a while."""
+        self.magnified = 0.0
+        """The largest error on the way here that a cancellation or a jump explains."""
+
+
+class Unrecorded(Node):
+    """Code that was not recorded. It may have used any value that its module had in hand."""
+
+    __slots__ = ("rerouted",)
+
+    def __init__(self, upstream: Sequence[Node], rerouted: float = 0.0) -> None:
+        super().__init__(upstream)
+        self.rerouted = rerouted
+        """The share of the rows that it sends to other layers in the two runs."""
+
+
+class Unpaired(Node):
+    """A value, or its gradient, that a call without a partner makes."""
+
+    __slots__ = ("call", "gradient", "in_target", "leaf")
+
+    def __init__(self, upstream: Sequence[Node], leaf: Leaf, in_target: bool, gradient: Leaf | None = None) -> None:
+        super().__init__(upstream)
+        self.call, self.leaf, self.in_target, self.gradient = leaf.call, leaf, in_target, gradient
 
 
 class Observation(Node):
-    """A value of the target run beside the same value of the golden run, where the two are first seen together."""
+    """A value of the target run beside the same value of the golden run, where the two first appear together."""
 
     __slots__ = (
-        "allowed",
-        "call",
-        "difference",
-        "error",
-        "excused",
-        "golden",
-        "of_weight",
-        "phase",
-        "role",
-        "rounding",
-        "scope",
-        "subject",
-        "target",
+        "allowed", "call", "difference", "error", "golden", "is_hidden", "is_tie", "of_weight", "phase", "role",
+        "row_allowed", "scope", "subject", "target", "tolerated",
     )  # fmt: skip
 
     def __init__(
@@ -76,24 +81,26 @@ class Observation(Node):
         super().__init__(upstream)
         self.target, self.golden = target, golden
         """One is None for a gradient that a run lacks."""
-        self.difference = difference
-        self.error = difference.error
+        self.difference, self.error = difference, difference.error
         self.call = call
-        """The target's forward call at which it is seen."""
+        """The target's forward call at which it is observed."""
         self.scope = scope
         """The target's module whose code made the value; None outside every module."""
-        self.phase = phase
-        self.role = role
+        self.phase, self.role = phase, role
         self.subject: Leaf | None = None
         """For a gradient, the target's forward tensor that it belongs to."""
         self.of_weight = False
         """Whether it is the gradient of a parameter, or one call's share of that."""
-        self.rounding = 0.0
-        """The error that inherited error and rounding explain in a well-conditioned call."""
+        self.tolerated = 0.0
+        """The bound for a well-conditioned call."""
         self.allowed = 0.0
-        """The same for this call, with its cancellation and its jumps."""
-        self.excused = False
-        """Whether it may differ by any amount: a broken tie, or uninitialised memory."""
+        """The bound for this call, with its cancellation and its jumps."""
+        self.row_allowed = float("inf")
+        """The bound for its worst row."""
+        self.is_tie = False
+        """Whether it differs because scores that tie, or values at a threshold, fell the other way."""
+        self.is_hidden = False
+        """Whether its error says little: its elements are in another layout, unknown, or mixed with padding."""
 
     @property
     def leaf(self) -> Leaf:
@@ -102,22 +109,64 @@ class Observation(Node):
         return leaf
 
     @property
-    def has_grown(self) -> bool:
-        """Whether the error is large enough for the call's conditioning to be worth working out."""
-        return self.error > 2 * self.inherited
+    def worst_row(self) -> float:
+        return self.difference.rows.worst if self.difference.rows else 0.0
 
     @property
     def is_suspect(self) -> bool:
-        return self.error > self.allowed and not self.excused
+        return self.error > self.allowed or self.worst_row > self.row_allowed
 
-    def bridge(self) -> list[Node]:
-        """The bare nodes between it and the nearest observations before it, nearest first."""
-        nodes = [node for node in self.upstream if type(node) is Node]
-        seen = set(nodes)
+    def gap(self) -> list[Node]:
+        """The unpaired calls and unrecorded code between it and the nearest observations before it, nearest first."""
+        nodes = [node for node in self.upstream if type(node) is not Observation]
+        known = set(nodes)
         for node in nodes:
-            if len(nodes) > 200:
-                break
-            fresh = [up for up in node.upstream if type(up) is Node and up not in seen and not node.opaque]
-            seen.update(fresh)
-            nodes += fresh
+            if type(node) is Unpaired and len(nodes) < _LONGEST_GAP:
+                nodes += (fresh := [up for up in node.upstream if type(up) is not Observation and up not in known])
+                known.update(fresh)
         return nodes
+
+
+class Graph:
+    def __init__(self, pairing: Pairing, ruler: Ruler) -> None:
+        self.pairing, self.ruler = pairing, ruler
+        self.nodes: list[Node] = []
+        """Each after all that it was computed from."""
+        self.observations: list[Observation] = []
+        """In the order in which the target run made them."""
+        self.at: dict[Leaf, Observation] = {}
+        """The observation of each paired tensor of the target run."""
+        self.values: tuple[dict[Hashable, Node], dict[Hashable, Node]] = {}, {}
+        """The node of each forward value of the target, and of the golden run."""
+        self.scopes: dict[Call | None, Scope] = {None: Scope(self, None)}
+        self.gradients = Scope(self, None)
+        """The parameters' gradients so far, which calls outside the model may go on to use."""
+        self.weight_gradients: dict[Observation, Leaf] = {}
+        """Each gradient that was accumulated into a parameter, with that parameter."""
+        self.ends: list[Observation] = []
+        """The values in which the runs end, where no pair of calls makes them."""
+        self.loss_scale = 1.0
+        """The factor by which loss scaling makes the target's gradients exceed the golden ones."""
+
+    def add(self, node: Node) -> Node:
+        self.nodes.append(node)
+        if isinstance(node, Observation):
+            self.observations.append(node)
+        return node
+
+
+class Scope:
+    """All that a module's own code has had in hand so far: a value of unknown origin can come from any of it."""
+
+    def __init__(self, graph: Graph, call: Call | None) -> None:
+        self.call = call
+        self._graph = graph
+        self._nodes: list[Node] = []
+
+    def add(self, nodes: Sequence[Node]) -> None:
+        self._nodes += nodes
+
+    def node(self, rerouted: float = 0.0) -> Node:
+        if len(self._nodes) != 1 or type(self._nodes[0]) is not Unrecorded or rerouted:
+            self._nodes = [self._graph.add(Unrecorded(tuple(self._nodes), rerouted))]
+        return self._nodes[0]

@@ -1,48 +1,80 @@
-"""Walk through a step in the target's order, with each backward pass where it ran."""
+"""Build the graph of a step in the target's order, with each backward pass where it ran."""
 
-from msprobe_core.compare.graph.backward import BackwardTrace
-from msprobe_core.compare.graph.forward import ForwardTrace, Scope
+import math
+from statistics import median_low
+
+from msprobe_core.compare.graph.backward import BackwardPass
+from msprobe_core.compare.graph.ends import paired_ends
+from msprobe_core.compare.graph.forward import ForwardPass
+from msprobe_core.compare.graph.nodes import Graph, Scope
+from msprobe_core.compare.measure.ruler import Ruler
+from msprobe_core.compare.pair.pairing import Pairing
 from msprobe_core.compare.pair.run import Side
 from msprobe_core.dump.records import Call
 
+_SMALLEST_LOSS_SCALE = 7  # as a power of two; no one accumulates over 128 batches and forgets it by exactly that
 
-def follow(forward: ForwardTrace) -> float:
-    """Make every observation of a step. Returns the loss scale that the target's gradients were divided by."""
-    target, top = forward.pairing.target, forward.scopes[None]
-    outermost = set(target.children.get(None, ()))
-    passes = _Passes(forward) if target.has_backward and forward.pairing.golden.has_backward else None
-    saved_gradients = []
+
+def build_graph(pairing: Pairing, as_loaded: bool = True) -> Graph:
+    target = pairing.target
+    graph = Graph(pairing, Ruler(target.dump, pairing.golden.dump))
+    forward, top, outermost = ForwardPass(graph, as_loaded), graph.scopes[None], set(target.children.get(None, ()))
+    passes = _Passes(graph) if target.has_backward and pairing.golden.has_backward else None
+    saved_gradients, ends = (
+        [],
+        {(leaf.call.ancestors() or [leaf.call])[-1]: (leaf, other) for leaf, other in paired_ends(pairing)},
+    )
     for call in target.dump.calls:
         if call in outermost or (call.kind == "debug" and not call.is_backward):
             if passes is not None:
                 passes.catch_up(call.index)
                 passes.expect(call)
             forward.visit(call, top)
+            if call in ends:
+                forward.visit_end(*ends[call], top)
         elif call.kind == "debug":
             saved_gradients.append(call)
         elif call.is_backward and passes is not None:
             passes.note(call)
     for call in reversed(saved_gradients):
         forward.visit(call, top)
-    if passes is None:
-        return 1.0
-    passes.catch_up(len(target.dump.calls))
-    passes.backward.visit_absent_parameters()
-    return passes.backward.loss_scale
+    if passes is not None:
+        passes.catch_up(len(target.dump.calls))
+        passes.backward.visit_absent_parameters()
+    return graph
+
+
+def _loss_scale(pairing: Pairing) -> float:
+    """As the dumps state it. Else a large power of two between the gradients, if a run works in half precision."""
+    sides = pairing.target, pairing.golden
+    ours, theirs = (side.dump.header.loss_scale for side in sides)
+    if ours or theirs:
+        return (ours or 1.0) / (theirs or 1.0)
+    ratios = [
+        math.log2(leaf.norm / other.norm)
+        for call in [call for call in pairing.target.calls if call.backward][-200:]
+        if call.backward[0] in pairing.partner
+        for leaf, other in pairing.leaves(call.backward[0])
+        if leaf.norm and other.norm
+    ]
+    middle = median_low(ratios or [0.0])
+    is_scale = abs(middle) >= _SMALLEST_LOSS_SCALE - 0.1 and abs(middle - round(middle)) < 0.1
+    return 2.0 ** round(middle) if is_scale and any("float16" in side.precision.compute for side in sides) else 1.0
 
 
 class _Passes:
     """The outermost calls whose gradients are still to come. A pipeline keeps several batches waiting."""
 
-    def __init__(self, forward: ForwardTrace) -> None:
-        self.backward = BackwardTrace(forward)
-        self._forward = forward
+    def __init__(self, graph: Graph) -> None:
+        graph.loss_scale = _loss_scale(graph.pairing)
+        self.backward = BackwardPass(graph)
+        self._graph = graph
         self._waiting: list[tuple[int, Call]] = []
         self._parameters: list[Call] = []
         self._due = False
 
     def expect(self, call: Call) -> None:
-        self._waiting.append((_first_gradient(call, self._forward.pairing.target), call))
+        self._waiting.append((_first_gradient(call, self._graph.pairing.target), call))
 
     def note(self, record: Call) -> None:
         if record.kind == "parameters_grad":  # older releases of the peer write these during the forward pass
@@ -51,10 +83,11 @@ class _Passes:
             self._due = True
 
     def catch_up(self, now: int) -> None:
-        if not self._due and now < len(self._forward.pairing.target.dump.calls):
+        if not self._due and now < len(self._graph.pairing.target.dump.calls):
             return
-        scope = Scope(None)
-        scope.add([self._forward.scopes[None].node()])
+        self.backward.visit_recomputations(now)
+        scope = Scope(self._graph, None)
+        scope.add([self._graph.scopes[None].node()])
         for begins, call in reversed(self._waiting):
             if begins < now:
                 self.backward.visit(call, scope)

@@ -32,16 +32,17 @@ def constant_offset(target: Leaf, golden: Leaf, error: float) -> float | None:
     return shifts[2] if share > 0.3 * error and max(shifts) - min(shifts) < 0.05 * abs(shifts[2]) else None
 
 
+def fits(leaf: Leaf, dtype: str) -> bool:
+    """Whether the dtype holds the tensor's extremes exactly, as it would if the tensor had been rounded to it."""
+    return all((math.frexp(value or 0.0)[0] / roundoff(dtype)).is_integer() for value in leaf.statistics[:2])
+
+
 def stored_in(target: Leaf, golden: Leaf, error: float) -> str:
-    """The half precision that accounts for the error, and that holds the extremes of the target alone exactly."""
-    for dtype in ("bfloat16", "float16"):
-        fits = [
-            all((math.frexp(value or 0.0)[0] / roundoff(dtype)).is_integer() for value in leaf.statistics[:2])
-            for leaf in (target, golden)
-        ]
-        if fits == [True, False] and error < roundoff(dtype):
-            return dtype
-    return ""
+    """The half precision that accounts for the error, and that the target alone fits."""
+    halves = ("bfloat16", "float16")
+    return next(
+        (half for half in halves if fits(target, half) and not fits(golden, half) and error < roundoff(half)), ""
+    )
 
 
 def is_permutation(target: Leaf, golden: Leaf, error: float, noise: float) -> bool:

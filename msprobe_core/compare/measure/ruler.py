@@ -1,12 +1,26 @@
-"""How far apart two tensors are: exactly from their files, else as their summaries show."""
+"""How far apart two tensors are: exactly from their values, else as their sketches and summaries show."""
 
 import math
 from collections.abc import Hashable
 
-from msprobe_core.compare.pair.estimate import Difference, estimate
+import numpy as np
+
+from msprobe_core.compare.measure.rows import Padding, compare_rows
+from msprobe_core.compare.pair.estimate import Difference, estimate, is_masked
 from msprobe_core.dump.records import Dump, Leaf
-from msprobe_core.numerics.dtypes import Array
+from msprobe_core.numerics.dtypes import Array, is_float
 from msprobe_core.numerics.pairwise import PairSums, pair_sums
+
+
+def plain_error(target: Leaf, golden: Leaf) -> float:
+    """For two values that are not tensors. Only floats can be near one another."""
+    ours, theirs = target.value, golden.value
+    if ours == theirs or not all(isinstance(value, int | float | str) for value in (ours, theirs)):
+        return 0.0
+    if target.plain and golden.plain and not {target.plain.type, golden.plain.type} <= {"int", "float", "bool", "str"}:
+        return 0.0  # the name of an object that each framework has its own class for
+    is_near = isinstance(ours, float) and isinstance(theirs, float) and math.isfinite(ours - theirs)
+    return abs(ours - theirs) / max(abs(ours), abs(theirs)) if is_near else float(str(ours) != str(theirs))
 
 
 class Ruler:
@@ -15,16 +29,47 @@ class Ruler:
     def __init__(self, target: Dump, golden: Dump) -> None:
         self._target, self._golden = target, golden
         self._sums: dict[Hashable, PairSums | None] = {}
+        self._padding = Padding(target)
         self.unreadable: dict[str, str] = {}
         """Why a tensor file could not be read, by its path."""
 
     def measure(self, target: Leaf, golden: Leaf, scale: float = 1.0) -> Difference:
-        rough = estimate(target, golden, scale)
-        if not target.data_name or rough.relation in ("shape", "layout", "mask"):
-            return rough
+        """`scale` divides the target."""
+        difference = estimate(target, golden, scale)
+        if difference.relation in ("shape", "layout", "mask"):
+            return difference
+        if target.data_name and not (is_masked(target) and is_masked(golden)):
+            difference = self._from_files(target, golden, scale) or difference
+        if difference.relation == "nonfinite" or not (difference.error or difference.relation):
+            return difference
+        if not (is_float(target.dtype) or is_float(golden.dtype)):
+            return self._of_integers(target, golden, difference)
+        if target.data_name and target.tensor.sketch is None:  # it has been read once, and measured exactly
+            return difference
+        ours = self._target.sketch(target)
+        theirs = None if ours is None else self._golden.sketch(golden)
+        if ours is None or theirs is None:
+            return difference
+        return compare_rows(ours * (1 / scale) if scale != 1 else ours, theirs, difference, self._padding.of(target))
+
+    def unequal(self, target: Leaf, golden: Leaf) -> Array | None:
+        """Which elements differ, where both dumps keep the tensor whole."""
+        ours, theirs = self._target.values(target), self._golden.values(golden)
+        if ours is None or theirs is None or ours.size != theirs.size:
+            return None
+        return np.atleast_1d(ours != theirs.reshape(ours.shape))
+
+    def _of_integers(self, target: Leaf, golden: Leaf, difference: Difference) -> Difference:
+        """An integer that is off by one is wholly wrong, so the error is the root of the share that differs."""
+        if (unequal := self.unequal(target, golden)) is not None:
+            return Difference(math.sqrt(unequal.mean()) if unequal.size else 0.0, "tensors")
+        spread = math.sqrt(max(golden.norm**2 - golden.size * (golden.tensor.mean or 0.0) ** 2, 1.0))
+        return difference._replace(error=min(1.0, difference.error * max(1.0, golden.norm / spread)))
+
+    def _from_files(self, target: Leaf, golden: Leaf, scale: float) -> Difference | None:
         sums = self.sums(target, golden)
         if sums is None or not math.isfinite(sums.aa + sums.bb):
-            return rough
+            return None
         if sums.mismatched:
             return Difference(1.0, "tensors", "nonfinite")
         squared = sums.dd if scale == 1 else max(0.0, sums.aa / scale**2 - 2 * sums.ab / scale + sums.bb)

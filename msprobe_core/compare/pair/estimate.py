@@ -5,14 +5,29 @@ from typing import Literal, NamedTuple
 
 from msprobe_core.dump.records import Leaf
 from msprobe_core.numerics import fingerprint
+from msprobe_core.numerics.dtypes import is_float
+from msprobe_core.numerics.masks import FILL
 
-Method = Literal["tensors", "fingerprints", "statistics"]
+Method = Literal["tensors", "sketches", "fingerprints", "statistics"]
 Relation = Literal["", "layout", "shape", "nonfinite", "mask", "unknown"]
 
-_MASK = -1e4  # the mildest fill value in common use; no activation that is not a mask lies this low on one side only
 _UNMASKED_SHARE = 0.01  # of a masked tensor's norm, at most: scores of 100 beside the mildest fill value
+_REPEATED = 1e-2  # a tensor and its repetition have the same statistics, up to the rounding of bfloat16
 _UNRELATED = 0.5  # two tensors in different orders are about √2 apart
 _SUMMATION = 1e-13  # what the order of a float64 sum changes in a mean or norm
+
+
+class Rows(NamedTuple):
+    """The errors of the rows of a tensor, such as its tokens."""
+
+    worst: float
+    typical: float
+    place: tuple[int, ...]
+    """The index of the worst."""
+    wrong: int
+    """How many come near the worst."""
+    padding_differs: bool
+    """Whether padded positions differ, and were left out of every error."""
 
 
 class Difference(NamedTuple):
@@ -21,7 +36,8 @@ class Difference(NamedTuple):
     method: Method
     relation: Relation = ""
     """`layout`: the axes differ, and only the statistics were compared. `shape`: the sizes differ. `nonfinite`: NaN or
-    Inf is in one only. `mask`: fill values swamp the rest. `unknown`: there are no values to compare."""
+    Inf is in one only. `mask`: other positions are masked. `unknown`: the values are absent, or swamped by a mask."""
+    rows: Rows | None = None
 
 
 _SAME = Difference(0.0, "fingerprints")
@@ -48,16 +64,14 @@ def estimate(target: Leaf, golden: Leaf, scale: float = 1.0) -> Difference:
     a, b = target.tensor, golden.tensor
     same_shape = a.shape == b.shape
     if not same_shape and target.size != golden.size:
-        return Difference(1.0, "statistics", "shape")
+        return _broadcast(target, golden, scale) or Difference(1.0, "statistics", "shape")
     low, other_low = a.min, b.min
     if low is None or other_low is None or a.max is None or b.max is None:
         unequal = a.md5 != b.md5 and None not in (a.md5, b.md5)
         return Difference(1.0, "statistics") if unequal else Difference(0.0, "statistics", "unknown")
-    ordinary = low > _MASK and other_low > _MASK and a.max < math.inf and b.max < math.inf
-    if not ordinary and (special := _special(target, golden)) is not None:
+    ordinary = low > FILL and other_low > FILL and a.max < math.inf and b.max < math.inf
+    if not ordinary and (special := _special(target, golden, scale)) is not None:
         return special
-    if low is False and other_low is False and _is_inverted(target, golden):
-        return Difference(0.0, "statistics", "mask")
     ours, theirs = a.fingerprint, b.fingerprint
     if not ours or not theirs:
         return _from_statistics(target, golden, scale)
@@ -75,10 +89,22 @@ def estimate(target: Leaf, golden: Leaf, scale: float = 1.0) -> Difference:
     return Difference(min(error, 2.0) if error > _SUMMATION else _bits(target, golden), "fingerprints")
 
 
-def _is_inverted(target: Leaf, golden: Leaf) -> bool:
-    """Some ops take a mask of what to keep, and others of what to drop. A wrong one shows where it is applied."""
-    share, other_share = target.tensor.mean, golden.tensor.mean
-    return bool(share and other_share and share != other_share and math.isclose(share + other_share, 1))
+def _broadcast(target: Leaf, golden: Leaf, scale: float) -> Difference | None:
+    """The difference of two tensors of which one may repeat the other along some axes; None if it does not."""
+    small, large = sorted((target, golden), key=lambda leaf: leaf.size)
+    if not small.size or any(
+        a not in (1, b) for a, b in zip(small.shape[::-1], [*large.shape[::-1], *[1] * len(small.shape)])
+    ):
+        return None
+    shares = [leaf.tensor.masked.fills / leaf.size if leaf.tensor.masked else 0.0 for leaf in (target, golden)]
+    sizes = [unmasked_norm(leaf) / math.sqrt(leaf.size) / by for leaf, by in ((target, scale), (golden, 1.0))]
+    highs = [(leaf.statistics[0] or 0.0) / by for leaf, by in ((target, scale), (golden, 1.0))]
+    error = max(
+        abs(a - b) / (max(abs(a), abs(b), sizes[0] * (pair is highs)) or 1.0)
+        for pair in (shares, sizes, highs)
+        for a, b in [pair]
+    )
+    return Difference(error, "statistics", "layout") if error < _REPEATED else None
 
 
 def _axes(leaf: Leaf) -> list[int]:
@@ -102,28 +128,50 @@ def _from_statistics(target: Leaf, golden: Leaf, scale: float) -> Difference:
 
 
 def is_masked(leaf: Leaf) -> bool:
+    """Whether its lowest values are a mask's fill: far below the rest, and -inf, a power of ten or a dtype's limit."""
     low, high = leaf.tensor.min, leaf.tensor.max
-    if low is None or high is None or not low <= 0.99 * _MASK:
+    if low is None or high is None or not low <= FILL or not is_float(leaf.dtype):
         return False
-    return abs(high) < -low / 20 or (high == low and leaf.size > 1)
+    is_customary = low == -math.inf or any(
+        abs(log - round(log)) < 0.02 for log in (math.log10(-low), math.log2(-low), math.log10(-low / 2))
+    )
+    return is_customary and (leaf.tensor.masked is not None or abs(high) < -low / 20 or (high == low and leaf.size > 1))
 
 
-def _special(target: Leaf, golden: Leaf) -> Difference | None:
+def unmasked_norm(leaf: Leaf) -> float:
+    """Without a mask's fill values. Where the dump does not give that, it is guessed from the largest element."""
+    if not is_masked(leaf):
+        return leaf.norm
+    if leaf.tensor.masked is not None:
+        return leaf.tensor.masked.norm
+    high = leaf.statistics[0] or 0.0
+    return leaf.norm if (leaf.statistics[1] or 0.0) > FILL else abs(high) * math.sqrt(leaf.size) / 3 * (high > FILL)
+
+
+def _special(target: Leaf, golden: Leaf, scale: float) -> Difference | None:
     """The difference of two tensors of which one has NaN, Inf or a mask's fill value; None if it is the usual one."""
     method: Method = "fingerprints" if target.fingerprint else "statistics"
-    if is_masked(target) and is_masked(golden):
-        infinite = [bool(leaf.nonfinite) for leaf in (target, golden)]
-        if infinite == [True, True]:
-            return None if _same_counts(target, golden) else Difference(1.0, method, "nonfinite")
-        if any(infinite):
-            return Difference(0.0, method, "mask")
-        # The fill values may differ; the places that they fill must not.
-        ours, theirs = target.fingerprint, golden.fingerprint
-        if ours and theirs and _axes(target) == _axes(golden):
-            apart = fingerprint.distance(ours, 1.0, theirs, 1.0)
-            return Difference(apart if apart > _UNMASKED_SHARE else 0.0, method, "mask")
-        return Difference(0.0, method, "mask")
-    return None if _same_counts(target, golden) else Difference(1.0, method, "nonfinite")
+    if not (is_masked(target) and is_masked(golden)):
+        return None if _same_counts(target, golden) else Difference(1.0, method, "nonfinite")
+    # The fill values may differ. The places that they fill must not, and the rest is measured without them.
+    ours, theirs, same_axes = target.tensor.masked, golden.tensor.masked, _axes(target) == _axes(golden)
+    if ours and theirs:
+        moved = fingerprint.distance(ours.where, ours.fills**0.5, theirs.where, theirs.fills**0.5)
+        if ours.fills != theirs.fills or (moved > 0.1 and same_axes):
+            return Difference(
+                max(moved, abs(ours.fills - theirs.fills) ** 0.5) / max(ours.fills, theirs.fills) ** 0.5, method, "mask"
+            )
+        norm, largest = ours.norm / scale, max(ours.norm / scale, theirs.norm) or 1.0
+        apart = fingerprint.distance(ours.fingerprint, norm, theirs.fingerprint, theirs.norm) if moved <= 0.1 else 0.0
+        return Difference(max(apart, abs(norm - theirs.norm)) / largest, method, "" if moved <= 0.1 else "layout")
+    if target.nonfinite and golden.nonfinite:
+        return None if _same_counts(target, golden) else Difference(1.0, method, "mask")
+    if target.fingerprint and golden.fingerprint and same_axes and not (target.nonfinite or golden.nonfinite):
+        moved = fingerprint.distance(target.fingerprint, 1.0, golden.fingerprint, 1.0)
+        if moved > _UNMASKED_SHARE:
+            return Difference(moved, method, "mask")
+    high, other_high = (max(leaf.tensor.max or 0.0, FILL) / by for leaf, by in ((target, scale), (golden, 1.0)))
+    return Difference(abs(high - other_high) / max(abs(high), abs(other_high), 1.0), "statistics", "unknown")
 
 
 def _same_counts(target: Leaf, golden: Leaf) -> bool:

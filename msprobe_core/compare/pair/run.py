@@ -8,7 +8,7 @@ from typing import NamedTuple
 from msprobe_core.compare.pair.vocabulary import Vocabulary
 from msprobe_core.dump.records import Call, Dump, Leaf
 from msprobe_core.numerics.dtypes import is_float, roundoff
-from msprobe_core.ops.traits import Trait, traits_of
+from msprobe_core.ops.traits import Trait
 
 INPUTS = ("input", "kwargs")
 STATE = ("parameters", "buffers")
@@ -63,7 +63,7 @@ class Side:
     def __init__(self, dump: Dump, vocabulary: Vocabulary, with_apis: bool = True) -> None:
         self.dump = dump
         self.vocabulary = vocabulary
-        self.op = vocabulary.op
+        self.op, self.traits = vocabulary.op, vocabulary.traits
         self.sees_every_op = with_apis and bool(dump.header.format) and dump.level in ("L1", "mix") and self.is_whole
         """Whether nothing is computed between the recorded calls."""
         self.calls: list[Call] = []
@@ -152,7 +152,7 @@ class Side:
 
     def _multiplies(self, call: Call) -> bool:
         if call.kind == "api":
-            return Trait.PRODUCTS in traits_of(self.op(call))
+            return Trait.PRODUCTS in self.traits(call)
         matrices = any(len(leaf.shape) > 1 for leaf in call.tensors("parameters"))
         return matrices and any(is_float(leaf.dtype) for leaf in call.tensors(*INPUTS))
 

@@ -143,10 +143,18 @@ def _same_extent(target: Call, golden: Call, ours: Features, theirs: Features, v
     if not inside and not other_inside:
         # An idle dropout gives the same output as the activation before it.
         return op == other_op or values.output is None or bool(ours.weights(target).size)
-    if op in map(theirs.side.op, other_inside) or other_op in map(ours.side.op, inside):
+    if op in map(theirs.side.op, _heaviest(golden, theirs)) or other_op in map(ours.side.op, _heaviest(target, ours)):
         return op == other_op and share >= 0.9
     # A fused layer may leave a quarter of its weights unrecorded, in a child that it never calls.
     return share >= (0.7 if values.inputs and values.same_size else 0.85)
+
+
+def _heaviest(call: Call, features: Features) -> list[Call]:
+    """The modules directly inside a call, and those further in that hold most of its weights."""
+    found, most = features.modules(call), features.weights(call).size / 2
+    for inner in found:
+        found += [one for one in features.modules(inner) if features.weights(one).size > most]
+    return found
 
 
 def _share(ours: Weights, theirs: Weights) -> float:

@@ -6,6 +6,10 @@ from typing import Any
 from msprobe_core.dump.records import Call, Leaf
 from msprobe_core.ops.names import normal_name
 from msprobe_core.ops.registry import ApiRegistry
+from msprobe_core.ops.traits import Trait, traits_of
+
+Settings = dict[str, tuple[str, Any]]
+"""By canonical name: the framework's own name, and the value."""
 
 
 class Vocabulary:
@@ -27,12 +31,15 @@ class Vocabulary:
             bare = normal_name(call.op)
             return self._known.setdefault(call.op, self._ops.get(bare, bare))
 
+    def traits(self, call: Call) -> Trait:
+        return traits_of(self.op(call))
+
     def label(self, leaf: Leaf) -> str:
         label = leaf.label
         return self._arguments.get(label, label)
 
-    def settings(self, call: Call) -> dict[str, tuple[str, Any]]:
-        """A call's plain arguments and a module's settings, by canonical name: its own name for each, and the value."""
+    def settings(self, call: Call) -> Settings:
+        """A call's plain arguments, and a module's settings."""
         own = {**call.defaults, **call.settings}
         sequences: dict[str, list[Any]] = {}
         for leaf in call.leaves:
@@ -45,6 +52,9 @@ class Vocabulary:
                 own[name] = sequences[name] = [*sequences.get(name, ()), leaf.value]
             else:
                 own[leaf.label] = leaf.value
+        return self.canonical(call, own)
+
+    def canonical(self, call: Call, own: dict[str, Any]) -> Settings:
         spelling = {self._arguments.get(name, name): name for name in own}
         values = {canonical: own[name] for canonical, name in spelling.items()}
         if convention := self._conventions.get(self.op(call)):

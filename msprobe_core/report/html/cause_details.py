@@ -42,7 +42,7 @@ def contexts(diagnosis: Diagnosis) -> dict[str, Context]:
         found[call.name] = Context(_way(call), *code, _settings(diagnosis, call, reasons))
     by_name = {call.name: call for call in diagnosis.target.calls} if diagnosis.findings else {}
     for number, (finding, cause) in enumerate(diagnosis.findings[:_MOST_CONTEXTS]):
-        observed = finding.seen
+        observed = finding.value
         record = by_name.get(cause.record, observed.call)
         call = record.forward or record
         context = Context(
@@ -50,11 +50,13 @@ def contexts(diagnosis: Diagnosis) -> dict[str, Context]:
             code=_code(cause.source, call, observed.call),
             golden_code=_code(cause.golden_source, partner.get(call), partner.get(observed.call)),
             settings=_settings(diagnosis, call, cause.message),
-            is_faint=observed.error <= diagnosis.tolerance.base and not diagnosis.tolerance.exact,
+            is_faint=observed.error <= diagnosis.rounding,
         )
         if number < _MOST_PICTURES and observed.target and observed.golden:
             arrays = diagnosis.ruler.load(observed.target, observed.golden)
-            context.picture = arrays and picture(*arrays, diagnosis.loss_scale if observed.phase == "backward" else 1.0)
+            context.picture = arrays and picture(
+                *arrays, diagnosis.graph.loss_scale if observed.phase == "backward" else 1.0
+            )
         found.setdefault(cause.record, context)
     return found
 

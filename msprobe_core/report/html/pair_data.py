@@ -4,7 +4,7 @@ from itertools import islice
 
 from msprobe_core.compare.combine.diagnosis import Diagnosis
 from msprobe_core.dump.records import Call, Dump
-from msprobe_core.report.beyond_rounding import rounding_and_downstream
+from msprobe_core.report.beyond_rounding import beyond_rounding
 from msprobe_core.report.html.run_data import Run, Table, pooled, rounded
 
 # Details cost three times the time and the size of all else, so a large step keeps them where they will be read.
@@ -21,13 +21,13 @@ def comparison_table(diagnosis: Diagnosis) -> Table:
     target, golden = Run(pairing.target, diagnosis.target.calls, ours), Run(pairing.golden, theirs, theirs)
     places: dict[object, int] = {observed: place for place, observed in enumerate(observations)}
     pairs = (pair for call in ours if call in pairing.partner for pair in pairing.leaves(call) if pair[0].is_tensor)
-    level, downstream = rounding_and_downstream(diagnosis)
+    level, downstream = beyond_rounding(diagnosis)
     return {
         "target": target.table(),
         "golden": golden.table(),
         "partner": [other.index if other else -1 for other in map(pairing.partner.get, diagnosis.target.calls)],
         "leafPartner": {target.places[leaf]: golden.places.get(other, -1) for leaf, other in pairs},
-        "leafObservation": [places.get(observed, -1) for observed in map(diagnosis.trace.at.get, target.leaves)],
+        "leafObservation": [places.get(observed, -1) for observed in map(diagnosis.graph.at.get, target.leaves)],
         "observations": {
             "call": [observed.call.index for observed in observations],
             "error": rounded([observed.error for observed in observations], 2),
@@ -39,13 +39,13 @@ def comparison_table(diagnosis: Diagnosis) -> Table:
                     observed.role,
                     observed in downstream,
                     not (observed.target and observed.golden),
-                    *observed.difference[1:],
+                    *observed.difference[1:3],
                 )
                 for observed in observations
             ),
         },
         "rounding": rounded([level], 2)[0],
-        "findings": [(places[finding.seen], cause.record) for finding, cause in diagnosis.findings],
+        "findings": [(places[finding.value], cause.record) for finding, cause in diagnosis.findings],
         "objections": {call.index: [one.message for one in found] for call, found in diagnosis.objections.items()},
     }
 
@@ -57,7 +57,7 @@ def _worth_detail(diagnosis: Diagnosis) -> set[Call]:
     blamed = [call.forward or call for call in diagnosis.target.calls if call.name in records] if records else []
     wanted = blamed + [outer for call in blamed[:_MOST_DETAILED] for outer in call.ancestors()]
     for finding, _ in diagnosis.findings[:3]:
-        place = finding.seen.call.index
+        place = finding.value.call.index
         wanted += diagnosis.target.calls[max(0, place - _NEAR_A_CAUSE) : place + _NEAR_A_CAUSE]
     chosen = set(islice(dict.fromkeys(wanted), _MOST_DETAILED))
     levels = list(side.children.get(None, ()))

@@ -1,7 +1,7 @@
 """Tables as one pandas DataFrame."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import pandas as pd
@@ -13,8 +13,10 @@ from msprobe_core.report.tables.table import read_rows
 _NUMERIC = {*METRICS["tensor"], *METRICS["statistics"], *SUMMARIES}
 
 
-def read_frame(tables: Mapping[tuple[int, int], Path]) -> pd.DataFrame:
-    """`tables` is by step and rank. Metrics and statistics are floats, and NaN where the table has a word."""
+def read_frame(
+    tables: Mapping[tuple[int, int], Path], errors: Mapping[tuple[int, int], Sequence[float]]
+) -> pd.DataFrame:
+    """Both are by step and rank. Metrics and statistics are floats, and NaN where the table has a word."""
     frames = []
     for (step, rank), path in sorted(tables.items()):
         header, *rows = read_rows(path)
@@ -23,7 +25,11 @@ def read_frame(tables: Mapping[tuple[int, int], Path]) -> pd.DataFrame:
             for place, name in enumerate(header)
             for convert in [_number if name in _NUMERIC else from_text]
         }
-        frames.append(pd.DataFrame({"step": [step] * len(rows), "rank": [rank] * len(rows), **cells}))
+        frames.append(
+            pd.DataFrame(
+                {"step": [step] * len(rows), "rank": [rank] * len(rows), **cells, "error": list(errors[step, rank])}
+            )
+        )
     return pd.concat([frame for frame in frames if len(frame)] or frames, ignore_index=True)
 
 

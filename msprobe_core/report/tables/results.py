@@ -12,7 +12,7 @@ from msprobe_core.compare.graph.nodes import Observation
 from msprobe_core.compare.verdict import Cause, Outcome
 from msprobe_core.dump.records import Leaf
 from msprobe_core.io.tables import quoted
-from msprobe_core.report.beyond_rounding import rounding_and_downstream
+from msprobe_core.report.beyond_rounding import beyond_rounding
 
 OPEN = "\0"  # in no cell, since cells hold only printable text
 PASS = "pass,[]"
@@ -33,8 +33,8 @@ class Results:
 
     def __init__(self, diagnosis: Diagnosis) -> None:
         self._diagnosis = diagnosis
-        self._rounding, self._downstream = rounding_and_downstream(diagnosis)
-        self._by_observation = {finding.seen: number for number, (finding, _) in enumerate(diagnosis.findings)}
+        self._rounding, self._downstream = beyond_rounding(diagnosis)
+        self._by_observation = {finding.value: number for number, (finding, _) in enumerate(diagnosis.findings)}
         self._by_record = {cause.record: number for number, (_, cause) in enumerate(diagnosis.findings)}
         self._shared: dict[Observation, str] = {}
         """The result of a pair of values that is no cause is the same in all its rows."""

@@ -1,7 +1,9 @@
 """compare_result.csv: a row for each value of the target run, in the peer's columns."""
 
 import csv
-from collections.abc import Hashable, Iterator, Mapping
+import math
+from array import array
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 
@@ -47,6 +49,15 @@ def outline(diagnosis: Diagnosis) -> Outline:
         (call.name, [slot.section if isinstance(slot, Leaf) else slot.partition(".")[0] for slot in _slots(call)])
         for call in diagnosis.target.calls
     ]
+
+
+def errors(diagnosis: Diagnosis) -> Sequence[float]:
+    """The error of each row; NaN where none was measured."""
+    at, slots = diagnosis.graph.at, (slot for call in diagnosis.target.calls for slot in _slots(call))
+    values = (None if isinstance(slot, str) else at.get(slot) for slot in slots)
+    return array(
+        "f", [value.error if value and value.difference.relation != "unknown" else math.nan for value in values]
+    )
 
 
 class _Table:

@@ -1,0 +1,88 @@
+"""Every constant of the bound and of the search, with its reason.
+
+`python -m benchmarks.headroom` measures how much of each bound the healthy pairs of the benchmarks use.
+"""
+
+FLOAT32 = 2.0**-24
+TF32 = 2.0**-11
+"""Unit roundoffs. An NPU's HF32 is at least as fine as TF32."""
+FLOAT16_STEP = 2.0**-24
+"""The spacing of float16's subnormal numbers."""
+
+# What a call adds by itself
+OP_ROUNDINGS = 2.0
+"""One op rounds once in each run."""
+REGION_ROUNDINGS = 4.0
+"""Several ops in a row, whose errors add like a random walk: sixteen of them."""
+SUMMATION = 170.0
+"""Roundings of a float32 sum of some 30,000 terms in another order: the root of their number."""
+LIBRARY = 1e-4
+"""Libraries approximate tanh, exp and erf each in its own way, and differ by up to 5e-5."""
+RESOLUTION = 1e-6
+"""Fingerprints and sketches are stored in float32."""
+
+# What a call makes of the error that it is given
+GAIN = 5.0
+"""Measured: well-conditioned calls use about half of it."""
+SIMPLE_GAIN = 3.0
+"""In its place, for ops that move, add or scale elements, and for a difference that has a direction. Also measured."""
+REGION_GAIN = 1.5
+"""Further, for several ops in a row."""
+SCATTER_GAIN = 2.0
+"""Further, for a weight's gradient or a tensor of few elements: its error is a short sum of terms with both signs."""
+STATISTICS_GAIN = 4.0
+"""Further, where errors are only estimated from four statistics."""
+FEW_ELEMENTS = 64
+"""Fewer than this scatter."""
+DRIFT_SHARE = 0.5
+"""Of the largest rounding error so far, which counts as inherited: it comes back when a large element is taken away."""
+DRIFT_CEILING = 12.0
+"""Roundings; three regions' worth. A larger error is no measure of a run's general noise."""
+ROW_GAIN = 6.0
+"""Measured: the worst row over the typical one, or over the worst that it is computed from."""
+LARGEST_STRETCH = 0.3
+"""Noise turns a long vector and keeps its length: it changes the norm by less than this, however large it is."""
+SIZES_PREDICT = 3.0
+"""Sizes predict a result's norm to within this factor, which `GAIN` covers. Beyond it, terms have cancelled."""
+
+# Jumps: ReLU's gradient, rounding to integers, thresholds and choices
+JUMP_GAIN = 2.0
+"""A share e of the values lies within e of a jump, and each of those then differs wholly: an error of √e."""
+UNLIKELY = 1e-4
+"""Fewer elements than this are expected at a jump: none is allowed to have crossed it."""
+UNSEEN_JUMPS = 0.45
+"""The most that jumps in unrecorded code explain, so that a factor of two, an error of 0.5, still counts."""
+
+# Weights
+STORAGE_ROUNDINGS = 1.5
+"""A loaded weight was rounded once, to its dtype; its estimate scatters."""
+NOISY_ROWS = 0.6
+"""Adam steps at random where a gradient is only noise. This is the error of a sixth of the rows."""
+SIGN_GAIN = 5.0
+"""Adam steps by a gradient's sign, of which an error e flips a share e: an error of 2√e, with scatter."""
+SAME_GRADIENTS = 1e-4
+"""Of an update made from equal gradients: room for another spelling of one optimizer."""
+
+# Results
+RESULT_GAIN = 2.0
+"""A result keeps half of its digits: its error stays under this times the root of the unit roundoff."""
+GRADIENT_GAIN = 3.0
+"""Further, for gradients: they pass through every layer again, and take up the error of its values."""
+MAGNIFIED_GAIN = 4.0
+"""On the largest error that a cancellation or a jump on the way explains: sixteen such places."""
+LARGEST_OUTPUT_ERROR = 0.15
+"""Outputs that are farther apart are not called close, whatever explains it."""
+
+# Measured floors
+NOISE_GAIN = 4.0
+"""A second golden run is one sample of the noise."""
+REFERENCE_GAIN = 3.0
+"""The target may be this much farther from the reference than the golden run is."""
+
+# The search
+UNDONE = 3.0
+"""An error that falls by more than this in one call, beyond what a sum dilutes, was undone there."""
+ECHO = 6.0
+"""Behind a fault, errors are large and grow unevenly. A second fault must stand out this far."""
+FADING = 0.8
+"""Of an earlier fault's error, for each call since: a large element hides it for a few calls, not for a layer."""

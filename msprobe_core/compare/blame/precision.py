@@ -1,0 +1,88 @@
+"""How finely two runs compute: the unit roundoff of the runs as a whole, and of each call."""
+
+import math
+
+from msprobe_core.compare.blame import constants as c
+from msprobe_core.compare.blame.bound import Computation, rounding
+from msprobe_core.compare.graph.nodes import Graph, Observation
+from msprobe_core.compare.measure.patterns import fits
+from msprobe_core.dump.records import Call, Leaf
+from msprobe_core.numerics.dtypes import roundoff
+from msprobe_core.ops.traits import Trait
+
+_TF32_SWITCHES = {"tf32": Trait.PRODUCTS | Trait.ATTENTION, "tf32_conv": Trait.CONVOLUTION, "tf32_rnn": Trait.RECURRENT}
+
+
+class Precision:
+    def __init__(self, graph: Graph) -> None:
+        self._pairing = pairing = graph.pairing
+        sides = pairing.target, pairing.golden
+        self._dtypes = max(side.precision.roundoff for side in sides)
+        self._has_float16 = any(side.precision.compute == "float16" for side in sides)
+        self._reduced = Trait.NONE
+        """The ops that a device computes in TF32, of those that the runs have."""
+        for key, traits in _TF32_SWITCHES.items():
+            for side in sides:
+                if side.dump.environment.get(key) and (
+                    key == "tf32" or any(side.traits(call) & traits for call in side.calls)
+                ):
+                    self._reduced |= traits
+        self.roundoff = max(self._dtypes, c.TF32 * bool(self._reduced))
+        self.rounding = rounding(Computation(self.roundoff, is_region=True))
+        """What a few ops in a row add to exact inputs."""
+        platforms = {(side.dump.framework, str(side.dump.environment.get("device"))) for side in sides}
+        self.same_platform = len(platforms) == 1
+        matrices = (one for one in graph.observations if one.role == "state" and len(one.leaf.shape) > 1)
+        self.weight_drift = min(c.GAIN * c.STATISTICS_GAIN * max((one.error for one in matrices), default=0.0), 0.1)
+        """The noise that weights make which have drifted apart in earlier steps, whatever the dtype."""
+        self.drift_ceiling = max(c.DRIFT_CEILING * self.roundoff, c.LIBRARY, self.weight_drift)
+
+    def of(self, value: Observation) -> float:
+        """A dtype that is coarser than its run's counts only if both runs use it here. Else it is a stray cast."""
+        if value.role == "output" and value.call.kind == "api":
+            ours, theirs = _coarsest(value.call), _coarsest(self._pairing.partner[value.call])
+            own = max(min(self._dtypes, max(ours, theirs)), min(ours, theirs))
+            return max(own, self.of_products(self._pairing.target.traits(value.call)))
+        stored = min(roundoff(leaf.dtype) for leaf in (value.target, value.golden) if leaf)
+        return max(self._dtypes, stored, self.of_products(self._pairing.target.traits(value.call)))
+
+    def of_products(self, traits: Trait, is_unseen: bool = False) -> float:
+        """The roundoff of ops with these traits, or of unknown ones, where the device reduces their precision."""
+        return c.TF32 if self._reduced and (is_unseen or traits & self._reduced) else 0.0
+
+    def storage(self, value: Observation) -> float:
+        """The bound for a value that was only stored."""
+        stored = 0.0
+        for leaf, side in zip((value.target, value.golden), self._pairing.sides):
+            # It may have been loaded in its run's dtype, and widened again.
+            if leaf is not None and (own := roundoff(leaf.dtype)):
+                stored = max(stored, own, roundoff(side.precision.weights) * fits(leaf, side.precision.weights))
+        dtypes = {side.precision.weights for side in self._pairing.sides}
+        if value.leaf.section == "buffers" and len(dtypes) > 1:  # each run may have computed it in its own dtype
+            stored = stored and max(stored, *map(roundoff, dtypes))
+        return stored and max(c.STORAGE_ROUNDINGS * stored, c.GAIN * c.RESOLUTION)
+
+    def underflow(self, value: Observation) -> float:
+        norm = max(leaf.norm for leaf in (value.target, value.golden) if leaf) if self._has_float16 else 0.0
+        return c.REGION_ROUNDINGS * c.FLOAT16_STEP * math.sqrt(value.leaf.size) / norm if norm else 0.0
+
+
+def _coarsest(call: Call) -> float:
+    return max(roundoff(leaf.dtype) for leaf in call.leaves if leaf.is_tensor)
+
+
+def angle_tables(graph: Graph) -> dict[Observation, Call]:
+    """The outputs of modules that turn stored frequencies into cosines and sines, known by cos² + sin² = 1."""
+    tables: dict[Observation, Call] = {}
+    for call in graph.pairing.target.calls:
+        if call.record.buffers and not call.record.parameters and _are_waves(outputs := call.tensors("output")):
+            tables.update({graph.at[leaf]: call for leaf in outputs if leaf in graph.at})
+    return tables
+
+
+def _are_waves(outputs: list[Leaf]) -> bool:
+    if len(outputs) != 2 or outputs[0].shape != outputs[1].shape or any(leaf.requires_grad for leaf in outputs):
+        return False
+    peak = max(leaf.statistics[0] or 0.0 for leaf in outputs)  # 1, unless the table is scaled
+    squares = sum(leaf.norm**2 for leaf in outputs)
+    return peak > 0 and math.isclose(squares, outputs[0].size * peak**2, rel_tol=3 * roundoff("bfloat16"))

@@ -1,0 +1,44 @@
+"""Whether integers or booleans differ only because scores tie, or values lie at a threshold."""
+
+import math
+
+from msprobe_core.compare.blame import constants as c
+from msprobe_core.compare.blame.bound import jump_bound
+from msprobe_core.compare.blame.conditioning import rms
+from msprobe_core.compare.graph.code import code_of
+from msprobe_core.compare.graph.nodes import Graph, Observation, Unpaired
+from msprobe_core.compare.pair.run import INPUTS
+from msprobe_core.dump.records import Call
+from msprobe_core.numerics.dtypes import roundoff
+from msprobe_core.ops.traits import Trait
+
+
+def is_tie(graph: Graph, value: Observation) -> bool:
+    if value.difference.relation == "shape" or not (value.target and value.golden and value.leaf.is_tensor):
+        return False
+    perturbation, size = max(value.inherited, value.drift) * (0 < value.inherited < 1), value.leaf.size or 1
+    code = code_of(graph, value)
+    # One run may choose in another order and count back, so the choice may lie a little earlier.
+    earlier = (up for node in code.gap if type(node) is Unpaired for up in node.upstream if isinstance(up, Observation))
+    calls = code.calls + [(graph.pairing.target, up.call) for up in earlier if up.role == "output" and up.error]
+    choices = [call for side, call in calls if side.traits(call) & Trait.CHOOSING]
+    if choices and all(call.margins is not None for call in choices):
+        unequal, rows = graph.ruler.unequal(value.target, value.golden), 1
+        if unequal is not None and unequal.ndim > 1:
+            rows = min(int(unequal.any(axis).sum()) for axis in range(unequal.ndim))
+        elif unequal is not None and len(choices[0].tensors(*INPUTS)[0].shape) > 1:
+            rows = int(unequal.sum())
+        return any(_tied_rows(call, perturbation) >= rows for call in choices)
+    if choices and perturbation * size > c.UNLIKELY:  # the dump has no margins, so the bound on the results must do
+        return True
+    return value.error <= jump_bound(perturbation, size, math.sqrt(2 / size))
+
+
+def _tied_rows(call: Call, perturbation: float) -> float:
+    """How many of a choice's rows have scores within their error of one another; infinite if all that are listed do."""
+    scores = next(iter(call.tensors(*INPUTS)), None)
+    if scores is None or not call.margins:
+        return 0
+    largest = max(abs(one or 0.0) for one in scores.statistics[: 1 if scores.tensor.masked else 2])
+    noise = 2 * (c.GAIN * perturbation * rms(scores) + roundoff(scores.dtype) * largest * bool(perturbation))
+    return math.inf if call.margins[-1] <= noise else sum(margin <= noise for margin in call.margins)

@@ -1,0 +1,156 @@
+"""Whether two dumps show the same work, and all of it. If not, finding no cause is no all-clear."""
+
+import math
+from collections.abc import Container, Iterator
+
+from msprobe_core.compare.blame.bound import result_bound
+from msprobe_core.compare.combine.diagnosis import Diagnosis
+from msprobe_core.compare.graph.ends import loose_ends
+from msprobe_core.compare.graph.nodes import Observation
+from msprobe_core.compare.pair.leaves import gradient_of
+from msprobe_core.compare.pair.run import INPUTS, Side, value_of
+from msprobe_core.dump.records import Call, Dump, Leaf
+from msprobe_core.ops.traits import Trait
+
+_ENOUGH_COVERED = 0.5  # of one run's calls; the other run may have made extra passes
+_FARTHEST = 50  # calls that are followed back from a value
+
+
+def doubts(diagnosis: Diagnosis) -> list[str]:
+    """What is missing, and what would settle it."""
+    runs = ("target", diagnosis.pairing.target), ("golden run", diagnosis.pairing.golden)
+    found = [
+        f"the {name.split()[0]} dump is incomplete: {problem}" for name, side in runs for problem in side.dump.problems
+    ]
+    if not diagnosis.methods():
+        return [*found, f"no tensor could be compared: {_why_nothing(diagnosis.target, diagnosis.golden)}"]
+    if (covered := _covered(diagnosis)) < _ENOUGH_COVERED:
+        return [*found, f"only {covered:.0%} of the calls could be paired: see --write_mapping"]
+    for (name, side), (_, other) in zip(runs, reversed(runs)):
+        if (raised := _raised(side)) and not _raised(other):
+            found.append(f"{raised.name} raised an exception in the {name}, which cut the step short: record it again")
+        elif other.has_backward and not side.has_backward and side.is_whole and _prepares_gradients(side):
+            found.append(
+                f"the {name} has no backward pass, so the gradients are unchecked: record the same work in both"
+            )
+        elif _steps(other) and not _steps(side) and side.has_backward and side.is_whole and side.dump.header.format:
+            found.append(
+                f"the {name} makes no optimizer step, so the update is unchecked: record the same work in both"
+            )
+    return found or list(_unchecked_results(diagnosis))[:1] or _unchecked_gradients(diagnosis)
+
+
+def _raised(side: Side) -> Call | None:
+    """A call whose exception left the model. One that the model itself caught is part of its work."""
+    return next(
+        (call for call in side.calls if call.raised and not any(not one.raised for one in call.ancestors())), None
+    )
+
+
+def _prepares_gradients(side: Side) -> bool:
+    """False for inference, which is whole without them."""
+    outputs = (leaf for call in side.children.get(None, ()) for leaf in side.last_inside(call).tensors("output"))
+    return any(leaf.requires_grad or (leaf.size == 1 and leaf.requires_grad is None) for leaf in outputs)
+
+
+def _steps(side: Side) -> bool:
+    return any(call.kind == "optimizer" and not call.record.skipped for call in side.dump.calls)
+
+
+def _unchecked_results(diagnosis: Diagnosis) -> Iterator[str]:
+    pairing = diagnosis.pairing
+    if not all(side.is_whole for side in pairing.sides):
+        return
+    for side, paired, values in zip(pairing.sides, (pairing.partner, pairing.reverse), diagnosis.graph.values):
+        is_golden = side is pairing.golden
+        name = "golden run" if is_golden else "target"
+        for call in side.children.get(None, ()):
+            outputs = side.last_inside(call).tensors("output") if call.kind == "module" and not call.module else []
+            # An extra pass of the target, such as a warm-up, leaves all that the golden run computes as it is.
+            is_needed = is_golden or call.backward or side.last_inside(call).backward
+            if outputs and is_needed and not _has_partner(side, call, paired):
+                yield f"{call.name} is in the {name} only, so its result is unchecked: record the same work in both"
+            nothing = {leaf.path for leaf in paired[call].nulls} if is_golden and call in paired else ()
+            for leaf in (leaf for leaf in outputs if leaf.path in nothing):
+                yield f"{call.name} returns a tensor as {leaf.path} in the golden run, and None here"
+        for leaf in loose_ends(side, paired) if not any(one.has_backward for one in pairing.sides) else ():
+            is_compared = type(values.get(value_of(leaf))) is Observation
+            if leaf.size > 1 and not is_compared and _follows_model(side, leaf.call):
+                yield f"only the {name} ends in {leaf.call.name}, which is unchecked: record the same work in both"
+
+
+def _unchecked_gradients(diagnosis: Diagnosis) -> list[str]:
+    """Weights without a partner, such as fused ones, must at least have gradients of one norm when taken together."""
+    sides = diagnosis.pairing.sides
+    if (
+        not all(side.is_whole and side.dump.header.format for side in sides)
+        or sides[0].dump.level != sides[1].dump.level
+    ):
+        return []
+    gradients = [{value_of(leaf): leaf for leaf in _weight_gradients(side)} for side in sides]
+    pairs = [
+        (one.target, one.golden)
+        for one in diagnosis.observations
+        if one.of_weight and one.difference.relation != "shape"
+    ]
+    compared = [{value_of(leaf) for pair in pairs if (leaf := pair[which])} for which in (0, 1)]
+    left = [[leaf for value, leaf in found.items() if value not in own] for found, own in zip(gradients, compared)]
+    ours, theirs = (math.hypot(*(leaf.norm for leaf in leaves)) for leaves in left)
+    ours, whole = ours / diagnosis.graph.loss_scale, math.hypot(*(leaf.norm for leaf in gradients[1].values()))
+    roundoff = diagnosis.precision.roundoff
+    if (
+        abs(ours - theirs)
+        <= result_bound(roundoff, is_gradient=True) * max(ours, theirs) + diagnosis.precision.rounding * whole
+    ):
+        return []
+    example = max(left[ours < theirs], key=lambda leaf: leaf.norm).row
+    return [
+        f"the gradients without a partner, such as {example}, have a norm of {ours:.3g} here and {theirs:.3g} in the"
+        " golden run: check which weights each run trains"
+    ]
+
+
+def _weight_gradients(side: Side) -> Iterator[Leaf]:
+    for record in side.dump.calls:
+        if record.kind == "parameters_grad":
+            yield from record.tensors("output")
+        elif side.dump.level == "L1" and record.forward and Trait.CAST not in side.traits(record):
+            weights = {leaf.path for leaf in record.forward.tensors(*INPUTS) if side.is_weight(leaf)}
+            yield from (leaf for leaf in record.tensors("output") if gradient_of(leaf) in weights)
+
+
+def _has_partner(side: Side, call: Call, paired: Container[Call]) -> bool:
+    """Whether the call has one, or any call inside it."""
+    return call in paired or any(_has_partner(side, child, paired) for child in side.children.get(call, ()))
+
+
+def _follows_model(side: Side, call: Call) -> bool:
+    """Whether a call computes from what the model returns, and not only from the data."""
+    chain = [call]
+    for link in chain:
+        makers = (side.producers.get(value_of(leaf)) for leaf in link.tensors(*INPUTS))
+        chain += [made.call for made in makers if made and made.call not in chain and len(chain) < _FARTHEST]
+    return any(link.parent is not None or link.kind == "module" for link in chain)
+
+
+def _why_nothing(*dumps: Dump) -> str:
+    if any(dump.header.task == "structure" for dump in dumps):
+        return "the task structure records none, so see the unpaired calls"
+    if not all(dump.calls for dump in dumps):
+        return "a dump has no records"
+    levels = {dump.level for dump in dumps}
+    return "the levels have no calls in common" if len(levels) > 1 else "no call has a partner with values"
+
+
+def _covered(diagnosis: Diagnosis) -> float:
+    """The share of calls that are paired, or have no weights and lie inside such a call, in the better covered run."""
+    pairing = diagnosis.pairing
+    shares = []
+    for side, paired in ((pairing.target, pairing.partner), (pairing.golden, pairing.reverse)):
+        covered: set[Call | None] = set()
+        for call in reversed(side.calls):
+            if (call in paired and call.leaves) or (call.parent in covered and not call.record.parameters):
+                covered.add(call)
+        with_data = [call for call in side.calls if call.leaves]
+        shares.append(sum(call in covered for call in with_data) / len(with_data) if with_data else 1.0)
+    return max(shares)

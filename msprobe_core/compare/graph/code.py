@@ -1,0 +1,54 @@
+"""What kind of code made a value from the nearest values that were compared."""
+
+from typing import NamedTuple
+
+from msprobe_core.compare.graph.nodes import Graph, Node, Observation, Unpaired, Unrecorded
+from msprobe_core.compare.pair.run import Side
+from msprobe_core.dump.records import Call
+from msprobe_core.ops.traits import Trait
+
+_SIMPLE = Trait.REARRANGING | Trait.CAST | Trait.ADDITIVE | Trait.SELECTING
+_MOST_SIMPLE = 32  # ops; more of them in a row make a long sum
+
+
+class Code(NamedTuple):
+    gap: list[Node]
+    calls: list[tuple[Side, Call]]
+    """The call that made the value, and those without a partner before it."""
+    traits: Trait
+    """Of all those calls together."""
+    is_unseen: bool
+    """Whether some of it was not recorded, and is no layer that the table of ops knows."""
+    is_simple: bool
+    """Whether it only moves, adds or scales elements."""
+    is_approximated: bool
+    """Whether it is, or may be one run's own spelling of, a function that libraries approximate."""
+
+
+def code_of(graph: Graph, value: Observation) -> Code:
+    target, gap = graph.pairing.target, value.gap()
+    unpaired = [node for node in gap if isinstance(node, Unpaired)]
+    calls = [(graph.pairing.sides[not node.in_target], node.call) for node in unpaired]
+    calls += [(target, value.call)] * (value.role != "passed")
+    each = [side.traits(call) for side, call in calls]
+    traits = near = Trait.NONE
+    for one in each:
+        traits |= one
+    for up in (up for node in unpaired for up in node.upstream if isinstance(up, Observation) and up.role == "output"):
+        near |= target.traits(up.call)
+    is_known_layer = value.role != "passed" and bool(each[-1])
+    # Where every op is recorded, a gradient of unknown origin was only summed, or changed by a hook.
+    is_seen = all(side.sees_every_op for side in graph.pairing.sides)
+    is_summed = is_seen and value.phase == "backward"
+    is_unseen = not (is_known_layer or is_summed) and any(isinstance(node, Unrecorded) for node in gap)
+    # Two spellings of one function magnify error alike, so the simpler one tells how much.
+    is_traced = not is_unseen or (is_seen and all(type(up) is not Unrecorded for up in value.upstream))
+    spellings = (
+        [one for (side, call), one in zip(calls, each) if side is own or call is value.call]
+        for own in graph.pairing.sides
+    )
+    is_simple = is_traced and len(calls) < _MOST_SIMPLE and any(all(one & _SIMPLE for one in own) for own in spellings)
+    is_approximated = bool((traits | near) & Trait.APPROXIMATED) and not (
+        unpaired and (traits | near) & Trait.TWO_FORMULAS
+    )
+    return Code(gap, calls, traits, is_unseen, is_simple and not value.of_weight, is_approximated)

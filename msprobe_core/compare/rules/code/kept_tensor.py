@@ -1,0 +1,17 @@
+"""An op takes a tensor that no recorded call has made, and that differs."""
+
+from msprobe_core.compare.blame.site import makers
+from msprobe_core.compare.rules.case import Case, Reason, named
+
+
+def kept_tensor(case: Case) -> Reason | None:
+    value, pairing, owner = case.value, case.graph.pairing, case.value.scope
+    if (
+        value.phase != "forward"
+        or value.role != "passed"
+        or owner in (None, value.call)
+        or not pairing.target.sees_every_op
+    ):
+        return None
+    origin = "a tensor that the model keeps" + ", or input data" * (owner is not None and not owner.leaves)
+    return None if any(makers(pairing, value)) else Reason(f"{named(value.call)} is given {origin}, and that differs")

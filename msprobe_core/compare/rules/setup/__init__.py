@@ -1,0 +1,25 @@
+"""What differs before anything is computed. Such a reason is complete by itself."""
+
+from msprobe_core.compare.rules.setup.cut_gradient import cut_gradient
+from msprobe_core.compare.rules.setup.input_data import input_data
+from msprobe_core.compare.rules.setup.missing_operand import missing_operand
+from msprobe_core.compare.rules.setup.objection import objection
+from msprobe_core.compare.rules.setup.random_numbers import random_numbers
+from msprobe_core.compare.rules.setup.recomputation import recomputation
+from msprobe_core.compare.rules.setup.rounded_angles import rounded_angles
+from msprobe_core.compare.rules.setup.setting import setting
+from msprobe_core.compare.rules.setup.shared_weight import shared_weight
+from msprobe_core.compare.rules.setup.weight import weight
+
+RULES = (
+    objection,
+    recomputation,
+    cut_gradient,
+    weight,
+    rounded_angles,
+    setting,
+    missing_operand,
+    random_numbers,
+    shared_weight,
+    input_data,
+)

@@ -1,0 +1,14 @@
+"""A call gives other values when it is run again for the backward pass."""
+
+from msprobe_core.compare.rules.case import Case, Reason, named
+from msprobe_core.ops.traits import Trait
+
+
+def recomputation(case: Case) -> Reason | None:
+    value = case.value
+    if value.role != "recomputed":
+        return None
+    where = "here" if value.leaf.call.is_recompute else "in the golden run"
+    message = f"{named(value.call)} gives another result when it is recomputed for the backward pass {where}"
+    is_random = case.graph.pairing.target.traits(value.call) & Trait.RANDOM
+    return Reason(message + ": the checkpoint does not restore the random state" * bool(is_random))

@@ -1,0 +1,41 @@
+"""An argument of the call differs, or a setting of its module that reaches the call."""
+
+from msprobe_core.compare.comparators import SettingDifference
+from msprobe_core.compare.rules.case import Case, Reason
+from msprobe_core.dump.records import Call
+
+
+def setting(case: Case) -> Reason | None:
+    call = case.site.call
+    own, around = _differences(case, call), _differences(case, call.parent) if call.kind == "api" else []
+    if case.value.phase == "backward" and (case.value.role == "passed" or case.value.inherited):
+        return None  # the forward results agreed
+    found = [one for one in own if one.decisive]
+    if not found and (case.value.role == "output" or not case.graph.pairing.target.sees_every_op):
+        found = [one for one in own if _is_argument(case, one) or (one.is_numeric and case.value.role != "output")][:2]
+    # Users know a constant by the name under which its module keeps it.
+    found = [next((kept for kept in around if kept.values == one.values), one) for one in found]
+    evidence = {one.name: list(one.values) for one in found}
+    return Reason("; ".join(dict.fromkeys(one.message for one in found)), evidence) if found else None
+
+
+def hints(case: Case) -> list[str]:
+    """What else differs between the two calls, or the modules around them. It may or may not matter."""
+    call = case.site.call
+    if case.value.phase == "backward" and (case.value.role == "passed" or case.value.inherited):
+        return []
+    found = case.objections.get(call, []) + (
+        case.objections.get(call.parent, []) if call.kind == "api" and call.parent else []
+    )
+    return [one.message for one in found][:2]
+
+
+def _is_argument(case: Case, difference: SettingDifference) -> bool:
+    """Whether it is given to the call that made the value, and is more than another way to say a default."""
+    is_mode_of_op = difference.name == "training" and case.site.call.kind == "api"
+    return case.value.role == "output" and (is_mode_of_op or not difference.is_weak)
+
+
+def _differences(case: Case, call: Call | None) -> list[SettingDifference]:
+    found = case.objections.get(call, []) if call else []
+    return [one for one in found if isinstance(one, SettingDifference)]

@@ -1,0 +1,10 @@
+"""What goes wrong between the gradients and the next step's weights."""
+
+from msprobe_core.compare.rules.update.case import UpdateCase as UpdateCase
+from msprobe_core.compare.rules.update.loss_scale import loss_scale
+from msprobe_core.compare.rules.update.not_optimised import not_optimised
+from msprobe_core.compare.rules.update.optimizer_setting import optimizer_setting
+from msprobe_core.compare.rules.update.received_gradient import received_gradient
+from msprobe_core.compare.rules.update.weight_update import weight_update
+
+RULES = (optimizer_setting, not_optimised, loss_scale, received_gradient, weight_update)

@@ -1,0 +1,28 @@
+"""A weight moves in another way than its gradients explain."""
+
+import math
+
+from msprobe_core.compare.rules.case import Reason
+from msprobe_core.compare.rules.update.case import UpdateCase
+
+
+def weight_update(case: UpdateCase) -> Reason | None:
+    deviation, weight, ratio = case.deviation, case.deviation.weight, case.deviation.ratio
+    if deviation.is_broken:
+        how = "to NaN or Inf in one run only"
+    elif ratio < 0.01 or ratio > 100:
+        how = "not at all here" if ratio < 1 else "only here"
+    elif deviation.is_stretched:
+        how = f"{ratio:.3g} times as far as in the golden run"
+    else:
+        how = "in another direction than in the golden run"
+    evidence = {"factor": ratio} if ratio < math.inf else {}
+    if not weight.is_trained:
+        return Reason(f"this step moves {case.what} {how}: look at the layer's mode and momentum", evidence)
+    if deviation.stage == "between" and weight.after is not None:
+        return Reason(f"code after the optimizer's step, and before the next step, moves {case.what} {how}", evidence)
+    is_recorded = deviation.stage == "update"
+    unseen = "" if is_recorded else ", and at the zeroing, reduction and clipping of gradients"
+    advice = "; ".join(case.hints) or f"look at the optimizer{unseen}"
+    update = "the optimizer's step" if is_recorded else "the update after this step"
+    return Reason(f"{update} moves {case.what} {how}, and the recorded gradients do not explain it: {advice}", evidence)

@@ -1,0 +1,14 @@
+"""The values are the same, in another order."""
+
+from msprobe_core.compare.measure import patterns
+from msprobe_core.compare.rules.case import Case, Reason
+
+
+def order(case: Case) -> Reason | None:
+    target, golden = case.value.target, case.value.golden
+    if target is None or golden is None or not patterns.is_permutation(target, golden, case.value.error, case.noise):
+        return None
+    if patterns.is_transposed(target, golden, case.graph.ruler, case.noise):
+        return Reason(f"{case.what} is transposed")
+    is_square = len(target.shape) == 2 and target.shape[0] == target.shape[1] and not target.data_name
+    return Reason(f"{case.what} has the same values in another order{', perhaps transposed' * is_square}")
