@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from msprobe_core.dump.entries import Entry
 from msprobe_core.dump.names import parse_name
-from msprobe_core.dump.records import EMPTY_RECORD, MOST_ELEMENTS, SECTIONS, Node, Plain, Record, Tensor
+from msprobe_core.dump.schema import EMPTY_RECORD, MOST_ELEMENTS, SECTIONS, Node, Plain, Record, Tensor
 
 DEEPEST = 100  # values within values, and calls within calls
 _RECENT_TENSORS = 2048  # whose JSON is kept, so that their next rows need no parsing

@@ -1,0 +1,208 @@
+"""The structs of docs/dump-format.md, and the walks over their values.
+
+A field added to one is parsed and validated with no further code; a field of `Record` that holds tensors also needs a
+line in `SECTIONS`. Equal parts of records are shared: never change them.
+"""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
+
+from msgspec import UNSET, Meta, Struct, UnsetType, structs, to_builtins
+
+from msprobe_core.dump.entries import NO_STATISTICS
+
+MOST_ELEMENTS = 1 << 62
+SECTIONS = {
+    "input_args": "input",
+    "input_kwargs": "kwargs",
+    "input": "input",
+    "parameters": "parameters",
+    "buffers": "buffers",
+    "gradients": "gradients",
+    "output": "output",
+    "buffers_after": "buffers_after",
+    "parameters_after": "parameters_after",
+}
+"""The fields of a record that hold values, in order, each with the `section` of its leaves."""
+
+Count = Annotated[int, Meta(ge=0, le=MOST_ELEMENTS)]
+Shape = Annotated[tuple[Count, ...], Meta(max_length=64)]
+Statistic = float | int | bool | None
+Fingerprint = Annotated[bytes, Meta(min_length=64, max_length=64)]
+
+
+class Statistics(Struct, frozen=True, gc=False, rename=str.capitalize):
+    max: Statistic = None
+    min: Statistic = None
+    mean: Statistic = None
+    norm: Statistic = None
+
+
+class NonfiniteCounts(Struct, frozen=True, gc=False, forbid_unknown_fields=True):
+    nan: Count = 0
+    posinf: Count = 0
+    neginf: Count = 0
+
+
+_CAPITALISED = ("max", "min", "mean", "norm", "max_except_inf_nan", "min_except_inf_nan")
+
+
+class MaskedStatistics(Struct, frozen=True, gc=False, rename={key: key.capitalize() for key in _CAPITALISED}):
+    """As `numerics.masks.Masked`."""
+
+    fills: Count
+    where: Fingerprint
+    max: float
+    min: float
+    mean: float
+    norm: float
+    fingerprint: Fingerprint
+
+
+class Tensor(Struct, frozen=True, gc=False, omit_defaults=True, rename={key: key.capitalize() for key in _CAPITALISED}):
+    """The four statistics are of all elements. `dtype` is in the framework's spelling."""
+
+    type: str
+    dtype: str
+    shape: Shape
+    max: Statistic = None
+    min: Statistic = None
+    mean: Statistic = None
+    norm: Statistic = None
+    requires_grad: bool | None = None
+    origin: str = ""
+    fingerprint: Fingerprint | None = None
+    masked: MaskedStatistics | None = None
+    sketch: Count | None = None
+    values: Count | None = None
+    """This and `sketch` are offsets, for `Dump.values` and `Dump.sketch`."""
+    nonfinite: NonfiniteCounts | None = None
+    finite: Statistics | None = None
+    md5: str | float | None = None
+    data_name: str = ""
+    uninitialised: bool = False
+    global_shape: Shape | None = None
+    device_mesh: list[Any] | int | None = None
+    placements: list[dict[str, Any]] | None = None
+    # The peer's counterpart of `finite`.
+    max_except_inf_nan: Statistic = None
+    min_except_inf_nan: Statistic = None
+
+
+class Plain(Struct, frozen=True, gc=False):
+    """An argument or result that is not a tensor."""
+
+    type: str
+    value: Any = None
+    details: dict[str, Any] = {}
+    """Its other keys, such as the `group_ranks` of a process group."""
+
+
+if TYPE_CHECKING:
+    Node: TypeAlias = Tensor | Plain | tuple["Node", ...] | dict[str, "Node"] | None
+else:
+    Node = Any  # msgspec cannot tell these apart, so the parser does
+
+
+class ParameterGroup(Struct, frozen=True, gc=False):
+    """Parameters, by path, that an optimizer treats alike."""
+
+    settings: dict[str, Any]
+    parameters: tuple[str, ...]
+
+
+class Record(Struct, frozen=True, gc=False, kw_only=True):
+    """What a dump says of one call. A section is None if it was not recorded."""
+
+    input_args: tuple[Node, ...] | None = None
+    input_kwargs: dict[str, Node] | None = None
+    input: Node = None
+    parameters: Node = None
+    buffers: Node = None
+    output: Node = None
+    buffers_after: Node = None
+    gradients: Node = None
+    parameters_after: Node = None
+    value: Node = None
+    """All that a saved variable holds, or a module's gradients by parameter."""
+    module: str | None = None
+    parent: str | UnsetType | None = UNSET
+    """Unset in the peer's dumps, which have it in construct.json."""
+    source: str | None = None
+    settings: dict[str, Any] = {}
+    defaults: dict[str, Any] = {}
+    arg_names: tuple[str, ...] = ()
+    region: str | None = None
+    is_recompute: bool = False
+    in_backward: bool = False
+    raised: bool = False
+    skipped: bool = False
+    groups: tuple[ParameterGroup, ...] = ()
+    margins: tuple[float, ...] | None = None
+    group_ranks: tuple[int, ...] | None = None
+    peer: int | None = None
+    forward: str | None = None
+    gradient_of: dict[str, list[str | None]] | None = None
+    position: int | None = None
+    kernel: str | None = None
+
+
+class Header(Struct, frozen=True, kw_only=True):
+    framework: str
+    format: int | None = None
+    """None in the peer's dumps."""
+    task: str | None = None
+    level: str = ""
+    filtered: bool = False
+    isolated: bool = False
+    step: int | None = None
+    rank: int | None = None
+    steps: str = ""
+    ranks: str = ""
+    """The steps and the ranks that the user selected, such as `0, 2-5`; empty for all."""
+    started: float | None = None
+    loss_scale: float | None = None
+    environment: dict[str, Any] = {}
+
+
+EMPTY_RECORD = Record()
+
+
+def walk(node: Node, path: str = "") -> list[tuple[str, Tensor | Plain | None]]:
+    """Each tensor, plain value and null in a part of a record, with its path."""
+    if not isinstance(node, (tuple, dict)):
+        return [(path, node)]
+    prefix = path and f"{path}."
+    found: list[tuple[str, Tensor | Plain | None]] = []
+    for key, item in enumerate(node) if isinstance(node, tuple) else node.items():
+        if isinstance(item, (tuple, dict)):
+            found += walk(item, f"{prefix}{key}")
+        else:
+            found.append((f"{prefix}{key}", item))
+    return found
+
+
+def map_values(node: Node, change: Callable[[str, Tensor | Plain], Any], path: str = "", sequence: type = tuple) -> Any:
+    """A copy of a part of a record, with `change(path, item)` in place of each tensor and plain value."""
+    if isinstance(node, tuple):
+        return sequence(map_values(item, change, f"{path}.{key}", sequence) for key, item in enumerate(node))
+    if isinstance(node, dict):
+        return {key: map_values(item, change, f"{path}.{key}", sequence) for key, item in node.items()}
+    return node and change(path, node)
+
+
+def as_json(part: Record | Node) -> Any:
+    """A record, or a part of one, as dump.json spells it."""
+    if isinstance(part, Tensor):
+        return {**NO_STATISTICS, **{key: _listed(value) for key, value in to_builtins(part).items()}}
+    if isinstance(part, Plain):
+        return {"type": part.type, **({} if part.value is None else {"value": part.value}), **part.details}
+    if isinstance(part, Record):
+        known = structs.asdict(structs.replace(part, value=None)).items()
+        fields = ((key, value) for key, value in known if value != getattr(EMPTY_RECORD, key))
+        return {key: as_json(value) if key in SECTIONS else _listed(to_builtins(value)) for key, value in fields}
+    return map_values(part, lambda _, item: as_json(item), sequence=list)
+
+
+def _listed(value: Any) -> Any:
+    return list(value) if isinstance(value, tuple) else value
