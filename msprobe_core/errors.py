@@ -39,3 +39,7 @@ def absent(name: str) -> Callable[..., NoReturn]:
         raise MsprobeError(f"`{name}` is a part of mindstudio-probe that msprobe lacks. See docs/migrating.md.")
 
     return refuse
+
+
+class CannotAlign(MsprobeError):
+    """Two runs of different shape lack what aligning them needs. The verdict is then inconclusive."""

@@ -10,13 +10,8 @@ from msprobe_core.workflow import compare
 from msprobe_core.workflow.peer_interface import read_inputs
 
 _OFFLINE = "compares models converted for Ascend's offline inference"
-_TRAINING_AGAINST_INFERENCE = (
-    "compares training with inference. Compare the two dumps without it: pairing is by evidence"
-)
 # The peer's options that msprobe lacks, and what they do there.
 _ABSENT = {
-    ("--consistent_check",): _TRAINING_AGAINST_INFERENCE,
-    ("--backend",): _TRAINING_AGAINST_INFERENCE,
     ("-fr", "--fusion_rule_file"): _OFFLINE,
     ("-qfr", "--quant_fusion_rule_file"): _OFFLINE,
     ("-cfr", "--close_fusion_rule_file"): _OFFLINE,
@@ -53,7 +48,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("more files").add_argument
     add("--xlsx", action="store_true", help="each table as a workbook too, with highlighted rows")
     add("-da", "--diff_analyze", action="store_true", help="the rows and the causes as mindstudio-probe's JSON too")
-    add("--write_mapping", type=Path, metavar="FILE", help="the pairing, as a data mapping to edit")
+    add("--write_mapping", type=Path, metavar="FILE", help="the pairing and the layout, as a data mapping to edit")
 
     add = parser.add_argument_group("mapping files, which override the pairing").add_argument
     add("-dm", "--data_mapping", type=Path, metavar="FILE", help="row to row")
@@ -69,6 +64,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("-i", "--input_path", type=Path, metavar="FILE", help="a compare.json in place of -tp and -gp; implies --xlsx")
     add("-hl", "--highlight", action="store_true", help="the same as --xlsx")
     add("-fm", "-f", "--fuzzy_match", action="store_true", help="always on: pairing does not rely on call numbers")
+    add("--consistent_check", action="store_true", help="always on: runs of different shape are aligned")
+    add("--backend", metavar="NAME", help="without effect: the layout is inferred")
     add("-m", "--mode", default="auto", type=str.lower, choices=("auto", *_ABSENT_MODES), help=argparse.SUPPRESS)
     for flags in (("-s", "--stack_mode"), ("-c", "--compare_only"), ("-tensor_log", "--is_print_compare_log")):
         add(*flags, action="store_true", help=argparse.SUPPRESS)

@@ -23,10 +23,6 @@ _SWITCHES = (
     ("-progress_log", "--is_print_progress_log"),
 )
 _MERGING = ("--rank_size", "--tp", "--pp", "--vpp", "--order")
-_NO_MERGING = (
-    "msprobe does not merge the ranks of a parallel run into one graph. Leave out {}: the page has a grid that leads"
-    " to each rank."
-)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -44,12 +40,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     older.add_argument("--file_type", choices=("db", "json"))
     older.add_argument("-f", "--framework")
     for flag in _MERGING:
-        add(flag, nargs="+", help=argparse.SUPPRESS)
+        older.add_argument(flag, nargs="+", metavar="N", help="a comparison infers the layout")
 
 
 def run(args: argparse.Namespace) -> int:
-    if merging := [flag for flag in _MERGING if getattr(args, flag[2:])]:
-        raise MsprobeError(_NO_MERGING.format(", ".join(merging)))
     if args.input_path and (args.target_path or args.golden_path):
         raise MsprobeError("Give either -i, or -tp and -gp, but not both.")
     target, golden = _paths_in(args.input_path) if args.input_path else (args.target_path, args.golden_path)
@@ -69,8 +63,6 @@ def _paths_in(file: Path) -> tuple[Path, Path | None]:
     paths = [content.get(key) for key in ("npu_path", "bench_path")] if isinstance(content, dict) else [None, None]
     if not paths[0] or not all(isinstance(path, str | None) for path in paths):
         raise MsprobeError(f'{file} must name a dump, as in {{"npu_path": "dump"}}. Or give the dump itself with -tp.')
-    if content.get("parallel_merge"):
-        raise MsprobeError(_NO_MERGING.format("parallel_merge"))
     return Path(str(paths[0])), Path(paths[1]) if paths[1] else None
 
 
@@ -84,4 +76,6 @@ def _show_one(target: Path, args: argparse.Namespace) -> None:
     survey.write_page(args.output_path / PAGE)
     for cause in survey.causes[:1]:
         print(printable(f"{cause.message} in {where(cause)}"))
+    if any(getattr(args, flag[2:]) for flag in _MERGING):
+        print("The page has each rank by itself. Ranks are merged when there is a golden run to compare with.")
     print(printable(f"Written to {args.output_path / PAGE}"))

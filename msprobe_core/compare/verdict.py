@@ -65,6 +65,27 @@ class Part(msgspec.Struct, kw_only=True):
     golden_only: list[str] = []
 
 
+class RunLayout(msgspec.Struct, kw_only=True):
+    """How one run is divided."""
+
+    description: str
+    ranks: list[int]
+    """In the order in which they hold shards."""
+    tensor_parallel: int
+    expert_parallel: int
+    context_parallel: int
+    data_parallel: int
+    pipeline_parallel: int
+    batches: int
+    """How many each replica of the model takes in a step."""
+
+
+class Layout(msgspec.Struct, kw_only=True):
+    description: str
+    target: RunLayout
+    golden: RunLayout
+
+
 class Verdict(msgspec.Struct, kw_only=True):
     format: int = 1
     verdict: Outcome
@@ -80,3 +101,9 @@ class Verdict(msgspec.Struct, kw_only=True):
     results: dict[str, Result] = {}
     """The largest in any step and rank, for those of `loss`, `outputs`, `gradients` and `update` that the runs have."""
     parts: list[Part] = []
+    layout: Layout | None = None
+    """What was inferred of runs of different shape."""
+
+    def part_of(self, cause: Cause) -> tuple[int, int]:
+        """Its step and rank. Runs that were assembled have one part for each step, as rank 0."""
+        return cause.step, 0 if self.layout else cause.rank

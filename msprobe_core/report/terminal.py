@@ -59,9 +59,12 @@ def _details(causes: list[Cause], code: dict[str, str]) -> list[tuple[str, str]]
 def _summary(verdict: Verdict, output: Path | None) -> list[tuple[str, str]]:
     coverage = verdict.coverage
     steps, ranks = (len({getattr(part, axis) for part in verdict.parts}) for axis in ("step", "rank"))
+    ranks = len(verdict.layout.target.ranks) if verdict.layout else ranks
     methods = " and ".join(sorted(verdict.methods, key=lambda method: -verdict.methods[method]))
     compared = f"{_count(coverage.paired, 'record')} in {_count(steps, 'step')} of {_count(ranks, 'rank')}"
     rows = [("Compared", compared + f", from {methods}" * bool(methods))]
+    if verdict.layout:
+        rows.insert(0, ("Layout", verdict.layout.description))
     if coverage.target_only or coverage.golden_only:
         rows.append(("Unpaired", f"{coverage.target_only} in the target, {coverage.golden_only} in the golden run"))
     if any(result.error for result in verdict.results.values()):

@@ -1,19 +1,20 @@
 """Hand out the steps and ranks, join what comes back into a verdict, and write the results."""
 
 import time
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
-from msprobe_core.compare.align.jobs import Job, Plan, plan
+from msprobe_core.compare.align.jobs import Job, Plan, plan, plan_assembled
+from msprobe_core.compare.align.shapes import OtherShape
 from msprobe_core.compare.combine.findings import Findings
 from msprobe_core.compare.combine.judgement import judge
 from msprobe_core.compare.verdict import Part, Verdict
-from msprobe_core.errors import MsprobeError
+from msprobe_core.errors import CannotAlign, MsprobeError
 from msprobe_core.io.json_output import encode_json
 from msprobe_core.plugins import Plugins
 from msprobe_core.record.config import Selection
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from msprobe_core.compare.pair.mapping.files import Mappings
 
 Place = tuple[int, int]
+Results = dict[Job, Examined | OtherShape | MsprobeError]
 Runner = Callable[[Sequence[Callable[[], Any]]], Outcomes[Any]]
 
 
@@ -36,8 +38,9 @@ def run(request: Request) -> tuple[Verdict, dict[str, str], dict[Place, Path], d
     """The verdict, the text of its source lines, and for each step and rank its table and the errors of its rows."""
     with ExitStack() as stack:
         stage = None if request.output is None else stack.enter_context(staging(request.output, request.suffix))
-        jobs, notes, doubts = _plan(request)
-        orders = _orders(request, jobs, stage)
+        planned = _plan(request, plan)
+        jobs, mappings = planned.jobs, _mappings(request)
+        _check_mapping_path(request.write_mapping)
         runner: Runner
         if request.scheduler is None:
             workers, plugins = count_workers(jobs, request.workers), Plugins()
@@ -51,14 +54,17 @@ def run(request: Request) -> tuple[Verdict, dict[str, str], dict[Place, Path], d
             cluster.check([place.path.parent for place in jobs[0][:4] if place], stage and stage.folder)
             runner, workers, plugins = cluster.run_tasks, 1, None
         spare_core = workers > len(jobs) == 1
-        tasks = [partial(examine, replace(order, fork=spare_core), plugins) for order in orders]
-        outcomes = _gather(runner, tasks, "Comparing")
-        examined = {job: one for job, one in zip(jobs, outcomes) if isinstance(one, Examined)}
-        if not examined:
-            raise next(one for one in outcomes if isinstance(one, MsprobeError))
-        findings = [
-            one.findings if isinstance(one, Examined) else _unread(job, one) for job, one in zip(jobs, outcomes)
-        ]
+
+        def compare_jobs(some: list[Job], every: list[Job], alike: tuple[bool, bool] | None) -> Results:
+            orders = (_order(request, mappings, stage, job, every) for job in some)
+            tasks = [partial(examine, replace(order, alike=alike, fork=spare_core), plugins) for order in orders]
+            return dict(zip(some, _gather(runner, tasks, "Comparing")))
+
+        (_, notes, doubts, *_), outcomes = _compare(request, planned, compare_jobs)
+        examined = {job: one for job, one in outcomes.items() if isinstance(one, Examined)}
+        if not examined and not any(isinstance(one, CannotAlign) for one in outcomes.values()):
+            raise next(one for one in outcomes.values() if isinstance(one, MsprobeError))
+        findings = [one.findings if isinstance(one, Examined) else _unread(job, one) for job, one in outcomes.items()]
         verdict = judge(findings, _unused_rules(list(examined.values())) + notes, request.exact, doubts)
         tables = {} if stage is None else _write(request, stage, verdict, examined, runner, spare_core)
     sources = {cause.source for cause in verdict.causes}
@@ -66,35 +72,50 @@ def run(request: Request) -> tuple[Verdict, dict[str, str], dict[Place, Path], d
     return verdict, code, tables, {(job.target.step, job.target.rank): one.errors for job, one in examined.items()}
 
 
-def _plan(request: Request) -> Plan:
+def _compare(
+    request: Request, planned: Plan, compare_jobs: Callable[[list[Job], list[Job], tuple[bool, bool] | None], Results]
+) -> tuple[Plan, Results]:
+    """Rank by rank, unless a worker finds the runs to be of different shape and aligning them bears that out."""
+    outcomes = compare_jobs(planned.jobs, planned.jobs, (planned.same_ranks, planned.same_steps))
+    unlike = {job: one for job, one in outcomes.items() if isinstance(one, OtherShape)}
+    if not unlike:
+        return planned, outcomes
+    assembled = _plan(request, plan_assembled)
+    aligned = compare_jobs(assembled.jobs, assembled.jobs, None)
+    is_needed = any(isinstance(one, Examined) and one.findings.needs_layout for one in aligned.values())
+    if is_needed or any(one.is_certain for one in unlike.values()):
+        return assembled, aligned
+    again = [job for job in planned.jobs if job in unlike or (job is planned.jobs[0] and request.write_mapping)]
+    return planned, outcomes | compare_jobs(again, planned.jobs, None)
+
+
+def _plan(request: Request, planner: Callable[..., Plan]) -> Plan:
     steps, ranks = Selection.parse(list(request.steps), "--step"), Selection.parse(list(request.ranks), "--rank")
     target, golden, noise, reference = request.target, request.golden, request.noise, request.reference
     if request.scheduler is not None:  # the workers have their own working folders
         target, golden = target.absolute(), golden.absolute()
         noise, reference = noise and noise.absolute(), reference and reference.absolute()
-    return plan(target, golden, noise, cast("Container[int]", steps), cast("Container[int]", ranks), reference)
+    return planner(target, golden, noise, steps, ranks, reference)
 
 
-def _orders(request: Request, jobs: list[Job], stage: Staging | None) -> list[Order]:
-    mappings = _mappings(request)
-    if request.write_mapping is not None and request.write_mapping.exists():
-        raise MsprobeError(f"{request.write_mapping} exists, and may hold your edits. Remove it or give another name.")
-    if request.write_mapping is not None and not request.write_mapping.parent.is_dir():
-        raise MsprobeError(f"There is no folder {request.write_mapping.parent} for the mapping file. Check the path.")
-    several_steps = len({job.target.step for job in jobs}) > 1
-    return [
-        Order(
-            job=job,
-            exact=request.exact,
-            mappings=mappings,
-            write_mapping=request.write_mapping.absolute() if request.write_mapping and job is jobs[0] else None,
-            draft=stage and _draft(stage, job),
-            config=request.config and request.config.absolute(),
-            with_outline=request.diff_analyze,
-            with_weights=several_steps,
-        )
-        for job in jobs
-    ]
+def _check_mapping_path(path: Path | None) -> None:
+    if path is not None and path.exists():
+        raise MsprobeError(f"{path} exists, and may hold your edits. Remove it or give another name.")
+    if path is not None and not path.parent.is_dir():
+        raise MsprobeError(f"There is no folder {path.parent} for the mapping file. Check the path.")
+
+
+def _order(request: Request, mappings: "Mappings | None", stage: Staging | None, job: Job, jobs: list[Job]) -> Order:
+    return Order(
+        job=job,
+        exact=request.exact,
+        mappings=mappings,
+        write_mapping=request.write_mapping.absolute() if request.write_mapping and job is jobs[0] else None,
+        draft=stage and _draft(stage, job),
+        config=request.config and request.config.absolute(),
+        with_outline=request.diff_analyze,
+        with_weights=jobs[0].target.step != jobs[-1].target.step,
+    )
 
 
 def _mappings(request: Request) -> "Mappings | None":
@@ -115,7 +136,7 @@ def _gather(runner: Runner, tasks: Sequence[Callable[[], Result]], doing: str) -
     return [by_position[position] for position in range(len(tasks))]
 
 
-def _unread(job: Job, error: MsprobeError) -> Findings:
+def _unread(job: Job, error: object) -> Findings:
     part = Part(step=job.target.step, rank=job.target.rank, verdict="inconclusive")
     return Findings(part, notes=[f"not compared. {error}"])
 
@@ -124,21 +145,22 @@ def _unused_rules(examined: list[Examined]) -> list[str]:
     """A rule may be meant for another rank or step, so only those that decided nothing anywhere are reported."""
     unused = [
         f"{rule.place} has no effect: {reason}"
-        for rule, reason in examined[0].unused.items()
+        for first in examined[:1]
+        for rule, reason in first.unused.items()
         if all(rule in one.unused for one in examined)
     ]
     return unused[:2] + [f"{len(unused) - 2} more lines of the mapping files have no effect"] * (len(unused) > 2)
 
 
 def _draft(stage: Staging, job: Job) -> Path:
-    return stage.drafts / f"step{job.target.step}_rank{job.target.rank}"
+    return stage.drafts / f"step{job.target.step}_{'assembled' if job.whole else job.target.rank}"
 
 
 def _table_name(request: Request, job: Job, several_steps: bool, stamp: str) -> str:
     """As the peer names them, with the step added where there are several."""
     kind = "debug_" * (job.target.path.name == "debug.json")
     step = f"_step{job.target.step}" * several_steps
-    rank = f"_rank{job.target.rank}" * (not request.target.is_file())
+    rank = f"_rank{job.target.rank}" * (not request.target.is_file() and job.whole is None)
     return f"{kind}compare_result{request.suffix}{step}{rank}_{stamp}.csv"
 
 
@@ -153,7 +175,7 @@ def _write(
     for job, one in examined.items():
         place = job.target.step, job.target.rank
         names[place], excerpts[place] = _table_name(request, job, several_steps, stage.stamp), one.excerpt
-        causes = [cause for cause in verdict.causes if (cause.step, cause.rank) == place]
+        causes = [cause for cause in verdict.causes if verdict.part_of(cause) == place]
         files = _draft(stage, job), stage.folder / names[place]
         outline = one.outline if request.diff_analyze else None
         tasks.append(partial(finish, *files, one.suspects, causes, outcomes[place], request.xlsx, outline))

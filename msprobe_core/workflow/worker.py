@@ -4,15 +4,18 @@ import gc
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from msprobe_core.compare.align.jobs import Job
+from msprobe_core.compare.align.shapes import OtherShape, other_shape
 from msprobe_core.compare.combine.diagnosis import Diagnosis, Rules
 from msprobe_core.compare.combine.findings import Findings, condense
 from msprobe_core.compare.verdict import Cause, Outcome
+from msprobe_core.dump.locations import Location
 from msprobe_core.dump.reader import read_dump
+from msprobe_core.dump.records import Dump
 from msprobe_core.dump.stacks import source_lines
 from msprobe_core.errors import MsprobeError
 from msprobe_core.plugins import Plugins
@@ -23,6 +26,7 @@ from msprobe_core.workflow.processes import alongside
 
 if TYPE_CHECKING:
     from msprobe_core.compare.pair.mapping.files import Mappings, Rule
+    from msprobe_core.compare.pair.mapping.mapper import Mapper
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +43,8 @@ class Order:
     with_weights: bool
     """Whether there is another step, against which the weights' updates are judged."""
     config: Path | None = None
+    alike: tuple[bool, bool] | None = None
+    """Whether the runs have the same ranks, and as many steps. None to compare the dumps whatever their shapes."""
     fork: bool = False
     """Whether a second core is free for the table."""
 
@@ -57,7 +63,7 @@ class Examined:
     unused: "dict[Rule, str]" = field(default_factory=dict)
 
 
-def examine(order: Order, plugins: Plugins | None = None) -> Examined:
+def examine(order: Order, plugins: Plugins | None = None) -> Examined | OtherShape:
     try:
         with _gc_paused():
             return _examine(order, plugins or Plugins())
@@ -71,20 +77,33 @@ def examine(order: Order, plugins: Plugins | None = None) -> Examined:
         ) from error
 
 
-def _examine(order: Order, plugins: Plugins) -> Examined:
-    job, mapper = order.job, None
+def _diagnose(order: Order, plugins: Plugins, mapper: "Mapper | None") -> Diagnosis | OtherShape:
+    job = order.job
+
+    def read(place: Location, run: str) -> Dump:
+        return postprocessed(read_dump(place.path), run, order.config)
+
+    rules = Rules(order.exact, as_loaded=job.as_loaded, overrides=mapper)
+    if job.whole is not None:
+        from msprobe_core.workflow.aligning import diagnose_round
+
+        return diagnose_round(job.whole, read, order.mappings, plugins, rules)
+    target, golden = read(job.target, "target"), read(job.golden, "golden")
+    if order.alike is not None and (found := other_shape(target, golden, *order.alike)) is not None:
+        return found
+    noise, reference = (None if place is None else read(place, "golden") for place in (job.noise, job.reference))
+    return Diagnosis(target, golden, plugins, replace(rules, noise=noise, reference=reference))
+
+
+def _examine(order: Order, plugins: Plugins) -> Examined | OtherShape:
+    mapper = None
     if order.mappings is not None:
         from msprobe_core.compare.pair.mapping.mapper import Mapper
 
         mapper = Mapper(order.mappings)
-    target, golden = read_dump(job.target.path), read_dump(job.golden.path)
-    target, golden = postprocessed(target, "target", order.config), postprocessed(golden, "golden", order.config)
-    noise, reference = (
-        None if place is None else postprocessed(read_dump(place.path), "golden", order.config)
-        for place in (job.noise, job.reference)
-    )
-    rules = Rules(order.exact, noise, job.as_loaded, mapper, reference)
-    diagnosis = Diagnosis(target, golden, plugins, rules)
+    diagnosis = _diagnose(order, plugins, mapper)
+    if isinstance(diagnosis, OtherShape):
+        return diagnosis
 
     def write() -> None:
         if order.draft is not None:
@@ -92,7 +111,7 @@ def _examine(order: Order, plugins: Plugins) -> Examined:
         if order.write_mapping is not None:
             from msprobe_core.compare.pair.mapping.files import write_mapping
 
-            write_mapping(order.write_mapping, diagnosis.pairing)
+            write_mapping(order.write_mapping, diagnosis.pairing, diagnosis.layout)
 
     examined = alongside(write, lambda: _summarise(diagnosis, order), order.fork and order.draft is not None)
     examined.unused = mapper.unused if mapper else {}
@@ -102,6 +121,10 @@ def _examine(order: Order, plugins: Plugins) -> Examined:
 def _summarise(diagnosis: Diagnosis, order: Order) -> Examined:
     step, rank = order.job.target.step, order.job.target.rank
     findings = condense(diagnosis, step, rank, order.with_weights)
+    if order.job.whole is not None:
+        from msprobe_core.compare.combine.aligned import AlignedDiagnosis
+
+        cast(AlignedDiagnosis, diagnosis).complete(findings)
     sources = {one.cause.source for one in findings.candidates} | {one.source for one in findings.weights.values()}
     examined = Examined(findings, _code(diagnosis, sources), [cause for _, cause in diagnosis.findings])
     if order.draft is not None:

@@ -58,7 +58,6 @@ def test_the_older_command_reads_its_paths_from_a_file(runs, tmp_path, capsys):
         ([], "Give the dump to show with -tp"),
         (["-tp", "goldne"], "Did you mean 'golden'?"),
         (["-tp", "golden", "--rank", "7"], "none of the chosen steps and ranks"),
-        (["-tp", "golden", "--tp", "2"], "does not merge the ranks"),
         (["-i", "golden/step0/rank0/dump.json"], "must name a dump"),
         (["-i", "compare.json", "-tp", "golden"], "not both"),
     ],

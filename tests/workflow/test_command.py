@@ -70,7 +70,6 @@ def test_earlier_results_are_kept_and_never_taken_for_new_ones(command, compare_
     ("args", "message"),
     [
         (["-m", "atb"], "--mode atb is a mode of mindstudio-probe that msprobe lacks"),
-        (["--consistent_check"], "--consistent_check is an option of mindstudio-probe that msprobe lacks"),
         (["-fr", "rules.json"], "offline inference"),
         (["--exacct"], "Did you mean '--exact'"),
         (["--workers", "0"], "Give 1 or more"),

@@ -1,9 +1,11 @@
 """Decide which step and rank of one dump is compared with which of the other."""
 
 from collections.abc import Container
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from msprobe_core.compare.align.rounds import Round, find_rounds
 from msprobe_core.compare.align.warm_up import warm_up_steps
 from msprobe_core.dump.locations import Location, find_dumps
 from msprobe_core.dump.reader import read_dump
@@ -20,6 +22,8 @@ class Job(NamedTuple):
     reference: Location | None = None
     as_loaded: bool = True
     """Whether this is the first step of training, so that no optimizer has touched the weights."""
+    whole: Round | None = None
+    """For runs of different shape, all the dumps that are assembled. The others here are their first."""
 
 
 class Plan(NamedTuple):
@@ -27,6 +31,9 @@ class Plan(NamedTuple):
     notes: list[str]
     doubts: list[str]
     """Why even jobs that all agree would be no all-clear."""
+    same_ranks: bool = True
+    same_steps: bool = True
+    """Whether both runs have the same ranks, and as many steps. If not, they may be of different shape."""
 
 
 def plan(
@@ -87,7 +94,42 @@ def plan(
             doubts.append(f"only the {name} has {_extent(missing)}: record the rest, or choose with --step and --rank")
         elif places:
             notes.append(f"left out, since only the {name} has them: {_extent(places)}")
-    return Plan(jobs, notes, doubts)
+    chosen_ranks = [{one.rank for one in found if one.rank in ranks} for found in (ours, theirs)]
+    same_ranks = len(ours) == len(theirs) == 1 or chosen_ranks[0] == chosen_ranks[1]
+    return Plan(jobs, notes, doubts, same_ranks, len({one.step for one in ours}) == len({one.step for one in theirs}))
+
+
+def plan_assembled(
+    target: Path,
+    golden: Path,
+    noise: Path | None,
+    steps: Container[int],
+    ranks: Container[int],
+    reference: Path | None = None,
+) -> Plan:
+    """For runs of different shape: a job for each round, whose assembled runs stand as rank 0."""
+    ours, theirs, noises, references = (_chosen(path, steps, ranks) for path in (target, golden, noise, reference))
+    rounds = find_rounds(ours, theirs)
+    jobs = []
+    for one in (one for one in rounds if one.target and one.golden):
+        own = {place.step for place in one.golden}
+        further = (tuple(place for place in run if place.step in own) for run in (noises, references))
+        first, whole = replace(one.target[0], rank=0), Round(one.target, one.golden, *further)
+        jobs.append(Job(first, one.golden[0], None, as_loaded=first.step == 0, whole=whole))
+    left = [place for one in rounds if not one.target for place in one.golden]
+    if missing := _not_left_out([place for place in left if place.rank == theirs[0].rank], target, ours):
+        return Plan(jobs, [], [f"only the golden run has {_extent(missing)}: record the rest, or choose with --step"])
+    unused = zip(_RUNS, ([place for one in rounds if not one.golden for place in one.target], left))
+    return Plan(
+        jobs, [f"left out, since only the {name} has them: {_extent(some)}" for name, some in unused if some], []
+    )
+
+
+def _chosen(path: Path | None, steps: Container[int], ranks: Container[int]) -> list[Location]:
+    """A run's only step or rank is the one to compare, whichever of the other run's are selected."""
+    found = [] if path is None else find_dumps(path)
+    any_step, any_rank = len({one.step for one in found}) == 1, len({one.rank for one in found}) == 1
+    return [one for one in found if (any_step or one.step in steps) and (any_rank or one.rank in ranks)]
 
 
 def _companions(path: Path | None, name: str, golden: Path, theirs: list[Location]) -> dict[Location, Location]:

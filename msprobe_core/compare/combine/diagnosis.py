@@ -20,7 +20,7 @@ from msprobe_core.compare.pair.run import Side
 from msprobe_core.compare.pair.vocabulary import Vocabulary
 from msprobe_core.compare.rules.case import Case
 from msprobe_core.compare.rules.explain import explain
-from msprobe_core.compare.verdict import Cause
+from msprobe_core.compare.verdict import Cause, Layout
 from msprobe_core.dump.records import Call, Dump, Leaf
 from msprobe_core.plugins import Plugins
 
@@ -55,6 +55,9 @@ def pair(target: Dump, golden: Dump, plugins: Plugins, overrides: Callable[[Side
 
 class Diagnosis:
     """All that is known of one pair of dumps. Tables and pages are drawn from it."""
+
+    layout: Layout | None = None
+    """How the runs were divided, if these dumps were assembled from their pieces."""
 
     def __init__(self, target: Dump, golden: Dump, plugins: Plugins, rules: Rules | None = None) -> None:
         rules = rules or Rules()

@@ -16,7 +16,7 @@ from msprobe_core.compare.graph.nodes import Observation
 from msprobe_core.compare.pair.run import Side
 from msprobe_core.compare.rules.explain import explain_update
 from msprobe_core.compare.rules.update import UpdateCase
-from msprobe_core.compare.verdict import Cause, Coverage, Outcome, Part
+from msprobe_core.compare.verdict import Cause, Coverage, Layout, Outcome, Part
 from msprobe_core.dump.records import Call
 
 
@@ -45,6 +45,9 @@ class Findings:
     environment: dict[str, tuple[Any, Any]] = field(default_factory=dict)
     unexplained: list[str] = field(default_factory=list)
     """The results that are beyond their bound: why the part is not close if no cause remains."""
+    layout: Layout | None = None
+    needs_layout: bool = False
+    """For assembled runs: whether they could not have been compared as they are."""
     update_hints: list[str] = field(default_factory=list)
     """How the two training loops differ, which explains a wrong update but does not prove one."""
     skips_update: bool = False

@@ -60,6 +60,7 @@ def judge(
             if (found := [part.results[kind] for part in parts if kind in part.results])
         },
         parts=parts,
+        layout=next((findings.layout for findings in everything if findings.layout), None),
     )
 
 

@@ -18,8 +18,12 @@ _WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_fsdp_wrapped_module|_checkp
 
 
 def bare_path(call: Call) -> str:
-    """A module's path without what DDP, FSDP, compile and checkpoint wrappers add."""
-    return _WRAPPERS.sub("", call.module).rstrip(".")
+    return without_wrappers(call.module)
+
+
+def without_wrappers(path: str) -> str:
+    """A path without what DDP, FSDP, compile and checkpoint wrappers add."""
+    return _WRAPPERS.sub("", path).rstrip(".")
 
 
 def agree(target: Leaf, golden: Leaf) -> bool:

@@ -1,6 +1,7 @@
 """The cards at the top of a page: one for each reason."""
 
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from msprobe_core.compare.verdict import Cause
@@ -18,13 +19,18 @@ class Card(NamedTuple):
     """Later causes with the same reason."""
 
 
-def cards_of(causes: Sequence[Cause], context: Callable[[Cause], Context | None]) -> dict[str, Any]:
+def cards_of(
+    causes: Sequence[Cause],
+    context: Callable[[Cause], Context | None],
+    part_of: Callable[[Cause], tuple[int, int]] = attrgetter("step", "rank"),
+) -> dict[str, Any]:
     """The templates' variables for the causes."""
     alike = by_reason(causes)
     cards = [Card(first, context(first), others) for first, *others in alike[:_MOST_CARDS]]
     return {
         "cards": cards,
         "more": len(alike) - len(cards),
-        "blamed": {(cause.step, cause.rank) for cause in causes},
+        "blamed": set(map(part_of, causes)),
+        "parts": {(cause.step, cause.rank): part_of(cause) for cause in causes},
         "causes": pack(causes),
     }

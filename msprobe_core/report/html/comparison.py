@@ -14,18 +14,18 @@ from msprobe_core.report.html.shell import pack, render, write_html
 
 def excerpt(diagnosis: Diagnosis, step: int, rank: int) -> bytes:
     """All that the page needs of one step of one rank."""
-    table = comparison_table(diagnosis) | {"step": step, "rank": rank}
+    table = comparison_table(diagnosis) | {"step": step, "rank": rank, "merged": diagnosis.layout is not None}
     return encode(Excerpt([label(diagnosis.target), label(diagnosis.golden)], contexts(diagnosis), pack(table)))
 
 
 def write_page(path: Path, verdict: Verdict, excerpts: Mapping[Place, bytes]) -> None:
     """`excerpts` is by step and rank. Where not all fit, those with causes come first, then those that differ most."""
     parts = sorted(verdict.parts, key=lambda part: (part.verdict != "diverged", part.step, -part.largest_error))
-    order = [(cause.step, cause.rank) for cause in verdict.causes] + [(part.step, part.rank) for part in parts]
+    order = [verdict.part_of(cause) for cause in verdict.causes] + [(part.step, part.rank) for part in parts]
     decoded = {place: decode(excerpts[place]) for place in dict.fromkeys(order) if place in excerpts}
 
     def context(cause: Cause) -> Context | None:
-        part = decoded.get((cause.step, cause.rank))
+        part = decoded.get(verdict.part_of(cause))
         return part.contexts.get(cause.record) if part else None
 
     write_html(
@@ -35,7 +35,7 @@ def write_page(path: Path, verdict: Verdict, excerpts: Mapping[Place, bytes]) ->
         runs=next((part.runs for part in decoded.values()), []),
         outcomes={(part.step, part.rank): part.verdict for part in verdict.parts},
         tables=within_budget({place: part.table for place, part in decoded.items()}),
-        **cards_of(verdict.causes, context),
+        **cards_of(verdict.causes, context, verdict.part_of),
     )
 
 

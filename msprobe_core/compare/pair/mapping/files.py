@@ -9,12 +9,14 @@ from typing import NamedTuple
 
 from msprobe_core.compare.pair.mapping.yaml_lines import Written, read_yaml
 from msprobe_core.compare.pair.pairing import Pairing
+from msprobe_core.compare.verdict import Layout
 from msprobe_core.dump.records import Leaf
 from msprobe_core.errors import did_you_mean
 from msprobe_core.io.atomic import replacing
 
 Source = str | os.PathLike[str]
 
+_LAYOUT = "layout"
 _UNPAIRED = ("n/a", "null", "none", "~", "")
 # The section of the record that each list of an API mapping speaks of, in the spellings that the peer has used.
 _SLOTS = {"args": "input", "outputs": "output", "output": "output", "parameters": "parameters", "parameters_grad": ""}
@@ -43,6 +45,8 @@ class Mappings:
     layers: dict[str, dict[str, Rule]] = field(default_factory=dict)
     """By the parent's class, then by the target's child."""
     apis: list[ApiRule] = field(default_factory=list)
+    ranks: dict[str, list[int]] = field(default_factory=dict)
+    """For `target` and `golden`, the order in which the ranks hold shards."""
 
 
 def read_mappings(
@@ -53,7 +57,10 @@ def read_mappings(
         given = {key: tuple(Written(str(name), "data_mapping", 0) for name in (key, data[key])) for key in data}
         mappings.rows = _rows(Written(given, "data_mapping", 0))
     elif data is not None:
-        mappings.rows = _rows(read_yaml(Path(data)))
+        written = read_yaml(Path(data))
+        if isinstance(written.value, dict) and _LAYOUT in written.value:
+            mappings.ranks = _ranks(written.value.pop(_LAYOUT)[1])
+        mappings.rows = _rows(written)
     if cell is not None:
         mappings.cells = _names(read_yaml(Path(cell)), "lines such as `fc2.Dense: fc2.Linear`")
     if layer is not None:
@@ -63,6 +70,16 @@ def read_mappings(
     if api is not None:
         mappings.apis = [_api(item) for item in read_yaml(Path(api)).items()]
     return mappings
+
+
+def _ranks(layout: Written) -> dict[str, list[int]]:
+    orders = {}
+    for key, value in layout.pairs("`target` and `golden`, each with a list of ranks"):
+        words = [item.text("a rank") for item in value.items()]
+        if key.value not in ("target", "golden") or not all(map(str.isdecimal, words)) or len(set(words)) < len(words):
+            raise key.error("expected `target` or `golden` with each rank once, as in `target: [1, 0]`")
+        orders[key.value] = list(map(int, words))
+    return orders
 
 
 def _names(written: Written, expected: str) -> list[Rule]:
@@ -103,11 +120,15 @@ def _api(item: Written) -> ApiRule:
     return ApiRule(Rule(target, golden, item.place), slots)
 
 
-def write_mapping(path: Path, pairing: Pairing) -> None:
+def write_mapping(path: Path, pairing: Pairing, layout: Layout | None = None) -> None:
     """Write a pairing as a data mapping, which gives the same pairing when it is read back."""
     with replacing(path) as partial, partial.open("w", encoding="utf-8") as file:
         file.write("# Target row: golden row. Edit it and pass it to --data_mapping.\n")
         file.write("# N/A keeps a row unpaired; a row without a line is paired by the evidence.\n")
+        if layout is not None:
+            file.write(f"# The rows are those of the assembled runs: {layout.description}.\n")
+            file.write(f"{_LAYOUT}:  # the order in which the ranks hold shards\n")
+            file.write(f"  target: {layout.target.ranks}\n  golden: {layout.golden.ranks}\n")
         used: set[Leaf] = set()
         for call in pairing.target.dump.calls:
             partners = dict(pairing.leaves(call)) if call in pairing.partner else {}

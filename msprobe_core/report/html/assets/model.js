@@ -163,7 +163,7 @@ export class Part {
     const all = this.#addCalls(this.target, (record) => new Call(this.target, record, this.partner(record), record));
     if (this.golden) this.#addGoldenCalls(all);
     this.#arrange(all);
-    this.causes = causes.filter((cause) => cause.step === table.step && cause.rank === table.rank);
+    this.causes = causes.filter((cause) => cause.step === table.step && (table.merged || cause.rank === table.rank));
     for (const cause of this.causes) this.#blame(cause);
   }
 

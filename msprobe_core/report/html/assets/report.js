@@ -44,7 +44,8 @@ function show(id, part) {
   tree.show(part, grader);
   details.show(part, grader);
   for (const cell of cells) cell.ariaPressed = cell.dataset.part === id;
-  if (cells.length) document.querySelector(".place").textContent = `step ${part.table.step}, rank ${part.table.rank}`;
+  const ranks = part.table.merged ? "all ranks" : `rank ${part.table.rank}`;
+  if (cells.length) document.querySelector(".place").textContent = `step ${part.table.step}, ${ranks}`;
 }
 
 for (const link of document.querySelectorAll("[data-part]")) {

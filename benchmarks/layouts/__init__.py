@@ -1,0 +1,1 @@
+"""Runs that do the same mathematics in different pieces, with and without faults."""

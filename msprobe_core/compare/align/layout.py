@@ -1,0 +1,85 @@
+"""Say in words and numbers how a run is divided."""
+
+import numpy as np
+
+from msprobe_core.compare.align.match.sequences import Arrangement, TokenMap
+from msprobe_core.compare.align.match.streams import NONE
+from msprobe_core.compare.align.merge.merger import Merger
+from msprobe_core.compare.align.structure.run import Run
+from msprobe_core.compare.verdict import Layout, RunLayout
+
+
+def describe(merger: Merger, experts: tuple[int, int]) -> Layout:
+    sides = [_run_layout(merger, which, experts[which]) for which in (0, 1)]
+    ours, theirs = (side.description for side in sides)
+    if ours == theirs and not merger.tokens.is_identity:
+        ours += f", with its {merger.tokens.unit}s in other places"
+    return Layout(description=f"{ours}, against {theirs}", target=sides[0], golden=sides[1])
+
+
+def _run_layout(merger: Merger, which: int, experts: int) -> RunLayout:
+    run, tokens = merger.runs[which], merger.tokens
+    arrangement = (tokens.target, tokens.golden)[which]
+    stages = run.batches[0].passes[-1].stage + 1
+    replicas, group = (max(axis) + 1 for axis in zip(*run.coordinates.values()))
+    pipeline = len(run.coordinates) // (replicas * group) or 1
+    context = _context_parallel(run, arrangement, tokens)
+    tensor = _tensor_parallel(merger, which)
+    is_sharded = any(
+        sections["parameters"][0].size < weight.pieces[0].size
+        for module in run.walk()
+        for weight in module.weights.values()
+        if "parameters" in (sections := run.updated.get(weight.names[0], {})) and not module.parts
+    )
+    degrees = {
+        "tensor parallel {}" + " with sequence parallelism" * merger.activations.divides_tokens[which]: tensor,
+        "expert parallel {}": experts if tensor == 1 < group else 1,
+        "{} ranks with the same data": group // max(tensor, experts),
+        "context parallel {}": context,
+        "fully sharded " * is_sharded + "data parallel {}": replicas // context,
+        "pipeline parallel {}" + f" with {stages} stages" * (stages > pipeline): pipeline,
+    }
+    parallel = " × ".join(name.format(degree) for name, degree in degrees.items() if degree > 1)
+    is_fused = any(module.parts for module in merger.runs[1 - which].walk())
+    traits = [*_batching(run, arrangement), *["fused projections"] * is_fused]
+    traits += [f"experts divided between {experts} of those ranks"] * (degrees["expert parallel {}"] < experts)
+    return RunLayout(
+        description=(parallel or "one process") + f" ({', '.join(traits)})" * bool(traits),
+        ranks=[outline.rank for outline in run.outlines],
+        tensor_parallel=tensor,
+        expert_parallel=experts,
+        context_parallel=context,
+        data_parallel=replicas // context,
+        pipeline_parallel=pipeline,
+        batches=max(batch.time for batch in run.batches) + 1,
+    )
+
+
+def _tensor_parallel(merger: Merger, which: int) -> int:
+    """The most shards that the ranks of one replica have of a weight, as its module uses it."""
+    run = merger.runs[which]
+    most = 1
+    for merged in merger.merged.values():
+        if merged.place.startswith("parameters.") and merged.module is not None:
+            shares = merged.pair[:2][which].versions[0]
+            most = max(most, len({run.coordinates[share.piece.rank].tensor for share in shares}))
+    return most
+
+
+def _context_parallel(run: Run, arrangement: Arrangement, tokens: TokenMap) -> int:
+    replica = np.array([batch.replica for batch in run.batches])[arrangement.batch]
+    return int(np.bincount(np.unique(np.stack([tokens.sequence, replica]), axis=1)[0]).max())
+
+
+def _batching(run: Run, arrangement: Arrangement) -> list[str]:
+    count = max(batch.time for batch in run.batches) + 1
+    has_gradients = any(module.gradients for module in run.walk())
+    kind = "micro-batches" if has_gradients else "batches"
+    if arrangement.follows_cache.any():
+        traits = [f"{'decoding' if arrangement.steps else 'prefill'} in {count} calls"]
+    else:
+        traits = [f"{count} {kind}"] * (count > 1)
+    rows = [row for grid in arrangement.grids.values() for row in grid != NONE if row.any()]
+    traits += ["padded on the left"] * any(not row[0] for row in rows)
+    traits += ["padded on the right"] * any(not row[-2:].any() for row in rows)
+    return traits + ["packed"] * bool(arrangement.is_packed.any())

@@ -1,0 +1,1 @@
+"""Which tokens, modules and shards of one run are which of the other."""

@@ -1,0 +1,75 @@
+"""The tokens that only one run has: which are harmless, and which mean that the runs did other work."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from msprobe_core.compare.align.match.streams import NONE, Stream
+from msprobe_core.numerics.dtypes import Array
+
+
+@dataclass
+class Leftovers:
+    """Counts of tokens. Padding is not among them."""
+
+    steps: Counter[int] = field(default_factory=Counter)
+    """Tokens that decoding fed, by symbol."""
+    endings: int = 0
+    """The rest of segments that begin alike."""
+    last: int = 0
+    """Endings of one token. The last token of a generated text is never fed to the model."""
+    last_steps: int = 0
+    others: int = 0
+    repeated: int = 0
+    """Those of segments that the run also has in another pass, where they were compared."""
+
+    @classmethod
+    def of(cls, stream: Stream) -> "Leftovers":
+        left, free = cls(), stream.is_free
+        segments = list(stream.segments()) if free.any() else []
+        compared: dict[int, list[bytes]] = {}
+        for segment in segments:
+            if not free[segment.start]:
+                compared.setdefault(stream.symbol[segment.start], []).append(stream.symbol[segment].tobytes())
+        for segment in segments:
+            symbols, unmatched = stream.symbol[segment], free[segment]
+            if not unmatched.any():
+                continue
+            if stream.is_step[segment.start]:
+                left.steps[symbols[0]] += 1
+                left.last_steps += int(stream.partner[segment.start - 1] != NONE and stream.is_gap[segment.stop])
+            elif not unmatched.all():
+                first, last = np.flatnonzero(~unmatched)[[0, -1]]
+                left.others += _unless_padding(symbols[:first]) + int(unmatched[first:last].sum())
+                left.endings += _unless_padding(symbols[last + 1 :])
+                left.last += int(last + 2 == len(symbols))
+            elif any(known.startswith(symbols.tobytes()) for known in compared.get(symbols[0], ())):
+                left.repeated += len(symbols)
+            elif stream.batches[stream.batch[segment.start]].are_ids:
+                left.others += _unless_padding(symbols)
+            else:
+                left.others += len(symbols)
+        return left
+
+    @property
+    def generated(self) -> int:
+        """The steps, unless all feed one symbol: finished sequences are fed padding."""
+        return (self.steps.total() - self.last_steps) * (len(self.steps) > 1)
+
+    @property
+    def missing(self) -> int:
+        return self.generated + self.endings + self.others
+
+
+def _unless_padding(symbols: Array) -> int:
+    """A run of one symbol is padding."""
+    return len(symbols) * (len(np.unique(symbols)) > 1)
+
+
+def have_parted(ours: Leftovers, theirs: Leftovers) -> bool:
+    """Whether the runs agree on their prompts, and both go on after some point with tokens of their own."""
+    return any(
+        one.steps and not one.endings and (other.endings or other.steps)
+        for one, other in ((ours, theirs), (theirs, ours))
+    ) and not (ours.others or theirs.others)

@@ -1,0 +1,114 @@
+"""Pair the modules of two runs by the ordinary pairing, from what no layout changes: names, order and whole weights."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from msprobe_core.compare.align.match.regrouping import absorb_wrapped, distinct, fuse, whole_size
+from msprobe_core.compare.align.structure.outline import dotted
+from msprobe_core.compare.align.structure.run import Module, Run, Weight
+from msprobe_core.compare.pair.pairing import Overrides, Pairing
+from msprobe_core.compare.pair.run import Side
+from msprobe_core.compare.pair.similarity import bare_path, without_wrappers
+from msprobe_core.compare.pair.vocabulary import Vocabulary
+from msprobe_core.dump.names import parse_name
+from msprobe_core.dump.records import Call, Node, Record, Tensor
+from msprobe_core.plugins import Plugins
+
+
+@dataclass(frozen=True)
+class Counterpart:
+    module: Module
+    labels: dict[str, str]
+    """The golden label of each of the target's weights."""
+
+
+def pair_modules(
+    target: Run, golden: Run, plugins: Plugins, overrides: Callable[[Side, Side], Overrides] | None
+) -> dict[Module, Counterpart]:
+    """By the target's module. Wrapped and separate projections are first regrouped as the other run has them."""
+    absorb_wrapped(target, golden)
+    absorb_wrapped(golden, target)
+    pairs = _pair(target, golden, plugins, overrides, {})
+    alike = {module: other.module for module, other in pairs.items() if _size(module) == _size(other.module)}
+    settled = {*alike, *alike.values()}
+    families = [(target.roots, golden.roots), *((one.children, other.module.children) for one, other in pairs.items())]
+    fused: dict[Module, Module] = {}
+    for ours, theirs in families:
+        fused |= fuse(theirs, ours, lambda module: module not in settled)
+        fused |= {joined: other for other, joined in fuse(ours, theirs, lambda module: module not in settled).items()}
+    return _pair(target, golden, plugins, overrides, fused) if fused else pairs
+
+
+def record_name(module: Module, direction: str = "forward") -> str:
+    name = parse_name(module.calls[0].name)
+    return dotted(name.prefix, module.path, name.op, direction, str(module.number))
+
+
+def _size(module: Module) -> int:
+    return max(map(whole_size, module.weights.values()), default=0)
+
+
+def _pair(
+    target: Run,
+    golden: Run,
+    plugins: Plugins,
+    overrides: Callable[[Side, Side], Overrides] | None,
+    known: dict[Module, Module],
+) -> dict[Module, Counterpart]:
+    modules: dict[Call, Module] = {}
+    ours, theirs = (_skeleton(run, modules, plugins) for run in (target, golden))
+    calls = {module: call for call, module in modules.items()}
+    given = overrides(ours, theirs) if overrides else Overrides()
+    partners = {calls[module]: calls[other] for module, other in known.items()}
+    pairing = Pairing(ours, theirs, Overrides({**given.calls, **partners}, given.rows))
+    pairs = {
+        modules[call]: Counterpart(
+            modules[other], {leaf.label: partner.label for leaf, partner in pairing.leaves(call)}
+        )
+        for call, other in pairing.partner.items()
+    }
+    # Replicas that disagree look like a larger weight, and then only the names are left.
+    spare = {(bare_path(call), call.number): modules[call] for call in theirs.calls if call not in pairing.reverse}
+    for module in (modules[call] for call in ours.calls if call not in pairing.partner and call.leaves):
+        if other := spare.pop((without_wrappers(module.path), module.number), None):
+            pairs[module] = Counterpart(other, {label: label for label in module.weights if label in other.weights})
+    return pairs
+
+
+def _skeleton(run: Run, modules: dict[Call, Module], plugins: Plugins) -> Side:
+    calls: list[Call] = []
+
+    def add(module: Module) -> Call:
+        children = [add(child) for child in module.children]
+        weights: Node = {label: flattened(weight) for label, weight in module.weights.items()}
+        call = Call(record_name(module), Record(parameters=weights, module=module.path))
+        call.index, call.children, modules[call] = len(calls), children, module
+        for child in children:
+            child.parent = call
+        calls.append(call)
+        return call
+
+    for root in run.roots:
+        add(root)
+    dump = replace(run.files, calls=calls)
+    return Side(dump, Vocabulary(plugins.api_registries(dump.framework)), with_apis=False)
+
+
+def flattened(weight: Weight) -> Tensor:
+    """The statistics of a whole weight, which do not depend on how its shards fit together."""
+    pieces = [part for piece in distinct(weight.pieces) for part in piece.parts or [piece] if part.size]
+    tensors, size = [piece.tensor for piece in pieces], sum(piece.size for piece in pieces)
+    first = weight.pieces[0].tensor
+    if not tensors or any(one.max is None or one.min is None for one in tensors):
+        return Tensor(first.type, first.dtype, (size,))
+    return Tensor(
+        first.type,
+        first.dtype,
+        (size,),
+        max=max(one.max or 0 for one in tensors),
+        min=min(one.min or 0 for one in tensors),
+        mean=sum((piece.tensor.mean or 0) * piece.size for piece in pieces) / size,
+        norm=math.hypot(*(one.norm or 0 for one in tensors)),
+        requires_grad=first.requires_grad,
+    )

@@ -1,0 +1,130 @@
+"""Number the tokens that both runs have, and say where each run put them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from msprobe_core.compare.align.match.leftovers import Leftovers
+from msprobe_core.compare.align.match.streams import NONE, Stream, symbols_of
+from msprobe_core.compare.align.match.tiling import tile
+from msprobe_core.compare.align.structure.batches import Batch
+from msprobe_core.compare.align.structure.run import Module, Run
+from msprobe_core.compare.align.structure.tokens import read_tokens
+from msprobe_core.numerics.dtypes import Array
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    """How one run holds the common tokens. Each array but the grids has an item for each of them."""
+
+    grids: dict[Batch, Array]
+    """For each row and column of a batch, the token's number, or NONE."""
+    batch: Array
+    """The index of its batch."""
+    column: Array
+    given: Array
+    """The position that the run gave it, or NONE."""
+    is_padded: Array
+    """Whether a row of its sequence holds tokens that the other run lacks, or masked ones."""
+    is_unmasked: Array
+    """Whether some of that padding is not masked."""
+    is_packed: Array
+    """Whether its sequence begins after another one, in the same row."""
+    follows_cache: Array
+    """Whether its sequence began in an earlier batch."""
+    ends: dict[Batch, Array]
+    """The last token of each sequence in a batch, in order."""
+    steps: int
+    """How many tokens were fed one at a time."""
+    position_taker: Module | None
+    leftovers: Leftovers
+
+
+@dataclass(frozen=True)
+class TokenMap:
+    target: Arrangement
+    golden: Arrangement
+    sequence: Array
+    position: Array
+    """Each token's place in its sequence."""
+    unit: str
+    """`token` or `sample`."""
+
+    @property
+    def count(self) -> int:
+        return len(self.position)
+
+    @property
+    def is_identity(self) -> bool:
+        """Whether both runs have the same tokens in the same places."""
+        ours, theirs = (list(side.grids.values()) for side in (self.target, self.golden))
+        return len(ours) == len(theirs) and all(map(np.array_equal, ours, theirs))
+
+
+def map_tokens(target: Run, golden: Run) -> TokenMap:
+    (batches, taker), (other_batches, other_taker) = read_tokens(target), read_tokens(golden)
+    symbols = symbols_of(batches + other_batches)
+    ours, theirs = Stream(batches, symbols[: len(batches)]), Stream(other_batches, symbols[len(batches) :])
+    tile(ours, theirs)
+    there = np.flatnonzero(theirs.partner != NONE)
+    there = there[np.lexsort((theirs.column[there], theirs.row[there], theirs.batch[there]))]
+    here = theirs.partner[there]
+    first, position = _chains(_previous(ours, here, theirs, there))
+    sequence = np.unique(first, return_inverse=True)[1]
+    unit = "token" if any(one.are_ids or one.real.shape[1] > 1 for one in other_batches) else "sample"
+    sides = _arrangement(ours, here, first, taker), _arrangement(theirs, there, first, other_taker)
+    return TokenMap(*sides, sequence, position, unit)
+
+
+def _previous(ours: Stream, here: Array, theirs: Stream, there: Array) -> Array:
+    """The number of the token before each in its sequence. The golden run says where sequences begin."""
+    before = []
+    for stream, places in ((ours, here), (theirs, there)):
+        numbers = np.full(len(stream.symbol), NONE)
+        numbers[places] = np.arange(len(places))
+        before.append(numbers[places - 1])
+    begins = theirs.is_boundary[there] & ~theirs.is_step[there] & (theirs.position[there] < 1)
+    by_target = theirs.is_boundary[there] & ~ours.is_boundary[here]
+    return np.where(begins, NONE, np.where(by_target, *before))
+
+
+def _chains(previous: Array) -> tuple[Array, Array]:
+    """The first token of each token's sequence, and its distance from that."""
+    first, distance = np.where(previous == NONE, np.arange(len(previous)), previous), (previous != NONE).astype(int)
+    for _ in range(len(previous).bit_length()):
+        first, distance = first[first], distance + distance[first]
+    return first, distance
+
+
+def _arrangement(stream: Stream, places: Array, first: Array, taker: Module | None) -> Arrangement:
+    batch, row, column, count = stream.batch[places], stream.row[places], stream.column[places], len(places)
+    grids, ends = {}, {}
+    padded, unmasked, packed = np.zeros((3, count), bool)
+    order = np.argsort(batch, kind="stable")
+    for tokens, numbers in zip(
+        stream.batches, np.split(order, np.searchsorted(batch[order], range(1, len(stream.batches))))
+    ):
+        grid = grids[tokens.batch] = np.full(tokens.real.shape, NONE)
+        grid[row[numbers], column[numbers]] = numbers
+        found = grid != NONE
+        padded[first[numbers[~found.all(1)[row[numbers]]]]] = True
+        unmasked[first[numbers[(tokens.real & ~found).any(1)[row[numbers]]]]] = True
+        packed[numbers] = (found.cumsum(1) > 1)[row[numbers], column[numbers]]
+        flat = grid[found]
+        goes_on = (first[flat[1:]] == first[flat[:-1]]) & (row[flat[1:]] == row[flat[:-1]])
+        ends[tokens.batch] = flat[np.append(~goes_on, True)[: len(flat)]]
+    time, replica = stream.time[places], np.array([one.batch.replica for one in stream.batches])[batch]
+    return Arrangement(
+        grids=grids,
+        batch=batch,
+        column=column,
+        given=stream.position[places],
+        is_padded=padded[first],
+        is_unmasked=unmasked[first],
+        is_packed=packed[first],
+        follows_cache=(time > time[first]) & (replica == replica[first]),
+        ends=ends,
+        steps=int(stream.is_step[places].sum()),
+        position_taker=taker,
+        leftovers=Leftovers.of(stream),
+    )

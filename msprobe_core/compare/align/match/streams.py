@@ -1,0 +1,110 @@
+"""A run's tokens laid end to end, so that runs of them can be looked for in the other run."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from msprobe_core.compare.align.structure.tokens import Tokens
+from msprobe_core.numerics.dtypes import Array
+
+SAME_DATA = 0.02
+"""Rows this close are one row, cast to bfloat16 at worst. Two unrelated rows' sketches are so once in 10⁷."""
+NONE = -1
+_BLOCK = 1 << 22  # distances worked out at once
+
+
+class _Segment(NamedTuple):
+    """Real tokens of one row of one batch, whose positions follow each other."""
+
+    batch: int
+    row: int
+    columns: Array
+    is_step: bool
+    """Whether it is a lone token after the first batch, as decoding feeds."""
+
+
+class Stream:
+    """Each array has an item for each real token, and a gap wherever no sequence can go on.
+
+    A row of one batch is followed by the same row of the next, as in decoding.
+    """
+
+    def __init__(self, batches: list[Tokens], symbols: list[Array]) -> None:
+        self.batches = batches
+        gap = np.full((8, 1), NONE)
+        blocks = [gap]
+        for lane in _lanes(batches):
+            for batch, row, columns, is_step in lane:
+                tokens = batches[batch]
+                given = NONE if tokens.positions is None else tokens.positions[row, columns]
+                first = np.arange(len(columns)) == 0
+                fields = symbols[batch][row, columns], batch, tokens.batch.time, row, columns, given, first, is_step
+                blocks.append(np.stack(np.broadcast_arrays(*fields)))
+            blocks.append(gap)
+        self.symbol, self.batch, self.time, self.row, self.column, self.position, starts, steps = np.hstack(blocks)
+        self.is_gap = self.batch == NONE
+        self.is_boundary = starts != 0
+        """Whether a segment starts here, or there is a gap."""
+        self.is_step = steps == 1
+        self.partner = np.full(len(self.symbol), NONE)
+        """The same token's index in the other stream."""
+        self.boundaries = np.flatnonzero(self.is_boundary)
+
+    @property
+    def is_free(self) -> Array:
+        return np.asarray((self.partner == NONE) & ~self.is_gap)
+
+    def segments(self) -> Iterator[slice]:
+        ends = zip(self.boundaries.tolist(), self.boundaries[1:].tolist())
+        return (slice(start, stop) for start, stop in ends if not self.is_gap[start])
+
+
+def _lanes(batches: list[Tokens]) -> list[list[_Segment]]:
+    lanes: list[list[_Segment]] = []
+    open_lanes: dict[tuple[int, int, int, int], list[_Segment]] = {}
+    for number, tokens in enumerate(batches):
+        replica, time, rows = tokens.batch.replica, tokens.batch.time, len(tokens.real)
+        for row in range(rows):
+            columns = np.flatnonzero(tokens.real[row])
+            positions = np.arange(len(columns)) if tokens.positions is None else tokens.positions[row, columns]
+            cuts = np.flatnonzero(np.diff(positions) != 1) + 1
+            parts = [part for part in np.split(columns, cuts) if len(part)]
+            segments = [_Segment(number, row, part, len(part) == 1 and time > 0 and tokens.are_ids) for part in parts]
+            if len(segments) > 1:  # packed, or an engine's flat batch, where the neighbour of a step is a stranger
+                lanes += [[one] for one in segments] if any(one.is_step for one in segments) else [segments]
+                continue
+            if (lane := open_lanes.pop((replica, time - 1, rows, row), None)) is None:
+                lanes.append(lane := [])
+            lane += segments
+            open_lanes[replica, time, rows, row] = lane
+    return lanes
+
+
+def symbols_of(batches: list[Tokens]) -> list[Array]:
+    """A number from 0 for each token of the batches of both runs. It is equal where their contents are."""
+    ids = [one.content.ravel() for one in batches if one.are_ids]
+    known, numbers = np.unique(np.concatenate([np.zeros(0, int), *ids]), return_inverse=True)
+    samples = [one.content.reshape(one.real.size, -1) for one in batches if not one.are_ids]
+    kinds = {True: numbers, False: len(known) + _clusters(np.concatenate(samples)) if samples else numbers}
+    symbols = []
+    for one in batches:
+        symbols.append(kinds[one.are_ids][: one.real.size].reshape(one.real.shape))
+        kinds[one.are_ids] = kinds[one.are_ids][one.real.size :]
+    return symbols
+
+
+def _clusters(features: Array) -> Array:
+    """A row that occurs once is joined with its nearest, if each is the other's: the runs may differ in dtype."""
+    distinct, numbers, counts = np.unique(features, axis=0, return_inverse=True, return_counts=True)
+    joined = np.arange(len(distinct))
+    if len(distinct) > 1 and (counts == 1).any():
+        squares = (distinct**2).sum(1)
+        nearest = np.zeros(len(distinct), int)
+        for rows in np.array_split(joined, len(distinct) ** 2 // _BLOCK + 1):
+            distances = squares - 2 * distinct[rows] @ distinct.T
+            distances[np.arange(len(rows)), rows] = np.inf
+            nearest[rows] = distances.argmin(1)
+        near = ((distinct - distinct[nearest]) ** 2).sum(1) <= SAME_DATA**2 * squares
+        joined = np.where(near & near[nearest] & (nearest[nearest] == joined), np.minimum(joined, nearest), joined)
+    return np.asarray(joined[numbers.ravel()])

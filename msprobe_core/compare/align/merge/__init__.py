@@ -1,0 +1,1 @@
+"""Assemble the pieces of two runs into two dumps of one shape."""

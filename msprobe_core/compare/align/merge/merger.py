@@ -1,0 +1,232 @@
+"""Walk through both runs' modules in the order of the target run, and assemble each pair of tensors once."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from msprobe_core.compare.align.match.modules import Counterpart, flattened, record_name
+from msprobe_core.compare.align.match.sequences import TokenMap
+from msprobe_core.compare.align.merge.activations import Activations
+from msprobe_core.compare.align.merge.assembly import Pair
+from msprobe_core.compare.align.merge.batch_factors import batch_factors
+from msprobe_core.compare.align.merge.merged import Builder
+from msprobe_core.compare.align.merge.weights import Sections, WeightLayout, is_constant, lay_out
+from msprobe_core.compare.align.structure.outline import dotted, is_output
+from msprobe_core.compare.align.structure.pieces import Piece
+from msprobe_core.compare.align.structure.run import Module, Pieces, Run, Weight
+from msprobe_core.dump.records import Tensor
+from msprobe_core.numerics.dtypes import Array
+
+
+class Merged(NamedTuple):
+    """A pair of tensors, where it first appears."""
+
+    pair: Pair
+    module: Module | None
+    """Of the target; None for a parameter whose module was never called."""
+    place: str
+    """As in the forward record; or a weight's label after a section of the optimizer's step, or after `computed`."""
+    is_gradient: bool
+    tensors: tuple[Tensor, Tensor]
+
+
+class Merger:
+    def __init__(self, target: Run, golden: Run, tokens: TokenMap, counterparts: dict[Module, Counterpart]) -> None:
+        self.runs, self.tokens, self.counterparts = (target, golden), tokens, counterparts
+        self.builders = Builder(target), Builder(golden)
+        self.activations = Activations(self.runs, tokens)
+        self.merged: dict[str, Merged] = {}
+        """By the target's origin, in the order of the run."""
+        self.rows: dict[str, str | None] = {}
+        """The golden row of each forward row that has another place in its record."""
+        self.unassembled: list[str] = []
+        """The weights whose pieces do not fit together."""
+        self.factors: Array | None = None
+        """For each token, how many times the golden gradients its batch's are."""
+        self._known: dict[Hashable, Merged | None] = {}
+        self._layouts: dict[Hashable, WeightLayout | None] = {}
+        self._rearranged: set[Module] = set()
+
+    @cached_property
+    def outermost(self) -> Module:
+        """The module whose outputs are the target's results. It may lie inside a wrapper that the golden run lacks."""
+        module = self.runs[0].roots[-1]
+        while module not in self.counterparts and module.children:
+            module = module.children[-1]
+        return module
+
+    def merge_passes(self) -> None:
+        target = self.runs[0]
+        for module in (module for module in target.walk() if module in self.counterparts):
+            self._lay_out(module)
+        for root in target.roots:
+            self._forward(root)
+        for root in reversed(target.roots):
+            self._backward(root)
+        for run, builder in zip(self.runs, self.builders):
+            for module in run.walk():
+                for label, weight in module.weights.items():
+                    builder.tensors[module].setdefault(f"parameters.{label}", flattened(weight))
+
+    def weight_pairs(self, module: Module) -> Iterator[tuple[str, Weight, str, Weight]]:
+        other = self.counterparts[module]
+        for label, other_label in other.labels.items():
+            yield label, module.weights[label], other_label, other.module.weights[other_label]
+
+    def layout(self, module: Module | None, ours: Sections, theirs: Sections) -> WeightLayout | None:
+        """A bias follows the rows of its matrix, but as one row it cannot be put in their order."""
+        weights = [next(iter(side.values())) for side in (ours, theirs)]
+        key = *map(_values, weights), is_constant(weights[0]) and "gradients" in ours
+        if key not in self._layouts:
+            is_fused = module is not None and bool(module.parts or self.counterparts[module].module.parts)
+            self._layouts[key] = lay_out(self.runs, (ours, theirs), is_fused)
+        layout = self._layouts[key]
+        if layout is not None and len(layout.shape) == 1 and module in self._rearranged:
+            return replace(layout, is_unordered=True)
+        return layout
+
+    def weight_layout(self, module: Module, label: str) -> WeightLayout | None:
+        other = self.counterparts[module]
+        ours, theirs = module.weights[label], other.module.weights[other.labels[label]]
+        return self.layout(module, {"parameters": ours.pieces}, {"parameters": theirs.pieces})
+
+    def known(self, ours: list[Piece], theirs: list[Piece]) -> Merged | None:
+        return self._known.get((_values(ours), _values(theirs)))
+
+    def add(
+        self, pair: Pair, module: Module | None, place: str, rows: Sequence[str], is_gradient: bool = False
+    ) -> Merged:
+        """`rows` become the two tensors' origins."""
+        ours, theirs = map(Builder.tensor, self.builders, pair[:2], pair.sketches(), rows)
+        is_gradient = is_gradient or place.startswith(("gradients", "computed"))
+        merged = self.merged[rows[0]] = Merged(pair, module, place, is_gradient, (ours, theirs))
+        return merged
+
+    def _lay_out(self, module: Module) -> None:
+        """The matrix first, which shows whether the outputs are in another order."""
+        for label in sorted(
+            self.counterparts[module].labels, key=lambda one: -len(module.weights[one].pieces[0].shape)
+        ):
+            if (layout := self.weight_layout(module, label)) is None:
+                self.unassembled += module.weights[label].names
+            elif layout.is_rearranged and module not in self._rearranged:
+                self._rearranged.add(module)
+                self.activations.interleaved.add(layout.shape[0] if layout.order is not None else max(layout.shape))
+
+    def _forward(self, module: Module) -> None:
+        if module in self.counterparts:
+            self._merge_settings(module)
+            self._merge_activations(module, outputs=False, is_gradient=False)
+            self._merge_weights(module)
+        for child in module.children:
+            self._forward(child)
+        if module in self.counterparts:
+            self._merge_activations(module, outputs=True, is_gradient=False)
+
+    def _backward(self, module: Module) -> None:
+        if module in self.counterparts:
+            self._merge_activations(module, outputs=True, is_gradient=True)
+        for child in reversed(module.children):
+            self._backward(child)
+        if module in self.counterparts:
+            self._merge_activations(module, outputs=False, is_gradient=True)
+
+    def _merge_settings(self, module: Module) -> None:
+        """A rank's setting counts if it differs from the other run's. Counts, such as of heads, are a shard's."""
+        other = self.counterparts[module].module
+        for builder, one, opposite in zip(self.builders, (module, other), (other, module)):
+            known = opposite.calls[0].settings
+            items = [item for call in one.calls for item in call.settings.items()]
+            settings: dict[str, Any] = dict(items) | {key: value for key, value in items if known.get(key) != value}
+            builder.settings[one] = {
+                key: value
+                for key, value in settings.items()
+                if type(value) is float or key == "training" or value == known.get(key) or type(value) is str
+            }
+
+    def _merge_weights(self, module: Module) -> None:
+        other = self.counterparts[module].module
+        for label, weight, other_label, other_weight in self.weight_pairs(module):
+            key = _values(weight.pieces), _values(other_weight.pieces)
+            places = f"parameters.{label}", f"parameters.{other_label}"
+            if key not in self._known:
+                layout = self.weight_layout(module, label)
+                pair = layout.pair(weight.pieces, other_weight.pieces) if layout else None
+                rows = dotted(record_name(module), places[0]), dotted(record_name(other), places[1])
+                self._known[key] = pair and self.add(pair.settled(False), module, places[0], rows)
+            for builder, one, place, tensor in zip(self.builders, (module, other), places, self._tensors(key)):
+                builder.tensors[one][place] = tensor
+
+    def _tensors(self, key: Hashable) -> tuple[Tensor, ...]:
+        merged = self._known[key]
+        return () if merged is None else merged.tensors
+
+    def _merge_activations(self, module: Module, outputs: bool, is_gradient: bool) -> None:
+        other = self.counterparts[module].module
+        is_result = outputs and not is_gradient and module is self.outermost
+        takers = self.tokens.target.position_taker, self.tokens.golden.position_taker
+        for number, places in enumerate(_places(module, other, outputs, is_result)):
+            held = [
+                (one.gradients if is_gradient else one.tensors).get(place)
+                for one, place in zip((module, other), places)
+            ]
+            if (
+                held[0] is None
+                or held[1] is None
+                or (is_gradient and places[0] not in self.builders[0].tensors[module])
+            ):
+                continue
+            key: Hashable = tuple(
+                _values([piece for pieces in side.values() for piece in pieces]) for side in held if side
+            )
+            known = self._known.get(key)
+            if is_result and known and None in (known.pair.target.chosen, known.pair.golden.chosen):
+                key = key, "result"
+            if key not in self._known:
+                is_positional = not module.children and (module in takers or other in takers) if outputs else number > 0
+                pair = self.activations.pair(held[0], held[1], is_positional, is_gradient)
+                self._known[key] = pair and self._add_activation(
+                    pair.settled(not is_result), module, places, is_gradient
+                )
+            for builder, one, place, tensor in zip(self.builders, (module, other), places, self._tensors(key)):
+                (builder.gradients if is_gradient else builder.tensors)[one][place] = tensor
+            if places[0] != places[1] and not is_gradient and self._known[key]:
+                self.rows[dotted(record_name(module), places[0])] = dotted(record_name(other), places[1])
+
+    def _add_activation(self, pair: Pair, module: Module, places: tuple[str, str], is_gradient: bool) -> Merged:
+        modules = module, self.counterparts[module].module
+        ours, theirs = (
+            builder.gradient_row(one, place) if is_gradient else dotted(record_name(one), place)
+            for builder, one, place in zip(self.builders, modules, places)
+        )
+        if is_gradient and pair.tokens is not None:
+            if self.factors is None:
+                self.factors = batch_factors(pair, self.tokens)
+            if np.any(self.factors != 1):
+                pair = pair._replace(target=replace(pair.target, factors=1 / self.factors[pair.tokens])).settled(True)
+        return self.add(pair, module, places[0], (ours, theirs), is_gradient)
+
+
+def _values(pieces: list[Piece]) -> Hashable:
+    return tuple(piece.value for piece in pieces)
+
+
+def _places(module: Module, other: Module, outputs: bool, with_integers: bool) -> list[tuple[str, str]]:
+    """Tensors at the same place are partners, and so are the first ones, however they are passed."""
+    ours, theirs = (
+        [
+            place
+            for place, pieces in one.tensors.items()
+            if is_output(place) == outputs and (with_integers or _is_float(pieces))
+        ]
+        for one in (module, other)
+    )
+    firsts = [(ours[0], theirs[0])] if ours and theirs and ours[0] not in theirs and theirs[0] not in ours else []
+    return firsts + [(place, place) for place in ours if place in theirs]
+
+
+def _is_float(pieces: Pieces) -> bool:
+    return next(iter(pieces.values()))[0].is_float

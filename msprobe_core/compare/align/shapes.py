@@ -1,0 +1,63 @@
+"""A quick look at one rank of each run: can they be compared as they are, or must the runs be aligned first?"""
+
+from collections import Counter
+from typing import NamedTuple
+
+from msprobe_core.compare.pair.similarity import agree
+from msprobe_core.dump.records import Call, Dump, Leaf
+from msprobe_core.numerics.dtypes import is_float
+
+
+class OtherShape(NamedTuple):
+    is_certain: bool
+    """If not, the runs may well have one shape, and differ in their data or in a layer's size by a fault."""
+
+
+def other_shape(target: Dump, golden: Dump, same_ranks: bool, same_steps: bool) -> OtherShape | None:
+    """Either run may have made further passes, such as one to warm up, unless it has fewer steps for them."""
+    worlds = [dump.environment.get("world_size") or 1 for dump in (target, golden)]
+    if not same_ranks and worlds[0] != worlds[1]:
+        return OtherShape(True)
+    fewer, more = sorted((_inputs(target), _inputs(golden)), key=len)
+    rest = iter(more)
+    if not all(any(_is_equal(_data(one), leaf) for other in rest for leaf in other) for one in fewer):
+        sizes = {leaf.size for other in more for leaf in other}
+        return OtherShape(any(_data(one).size not in sizes for one in fewer))
+    if (not same_steps and 0 < len(fewer) < len(more)) or (min(worlds) > 1 and _shapes(target) != _shapes(golden)):
+        return OtherShape(False)
+    return None
+
+
+def _inputs(dump: Dump) -> list[list[Leaf]]:
+    """The inputs of each call of the first outermost module."""
+    outermost = [call for call in dump.calls if _is_module(call) and not any(map(_is_module, call.ancestors()[:1]))]
+    inputs = (call.tensors("input", "kwargs") for call in outermost if call.module == outermost[0].module)
+    return [leaves for leaves in inputs if leaves]
+
+
+def _is_module(call: Call) -> bool:
+    return call.kind == "module" and not call.is_backward
+
+
+def _data(inputs: list[Leaf]) -> Leaf:
+    """The first argument, or a keyword such as `input_ids`. Masks and positions may differ by a fault."""
+    return next((leaf for leaf in inputs if "input" in leaf.path), inputs[0])
+
+
+def _is_equal(leaf: Leaf, other: Leaf) -> bool:
+    if is_float(leaf.dtype) or not (leaf.fingerprint and other.fingerprint):
+        return agree(leaf, other)
+    return (leaf.size, leaf.fingerprint, leaf.tensor.max) == (other.size, other.fingerprint, other.tensor.max)
+
+
+def _shapes(dump: Dump) -> tuple[Counter[int], set[int]]:
+    """The sizes of the weights, and of the outputs of the modules that hold them."""
+    firsts = {
+        call.module if call.kind == "module" else call.name: call
+        for call in reversed(dump.calls)
+        if call.record.parameters
+    }
+    weights = Counter(leaf.size for call in firsts.values() for leaf in call.tensors("parameters"))
+    return weights, {
+        leaf.size for call in firsts.values() for leaf in call.tensors("output") if len(leaf.tensor.shape) > 2
+    }

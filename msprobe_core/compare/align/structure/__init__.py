@@ -1,0 +1,1 @@
+"""How one run is divided: its ranks, batches, pipeline stages and tokens."""

@@ -1,0 +1,138 @@
+"""What is kept of a rank while the other ranks are read: an index of its module calls and its optimizer steps."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from msprobe_core.compare.align.structure.pieces import Piece
+from msprobe_core.compare.pair.leaves import gradient_of
+from msprobe_core.compare.pair.run import Side
+from msprobe_core.compare.pair.vocabulary import Vocabulary
+from msprobe_core.dump.records import Call, Dump, Leaf, ParameterGroup
+
+UPDATE_SECTIONS = ("parameters", "gradients", "parameters_after")
+_OTHER_END = {"input": "output", "output": "input"}
+
+
+@dataclass(eq=False, slots=True)
+class ModuleCall:
+    name: str
+    path: str
+    is_frame: bool
+    source: str
+    stack: list[str]
+    settings: dict[str, Any]
+    children: "list[ModuleCall]"
+    tensors: dict[str, Piece]
+    """Its inputs and outputs, by their place in the record."""
+    gradients: dict[str, Piece]
+    """By the place of the tensor that they belong to."""
+    weights: dict[str, Piece]
+
+    @property
+    def inputs(self) -> dict[str, Piece]:
+        return {place: piece for place, piece in self.tensors.items() if not is_output(place)}
+
+    @property
+    def outputs(self) -> list[Piece]:
+        return [piece for place, piece in self.tensors.items() if is_output(place)]
+
+    def walk(self) -> "Iterator[ModuleCall]":
+        """This call and all inside it, in the order in which they began."""
+        yield self
+        for child in self.children:
+            yield from child.walk()
+
+
+def is_output(place: str) -> bool:
+    return place.startswith("output")
+
+
+@dataclass
+class Update:
+    name: str
+    source: str
+    settings: dict[str, Any]
+    groups: tuple[ParameterGroup, ...]
+    weights: dict[str, dict[str, Piece]]
+    """By the parameter's path, then by section."""
+
+
+@dataclass
+class Outline:
+    """One rank, over the steps that are compared as one."""
+
+    rank: int
+    files: Dump
+    calls: list[ModuleCall] = field(default_factory=list)
+    """The outermost ones."""
+    updates: list[Update] = field(default_factory=list)
+    contributions: dict[str, list[Piece]] = field(default_factory=lambda: defaultdict(list))
+    """By the parameter's path, what each backward pass gave to its gradient."""
+    problems: list[str] = field(default_factory=list)
+
+    @property
+    def updates_twice(self) -> bool:
+        names = [name for update in self.updates for name in update.weights]
+        return len(set(names)) < len(names)
+
+    @classmethod
+    def of(cls, rank: int, steps: Iterator[Dump]) -> "Outline":
+        outline = None
+        for dump in steps:
+            files = replace(dump, calls=[])
+            outline = outline or cls(rank, files)
+            _Reader(outline, dump, files).read()
+        assert outline is not None
+        return outline
+
+
+class _Reader:
+    def __init__(self, outline: Outline, dump: Dump, files: Dump) -> None:
+        self._outline, self._dump, self._files = outline, dump, files
+        self._children = Side(dump, Vocabulary(()), with_apis=False).children
+
+    def read(self) -> None:
+        outline = self._outline
+        outline.problems += self._dump.problems
+        outline.calls += map(self._module_call, self._children[None])
+        for call in self._dump.calls:
+            if call.kind == "optimizer":
+                weights: dict[str, dict[str, Piece]] = defaultdict(dict)
+                for leaf in call.tensors(*UPDATE_SECTIONS):
+                    weights[leaf.path.partition(".")[2]][leaf.section] = self._piece(leaf)
+                outline.updates.append(Update(call.name, call.source, call.settings, call.groups, weights))
+            elif call.kind == "parameters_grad":
+                for leaf in call.tensors("output"):
+                    outline.contributions[dotted(call.module, leaf.path)].append(self._piece(leaf))
+
+    def _module_call(self, call: Call) -> ModuleCall:
+        tensors = {leaf.path: self._piece(leaf) for leaf in call.tensors("input", "kwargs", "output")}
+        gradients = {}
+        for leaf in call.backward[0].tensors("input", "output") if call.backward else ():
+            place = gradient_of(leaf)
+            if place is None:  # the peer's gradients stand in the order of their tensors
+                place = leaf.path.replace(leaf.section, _OTHER_END[leaf.section])
+                if place not in tensors or tensors[place].shape != leaf.tensor.shape:
+                    continue
+            gradients[place] = self._piece(leaf)
+        return ModuleCall(
+            name=call.name,
+            path=call.module,
+            is_frame=call.is_frame,
+            source=call.source,
+            stack=call.stack,
+            settings=call.settings,
+            children=[self._module_call(child) for child in self._children.get(call, ())],
+            tensors=tensors,
+            gradients=gradients,
+            weights={leaf.label: self._piece(leaf) for leaf in call.tensors("parameters")},
+        )
+
+    def _piece(self, leaf: Leaf) -> Piece:
+        return Piece(self._outline.rank, leaf.call.name, leaf.tensor, self._files)
+
+
+def dotted(*parts: str) -> str:
+    return ".".join(filter(None, parts))

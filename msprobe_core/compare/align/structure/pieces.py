@@ -1,0 +1,136 @@
+"""One rank's part of a tensor. Its row sketch stays on disk until it is asked for."""
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+from msgspec.structs import replace
+
+from msprobe_core.dump.records import Call, Dump, Leaf, Tensor
+from msprobe_core.errors import CannotAlign
+from msprobe_core.numerics.dtypes import Array, canonical_dtype, is_float, roundoff
+from msprobe_core.numerics.row_sketch import RowSketch, leading_shape
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Piece:
+    rank: int
+    record: str
+    tensor: Tensor
+    files: Dump
+    """The rank's dump without its records."""
+    parts: "tuple[Piece, ...]" = ()
+    """For separate projections that stand for a fused one."""
+    joined_axis: int = 0
+
+    _NO_CALL: ClassVar[Call] = Call("")
+
+    @classmethod
+    def joined(cls, parts: "Sequence[Piece]", axis: int) -> "Piece":
+        """As if the parts had been concatenated, along the first axis or the last."""
+        first = parts[0]
+        if len(parts) == 1:
+            return first
+        shape = list(first.shape)
+        shape[axis] = sum(part.shape[axis] for part in parts)
+        norm = math.hypot(*(part.tensor.norm or 0 for part in parts))
+        origin = "+".join(part.tensor.origin for part in parts)
+        tensor = Tensor(first.tensor.type, first.tensor.dtype, tuple(shape), norm=norm, origin=origin)
+        tensor = replace(tensor, requires_grad=first.tensor.requires_grad)
+        return cls(first.rank, first.record, tensor, first.files, tuple(parts), axis)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.tensor.shape
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_float(self) -> bool:
+        return is_float(canonical_dtype(self.tensor.dtype))
+
+    @property
+    def roundoff(self) -> float:
+        return roundoff(canonical_dtype(self.tensor.dtype))
+
+    @property
+    def value(self) -> Hashable:
+        """Equal for the rows of one dump that hold the same tensor."""
+        return id(self.files), self.tensor.origin or id(self)
+
+    @property
+    def content(self) -> Hashable:
+        """Equal for tensors of equal bits, on any rank."""
+        if self.parts:
+            return tuple(part.content for part in self.parts)
+        return self.size, repr((self.tensor.mean, self.tensor.norm)), self.tensor.fingerprint
+
+    @property
+    def row_axes(self) -> int:
+        """How many of the leading axes its sketch keeps apart; -1 if there is no sketch."""
+        if self.parts:
+            return min(part.row_axes for part in self.parts)
+        tensor = self.tensor
+        if self.size and tensor.sketch is None and tensor.values is None and not tensor.data_name:
+            return -1
+        return len(leading_shape(self.shape) if self.is_float or tensor.values is None else self.shape)
+
+    def values(self) -> Array | None:
+        return self.files.values(self._leaf)
+
+    def rows(self, axes: Sequence[int] = ()) -> RowSketch:
+        """A row for each index of `axes`, in that order. The other axes make up the row."""
+        sketch = self._sketch()
+        others = [axis for axis in range(len(sketch.shape)) if axis not in axes]
+        if [*axes, *others] != list(range(len(sketch.shape))):
+            sketch = sketch.transpose(*axes, *others)
+        sketch = sketch.merged(len(others)) if others else sketch
+        return RowSketch(sketch.width, sketch.norms.ravel(), sketch.sums.ravel(), sketch.waves.reshape(-1, 2))
+
+    def agrees_with(self, other: "Piece") -> bool:
+        """Whether two ranks hold the same tensor, but for the order of their sums."""
+        if self.shape != other.shape or not self.size or self.content == other.content:
+            return self.shape == other.shape
+        norms = self.tensor.norm or 0.0, other.tensor.norm or 0.0
+        if abs(norms[0] - norms[1]) > math.sqrt(self.roundoff) * max(norms):
+            return False
+        axes = range(self.row_axes)
+        return are_copies(self.rows(axes), other.rows(axes), self.roundoff)
+
+    @property
+    def _leaf(self) -> Leaf:
+        return Leaf(self._NO_CALL, "", "", self.tensor)
+
+    def _sketch(self) -> RowSketch:
+        if self.parts:
+            axes = self.row_axes
+            sketches = [
+                one.merged(len(one.shape) - axes) for one in (part._sketch() for part in self.parts if part.size)
+            ]
+            by_rows = axes and self.joined_axis == 0
+            return RowSketch.concatenate(sketches) if by_rows else RowSketch.side_by_side(sketches)
+        if not self.is_float and self.tensor.values is not None and (values := self.values()) is not None:
+            numbers = values.astype(np.float64)
+            return RowSketch(1, abs(numbers), numbers, numbers[..., None] * np.ones(2, complex))
+        if (sketch := self.files.sketch(self._leaf)) is None:
+            raise CannotAlign(f"{self.files.folder} has no row sketch for {self.record}. Record the run again")
+        return sketch
+
+
+def are_copies(one: RowSketch, other: RowSketch, unit_roundoff: float) -> bool:
+    """Copies differ by a few roundings and shards by about their size. The limit lies halfway, on a log scale."""
+    return one.distance(other) <= math.sqrt(unit_roundoff) * max(one.norm, other.norm)
+
+
+def copy_classes(pieces: Sequence[Piece]) -> tuple[int, ...]:
+    """A number for each piece, counting from 0. Copies have the same."""
+    firsts: list[Piece] = []
+    classes = []
+    for piece in pieces:
+        classes.append(next((number for number, first in enumerate(firsts) if piece.agrees_with(first)), len(firsts)))
+        firsts += [piece] * (classes[-1] == len(firsts))
+    return tuple(classes)

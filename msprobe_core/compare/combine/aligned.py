@@ -1,0 +1,57 @@
+"""Diagnose two runs that were assembled from their pieces, and say of each cause where in those it lies."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from msgspec import structs
+
+from msprobe_core.compare.align.alignment import Alignment
+from msprobe_core.compare.combine.diagnosis import Diagnosis, Rules
+from msprobe_core.compare.combine.findings import Candidate, Findings
+from msprobe_core.compare.pair.pairing import Overrides
+from msprobe_core.compare.pair.run import Side
+from msprobe_core.compare.rules.layout.explain import causes_without_a_tensor, explain
+from msprobe_core.compare.verdict import Cause
+from msprobe_core.plugins import Plugins
+
+
+class AlignedDiagnosis(Diagnosis):
+    def __init__(self, alignment: Alignment, plugins: Plugins, rules: Rules) -> None:
+        overrides = _with_mapping(alignment.overrides, rules.overrides)
+        super().__init__(alignment.target, alignment.golden, plugins, replace(rules, overrides=overrides))
+        self.alignment, self.layout = alignment, alignment.layout
+        self._is_accounted_for = False
+        self.findings = [(finding, one) for finding, cause in self.findings if (one := self._explained(cause))]
+
+    def complete(self, findings: Findings) -> None:
+        """Add to what `condense` has made of this diagnosis."""
+        alignment, step = self.alignment, findings.part.step
+        ranks = {(cause.record, cause.row): cause.rank for _, cause in self.findings}
+        candidates = [Candidate(cause, True, 0.0) for cause in causes_without_a_tensor(alignment)]
+        for one in findings.candidates:
+            rank = ranks.get((one.cause.record, one.cause.row))
+            cause = self._explained(one.cause) if rank is None else structs.replace(one.cause, rank=rank)
+            candidates += [one._replace(cause=cause)] if cause else []
+        findings.candidates = [one._replace(cause=structs.replace(one.cause, step=step)) for one in candidates]
+        findings.layout, findings.needs_layout = alignment.layout, alignment.is_needed
+        if alignment.doubts:
+            findings.part.verdict = "inconclusive"
+        findings.notes[:0] = alignment.doubts * (not causes_without_a_tensor(alignment)) + alignment.notes
+        findings.environment.pop("world_size", None)
+
+    def _explained(self, cause: Cause) -> Cause | None:
+        """None for a gradient whose error an earlier cause has accounted for, along with all others."""
+        explained, is_general = explain(self.alignment, cause)
+        if self._is_accounted_for and cause.phase != "forward":
+            return None
+        self._is_accounted_for |= is_general
+        return explained
+
+
+def _with_mapping(
+    assembled: Overrides, mapping: Callable[[Side, Side], Overrides] | None
+) -> Callable[[Side, Side], Overrides]:
+    """The mapping files have already decided which modules were assembled for each other. Their rows still count."""
+    if mapping is None:
+        return lambda *_: assembled
+    return lambda *sides: Overrides(assembled.calls, {**assembled.rows, **mapping(*sides).rows})
