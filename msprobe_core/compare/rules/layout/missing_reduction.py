@@ -26,7 +26,9 @@ def missing_reduction(blamed: Blamed) -> Reason | None:
             return None
         is_general = holds_for_most(blamed, lambda other: _right_together(other) == combined)
         what = "the weights' gradients" if is_general else blamed.label
-        message = f"each of {count} ranks keeps its own part of {what}: the {combined} is right, but no all-reduce forms it"
+        message = (
+            f"each of {count} ranks keeps its own part of {what}: the {combined} is right, but no all-reduce forms it"
+        )
         return Reason(RULE, message, evidence, is_general=is_general)
     sources = _partial_sums(blamed) or [blamed] * (_right_together(blamed) == "sum" and not _is_reduced_next(blamed))
     if not sources:
@@ -34,7 +36,9 @@ def missing_reduction(blamed: Blamed) -> Reason | None:
     modules = [one.module for one in sources if one.module]
     # Projections of one input have their gradients reduced once, by the module around them.
     around = [module for module in modules if sum(child in modules for child in module.children) > 1]
-    message = f"the {count} ranks hold partial sums of {sources[0].label}: the total is right, but no all-reduce forms it"
+    message = (
+        f"the {count} ranks hold partial sums of {sources[0].label}: the total is right, but no all-reduce forms it"
+    )
     return Reason(RULE, message, evidence, (around or modules)[0])
 
 
