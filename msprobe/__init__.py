@@ -7,14 +7,16 @@ from msprobe_core import __version__
 from msprobe_core.errors import MsprobeError
 
 if TYPE_CHECKING:
+    from msprobe_core.experiment.comparison import compare_models
     from msprobe_core.experiment.weights import copy_weights
     from msprobe_core.monitor.grad_probe.similarity import GradComparator
     from msprobe_core.workflow import Comparison, compare
 
-__all__ = ["Comparison", "GradComparator", "MsprobeError", "__version__", "compare", "copy_weights"]
+__all__ = ["Comparison", "GradComparator", "MsprobeError", "__version__", "compare", "compare_models", "copy_weights"]
 
 # Imported on first use, so that a training script does not pay for the comparison.
 _HOMES = {
+    "compare_models": "experiment.comparison",
     "copy_weights": "experiment.weights",
     "compare": "workflow",
     "Comparison": "workflow",

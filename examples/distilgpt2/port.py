@@ -7,7 +7,6 @@ FAULTY_BLOCK = 3
 MISTAKES = {
     "epsilon": "norm2",  # MindSpore's default of 1e-7, where GPT-2 has 1e-5
     "gelu": "mlp.activation",  # the exact GELU, where GPT-2 has the tanh approximation
-    "transpose": "attention.out",  # a square weight, copied without turning it
     "softmax": "attention",  # over the queries, not the keys
 }
 """The Cell of the faulty block that holds each mistake."""
@@ -54,7 +53,7 @@ class Block(nn.Cell):
 
 
 class GPT2(nn.Cell):
-    """Its output is the loss of predicting each next token. The head shares its weight with the embedding."""
+    """Its output is the logits of each next token. The head shares its weight with the embedding."""
 
     def __init__(self, config, mistake=None):
         super().__init__()
@@ -73,15 +72,4 @@ class GPT2(nn.Cell):
         x = self.tokens(ids) + self.positions(ops.arange(count).unsqueeze(0))
         for block in self.blocks:
             x = block(x, future)
-        logits = self.head(self.norm(x))
-        return ops.cross_entropy(logits[:, :-1].reshape(-1, logits.shape[-1]), ids[:, 1:].reshape(-1).int())
-
-
-def load_weights(port, model, mistake=None):
-    """Both models list their weights in the same order. Hugging Face keeps those of a block as (in, out)."""
-    for source, (name, parameter) in zip(model.parameters(), port.parameters_and_names(), strict=True):
-        array = source.detach().numpy()
-        forgotten = mistake == "transpose" and name == f"blocks.{FAULTY_BLOCK}.{MISTAKES[mistake]}.weight"
-        if name.startswith("blocks") and array.ndim == 2 and not forgotten:
-            array = array.T.copy()
-        parameter.set_data(ms.Tensor(array))
+        return self.head(self.norm(x))

@@ -100,6 +100,8 @@ class Verdict(msgspec.Struct, kw_only=True):
     """What differs between the two environments: the target's value, then the golden one."""
     results: dict[str, Result] = {}
     """The largest in any step and rank, for those of `loss`, `outputs`, `gradients` and `update` that the runs have."""
+    complete: bool | None = None
+    """Whether golden values in place of the causes bring the results within rounding; None if that was not tried."""
     parts: list[Part] = []
     layout: Layout | None = None
     """What was inferred of runs of different shape."""
@@ -107,3 +109,15 @@ class Verdict(msgspec.Struct, kw_only=True):
     def part_of(self, cause: Cause) -> tuple[int, int]:
         """Its step and rank. Runs that were assembled have one part for each step, as rank 0."""
         return cause.step, 0 if self.layout else cause.rank
+
+    def keys(self) -> tuple[str, ...]:
+        return self.__struct_fields__
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.__struct_fields__
+
+    def __getitem__(self, key: str) -> Any:
+        """As in verdict.json."""
+        if key not in self:
+            raise KeyError(key)
+        return msgspec.to_builtins(getattr(self, key))

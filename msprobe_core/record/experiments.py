@@ -11,7 +11,7 @@ OnGradient = Callable[[Any], Array | None]
 """Takes a gradient, and returns the values to pass back in its place; None passes it on."""
 SavedCall = Callable[[], AbstractContextManager[tuple[Any, Any]]]
 """Each use sets the call's modes, and gives new copies of its positional and keyword arguments."""
-Stage = Literal["capture", "backward graph", "code generator"]
+Stage = Literal["graph capture", "backward graph", "code generator"]
 
 
 class Compiler(ABC):

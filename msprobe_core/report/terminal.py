@@ -1,5 +1,6 @@
 """The verdict on one screen."""
 
+import io
 import textwrap
 from pathlib import Path
 
@@ -42,12 +43,19 @@ def print_verdict(verdict: Verdict, output: Path | None, code: dict[str, str], c
     _print_rows(console, _summary(verdict, output))
 
 
+def verdict_text(verdict: Verdict, output: Path | None, code: dict[str, str]) -> str:
+    text = io.StringIO()
+    console = Console(file=text, highlight=False, soft_wrap=True, force_terminal=False, force_jupyter=False)
+    print_verdict(verdict, output, code, console)
+    return text.getvalue().rstrip()
+
+
 def _details(causes: list[Cause], code: dict[str, str]) -> list[tuple[str, str]]:
     cause = causes[0]
     rows = [("call", cause.record), ("source", _short(cause.source)), ("", code.get(cause.source, ""))]
     if cause.golden_record:
         rows.append(("golden", f"{cause.golden_record}  {_short(cause.golden_source)}"))
-    rows.append(("rule", cause.rule))
+    rows.append(("rule", cause.rule + ", confirmed on the golden inputs" * cause.confirmed))
     if cause.method:
         rows.append(("error", f"{cause.input_error:.1e} going in, {cause.output_error:.1e} coming out"))
     others = list(dict.fromkeys(one.module if one.rank == cause.rank else f"rank {one.rank}" for one in causes[1:]))

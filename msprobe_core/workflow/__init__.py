@@ -17,21 +17,24 @@ from msprobe_core.workflow.request import PathLike, Request
 if TYPE_CHECKING:
     import pandas
 
+    from msprobe_core.compare.combine.layers import Layer
+
 __all__ = ["Comparison", "compare"]
 
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
-    """The result of `compare`."""
+    """The result of `compare` and `compare_models`. Printing it shows the verdict."""
 
     details: Verdict
-    """All that verdict.json holds."""
+    """All that verdict.json holds: as attributes, and by key as plain JSON values."""
     code: dict[str, str]
     """The text of each cause's source line, by `file:line`, as the dump has it."""
     tables: dict[tuple[int, int], Path]
     """The CSV file of each step and rank; empty without an output folder."""
     _request: Request = field(compare=False)
     _errors: Mapping[tuple[int, int], Sequence[float]] = field(default_factory=dict, compare=False)
+    _layers: Sequence[Layer] = field(default=(), compare=False)
 
     @property
     def verdict(self) -> Outcome:
@@ -55,6 +58,20 @@ class Comparison:
         with tempfile.TemporaryDirectory(prefix="msprobe-") as folder:
             plain = replace(self._request, xlsx=False, diff_analyze=False, write_mapping=None, scheduler=None)
             return carry_out(replace(plain, output=Path(folder))).rows()
+
+    def layers(self) -> pandas.DataFrame:
+        """Each module's own error beside the error at its output, the worst first.
+
+        `basis` is `isolated` where the module ran on the golden inputs, and `estimated` where it did not.
+        """
+        from msprobe_core.report.tables.dataframe import layers_frame
+
+        return layers_frame(self._layers)
+
+    def __str__(self) -> str:
+        from msprobe_core.report.terminal import verdict_text
+
+        return verdict_text(self.details, self._request.output, self.code)
 
     def __repr__(self) -> str:
         first = f", first cause in {self.causes[0].module!r}: {self.causes[0].message!r}" if self.causes else ""
@@ -118,5 +135,4 @@ def compare(
 def carry_out(request: Request) -> Comparison:
     from msprobe_core.workflow.coordinator import run
 
-    verdict, code, tables, errors = run(request)
-    return Comparison(verdict, code, tables, request, errors)
+    return run(request)

@@ -13,6 +13,7 @@ from msprobe_core.compare.align.jobs import Job, Plan, plan, plan_assembled
 from msprobe_core.compare.align.shapes import OtherShape
 from msprobe_core.compare.combine.findings import Findings
 from msprobe_core.compare.combine.judgement import judge
+from msprobe_core.compare.combine.layers import ranked
 from msprobe_core.compare.verdict import Part, Verdict
 from msprobe_core.errors import CannotAlign, MsprobeError
 from msprobe_core.io.json_output import encode_json
@@ -20,6 +21,8 @@ from msprobe_core.plugins import Plugins
 from msprobe_core.record.config import Selection
 from msprobe_core.report import PAGE
 from msprobe_core.report.progress import progress_bar
+from msprobe_core.report.tables.layers import write_layers
+from msprobe_core.workflow import Comparison
 from msprobe_core.workflow.processes import Outcomes, Result, alongside, run_tasks
 from msprobe_core.workflow.request import Request
 from msprobe_core.workflow.result_folder import VERDICT, Staging, staging
@@ -34,8 +37,7 @@ Results = dict[Job, Examined | OtherShape | MsprobeError]
 Runner = Callable[[Sequence[Callable[[], Any]]], Outcomes[Any]]
 
 
-def run(request: Request) -> tuple[Verdict, dict[str, str], dict[Place, Path], dict[Place, Sequence[float]]]:
-    """The verdict, the text of its source lines, and for each step and rank its table and the errors of its rows."""
+def run(request: Request) -> Comparison:
     with ExitStack() as stack:
         stage = None if request.output is None else stack.enter_context(staging(request.output, request.suffix))
         planned = _plan(request, plan)
@@ -66,10 +68,16 @@ def run(request: Request) -> tuple[Verdict, dict[str, str], dict[Place, Path], d
             raise next(one for one in outcomes.values() if isinstance(one, MsprobeError))
         findings = [one.findings if isinstance(one, Examined) else _unread(job, one) for job, one in outcomes.items()]
         verdict = judge(findings, _unused_rules(list(examined.values())) + notes, request.exact, doubts)
+        verdict = request.amend(verdict) if request.amend else verdict
+        first_step = min((job.target.step for job in examined), default=0)
+        layers = ranked(layer for one in findings if one.part.step == first_step for layer in one.layers)
+        if stage is not None:
+            write_layers(stage.folder, layers)
         tables = {} if stage is None else _write(request, stage, verdict, examined, runner, spare_core)
     sources = {cause.source for cause in verdict.causes}
     code = {at: line for one in examined.values() for at, line in one.code.items() if at in sources}
-    return verdict, code, tables, {(job.target.step, job.target.rank): one.errors for job, one in examined.items()}
+    errors = {(job.target.step, job.target.rank): one.errors for job, one in examined.items()}
+    return Comparison(verdict, code, tables, request, errors, layers)
 
 
 def _compare(

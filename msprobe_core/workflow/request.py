@@ -1,10 +1,11 @@
 """What a user asks of a comparison."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from msprobe_core.compare.verdict import Verdict
 from msprobe_core.errors import MsprobeError
 
 PathLike = str | os.PathLike[str]
@@ -32,6 +33,8 @@ class Request:
     diff_analyze: bool = False
     workers: int | None = None
     scheduler: str | None = None
+    amend: Callable[[Verdict], Verdict] | None = None
+    """For an experiment: adds what the dumps do not show, before the results are written."""
     suffix: str = ""
     """For the tables' names. Earlier tables with another suffix stay where they are, as with the peer."""
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from msprobe_core.errors import MsprobeError
 from msprobe_core.report import PAGE
+from msprobe_core.report.tables.layers import LAYERS
 
 VERDICT = "verdict.json"
 
@@ -65,7 +66,7 @@ def _unused_stamp(output: Path) -> str:
 def _archive(output: Path, suffix: str, now: str) -> None:
     middle = rf"{re.escape(suffix)}(_step\d+)?(_rank\d+)?" if suffix else ".*"
     ours = re.compile(rf"(debug_)?compare_result{middle}_\d{{14}}\.(csv|xlsx|json)|diff_analyze_\d+\.json")
-    files = [file for file in output.iterdir() if file.name in (VERDICT, PAGE) or ours.fullmatch(file.name)]
+    files = [file for file in output.iterdir() if file.name in (VERDICT, PAGE, LAYERS) or ours.fullmatch(file.name)]
     stamps = [file.stem[-14:] for file in files if "compare_result" in file.name]
     archive = output / _EARLIER / max(stamps, default=now)
     while archive.exists():

@@ -89,7 +89,8 @@ def _diagnose(order: Order, plugins: Plugins, mapper: "Mapper | None") -> Diagno
 
         return diagnose_round(job.whole, read, order.mappings, plugins, rules)
     target, golden = read(job.target, "target"), read(job.golden, "golden")
-    if order.alike is not None and (found := other_shape(target, golden, *order.alike)) is not None:
+    alike = None if target.header.isolated else order.alike  # it was given this very golden dump's values
+    if alike is not None and (found := other_shape(target, golden, *alike)) is not None:
         return found
     noise, reference = (None if place is None else read(place, "golden") for place in (job.noise, job.reference))
     return Diagnosis(target, golden, plugins, replace(rules, noise=noise, reference=reference))

@@ -57,6 +57,7 @@ class Renamed(nn.Module):
         self.project = nn.Linear(WIDTH, WORDS, bias=False)
         self.stack = nn.ModuleList(RenamedLayer() for _ in range(depth))
         self.embed = nn.Embedding(WORDS, WIDTH)
+        self.project.weight = self.embed.weight
 
     def forward(self, ids):
         x = self.embed(ids)

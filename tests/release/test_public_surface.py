@@ -16,12 +16,13 @@ MODULES = {
     "msprobe.mindspore.common.utils": "MsprobeStep MsprobeInitStep seed_all",
     "msprobe.pytorch.common.utils": "seed_all",
     "msprobe.pytorch.common": "seed_all",
-    "msprobe": "compare Comparison GradComparator MsprobeError __version__",
+    "msprobe": "compare compare_models copy_weights Comparison GradComparator MsprobeError __version__",
     "msprobe.pytorch": "PrecisionDebugger seed_all module_dump module_dump_end TrainerMon compare compare_distributed"
     " random_save AclGraphDumper",
     "msprobe.mindspore": "PrecisionDebugger seed_all module_dump module_dump_end TrainerMon MsprobeStep MsprobeInitStep"
     " save save_grad step",
     "msprobe.pytorch.compare.pt_diff_analyze": "pt_diff_analyze",
+    "msprobe.pytorch.compile_accuracy_checker.precision_checker": "PrecisionChecker",
     "msprobe.pytorch.monitor.csv2tb": "csv2tensorboard_by_step",
     "msprobe_core.compare.comparators": "CallPair Objection",
     "msprobe_core.hookspecs": "hookimpl Backend msprobe_hook_managers msprobe_data_collectors msprobe_api_registries"
@@ -30,6 +31,7 @@ MODULES = {
     " WeightGroup",
     "msprobe_core.record.collectors": "Collector",
     "msprobe_core.record.debugger": "Debugger",
+    "msprobe_core.record.experiments": "Compiler Experiments",
     "msprobe_core.record.patching": "patched",
     "msprobe_core.registry": "ApiRegistry",
     "msprobe_core.testing": "BackendConformance",

@@ -27,7 +27,7 @@ def test_the_verdict_is_printed_and_written_without_a_framework(python, tmp_path
     assert re.search(r"/nowhere/model.py:7\s+y = layer\(x\)", done.stdout)
     assert not re.search(r"\| +(torch|mindspore|pandas|distributed|xlsxwriter|yaml)$", done.stderr, re.M)
     tables = [f"compare_result_step{step}_rank{rank}.csv" for step in range(2) for rank in range(2)]
-    assert names(tmp_path / "output") == [*tables, "report.html", "verdict.json"]
+    assert names(tmp_path / "output") == [*tables, "layers.csv", "report.html", "verdict.json"]
     assert verdict_in(tmp_path / "output")["causes"][0]["record"] == "Torch.sin.1.forward"
 
 
@@ -57,6 +57,7 @@ def test_earlier_results_are_kept_and_never_taken_for_new_ones(command, compare_
     assert names(tmp_path / "out") == [
         "compare_result_rank0.csv",
         "earlier",
+        "layers.csv",
         "notes.txt",
         "report.html",
         "verdict.json",
@@ -128,7 +129,7 @@ def test_a_suffix_sets_aside_its_own_earlier_tables_only(tmp_path):
     runs = tmp_path / "target/step0", tmp_path / "golden/step0", tmp_path / "out"
     for suffix in ("_a", "_b", "_a"):
         peer_interface.compare_distributed(*runs, suffix=suffix, xlsx=False)
-    tables = [name for name in names(tmp_path / "out") if name.endswith(".csv")]
+    tables = [name for name in names(tmp_path / "out") if name.startswith("compare")]
     assert tables == [f"compare_result_{suffix}_rank{rank}.csv" for suffix in "ab" for rank in range(2)]
 
 

@@ -60,7 +60,7 @@ def test_one_unreadable_rank_does_not_cost_the_others(command, compare_dumps, tm
     shown = compare_dumps("--check", "--workers", workers, status=1).out
     assert "step 0, rank 1: not compared" in shown and "cut short" in shown
     assert verdict_in(tmp_path / "out")["verdict"] == verdict
-    assert len(list(tmp_path.glob("out/*.csv"))) == 2
+    assert len(list(tmp_path.glob("out/compare*.csv"))) == 2
     assert "cut short" in compare_dumps("--rank", "1", status=2).err
 
 
@@ -130,7 +130,7 @@ def test_names_and_values_stay_text(compare_dumps, tmp_path):
     edit(tmp_path / "target/step0/rank0/dump.json", lambda dump: dump.update(task="\x1b[2J\ud800"))
     shown = compare_dumps("--xlsx", "-da").out
     assert "DIVERGED" in shown and all(line.isprintable() for line in shown.splitlines())
-    with next(tmp_path.glob("out/*.csv")).open(newline="") as file:
+    with next(tmp_path.glob("out/compare*.csv")).open(newline="") as file:
         rows = list(csv.reader(file))
     assert {len(row) for row in rows} == {len(rows[0])} and len(rows) == 1 + 3 * len(HOSTILE)
     for cell in (cell for row in rows for cell in row if cell.lstrip(" ").startswith(("=", "+", "-", "@", "\t"))):

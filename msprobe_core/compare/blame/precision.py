@@ -1,11 +1,13 @@
 """How finely two runs compute: the unit roundoff of the runs as a whole, and of each call."""
 
 import math
+from collections.abc import Iterable
 
 from msprobe_core.compare.blame import constants as c
 from msprobe_core.compare.blame.bound import Computation, rounding
 from msprobe_core.compare.graph.nodes import Graph, Observation
 from msprobe_core.compare.measure.patterns import fits
+from msprobe_core.compare.pair.run import Side
 from msprobe_core.dump.records import Call, Leaf
 from msprobe_core.numerics.dtypes import roundoff
 from msprobe_core.ops.traits import Trait
@@ -19,14 +21,7 @@ class Precision:
         sides = pairing.target, pairing.golden
         self._dtypes = max(side.precision.roundoff for side in sides)
         self._has_float16 = any(side.precision.compute == "float16" for side in sides)
-        self._reduced = Trait.NONE
-        """The ops that a device computes in TF32, of those that the runs have."""
-        for key, traits in _TF32_SWITCHES.items():
-            for side in sides:
-                if side.dump.environment.get(key) and (
-                    key == "tf32" or any(side.traits(call) & traits for call in side.calls)
-                ):
-                    self._reduced |= traits
+        self._reduced = reduced_ops(sides)
         self.roundoff = max(self._dtypes, c.TF32 * bool(self._reduced))
         self.rounding = rounding(Computation(self.roundoff, is_region=True))
         """What a few ops in a row add to exact inputs."""
@@ -65,6 +60,18 @@ class Precision:
     def underflow(self, value: Observation) -> float:
         norm = max(leaf.norm for leaf in (value.target, value.golden) if leaf) if self._has_float16 else 0.0
         return c.REGION_ROUNDINGS * c.FLOAT16_STEP * math.sqrt(value.leaf.size) / norm if norm else 0.0
+
+
+def reduced_ops(sides: Iterable[Side]) -> Trait:
+    """The ops that a device computes in TF32, of those that the runs have."""
+    reduced = Trait.NONE
+    for side in sides:
+        for key, traits in _TF32_SWITCHES.items():
+            if side.dump.environment.get(key) and (
+                key == "tf32" or any(side.traits(call) & traits for call in side.calls)
+            ):
+                reduced |= traits
+    return reduced
 
 
 def _coarsest(call: Call) -> float:

@@ -12,6 +12,8 @@ from msprobe_core.compare.blame.updates import blame_step
 from msprobe_core.compare.blame.weights import Weight, weights_of
 from msprobe_core.compare.combine.completeness import doubts
 from msprobe_core.compare.combine.diagnosis import Diagnosis
+from msprobe_core.compare.combine.isolation import IsolatedRun
+from msprobe_core.compare.combine.layers import Layer, estimated_layers, isolated_layers
 from msprobe_core.compare.graph.nodes import Observation
 from msprobe_core.compare.pair.run import Side
 from msprobe_core.compare.rules.explain import explain_update
@@ -52,6 +54,7 @@ class Findings:
     """How the two training loops differ, which explains a wrong update but does not prove one."""
     skips_update: bool = False
     """Whether a loss scaler skipped the update in one run only, so that later steps cannot be compared."""
+    layers: list[Layer] = field(default_factory=list)
 
 
 def condense(diagnosis: Diagnosis, step: int, rank: int, with_weights: bool = True) -> Findings:
@@ -87,9 +90,9 @@ def condense(diagnosis: Diagnosis, step: int, rank: int, with_weights: bool = Tr
         cause = explain_update(UpdateCase(deviation, hints, diagnosis.graph.loss_scale, clipped))
         if deviation.stage == "settings" or all(one.drifted for one in found if one.cause.phase != "optimizer"):
             found.append(Candidate(cause, deviation.stage == "settings", 1.0))
-    return Findings(
+    findings = Findings(
         part=part,
-        candidates=[one._replace(cause=msgspec.structs.replace(one.cause, step=step, rank=rank)) for one in found],
+        candidates=found,
         sent={exchange: _sent_error(diagnosis, call) for call, exchange in met.items()},
         weights=weights if with_weights else {},
         methods=diagnosis.methods(),
@@ -99,6 +102,26 @@ def condense(diagnosis: Diagnosis, step: int, rank: int, with_weights: bool = Tr
         update_hints=hints,
         skips_update=skips_update,
     )
+    if diagnosis.target.header.isolated:
+        _add_isolation(findings, IsolatedRun(diagnosis))
+    else:
+        findings.layers = estimated_layers(diagnosis)
+    findings.candidates = [
+        one._replace(cause=msgspec.structs.replace(one.cause, step=step, rank=rank)) for one in findings.candidates
+    ]
+    return findings
+
+
+def _add_isolation(findings: Findings, run: IsolatedRun) -> None:
+    known = {id(one.cause): one for one in findings.candidates}
+    causes = run.confirm([one.cause for one in known.values()], [one.cause for one in known.values() if one.certain])
+    findings.candidates = [known.get(id(cause)) or Candidate(cause, False, run.progress(cause)) for cause in causes]
+    findings.layers = isolated_layers(run)
+    findings.notes = run.doubts + run.notes + findings.notes
+    if run.has_floors:  # the experiment checks the results of a plain run
+        findings.unexplained = []
+    if run.doubts or (run.differs and findings.part.verdict == "identical"):
+        findings.part.verdict = "inconclusive" if run.doubts else "close"
 
 
 _SKIPPED = (

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +16,7 @@ INPUTS = ("input", "kwargs")
 GRADIENT = ".grad"
 """Added to a tensor's row, it names that tensor's gradient."""
 
+_SMALL, _MOST_KEPT = 1 << 20, 256 << 20  # bytes
 _RECORD_AGAIN = "Record it again with `msprobe run --task tensor`, at level L0 or mix."
 
 
@@ -53,21 +53,35 @@ class GoldenRun:
                 f"The golden dump in {dump.folder} has no tensors to give to {first.module or first.op} or any other"
                 f" module. {_RECORD_AGAIN}"
             )
-        self.load = lru_cache(maxsize=16)(self._load)  # a value is looked at several times in a row
+        self._small: dict[str, Array] = {}
+        self._kept_bytes = 0
         self._weights: dict[Call, dict[str, int]] = {}
 
     def saved(self, call: Call, *sections: str) -> list[Leaf]:
         return [leaf for leaf in call.tensors(*sections) if leaf.row in self.leaves]
 
-    def _load(self, row: str) -> Array:
+    def load(self, row: str) -> Array:
+        """Small tensors are kept, since opening a file costs more than all that is then done with them."""
         leaf = self.leaves[row]
+        key = leaf.origin or row
+        if key in self._small:
+            return self._small[key]
         try:
-            return self.dump.load(leaf).reshape(leaf.shape)
+            values = self.dump.load(leaf).reshape(leaf.shape)
         except (OSError, ValueError) as error:
             raise MsprobeError(
                 f"The golden tensor {leaf.data_name} of {leaf.call.module or leaf.call.op} in {self.dump.folder} cannot"
                 f" be read: {error}. Copy the whole dump, or record it again."
             ) from None
+        if values.nbytes <= _SMALL and self._kept_bytes < _MOST_KEPT:
+            values = self._small[key] = values.copy()
+            self._kept_bytes += values.nbytes
+        return values
+
+    def is_input(self, row: str) -> bool:
+        """Whether an output is one of its call's inputs, unchanged."""
+        leaf = self.leaves[row]
+        return any(given.origin == leaf.origin for given in leaf.call.tensors(*INPUTS))
 
     def modules_inside(self, call: Call) -> list[Call]:
         return [child for child in call.children if child.kind == "module"]

@@ -10,7 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -42,6 +42,13 @@ def experiments_of(hooks: HookManager, task: str = "substitute values or write w
             " the dumps with `msprobe compare`."
         )
     return hooks.experiments
+
+
+class _Swap(NamedTuple):
+    original: Any
+    substitute: Any
+    summary: Any
+    """Of the substitute before the call."""
 
 
 class _Stack(threading.local):
@@ -91,7 +98,7 @@ class Isolator:
         finally:
             self._stack.calls.pop()
             self._hidden(self._give_back, given, swaps)
-        left = self._hidden(self._leave, call, output)
+        left = self._hidden(self._leave, call, output, swaps)
         if isinstance(left, MsprobeError):
             raise left
         return output if left is None else left
@@ -121,7 +128,7 @@ class Isolator:
             new = self._cross(call, "input", tensors, arrays)
         except MsprobeError as error:
             return error
-        swaps = {id(new[path]): (tensors[path], new[path], self._summary(new[path])) for path in new}
+        swaps = {id(new[path]): _Swap(tensors[path], new[path], self._summary(new[path])) for path in new}
         # In place, because a module may add to a list or a dictionary that its caller reads afterwards.
         return call, nested.map_arguments(args, kwargs, kind, new.get, in_place=True), swaps
 
@@ -138,18 +145,15 @@ class Isolator:
         self._plan.enter(call, arrays)
         return call
 
-    def _give_back(self, given: tuple[Args, Kwargs], swaps: dict[int, tuple[Any, Any, Any]]) -> None:
-        """The caller's containers hold its own tensors again, and those show what the module wrote to its inputs."""
+    def _give_back(self, given: tuple[Args, Kwargs], swaps: dict[int, _Swap]) -> None:
+        """The caller's containers hold its own tensors again."""
 
         def original(path: str, tensor: Any) -> Any:
-            return swaps[id(tensor)][0] if id(tensor) in swaps else tensor
+            return swaps[id(tensor)].original if id(tensor) in swaps else tensor
 
         nested.map_arguments(*given, self._hooks.tensors.type, original, in_place=True)
-        for tensor, substitute, summary in swaps.values():
-            if self._summary(substitute) != summary:
-                self._experiments.overwrite(tensor, substitute)
 
-    def _leave(self, call: ModuleCall, output: Any) -> Any:
+    def _leave(self, call: ModuleCall, output: Any, swaps: dict[int, _Swap]) -> Any:
         tensors = nested.output_tensors(output, self._hooks.tensors.type)
         arrays = self._arrays(tensors)
         try:
@@ -163,7 +167,21 @@ class Isolator:
             new = self._cross(call, "output", tensors, arrays)
         except MsprobeError as error:
             return error
+        self._keep_aliases(call, tensors, new, swaps)
         return nested.map_output(output, self._hooks.tensors.type, new.get)
+
+    def _keep_aliases(
+        self, call: ModuleCall, outputs: dict[str, Any], new: dict[str, Any], swaps: dict[int, _Swap]
+    ) -> None:
+        """The caller sees what the module wrote to an input, and an input that is returned is the caller's own."""
+        for original, substitute, summary in swaps.values():
+            paths = [path for path, tensor in outputs.items() if tensor is substitute]
+            if self._summary(substitute) != summary:
+                self._experiments.overwrite(original, new.get(paths[0], substitute) if paths else substitute)
+            else:  # unless the golden module does change it
+                matches = {path: self._plan.matches.get(f"{call.name}.{path}") for path in paths}
+                paths = [path for path, match in matches.items() if match and self._golden.is_input(match.row)]
+            new.update(dict.fromkeys(paths, original))
 
     def _cross(self, call: ModuleCall, kind: Kind, tensors: dict[str, Any], arrays: dict[str, Array]) -> dict[str, Any]:
         """Measure the tensors, and return their substitutes by path. A tensor that is passed twice stays one tensor."""

@@ -57,8 +57,11 @@ class Matcher(Plan):
         self._by_path: dict[str, list[int]] = defaultdict(list)
         for position, call in enumerate(golden.calls):
             self._by_path[call.module].append(position)
-        self._kinds: dict[str, str] = {}
-        """The class of each of this run's modules, by path."""
+        self._modules: dict[str, tuple[str, int]] = {}
+        """Of this run, by path: the class, and the size of all parameters inside."""
+        self._named: set[ModuleCall] = set()
+        """The calls whose names decide."""
+        self._siblings: dict[Call, set[str]] = {}
         self._candidates: dict[ModuleCall, list[Call]] = {}
         self._inputs: dict[ModuleCall, dict[str, Leaf]] = {}
         self._partner: dict[ModuleCall, Call] = {}
@@ -66,9 +69,8 @@ class Matcher(Plan):
         self._latest = 0
 
     def enter(self, call: ModuleCall, inputs: Arrays) -> None:
-        if call.parent is None:
-            inside = named_modules(self._hooks, call.place.module(), call.place.path)
-            self._kinds.update((path, type(module).__name__) for path, module in inside)
+        if call.place.path not in self._modules:
+            self._describe_modules(call)
         candidates = self._candidates[call] = self._find_candidates(call, inputs)
         if not candidates:
             return
@@ -120,8 +122,9 @@ class Matcher(Plan):
         namesakes = (self._golden.calls[position] for position in places[bisect_left(places, first) :])
         named = next((other for other in namesakes if other not in self._taken), None)
         if named is not None and call.parent is not None and self._has_same_siblings(named):
+            self._named.add(call)
             return [named]
-        size = self._size(call)
+        size = self._modules[call.place.path][1]
         near = self._golden.calls[max(first, self._latest - _WINDOW) : max(first, self._latest) + _WINDOW]
         near = [other for other in dict.fromkeys([named, *near]) if other is not None and other not in self._taken]
         alike = [other for other in near if bool(self._golden_size(other)) == bool(size) or other is named]
@@ -149,8 +152,25 @@ class Matcher(Plan):
 
     def _has_same_siblings(self, named: Call) -> bool:
         """Then names decide, and a layer that is called out of turn is a fault of its parent."""
-        siblings = [named] if named.parent is None else self._golden.modules_inside(named.parent)
-        return all(self._kinds.get(other.module) == other.op for other in siblings)
+        if named.parent is None:
+            return False
+        if named.parent not in self._siblings:
+            self._siblings[named.parent] = self._unlike_children(named.parent)
+        return self._siblings[named.parent] <= {named.module}
+
+    def _unlike_children(self, parent: Call) -> set[str]:
+        """The paths under which this run has no module, or one of another class and size."""
+        unlike, children = set(), self._golden.modules_inside(parent)
+        for child in children:
+            kind, size = self._modules.get(child.module, ("", 0))
+            if kind != child.op and not size == self._golden_size(child) > 0:
+                unlike.add(child.module)
+        # One more layer in a sequence shifts the numbers of those after it.
+        paths = {child.module for child in children}
+        for stem, _, number in (path.rpartition(".") for path in paths):
+            if unlike and number.isdigit() and (after := f"{stem}.{int(number) + 1}".lstrip(".")) not in paths:
+                unlike |= {after} & self._modules.keys()
+        return unlike
 
     def _has_same_input(self, inputs: Arrays, other: Call, known: dict[tuple[str, str], bool]) -> bool:
         main = _main(inputs)
@@ -168,7 +188,7 @@ class Matcher(Plan):
 
     def _choose(self, call: ModuleCall, candidates: list[Call], outputs: Arrays) -> Call | None:
         """The one whose output agrees; or one that can only be this call, which is then at fault."""
-        if len(candidates) == 1 and (candidates[0].module, candidates[0].op) == (call.place.path, call.kind):
+        if candidates and call in self._named:
             return candidates[0]
         main, size = _main(outputs), sum(call.weights.values())
         ranked: list[tuple[tuple[float, ...], Call]] = []
@@ -179,7 +199,7 @@ class Matcher(Plan):
             is_layer = len(call.weights) == 1 and not self._golden.modules_inside(other)
             is_sure = same_weights and (is_kind or (size > 0 and (is_named or is_layer)))
             agrees = error < (_AGREE if same_weights or is_named else _FINEST)
-            if is_sure or agrees or (is_named and is_layer):
+            if is_sure or agrees:
                 ranked.append(((min(error, 1.0), not is_named, not is_kind, -len(other.ancestors())), other))
         outermost = candidates[0] if candidates and call.parent is None else None
         return min(ranked, key=lambda one: one[0])[1] if ranked else outermost
@@ -220,9 +240,15 @@ class Matcher(Plan):
             raise MsprobeError(f"{misfit}. Give both runs batches of the same shape, or record the golden run again.")
         self.notes.append(f"{misfit}, so it was not isolated: compare the code that computes this input")
 
-    def _size(self, call: ModuleCall) -> int:
-        inside = named_modules(self._hooks, call.place.module())
-        return sum(math.prod(one.shape) for _, module in inside for one in self._hooks.parameters(module).values())
+    def _describe_modules(self, call: ModuleCall) -> None:
+        modules = dict(named_modules(self._hooks, call.place.module(), call.place.path))
+        sizes = dict.fromkeys(modules, 0)
+        for path, module in modules.items():
+            own = sum(math.prod(parameter.shape) for parameter in self._hooks.parameters(module).values())
+            for around in {path, *(path[:place] for place, letter in enumerate(path) if letter == "."), ""}:
+                if around in sizes:
+                    sizes[around] += own
+        self._modules.update((path, (type(module).__name__, sizes[path])) for path, module in modules.items())
 
     def _golden_size(self, call: Call) -> int:
         return sum(self._golden.weights(call).values())

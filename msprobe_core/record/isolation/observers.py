@@ -22,19 +22,19 @@ class AroundModules(PassiveObserver):
 
     def __init__(self, tree: ModuleTree, around: Around, finds_models: bool = False) -> None:
         self._tree, self._around, self._finds_models = tree, around, finds_models
-        self._depth = 0
+        self.depth = 0
 
     def call_module(self, module: Any, func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
-        if self._finds_models and not self._depth and id(module) not in self._tree.places:
+        if self._finds_models and not self.depth and id(module) not in self._tree.places:
             self._tree.add_found(module, sys._getframe(1))
         place = self._tree.places.get(id(module))
         if place is None:
             return func(*args, **kwargs)
-        self._depth += 1
+        self.depth += 1
         try:
             return self._around(place, func, args, kwargs)
         finally:
-            self._depth -= 1
+            self.depth -= 1
 
 
 class IsolatingObserver(CallObserver):

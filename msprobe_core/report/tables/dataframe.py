@@ -4,8 +4,10 @@ import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import msgspec
 import pandas as pd
 
+from msprobe_core.compare.combine.layers import Layer
 from msprobe_core.io.cells import from_text
 from msprobe_core.report.tables.columns import METRICS, SUMMARIES
 from msprobe_core.report.tables.table import read_rows
@@ -31,6 +33,11 @@ def read_frame(
             )
         )
     return pd.concat([frame for frame in frames if len(frame)] or frames, ignore_index=True)
+
+
+def layers_frame(layers: Sequence[Layer]) -> pd.DataFrame:
+    frame = pd.DataFrame(map(msgspec.structs.astuple, layers), columns=Layer.__struct_fields__)
+    return frame.astype({name: float for name in frame.columns if name.endswith("error")})
 
 
 def _number(cell: str) -> float:

@@ -13,7 +13,7 @@ from msprobe_core.record.experiments import Compiler, SavedCall, Stage
 from msprobe_core.record.isolation.nested import argument_tensors
 from msprobe_core.record.patching import patched
 
-_BACKENDS = {"capture": "eager", "backward graph": "aot_eager"}
+_BACKENDS = {"graph capture": "eager", "backward graph": "aot_eager"}
 _RECOMPILATIONS = 1024  # past its limit, which is 8, dynamo runs a function eagerly and hides what compiling does
 
 

@@ -1,0 +1,5 @@
+"""Checking compiled modules against their eager forms."""
+
+from msprobe_torch.precision_checker import PrecisionChecker
+
+__all__ = ["PrecisionChecker"]

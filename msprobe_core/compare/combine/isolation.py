@@ -1,0 +1,264 @@
+"""Judge an isolated run: each module's own error against its own bound, and which causes that confirms."""
+
+import math
+from collections import defaultdict
+from collections.abc import Container, Iterator
+from typing import NamedTuple
+
+from msprobe_core.compare.blame import constants as c
+from msprobe_core.compare.blame.bound import Computation, jump_bound, rounding
+from msprobe_core.compare.blame.precision import reduced_ops
+from msprobe_core.compare.combine.diagnosis import Diagnosis
+from msprobe_core.compare.measure.patterns import constant_factor
+from msprobe_core.compare.pair.run import INPUTS, Side, value_of
+from msprobe_core.compare.verdict import Cause
+from msprobe_core.dump.isolation import ISOLATION, Boundary, read_isolation
+from msprobe_core.dump.names import other_direction, parse_name
+from msprobe_core.dump.records import Call, Leaf
+from msprobe_core.numerics.dtypes import is_float
+from msprobe_core.ops.traits import Trait
+
+# `python -m benchmarks.experiments distortions` measures how much of its bound a healthy module uses.
+_FLOOR_GAIN = 3.0  # the floor has the roundings of inputs and weights, and the module adds those of its own ops
+_UNMEASURED_ROUNDINGS = 16.0  # without a floor, leaving room for cancellation
+_JUMP_ROUNDINGS = 4.0  # how far a module's own ops may have moved a value by the time that it meets a jump
+_TRAINED_GAIN = 10.0  # on the error of weights that have drifted in earlier steps
+_HEALED = 3.0  # how much smaller an error must be without isolation, to show that two differences cancel
+REARRANGED = 0.15  # a value that is this far off, and harmless, is another quantity and not a wrong one
+_OF_PRECISION = ("rounded_angles", "cast")  # rules whose finding is harmless if it is measured to be
+
+_UNMEASURED_RUN = (
+    f"the target was isolated, but its {ISOLATION} is missing or empty: copy the whole dump, and check that the golden"
+    " dump is of the same model and inputs"
+)
+
+
+class Rounding(NamedTuple):
+    """What rounding explains between two runs."""
+
+    roundoff: float
+    same_platform: bool = True
+
+    @classmethod
+    def of(cls, target: Side, golden: Side) -> "Rounding":
+        sides = target, golden
+        platforms = {(side.dump.framework, str(side.dump.environment.get("device"))) for side in sides}
+        roundoff = max(target.precision.roundoff, golden.precision.roundoff, c.TF32 * bool(reduced_ops(sides)))
+        return cls(roundoff, len(platforms) == 1)
+
+    @property
+    def is_coarse(self) -> bool:
+        return self.roundoff > c.FLOAT32
+
+    def bound(self, floor: float | None, has_jumps: bool = False) -> float:
+        """`floor` is the golden model's own error where its inputs and weights are rounded."""
+        own = rounding(Computation(self.roundoff, is_approximated=floor is None or not self.same_platform))
+        smooth = max(own, _UNMEASURED_ROUNDINGS * self.roundoff) if floor is None else _FLOOR_GAIN * floor + own
+        return max(smooth, jump_bound(_JUMP_ROUNDINGS * self.roundoff, 0, 0.0) * has_jumps)
+
+
+class IsolatedRun:
+    """A maker is the module call whose own code lies between two boundaries."""
+
+    def __init__(self, diagnosis: Diagnosis) -> None:
+        self._diagnosis, self._target = diagnosis, diagnosis.pairing.target
+        isolation = read_isolation(diagnosis.target.folder)
+        self.doubts = [] if isolation and isolation.boundaries else [_UNMEASURED_RUN]
+        self.notes = list(dict.fromkeys(isolation.notes)) if isolation else []
+        self.boundaries = isolation.boundaries if isolation else []
+        self.differs = any(one.error for one in self.boundaries)
+        self.has_floors = any(one.floor is not None for one in self.boundaries)
+        self._rounding = Rounding.of(self._target, diagnosis.pairing.golden)
+        self._calls = {call.name: call for call in diagnosis.target.calls}
+        self._golden_calls = {call.name: call for call in diagnosis.golden.calls}
+        self._paired = {one.record for one in self.boundaries if one.kind == "output"}
+        self._modules = set(map(module_of, self._paired))
+        self._traits: dict[str, Trait] = {}
+        beyond = [one for one in self.boundaries if one.isolated and one.error > self._bound(one)]
+        self._cancelling = _cancelling(beyond)
+        if self._cancelling:
+            names = ", ".join(sorted(name or "the model" for name in self._cancelling)[:4])
+            self.notes.append(f"{names} divide their work differently from the golden modules, with the same result")
+        beyond = [one for one in beyond if module_of(one.maker) not in self._cancelling]
+        blamed = {module_of(one.maker) for one in beyond if one.kind != "weight gradient"}
+        self._faults: dict[str, Boundary] = {}
+        """The first boundary beyond its bound of each module that has one."""
+        for one in beyond:
+            if blamed.isdisjoint(one.sharers):  # a tied weight's gradient has the errors of all its users
+                self._faults.setdefault(module_of(one.maker), one)
+
+    def confirm(self, found: list[Cause], certain: list[Cause]) -> list[Cause]:
+        """The causes that the comparison `found`, and those that only the boundaries show; confirmed ones first.
+
+        A module that is wrong on the golden inputs is named by the comparison if that can, since it knows the op and
+        the reason. The `certain` ones rest on more than the size of an error.
+        """
+        by_module: dict[str, list[Cause]] = defaultdict(list)
+        for cause in found:
+            by_module[innermost(cause.module, self._modules)].append(cause)
+        causes = []
+        for module, fault in self._faults.items():
+            phases = ("forward", "backward") if fault.is_gradient else ("forward",)
+            own = [cause for cause in by_module.pop(module, ()) if cause.phase in phases] or [self._cause(fault)]
+            for cause in own:
+                cause.confirmed = bool(fault.maker) or fault.is_gradient
+            causes += own
+        for module, others in by_module.items():
+            if module not in self._cancelling:
+                causes += [cause for cause in others if self._stands(cause, module, cause in certain)]
+        return sorted(causes, key=self._order)
+
+    def _stands(self, cause: Cause, module: str, is_certain: bool) -> bool:
+        """For a cause in a module whose boundaries are within their bounds. Marks it if it is confirmed even so."""
+        made = [one for one in self.boundaries if module_of(one.maker) == module]
+        is_beyond = cause.output_error > self._rounding.bound(0.0) and cause.phase != "optimizer"
+        if cause.rule in _OF_PRECISION and self.has_floors and not is_beyond:
+            self.notes.append(f"in {cause.module or 'the model'}, with no effect on these inputs: {cause.message}")
+            return False
+        floors = [one.floor or 0.0 for one in made if one.is_gradient == (cause.phase == "backward") and one.isolated]
+        if self.has_floors and floors and not is_certain and cause.output_error <= self._rounding.bound(max(floors)):
+            return False
+        # The comparison sees inside the module, where a fault shows before a residual sum has diluted it.
+        cause.confirmed = is_beyond and bool(made) and all(one.isolated for one in made)
+        return True
+
+    def progress(self, cause: Cause) -> float:
+        call = self._calls.get(cause.record)
+        return call.index / len(self._calls) if call else 1.0
+
+    def _order(self, cause: Cause) -> tuple[bool, float]:
+        """Other input data is no module's fault, and comes first all the same."""
+        if cause.rule == "input_data":
+            return False, 0.0
+        return not cause.confirmed, self.progress(cause)
+
+    def _bound(self, boundary: Boundary) -> float:
+        """Infinite for what only the comparison of the dumps can judge."""
+        if boundary.discrete:  # an index may be one of a tie, and so may a token that an earlier pass chose
+            is_chosen = boundary.kind == "output" or (
+                parse_name(boundary.record).number > 0 and self._rounding.is_coarse
+            )
+            return math.inf if is_chosen else 0.0
+        if self._diagnosis.exact:
+            return 0.0
+        traits = self._jumps(boundary.maker)
+        if self._rounding.is_coarse and traits & (Trait.CHOOSING | Trait.STEPPED):
+            return math.inf
+        has_jumps = boundary.is_gradient and (boundary.floor is None or Trait.KINKED in traits)
+        bound = self._rounding.bound(boundary.floor, has_jumps) + _TRAINED_GAIN * self._weight_drift(boundary.maker)
+        if boundary.kind != "weight gradient":
+            return bound
+        if boundary.floor is None:  # it may be zero but for rounding
+            return math.inf
+        # It is a sum over the batch, and some kernels round that after each term.
+        outputs = self._calls[boundary.record].tensors("output") if boundary.record in self._calls else []
+        terms = max((math.prod(leaf.shape[:-1]) for leaf in outputs), default=1)
+        return bound + self._rounding.roundoff * math.sqrt(terms)
+
+    def _weight_drift(self, maker: str) -> float:
+        """The error of a module's weights after earlier steps, whose updates are judged on their own."""
+        weights = self._calls[maker].tensors("parameters", "buffers") if maker in self._calls else []
+        values = filter(None, map(self._diagnosis.observation, weights))
+        return max((value.error for value in values if value.role == "state"), default=0.0)
+
+    def _cause(self, fault: Boundary) -> Cause:
+        call, golden = self._calls.get(fault.record), self._golden_calls.get(fault.golden_record)
+        child = module_of(fault.record) or "the model"
+        subject = {
+            "output": "its output",
+            "input": f"what it passes to {child}" if fault.maker else f"the input of {child}",
+            "input gradient": "the gradient of its input",
+            "output gradient": f"the gradient that {'it' if fault.maker else 'the loss'} passes back to {child}",
+            "weight gradient": f"the gradient of its {fault.row.rpartition('.')[2]}",
+        }[fault.kind]
+        given = "gradients" if fault.is_gradient else "inputs"
+        message = f"given the golden {given}, {subject} is off by {fault.error:.1e}"
+        message += f", where rounding explains {self._bound(fault):.1e}"
+        evidence = {"error": fault.error, "bound": self._bound(fault)}
+        ours, theirs = _leaf(call, fault.row), _leaf(golden, fault.golden_row)
+        if fault.kind == "output" and ours and theirs and (factor := constant_factor(ours, theirs, fault.error)):
+            message, evidence["factor"] = f"{message}: it is {factor:.4g} times the golden one", factor
+        if fault.kind == "input" and not fault.maker:
+            message = f"{subject} differs from the golden one, which took its place"
+        names = fault.record, fault.golden_record
+        record, golden_record = (other_direction(name, "backward") if fault.is_gradient else name for name in names)
+        return Cause(
+            phase="backward" if fault.is_gradient else "forward",
+            module=module_of(fault.maker),
+            record=record,
+            golden_record=golden_record,
+            source=call.source if call else "",
+            golden_source=golden.source if golden else "",
+            input_error=0.0,
+            output_error=fault.error,
+            method="tensors",
+            row=fault.row,
+            golden_row=fault.golden_row,
+            message=message,
+            rule="own_error" if fault.maker or fault.is_gradient else "input_data",
+            evidence=evidence,
+        )
+
+    def _jumps(self, maker: str) -> Trait:
+        """The ops in a maker's own code at which a rounding may have changed a value or a gradient wholly."""
+        if maker not in self._traits:
+            call = self._calls.get(maker)
+            ops = [] if call is None else list(self._own_ops(call))
+            traits = Trait.KINKED if call and call.children and self._target.dump.level == "L0" else Trait.NONE
+            for op in ops if len(ops) > 1 else ():  # one op alone has the golden inputs themselves
+                own = self._target.traits(op)
+                traits |= own & Trait.KINKED
+                if op in self._diagnosis.pairing.partner and any(is_float(leaf.dtype) for leaf in op.tensors(*INPUTS)):
+                    traits |= own & Trait.STEPPED
+                if Trait.CHOOSING in own and any(map(self._may_be_another_choice, op.tensors("output"))):
+                    traits |= Trait.CHOOSING
+            self._traits[maker] = traits
+        return self._traits[maker]
+
+    def _may_be_another_choice(self, leaf: Leaf) -> bool:
+        value = self._diagnosis.observation(leaf)
+        is_used = not is_float(leaf.dtype) and value_of(leaf) in self._target.first_use
+        return is_used and (value is None or value.error > 0)
+
+    def _own_ops(self, call: Call) -> Iterator[Call]:
+        for child in call.children:
+            if child.kind == "api":
+                yield child
+            if child.name not in self._paired:
+                yield from self._own_ops(child)
+
+
+def _leaf(call: Call | None, row: str) -> Leaf | None:
+    return next((leaf for leaf in call.leaves if leaf.row == row), None) if call else None
+
+
+def _cancelling(beyond: list[Boundary]) -> set[str]:
+    """The modules between which a port has moved work, such as a scale from the keys to the queries.
+
+    The later one is then wrong on the golden inputs, and right on the port's own.
+    """
+    modules: set[str] = set()
+    for place, healed in enumerate(beyond):
+        left = healed.accumulated
+        if healed.is_gradient or left is None or healed.error < max(REARRANGED, _HEALED * left):
+            continue
+        around = {module_of(healed.maker).rpartition(".")[0]}
+        moved = {
+            module_of(one.maker)
+            for one in beyond[:place]
+            if one.error > REARRANGED and (one.accumulated or 0.0) > _HEALED * left
+            if innermost(module_of(one.maker), around) in around
+        }
+        modules |= moved and {*moved, module_of(healed.maker)}
+    return modules
+
+
+def module_of(record: str) -> str:
+    return parse_name(record).path if record else ""
+
+
+def innermost(module: str, among: Container[str]) -> str:
+    """The module itself or the nearest one around it that is among these; else the root."""
+    while module and module not in among:
+        module = module.rpartition(".")[0]
+    return module

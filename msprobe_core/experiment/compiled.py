@@ -1,0 +1,138 @@
+"""Find the smallest module whose compiled form departs from its eager form, and the stage that brings that about."""
+
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple, get_args
+
+from msprobe_core.compare.combine.isolation import Rounding
+from msprobe_core.experiment.models import LiveModel
+from msprobe_core.experiment.programs import Arrays, projection, random_seeds, read_all
+from msprobe_core.experiment.rounding import round_weights
+from msprobe_core.numerics.dtypes import roundoff
+from msprobe_core.record.backend import Args, Kwargs
+from msprobe_core.record.calls.module_tree import ModulePath, ModuleTree
+from msprobe_core.record.experiments import Compiler, SavedCall, Stage
+from msprobe_core.record.isolation import nested
+from msprobe_core.record.isolation.arrays import relative_error
+from msprobe_core.record.isolation.golden import GRADIENT
+from msprobe_core.record.isolation.observers import AroundModules
+
+
+class Difference(NamedTuple):
+    """Of one output or gradient between the compiled and the eager form."""
+
+    path: str
+    """Such as `output.0`, `input.0.grad` or `fc.weight.grad`."""
+    error: float
+    bound: float
+
+    @property
+    def is_beyond(self) -> bool:
+        return self.error > self.bound
+
+
+class Departure(NamedTuple):
+    place: ModulePath
+    difference: Difference
+    stage: Stage
+
+
+class CallSaver(AroundModules):
+    """Saves the first call of the `chosen` modules, or without them of the outermost ones."""
+
+    def __init__(self, tree: ModuleTree, compiler: Compiler, chosen: Collection[int] | None = None) -> None:
+        super().__init__(tree, self.save)
+        self.saved: dict[str, tuple[ModulePath, SavedCall]] = {}
+        self._compiler, self._chosen = compiler, chosen
+
+    def save(self, place: ModulePath, func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+        is_wanted = self.depth == 1 if self._chosen is None else id(place.module()) in self._chosen
+        if is_wanted and place.path not in self.saved:
+            self.saved[place.path] = place, self._compiler.save_call(args, kwargs)
+        return func(*args, **kwargs)
+
+
+class Replay:
+    """One saved call of a module, run again eagerly and compiled: forward, and back from fixed random gradients."""
+
+    def __init__(self, model: LiveModel, place: ModulePath, call: SavedCall, precision: str, gradients: bool) -> None:
+        self.place = place
+        self._call, self._precision, self._gradients = call, precision, gradients
+        self._model = LiveModel(model.hooks, place.module(), model.role)
+        self._snapshot = self._model.snapshot()
+        self.seeds: Arrays = {}
+        self.shapes: list[tuple[int, ...]] = []
+        """Of its inputs."""
+        self.eager = self.run(self._model.module)
+        noisy = self.run(self._model.module, is_rounded=True)
+        self._floors = {path: _error(noisy, self.eager, path) for path in self.eager}
+
+    def run(self, function: Callable[..., Any], is_rounded: bool = False) -> Arrays:
+        model, results = self._model, Arrays()
+        kind = model.hooks.tensors.type
+        with model.restoring(self._snapshot), self._call() as (args, kwargs):
+            tensors = nested.argument_tensors(args, kwargs, kind)
+            self.shapes = [tuple(tensor.shape) for tensor in tensors.values()]
+            if is_rounded:
+                given = [(tensors[path], values) for path, values in read_all(model, tensors).items()]
+                round_weights(model, [*self._snapshot, *given], self._precision)
+            tracked = {
+                id(one): path for path, one in tensors.items() if model.hooks.tensors.describe(one)["requires_grad"]
+            }
+            weights = {id(one.tensor): one for one in model.weights() if not one.is_buffer}.values()
+
+            def forward(*given: Any) -> Any:
+                swaps = dict(zip(tracked, given))
+                call = nested.map_arguments(args, kwargs, kind, lambda _, tensor: swaps.get(id(tensor), tensor))
+                outputs = nested.output_tensors(function(*call[0], **call[1]), kind)
+                results.update(read_all(model, outputs))
+                self.seeds = self.seeds or random_seeds(results)
+                return projection(model, outputs, self.seeds) if self._gradients else None
+
+            inputs = [tensors[path] for path in tracked.values()]
+            gradients = model.experiments.differentiate(forward, inputs, [one.tensor for one in weights])
+            names = (f"{name}{GRADIENT}" for name in (*tracked.values(), *(one.name for one in weights)))
+            return results | read_all(model, dict(zip(names, gradients)))
+
+    def differences(self, compiled: Arrays) -> list[Difference]:
+        """A code generator has its own approximations of exp and tanh, as another platform has."""
+        rounding = Rounding(roundoff(self._precision), same_platform=False)
+        return [
+            Difference(path, _error(compiled, self.eager, path), rounding.bound(floor, path.endswith(GRADIENT)))
+            for path, floor in self._floors.items()
+        ]
+
+    def children(self, compiler: Compiler) -> list["Replay"]:
+        """The calls of modules that this one makes directly."""
+        tree = ModuleTree(self._model.hooks)
+        tree.add(self._model.module, self.place.path)
+        del tree.places[id(self._model.module)]
+        saver = CallSaver(tree, compiler)
+        with self._model.hooks.observe(saver, apis=False):
+            self.run(self._model.module)
+        return [Replay(self._model, *saved, self._precision, self._gradients) for saved in saver.saved.values()]
+
+
+def departures(replay: Replay, compiler: Compiler) -> tuple[list[Departure], float]:
+    """The smallest modules within this one that depart when compiled, and the error of its own compiled outputs."""
+
+    def compare(stage: Stage) -> list[Difference]:
+        return replay.differences(replay.run(compiler.compile(replay.place.module(), stage)))
+
+    *earlier, last = get_args(Stage)
+    differences = compare(last)
+    error = max((one.error for one in differences if not one.path.endswith(GRADIENT)), default=0.0)
+    worst = next((one for one in differences if one.is_beyond), None)
+    if worst is None:
+        return [], error
+    inner = [found for child in replay.children(compiler) for found in departures(child, compiler)[0]]
+    if inner:
+        return inner, error
+    stage = next((stage for stage in earlier if any(one.is_beyond for one in compare(stage))), last)
+    return [Departure(replay.place, worst, stage)], error
+
+
+def _error(ours: Arrays, eager: Arrays, path: str) -> float:
+    """A gradient that is absent is zero."""
+    if path not in ours or ours[path].shape != eager[path].shape:
+        return float(path in ours or not path.endswith(GRADIENT) or eager[path].any())
+    return relative_error(ours[path], eager[path])

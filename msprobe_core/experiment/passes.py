@@ -1,0 +1,97 @@
+"""The passes of an experiment: recorded ones, and ones that only measure against the golden pass."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from msprobe_core.dump.isolation import Boundary
+from msprobe_core.dump.locations import find_dumps
+from msprobe_core.dump.reader import read_dump
+from msprobe_core.dump.records import Dump
+from msprobe_core.errors import MsprobeError
+from msprobe_core.experiment.programs import Arrays, Hidden, Program
+from msprobe_core.record.calls.module_tree import ModuleTree
+from msprobe_core.record.collectors import Record
+from msprobe_core.record.config import load_config
+from msprobe_core.record.guard import Guard
+from msprobe_core.record.isolation.golden import GoldenRun, Match
+from msprobe_core.record.isolation.isolator import Isolator, Replace
+from msprobe_core.record.isolation.matching import Plan
+from msprobe_core.record.isolation.observers import AroundModules
+from msprobe_core.record.session import Session
+from msprobe_core.record.tasks import Statistics
+
+
+class Measured(NamedTuple):
+    errors: dict[str, float]
+    """By row."""
+    outputs: Arrays
+
+
+class _BoundaryTensors(Statistics):
+    """Saves what isolation needs: no op's tensors, and no weights."""
+
+    _is_wanted = False
+
+    def saves(self, record: Record) -> bool:
+        return self._is_wanted
+
+    def tensor(self, record: Record, tensor: Any, row: str, produced: bool) -> Any:
+        is_state = row.removeprefix(record.name).startswith((".parameters.", ".buffers"))
+        self._is_wanted = record.api is None and not is_state
+        return super().tensor(record, tensor, row, produced)
+
+
+def record(
+    program: Program, folder: Path, level: str, keeps_tensors: bool = False, isolate: GoldenRun | None = None
+) -> Dump:
+    collector = _BoundaryTensors if keeps_tensors else Statistics
+    config = load_config(None, {"dump_path": folder, "level": level}, {"statistics": collector.Options})
+    session = Session(config, program.model.hooks, collector)
+    session.rank_id, session.golden = 0, lambda step, rank: isolate
+
+    @contextmanager
+    def recording() -> Iterator[Hidden]:
+        try:
+            session.start(0, {"": program.model.module}, None)
+            if session.recording is None:
+                raise MsprobeError(f"Cannot write to {folder}. Set TMPDIR to a folder with room.")
+            yield session.recording.guarded
+        finally:
+            session.close()
+
+    program.run(recording)
+    return read_dump(find_dumps(folder)[0].path)
+
+
+def measure(
+    program: Program, golden: GoldenRun, matches: dict[str, Match], replace: Replace, precision: str | None = None
+) -> Measured:
+    """Run with `replace` at each of these rows, and with the weights rounded to `precision`."""
+    hooks, failures = program.model.hooks, list[Exception]()
+    guard = Guard(hooks, failures.append, active=True)
+    isolator, tree = Isolator(hooks, golden, Plan(matches), guard.run, replace), ModuleTree(hooks)
+    tree.add(program.model.module)
+
+    @contextmanager
+    def isolating() -> Iterator[Hidden]:
+        try:
+            with hooks.observe(AroundModules(tree, isolator.call), apis=False):
+                yield guard.run
+        finally:
+            isolator.stop_watching()
+
+    outputs = program.run(isolating, precision)
+    if failures:
+        raise failures[0]
+    return Measured({boundary.row: boundary.error for boundary in isolator.isolation().boundaries}, outputs)
+
+
+def target_matches(boundaries: list[Boundary]) -> dict[str, Match]:
+    return {one.row: Match(one.golden_record, one.golden_row, one.axes) for one in boundaries}
+
+
+def golden_matches(boundaries: list[Boundary]) -> dict[str, Match]:
+    """The same boundaries in the golden model, so that the code between two of them does the same work."""
+    return {one.golden_row: Match(one.golden_record, one.golden_row) for one in boundaries}
