@@ -14,6 +14,8 @@ class Computation(NamedTuple):
     """What its error was measured from."""
     is_region: bool = False
     """Whether it is several ops, or code that was not recorded."""
+    steps: int = 1
+    """The ops in a row, or the gradients that are summed one by one."""
     is_simple: bool = False
     """Whether it only moves, adds or scales elements."""
     sums: bool = True
@@ -30,7 +32,7 @@ class Computation(NamedTuple):
 
 def rounding(how: Computation) -> float:
     """What the computation adds to exact inputs."""
-    roundings = c.REGION_ROUNDINGS if how.is_region else c.OP_ROUNDINGS
+    roundings = max(c.REGION_ROUNDINGS, how.steps / c.REGION_ROUNDINGS) if how.is_region else c.OP_ROUNDINGS
     own = roundings * how.roundoff + c.SUMMATION * min(how.roundoff, c.FLOAT32) * how.sums
     library = c.LIBRARY * min(1.0, how.roundoff / c.FLOAT32) * how.is_approximated
     return max(own, library, c.RESOLUTION * (how.method != "tensors"))

@@ -13,7 +13,8 @@ FLOAT16_STEP = 2.0**-24
 OP_ROUNDINGS = 2.0
 """One op rounds once in each run."""
 REGION_ROUNDINGS = 4.0
-"""Several ops in a row, whose errors add like a random walk: sixteen of them."""
+"""Several ops in a row, whose errors add like a random walk: sixteen of them. Longer chains round with a bias, and
+add one rounding for each four steps."""
 SUMMATION = 170.0
 """Roundings of a float32 sum of some 30,000 terms in another order: the root of their number."""
 LIBRARY = 1e-4

@@ -34,7 +34,7 @@ class Search:
         self._side = graph.pairing.target
         self._sees_every_op = self._side.sees_every_op and graph.pairing.golden.sees_every_op
         self._spread: dict[Node, float] = {}
-        """The error that the causes so far, and ties, bring to each value."""
+        """The error that the causes so far bring to each value."""
         self._harmless: set[Node] = set()
         """The suspects that came to nothing, and the values that they spoilt."""
 
@@ -54,8 +54,8 @@ class Search:
                 if finding is not None:
                     found.append(finding)
                     is_recomputed = is_recomputed or node.role == "recomputed"
-                if finding or brought or node.is_tie:
-                    is_magnified = not finding and node.tolerated < node.error <= node.allowed and not node.is_tie
+                if finding or brought:
+                    is_magnified = not finding and node.tolerated < node.error <= node.allowed
                     brought = max(c.FADING * brought, 0.0 if is_magnified else node.error, sys.float_info.min)
             if brought:
                 spread[node] = brought

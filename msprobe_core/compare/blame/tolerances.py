@@ -73,7 +73,7 @@ class Tolerances:
     def _follow_rows(self, node: Node) -> None:
         """A value without a sketch hands on what is known of the rows before it."""
         rows = node.difference.rows if isinstance(node, Observation) else None
-        if rows.padding_differs if rows else self._padded and not self._padded.isdisjoint(node.upstream):
+        if rows.padding_differs if rows else self._follows_padding(node):
             self._padded.add(node)
         if not isinstance(node, Observation) or (node.phase == "forward" and node.error):
             inherited = max(map(self._worst_rows.get, node.upstream, [0.0] * len(node.upstream)), default=0.0)
@@ -84,10 +84,14 @@ class Tolerances:
                 if node.worst_row > node.row_allowed:
                     node.row_allowed *= magnification(self._graph, node)
 
+    def _follows_padding(self, node: Node) -> bool:
+        is_small = isinstance(node, Observation) and node.error <= self._precision.rounding
+        return bool(self._padded) and not is_small and not self._padded.isdisjoint(node.upstream)
+
     def _judge(self, value: Observation) -> None:
         difference, is_discrete = value.difference, not is_float(value.leaf.dtype)
-        is_padded = not difference.rows and bool(self._padded) and not self._padded.isdisjoint(value.upstream)
-        value.is_hidden = difference.relation in ("layout", "unknown") or (is_padded and bool(value.error))
+        is_padded = not difference.rows and self._follows_padding(value)
+        value.is_hidden = difference.relation in ("layout", "unknown") or is_padded
         value.allowed = value.tolerated = self._fixed_bound(value)
         if value.allowed < 0:
             self._bound_computed(value)
@@ -142,6 +146,7 @@ class Tolerances:
             roundoff=max(self._precision.of(value), self._precision.of_products(code.traits, code.is_unseen)),
             method=method,
             is_region=value.role != "output" or value.call.kind != "api",
+            steps=max(len(value.upstream) * (value.role != "output"), len(code.calls)),
             is_simple=code.is_simple,
             sums=bool(inherited or drift) or not code.is_simple,
             is_approximated=code.is_approximated or (code.is_unseen and not self._precision.same_platform),

@@ -29,7 +29,7 @@ def doubts(diagnosis: Diagnosis) -> list[str]:
     for (name, side), (_, other) in zip(runs, reversed(runs)):
         if (raised := _raised(side)) and not _raised(other):
             found.append(f"{raised.name} raised an exception in the {name}, which cut the step short: record it again")
-        elif other.has_backward and not side.has_backward and side.is_whole and _prepares_gradients(side):
+        elif other.has_backward and not side.has_backward and side.is_whole and _prepares_gradients(side, other):
             found.append(
                 f"the {name} has no backward pass, so the gradients are unchecked: record the same work in both"
             )
@@ -47,10 +47,11 @@ def _raised(side: Side) -> Call | None:
     )
 
 
-def _prepares_gradients(side: Side) -> bool:
-    """False for inference, which is whole without them."""
+def _prepares_gradients(side: Side, other: Side) -> bool:
+    """False for inference, and for a port whose forward pass is tried first: those are whole without gradients."""
+    is_port = side.dump.framework != other.dump.framework
     outputs = (leaf for call in side.children.get(None, ()) for leaf in side.last_inside(call).tensors("output"))
-    return any(leaf.requires_grad or (leaf.size == 1 and leaf.requires_grad is None) for leaf in outputs)
+    return any(leaf.requires_grad is not False if leaf.size == 1 else leaf.requires_grad and not is_port for leaf in outputs)
 
 
 def _steps(side: Side) -> bool:
@@ -83,7 +84,7 @@ def _unchecked_gradients(diagnosis: Diagnosis) -> list[str]:
     """Weights without a partner, such as fused ones, must at least have gradients of one norm when taken together."""
     sides = diagnosis.pairing.sides
     if (
-        not all(side.is_whole and side.dump.header.format for side in sides)
+        not all(side.is_whole and side.has_backward and side.dump.header.format for side in sides)
         or sides[0].dump.level != sides[1].dump.level
     ):
         return []

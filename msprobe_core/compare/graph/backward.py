@@ -32,7 +32,7 @@ class BackwardPass:
         self._notices_absence = all(side.is_whole and side.dump.header.format for side in self._sides)
         self._shares: tuple[dict[Hashable, list[Node]], ...] = (defaultdict(list), defaultdict(list))
         """For each run, by forward value: the nodes of the gradients that its users sent back."""
-        self._known: dict[tuple[Hashable, Hashable], Observation] = {}
+        self._known: dict[Hashable, Observation] = {}
         self._recomputed: set[Call] = set()
         self._golden_left = {call for call in golden.calls if call.backward and call not in graph.pairing.reverse}
         self._golden_users: dict[Hashable, list[Call]] = defaultdict(list)
@@ -171,6 +171,8 @@ class BackwardPass:
         return [value_of(gradients.subject)] + ([value_of(forward.golden)] if forward and forward.golden else [])
 
     def _arriving(self, gradients: _Gradients, scope: Scope) -> list[Node]:
+        if _key(gradients) in self._known:
+            return []  # it has been observed, and its sources may be thousands
         values = self._subject_values(gradients)
         self._pull_golden(values[1:], scope)
         upstream = [node for shares, value in zip(self._shares, values) for node in shares.get(value, ())]
@@ -216,8 +218,8 @@ class BackwardPass:
         self, upstream: list[Node], gradients: _Gradients, call: Call, scope: Call | None, role: Role = "passed"
     ) -> Observation:
         graph, (leaf, other, subject) = self._graph, gradients
-        key = (value_of(leaf), value_of(other)) if leaf and other else None
-        found = self._known.get(key) if key else None
+        key = _key(gradients)
+        found = self._known.get(key)
         if found is None:
             difference = graph.ruler.measure(leaf, other, graph.loss_scale) if leaf and other else _MISSING
             found = Observation(upstream, leaf, other, difference, call, scope, "backward", role)
@@ -229,6 +231,10 @@ class BackwardPass:
         if leaf is not None:
             graph.at[leaf] = found
         return found
+
+
+def _key(gradients: _Gradients) -> Hashable:
+    return gradients.target and gradients.golden and (value_of(gradients.target), value_of(gradients.golden))
 
 
 def _saved(side: Side, call: Call) -> list[Leaf]:

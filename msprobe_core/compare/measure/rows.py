@@ -10,6 +10,7 @@ from msprobe_core.dump.records import Call, Dump, Leaf
 from msprobe_core.numerics.dtypes import Array, is_float
 from msprobe_core.numerics.row_sketch import RowSketch
 
+_STANDS_OUT = 4  # times the error of the real positions; padding that differs less has only its own rounding
 _FEWEST_ROWS = 4  # for one of them to stand out from the typical one
 _NARROWEST = 8  # elements; the error of a shorter row scatters too much to be held to a bound of its own
 
@@ -27,7 +28,7 @@ def compare_rows(target: RowSketch, golden: RowSketch, whole: Difference, valid:
     error, padding_differs = _ratio(squared, sizes), False
     if valid is not None and golden.shape in (valid.shape, (valid.size,)):
         kept = _ratio(squared[valid.ravel()], sizes[valid.ravel()])
-        if padding_differs := error > 2 * kept:
+        if padding_differs := error > _STANDS_OUT * kept:
             error, squared = kept, squared * valid.ravel()
     if padding_differs or whole.method == "statistics" or whole.relation == "unknown":
         whole = Difference(error if padding_differs else max(error, whole.error), "sketches")

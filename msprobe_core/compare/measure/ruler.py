@@ -7,9 +7,12 @@ import numpy as np
 
 from msprobe_core.compare.measure.rows import Padding, compare_rows
 from msprobe_core.compare.pair.estimate import Difference, estimate, is_masked
+from msprobe_core.compare.pair.run import INPUTS
 from msprobe_core.dump.records import Dump, Leaf
 from msprobe_core.numerics.dtypes import Array, is_float
 from msprobe_core.numerics.pairwise import PairSums, pair_sums
+
+_NEGLIGIBLE = 1e-5  # where one row could not be farther off even if it held all the error, the rows need no look
 
 
 def plain_error(target: Leaf, golden: Leaf) -> float:
@@ -45,6 +48,11 @@ class Ruler:
         if not (is_float(target.dtype) or is_float(golden.dtype)):
             return self._of_integers(target, golden, difference)
         if target.data_name and target.tensor.sketch is None:  # it has been read once, and measured exactly
+            return difference
+        is_activation = target.section in (*INPUTS, "output") and target.call.kind != "parameters_grad"
+        if difference.method != "statistics" and not is_activation:  # a weight has many rows, and they are no tokens
+            return difference
+        if difference.method != "statistics" and difference.error**2 * math.prod(target.shape[:-1]) < _NEGLIGIBLE**2:
             return difference
         ours = self._target.sketch(target)
         theirs = None if ours is None else self._golden.sketch(golden)
