@@ -1,21 +1,27 @@
-"""Record a script without changing it. A step ends at each optimizer step, or without one at each call of the model.
+"""Record a script without changing it. A step ends with the optimizer's step, or without one at the model's next call.
 
 Under a launcher: torchrun --nproc-per-node 2 -m msprobe run train.py
 """
 
 import argparse
 import linecache
+import multiprocessing.util
+import os
 import runpy
+import shutil
 import sys
+import tempfile
 import time
 from pathlib import Path
 from types import TracebackType
 
-from msprobe_core.dump.staleness import mark_unrecorded
+from msprobe_core.dump.staleness import is_marked, mark_unrecorded
 from msprobe_core.errors import MsprobeError, did_you_mean
 from msprobe_core.io.settings import choose
 from msprobe_core.plugins import Plugins
-from msprobe_core.record.automatic import AutomaticRun
+from msprobe_core.record.automatic.program import AutomaticRun
+from msprobe_core.record.automatic.provisional import keep
+from msprobe_core.record.automatic.settings import RunSettings
 from msprobe_core.record.backend import environment_rank
 from msprobe_core.record.config import load_config
 from msprobe_core.record.isolation.golden import GoldenSteps
@@ -66,10 +72,11 @@ def run(args: argparse.Namespace) -> int:
         mark_unrecorded(dump_path, time.time())
     sys.argv = [args.script, *args.arguments]
     sys.path[0] = str(Path.cwd() if args.module else script.resolve().parent)
-    automatic = AutomaticRun(plugins, frameworks, options, args.seed, dropout=not args.no_dropout)
+    pid, scratch = os.getpid(), Path(tempfile.mkdtemp(prefix="msprobe-run-"))
+    settings = RunSettings(frameworks, options, config, scratch, args.seed, dropout=not args.no_dropout)
     _give_runpy_its_source()
     try:
-        with automatic:
+        with AutomaticRun(settings, plugins):
             if args.module:
                 runpy.run_module(args.script, run_name="__main__", alter_sys=True)
             else:
@@ -81,11 +88,33 @@ def run(args: argparse.Namespace) -> int:
         sys.excepthook(type(error), error, error.__traceback__)
         return 1
     finally:
-        if automatic.debugger is None:
-            print(f"msprobe: nothing was recorded: no {' or '.join(frameworks)} model was called.", file=sys.stderr)
-        elif dump_path.exists() and not config.only_loads:
-            print(f"msprobe: the dump is in {dump_path}", file=sys.stderr)
+        if multiprocessing.active_children():  # Python waits for them as it exits, and runs this after that
+            multiprocessing.util.Finalize(None, _conclude, (settings,), exitpriority=-100)
+        elif os.getpid() == pid:
+            _conclude(settings)
     return 0
+
+
+def _conclude(settings: RunSettings) -> None:
+    config, scratch = settings.config, settings.scratch
+    try:
+        has_model = settings.model_mark.exists()
+        has_run = has_model or any(keep(list(scratch.glob(who)), config) for who in ("child*", "main*"))
+    except OSError as error:
+        print(f"msprobe: cannot write to {config.dump_path} ({error}).", file=sys.stderr)
+        return
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+    if not has_run:
+        print(
+            f"msprobe: nothing was recorded: no {' or '.join(settings.frameworks)} model ran on the main thread of the"
+            " script or of a process that it started with multiprocessing. A program without weights is one step, 0,"
+            " for the tasks statistics, tensor and structure, and needs level L1 or mix if it has no modules.",
+            file=sys.stderr,
+        )
+    elif config.dump_path.exists() and not config.only_loads and not is_marked(config.dump_path):
+        note = "" if has_model else ". No model with weights ran, so it holds all of the program's calls as one step."
+        print(f"msprobe: the dump is in {config.dump_path}{note}", file=sys.stderr)
 
 
 def _seed(text: str) -> int:

@@ -149,6 +149,7 @@ class Call:
     region: ClassVar[str | None] = _alias("record.region")
     is_recompute: ClassVar[bool] = _alias("record.is_recompute")
     in_backward: ClassVar[bool] = _alias("record.in_backward")
+    is_evaluation: ClassVar[bool] = _alias("record.is_evaluation")
     raised: ClassVar[bool] = _alias("record.raised")
     groups: ClassVar[tuple[ParameterGroup, ...]] = _alias("record.groups")
     margins: ClassVar[tuple[float, ...] | None] = _alias("record.margins")

@@ -135,6 +135,7 @@ class Record(Struct, frozen=True, gc=False, kw_only=True):
     region: str | None = None
     is_recompute: bool = False
     in_backward: bool = False
+    is_evaluation: bool = False
     raised: bool = False
     skipped: bool = False
     groups: tuple[ParameterGroup, ...] = ()
@@ -162,6 +163,8 @@ class Header(Struct, frozen=True, kw_only=True):
     """The steps and the ranks that the user selected, such as `0, 2-5`; empty for all."""
     started: float | None = None
     loss_scale: float | None = None
+    evaluation: bool = False
+    """Whether the step holds only evaluation passes of a program that trains."""
     environment: dict[str, Any] = {}
 
 

@@ -26,6 +26,10 @@ def withdraw_mark(dump_path: Path, began: float) -> None:
         (dump_path / _FOLDER).rmdir()
 
 
+def is_marked(dump_path: Path) -> bool:
+    return (dump_path / _FOLDER).exists()
+
+
 def clear_marks(dump_path: Path) -> None:
     shutil.rmtree(dump_path / _FOLDER, ignore_errors=True)
 

@@ -109,6 +109,9 @@ class Observer(Protocol):
     def loss_scaled(self, scale: Any) -> None:
         """The loss was multiplied by `scale`, a number or a tensor of one."""
 
+    def loss_scale_updated(self) -> None:
+        """A scaler has ended a step of training, whether or not it let the optimizer run."""
+
     def region(self, name: str) -> AbstractContextManager[None]:
         """Marks the calls inside it, for example as `clip_grad`."""
 
@@ -134,6 +137,9 @@ class PassiveObserver:
         return nullcontext()
 
     def loss_scaled(self, scale: Any) -> None:
+        return
+
+    def loss_scale_updated(self) -> None:
         return
 
     def region(self, name: str) -> AbstractContextManager[None]:
@@ -267,6 +273,8 @@ class HookManager(ABC):
 
     framework: str
     module_prefix = "Module"
+    data_packages: tuple[str, ...] = ()
+    """Those that load data. The calls that they make, and the processes that they start, begin no step."""
     tensors: Tensors
     autograd: Autograd | None = None
     experiments: Experiments | None = None
@@ -274,6 +282,10 @@ class HookManager(ABC):
     @abstractmethod
     def observe(self, observer: Observer, apis: bool) -> AbstractContextManager[None]:
         """Report module calls and optimizer steps, and API calls if `apis`. Leaving the context undoes everything."""
+
+    def observe_early(self, observer: Observer) -> AbstractContextManager[None]:
+        """`observe` with APIs, in a way that is safe while the program imports its code and builds its models."""
+        return self.observe(observer, apis=True)
 
     @abstractmethod
     def is_module(self, value: Any) -> bool: ...
@@ -350,6 +362,10 @@ class HookManager(ABC):
     def kernel_dump(self, config: Config, folder: Path) -> AbstractContextManager[None]:
         """Drive the framework's own dump of kernels (level L2) for one step."""
         raise MsprobeError(f"The {self.framework} backend has no level L2. Use level L1 or mix.")
+
+
+def has_launcher() -> bool:
+    return bool({"RANK", "RANK_ID"} & os.environ.keys())
 
 
 def environment_rank() -> int:

@@ -8,7 +8,7 @@ import os
 import sys
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,7 +18,7 @@ from typing import Any, ClassVar
 from msprobe_core.dump.entries import encodable
 from msprobe_core.errors import MsprobeError
 from msprobe_core.plugins import Plugins
-from msprobe_core.record.backend import HookManager
+from msprobe_core.record.backend import HookManager, Observer
 from msprobe_core.record.calls.custom_apis import CustomApis
 from msprobe_core.record.calls.module_tree import as_models
 from msprobe_core.record.calls.observer import CallObserver
@@ -58,6 +58,7 @@ class Debugger:
 
     framework: ClassVar[str]
     _latest: ClassVar[Debugger | None] = None
+    _is_started_by_user: ClassVar[bool] = True
     _config: Config
     _session: Session
     _collector_class: type[Collector]
@@ -94,7 +95,7 @@ class Debugger:
         is_same_run = earlier is not None and earlier._session.has_recorded_into(self._config.dump_path)
         if earlier is not None:
             earlier.close()
-        if not is_same_run:
+        if self._is_started_by_user and not is_same_run:
             self._session.mark_older_dump()
         self._batches = ExitStack()
         self._in_batch = False
@@ -205,8 +206,8 @@ class Debugger:
         if at_exit is not None:
             atexit.unregister(at_exit)
         self._batches.close()
-        self._session.close(complete, expected_start=at_exit is not None)
-        self._session = Session(self._config, self.hooks, self._collector_class)
+        self._session.close(complete, expected_start=self._is_started_by_user and at_exit is not None)
+        self._session = Session(self._config, self.hooks, self._collector_class, self._observe)
 
     def __enter__(self) -> Debugger:
         self.start()
@@ -218,7 +219,7 @@ class Debugger:
 
     def _close_at_exit(self) -> None:
         # An uncaught exception leaves `last_value` behind: the step that it cut short is not whole.
-        self._session.close(complete=not hasattr(sys, "last_value"), expected_start=True)
+        self._session.close(complete=not hasattr(sys, "last_value"), expected_start=self._is_started_by_user)
 
     def _fetch_batch(self, fetch: Callable[..., Any], *args: Any) -> Any:
         """With `enable_dataloader`, a step lasts from one batch to the next."""
@@ -228,6 +229,9 @@ class Debugger:
         self.start()
         self._in_batch = True
         return batch
+
+    def _observe(self, observer: Observer, apis: bool) -> AbstractContextManager[None]:
+        return self.hooks.observe(observer, apis)
 
     def _api_observer(self) -> CallObserver | None:
         return None if self._session.config.level == "L0" or self.hooks.is_tracing() else self.recorder
@@ -242,7 +246,7 @@ class Debugger:
         tasks = {name: collector.Options for name, collector in collectors.items()}
         config = load_config(self._config_path, self._overrides, tasks)
         self._config, self._collector_class = config, collectors[config.task]
-        self._session = Session(config, self.hooks, self._collector_class)
+        self._session = Session(config, self.hooks, self._collector_class, self._observe)
         self.config = Settings(str(config.dump_path), config.task, config.level)
         self.service = Service(replace(self.config), lambda: self._session.end_step())
 

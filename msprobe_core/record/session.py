@@ -5,7 +5,7 @@ import math
 import os
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,7 +16,7 @@ from msprobe_core.dump.staleness import clear_marks, mark_unrecorded, withdraw_m
 from msprobe_core.dump.tensors.store import TensorStore
 from msprobe_core.dump.writer import StepWriter
 from msprobe_core.errors import MsprobeError
-from msprobe_core.record.backend import HookManager, count_ranks
+from msprobe_core.record.backend import HookManager, Observer, count_ranks, has_launcher
 from msprobe_core.record.calls.module_tree import ModuleTree
 from msprobe_core.record.calls.observer import CallObserver
 from msprobe_core.record.calls.scope import Scope
@@ -39,7 +39,15 @@ log = logging.getLogger("msprobe")
 class Session:
     """One process's recording under one configuration. Nothing is hooked in a step that is not selected."""
 
-    def __init__(self, config: Config, hooks: HookManager, collector_class: type[Collector]) -> None:
+    def __init__(
+        self,
+        config: Config,
+        hooks: HookManager,
+        collector_class: type[Collector],
+        observe: Callable[[Observer, bool], AbstractContextManager[None]] | None = None,
+    ) -> None:
+        """`observe` takes the place of the hook manager's."""
+        self._observe = observe or hooks.observe
         self.config = config
         self.hooks = hooks
         self.rank_id: int | None = None
@@ -61,7 +69,7 @@ class Session:
         self._earlier_folders: dict[Path, RunFolder] = {}
         self._paused: dict[Path, StepRecording] = {}
         """The present step's recordings in the folders that `move_to` has left."""
-        self._has_calls = False
+        self.has_calls = False
         self._attached: ExitStack | None = None
         self._warn_once = WarnOnce()
         self._first_and_last_step: tuple[int, ...] = ()
@@ -150,7 +158,7 @@ class Session:
                 self.observer = observer(recording, self.tree, self._stacks, finds_models=not models)
                 self.observer.token_range = token_range
                 attached.callback(self.observer.detach)
-                attached.enter_context(self.hooks.observe(self.observer, apis=self.config.level != "L0"))
+                attached.enter_context(self._observe(self.observer, self.config.level != "L0"))
             self._attached = attached.pop_all()
 
     def open(self, step: int) -> StepRecording | None:
@@ -189,7 +197,7 @@ class Session:
             self._published = True
             self.recording.guarded(self._note_environment, self.recording.writer)
             self.recording.publish(complete)
-            self._has_calls = self._has_calls or bool(self.recording.counts)
+            self.has_calls = self.has_calls or bool(self.recording.counts)
 
     def end_step(self, complete: bool = True) -> None:
         self.stop(complete)
@@ -206,7 +214,7 @@ class Session:
         self.rank_id, self._started = earlier.rank_id, earlier._started
         if earlier.config.dump_path == self.config.dump_path:
             self._folder, earlier._folder, earlier._first_and_last_step = earlier._folder, None, ()
-            self._has_calls = earlier._has_calls
+            self.has_calls = earlier.has_calls
         earlier.close()
 
     def leave_to_parent(self) -> None:
@@ -220,6 +228,11 @@ class Session:
         if self._pid != os.getpid():
             return
         self.end_step(complete)
+        self.release()
+        for complaint in self._complaints(expected_start) + (self._loader.complaints() if self._loader else []):
+            log.warning("msprobe: %s", complaint)
+
+    def release(self) -> None:
         if self._collector is not None:
             self._collector.close()
         if self._folder is not None:
@@ -227,8 +240,6 @@ class Session:
             self._folder.release()
         elif self._is_left_out():
             withdraw_mark(self.config.dump_path, self._started)
-        for complaint in self._complaints(expected_start) + (self._loader.complaints() if self._loader else []):
-            log.warning("msprobe: %s", complaint)
 
     def _is_left_out(self) -> bool:
         """Whether `rank` leaves the recording to other processes."""
@@ -243,7 +254,7 @@ class Session:
             self._folder.release()
         world_size = count_ranks(self.hooks)
         # Processes that are only told their rank, and form no group, do not know how many they are.
-        is_open_ended = world_size == 1 and (self.rank_id is not None or bool({"RANK", "RANK_ID"} & set(os.environ)))
+        is_open_ended = world_size == 1 and (self.rank_id is not None or has_launcher())
         return RunFolder(
             self.config.dump_path,
             self.rank,
@@ -259,7 +270,7 @@ class Session:
             complaints = [f"`step` {missed} never came: the run had steps {first} to {last}."] if missed.spans else []
             if config.level not in ("L0", "L1", "mix"):
                 return complaints
-            if not self._has_calls:
+            if not self.has_calls:
                 what = {"L0": "module of the model", "L1": "op"}.get(config.level, "module or op")
                 complaints.append(f"nothing was recorded: no {what} was called between start() and stop().")
             return complaints + self._scope.complaints()

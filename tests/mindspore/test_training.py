@@ -80,9 +80,27 @@ def test_save_writes_tensors_and_gradients_by_step(tmp_path):
 
 
 def test_msprobe_run_records_an_unchanged_script(cli, tmp_path):
-    (tmp_path / "train.py").write_text("from tests.mindspore.test_training import fit\nfit([])\n")
+    (tmp_path / "train.py").write_text(
+        "from tests.mindspore.test_training import *\nfit([])\nms.jit(nn.Dense(4, 1))(sample(2, 4))"
+    )
     cli("run", "-o", "dump", "--step", "0,2", "train.py")
     assert [place.step for place in find_dumps(tmp_path / "dump")] == [0, 2]
     for index in (0, 1):
         names = by_name(read(tmp_path / "dump", index)).keys()
         assert {"Cell.0.Dense.forward.0", "Primitive.MatMul.0.backward", "Optimizer.SGD.step.0"} <= names
+
+
+def test_msprobe_run_records_a_script_without_cells_and_lets_it_compile(cli, tmp_path):
+    script = """
+import mindspore as ms
+from mindspore.ops import relu
+
+@ms.jit
+def compiled(x):
+    return relu(x).abs()
+
+compiled(relu(ms.Tensor([1.0]) + 1))
+"""
+    (tmp_path / "compute.py").write_text(script)
+    cli("run", "-o", "dump", "compute.py")
+    assert [call.op for call in read(tmp_path / "dump").calls] == ["__add__", "ReLU", "compiled"]

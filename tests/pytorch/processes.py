@@ -10,9 +10,9 @@ FORK = multiprocessing.get_context("fork")
 class Child:
     """Runs `action(*args)`. A failure is printed, and ends in an EOFError from `result`."""
 
-    def __init__(self, action, *args):
+    def __init__(self, action, *args, daemon=True):
         self._results, sender = FORK.Pipe(duplex=False)
-        self.process = FORK.Process(target=self._main, args=(sender, action, args), daemon=True)
+        self.process = FORK.Process(target=self._main, args=(sender, action, args), daemon=daemon)
         self.process.start()
         sender.close()
 

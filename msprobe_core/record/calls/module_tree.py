@@ -64,7 +64,12 @@ class ModuleTree:
     def add_found(self, module: Any, caller: FrameType) -> None:
         """Add an outermost module that the user did not name. The first with weights is taken for the model."""
         if has_weights(self._hooks, module):
-            self.add(self._owner(module, caller), f"model{self._found}" if self._found else "")
+            self.add_model(self._owner(module, caller))
+
+    def add_model(self, model: Any) -> None:
+        """Under the empty path if it is the first, and else as `model1` and so on."""
+        if id(self._hooks.unwrap(model)) not in self.places:
+            self.add(model, f"model{self._found}" if self._found else "")
             self._found += 1
 
     def add(self, model: Any, root_path: str = "", is_root: bool = True) -> None:

@@ -11,7 +11,7 @@ from types import FrameType
 from typing import Any
 
 from msprobe_core.dump.entries import Entry
-from msprobe_core.record.backend import Api, Args, Kwargs, PreHookedCall
+from msprobe_core.record.backend import Api, Args, Kwargs, PassiveObserver, PreHookedCall
 from msprobe_core.record.calls.arguments import plain_settings
 from msprobe_core.record.calls.margins import margins_of
 from msprobe_core.record.calls.module_tree import ModulePath, ModuleTree
@@ -62,7 +62,7 @@ class _OpenCall(Record):
     is_frame: bool
 
 
-class CallObserver:
+class CallObserver(PassiveObserver):
     def __init__(self, recording: StepRecording, tree: ModuleTree, stacks: Stacks, finds_models: bool) -> None:
         config = recording.collector.context.config
         self._recording = recording
@@ -79,12 +79,21 @@ class CallObserver:
         self._outputs = self._forward and recording.outputs
         self._parameters = ParameterHooks(recording, self._autograd if recording.collector.wants_data else None)
         self._optimizer_step: OptimizerStep | None = None
+        self.is_evaluating = False
         self.model_calls = 0
         """How many times the outermost module has been called."""
         self.token_range: range | None = None
         """Which of those calls are recorded; None for all, and for what runs between them."""
         self.dumped_module: ModulePath | None = None
         """The module given to `module_dump`: it is recorded at any level, and meanwhile no API is."""
+
+    def add_model(self, model: Any) -> None:
+        self._tree.add_model(model)
+
+    def begin_pass(self, is_evaluation: bool) -> None:
+        """Say whether the calls from here on only evaluate a model that the program trains."""
+        header = self._recording.writer.header
+        self.is_evaluating, header["evaluation"] = is_evaluation, is_evaluation and header.get("evaluation", True)
 
     def detach(self) -> None:
         self._parameters.remove()
@@ -339,6 +348,8 @@ class CallObserver:
     def _end(self, call: _OpenCall, output: Any) -> None:
         recording = self._recording
         recording.scope.leave(call.name)
+        if self.is_evaluating:
+            call.body["is_evaluation"] = True
         found: NamedTensors = []
         wanted = call.selected and self._outputs
         if wanted or call.watch is not None:

@@ -95,6 +95,11 @@ def add_functions(patches: PatchSet) -> None:
     for prefix, namespace in _NAMESPACES.items():
         for name, function in public_functions(namespace):
             patches.add(namespace, name, (Cast if name in _CASTS else Function)(prefix, name, function))
+    add_methods(patches)
+    collectives.add_functions(patches)
+
+
+def add_methods(patches: PatchSet) -> None:
     for name, method in tensor_methods():
         patches.add(ms.Tensor, name, Function("Tensor", name, method))
     # A function that was imported by name before recording began escapes its patch. Most then call a primitive; the
@@ -105,7 +110,6 @@ def add_functions(patches: PatchSet) -> None:
     for name, kind in vars(pyboost_inner_prim).items():
         if match := re.fullmatch(r"_Pyboost(\w+)Prim", name):
             patches.add(kind, "__call__", _Kernel("Primitive", match[1], MethodType(kind.__call__, kind)))
-    collectives.add_functions(patches)
 
 
 def add_primitives(patches: PatchSet, report: Primitives) -> None:

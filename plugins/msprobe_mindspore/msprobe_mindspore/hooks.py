@@ -16,7 +16,7 @@ from msprobe_core.record.backend import Args, HookManager, Kwargs, Observer, Upd
 from msprobe_core.record.config import Config
 from msprobe_core.record.patching import patched, subclasses
 from msprobe_mindspore import cells, collectives, kernels, optimizers, seeding
-from msprobe_mindspore.apis import Primitives, add_functions, add_primitives
+from msprobe_mindspore.apis import Primitives, add_functions, add_methods, add_primitives
 from msprobe_mindspore.autograd import MindSporeAutograd, has_gradient_hooks
 from msprobe_mindspore.compiled import Compiler
 from msprobe_mindspore.experiments import MindSporeExperiments
@@ -82,6 +82,7 @@ class RuntimeHooks(HookManager):
 class MindSporeHooks(RuntimeHooks):
     framework = "mindspore"
     module_prefix = "Cell"
+    data_packages = ("mindspore.dataset",)
 
     def __init__(self) -> None:
         super().__init__()
@@ -91,7 +92,7 @@ class MindSporeHooks(RuntimeHooks):
         self._compiler = Compiler(self._hide)
         self._gradients: dict[int, Sequence[Any]] = {}
         """By the id of each optimizer that is running, its argument."""
-        self._scaler_patches: list[PatchSet] = []
+        self._further_patches: list[PatchSet] = []
 
     @contextmanager
     def observe(self, observer: Observer, apis: bool) -> Iterator[None]:
@@ -99,9 +100,7 @@ class MindSporeHooks(RuntimeHooks):
             if self._compiler.running:
                 return original(cell, *args, **kwargs)
             if cells.is_wrapper(cell):
-                if isinstance(cell, nn.TrainOneStepWithLossScaleCell):
-                    observer.loss_scaled(cell.scale_sense)
-                return original(cell, *args, **kwargs)
+                return _call_wrapper(observer, original, cell, args, kwargs)
             if isinstance(cell, optimizers.OPTIMIZERS):
                 self._gradients[id(cell)] = args[0] if args else next(iter(kwargs.values()), ())
                 try:
@@ -114,13 +113,22 @@ class MindSporeHooks(RuntimeHooks):
         with ExitStack() as undo:
             undo.enter_context(patched(nn.Cell, "__call__", call_cell))
             undo.enter_context(self._compiler.reported_to(observer, apis))
-            undo.enter_context(self._scalers_reported_to(observer))
+            undo.enter_context(self._applied(_scaler_patches(), observer))
             if apis:
                 if not self.patches:
                     add_functions(self.patches)
                 add_primitives(self.patches, self._primitives)
                 undo.enter_context(dispatching_inline())
                 undo.enter_context(self.patches.applied(observer))
+            yield
+
+    @contextmanager
+    def observe_early(self, observer: Observer) -> Iterator[None]:
+        """A program may keep a function that it has looked up, and the compiler cannot parse a replaced one."""
+        patches = PatchSet()
+        add_methods(patches)
+        add_primitives(patches, self._primitives)
+        with self.observe(observer, apis=False), self._applied(patches, observer):
             yield
 
     def is_module(self, value: Any) -> bool:
@@ -159,26 +167,44 @@ class MindSporeHooks(RuntimeHooks):
         return nullcontext()
 
     @contextmanager
-    def _scalers_reported_to(self, observer: Observer) -> Iterator[None]:
-        patches = PatchSet()
-        for kind in subclasses(amp.LossScaler):
-            if "scale" in vars(kind):
-                patches.add(kind, "scale", _report_scale)
-        self._scaler_patches.append(patches)
+    def _applied(self, patches: PatchSet, observer: Observer) -> Iterator[None]:
+        self._further_patches.append(patches)
         try:
             with patches.applied(observer):
                 yield
         finally:
-            self._scaler_patches.remove(patches)
+            self._further_patches.remove(patches)
 
     @contextmanager
     def _hide(self) -> Iterator[None]:
         with ExitStack() as hidden:
-            for patches in (self.patches, *reversed(self._scaler_patches)):
+            for patches in (self.patches, *reversed(self._further_patches)):
                 hidden.enter_context(patches.lifted())
             if self.autograd is not None:
                 hidden.enter_context(self.autograd.unhooked())
             yield
+
+
+def _call_wrapper(observer: Observer, original: Callable[..., Any], cell: Any, args: Args, kwargs: Kwargs) -> Any:
+    if not isinstance(cell, nn.TrainOneStepWithLossScaleCell):
+        return original(cell, *args, **kwargs)
+    observer.loss_scaled(cell.scale_sense)
+    return _report_update(observer, original, (cell, *args), kwargs)
+
+
+def _scaler_patches() -> PatchSet:
+    patches = PatchSet()
+    for kind in subclasses(amp.LossScaler):
+        for name, report in (("scale", _report_scale), ("adjust", _report_update)):
+            if name in vars(kind):
+                patches.add(kind, name, report)
+    return patches
+
+
+def _report_update(observer: Observer, original: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+    result = original(*args, **kwargs)
+    observer.loss_scale_updated()
+    return result
 
 
 def _report_scale(observer: Observer, original: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:

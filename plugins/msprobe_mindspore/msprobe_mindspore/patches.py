@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from msprobe_core.record.backend import Args, Kwargs, Observer
@@ -69,6 +70,9 @@ class PatchSet:
         for (owner, name, before, wrapper), _ in self._patches.values():
             if owner.__dict__.get(name) is not wrapper:  # covered by another's patch, under which it passes calls on
                 continue
+            # Another set's wrapper that this one covered as it came off must not return: the compiler would find it.
+            while (below := _origin_of(before)) is not None and below[0]._observer is None:
+                before = below[1]
             if before is _ABSENT:
                 delattr(owner, name)
             else:
@@ -84,4 +88,12 @@ class PatchSet:
             observer = self._observer
             return original(*args, **kwargs) if observer is None else report(observer, original, args, kwargs)
 
-        return _Patch(owner, name, vars(owner).get(name, _ABSENT), property(wrapper) if is_property else wrapper)
+        before = vars(owner).get(name, _ABSENT)
+        vars(wrapper)["msprobe_origin"] = self, before
+        return _Patch(owner, name, before, property(wrapper) if is_property else wrapper)
+
+
+def _origin_of(attribute: Any) -> tuple[PatchSet, Any] | None:
+    """For a wrapper: its set, and what it replaced."""
+    function = attribute.fget if isinstance(attribute, property) else attribute
+    return vars(function).get("msprobe_origin") if isinstance(function, FunctionType) else None

@@ -3,7 +3,8 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -40,6 +41,13 @@ def extensions_reported_to(observer: Observer) -> Iterator[None]:
         for owner, name, api in _mindspeed_bindings():
             undo.enter_context(patched(owner, name, partial(_call, observer, api)))
         yield
+
+
+@cache
+def triton_file() -> str | None:
+    """Found without importing it, which the program may do only later."""
+    module = sys.modules.get("triton")
+    return getattr(module, "__file__", None) if module else getattr(find_spec("triton"), "origin", None)
 
 
 def _call(observer: Observer, api: Api, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -16,6 +16,7 @@ from msprobe_core.record.patching import patched
 from msprobe_torch import collectives, compiled, npu, seeding
 from msprobe_torch.autograd import TorchAutograd
 from msprobe_torch.experiments import TorchExperiments
+from msprobe_torch.extensions import triton_file
 from msprobe_torch.interception import Interception
 from msprobe_torch.mode import FunctionCache, is_only_mode
 from msprobe_torch.optimizers import OptimizerSteps
@@ -25,6 +26,7 @@ from msprobe_torch.tensors import TorchTensors
 
 class TorchHooks(HookManager):
     framework = "pytorch"
+    data_packages = ("torch.utils.data",)
     tensors: TorchTensors
     autograd: TorchAutograd
 
@@ -73,7 +75,7 @@ class TorchHooks(HookManager):
     shield = torch._C.DisableTorchFunction
 
     def library_paths(self) -> tuple[str, ...]:
-        files = torch.__file__, __file__, getattr(sys.modules.get("torch_npu"), "__file__", None)
+        files = torch.__file__, __file__, getattr(sys.modules.get("torch_npu"), "__file__", None), triton_file()
         return tuple(str(Path(file).parent) for file in files if file)
 
     def rank(self) -> int:

@@ -95,12 +95,12 @@ class Interception:
         if self._optimizers.open_steps:
             self._optimizers.end_failed_steps()
         call: Callable[..., Any] = MethodType(original, module)
-        if self._mode is not None:
-            if isinstance(module, _FAST_PATHS) and not module.training:
-                call = partial(_with_fast_path, call)
-            # A mode belongs to one thread. Another is followed into models, but not into a loader's transforms.
-            if threading.get_ident() != self._thread and next(module.parameters(), None) is not None:
-                call = partial(self._with_mode, call)
+        if isinstance(module, _FAST_PATHS) and not module.training:  # also without a mode: this call may turn one on
+            call = partial(_with_fast_path, call)
+        # A mode belongs to one thread. Another is followed into models, but not into a loader's transforms.
+        is_other_thread = self._mode is not None and threading.get_ident() != self._thread
+        if is_other_thread and next(module.parameters(), None) is not None:
+            call = partial(self._with_mode, call)
         inner = uncompiled(module)
         # A compiler would trace the recorder's hook along with the others.
         if module._forward_pre_hooks and inner is module and module._compiled_call_impl is None:

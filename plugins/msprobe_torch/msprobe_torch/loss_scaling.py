@@ -1,4 +1,4 @@
-"""Report what a GradScaler does: the scale of the loss, and the steps that it skips."""
+"""Report what a GradScaler does: the scale of the loss, and the end of each step."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -19,8 +19,14 @@ def scalers_reported_to(observer: Observer) -> Iterator[None]:
             observer.loss_scaled(scaler._scale)
         return scaled
 
+    def update(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs)
+        if not is_tracing():
+            observer.loss_scale_updated()
+
     with ExitStack() as undo:
         for kind in subclasses(torch.amp.GradScaler):
-            if "scale" in vars(kind):
-                undo.enter_context(patched(kind, "scale", scale))
+            for name, around in (("scale", scale), ("update", update)):
+                if name in vars(kind):
+                    undo.enter_context(patched(kind, name, around))
         yield

@@ -32,6 +32,7 @@ class MindTorchTensors(MindSporeTensors):
 
 class MindTorchHooks(RuntimeHooks):
     framework = "mindtorch"
+    data_packages = ("msadapter.utils.data",)
 
     def __init__(self) -> None:
         super().__init__()

@@ -1,0 +1,1 @@
+"""`msprobe run`: record a program that never calls the debugger."""

@@ -1,0 +1,134 @@
+"""One process of a recorded program: find its framework, and follow it into the processes that it starts."""
+
+import os
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from multiprocessing.process import BaseProcess
+from multiprocessing.queues import SimpleQueue
+from typing import Any
+
+from msprobe_core.plugins import Plugins
+from msprobe_core.record.automatic.callers import is_inside
+from msprobe_core.record.automatic.settings import RunSettings
+from msprobe_core.record.automatic.stepper import Stepper
+from msprobe_core.record.backend import count_ranks, has_launcher
+from msprobe_core.record.detection import is_mindtorch
+from msprobe_core.record.isolation.isolator import experiments_of
+from msprobe_core.record.patching import ImportPatch, patched
+from msprobe_core.record.seeding import seed_host
+
+
+class AutomaticRun:
+    """Watches each framework that the program imports. The first one to run a model is the one recorded."""
+
+    def __init__(self, settings: RunSettings, plugins: Plugins) -> None:
+        self._settings, self._plugins = settings, plugins
+        self._waiting = {name: backend for name, backend in plugins.backends().items() if name in settings.frameworks}
+        self._steppers: list[Stepper] = []
+        self._chosen: Stepper | None = None
+        self._undo = ExitStack()
+        self._importing = 0
+        self._next_rank = 0
+        """For processes that form no group. They are numbered as they start, and this one as it first runs a model."""
+        self._own_rank = settings.child_rank
+        self._pid = os.getpid()
+
+    def __enter__(self) -> "AutomaticRun":
+        if self._settings.seed is not None:
+            seed_host(self._settings.seed, False)
+        self._undo.enter_context(ImportPatch({backend.package for backend in self._waiting.values()}, self._import))
+        self._undo.enter_context(patched(BaseProcess, "start", self._start_process))
+        if self._settings.child_rank is not None:
+            self._undo.enter_context(patched(SimpleQueue, "put", self._hand_over))
+        self._watch_imported()
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, error: BaseException | None, *_: object) -> None:
+        if self._pid != os.getpid():
+            return
+        # torch.multiprocessing turns a child's exception into an exit status.
+        is_exit = isinstance(error, SystemExit) and (self._settings.child_rank is None or not error.code)
+        with self._undo:
+            for stepper in self._steppers:
+                stepper.provisional.end(complete=error is None or is_exit)
+                stepper.debugger.close(complete=error is None or is_exit)
+
+    def may_record(self, stepper: Stepper) -> bool:
+        """A forked process, such as a data loader's worker, has the hooks of its parent and must not use them."""
+        return self._chosen in (None, stepper) and self._pid == os.getpid()
+
+    def choose(self, stepper: Stepper) -> None:
+        self._chosen = stepper
+        for other in self._steppers:
+            other.provisional.drop()
+            if other is not stepper:
+                other.end_early_observation()
+        if self._own_rank is None and self._settings.model_mark.exists():
+            self._own_rank = self._next_rank
+        self._next_rank = max(self._next_rank, (self._own_rank or 0) + 1)
+        with suppress(OSError):
+            self._settings.model_mark.touch()
+
+    def rank_for(self, stepper: Stepper) -> int | None:
+        return None if has_launcher() or count_ranks(stepper.hooks) > 1 else self._own_rank
+
+    def _start_process(self, original: Callable[[Any], None], process: Any) -> None:
+        helpers = ("multiprocessing.managers", *(name for s in self._steppers for name in s.hooks.data_packages))
+        if self._pid != os.getpid() or is_inside(helpers, sys._getframe()):
+            original(process)
+            return
+        settings = replace(self._settings, child_rank=self._next_rank)
+        self._next_rank += 1
+        process.run = _FollowedRun(process, settings, self._undo)
+        try:
+            original(process)
+        finally:
+            del process.run
+
+    def _hand_over(self, original: Callable[..., None], /, *args: Any) -> None:
+        """A pool kills its workers once it has their results, so the step is written before a result leaves."""
+        is_result = sys._getframe(2).f_globals.get("__name__") == "multiprocessing.pool"
+        if is_result and self._chosen is not None and self.may_record(self._chosen):
+            self._chosen.debugger.stop()
+        original(*args)
+
+    def _import(self, execute: Callable[[Any], None], module: Any) -> None:
+        self._importing += 1
+        try:
+            execute(module)
+        finally:
+            self._importing -= 1
+        if not self._importing:  # MindTorch imports MindSpore, and is whole only after that
+            self._watch_imported()
+
+    def _watch_imported(self) -> None:
+        for name, backend in list(self._waiting.items()):
+            imported = backend.package in sys.modules and not (backend.package == "torch" and is_mindtorch())
+            if imported and self._waiting.pop(name, None) is not None:
+                stepper = Stepper(name, self._settings, self._plugins, self)
+                if self._settings.seed is not None:
+                    experiments_of(stepper.hooks, "be seeded").seed(self._settings.seed)
+                if not self._settings.dropout:
+                    self._undo.enter_context(experiments_of(stepper.hooks, "turn dropout off").without_dropout())
+                stepper.is_early = self._chosen is None and not (backend.package == "mindspore" and is_mindtorch())
+                self._steppers.append(stepper)
+                self._undo.enter_context(stepper.installed())
+
+
+class _FollowedRun:
+    """Stands in for the `run` of a process, and travels with it."""
+
+    def __init__(self, process: Any, settings: RunSettings, parent_hooks: ExitStack | None) -> None:
+        self._process, self._settings, self._parent_hooks = process, settings, parent_hooks
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Only a fork has its parent's hooks."""
+        return {**vars(self), "_parent_hooks": None}
+
+    def __call__(self) -> None:
+        if self._parent_hooks is not None:
+            self._parent_hooks.close()
+        with AutomaticRun(self._settings, Plugins()):
+            type(self._process).run(self._process)
