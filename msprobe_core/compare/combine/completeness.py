@@ -51,7 +51,9 @@ def _prepares_gradients(side: Side, other: Side) -> bool:
     """False for inference, and for a port whose forward pass is tried first: those are whole without gradients."""
     is_port = side.dump.framework != other.dump.framework
     outputs = (leaf for call in side.children.get(None, ()) for leaf in side.last_inside(call).tensors("output"))
-    return any(leaf.requires_grad is not False if leaf.size == 1 else leaf.requires_grad and not is_port for leaf in outputs)
+    return any(
+        leaf.requires_grad is not False if leaf.size == 1 else leaf.requires_grad and not is_port for leaf in outputs
+    )
 
 
 def _steps(side: Side) -> bool:
