@@ -73,8 +73,7 @@ def _context_parallel(run: Run, arrangement: Arrangement, tokens: TokenMap) -> i
 
 def _batching(run: Run, arrangement: Arrangement) -> list[str]:
     count = max(batch.time for batch in run.batches) + 1
-    has_gradients = any(module.gradients for module in run.walk())
-    kind = "micro-batches" if has_gradients else "batches"
+    kind = "micro-batches" if run.has_gradients else "batches"
     if arrangement.follows_cache.any():
         traits = [f"{'decoding' if arrangement.steps else 'prefill'} in {count} calls"]
     else:

@@ -30,7 +30,7 @@ def other_shape(target: Dump, golden: Dump, same_ranks: bool, same_steps: bool) 
 
 def _inputs(dump: Dump) -> list[list[Leaf]]:
     """The inputs of each call of the first outermost module."""
-    outermost = [call for call in dump.calls if _is_module(call) and not any(map(_is_module, call.ancestors()[:1]))]
+    outermost = [call for call in dump.calls if _is_module(call) and call.parent is None]
     inputs = (call.tensors("input", "kwargs") for call in outermost if call.module == outermost[0].module)
     return [leaves for leaves in inputs if leaves]
 

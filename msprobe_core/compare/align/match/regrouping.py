@@ -1,7 +1,7 @@
 """Regroup modules where the runs divide the same weights differently, so that each has one counterpart."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from itertools import groupby
 
 from msprobe_core.compare.align.match.shards import placement_of
@@ -16,8 +16,8 @@ def number_experts(run: Run, other: Run) -> int:
     """Where each rank numbers its experts from 0, number them on. Returns into how many groups the ranks fall."""
     ours, theirs = _list_lengths(run), _list_lengths(other)
     held: dict[str, dict[int, dict[int, Piece]]] = defaultdict(lambda: defaultdict(dict))
-    for rank, path, piece in _weights(run):
-        for above, number, _ in numbers(path):
+    for rank, local, piece in run.held_weights() if any(ours[above] < theirs[above] for above in list(ours)) else ():
+        for above, number, _ in numbers(run.paths[rank, local]):
             if ours[without_wrappers(above)] < theirs[without_wrappers(above)]:
                 held[above][number].setdefault(rank, piece)
     most = 1
@@ -32,12 +32,6 @@ def number_experts(run: Run, other: Run) -> int:
                     if prefix == above:
                         run.paths[rank, local] = dotted(above, str(number + groups.get(rank, 0) * length), below)
     return most
-
-
-def _weights(run: Run) -> Iterator[tuple[int, str, Piece]]:
-    for one in (one for batch in run.batches for one in batch.passes):
-        for call in one.walk():
-            yield from ((one.rank, run.paths[one.rank, call.path], piece) for piece in call.weights.values())
 
 
 def _list_lengths(run: Run) -> dict[str, int]:

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from msprobe_core.compare.align.match.leftovers import Leftovers
+from msprobe_core.compare.align.match.leftovers import Leftovers, have_parted
 from msprobe_core.compare.align.match.streams import NONE, Stream, symbols_of
 from msprobe_core.compare.align.match.tiling import tile
 from msprobe_core.compare.align.structure.batches import Batch
 from msprobe_core.compare.align.structure.run import Module, Run
-from msprobe_core.compare.align.structure.tokens import read_tokens
+from msprobe_core.compare.align.structure.tokens import Tokens, read_tokens
 from msprobe_core.numerics.dtypes import Array
 
 
@@ -55,6 +55,11 @@ class TokenMap:
         return len(self.position)
 
     @property
+    def is_complete(self) -> bool:
+        ours, theirs = self.target.leftovers, self.golden.leftovers
+        return bool(self.count) and (have_parted(ours, theirs) or not (ours.missing or theirs.missing))
+
+    @property
     def is_identity(self) -> bool:
         """Whether both runs have the same tokens in the same places."""
         ours, theirs = (list(side.grids.values()) for side in (self.target, self.golden))
@@ -62,7 +67,15 @@ class TokenMap:
 
 
 def map_tokens(target: Run, golden: Run) -> TokenMap:
-    (batches, taker), (other_batches, other_taker) = read_tokens(target), read_tokens(golden)
+    """Inputs have the batch on their first axis, unless tokens are missing so and none are with the axes exchanged."""
+    usual = _map_tokens(read_tokens(target, False), read_tokens(golden, False))
+    ways = () if usual.is_complete else ((True, True), (True, False), (False, True))
+    others = (_map_tokens(*map(read_tokens, (target, golden), way)) for way in ways)
+    return next((found for found in others if found.is_complete), usual)
+
+
+def _map_tokens(*sides: tuple[list[Tokens], Module | None]) -> TokenMap:
+    (batches, taker), (other_batches, other_taker) = sides
     symbols = symbols_of(batches + other_batches)
     ours, theirs = Stream(batches, symbols[: len(batches)]), Stream(other_batches, symbols[len(batches) :])
     tile(ours, theirs)
@@ -72,8 +85,8 @@ def map_tokens(target: Run, golden: Run) -> TokenMap:
     first, position = _chains(_previous(ours, here, theirs, there))
     sequence = np.unique(first, return_inverse=True)[1]
     unit = "token" if any(one.are_ids or one.real.shape[1] > 1 for one in other_batches) else "sample"
-    sides = _arrangement(ours, here, first, taker), _arrangement(theirs, there, first, other_taker)
-    return TokenMap(*sides, sequence, position, unit)
+    arrangements = _arrangement(ours, here, first, taker), _arrangement(theirs, there, first, other_taker)
+    return TokenMap(*arrangements, sequence, position, unit)
 
 
 def _previous(ours: Stream, here: Array, theirs: Stream, there: Array) -> Array:
@@ -124,7 +137,7 @@ def _arrangement(stream: Stream, places: Array, first: Array, taker: Module | No
         is_packed=packed[first],
         follows_cache=(time > time[first]) & (replica == replica[first]),
         ends=ends,
-        steps=int(stream.is_step[places].sum()),
+        steps=int(stream.is_step[places].sum()) or sum(len(grid) for grid in list(grids.values())[1:] if grid.shape[1] == 1),
         position_taker=taker,
         leftovers=Leftovers.of(stream),
     )

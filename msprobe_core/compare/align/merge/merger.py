@@ -46,6 +46,8 @@ class Merger:
         """The weights whose pieces do not fit together."""
         self.factors: Array | None = None
         """For each token, how many times the golden gradients its batch's are."""
+        self.loss_scale = (target.files.header.loss_scale or 1.0) / (golden.files.header.loss_scale or 1.0)
+        """The target's over the golden run's."""
         self._known: dict[Hashable, Merged | None] = {}
         self._layouts: dict[Hashable, WeightLayout | None] = {}
         self._rearranged: set[Module] = set()
@@ -114,7 +116,7 @@ class Merger:
                 self.unassembled += module.weights[label].names
             elif layout.is_rearranged and module not in self._rearranged:
                 self._rearranged.add(module)
-                self.activations.interleaved.add(layout.shape[0] if layout.order is not None else max(layout.shape))
+                self.activations.interleaved.update(layout.shape[:1] if layout.order is not None else layout.shape)
 
     def _forward(self, module: Module) -> None:
         if module in self.counterparts:
@@ -204,7 +206,7 @@ class Merger:
         )
         if is_gradient and pair.tokens is not None:
             if self.factors is None:
-                self.factors = batch_factors(pair, self.tokens)
+                self.factors = batch_factors(pair, self.tokens, self.loss_scale)
             if np.any(self.factors != 1):
                 pair = pair._replace(target=replace(pair.target, factors=1 / self.factors[pair.tokens])).settled(True)
         return self.add(pair, module, places[0], (ours, theirs), is_gradient)

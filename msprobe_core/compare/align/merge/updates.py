@@ -96,9 +96,11 @@ def _computed(merger: Merger, parameter: _Parameter) -> Pair | None:
     layout = merger.weight_layout(parameter.modules[0], parameter.labels[0])
     if layout is None or (pair := layout.pair(ours, theirs, merger.runs)) is None:
         return None
-    if merger.factors is not None and all(run.updated for run in merger.runs):
-        factors = np.full(pair.target.rows, 1 / np.median(merger.factors))
-        pair = pair._replace(target=replace(pair.target, factors=factors))
+    # Without an optimizer's step these are the results, which no measured factor may excuse.
+    is_result = not all(run.updated for run in merger.runs)
+    factor = merger.loss_scale if is_result or merger.factors is None else float(np.median(merger.factors))
+    if factor != 1:
+        pair = pair._replace(target=replace(pair.target, factors=np.full(pair.target.rows, 1 / factor)))
     return pair.settled(True)
 
 

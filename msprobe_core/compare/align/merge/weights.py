@@ -32,6 +32,9 @@ class WeightLayout:
     order: Array | None = None
     """The golden row of each of the target's rows, if a fused projection has them in another order."""
     is_unordered: bool = False
+    """Whether the columns are in an order that sketches cannot follow."""
+    keeps_rows: bool = False
+    """Whether the rows are in order even so."""
 
     @property
     def is_rearranged(self) -> bool:
@@ -48,8 +51,11 @@ class WeightLayout:
             return None
         cut = [axis for piece, _ in every for axis, size in enumerate(self._shape(piece)) if size != self.shape[axis]]
         axes = min(max([1, *cut]), len(self.shape) - 1, *(piece.row_axes for piece, _ in every))
-        unordered = self.is_unordered or max(cut, default=0) > max(axes, 0) or (self.order is not None and axes != 1)
-        target, golden = (self._assembly(side, 0 if unordered else max(axes, 0), unordered) for side in placed)
+        axes = max(axes, 0)
+        is_coarse = max(cut, default=0) > axes or (self.order is not None and axes != 1)
+        unordered = self.is_unordered or is_coarse
+        axes *= not unordered or (self.keeps_rows and not is_coarse)
+        target, golden = (self._assembly(side, axes, unordered) for side in placed)
         if target is None or golden is None:
             return None
         if self.order is not None and not unordered:
@@ -100,10 +106,12 @@ def lay_out(runs: tuple[Run, Run], sides: tuple[Sections, Sections], is_fused: b
     target, golden = pair.sketches()
     if relative_error(target, golden) < _REORDERED or has_misordered_shards(pair):
         return layout
+    if _hold_the_same(target, golden):
+        return replace(layout, is_unordered=True, keeps_rows=True)
     order = row_order(target, golden) if len(layout.shape) > 1 and target.rows == layout.shape[0] else None
-    if order is not None and np.any(np.diff(order) != 1):
-        return replace(layout, order=order)
-    return replace(layout, is_unordered=order is None and _hold_the_same(target, golden))
+    if order is not None:
+        return replace(layout, order=order) if np.any(np.diff(order) != 1) else layout
+    return replace(layout, is_unordered=_hold_the_same(target.flattened(), golden.flattened()))
 
 
 def _by_shapes(runs: tuple[Run, Run], sides: tuple[Sections, Sections], is_flat: bool) -> WeightLayout | None:
@@ -149,6 +157,6 @@ def is_constant(pieces: list[Piece]) -> bool:
 
 
 def _hold_the_same(ours: RowSketch, theirs: RowSketch) -> bool:
-    """Whether two tensors have the same elements in some order, as far as their sums and norms tell."""
-    apart = max(abs(ours.norm - theirs.norm), abs(ours.sums.sum() - theirs.sums.sum()))
+    """Whether each row has the same elements in some order, as far as its sum and its norm tell."""
+    apart = max(np.linalg.norm(ours.norms - theirs.norms), np.linalg.norm(ours.sums - theirs.sums))
     return bool(apart <= SAME_WEIGHTS * theirs.norm)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable, Sequence
+from copy import copy
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -80,7 +81,7 @@ class Piece:
         return len(leading_shape(self.shape) if self.is_float or tensor.values is None else self.shape)
 
     def values(self) -> Array | None:
-        return self.files.values(self._leaf)
+        return self._opened().values(self._leaf)
 
     def rows(self, axes: Sequence[int] = ()) -> RowSketch:
         """A row for each index of `axes`, in that order. The other axes make up the row."""
@@ -105,6 +106,10 @@ class Piece:
     def _leaf(self) -> Leaf:
         return Leaf(self._NO_CALL, "", "", self.tensor)
 
+    def _opened(self) -> Dump:
+        """A copy, which closes the file of sketches again: there may be more dumps than a process can hold open."""
+        return copy(self.files)
+
     def _sketch(self) -> RowSketch:
         if self.parts:
             axes = self.row_axes
@@ -116,7 +121,7 @@ class Piece:
         if not self.is_float and self.tensor.values is not None and (values := self.values()) is not None:
             numbers = values.astype(np.float64)
             return RowSketch(1, abs(numbers), numbers, numbers[..., None] * np.ones(2, complex))
-        if (sketch := self.files.sketch(self._leaf)) is None:
+        if (sketch := self._opened().sketch(self._leaf)) is None:
             raise CannotAlign(f"{self.files.folder} has no row sketch for {self.record}. Record the run again")
         return sketch
 

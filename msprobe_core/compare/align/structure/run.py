@@ -55,6 +55,8 @@ class Run:
         self.files = outlines[0].files
         self.batches = find_batches(outlines)
         self.paths = chain_stages(self.batches)
+        for rank, name, _ in self.held_weights():  # their modules may not have been called, as with idle experts
+            self.paths.setdefault((rank, name), self.parameter_path(rank, name))
         self.coordinates: dict[int, Coordinates] = {}
         for batch in self.batches:
             seen: Counter[int] = Counter()
@@ -70,6 +72,14 @@ class Run:
             for one in batch.passes:
                 tree.add_pass(batch, one)
         return tree.top.children
+
+    def held_weights(self) -> Iterator[tuple[int, str, Piece]]:
+        """Each weight that a rank uses or updates, with the path that its module has there."""
+        for one in (one for batch in self.batches for one in batch.passes):
+            yield from ((one.rank, call.path, piece) for call in one.walk() for piece in call.weights.values())
+        for outline in self.outlines:
+            for name, sections in (item for update in outline.updates for item in update.weights.items()):
+                yield outline.rank, name.rpartition(".")[0], next(iter(sections.values()))
 
     def walk(self) -> Iterator[Module]:
         return (module for root in self.roots for module in root.walk())
@@ -98,6 +108,16 @@ class Run:
             for name, pieces in outline.contributions.items():
                 found[self.parameter_path(outline.rank, name)] += pieces
         return dict(found)
+
+    @cached_property
+    def has_gradients(self) -> bool:
+        return any(module.gradients for module in self.walk())
+
+    @property
+    def is_inference(self) -> bool:
+        """Whether it is known that no backward pass could follow."""
+        pieces = (piece for module in self.walk() for piece in module.calls[0].outputs if piece.is_float)
+        return all(piece.tensor.requires_grad is False for piece in pieces if piece.size > 1 and len(piece.shape) > 1)
 
     @property
     def update_name(self) -> str:

@@ -28,9 +28,9 @@ class Tokens:
         return self.content.ndim == 2
 
 
-def read_tokens(run: Run) -> tuple[list[Tokens], Module | None]:
+def read_tokens(run: Run, sequence_first: bool) -> tuple[list[Tokens], Module | None]:
     """The tokens of each batch, and the module that takes their positions."""
-    found = [_tokens(batch) for batch in run.batches]
+    found = [_tokens(batch, sequence_first) for batch in run.batches]
     takers = [
         (module, pieces)
         for module in run.walk()
@@ -46,19 +46,21 @@ def read_tokens(run: Run) -> tuple[list[Tokens], Module | None]:
     return found, None
 
 
-def _tokens(batch: Batch) -> Tokens:
+def _tokens(batch: Batch, sequence_first: bool) -> Tokens:
     data = batch.passes[0].data
     if data.is_float:
         axes = range(min(data.row_axes, 2 if len(data.shape) == 3 else 1))
         grid = (*data.shape[: len(axes)], 1, 1)[:2]
-        return Tokens(batch, data.rows(axes).features.reshape(*grid, -1), np.ones(grid, bool))
+        features = data.rows(axes).features.reshape(*grid, -1)
+        features = features.swapaxes(0, 1) if sequence_first else features
+        return Tokens(batch, features, np.ones(features.shape[:2], bool))
     if (values := data.values()) is None:
         raise CannotAlign(
             f"{data.files.folder} lacks the token ids of {data.record}: it is an older dump without row sketches, or"
             " the batch is too large. Record it again, with smaller batches if need be"
         )
     ids = np.atleast_2d(values).astype(np.int64)
-    ids = ids.reshape(len(ids), -1)
+    ids = ids.T if sequence_first and len(data.shape) == 2 else ids.reshape(len(ids), -1)
     inputs = batch.passes[0].calls[0].inputs
     masks = (_mask(place, piece, ids) for place, piece in inputs.items() if piece is not data)
     return Tokens(batch, ids, next((mask for mask in masks if mask is not None), np.ones(ids.shape, bool)))

@@ -1,0 +1,76 @@
+"""What two aligned runs leave unchecked. A doubt rules out an all-clear; a note does not."""
+
+from collections.abc import Iterator
+
+from msprobe_core.compare.align.match.leftovers import have_parted
+from msprobe_core.compare.align.match.sequences import TokenMap
+from msprobe_core.compare.align.merge.merger import Merger
+from msprobe_core.compare.align.structure.outline import is_output
+from msprobe_core.compare.align.structure.run import Run
+
+
+def missing_work(merger: Merger) -> Iterator[str]:
+    """Doubts that would make the weights' gradients differ by themselves, so that those are not compared."""
+    for run in merger.runs:
+        yield from _missing_ranks(run)
+    yield from _missing_tokens(merger.tokens)
+    for run, other in (merger.runs, merger.runs[::-1]):
+        if other.has_gradients and not run.has_gradients and not run.is_inference:
+            yield f"the {run.name} run has no backward pass, so the gradients are unchecked: record the same work in both"
+    has_replicas = any(batch.replica for run in merger.runs for batch in run.batches)
+    if has_replicas and all(run.has_gradients for run in merger.runs) and not all(run.updated for run in merger.runs):
+        yield "the gradients were not seen after their reduction between ranks: record the optimizer's step too"
+
+
+def unchecked_results(merger: Merger) -> Iterator[str]:
+    trained = [run for run in merger.runs if run.has_gradients and any(one.updated for one in merger.runs)]
+    for run in trained if len(trained) == 2 else ():
+        if idle := [outline.rank for outline in run.outlines if not outline.updates]:
+            yield f"the {run.name} run makes no optimizer step on {_ranks(idle)}, so the update is unchecked"
+        if any(outline.updates_twice for outline in run.outlines):
+            yield f"the {run.name} run updates its weights more than once in a step: call step() after each update"
+    if names := list(dict.fromkeys(merger.unassembled)):
+        yield f"the pieces of {_some(names)} do not make up a weight that both runs have"
+    last = merger.outermost
+    has_gradients = any(merged.place.startswith("gradients") for merged in merger.merged.values())
+    if not has_gradients and not any(map(is_output, merger.builders[0].tensors[last])):
+        yield f"the output of {last.path or 'the model'} could not be assembled from its pieces"
+
+
+def notes(merger: Merger) -> Iterator[str]:
+    tokens = merger.tokens
+    ours, theirs = tokens.target.leftovers, tokens.golden.leftovers
+    if have_parted(ours, theirs):
+        yield f"the runs went on with other tokens, as sampling does: the common {tokens.count:,} were compared"
+    for run, other, left in zip(merger.runs, merger.runs[::-1], (ours, theirs)):
+        if left.repeated:
+            yield f"the {run.name} run passes {left.repeated:,} {tokens.unit}s again: each was compared once"
+        if run.is_inference and other.has_gradients:
+            yield f"the {run.name} run is inference, so only the forward passes were compared"
+
+
+def _missing_ranks(run: Run) -> Iterator[str]:
+    recorded = {outline.rank for outline in run.outlines}
+    size = run.files.environment.get("world_size")
+    if missing := sorted(set(range(size if isinstance(size, int) else max(recorded) + 1)) - recorded):
+        yield f"the {run.name} run lacks {_ranks(missing)}: record and compare every rank"
+    if idle := sorted(recorded - run.coordinates.keys()):
+        yield f"no batch of the {run.name} run could be followed to {_ranks(idle)}"
+
+
+def _missing_tokens(tokens: TokenMap) -> Iterator[str]:
+    ours, theirs = tokens.target.leftovers, tokens.golden.leftovers
+    for name, left in (("target", ours), ("golden", theirs)):
+        if (missing := left.missing + min(ours.last, theirs.last)) and not have_parted(ours, theirs):
+            yield (
+                f"only the {name} run has {missing:,} of its {tokens.unit}s, beside the {tokens.count:,} that were"
+                " compared: give both the same data"
+            )
+
+
+def _ranks(ranks: list[int]) -> str:
+    return f"rank{'s' * (len(ranks) > 1)} {_some([str(rank) for rank in ranks])}"
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
