@@ -66,6 +66,7 @@ HEALTHY = [
     *against("finetune model=llama", "model=llama packed", "model=llama dp=2 fsdp", "model=llama tp=2"),
     *against("finetune model=gpt2", "model=gpt2 tp=2"),
     *against("finetune model=llama no_update", "model=llama no_update micro=2", "model=llama no_update tp=2"),
+    *(Case(f"zero dp=2 stage={stage}", "perceptron") for stage in (1, 2, 3)),
     Case("perceptron_mindspore dp=2", "perceptron"),
     Case("perceptron_mindspore tp=2", "perceptron"),
     *against("megatron_gpt", "tp=2"),

@@ -15,9 +15,14 @@ class Block(nn.Module):
         return x + self.down(self.up(self.norm(x)).tanh())
 
 
-def run(run, recording):
+def build():
     model = nn.Sequential(*(Block() for _ in range(BLOCKS)))
     model.load_state_dict({name: torch.tensor(weight) for name, weight in WEIGHTS.items()})
+    return model
+
+
+def run(run, recording):
+    model = build()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
     with recording(model=model):
         (model(torch.tensor(INPUTS)) - torch.tensor(TARGETS)).square().mean().backward()

@@ -53,7 +53,8 @@ def record(runs, store, level):
         run.folder(store, level).mkdir(parents=True)
         launches.setdefault((run.program, run.ranks), []).append(run)
     for (program, _), group in launches.items():
-        getattr(program, "launch", _fork)(group, store, level)
+        for some in [[run] for run in group] if getattr(program, "KEEPS_ITS_GROUPS", False) else [group]:
+            getattr(program, "launch", _fork)(some, store, level)
         for run in group:
             (run.folder(store, level) / "run.txt").write_text(run.text)
 

@@ -1,6 +1,7 @@
 """A worker's part for runs of different shape: read the ranks one at a time, and diagnose the assembled runs."""
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from msprobe_core.compare.align.alignment import Alignment, align
@@ -39,4 +40,10 @@ def _outlines(places: Places, run: str, read: Reader, mappings: Mappings | None)
         raise MsprobeError(
             f"The mapping's `layout` lists {order} for the {run} run, which has ranks {ranks}. Correct it."
         )
-    return [Outline.of(rank, (read(place, run) for place in places if place.rank == rank)) for rank in order]
+    return [Outline.of(rank, _one_by_one([place for place in places if place.rank == rank], run, read)) for rank in order]
+
+
+def _one_by_one(places: list[Location], run: str, read: Reader) -> Iterator[Dump]:
+    for place in places:
+        gc.collect(0)  # records refer to each other, and a worker does not collect by itself
+        yield read(place, run)

@@ -146,7 +146,7 @@ def _gather(runner: Runner, tasks: Sequence[Callable[[], Result]], doing: str) -
 
 def _unread(job: Job, error: object) -> Findings:
     part = Part(step=job.target.step, rank=job.target.rank, verdict="inconclusive")
-    return Findings(part, notes=[f"not compared. {error}"])
+    return Findings(part, notes=[str(error) if isinstance(error, CannotAlign) else f"not compared. {error}"])
 
 
 def _unused_rules(examined: list[Examined]) -> list[str]:

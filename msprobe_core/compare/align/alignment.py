@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from msprobe_core.compare.align.coverage import missing_work, notes, unchecked_results
+from msprobe_core.compare.align.coverage import missing_ranks, missing_work, notes, unchecked_results
 from msprobe_core.compare.align.layout import describe
 from msprobe_core.compare.align.match.leftovers import have_parted
 from msprobe_core.compare.align.match.modules import pair_modules
@@ -60,11 +60,14 @@ def align(
     target, golden = runs = Run("target", ours), Run("golden", theirs)
     experts = number_experts(target, golden), number_experts(golden, target)
     tokens = map_tokens(target, golden)
+    absent = [doubt for run in runs for doubt in missing_ranks(run)]
     if not tokens.count:
-        raise CannotAlign("The runs have no input in common. Give both the same data")
+        raise CannotAlign(next(iter(absent), "the runs have no input in common: give both the same data"))
     merger = Merger(target, golden, tokens, pair_modules(target, golden, plugins, mapping))
     merger.merge_passes()
-    doubts = list(missing_work(merger))
+    if absent and not _are_whole_models(merger):  # what the other ranks hold would be taken for a fault
+        raise CannotAlign(absent[0])
+    doubts = absent + list(missing_work(merger))
     if not doubts and target.updated and golden.updated:
         merge_updates(merger)
     elif not doubts and target.contributions and golden.contributions:
@@ -81,3 +84,11 @@ def align(
     }
     layout = describe(merger, experts)
     return Alignment(dumps[0], dumps[1], layout, merger, Overrides(partners, merger.rows), doubts, list(notes(merger)))
+
+
+def _are_whole_models(merger: Merger) -> bool:
+    """Whether each rank that was recorded has all of every weight."""
+    paired = {*merger.counterparts, *(other.module for other in merger.counterparts.values())}
+    has_all = all(module in paired for run in merger.runs for module in run.walk() if module.weights)
+    weights = (one.pair for one in merger.merged.values() if one.place.startswith("parameters"))
+    return has_all and not merger.unassembled and all(len(side.versions[0]) == 1 for pair in weights for side in pair[:2])

@@ -11,8 +11,6 @@ from msprobe_core.compare.align.structure.run import Run
 
 def missing_work(merger: Merger) -> Iterator[str]:
     """Doubts that would make the weights' gradients differ by themselves, so that those are not compared."""
-    for run in merger.runs:
-        yield from _missing_ranks(run)
     yield from _missing_tokens(merger.tokens)
     for run, other in (merger.runs, merger.runs[::-1]):
         if other.has_gradients and not run.has_gradients and not run.is_inference:
@@ -49,7 +47,7 @@ def notes(merger: Merger) -> Iterator[str]:
             yield f"the {run.name} run is inference, so only the forward passes were compared"
 
 
-def _missing_ranks(run: Run) -> Iterator[str]:
+def missing_ranks(run: Run) -> Iterator[str]:
     recorded = {outline.rank for outline in run.outlines}
     size = run.files.environment.get("world_size")
     if missing := sorted(set(range(size if isinstance(size, int) else max(recorded) + 1)) - recorded):

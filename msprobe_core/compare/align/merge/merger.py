@@ -68,10 +68,11 @@ class Merger:
             self._forward(root)
         for root in reversed(target.roots):
             self._backward(root)
+        paired = {id(one) for module in self.counterparts for pair in self.weight_pairs(module) for one in pair[1::2]}
         for run, builder in zip(self.runs, self.builders):
             for module in run.walk():
-                for label, weight in module.weights.items():
-                    builder.tensors[module].setdefault(f"parameters.{label}", flattened(weight))
+                lone = {label: weight for label, weight in module.weights.items() if id(weight) not in paired}
+                builder.tensors[module] |= {f"parameters.{label}": flattened(one) for label, one in lone.items()}
 
     def weight_pairs(self, module: Module) -> Iterator[tuple[str, Weight, str, Weight]]:
         other = self.counterparts[module]

@@ -29,7 +29,7 @@ class Pass:
         """The token ids or the samples: the first argument, or else the keyword that reaches the first weights."""
         inputs = {place: piece for place, piece in self.calls[0].inputs.items() if piece.shape and piece.size}
         if not inputs:
-            raise CannotAlign(f"{self.calls[0].name} has no recorded input. Record at level L0 or mix, with no filter")
+            raise CannotAlign(f"{self.calls[0].name} has no recorded input: record at level L0 or mix, with no filter")
         weighted = next((call for call in self.walk() if call.weights), self.calls[0])
         reaching = {piece.value for piece in weighted.inputs.values()}
         return inputs[max(inputs, key=lambda place: ("input" in place, inputs[place].value in reaching))]
@@ -60,7 +60,7 @@ def find_batches(outlines: list[Outline]) -> list[Batch]:
             for batch, one in zip(replicas.setdefault(tuple(one.data.content for one in first), batches), first):
                 batch.passes.append(one)
     if not replicas:
-        raise CannotAlign(f"{outlines[0].files.folder} has no module calls. Record at level L0 or mix")
+        raise CannotAlign(f"{outlines[0].files.folder} has no module calls: record at level L0 or mix")
     _follow([batch for batches in replicas.values() for batch in batches], receivers)
     return [batch for batches in replicas.values() for batch in _complete(batches)]
 

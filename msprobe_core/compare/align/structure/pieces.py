@@ -122,7 +122,7 @@ class Piece:
             numbers = values.astype(np.float64)
             return RowSketch(1, abs(numbers), numbers, numbers[..., None] * np.ones(2, complex))
         if (sketch := self._opened().sketch(self._leaf)) is None:
-            raise CannotAlign(f"{self.files.folder} has no row sketch for {self.record}. Record the run again")
+            raise CannotAlign(f"{self.files.folder} has no row sketch for {self.record}: record the run again")
         return sketch
 
 

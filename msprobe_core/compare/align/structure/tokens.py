@@ -56,8 +56,8 @@ def _tokens(batch: Batch, sequence_first: bool) -> Tokens:
         return Tokens(batch, features, np.ones(features.shape[:2], bool))
     if (values := data.values()) is None:
         raise CannotAlign(
-            f"{data.files.folder} lacks the token ids of {data.record}: it is an older dump without row sketches, or"
-            " the batch is too large. Record it again, with smaller batches if need be"
+            f"{data.files.folder} lacks the token ids of {data.record}, as an older dump without row sketches does, or"
+            " one of a very large batch: record it again"
         )
     ids = np.atleast_2d(values).astype(np.int64)
     ids = ids.T if sequence_first and len(data.shape) == 2 else ids.reshape(len(ids), -1)
