@@ -43,7 +43,9 @@ def _score(case, store, level, verbose):
         print(f"MISSED {case.target} | {case.golden}\n    {why}", flush=True)
         return "passed" if result.verdict in ("identical", "close") else "missed"
     if verbose:
-        said = result.causes[0].message if result.causes else result.details.layout and result.details.layout.description
+        said = (
+            result.causes[0].message if result.causes else result.details.layout and result.details.layout.description
+        )
         print(f"{case.target} | {case.golden}\n    {said}", flush=True)
     return "right"
 

@@ -30,4 +30,6 @@ def run(run, recording):
         engine.backward((engine(x) - y).square().mean())
         engine.step()
     with deepspeed.zero.GatheredParameters(list(model.parameters())):
-        return {name: (range(one.numel()), one.detach().numpy() - WEIGHTS[name]) for name, one in model.named_parameters()}
+        return {
+            name: (range(one.numel()), one.detach().numpy() - WEIGHTS[name]) for name, one in model.named_parameters()
+        }

@@ -40,7 +40,9 @@ def _outlines(places: Places, run: str, read: Reader, mappings: Mappings | None)
         raise MsprobeError(
             f"The mapping's `layout` lists {order} for the {run} run, which has ranks {ranks}. Correct it."
         )
-    return [Outline.of(rank, _one_by_one([place for place in places if place.rank == rank], run, read)) for rank in order]
+    return [
+        Outline.of(rank, _one_by_one([place for place in places if place.rank == rank], run, read)) for rank in order
+    ]
 
 
 def _one_by_one(places: list[Location], run: str, read: Reader) -> Iterator[Dump]:

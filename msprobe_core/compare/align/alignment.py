@@ -91,4 +91,6 @@ def _are_whole_models(merger: Merger) -> bool:
     paired = {*merger.counterparts, *(other.module for other in merger.counterparts.values())}
     has_all = all(module in paired for run in merger.runs for module in run.walk() if module.weights)
     weights = (one.pair for one in merger.merged.values() if one.place.startswith("parameters"))
-    return has_all and not merger.unassembled and all(len(side.versions[0]) == 1 for pair in weights for side in pair[:2])
+    return (
+        has_all and not merger.unassembled and all(len(side.versions[0]) == 1 for pair in weights for side in pair[:2])
+    )

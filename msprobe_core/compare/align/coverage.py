@@ -14,7 +14,7 @@ def missing_work(merger: Merger) -> Iterator[str]:
     yield from _missing_tokens(merger.tokens)
     for run, other in (merger.runs, merger.runs[::-1]):
         if other.has_gradients and not run.has_gradients and not run.is_inference:
-            yield f"the {run.name} run has no backward pass, so the gradients are unchecked: record the same work in both"
+            yield f"the {run.name} run has no backward pass, so gradients are unchecked: record the same work in both"
     has_replicas = any(batch.replica for run in merger.runs for batch in run.batches)
     if has_replicas and all(run.has_gradients for run in merger.runs) and not all(run.updated for run in merger.runs):
         yield "the gradients were not seen after their reduction between ranks: record the optimizer's step too"

@@ -16,7 +16,7 @@ class OtherShape(NamedTuple):
 def other_shape(target: Dump, golden: Dump, same_ranks: bool, same_steps: bool) -> OtherShape | None:
     """Either run may have made further passes, such as one to warm up, unless it has fewer steps for them."""
     worlds = [dump.environment.get("world_size") or 1 for dump in (target, golden)]
-    if not same_ranks and worlds[0] != worlds[1]:
+    if worlds[0] != worlds[1] and (not same_ranks or _shapes(target) != _shapes(golden)):
         return OtherShape(True)
     fewer, more = sorted((_inputs(target), _inputs(golden)), key=len)
     rest = iter(more)

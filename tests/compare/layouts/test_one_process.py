@@ -12,7 +12,18 @@ from msprobe.pytorch import PrecisionDebugger
 SAMPLES = torch.randn(6, 5, 8, generator=torch.Generator().manual_seed(0))
 
 
-def train(folder, batches, *, level="L0", task="statistics", steps=1, scale=1.0, learns=True, gain=1.0, divisor=SAMPLES.numel()):
+def train(
+    folder,
+    batches,
+    *,
+    level="L0",
+    task="statistics",
+    steps=1,
+    scale=1.0,
+    learns=True,
+    gain=1.0,
+    divisor=240,
+):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(8, 16), nn.LayerNorm(16), nn.Tanh(), nn.Linear(16, 4))
     model[2].register_forward_hook(lambda _, __, output: output * gain)
@@ -63,7 +74,7 @@ def test_samples_may_stand_on_the_second_axis(tmp_path):
 
 
 def test_an_undivided_loss_is_found_though_each_batch_may_have_a_factor(golden, tmp_path):
-    cause = compare(train(tmp_path, SAMPLES.split(2), divisor=SAMPLES.numel() / 3), golden).causes[0]
+    cause = compare(train(tmp_path, SAMPLES.split(2), divisor=80), golden).causes[0]
     assert (cause.rule, cause.step, cause.evidence["factor"]) == ("sum_for_mean", 0, 3)
 
 
@@ -94,7 +105,9 @@ def test_only_inference_needs_no_backward_pass(learns, verdict, golden, tmp_path
 def test_older_tensor_dumps_need_no_sketches(golden, tmp_path):
     rank = train(tmp_path, SAMPLES.split(2), task="tensor") / "step0/rank0"
     (rank / "sketches.bin").unlink()
-    without = json.loads((rank / "dump.json").read_text(), object_hook=lambda entry: entry.pop("sketch", 0) * 0 or entry)
+    without = json.loads(
+        (rank / "dump.json").read_text(), object_hook=lambda entry: entry.pop("sketch", 0) * 0 or entry
+    )
     (rank / "dump.json").write_text(json.dumps(without))
     assert compare(tmp_path, golden, steps=0).verdict == "close"
 

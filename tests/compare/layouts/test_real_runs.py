@@ -65,10 +65,15 @@ def test_the_command_states_the_layout_and_the_page_leads_to_the_merged_model(co
     peer = "--rank_size 4 1 --tp 2 1 --pp 2 1 --vpp 1 1 --order tp-pp".split()
     said = command("graph_visualize", "-tp", "target", "-gp", "golden", "-o", "out", *peer).out
     assert "layers.3.attn.out (forward, step 0, rank 2)" in said
-    assert "tensor parallel 2 \N{MULTIPLICATION SIGN} pipeline parallel 2 (2 micro-batches), against one process" in said
+    assert (
+        "tensor parallel 2 \N{MULTIPLICATION SIGN} pipeline parallel 2 (2 micro-batches), against one process" in said
+    )
     verdict = json.loads((tmp_path / "out/verdict.json").read_text())
     assert verdict["causes"][0]["evidence"]["rank_record"] == "Module.layers.1.attn.out.RowParallelLinear.forward.0"
-    assert 'data-part="part-0-0" data-record="Module.layers.3.Layer.forward.0"' in (tmp_path / "out/report.html").read_text()
+    assert (
+        'data-part="part-0-0" data-record="Module.layers.3.Layer.forward.0"'
+        in (tmp_path / "out/report.html").read_text()
+    )
     (table,) = (tmp_path / "out").glob("compare_result*.csv")
     assert "error: the 2 ranks hold partial sums" in table.read_text()
 

@@ -137,7 +137,8 @@ def _arrangement(stream: Stream, places: Array, first: Array, taker: Module | No
         is_packed=packed[first],
         follows_cache=(time > time[first]) & (replica == replica[first]),
         ends=ends,
-        steps=int(stream.is_step[places].sum()) or sum(len(grid) for grid in list(grids.values())[1:] if grid.shape[1] == 1),
+        steps=int(stream.is_step[places].sum())
+        or sum(len(grid) for grid in list(grids.values())[1:] if grid.shape[1] == 1),
         position_taker=taker,
         leftovers=Leftovers.of(stream),
     )

@@ -82,7 +82,9 @@ class Builder:
         for index, call in enumerate(calls):
             call.index = index
         files = self.run.files
-        return MergedDump(files.folder, replace(files.header, level="L0", loss_scale=None), calls, problems, self._sketches)
+        return MergedDump(
+            files.folder, replace(files.header, level="L0", loss_scale=None), calls, problems, self._sketches
+        )
 
     def _add_forward(self, module: Module, calls: list[Call]) -> Call | None:
         """A module of which nothing could be assembled is left to the one around it."""

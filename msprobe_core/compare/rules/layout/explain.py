@@ -10,35 +10,14 @@ from msprobe_core.compare.align.match.modules import record_name
 from msprobe_core.compare.align.merge.assembly import Share
 from msprobe_core.compare.align.merge.merger import Merged
 from msprobe_core.compare.align.structure.run import Module
-from msprobe_core.compare.rules.layout.bias_on_every_rank import bias_on_every_rank
+from msprobe_core.compare.rules.layout import parallel, tokens
 from msprobe_core.compare.rules.layout.blamed import Blamed, Reason, Rule
-from msprobe_core.compare.rules.layout.cache import cache
-from msprobe_core.compare.rules.layout.local_clipping import local_clipping
-from msprobe_core.compare.rules.layout.mean_of_means import mean_of_means
-from msprobe_core.compare.rules.layout.missing_reduction import missing_reduction
-from msprobe_core.compare.rules.layout.packing import packing
-from msprobe_core.compare.rules.layout.padding_attended import padding_attended
-from msprobe_core.compare.rules.layout.position_offset import position_offset
-from msprobe_core.compare.rules.layout.replicas_disagree import replicas_disagree
-from msprobe_core.compare.rules.layout.same_data import same_data
-from msprobe_core.compare.rules.layout.shard_order import shard_order
-from msprobe_core.compare.rules.layout.wrong_reduction import wrong_reduction
+from msprobe_core.compare.rules.layout.parallel.same_data import same_data
 from msprobe_core.compare.verdict import Cause
 from msprobe_core.numerics.dtypes import Array
 from msprobe_core.numerics.row_sketch import RowSketch
 
-TOKEN_RULES: tuple[Rule, ...] = (position_offset, padding_attended, packing, cache)
-RULES: tuple[Rule, ...] = (
-    missing_reduction,
-    bias_on_every_rank,
-    wrong_reduction,
-    shard_order,
-    mean_of_means,
-    local_clipping,
-    replicas_disagree,
-    *TOKEN_RULES,
-)
-"""The first that applies gives the reason."""
+RULES: tuple[Rule, ...] = (*parallel.RULES, *tokens.RULES)
 _OF_GRADIENTS = ("received_gradient", "loss_scale")
 
 
@@ -62,7 +41,7 @@ def explain(alignment: Alignment, cause: Cause) -> tuple[Cause, bool]:
         share = _first_wrong(sides[0], 0)
         cause, evidence = replace(cause, rank=share.piece.rank), evidence | {"rank_record": share.piece.record}
     message = "in the golden run, " * blamed.which + reason.message
-    if "position" in evidence and any(reason.rule == rule.__name__ for rule in TOKEN_RULES):
+    if "position" in evidence and any(reason.rule == rule.__name__ for rule in tokens.RULES):
         message += f" (first at position {evidence['position']} of sequence {evidence['sequence']})"
     cause = replace(cause, rule=reason.rule, message=message, evidence=evidence | reason.evidence)
     return _moved(alignment, cause, blamed, reason), reason.is_general
@@ -133,11 +112,11 @@ def _are_parallel(one: Array, other: Array) -> bool:
 
 
 def _position(blamed: Blamed) -> dict[str, Any]:
-    tokens, departing = blamed.merger.tokens, blamed.departing_tokens
-    if not len(departing) or tokens.unit != "token":
+    common, departing = blamed.merger.tokens, blamed.departing_tokens
+    if not len(departing) or common.unit != "token":
         return {}
-    first = departing[tokens.position[departing].argmin()]
-    return {"position": int(tokens.position[first]), "sequence": int(tokens.sequence[first])}
+    first = departing[common.position[departing].argmin()]
+    return {"position": int(common.position[first]), "sequence": int(common.sequence[first])}
 
 
 def _part(module: Module, blamed: Blamed, share: Share) -> str:

@@ -6,8 +6,8 @@
 
 from collections.abc import Iterator
 
-from msprobe_core.compare.rules.layout.bias_on_every_rank import bias_of
 from msprobe_core.compare.rules.layout.blamed import Blamed, Reason, holds_for_most
+from msprobe_core.compare.rules.layout.parallel.bias_on_every_rank import bias_of
 
 
 def wrong_reduction(blamed: Blamed) -> Reason | None:

@@ -7,8 +7,8 @@ from msprobe_core.compare.align.merge.merger import Merged
 from msprobe_core.compare.align.structure.outline import is_output
 from msprobe_core.compare.align.structure.pieces import are_copies
 from msprobe_core.compare.align.structure.run import Module
-from msprobe_core.compare.rules.layout.bias_on_every_rank import bias_of
 from msprobe_core.compare.rules.layout.blamed import EXPLAINED, Blamed, Reason, holds_for_most
+from msprobe_core.compare.rules.layout.parallel.bias_on_every_rank import bias_of
 from msprobe_core.numerics.row_sketch import RowSketch
 
 RULE = "missing_reduction"
