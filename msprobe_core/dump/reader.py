@@ -131,7 +131,7 @@ def _read_by_lines(path: Path) -> _Document | None:
 
     None if the file is laid out in another way.
     """
-    with path.open("rb") as lines, suppress(ValueError, TypeError, RecursionError):
+    with path.open("rb", buffering=1 << 20) as lines, suppress(ValueError, TypeError, RecursionError):
         if not (header := lines.readline(_LONGEST_HEADER)).endswith(b",\n"):
             return None
         document = _Document(path)
@@ -255,10 +255,11 @@ def _check(calls: list[Call], header: Header) -> None:
         depths[call] = depths[call.parent] + 1
         if call.kind == "debug" and header.level != "debug":
             raise Damaged(f"{call.name[:200]} is not the name of a record")
-        for leaf in () if call.gradient_of is None else call.leaves:
-            place = leaf.path.partition(".")[2]
-            if not place.isdecimal() or int(place) >= len((call.gradient_of or {}).get(leaf.section, ())):
-                raise Damaged(f"the `gradient_of` of {call.name} does not fit its gradients")
+        if (owners := call.record.gradient_of) is not None:
+            for leaf in call.leaves:
+                place = leaf.path.partition(".")[2]
+                if not place.isdecimal() or int(place) >= len((owners or {}).get(leaf.section, ())):
+                    raise Damaged(f"the `gradient_of` of {call.name} does not fit its gradients")
     if max(depths.values()) > DEEPEST:
         raise RecursionError
 

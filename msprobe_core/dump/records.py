@@ -3,7 +3,7 @@
 import math
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from operator import attrgetter
 from pathlib import Path
 from sys import intern
@@ -43,6 +43,11 @@ __all__ = [
 
 _sections = attrgetter(*SECTIONS)
 _NO_TENSOR = Tensor("", "", ())
+
+
+@lru_cache(maxsize=4096)
+def _path(parent: str, key: str | int) -> str:
+    return intern(f"{parent}.{key}" if parent else str(key))
 
 
 def _alias(path: str) -> Any:
@@ -179,14 +184,20 @@ class Call:
         self.leaves: list[Leaf] = []
         """Every tensor and plain value: inputs, parameters, buffers, then outputs."""
         self.has_nulls = False
-        for section, root, node in self.parts():
-            for path, item in walk(node, root):
-                if item is None:
-                    self.has_nulls = True
-                elif isinstance(item, Tensor):
-                    self.leaves.append(Leaf(self, section, intern(path), item))
-                else:
-                    self.leaves.append(Leaf(self, section, intern(path), _NO_TENSOR, item, False))
+        for section, path, node in self.parts():
+            self._add_leaves(section, intern(path), node)
+
+    def _add_leaves(self, section: str, path: str, node: Node) -> None:
+        """In the order of `walk`, whose lists would slow the reader."""
+        if isinstance(node, Tensor):
+            self.leaves.append(Leaf(self, section, path, node))
+        elif isinstance(node, Plain):
+            self.leaves.append(Leaf(self, section, path, _NO_TENSOR, node, False))
+        elif node is None:
+            self.has_nulls = True
+        else:
+            for key, item in enumerate(node) if isinstance(node, tuple) else node.items():
+                self._add_leaves(section, _path(path, key), item)
 
     def __repr__(self) -> str:
         return f"Call({self.name})"
