@@ -14,11 +14,10 @@ from msprobe_core.check.output.result_files import (
     details_path,
     new_result_path,
     number_cell,
-    write_table,
 )
 from msprobe_core.errors import MsprobeError
 from msprobe_core.io.cells import as_text, from_text
-from msprobe_core.io.tables import parse_table
+from msprobe_core.io.tables import parse_table, write_table
 from msprobe_core.io.text import read_text
 from msprobe_core.numerics.dtypes import canonical_dtype
 

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import msgspec
 
-from msprobe_core.io.atomic import replacing
 from msprobe_core.io.cells import printable
 from msprobe_core.io.documents import read_document
 from msprobe_core.io.settings import parse_settings
@@ -41,9 +40,7 @@ def run(args: argparse.Namespace) -> int:
     config = parse_settings(read_document(args.config_path), _Config, str(args.config_path))
     tables = find_tables(args.input_dir)
     sheets = merge(tables, config.api, config.compare_index)
-    args.output_dir.mkdir(parents=True, exist_ok=True)
     path = args.output_dir / f"multi_ranks_compare_merge_{time.strftime('%Y%m%d%H%M%S')}.xlsx"
-    with replacing(path) as partial:
-        write_xlsx(partial, sheets)
+    write_xlsx(path, sheets)
     print(f"Merged {len(tables)} tables into {printable(str(path))}")
     return 0

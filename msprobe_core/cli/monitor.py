@@ -7,8 +7,8 @@ from pathlib import Path
 from msprobe_core.errors import MsprobeError
 from msprobe_core.io.atomic import write_file
 from msprobe_core.io.cells import printable
+from msprobe_core.monitor.alerts.analysis import analyse
 from msprobe_core.monitor.alerts.anomalies import as_json
-from msprobe_core.monitor.alerts.gathering import analyse
 from msprobe_core.record.config import Selection
 from msprobe_core.report.anomalies import describe
 

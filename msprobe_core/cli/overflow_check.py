@@ -12,7 +12,7 @@ from msprobe_core.compare.combine.nonfinite import Origin, trace_nonfinite
 from msprobe_core.dump.locations import find_dumps
 from msprobe_core.dump.reader import read_dump
 from msprobe_core.dump.records import as_json
-from msprobe_core.io.atomic import replacing
+from msprobe_core.io.atomic import write_file
 from msprobe_core.io.cells import printable
 
 _MOST_SHOWN = 3
@@ -40,10 +40,8 @@ def run(args: argparse.Namespace) -> int:
     by_rank = defaultdict(list)
     for origin in origins:
         by_rank[f"rank_{origin.rank}"].append(_described(origin))
-    args.output_path.mkdir(parents=True, exist_ok=True)
     path = args.output_path / f"anomaly_analyze_{time.time_ns()}.json"
-    with replacing(path) as partial:
-        partial.write_text(json.dumps(by_rank, indent=1), encoding="utf-8")
+    write_file(path, json.dumps(by_rank, indent=1))
     print(f"Written to {path}")
     return int(args.check and bool(origins))
 

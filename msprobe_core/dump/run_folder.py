@@ -8,12 +8,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from msprobe_core.io.locks import take_lock
+
 log = logging.getLogger("msprobe")
 
 _RANK_FOLDER = re.compile(r"step\d+/(?:rank(\d*)|proc\d+)")
-_SETUP_LOCK = (
-    0  # the byte of the lock file that is held while a process chooses its folder; byte r + 1 is rank r's claim
-)
+# This byte of the lock file is held while a process chooses its folder. Byte r + 1 is rank r's claim.
+_SETUP_LOCK = 0
 
 
 class RunFolder:
@@ -26,8 +27,8 @@ class RunFolder:
         dump_path.mkdir(parents=True, exist_ok=True)
         self._lock = (dump_path / ".lock").open("a")
         try:
-            self._take(_SETUP_LOCK, wait=True)
-            if self._take(rank + 1):
+            take_lock(self._lock, byte=_SETUP_LOCK)
+            if take_lock(self._lock, wait=False, byte=rank + 1):
                 self._archive_earlier_run(in_this_run)
             else:
                 self._use_concurrent_folder(job)
@@ -41,15 +42,6 @@ class RunFolder:
 
     def release(self) -> None:
         self._lock.close()
-
-    def _take(self, byte: int, wait: bool = False) -> bool:
-        try:
-            fcntl.lockf(self._lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB), 1, byte)
-        except (BlockingIOError, PermissionError):
-            return False
-        except OSError:  # a file system without locks
-            pass
-        return True
 
     def _drop(self, byte: int) -> None:
         with suppress(OSError):
@@ -78,7 +70,7 @@ class RunFolder:
         log.warning("msprobe: %s held an earlier run, which is now in %s.", self.root, archive)
 
     def _is_recording(self, rank: int) -> bool:
-        if not self._take(rank + 1):
+        if not take_lock(self._lock, wait=False, byte=rank + 1):
             return True
         self._drop(rank + 1)
         return False

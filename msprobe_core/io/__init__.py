@@ -1,1 +1,5 @@
-"""Text, JSON, YAML and CSV as people save them, and writes that appear whole or not at all."""
+"""Text, JSON, YAML and CSV as people save them, locks, and writes that appear whole or not at all."""
+
+import os
+
+PathLike = str | os.PathLike[str]

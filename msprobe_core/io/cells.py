@@ -8,6 +8,11 @@ def as_text(cell: str) -> str:
     return "'" + cell if cell.lstrip(" ").startswith(_FORMULA_STARTS) else cell
 
 
+def text_cell(text: str) -> str:
+    """`as_text`, on one line."""
+    return as_text(printable(text))
+
+
 def from_text(cell: str) -> str:
     """Undo `as_text`."""
     return cell[1:] if cell.startswith("'") and as_text(cell[1:]) == cell else cell

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from msprobe_core.errors import MsprobeError
-from msprobe_core.io.cells import as_text, printable
+from msprobe_core.io.atomic import write_file
+from msprobe_core.io.cells import text_cell
 
 _MOST_TITLE_ROWS = 100
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+([eE][-+]?\d+)?%?")
@@ -38,11 +39,16 @@ def format_rows(rows: Iterable[Iterable[Any]], ending: str = "\n") -> str:
     return text.getvalue()
 
 
+def write_table(path: Path, header: Iterable[Any], rows: Iterable[Iterable[Any]]) -> None:
+    # The byte-order mark makes a spreadsheet read Chinese titles as UTF-8.
+    write_file(path, "\ufeff" + format_rows([header, *rows], "\r\n"))
+
+
 def quoted(text: str) -> str:
     """Text as a CSV cell: on one line, and no formula."""
     if not text or (text.replace(".", "_").isidentifier() and text.isascii()):
         return text
-    return format_rows([[as_text(printable(text))]])[:-1]
+    return format_rows([[text_cell(text)]])[:-1]
 
 
 def _tidy(cell: str) -> str:

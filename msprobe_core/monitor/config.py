@@ -105,19 +105,19 @@ class ConfigFile:
         if not isinstance(path, str | os.PathLike):
             raise MsprobeError(f"TrainerMon needs the path of a configuration file, not {type(path).__name__}.")
         self.path = Path(path).expanduser().absolute()
-        self._seen: tuple[int, int] | None = None
+        self._last_version: tuple[int, int] | None = None
 
     def read(self) -> MonitorConfig:
         return parse_settings(read_document(self.path), MonitorConfig, str(self.path))
 
     def changed(self) -> bool:
         """Whether the file differs from when this was last asked. True the first time."""
-        seen, self._seen = self._seen, self._version()
-        return seen != self._seen
+        before, self._last_version = self._last_version, self._version()
+        return before != self._last_version
 
     def switch_off(self) -> None:
         """Set `dynamic_on` to false, keeping the rest as it was written. A newer edit is left alone."""
-        if self._version() == self._seen:
+        if self._version() == self._last_version:
             text = re.sub(r"""(?i)(dynamic_on["']?\s*:\s*["']?)(true|yes|on|1)""", r"\1false", read_text(self.path))
             with replacing(self.path.resolve()) as partial:
                 partial.write_text(text, encoding="utf-8")

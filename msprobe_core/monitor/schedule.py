@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from msprobe_core.io.atomic import write_file
-from msprobe_core.io.cells import as_text, printable
+from msprobe_core.io.cells import as_text, printable, text_cell
 from msprobe_core.io.tables import format_rows
 from msprobe_core.monitor.alerts.anomalies import Anomaly
 from msprobe_core.monitor.alerts.history import Alerts
@@ -172,7 +172,7 @@ class Schedule:
 
     def _write_stacks(self) -> None:
         if stacks := self._activations.stacks:
-            lines = format_rows((as_text(printable(name)), as_text(stack)) for name, stack in stacks.items())
+            lines = format_rows((text_cell(name), as_text(stack)) for name, stack in stacks.items())
             append(self._job.folder / "stack_info.csv", lines.encode(errors="replace"), b"module_name,stack_info\n")
             stacks.clear()
 

@@ -3,8 +3,8 @@
 import re
 
 from msprobe_core.io.cells import printable
+from msprobe_core.monitor.alerts.analysis import Analysis
 from msprobe_core.monitor.alerts.anomalies import Anomaly, is_communication
-from msprobe_core.monitor.alerts.gathering import Analysis
 
 _NUMBER = r"-?(?:nan|inf|\d+(?:\.\d+)?(?:e[-+]?\d+)?)"
 _RULE = re.compile(

@@ -20,7 +20,7 @@ from msprobe.pytorch import PrecisionDebugger
 from msprobe_core.check.calls.serialisation import Packed, read_content
 from msprobe_core.check.online import rpc
 from msprobe_core.check.online.folder import FolderTransport, heartbeat
-from msprobe_core.check.online.messages import Away, Message, Refused, waiting_files
+from msprobe_core.check.online.messages import Message, Refused, Unreachable, waiting_files
 from msprobe_core.check.online.outbox import Outbox
 from msprobe_core.check.online.settings import Link
 from msprobe_core.check.settings import read_settings
@@ -140,7 +140,7 @@ def test_bad_clients_and_messages_are_refused_and_the_checker_goes_on(tmp_path, 
     for reason, holder in strangers.items():
         folder = certificates.write(tmp_path / reason, authority, client=holder) if holder else ""
         transport = rpc.RpcTransport(Link(port=port, tls_path=folder), 0)
-        with pytest.raises(Away, match=reason):
+        with pytest.raises(Unreachable, match=reason):
             transport.deliver(f"{RUN}-{0:012}.call", call("Torch.abs.9"))
         transport.close()
     trusting = grpc.ssl_channel_credentials((tmp_path / "tls" / "ca.crt").read_bytes())

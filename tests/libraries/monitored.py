@@ -9,7 +9,7 @@ from deepspeed.runtime.fp16.fused_optimizer import FP16_Optimizer
 from deepspeed.runtime.fp16.loss_scaler import LossScaleConfig
 from deepspeed.utils.timer import NoopTimer
 
-from msprobe_core.monitor.alerts.gathering import analyse
+from msprobe_core.monitor.alerts.analysis import analyse
 from tests.libraries.on_cpu import with_deepspeed, with_megatron
 from tests.monitor.ranks import RANK, loss, start
 from tests.monitor.runs import mlp, table

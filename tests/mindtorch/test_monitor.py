@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from msprobe.pytorch import TrainerMon
-from msprobe_core.monitor.alerts.gathering import analyse
+from msprobe_core.monitor.alerts.analysis import analyse
 
 
 def train(config=None):

@@ -7,8 +7,8 @@ from torch import nn
 
 from benchmarks.decoder import VOCABULARY, build
 from msprobe_core.hookspecs import hookimpl
+from msprobe_core.monitor.alerts.analysis import analyse
 from msprobe_core.monitor.alerts.anomalies import Anomaly, in_causal_order
-from msprobe_core.monitor.alerts.gathering import analyse
 from msprobe_core.plugins import Plugins
 from tests.monitor.runs import ALERTING, batch, mlp, train
 

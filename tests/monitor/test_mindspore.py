@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from mindspore import mint, nn
 
-from msprobe_core.monitor.alerts.gathering import analyse
+from msprobe_core.monitor.alerts.analysis import analyse
 from tests.monitor.runs import ALERTING, ALL_OPS, EVERYTHING, table
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from msprobe_core.monitor.alerts.gathering import analyse
+from msprobe_core.monitor.alerts.analysis import analyse
 from tests.monitor.runs import table
 
 

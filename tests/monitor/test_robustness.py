@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from msprobe import MsprobeError
+from msprobe_core.monitor.alerts.analysis import analyse
 from msprobe_core.monitor.alerts.anomalies import Anomaly, append_anomalies, read_anomalies
-from msprobe_core.monitor.alerts.gathering import analyse
 from msprobe_core.monitor.config import ConfigFile
 from msprobe_core.monitor.output.tables import read_rows
 from tests.monitor.runs import ALERTING, EVERYTHING, mlp, steps_in, table, train

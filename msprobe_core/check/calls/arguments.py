@@ -46,14 +46,14 @@ class Arguments:
         return next((self.kwargs[name] for name in names if name in self.kwargs), default)
 
     def fill(self, change: Callable[[Any], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        return map_values(self.args, change), map_values(self.kwargs, change)
+        return map_nested(self.args, change), map_nested(self.kwargs, change)
 
 
-def map_values(value: Any, change: Callable[[Any], Any]) -> Any:
+def map_nested(value: Any, change: Callable[[Any], Any]) -> Any:
     """A copy of nested tuples, lists and dicts, with each other value changed."""
     if type(value) in (tuple, list):
-        return type(value)(map_values(item, change) for item in value)
-    return {key: map_values(item, change) for key, item in value.items()} if type(value) is dict else change(value)
+        return type(value)(map_nested(item, change) for item in value)
+    return {key: map_nested(item, change) for key, item in value.items()} if type(value) is dict else change(value)
 
 
 def flatten(value: Any) -> Iterator[Any]:

@@ -1,6 +1,5 @@
 """The checker: takes the calls of a job's ranks until each has finished."""
 
-import fcntl
 import shutil
 import sys
 import threading
@@ -21,6 +20,7 @@ from msprobe_core.check.settings import CheckSettings
 from msprobe_core.check.workers.pool import WorkerPool
 from msprobe_core.errors import MsprobeError
 from msprobe_core.io.cells import printable
+from msprobe_core.io.locks import take_lock
 
 _POLL_SECONDS = 0.05
 _REPEAT_SECONDS = 60
@@ -102,10 +102,6 @@ def _report(ranks: dict[int, RankProgress], refused: int) -> bool:
 def _sole_checker(state: Path) -> Iterator[None]:
     state.mkdir(parents=True, exist_ok=True)
     with (state / "lock").open("a") as lock:
-        try:
-            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError):
-            raise MsprobeError(f"Another checker is writing to {state.parent}. Stop it, or give another -o.") from None
-        except OSError:  # a file system without locks
-            pass
+        if not take_lock(lock, wait=False):
+            raise MsprobeError(f"Another checker is writing to {state.parent}. Stop it, or give another -o.")
         yield

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from msprobe_core.check.calls.serialisation import Packed
-from msprobe_core.check.online.messages import Away, Backlog, inbox
+from msprobe_core.check.online.messages import Backlog, Unreachable, inbox
 from msprobe_core.check.online.settings import Link
 
 _HEARTBEAT = ".checker"
@@ -29,12 +29,12 @@ class FolderTransport:
                 # The machines' clocks may differ, so only a change counts, not the time of it.
                 before, self._heartbeat = self._heartbeat, self._read_heartbeat()
                 if before == self._heartbeat:
-                    raise Away("")
+                    raise Unreachable("")
                 return False
             self._inbox.mkdir(exist_ok=True)
             packed.write(self._inbox / name)
         except OSError as error:
-            raise Away(str(error)) from None
+            raise Unreachable(str(error)) from None
         self._backlog.add(self._inbox / name, packed.size)
         return True
 

@@ -8,6 +8,8 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from msprobe_core.check.calls.cases import Case
+from msprobe_core.dump.names import parse_name
 from msprobe_core.dump.parser import Parser
 from msprobe_core.dump.records import Record
 
@@ -38,8 +40,12 @@ class Message(msgspec.Struct):
         """Its name in the result files. The counters in a record's name start again in each step."""
         return self.name.removesuffix(".forward") + f"@step{self.step}" * bool(self.step)
 
+    def case(self, backward: list[Record], stores: list[str]) -> Case:
+        name = parse_name(self.name)
+        return Case(self.call, self.framework, name.prefix, name.op, self.record, backward, stores, self.environment)
 
-class Away(Exception):
+
+class Unreachable(Exception):
     """The checker cannot be reached now."""
 
 

@@ -3,11 +3,11 @@
 import logging
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from typing import Protocol
 
 from msprobe_core.check.calls.serialisation import Packed
-from msprobe_core.check.online.messages import Away, Refused
+from msprobe_core.check.online.messages import Refused, Unreachable
 
 log = logging.getLogger("msprobe")
 
@@ -18,7 +18,7 @@ class Transport(Protocol):
     peer: str
 
     def deliver(self, name: str, packed: Packed) -> bool:
-        """Hand over a message; False means try again. Raises Away or Refused."""
+        """Hand over a message; False means try again. Raises Unreachable or Refused."""
 
     def close(self) -> None: ...
 
@@ -33,7 +33,7 @@ class Outbox:
         self._queue: deque[Packed] = deque()
         self._bytes = self._sent = 0
         self._closed = False
-        self._refusals: dict[str, int] = {}
+        self._refusals: Counter[str] = Counter()
         self._changed = threading.Condition()
         self._thread = threading.Thread(target=self._work, name="msprobe-sender", daemon=True)
         self._thread.start()
@@ -55,7 +55,7 @@ class Outbox:
         self._thread.join()
         self._transport.close()
         if self._refusals:
-            log.warning("msprobe: in all, the checker refused %d messages.", sum(self._refusals.values()))
+            log.warning("msprobe: in all, the checker refused %d messages.", self._refusals.total())
 
     def _work(self) -> None:
         while True:
@@ -70,7 +70,7 @@ class Outbox:
                     "msprobe: the checker at %s %s. Training goes on, but %d queued messages and all later calls"
                     " are not checked.",
                     self._transport.peer,
-                    error if isinstance(error, Away) else f"failed ({error!r})",
+                    error if isinstance(error, Unreachable) else f"failed ({error!r})",
                     len(self._queue),
                 )
                 self.abandoned = True
@@ -89,15 +89,15 @@ class Outbox:
                 away_since = None
             except Refused as reason:
                 kind = str(reason).partition(":")[0]
-                self._refusals[kind] = self._refusals.get(kind, 0) + 1
+                self._refusals[kind] += 1
                 if self._refusals[kind] == 1:
                     log.warning("msprobe: the checker refused a call, which stays unchecked: %s.", reason)
                 return
-            except Away as reason:
+            except Unreachable as reason:
                 away_since = away_since or time.monotonic()
                 waited, detail = time.monotonic() - away_since, f" ({reason})" * bool(str(reason))
                 if waited >= self._timeout:
-                    raise Away(f"has been away for {self._timeout:g} s{detail}") from None
+                    raise Unreachable(f"has been away for {self._timeout:g} s{detail}") from None
                 if waited >= _QUIET_SECONDS and not announced:
                     announced = True
                     log.warning(

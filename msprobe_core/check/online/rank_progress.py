@@ -10,7 +10,7 @@ from pathlib import Path
 
 import msgspec
 
-from msprobe_core.check.calls.cases import UNKNOWN_OP, Case
+from msprobe_core.check.calls.cases import UNKNOWN_OP
 from msprobe_core.check.calls.serialisation import read_content, verify
 from msprobe_core.check.offline import scripts_folder
 from msprobe_core.check.online.messages import Message, waiting_files
@@ -18,7 +18,7 @@ from msprobe_core.check.online.settings import CHECKER_STATE
 from msprobe_core.check.output.result_files import RESULT_STEM, ResultFiles
 from msprobe_core.check.settings import CheckSettings
 from msprobe_core.check.workers.pool import WorkerPool
-from msprobe_core.dump.names import file_name, parse_name
+from msprobe_core.dump.names import file_name
 from msprobe_core.dump.parser import Damaged
 from msprobe_core.io.atomic import replacing
 
@@ -84,19 +84,9 @@ class RankProgress:
 
     def _judge(self, forward: Path, *backward: Path) -> None:
         message = _read(forward)
-        files, name = self._results_of(message), parse_name(message.name)
+        files = self._results_of(message)
         if message.call not in files.rows:
-            gradients, stores = [_read(path).record for path in backward], [str(path) for path in (forward, *backward)]
-            case = Case(
-                message.call,
-                message.framework,
-                name.prefix,
-                name.op,
-                message.record,
-                gradients,
-                stores,
-                message.environment,
-            )
+            case = message.case([_read(path).record for path in backward], [str(path) for path in (forward, *backward)])
             verdict = self._pool.check(case, self.scripts(files) / file_name(case.name, ""))
             files.add(case.name, verdict)
             if verdict.failed:

@@ -13,7 +13,7 @@ from typing import Any
 import grpc
 
 from msprobe_core.check.calls.serialisation import Packed
-from msprobe_core.check.online.messages import FILE_NAME, Away, Backlog, Refused
+from msprobe_core.check.online.messages import FILE_NAME, Backlog, Refused, Unreachable
 from msprobe_core.check.online.settings import Link
 from msprobe_core.errors import MsprobeError
 from msprobe_core.io.atomic import replacing
@@ -62,7 +62,7 @@ class RpcTransport:
             if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
                 raise Refused(error.details()) from None
             time.sleep(0.1)
-            raise Away(self._explain(error.details())) from None
+            raise Unreachable(self._explain(error.details())) from None
         return True
 
     def close(self) -> None:

@@ -13,6 +13,7 @@ from msprobe_core.check.calls.arguments import Device, DType, Slot, decode, is_c
 from msprobe_core.check.calls.cases import Case, Unjudgeable, dtype_of
 from msprobe_core.check.calls.generated_inputs import inputs_for
 from msprobe_core.check.criteria.verdicts import Verdict
+from msprobe_core.dump.tensors.store import for_npy
 from msprobe_core.io.atomic import replacing
 from msprobe_core.numerics.dtypes import Array
 from msprobe_core.ops.names import kernel_name
@@ -24,10 +25,7 @@ _TENSORS = "tensors.npz"
 
 def save_evidence(folder: Path, inputs: Mapping[str, Array], incoming: Mapping[int, Array], **results: Array) -> None:
     arrays = {**inputs, **{f"incoming.{index}": array for index, array in incoming.items()}, **results}
-    # The format has no bfloat16 or float8; float32 holds them exactly.
-    plain: Any = {
-        name: array if array.dtype.isbuiltin == 1 else array.astype(np.float32) for name, array in arrays.items()
-    }
+    plain: Any = {name: for_npy(array) for name, array in arrays.items()}
     folder.mkdir(exist_ok=True)
     np.savez(folder / _TENSORS, **plain)
 

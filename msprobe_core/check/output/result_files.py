@@ -1,16 +1,15 @@
 """The result and details files of a check. A check resumes from them."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from msprobe_core.check.criteria.metrics import COLUMNS
 from msprobe_core.check.criteria.verdicts import Finding, Verdict
 from msprobe_core.errors import MsprobeError
-from msprobe_core.io.atomic import write_file
 from msprobe_core.io.cells import as_text, from_text
-from msprobe_core.io.tables import format_rows, parse_table
+from msprobe_core.io.tables import format_rows, parse_table, write_table
 from msprobe_core.io.text import read_text
 
 RESULT_STEM = "accuracy_checking_result_"
@@ -75,11 +74,6 @@ def call_of(row: str) -> str:
 
 def number_cell(value: float | None) -> str:
     return " " if value is None else f"{value:.14f}"
-
-
-def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    # The byte-order mark makes a spreadsheet read the Chinese titles as UTF-8.
-    write_file(path, "\ufeff" + format_rows([header, *rows], "\r\n"))
 
 
 def _append(path: Path, rows: list[list[str]]) -> None:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 from msprobe_core.check.output.result_files import Row
@@ -28,7 +28,7 @@ def summarise(rows: Mapping[str, Row], sources: Mapping[str, str], result: Path,
     judged = len(rows) - len(skipped)
     outcome = f"{len(failed)} failed" if failed else "none failed" if judged else "nothing is known of the ops"
     lines = [f"{judged} of {len(rows)} calls judged: {outcome}."]
-    by_op = _by_op(failed)
+    by_op = _grouped(failed, _op)
     totals = Counter(_op(name) for name in rows if name not in skipped)
     for op, names in list(by_op.items())[:_MOST_OPS]:
         worst = max(names, key=lambda name: _severity(rows[name]))
@@ -47,20 +47,18 @@ def summarise(rows: Mapping[str, Row], sources: Mapping[str, str], result: Path,
 
 
 def _reasons(rows: Mapping[str, Row]) -> list[str]:
-    names: defaultdict[str, list[str]] = defaultdict(list)
-    for name, row in rows.items():
-        names[row.message.partition(" (")[0]].append(name)
+    names = _grouped(rows, lambda name: rows[name].message.partition(" (")[0])
     lines = []
     for reason, group in sorted(names.items(), key=lambda item: -len(item[1])):
-        ops = list(_by_op(group))
+        ops = list(_grouped(group, _op))
         lines.append(f"  {len(group):>5}  {reason} ({', '.join(ops[:3])}{', ...' * (len(ops) > 3)})")
     return lines
 
 
-def _by_op(names: list[str]) -> dict[str, list[str]]:
+def _grouped(names: Iterable[str], key: Callable[[str], str]) -> dict[str, list[str]]:
     groups = defaultdict(list)
     for name in names:
-        groups[_op(name)].append(name)
+        groups[key(name)].append(name)
     return groups
 
 

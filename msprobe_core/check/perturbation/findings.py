@@ -1,17 +1,17 @@
 """The file free_benchmark.csv, which all ranks share, and one rank's ranking of its unstable ops."""
 
 import csv
-import fcntl
 import io
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
 from msprobe_core.check.perturbation.rerun import Reading
 from msprobe_core.io.cells import as_text, printable
+from msprobe_core.io.locks import take_lock
 
 _FILE = "free_benchmark.csv"
 _MOST_LINES = 10
@@ -76,8 +76,7 @@ class Findings:
     def _locked(self, path: Path) -> Iterator[TextIO]:
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("a+", encoding="utf-8", errors="replace", newline="") as file:
-            with suppress(OSError):  # a file system without locks
-                fcntl.lockf(file, fcntl.LOCK_EX)
+            take_lock(file)
             if not file.seek(0, io.SEEK_END):
                 csv.writer(file).writerow(self._header)
             yield file

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from msprobe_core.check.calls.arguments import Arguments, Slot, map_values
+from msprobe_core.check.calls.arguments import Arguments, Slot, map_nested
 from msprobe_core.check.perturbation import changes
 from msprobe_core.check.reference.operators import Function, Operators, Results, Trial
 from msprobe_core.numerics.dtypes import Array
@@ -44,7 +44,7 @@ class Probe:
             tensors[str(id(value))] = value
             return Slot(str(id(value)))
 
-        arguments = Arguments(map_values(tuple(args), slot), map_values(dict(kwargs), slot), {})
+        arguments = Arguments(map_nested(tuple(args), slot), map_nested(dict(kwargs), slot), {})
         arrays = {path: array for path, tensor in tensors.items() if (array := host.array(tensor)) is not None}
         if len(arrays) < len(tensors) or not any(map(changes.is_perturbable, arrays.values())):
             return None

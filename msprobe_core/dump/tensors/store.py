@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import xxhash
@@ -42,9 +42,13 @@ def read_npy(path: Path) -> Array:
         raise ValueError(f"it is not a plain NumPy array ({error})") from None
 
 
-def _write_npy(path: str, array: Array) -> None:
-    # The format has no bfloat16 or float8; float32 holds them exactly.
-    np.save(path, array if array.dtype.isbuiltin == 1 else array.astype(np.float32), allow_pickle=False)
+def for_npy(array: Array) -> Array:
+    """The format has no bfloat16 or float8; float32 holds them exactly."""
+    return array if array.dtype.isbuiltin == 1 else array.astype(np.float32)
+
+
+def write_npy(file: str | BinaryIO, array: Array) -> None:
+    np.save(file, for_npy(array), allow_pickle=False)
 
 
 class TensorStore:
@@ -55,7 +59,7 @@ class TensorStore:
 
     def __init__(self, suffix: str, on_failure: Callable[[str, Exception], None]) -> None:
         self._suffix = suffix
-        self._write = write_pt if suffix == ".pt" else _write_npy
+        self._write = write_pt if suffix == ".pt" else write_npy
         self._on_failure = on_failure
         self._folder = ""
         self._stored: dict[_Content, str] = {}

@@ -12,9 +12,9 @@ from msprobe_core.numerics.summary import Summary
 
 # A symptom must last this many recorded steps, since healthy runs show it briefly. An expert may get
 # no token, and behind two zero-initialised layers (adaLN-Zero) the gradient is zero for two steps.
-_PASSING = 3
+_SHORT_PATIENCE = 3
 # An update too small for the weight's dtype is normal early in a warm-up.
-_LASTING = 100
+_LONG_PATIENCE = 100
 # Momentum and clipping make an update smaller than the rate times the gradient, but not this many times.
 _MARGIN = 16
 
@@ -88,22 +88,26 @@ class Progress:
             return None
         if step.rate is None:  # another optimizer may step it
             return (
-                None if moved else _Symptom("no_update", _PASSING, "is trainable, but the optimizer does not hold it")
+                None
+                if moved
+                else _Symptom("no_update", _SHORT_PATIENCE, "is trainable, but the optimizer does not hold it")
             )
         if step.gradient is None or step.gradient.summary is None:
-            return _Symptom("no_grad", _PASSING, "gets no gradient: it is unused, or cut off from the loss")
+            return _Symptom("no_grad", _SHORT_PATIENCE, "gets no gradient: it is unused, or cut off from the loss")
         gradient = _magnitude(step.gradient.summary)
         if not gradient:
             # A shard of an embedding may hold only rows that no batch has used.
             whole = tuple(step.gradient.shape or ()) == tuple(step.part.value.shape)
-            return _Symptom("no_grad", _PASSING, "gets a gradient of all zeros") if whole else None
+            return _Symptom("no_grad", _SHORT_PATIENCE, "gets a gradient of all zeros") if whole else None
         if moved or gradient < _MARGIN * _roundoff(step.gradient) * largest:  # noise, as for the bias of a key
             return None
         if not step.rate:
-            return _Symptom("no_update", _PASSING, "does not move: its learning rate is 0")
+            return _Symptom("no_update", _SHORT_PATIENCE, "does not move: its learning rate is 0")
         if step.rate * min(gradient, 1) > _MARGIN * _roundoff(step.master) * _magnitude(step.master.summary):
             return _Symptom("no_update", 1, "has a gradient, but the optimizer's step left it unchanged")
-        return _Symptom("no_update", _LASTING, f"does not move: its updates are too small for {step.master.dtype}")
+        return _Symptom(
+            "no_update", _LONG_PATIENCE, f"does not move: its updates are too small for {step.master.dtype}"
+        )
 
 
 class Ties:

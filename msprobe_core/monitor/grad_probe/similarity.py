@@ -1,7 +1,6 @@
 """Compare two runs of `grad_probe` by the share of gradient elements whose signs agree."""
 
 import logging
-import os
 import re
 from pathlib import Path
 from urllib.parse import unquote
@@ -9,8 +8,9 @@ from urllib.parse import unquote
 import numpy as np
 
 from msprobe_core.errors import MsprobeError
+from msprobe_core.io import PathLike
 from msprobe_core.io.atomic import replacing, write_file
-from msprobe_core.io.cells import as_text, from_text, printable
+from msprobe_core.io.cells import from_text, printable, text_cell
 from msprobe_core.io.tables import format_rows, parse_table
 from msprobe_core.io.text import read_text
 from msprobe_core.monitor.output.appending import file_stem
@@ -18,7 +18,6 @@ from msprobe_core.numerics.dtypes import Array
 
 log = logging.getLogger("msprobe")
 
-StrPath = str | os.PathLike[str]
 Similarities = dict[str, dict[int, float]]
 """By parameter and step. `summary` weighs the parameters by their elements."""
 
@@ -27,7 +26,7 @@ class GradComparator:
     """Writes `similarities.csv` and a picture for each parameter. It needs `grad_level` L1 or L2."""
 
     @staticmethod
-    def compare_distributed(path1: StrPath, path2: StrPath, output_dir: StrPath) -> dict[int, Similarities]:
+    def compare_distributed(path1: PathLike, path2: PathLike, output_dir: PathLike) -> dict[int, Similarities]:
         """Compare the ranks that two `dump_path`s have in common."""
         return {
             rank: GradComparator.compare(*(Path(path, f"rank{rank}") for path in (path1, path2, output_dir)))
@@ -35,7 +34,7 @@ class GradComparator:
         }
 
     @staticmethod
-    def compare(path1: StrPath, path2: StrPath, output_dir: StrPath) -> Similarities:
+    def compare(path1: PathLike, path2: PathLike, output_dir: PathLike) -> Similarities:
         """Compare the steps that two rank folders have in common."""
         first, second, output = Path(path1), Path(path2), Path(output_dir)
         steps = _in_both(first, second, "step", "Give two rank folders of grad_probe, at `grad_level` L1 or L2.")
@@ -94,7 +93,7 @@ def _load(path: Path) -> Array:
 def _write(found: Similarities, steps: list[int], output: Path) -> None:
     pictures = output / "similarities_picture"
     pictures.mkdir(parents=True, exist_ok=True)
-    rows = [[as_text(printable(name)), *(shares.get(step, "") for step in steps)] for name, shares in found.items()]
+    rows = [[text_cell(name), *(shares.get(step, "") for step in steps)] for name, shares in found.items()]
     write_file(output / "similarities.csv", format_rows([["step", *steps], *rows]))
     for name, shares in found.items():
         with replacing(pictures / f"{file_stem(name)}_similarities.png") as path:

@@ -15,7 +15,7 @@ import numpy as np
 
 from msprobe_core.errors import MsprobeError, did_you_mean
 from msprobe_core.io.atomic import replacing, write_file
-from msprobe_core.io.cells import as_text, printable
+from msprobe_core.io.cells import text_cell
 from msprobe_core.io.tables import format_rows
 from msprobe_core.monitor.access import around, attached_gradient
 from msprobe_core.monitor.output.appending import file_stem, set_aside
@@ -51,7 +51,7 @@ class GradProbe(Collector, PassiveObserver):
         super().__init__(context)
         self._attached = ExitStack()
         self._named: dict[int, tuple[str, Any]] = {}
-        self._pacer: Any = None
+        self._step_counter: Any = None
         self._folder: Path | None = None
         self._guard, self._warn_once = Guard(context.hooks, self._report_failure, active=True), WarnOnce()
 
@@ -77,15 +77,17 @@ class GradProbe(Collector, PassiveObserver):
     def optimizer_step(self, optimizer: Any) -> AbstractContextManager[None]:
         """Only the first optimizer to step counts steps, so that a second or a nested one does not count twice."""
         held = (parameter for group in optimizer.param_groups for parameter in group["params"])
-        if self._pacer is None and (any(id(parameter) in self._named for parameter in held) or self._uses_copies()):
-            self._pacer = optimizer
-        if optimizer is self._pacer:
+        if self._step_counter is None and (
+            any(id(parameter) in self._named for parameter in held) or self._uses_copies()
+        ):
+            self._step_counter = optimizer
+        if optimizer is self._step_counter:
             self._probe((parameter, attached_gradient(parameter)) for _, parameter in self._named.values())
         return nullcontext()
 
     def close(self) -> None:
         self._attached.close()
-        self._pacer = None
+        self._step_counter = None
 
     def _uses_copies(self) -> bool:
         """Whether the optimizer holds master copies, and not the parameters."""
@@ -115,7 +117,7 @@ class GradProbe(Collector, PassiveObserver):
             name, array = self._named[id(parameter)][0], self.context.hooks.tensors.to_numpy(gradient)
             if array is not None and array.size:
                 array = array if array.dtype == np.float64 else array.astype(np.float32, copy=False)
-                rows.append({"param_name": as_text(printable(name)), **self._describe(array)})
+                rows.append({"param_name": text_cell(name), **self._describe(array)})
                 if level != "L0":
                     (folder / f"step{step}").mkdir(exist_ok=True)
                     signs = folder / f"step{step}" / f"{file_stem(name)}.npy"

@@ -1,7 +1,6 @@
 """Turn the monitor's CSV files into TensorBoard's event files."""
 
 import logging
-import os
 import shutil
 import tempfile
 from collections.abc import Sequence
@@ -9,6 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from msprobe_core.errors import MsprobeError
+from msprobe_core.io import PathLike
 from msprobe_core.io.settings import choose
 from msprobe_core.monitor.output.events import EventFile, require_tensorboard
 from msprobe_core.monitor.output.folders import find_folders, timestamp
@@ -20,12 +20,12 @@ _MOST_PROCESSES = 128
 
 
 def csv2tensorboard_by_step(
-    monitor_path: str | os.PathLike[str],
+    monitor_path: PathLike,
     time_start: str | None = None,
     time_end: str | None = None,
     process_num: int = 1,
     data_type_list: Sequence[str] | None = None,
-    output_dirpath: str | os.PathLike[str] | None = None,
+    output_dirpath: PathLike | None = None,
 ) -> Path:
     """Write `rank{r}/{type}/` for the rank folders made from `time_start` to `time_end`. Returns their folder."""
     require_tensorboard()

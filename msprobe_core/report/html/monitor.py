@@ -4,8 +4,8 @@ import math
 from pathlib import Path
 
 from msprobe_core.io.cells import printable
+from msprobe_core.monitor.alerts.analysis import Analysis
 from msprobe_core.monitor.alerts.anomalies import Anomaly, is_communication
-from msprobe_core.monitor.alerts.gathering import Analysis
 from msprobe_core.monitor.output.tables import type_of
 from msprobe_core.monitor.output.trends import Series, read_trends, row_label
 from msprobe_core.report import anomalies as words

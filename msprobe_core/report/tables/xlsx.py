@@ -11,6 +11,7 @@ from typing import Any
 import xlsxwriter
 from xlsxwriter.exceptions import FileCreateError
 
+from msprobe_core.io.atomic import replacing
 from msprobe_core.io.cells import from_text
 
 _MOST_ROWS = (1 << 20) - 1  # of a sheet, below its header
@@ -24,9 +25,10 @@ def write_xlsx(path: Path, sheets: Mapping[str, Iterable[list[Any]]], typed: boo
 
     Unless the cells are `typed`, they are those of a CSV file, and text that spells a number becomes one.
     """
+    path.parent.mkdir(parents=True, exist_ok=True)
     try:
-        with tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as scratch:
-            book = xlsxwriter.Workbook(path, {"constant_memory": True, "tmpdir": scratch, "use_zip64": True})
+        with replacing(path) as partial, tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as scratch:
+            book = xlsxwriter.Workbook(partial, {"constant_memory": True, "tmpdir": scratch, "use_zip64": True})
             styles = {result: book.add_format({"bg_color": colour}) for result, colour in _COLOURS.items()}
             styles["header"] = book.add_format({"bold": True})
             for title, table in sheets.items():
