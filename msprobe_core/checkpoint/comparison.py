@@ -84,7 +84,7 @@ class _Pairing:
     def _is_constant(self, weight: Weight) -> bool:
         return self._profile(weight).high == self._profile(weight).low
 
-    def _look_alikes(self, weights: Weights) -> Callable[[str], list[str]]:
+    def _candidate_finder(self, weights: Weights) -> Callable[[str], list[str]]:
         """Finds for a target name those of `weights` that have its profile, the likeliest first."""
 
         @cache
@@ -96,16 +96,16 @@ class _Pairing:
             names, profiles = of_size(self._target[name].size)
             found = gaps(self._profile(self._target[name]), profiles).round(9) if names else np.empty(0)
             near = {names[at]: found[at] for at in np.flatnonzero(found <= _LARGEST_GAP) if names[at] in weights}
-            return sorted(near, key=lambda other: (near[other], _unlikeness(name, other)))[:_MOST_CANDIDATES]
+            return sorted(near, key=lambda other: (near[other], _name_distance(name, other)))[:_MOST_CANDIDATES]
 
         return find
 
     def _find_misplaced(self) -> None:
-        look_alikes = self._look_alikes(self._golden)
+        candidates_of = self._candidate_finder(self._golden)
         for ours, theirs, (status, _, measured) in list(self._pairs.values()):
             weight = self._target[ours]
             if status == "differs" and measured and (measured.cosine or 0) < _UNRELATED:
-                for other in [] if self._is_constant(weight) else look_alikes(ours):
+                for other in [] if self._is_constant(weight) else candidates_of(ours):
                     if other != theirs and relate(weight, self._golden[other]).status != "differs":
                         self._pair(ours, theirs, Relation("misplaced", f"it holds the golden {other}", measured))
                         break
@@ -113,9 +113,9 @@ class _Pairing:
     def _pair_by_content(self, lenient: bool) -> None:
         """`lenient` also pairs weights that are only near, and constant ones, whose values do not tell them apart."""
         ours, theirs = self._unpaired()
-        look_alikes = self._look_alikes(theirs)
+        candidates_of = self._candidate_finder(theirs)
         for name, weight in ours.items():
-            for other in look_alikes(name) if lenient or not self._is_constant(weight) else ():
+            for other in candidates_of(name) if lenient or not self._is_constant(weight) else ():
                 relation = relate(weight, theirs[other])
                 is_near = lenient and relation.measured and relation.measured.relative < 0.1
                 if relation.status != "differs" or is_near:
@@ -174,7 +174,7 @@ def _fusions(wholes: Weights, parts: Weights, side: str) -> Iterator[tuple[str, 
             lines = hashes(whole, dtype)[axis].tolist() if index else []
             owners = [""] * length
             candidates = [candidate for line in dict.fromkeys(lines) for candidate in index.get(line, ())]
-            for other, along in sorted(candidates, key=lambda candidate: _unlikeness(name, candidate[0])):
+            for other, along in sorted(candidates, key=lambda candidate: _name_distance(name, candidate[0])):
                 if other in parts and parts[other].size < whole.size and other not in owners:
                     label = other + " (transposed)" * (along != axis)
                     _claim(owners, lines, hashes(parts[other], dtype)[along].tolist(), label)
@@ -216,5 +216,5 @@ def _renamed(relation: Relation) -> Relation:
     return relation._replace(status="renamed") if relation.status == "equal" else relation
 
 
-def _unlikeness(first: str, second: str) -> tuple[bool, float]:
+def _name_distance(first: str, second: str) -> tuple[bool, float]:
     return numbers(first) != numbers(second), -SequenceMatcher(None, first, second).quick_ratio()

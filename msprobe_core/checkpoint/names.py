@@ -1,8 +1,8 @@
 """Pair weights by their names."""
 
 import re
-from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections import Counter
+from collections.abc import Collection, Hashable, Iterable, Mapping
 
 from msprobe_core.ops.aliases import MINDSPORE
 
@@ -15,10 +15,17 @@ def pair_by_name(targets: Collection[str], goldens: Collection[str]) -> dict[str
     pairs = {name: name for name in targets if name in goldens}
     for dropped in ((0, 0), (1, 0), (0, 1), (2, 0), (0, 2)):
         taken = set(pairs.values())
-        ours = _by_spelling((name for name in targets if name not in pairs), dropped[0])
-        theirs = _by_spelling((name for name in goldens if name not in taken), dropped[1])
-        pairs |= {ours[key][0]: theirs[key][0] for key in ours if len(ours[key]) == len(theirs.get(key, ())) == 1}
+        ours = _spellings((name for name in targets if name not in pairs), dropped[0])
+        theirs = _spellings((name for name in goldens if name not in taken), dropped[1])
+        pairs |= pair_unique(ours, theirs)
     return pairs
+
+
+def pair_unique(ours: Mapping[str, Hashable], theirs: Mapping[str, Hashable]) -> dict[str, str]:
+    """Each side gives the spellings of its names. Pair those whose spelling occurs once on each side."""
+    first, second = Counter(ours.values()), Counter(theirs.values())
+    by_spelling = {spelling: name for name, spelling in theirs.items()}
+    return {name: by_spelling[spelling] for name, spelling in ours.items() if first[spelling] == second[spelling] == 1}
 
 
 def template(name: str) -> str:
@@ -30,10 +37,10 @@ def numbers(name: str) -> tuple[int, ...]:
     return tuple(map(int, _NUMBER.findall(name)))
 
 
-def _by_spelling(names: Iterable[str], dropped: int) -> dict[tuple[str, ...], list[str]]:
-    groups = defaultdict(list)
+def _spellings(names: Iterable[str], dropped: int) -> dict[str, Hashable]:
+    found: dict[str, Hashable] = {}
     for name in names:
         *path, last = [word for word in name.split(".") if word not in _WRAPPERS] or [name]
         if len(path) >= dropped and not any(map(str.isdecimal, path[:dropped])):
-            groups[(*path[dropped:], MINDSPORE.arguments.get(last, last))].append(name)
-    return groups
+            found[name] = (*path[dropped:], MINDSPORE.arguments.get(last, last))
+    return found

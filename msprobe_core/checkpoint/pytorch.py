@@ -1,5 +1,6 @@
 """The tensors of `torch.save` and of `torch.distributed.checkpoint`, found without PyTorch."""
 
+import math
 import mmap
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -62,7 +63,7 @@ def read_distributed(folder: Path) -> dict[str, Weight]:
                 (part,) = saved.weights(saved.content).values()
                 pieces += part.moved(corner.args[0] or (0,))
             weights[name] = whole = Weight(described.state["size"].args[0] or (1,), part.dtype, tuple(pieces))
-            if sum(Weight(piece.shape, piece.dtype, ()).size for piece in pieces) != whole.size:
+            if sum(math.prod(piece.shape) for piece in pieces) != whole.size:
                 raise ValueError(f"the shards of {name} do not cover it")
     return weights
 

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from msprobe_core.check.generation import GenerationSettings, generate_script
+from msprobe_core.check.op_generate import GenerationSettings, generate_script
 from msprobe_core.io.cells import printable
 from msprobe_core.io.documents import read_document
 from msprobe_core.io.settings import parse_settings

@@ -15,6 +15,7 @@ from typing import Any, ClassVar
 from msprobe_core.config_check.pack import add_members, static_members
 from msprobe_core.config_check.scripts import parse_flags
 from msprobe_core.errors import MsprobeError
+from msprobe_core.io import PathLike
 from msprobe_core.numerics.summary import Summary
 from msprobe_core.plugins import Plugins
 from msprobe_core.record.backend import Args, HookManager, Kwargs, PassiveObserver, count_ranks
@@ -23,7 +24,6 @@ from msprobe_core.record.random_draws import Draw, watch_draws
 
 log = logging.getLogger("msprobe")
 
-PathLike = str | os.PathLike[str]
 MOST_STEPS = 100
 _PREFIXES = {"python": "random", "numpy": "np.random"}
 

@@ -15,7 +15,6 @@ from msprobe_core.config_check.pack import Pack
 from msprobe_core.config_check.settings import Difference, can_change_numbers, meaning, pair_keys, setting_meaning
 from msprobe_core.config_check.verdict import Verdict
 from msprobe_core.errors import MsprobeError
-from msprobe_core.io.atomic import replacing
 from msprobe_core.numerics.dtypes import canonical_dtype
 from msprobe_core.numerics.fingerprint import distance
 from msprobe_core.report.tables.xlsx import write_xlsx
@@ -71,8 +70,7 @@ def compare_packs(bench_path: Path, cmp_path: Path, output: Path) -> Verdict:
         verdict.notes.append(f"Not compared: {alone} steps of ranks that only one pack holds.")
     bench.unpack(output / "bench")
     cmp.unpack(output / "cmp")
-    with replacing(verdict.result) as partial_file:
-        write_xlsx(partial_file, {"summary": summary, **sheets}, typed=True)
+    write_xlsx(verdict.result, {"summary": summary, **sheets}, typed=True)
     return verdict
 
 
@@ -90,10 +88,8 @@ def _environment(bench: Pack, cmp: Pack) -> Iterator[_Row]:
             pairs[first] = pairs.pop(second)
     for name, other in pairs.items():
         if meaning(ours.get(name, VARIABLES[name])) != meaning(theirs.get(other, VARIABLES[other])):
-            values, level = (
-                [ours.get(name), theirs.get(other)],
-                "error" if name in ours and other in theirs else "warning",
-            )
+            values = ours.get(name), theirs.get(other)
+            level = "error" if name in ours and other in theirs else "warning"
             yield _Row([name, other, *values, level], level, _against(name, other, *values), can_change_numbers(name))
 
 

@@ -14,8 +14,8 @@ from msprobe_core.config_check.settings import Difference, can_change_numbers, m
 from msprobe_core.config_check.verdict import Verdict
 from msprobe_core.errors import MsprobeError
 from msprobe_core.io.atomic import write_file
-from msprobe_core.io.cells import as_text, printable
-from msprobe_core.io.tables import format_rows
+from msprobe_core.io.cells import text_cell
+from msprobe_core.io.tables import write_table
 from msprobe_core.io.text import read_text
 
 Settings = dict[str, Any]
@@ -107,16 +107,16 @@ def verify_log(log: Path, rules_file: Path | None, output: Path) -> Verdict:
 def _table(
     path: Path, header: list[str], keys: list[str], sides: Mapping[str, Settings], skipped: frozenset[str] = frozenset()
 ) -> Verdict:
-    rows, differences = [header], []
+    rows, differences = [], []
     for key in sorted(keys):
         shown = [repr(side[key]) if key in side else "NA" for side in sides.values()]
         first, second = (meaning(side[key]) if key in side else None for side in sides.values())
-        cells = [text if re.fullmatch(r"[-+\d.e]+", text) else as_text(printable(text)) for text in (key, *shown)]
+        cells = [text if re.fullmatch(r"[-+\d.e]+", text) else text_cell(text) for text in (key, *shown)]
         rows.append([*cells, "NA" if key in skipped else "是" if first == second else "否"])
         if rows[-1][-1] == "否":
             values = " and ".join(f"{value} {where}" for value, where in zip(shown, sides))
             differences.append(Difference(f"{key} is {values}", can_change_numbers(key)))
-    write_file(path, "\ufeff" + format_rows(rows, "\r\n"))
+    write_table(path, header, rows)
     return Verdict(differences, path)
 
 

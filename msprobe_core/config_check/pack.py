@@ -1,13 +1,11 @@
 """The zip file that describes one run, which all of its ranks write to."""
 
-import fcntl
 import json
 import os
 import re
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +15,7 @@ from msprobe_core.config_check.environment import installed_packages, numeric_va
 from msprobe_core.config_check.scripts import read_hyperparameters
 from msprobe_core.errors import MsprobeError
 from msprobe_core.io.atomic import write_file
+from msprobe_core.io.locks import take_lock
 
 LARGEST_PACK = 1 << 30  # bytes, unpacked
 _MEMBER = re.compile(
@@ -38,8 +37,7 @@ def add_members(path: Path, members: Mapping[str, Any], is_stale: Callable[[str]
     path.parent.mkdir(parents=True, exist_ok=True)
     path.touch()
     with path.open("r+b") as file:
-        with suppress(OSError):  # a file system without locks
-            fcntl.lockf(file, fcntl.LOCK_EX)
+        take_lock(file)
         if file.read(1) and not zipfile.is_zipfile(file):
             raise MsprobeError(f"{path} exists and is not a pack. Remove it, or give another path.")
         if is_stale is not None and file.tell():

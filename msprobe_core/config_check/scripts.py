@@ -59,9 +59,8 @@ def parse_flags(words: Sequence[str]) -> dict[str, Any]:
             current = []
         else:
             current.append(word)
-    return {
-        key: " ".join(items) if items else True for key, items in values.items() if key not in ("m", "u")
-    }  # Python's
+    # `-m` and `-u` are options of Python itself.
+    return {key: " ".join(items) if items else True for key, items in values.items() if key not in ("m", "u")}
 
 
 def _from_script(path: Path) -> dict[str, Any]:

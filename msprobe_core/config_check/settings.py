@@ -1,11 +1,12 @@
 """Pair the settings of two runs by name, and compare their values by meaning."""
 
 import re
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from decimal import Decimal, InvalidOperation
 from difflib import SequenceMatcher
 from typing import Any, NamedTuple
+
+from msprobe_core.checkpoint.names import pair_unique
 
 _ALIASES = {
     alias: names.split()[0]
@@ -32,8 +33,8 @@ _BOOKKEEPING = re.compile(
     r"(^|_)(log(?!_?prob|_std)|logs|logging|logger|wandb|tensorboard|profile|profiler|save|(output|out|cache)_(dir|path)"
     r"|(project|experiment|exp|run)_name|master_(addr|port)|node_rank|rdzv|visible_devices)(_|$)"
 )
-_LEAST_LIKENESS = 0.8
-_MOST_COMPARISONS = 250_000  # of names for likeness
+_LEAST_SIMILARITY = 0.8
+_MOST_COMPARISONS = 250_000  # of names for similarity
 
 
 class Difference(NamedTuple):
@@ -64,14 +65,13 @@ def pair_keys(bench: Mapping[str, Any], cmp: Mapping[str, Any]) -> Iterator[tupl
         (lambda key: _ALIASES.get(_last_part(key), key), "mapping"),
     ]
     for spell, how in spellings:
-        first, second = _grouped(ours, spell), _grouped(theirs, spell)
-        for name in [name for name in first if len(first[name]) == len(second.get(name, ())) == 1]:
-            del ours[first[name][0]], theirs[second[name][0]]
-            yield first[name][0], second[name][0], how
+        for key, other in pair_unique(*({name: spell(name) for name in side} for side in (ours, theirs))).items():
+            del ours[key], theirs[other]
+            yield key, other, how
     for key in list(ours) if len(ours) * len(theirs) <= _MOST_COMPARISONS else ():
         ratios = ((SequenceMatcher(None, _last_part(key), _last_part(other)).ratio(), other) for other in theirs)
         ratio, other = max(ratios, default=(0, ""))
-        if ratio > _LEAST_LIKENESS:
+        if ratio > _LEAST_SIMILARITY:
             del ours[key], theirs[other]
             yield key, other, f"similarity:{ratio:.3f}"
     yield from [(key, "", "") for key in ours] + [("", key, "") for key in theirs]
@@ -93,10 +93,3 @@ def _word_meaning(word: str) -> Hashable:
 
 def _last_part(key: str) -> str:
     return key.rpartition(".")[2].lower().replace("-", "_")
-
-
-def _grouped(keys: Iterable[str], spell: Callable[[str], str]) -> dict[str, list[str]]:
-    groups = defaultdict(list)
-    for key in keys:
-        groups[spell(key)].append(key)
-    return groups

@@ -1,6 +1,5 @@
 """`SingleComparator`: a workbook for each tag that two runs saved."""
 
-import os
 import re
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
@@ -10,11 +9,10 @@ from typing import Any
 import numpy as np
 
 from msprobe_core.errors import MsprobeError
-from msprobe_core.io.atomic import replacing
+from msprobe_core.io import PathLike
 from msprobe_core.io.cells import printable
 from msprobe_core.numerics.dtypes import Array
 
-PathLike = str | os.PathLike[str]
 _Place = tuple[int, int, int | None, int | str]
 """The step, the rank, the micro-step, and the index or key."""
 
@@ -35,14 +33,12 @@ class SingleComparator:
         from msprobe_core.report.tables.xlsx import write_xlsx
 
         first, second = _find(Path(dir1)), _find(Path(dir2))
-        Path(output_path).mkdir(parents=True, exist_ok=True)
         for tag in sorted(first.keys() | second.keys()):
             places = sorted(first[tag].keys() | second[tag].keys(), key=lambda at: [str(one).zfill(12) for one in at])
             with ThreadPoolExecutor(max(num_processes, 1)) as threads:
                 cells = threads.map(_cells, map(first[tag].get, places), map(second[tag].get, places))
                 rows = [[*place, *row] for place, row in zip(places, cells)]
-            with replacing(Path(output_path, f"{tag}.xlsx")) as partial:
-                write_xlsx(partial, {"Sheet1": [_HEADER, *rows]}, typed=True)
+            write_xlsx(Path(output_path, f"{tag}.xlsx"), {"Sheet1": [_HEADER, *rows]}, typed=True)
             differing = [row for row in rows if row[6] != 100]
             where = f", first at step {differing[0][0]} of rank {differing[0][1]}" if differing else ""
             print(printable(f"{tag}: {len(differing)} of {len(rows)} tensors differ{where}."))

@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from msprobe_core.dump.names import file_name
+from msprobe_core.dump.tensors.store import write_npy
 from msprobe_core.errors import MsprobeError
 from msprobe_core.io.atomic import replacing, write_file
 from msprobe_core.numerics.summary import summarise
@@ -82,8 +83,7 @@ class SingleSave:
             return None
         array = np.asarray(array)
         with replacing(folder / file_name(name, ".npy")) as partial, partial.open("wb") as file:
-            # The format has no bfloat16 or float8; float32 holds them exactly.
-            np.save(file, array if array.dtype.isbuiltin == 1 else array.astype(np.float32), allow_pickle=False)
+            write_npy(file, array)
         numbers = summarise(array).overall(array.size) if array.size else [None] * 4
         return {**dict(zip(("max", "min", "mean", "norm"), numbers)), "shape": array.shape}
 

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from msprobe_core.errors import MsprobeError
-from msprobe_core.io.cells import as_text, printable
+from msprobe_core.io.cells import text_cell
 from msprobe_core.io.documents import read_document
 from msprobe_core.io.settings import choose, parse_settings
 from msprobe_core.io.tables import format_rows
@@ -148,7 +148,7 @@ class MonitorV2(ABC):
         tables = defaultdict(list)
         for sample in (sample for sample in samples if sample.summary is not None):
             monitor, name, scope = place_of(sample)
-            name = as_text(printable(f"{sample.stage}:" * self._has_stages + name))
+            name = text_cell(f"{sample.stage}:" * self._has_stages + name)
             micro = [self._micro_batches if sample.micro is None else sample.micro + 1] * (monitor == "weight_grad")
             values = [float(sample.values[op]) for op in self._monitors[monitor].ops or ALL_OPS]
             tables[monitor].append([sample.stage, self._step, name, scope, *micro, *values])
