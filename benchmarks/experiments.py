@@ -1,6 +1,8 @@
 """What `compare_models` finds in bfloat16, and what it costs. Downloads the models once.
 
 python -m benchmarks.experiments distortions [--places 40] [--models distilgpt2 smollm2 resnet]
+python -m benchmarks.experiments faults
+python -m benchmarks.experiments inductor
 python -m benchmarks.experiments speed [--tokens 512]
 """
 
@@ -8,7 +10,9 @@ import argparse
 import copy
 import random
 import time
+import warnings
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 import transformers
@@ -39,7 +43,8 @@ def load(name):
 
 @contextmanager
 def fast_bfloat16_products():
-    """Sum in float32 and round once, as PyTorch's own kernels do, which on most processors are 30 times slower."""
+    """Sum in float32 and round once, as PyTorch's own kernels do. Without bfloat16 instructions they crawl."""
+    warnings.filterwarnings("ignore", "Warning only once for all operators")
     library = torch.library.Library("aten", "IMPL")
     for op in ("mm", "addmm"):
         kernel = torch.library.get_kernel(f"aten::{op}", "CPU")
@@ -55,17 +60,17 @@ def fast_bfloat16_products():
         library._destroy()
 
 
-def distort(module, args, output):
-    """Add noise of 3% of the first output's norm, out of the recorder's sight: no op or setting gives it away."""
+def distort(module, args, output, size=DISTORTION):
+    """Add noise in proportion to the first output's norm, out of the recorder's sight: no op or setting gives it away."""
     if isinstance(output, tuple):
-        return (distort(module, args, output[0]), *output[1:])
+        return (distort(module, args, output[0], size), *output[1:])
     if isinstance(output, dict):
         first = next(iter(output))
-        output[first] = distort(module, args, output[first])
+        output[first] = distort(module, args, output[first], size)
         return output
     with torch._C.DisableTorchFunction():
         noise = torch.randn(output.shape, generator=torch.Generator().manual_seed(1))
-        return output + (DISTORTION * output.detach().float().norm() * noise / noise.norm()).to(output.dtype)
+        return output + (size * output.detach().float().norm() * noise / noise.norm()).to(output.dtype)
 
 
 def report_margins(result):
@@ -98,6 +103,26 @@ def distortions(options):
         print(f"  named first and confirmed at {found} of {options.places} places", flush=True)
 
 
+def faults(options):
+    """In float32: small faults behind a large one, and quantised layers."""
+    golden, inputs = load("distilgpt2")
+    target = copy.deepcopy(golden)
+    for path, size in (("h.0.mlp.c_fc", 0.8), ("h.2.attn", 0.002), ("h.4.ln_2", 0.001)):
+        target.transformer.get_submodule(path).register_forward_hook(partial(distort, size=size))
+    print(msprobe.compare_models(target, golden, inputs), flush=True)
+    target = copy.deepcopy(golden)
+    for path, bits in (("h.1.mlp.c_fc", 4), ("h.4.attn.c_proj", 6)):
+        weight = target.transformer.get_submodule(path).weight.data
+        step = weight.abs().amax(0) / (2 ** (bits - 1) - 1)
+        weight.copy_((weight / step).round() * step)
+    print(msprobe.compare_models(target, golden, inputs, gradients=False).layers().head(4).to_string())
+
+
+def inductor(options):
+    model = torch.nn.Sequential(torch.nn.Linear(16, 32), torch.nn.GELU(), torch.nn.Dropout(), torch.nn.LayerNorm(32))
+    print(msprobe.compare_models(torch.compile(model), model, torch.randn(8, 16)))
+
+
 def speed(options):
     golden, _ = load("distilgpt2")
     target = copy.deepcopy(golden).to(getattr(torch, options.dtype))
@@ -123,7 +148,8 @@ def speed(options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=("distortions", "speed"))
+    benchmarks = {action.__name__: action for action in (distortions, faults, inductor, speed)}
+    parser.add_argument("what", choices=benchmarks)
     parser.add_argument("--models", nargs="+", choices=NAMES, default=list(NAMES))
     parser.add_argument("--places", type=int, default=40, help="in each model")
     parser.add_argument("--seed", type=int, default=0)
@@ -133,7 +159,7 @@ def main():
     options = parser.parse_args()
     transformers.logging.disable_progress_bar()
     with fast_bfloat16_products():
-        {"distortions": distortions, "speed": speed}[options.what](options)
+        benchmarks[options.what](options)
 
 
 if __name__ == "__main__":

@@ -31,6 +31,8 @@ class Boundary(msgspec.Struct, kw_only=True, omit_defaults=True):
     """The forward record of the module call whose own code computed the value; empty outside every module."""
     sharers: list[str] = []
     """For a tied weight, the paths of the other modules that use it."""
+    terms: int = 0
+    """For the gradient of a vector or an embedding: how many terms each element sums, at most."""
     isolated: bool = True
     """False if the maker also had an input that differs and could not be replaced, such as a mask."""
     error: float

@@ -15,6 +15,7 @@ from msprobe_core.record.isolation.golden import GRADIENT
 from msprobe_core.workflow import carry_out
 from msprobe_core.workflow.request import Request
 
+_UNRELATED = 0.5
 _NO_OUTPUTS = "no output of the target fits one of the golden model: make both return the same, with `call=`"
 
 
@@ -34,16 +35,19 @@ def conclude(trial: Trial, verdict: Verdict) -> Verdict:
         notes += _diagnose_plain_run(trial, verdict)
     elif verdict.verdict == "identical" and any(one.error for one in verdict.results.values()):
         _set_outcome(verdict, "close")
+    if sum(cause.rule == "weight" and cause.output_error > _UNRELATED for cause in verdict.causes) > 1:
+        notes.insert(0, "the models have different weights: `copy_weights=True` gives the target the golden ones")
     notes += _check_compiled(trial, verdict)
     verdict.notes[:0] = [*notes, "dropout was turned off in both models for the comparison"]
     return verdict
 
 
 def _set_aside_harmless(trial: Trial, verdict: Verdict) -> list[str]:
-    """A value that is far off while float32 results agree is not used, or is another quantity than the golden one."""
+    """Of two unlike modules, an output that is far off while float32 results agree is another quantity."""
     if trial.rounding.is_coarse or not trial.outputs or _beyond(verdict.results):
         return []
-    harmless = [one for one in verdict.causes if one.rule == "own_error" and one.output_error > REARRANGED]
+    far = (one for one in verdict.causes if one.rule == "own_error" and one.output_error > REARRANGED)
+    harmless = [one for one in far if one.phase == "forward" and one.record != one.golden_record]
     verdict.causes = [cause for cause in verdict.causes if cause not in harmless]
     if harmless and not verdict.causes:
         _set_outcome(verdict, "close")

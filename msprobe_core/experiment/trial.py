@@ -118,8 +118,11 @@ class Trial:
         known = [drift[key] for key in errors if key in drift]
         usual = float(np.percentile(known, _USUAL, method="lower")) if known else 0.0
 
+        terms = {one.golden_row: one.terms for one in self._boundaries}
+
         def bound(key: str) -> float:
-            return self.rounding.bound(_DRIFT_GAIN * max(drift.get(key, 0.0), usual), has_jumps=kind == "gradients")
+            floor = _DRIFT_GAIN * max(drift.get(key, 0.0), usual)
+            return self.rounding.bound(floor, kind == "gradients") + self.rounding.summation(terms.get(key, 0))
 
         worst = max(errors, key=lambda key: errors[key] / (bound(key) or math.inf))
         return Result(errors[worst], bound(worst))

@@ -45,6 +45,13 @@ def test_a_small_factor_in_bfloat16_is_called_one():
     assert (cause.module, cause.confirmed) == ("0", True) and cause.evidence["factor"] == pytest.approx(1.025, abs=3e-3)
 
 
+def test_a_norms_gradient_that_is_summed_in_bfloat16_over_a_long_batch_is_rounding():
+    golden = nn.Sequential(nn.LayerNorm(8))
+    x = 1 + torch.randn(512, 8, generator=torch.Generator().manual_seed(0))
+    result = compare_models(copy.deepcopy(golden).bfloat16(), golden, x, loss=lambda y: y.float().exp().mean())
+    assert result.verdict == "close"
+
+
 def test_small_faults_behind_a_large_one_are_all_named_and_nothing_else_is():
     faults = {"blocks.0.attention.v": 0.8, "blocks.0.mlp": 0.002, "blocks.1.norm2": 0.001}
     target = Transformer()
@@ -62,7 +69,7 @@ def test_a_model_with_other_names_and_nesting_is_isolated_too():
     assert named(result) == forward("stack.0.keys", "stack.1.shrink")
 
 
-def test_a_fault_in_a_parents_own_code_and_one_in_a_gradient():
+def test_a_fault_in_a_parents_own_code_and_one_in_a_gradient(tmp_path):
     class Unscaled(Attention):
         def forward(self, x, mask):
             return self.out((self.q(x) @ self.k(x).transpose(1, 2) + mask).softmax(-1) @ self.v(x))
@@ -70,8 +77,21 @@ def test_a_fault_in_a_parents_own_code_and_one_in_a_gradient():
     target = Transformer()
     target.blocks[0].attention.__class__ = Unscaled
     target.blocks[1].norm1.register_forward_hook(lambda _, args, y: 0.99 * y + (0.01 * y).detach())
-    result = compare_models(target, Transformer(), IDS, level="L0")
+    result = compare_models(target, Transformer(), IDS, level="L0", out=tmp_path)
     assert named(result) == [*forward("blocks.0.attention"), ("blocks.1.norm1", "backward", True)]
+
+
+def test_a_wrong_gradient_of_the_models_own_input_is_a_cause():
+    golden = nn.Linear(4, 4)
+    target = copy.deepcopy(golden)
+    target.register_forward_pre_hook(lambda _, args: 0.5 * args[0] + (0.5 * args[0]).detach())
+    assert named(compare_models(target, golden, torch.randn(3, 4))) == [("", "backward", True)]
+
+
+def test_models_with_unrelated_weights_are_pointed_to_copy_weights():
+    models = (nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)) for _ in range(2))
+    result = compare_models(*models, torch.randn(3, 8))
+    assert named(result) == forward("0", "1") and "`copy_weights=True`" in str(result)
 
 
 def test_work_that_moves_across_a_boundary_is_no_fault():

@@ -32,10 +32,10 @@ def found(result):
     return [(cause.module, cause.phase, cause.evidence["stage"]) for cause in result.causes]
 
 
-def test_a_corrupted_op_is_traced_to_its_module(model):
+def test_a_corrupted_op_is_traced_to_its_module(model, tmp_path):
     target = torch.compile(model, backend=corrupting(torch.tanh))
     compiled = target.forward
-    assert found(compare_models(target, model, X)) == [("1.1", "forward", "code generator")]
+    assert found(compare_models(target, model, X, out=tmp_path)) == [("1.1", "forward", "code generator")]
     assert target.forward is compiled
 
 

@@ -56,6 +56,13 @@ class Rounding(NamedTuple):
         smooth = max(own, _UNMEASURED_ROUNDINGS * self.roundoff) if floor is None else _FLOOR_GAIN * floor + own
         return max(smooth, jump_bound(_JUMP_ROUNDINGS * self.roundoff, 0, 0.0) * has_jumps)
 
+    def summation(self, terms: int) -> float:
+        """Of a sum that is rounded after each term, as some kernels' gradients of norms and embeddings are.
+
+        Its error is a random walk at first. Then the sum outgrows its terms, and loses a part of each.
+        """
+        return min(self.roundoff * (math.sqrt(terms) + terms / 4), c.UNSEEN_JUMPS)
+
 
 class IsolatedRun:
     """A maker is the module call whose own code lies between two boundaries."""
@@ -115,8 +122,9 @@ class IsolatedRun:
         if cause.rule in _OF_PRECISION and self.has_floors and not is_beyond:
             self.notes.append(f"in {cause.module or 'the model'}, with no effect on these inputs: {cause.message}")
             return False
-        floors = [one.floor or 0.0 for one in made if one.is_gradient == (cause.phase == "backward") and one.isolated]
-        if self.has_floors and floors and not is_certain and cause.output_error <= self._rounding.bound(max(floors)):
+        alike = [one for one in made if one.is_gradient == (cause.phase == "backward") and one.isolated]
+        bounds = [self._rounding.bound(one.floor or 0.0) + self._rounding.summation(one.terms) for one in alike]
+        if self.has_floors and bounds and not is_certain and cause.output_error <= max(bounds):
             return False
         # The comparison sees inside the module, where a fault shows before a residual sum has diluted it.
         cause.confirmed = is_beyond and bool(made) and all(one.isolated for one in made)
@@ -150,10 +158,7 @@ class IsolatedRun:
             return bound
         if boundary.floor is None:  # it may be zero but for rounding
             return math.inf
-        # It is a sum over the batch, and some kernels round that after each term.
-        outputs = self._calls[boundary.record].tensors("output") if boundary.record in self._calls else []
-        terms = max((math.prod(leaf.shape[:-1]) for leaf in outputs), default=1)
-        return bound + self._rounding.roundoff * math.sqrt(terms)
+        return bound + self._rounding.summation(boundary.terms)
 
     def _weight_drift(self, maker: str) -> float:
         """The error of a module's weights after earlier steps, whose updates are judged on their own."""

@@ -17,6 +17,8 @@ class ModuleCall:
     parameters: dict[str, Any]
     weights: dict[str, int] = field(default_factory=dict)
     """The size of the parameters of each module that has run within it, by path."""
+    takes_floats: bool = True
+    output_size: int = 0
     is_paired: bool = False
     """Whether its outputs have golden partners. The code of a call without them counts as its parent's."""
     is_isolated: bool = True

@@ -141,6 +141,7 @@ class Isolator:
         parent = self._stack.calls[-1] if self._stack.calls else None
         parameters = dict(self._hooks.parameters(place.module()))
         call = ModuleCall(f"{place.label}.forward.{len(earlier)}", place, parent, parameters)
+        call.takes_floats = any(is_float(values.dtype.name) for values in arrays.values())
         earlier.append((call, first))
         self._plan.enter(call, arrays)
         return call
@@ -161,6 +162,7 @@ class Isolator:
                 call.weights[call.place.path] = sum(math.prod(one.shape) for one in call.parameters.values())
                 if call.parent is not None:
                     call.parent.weights.update(call.weights)
+                call.output_size = max((values.size for values in arrays.values()), default=0)
                 self._plan.leave(call, arrays)
                 call.is_paired = any(f"{call.name}.{path}" in self._plan.matches for path in arrays)
                 self._watch_weights(call)
@@ -273,6 +275,8 @@ class Isolator:
             discrete=not is_float(values.dtype.name),
             error=relative_error(values, golden),
         )
+        if kind == "weight gradient" and (values.ndim < 2 or not call.takes_floats):
+            boundary.terms = call.output_size // math.prod(values.shape[-1:])
         self._measured.append((boundary, call.parent if kind in ("input", "output gradient") else call, weight))
 
     def _fits(self, values: Array, match: Match) -> bool:
