@@ -81,6 +81,24 @@ def test_a_fault_in_a_parents_own_code_and_one_in_a_gradient(tmp_path):
     assert named(result) == [*forward("blocks.0.attention"), ("blocks.1.norm1", "backward", True)]
 
 
+def test_an_isolated_fault_keeps_the_reason_that_the_comparison_gives():
+    class Scaled(nn.Module):
+        def __init__(self, factor):
+            super().__init__()
+            self.scale, self.inner = torch.tensor(factor), nn.Tanh()
+
+        def forward(self, x):
+            return self.inner(x.sin() * self.scale)
+
+    golden = nn.Sequential(Scaled(1.0), nn.Linear(8, 8), nn.Tanh())
+    target = copy.deepcopy(golden)
+    target[0].scale = torch.tensor(2.0)
+    target[1].weight.data = golden[1].weight.data.T.contiguous()
+    causes = compare_models(target, golden, torch.randn(3, 8)).causes
+    assert [(cause.module, cause.confirmed) for cause in causes] == [("0", True), ("1", True)]
+    assert [cause.rule for cause in causes] == ["scalar", "weight"]
+
+
 def test_a_wrong_gradient_of_the_models_own_input_is_a_cause():
     golden = nn.Linear(4, 4)
     target = copy.deepcopy(golden)

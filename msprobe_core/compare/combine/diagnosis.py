@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from msprobe_core.compare.blame.floors import NoiseFloor, ReferenceFloor
 from msprobe_core.compare.blame.precision import Precision
 from msprobe_core.compare.blame.proof import proofs
+from msprobe_core.compare.blame.replaced import replaced_values
 from msprobe_core.compare.blame.results import find_results
 from msprobe_core.compare.blame.search import Finding, Search
 from msprobe_core.compare.blame.site import locate
@@ -82,7 +83,7 @@ class Diagnosis:
         self.findings: list[tuple[Finding, Cause]] = []
         """The causes among the calls of this step and rank, in the order of the run: one for each module."""
         blamed: set[str] = set()
-        for finding in Search(graph, self.precision, self.results, rules.exact).findings(
+        for finding in Search(graph, self.precision, {*self.results, *replaced_values(graph)}, rules.exact).findings(
             proofs(graph, self.objections)
         ):
             site, noise = locate(self.pairing, finding), self.precision.rounding + 2 * finding.value.drift
