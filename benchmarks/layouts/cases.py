@@ -146,6 +146,11 @@ FAULTS = [
     *against("train adam steps=3", ("adam steps=3 dp=2 unreduced=head", "missing_reduction", "head")),
     *against("train experts", ("experts tp=2 no_reduction=layers.1.mlp", "missing_reduction", "layers.1.mlp")),
     *against("train tp=2", ("tp=4 bias_everywhere=layers.3.mlp.out", "bias_on_every_rank", "layers.3.mlp.out")),
+    *against(
+        "train side_by_side",
+        ("side_by_side tp=2 no_reduction=layers.1.attn.out", "missing_reduction", "layers.1.attn.out"),
+        ("side_by_side tp=2 inline no_reduction=layers.1.attn.out", "missing_reduction", "layers.1.attn.out"),
+    ),
     *against("train tp=2", ("scaled=layers.1.attn.v", "", "layers.1.attn.v")),
     *against("train tp=2 no_reduction=layers.1.mlp.out", ("", "missing_reduction", "layers.1.mlp.out")),
     *against("train fused", ("tp=2 scaled=layers.1.attn.v", "", "layers.1.attn.v")),

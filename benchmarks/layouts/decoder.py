@@ -162,12 +162,15 @@ class Experts(nn.Module):
 class Layer(nn.Module):
     def __init__(self, split, path):
         super().__init__()
+        self._side_by_side = "side_by_side" in split.run
         other_eps = split.has("eps_on_rank_1", f"{path}.norm2") and dist.get_rank() == 1
         self.norm1, self.attn = nn.LayerNorm(WIDTH), Attention(split, f"{path}.attn")
         self.norm2 = nn.LayerNorm(WIDTH, eps=1e-1 if other_eps else 1e-5)
         self.mlp = (Experts if "experts" in split.run else MLP)(split, f"{path}.mlp")
 
     def forward(self, x, angles, attend):
+        if self._side_by_side:
+            return x + self.attn(self.norm1(x), angles, attend) + self.mlp(self.norm2(x))
         x = x + self.attn(self.norm1(x), angles, attend)
         return x + self.mlp(self.norm2(x))
 

@@ -9,7 +9,8 @@ from typing import NamedTuple
 from msprobe_core.dump.entries import encodable
 from msprobe_core.dump.stacks import spell_frame
 
-_OWN_PACKAGES = ("msprobe_core.", "msprobe_torch.", "msprobe_mindspore.")
+# An optimizer's step is reported through context managers.
+_OWN_PACKAGES = ("msprobe_core.", "msprobe_torch.", "msprobe_mindspore.", "contextlib")
 
 
 class Stack(NamedTuple):

@@ -36,7 +36,7 @@ def explain(alignment: Alignment, cause: Cause) -> tuple[Cause, bool]:
     reasons = ((blamed, reason) for blamed in sides for rule in RULES if (reason := rule(blamed)))
     blamed, reason = next(reasons, (sides[0], None))
     if reason is None or (reason.rule == "replicas_disagree" and cause.rule == "setting"):
-        return cause, False
+        return _with_other_ranks(cause, sides[0]), False
     if reason.rule != "replicas_disagree":  # the fault is common to the ranks that hold those rows
         share = _first_wrong(sides[0], 0)
         cause, evidence = replace(cause, rank=share.piece.rank), evidence | {"rank_record": share.piece.record}
@@ -48,7 +48,7 @@ def explain(alignment: Alignment, cause: Cause) -> tuple[Cause, bool]:
 
 
 def causes_without_a_tensor(alignment: Alignment) -> list[Cause]:
-    if (found := same_data(alignment.merger, alignment.layout.target)) is None:
+    if (found := same_data(alignment.merger)) is None:
         return []
     (rank, reason), (ours, theirs) = found, (run.roots[0] for run in alignment.merger.runs)
     cause = Cause(
@@ -96,14 +96,31 @@ def _moved(alignment: Alignment, cause: Cause, blamed: Blamed, reason: Reason) -
 
 
 def _first_wrong(blamed: Blamed, version: int) -> Share:
-    """The piece of the lowest rank among those that hold a row that is off."""
+    """The piece of the lowest rank among those that may be off."""
+    return min(_suspects(blamed, version), key=lambda share: share.piece.rank)
+
+
+def _suspects(blamed: Blamed, version: int) -> list[Share]:
     assembly = blamed.assembly
     shares = [share for share in assembly.versions[version] if blamed.departing[share.rows].any()]
     if len({share.column for share in shares}) > 1:  # a row does not show which of its columns are off
         difference = (blamed.actual - blamed.expected).features.ravel()
         parts = [assembly.join([share]).features.ravel() for share in shares]
         shares = [share for share, part in zip(shares, parts) if _are_parallel(part, difference)] or shares
-    return min(shares or assembly.versions[0], key=lambda share: share.piece.rank)
+    return shares or assembly.versions[0]
+
+
+def _with_other_ranks(cause: Cause, blamed: Blamed) -> Cause:
+    """Where ranks hold columns or partial sums of the rows that are off, any of them may be at fault."""
+    chosen = blamed.assembly.chosen
+    versions = range(len(blamed.assembly.versions)) if chosen is None else [chosen]
+    shares = [share for version in versions for share in _suspects(blamed, version)]
+    row = next(share.rows[0] for share in shares if share.piece.rank == cause.rank)
+    ranks = sorted({share.piece.rank for share in shares if row in share.rows})
+    if len(ranks) < 2:
+        return cause
+    message = f"{cause.message}; ranks {', '.join(map(str, ranks))} share these rows, and any or all may be at fault"
+    return replace(cause, message=message, evidence=cause.evidence | {"ranks": ranks})
 
 
 def _are_parallel(one: Array, other: Array) -> bool:

@@ -18,7 +18,7 @@ def missing_reduction(blamed: Blamed) -> Reason | None:
     count = len(blamed.copies)
     if count < 2 or blamed.is_weight:
         return None
-    evidence = {"ranks": count}
+    evidence = {"parts": count}
     if blamed.is_weight_gradient:
         if earlier := _in_backward_pass(blamed):
             return earlier
@@ -30,7 +30,7 @@ def missing_reduction(blamed: Blamed) -> Reason | None:
             f"each of {count} ranks keeps its own part of {what}: the {combined} is right, but no all-reduce forms it"
         )
         return Reason(RULE, message, evidence, is_general=is_general)
-    sources = _partial_sums(blamed) or [blamed] * (_right_together(blamed) == "sum" and not _is_reduced_next(blamed))
+    sources = _partial_sums(blamed) or [blamed] * (_right_together(blamed) == "sum" and not _is_reduced_later(blamed))
     if not sources:
         return None
     modules = [one.module for one in sources if one.module]
@@ -61,10 +61,14 @@ def _right_together(blamed: Blamed) -> str:
     return next((name for name, one in ways if (one - blamed.expected).norm < EXPLAINED * nearest), "")
 
 
-def _is_reduced_next(blamed: Blamed) -> bool:
-    rest = dropwhile(lambda one: one is not blamed.merged, blamed.merger.merged.values())
-    later = (blamed.at(one) for one in rest if one is not blamed.merged and one.pair.tokens is not None)
-    return next((len(one.copies) == 1 for one in later), False)
+def _is_reduced_later(blamed: Blamed) -> bool:
+    """Whether the ranks agree on the next value that a module around it gives out."""
+    around = (
+        blamed.at(one)
+        for one in dropwhile(lambda one: one is not blamed.merged, blamed.merger.merged.values())
+        if one is not blamed.merged and one.module and _is_given_out(one) and blamed.merged.module in one.module.walk()
+    )
+    return next((len(one.copies) == 1 for one in around), False)
 
 
 def _partial_sums(blamed: Blamed) -> list[Blamed]:
@@ -83,7 +87,7 @@ def _partial_sums(blamed: Blamed) -> list[Blamed]:
             found += [earlier] * (_right_together(earlier) == "sum")
         elif _is_given_out(merged):
             reduced.update(merged.module.walk())
-        elif not any(share.column for share in earlier.assembly.versions[0]):
+        elif found and not any(share.column for share in earlier.assembly.versions[0]):
             break
     return found[::-1]
 
