@@ -1,6 +1,7 @@
 """What two aligned runs leave unchecked. A doubt rules out an all-clear; a note does not."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from msprobe_core.compare.align.match.leftovers import have_parted
 from msprobe_core.compare.align.match.sequences import TokenMap
@@ -29,10 +30,27 @@ def unchecked_results(merger: Merger) -> Iterator[str]:
             yield f"the {run.name} run updates its weights more than once in a step: call step() after each update"
     if names := list(dict.fromkeys(merger.unassembled)):
         yield f"the pieces of {_some(names)} do not make up a weight that both runs have"
-    last = merger.outermost
-    has_gradients = any(merged.place.startswith("gradients") for merged in merger.merged.values())
-    if not has_gradients and not any(map(is_output, merger.builders[0].tensors[last])):
-        yield f"the output of {last.path or 'the model'} could not be assembled from its pieces"
+    main = sorted(_outputs(merger), key=lambda output: output.is_loss)[:1]
+    if not _has_weight_gradients(merger) and not any(output.is_compared for output in main):
+        yield f"the output of {merger.outermost.path or 'the model'} could not be assembled from its pieces"
+
+
+class _Output(NamedTuple):
+    is_loss: bool
+    is_compared: bool
+
+
+def _outputs(merger: Merger) -> list[_Output]:
+    module = merger.outermost
+    return [
+        _Output(next(iter(pieces.values()))[0].size == 1, place in merger.builders[0].tensors[module])
+        for place, pieces in module.tensors.items()
+        if is_output(place)
+    ]
+
+
+def _has_weight_gradients(merger: Merger) -> bool:
+    return any(merged.place.startswith("gradients") for merged in merger.merged.values())
 
 
 def notes(merger: Merger) -> Iterator[str]:
@@ -40,6 +58,8 @@ def notes(merger: Merger) -> Iterator[str]:
     ours, theirs = tokens.target.leftovers, tokens.golden.leftovers
     if have_parted(ours, theirs):
         yield f"the runs went on with other tokens, as sampling does: the common {tokens.count:,} were compared"
+    if _Output(is_loss=True, is_compared=False) in _outputs(merger) and not _has_weight_gradients(merger):
+        yield "the loss was not compared, since it is over other batches in each run"
     for run, other, left in zip(merger.runs, merger.runs[::-1], (ours, theirs)):
         if left.repeated:
             yield f"the {run.name} run passes {left.repeated:,} {tokens.unit}s again: each was compared once"

@@ -118,3 +118,22 @@ def test_a_second_golden_run_measures_the_noise(golden, tmp_path):
     noise = train(tmp_path / "noise", [SAMPLES], learns=None, gain=1.02)
     assert compare(target, golden, steps=0).verdict == "diverged"
     assert compare(target, golden, steps=0, noise=noise).verdict == "close"
+
+
+class WithLoss(nn.Linear):
+    def forward(self, x, columns):
+        return (y := super().forward(x)).square().mean(), y[..., :columns], y.tanh()
+
+
+@pytest.mark.parametrize(
+    ("columns", "agrees", "note"), [(4, True, "the loss was not compared"), (3, False, "could not be assembled")]
+)
+def test_the_main_output_must_be_compared(columns, agrees, note, tmp_path):
+    model = WithLoss(8, 4)
+    for name, batches, width in (("target", SAMPLES.split(3), columns), ("golden", [SAMPLES], 4)):
+        with torch.no_grad(), PrecisionDebugger(dump_path=str(tmp_path / name), level="L0", model=model):
+            for batch in batches:
+                model(batch, width)
+    result = compare(tmp_path / "target", tmp_path / "golden")
+    assert result.verdict in (("identical", "close") if agrees else ("inconclusive",))
+    assert note in result.details.notes[0]

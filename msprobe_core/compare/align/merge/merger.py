@@ -1,8 +1,9 @@
 """Walk through both runs' modules in the order of the target run, and assemble each pair of tensors once."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -110,9 +111,8 @@ class Merger:
 
     def _lay_out(self, module: Module) -> None:
         """The matrix first, which shows whether the outputs are in another order."""
-        for label in sorted(
-            self.counterparts[module].labels, key=lambda one: -len(module.weights[one].pieces[0].shape)
-        ):
+        labels = self.counterparts[module].labels
+        for label in sorted(labels, key=lambda label: len(module.weights[label].pieces[0].shape), reverse=True):
             if (layout := self.weight_layout(module, label)) is None:
                 self.unassembled += module.weights[label].names
             elif layout.is_rearranged and module not in self._rearranged:
@@ -172,28 +172,21 @@ class Merger:
         is_result = outputs and not is_gradient and module is self.outermost
         takers = self.tokens.target.position_taker, self.tokens.golden.position_taker
         for number, places in enumerate(_places(module, other, outputs, is_result)):
-            held = [
-                (one.gradients if is_gradient else one.tensors).get(place)
-                for one, place in zip((module, other), places)
-            ]
-            if (
-                held[0] is None
-                or held[1] is None
-                or (is_gradient and places[0] not in self.builders[0].tensors[module])
-            ):
+            ours, theirs = (one.gradients if is_gradient else one.tensors for one in (module, other))
+            is_wanted = not is_gradient or places[0] in self.builders[0].tensors[module]
+            if not (is_wanted and places[0] in ours and places[1] in theirs):
                 continue
-            key: Hashable = tuple(
-                _values([piece for pieces in side.values() for piece in pieces]) for side in held if side
-            )
+            held = ours[places[0]], theirs[places[1]]
+            key: Hashable = tuple(_values(chain.from_iterable(side.values())) for side in held)
             known = self._known.get(key)
             if is_result and known and None in (known.pair.target.chosen, known.pair.golden.chosen):
-                key = key, "result"
+                key = key, "result"  # a partial sum that leaves the model is wrong
             if key not in self._known:
+                # Further inputs, such as rotary angles, may follow the positions too.
                 is_positional = not module.children and (module in takers or other in takers) if outputs else number > 0
-                pair = self.activations.pair(held[0], held[1], is_positional, is_gradient)
-                self._known[key] = pair and self._add_activation(
-                    pair.settled(not is_result), module, places, is_gradient
-                )
+                pair = self.activations.pair(*held, is_positional, is_gradient)
+                pair = pair and pair.settled(may_be_partial=not is_result)
+                self._known[key] = pair and self._add_activation(pair, module, places, is_gradient)
             for builder, one, place, tensor in zip(self.builders, (module, other), places, self._tensors(key)):
                 (builder.gradients if is_gradient else builder.tensors)[one][place] = tensor
             if places[0] != places[1] and not is_gradient and self._known[key]:
@@ -213,7 +206,7 @@ class Merger:
         return self.add(pair, module, places[0], (ours, theirs), is_gradient)
 
 
-def _values(pieces: list[Piece]) -> Hashable:
+def _values(pieces: Iterable[Piece]) -> Hashable:
     return tuple(piece.value for piece in pieces)
 
 

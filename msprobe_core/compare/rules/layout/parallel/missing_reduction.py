@@ -63,12 +63,10 @@ def _right_together(blamed: Blamed) -> str:
 
 def _is_reduced_later(blamed: Blamed) -> bool:
     """Whether the ranks agree on the next value that a module around it gives out."""
-    around = (
-        blamed.at(one)
-        for one in dropwhile(lambda one: one is not blamed.merged, blamed.merger.merged.values())
-        if one is not blamed.merged and one.module and _is_given_out(one) and blamed.merged.module in one.module.walk()
-    )
-    return next((len(one.copies) == 1 for one in around), False)
+    later = list(dropwhile(lambda one: one is not blamed.merged, blamed.merger.merged.values()))[1:]
+    given_out = ((one, one.module.walk()) for one in later if one.module and _is_given_out(one))
+    around = (one for one, inside in given_out if any(module is blamed.merged.module for module in inside))
+    return next((len(blamed.at(one).copies) == 1 for one in around), False)
 
 
 def _partial_sums(blamed: Blamed) -> list[Blamed]:
