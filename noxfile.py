@@ -17,6 +17,7 @@ MINDTORCH = (*MINDSPORE, "msadapter==0.5.0b1", "typing_extensions")
 PYTEST = ("pytest", "pytest-xdist", "hypothesis")
 TRANSFORMERS = "transformers==5.27.1"
 PARALLEL_TRAINING = ("deepspeed==0.20.3", "megatron-core==0.16.1")
+BROWSER = ("playwright", "axe-playwright-python==0.1.8")
 BOTH_BACKENDS = (TORCH, *MINDSPORE, "-e", "plugins/msprobe_torch", "-e", "plugins/msprobe_mindspore")
 
 
@@ -31,6 +32,14 @@ def demo(session):
     """Record a PyTorch model and its MindSpore port, and name the layer to blame."""
     install(session, "-e", ".", *BOTH_BACKENDS)
     session.run("python", "examples/demo/run.py", *session.posargs)
+
+
+@nox.session
+def picture(session):
+    """Run the demo, and draw the README's picture from its report. It needs Chromium on PATH."""
+    install(session, "-e", ".", *BOTH_BACKENDS, "playwright")
+    session.run("python", "examples/demo/run.py")
+    session.run("python", "docs/images/report.py")
 
 
 @nox.session(tags=["test"])
@@ -51,7 +60,7 @@ def lint(session):
 @nox.session(tags=["test"])
 def tests(session):
     """Run the tests that use PyTorch, MindSpore or neither."""
-    tools = ("cryptography", "expecttest", "openpyxl", "playwright", TRANSFORMERS, *PARALLEL_TRAINING)
+    tools = ("cryptography", "expecttest", "openpyxl", *BROWSER, TRANSFORMERS, *PARALLEL_TRAINING)
     install(session, "-e", ".[dask,grpc,tensorboard]", *BOTH_BACKENDS, *PYTEST, *tools)
     session.run(
         "pytest",

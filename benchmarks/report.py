@@ -53,11 +53,12 @@ def write(folder):
     gc.disable()
     began = time.process_time()
     diagnosis = Diagnosis(*(read_dump(find_dumps(folder / side)[0].path) for side in ("target", "golden")), Plugins())
-    verdict = judge([condense(diagnosis, 0, 0)], [], False)
+    findings = condense(diagnosis, 0, 0)
+    verdict = judge([findings], [], False)
     diagnosed = time.process_time()
     part = excerpt(diagnosis, 0, 0)
     excerpted = time.process_time()
-    write_page(folder / "report.html", verdict, {(0, 0): part})
+    write_page(folder / "report.html", verdict, {(0, 0): part}, findings.layers)
     gc.enable()
     return verdict.coverage.paired, diagnosed - began, excerpted - diagnosed, time.process_time() - excerpted
 

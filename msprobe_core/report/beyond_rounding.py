@@ -1,7 +1,7 @@
-"""Which differences of one step are more than rounding."""
+"""Which differences of one step are more than rounding, and which causes they follow from."""
 
 from msprobe_core.compare.combine.diagnosis import Diagnosis
-from msprobe_core.compare.graph.nodes import Node
+from msprobe_core.compare.graph.nodes import Node, Observation
 
 
 def beyond_rounding(diagnosis: Diagnosis) -> tuple[float, set[Node]]:
@@ -17,3 +17,23 @@ def beyond_rounding(diagnosis: Diagnosis) -> tuple[float, set[Node]]:
                 pending.append(node)
     healthy = max((value.drift for value in values if value not in reached), default=0.0)
     return rounding and max(rounding, healthy), reached
+
+
+def origins(diagnosis: Diagnosis) -> dict[Node, frozenset[int]]:
+    """For each value, the findings that its error can come from, by their place in `diagnosis.findings`.
+
+    A value that is within rounding hands nothing on.
+    """
+    found: dict[Node, frozenset[int]] = {}
+    own: dict[Node, frozenset[int]] = {one.value: frozenset([at]) for at, (one, _) in enumerate(diagnosis.findings)}
+    rounding = diagnosis.rounding
+    for node in diagnosis.graph.nodes if own else ():
+        if type(node) is Observation and node.error <= rounding and not node.is_hidden:
+            continue
+        sources = own.get(node)
+        for up in node.upstream:
+            if (more := found.get(up)) is not None and more is not sources:
+                sources = more if sources is None or sources <= more else sources | more
+        if sources is not None:
+            found[node] = sources
+    return found

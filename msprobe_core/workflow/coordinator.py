@@ -13,7 +13,7 @@ from msprobe_core.compare.align.jobs import Job, Plan, plan, plan_assembled
 from msprobe_core.compare.align.shapes import OtherShape
 from msprobe_core.compare.combine.findings import Findings
 from msprobe_core.compare.combine.judgement import judge
-from msprobe_core.compare.combine.layers import ranked
+from msprobe_core.compare.combine.layers import Layer, ranked
 from msprobe_core.compare.verdict import Part, Verdict
 from msprobe_core.errors import CannotAlign, MsprobeError
 from msprobe_core.io.json_output import encode_json
@@ -73,7 +73,7 @@ def run(request: Request) -> Comparison:
         layers = ranked(layer for one in findings if one.part.step == first_step for layer in one.layers)
         if stage is not None:
             write_layers(stage.folder, layers)
-        tables = {} if stage is None else _write(request, stage, verdict, examined, runner, spare_core)
+        tables = {} if stage is None else _write(request, stage, verdict, layers, examined, runner, spare_core)
     sources = {cause.source for cause in verdict.causes}
     code = {at: line for one in examined.values() for at, line in one.code.items() if at in sources}
     errors = {(job.target.step, job.target.rank): one.errors for job, one in examined.items()}
@@ -173,7 +173,13 @@ def _table_name(request: Request, job: Job, several_steps: bool, stamp: str) -> 
 
 
 def _write(
-    request: Request, stage: Staging, verdict: Verdict, examined: dict[Job, Examined], runner: Runner, fork: bool
+    request: Request,
+    stage: Staging,
+    verdict: Verdict,
+    layers: list[Layer],
+    examined: dict[Job, Examined],
+    runner: Runner,
+    fork: bool,
 ) -> dict[Place, Path]:
     from msprobe_core.report.html.comparison import write_page
 
@@ -187,7 +193,7 @@ def _write(
         files = _draft(stage, job), stage.folder / names[place]
         outline = one.outline if request.diff_analyze else None
         tasks.append(partial(finish, *files, one.suspects, causes, outcomes[place], request.xlsx, outline))
-    page = partial(write_page, stage.folder / PAGE, verdict, excerpts)
+    page = partial(write_page, stage.folder / PAGE, verdict, excerpts, layers)
     entries = []
     for outcome in alongside(page, partial(_gather, runner, tasks, "Writing"), fork):
         if isinstance(outcome, MsprobeError):

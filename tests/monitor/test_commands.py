@@ -14,7 +14,7 @@ from msprobe_core.io.cells import printable
 from msprobe_core.monitor.output import trends
 from msprobe_core.monitor.output.folders import find_folders
 from tests.monitor.runs import ALERTING, mlp, table, train
-from tests.report.browser import chromium, open_page  # noqa: F401
+from tests.report.browser import barriers, chromium, open_page  # noqa: F401
 
 PEER_RUN = Path(__file__).parent.parent / "data" / "monitor" / "golden"
 HOSTILE = "<img src=x onerror=alert(1)>\x1b[2J"
@@ -76,6 +76,30 @@ def test_the_page_shows_the_trend_of_the_chosen_anomaly(spiked, open_page):  # n
     assert page.input_value("#table") == "grad_reduced"
     page.fill("#filter", "bias")
     assert page.locator(".row").count() == 3
+
+
+def test_the_pages_address_keeps_the_chosen_layer(spiked, open_page):  # noqa: F811
+    assert main(["monitor", str(spiked)]) == 0
+    page = open_page(spiked / "monitor.html")
+
+    def shows(name, data, search):
+        page.wait_for_function(
+            "([name, data, search]) => chosen.textContent.endsWith(name) && table.value === data"
+            " && filter.value === search",
+            arg=[name, data, search],
+        )
+
+    shows(".2.weight", "grad_unreduced", "")
+    assert barriers(page) == []
+    page.select_option("#table", "grad_reduced")
+    page.fill("#filter", "bias")
+    page.click(".row:has-text('.4.bias')")
+    page.reload()
+    shows(".4.bias", "grad_reduced", "bias")
+    page.evaluate("history.go(-3)")
+    shows(".2.weight", "grad_unreduced", "")
+    page.go_forward()
+    shows(".2.weight", "grad_reduced", "")
 
 
 def test_a_long_run_keeps_its_spikes_in_few_columns(tmp_path):

@@ -1,3 +1,5 @@
+from functools import cache
+
 import pytest
 
 from msprobe_core.workflow import compare
@@ -14,12 +16,28 @@ def runs(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="session")
+def decoders(tmp_path_factory):
+    """Gives the page for two of the variants in `decoder.py`. Each run and each page is made once."""
+    from tests.report.decoder import record
+
+    folder = tmp_path_factory.mktemp("decoders")
+
+    @cache
+    def page_of(target, golden="plain"):
+        out = folder / f"{target} against {golden}"
+        compare(record(folder, target), record(folder, golden), out, workers=1)
+        return out / "report.html"
+
+    return page_of
+
+
 @pytest.fixture
 def explore(open_page):  # noqa: F811
     """Open a report and wait for its tree."""
 
-    def open_(path, **options):
-        page = open_page(path, **options)
+    def open_(path, address="", **options):
+        page = open_page(path, address, **options)
         page.wait_for_selector("#explorer[aria-busy=false]")
         return page
 

@@ -7,10 +7,11 @@ import pytest
 
 from msprobe_core.report.html import excerpts
 from msprobe_core.workflow import compare
+from tests.report.reading import rows, section, selected, words
 
 # The centre of the largest patch of one of the stylesheet's colours on the canvas.
 FIND_MARK = """(name) => {
-    const canvas = document.querySelector("canvas");
+    const canvas = document.querySelector("#chart canvas");
     const probe = document.createElement("canvas").getContext("2d");
     probe.fillStyle = getComputedStyle(canvas).getPropertyValue(name);
     probe.fillRect(0, 0, 1, 1);
@@ -29,23 +30,6 @@ VISIT_ROWS = """(length) => Array.from({ length }, (_, row) => {
 })"""
 
 
-def selected(page):
-    return page.inner_text("#details h2")
-
-
-def rows(page, selector=".row"):
-    """The words of each row in view, without its fold."""
-    return [" ".join(text.strip("▸▾").split()) for text in page.locator(selector).all_inner_texts()]
-
-
-def words(page, selector):
-    return " ".join(page.inner_text(selector).split())
-
-
-def section(page, heading):
-    return page.locator(f"#details h3:text-is('{heading}') + *")
-
-
 def test_the_cause_comes_first(report, runs):
     page = report(runs / "epsilon", runs / "golden")
     assert words(page, "#verdict") == "≠ Diverged"
@@ -56,10 +40,9 @@ def test_the_cause_comes_first(report, runs):
     assert words(page, ".blamed") == "≠ eps 0.1 1e-05"
     bars = page.locator(".histogram title").all_text_contents()
     assert sum(int(bar.split()[0]) for bar in bars) == 4 * 8
-    assert page.get_attribute(".heat svg", "viewBox") == "0 0 8 4"
     assert selected(page) == "blocks.1.norm › layer_norm"
     page.click(".way a:has-text('blocks.1')")
-    assert selected(page) == "blocks.1"
+    page.wait_for_selector("#details h2:text-is('blocks.1')")
 
 
 def test_the_tree_tells_introduced_from_inherited_error(report, runs):
@@ -68,8 +51,8 @@ def test_the_tree_tells_introduced_from_inherited_error(report, runs):
     def signs(label):
         return ["".join(sign for sign in row if sign in "=●□▲◆◇") for row in rows(page) if row.startswith(label)]
 
-    assert signs("blocks.") == ["=", "◇▲▲", "▲▲"]
-    assert signs("norm ") == ["=▲", "◇▲▲", "▲▲"]
+    assert signs("blocks.") == ["=", "◇◇▲", "▲▲"]
+    assert signs("norm ") == ["=▲", "◇◇▲", "▲▲"]
     assert signs("layer_norm") == ["=▲", "◆▲", "▲▲"]
 
 
@@ -77,7 +60,7 @@ def test_details_show_tensors_dataflow_and_stack(report, runs):
     page = report(runs / "epsilon", runs / "golden")
     stored = json.loads((runs / "golden/step0/rank0/dump.json").read_text())["data"]
     output = stored["Functional.layer_norm.1.forward"]["output"][0]
-    shown = section(page, "Tensors").locator("tr").last.inner_text().replace("−", "-").split()
+    shown = section(page, "Tensors").locator(".values").last.inner_text().replace("−", "-").split()
     assert shown[0] == "golden"
     assert list(map(float, shown[1:])) == pytest.approx([output[key] for key in ("Min", "Max", "Mean", "Norm")], 1e-3)
     assert section(page, "Takes from").locator("a").all_inner_texts() == ["blocks.0 › __add__"]
@@ -99,7 +82,7 @@ def test_search_filters_and_keys(report, runs):
     page.keyboard.press("Enter")
     assert selected(page) == "blocks.2 › tanh"
     page.fill("#search", "no such call")
-    assert words(page, "#tree") == "No call matches."
+    assert words(page, "#no-rows") == "No call matches."
     page.fill("#search", "")
     page.click("[data-filter=cause]")
     assert [row.split()[0] for row in rows(page)] == ["Stack", "blocks.1", "norm", "layer_norm"]
@@ -129,14 +112,14 @@ def test_a_click_on_the_chart_selects_the_call(report, runs, theme):
     page.fill("#search", "square")
     page.keyboard.press("Enter")
     assert selected(page) == "square"
-    page.click("canvas", position=page.evaluate(FIND_MARK, "--bad"))
+    page.click("#chart canvas", position=page.evaluate(FIND_MARK, "--bad"))
     assert selected(page) == "blocks.1.norm › layer_norm"
     assert "introduced here" in page.inner_text("#tooltip")
     assert rows(page, ".row[aria-selected=true]")[0].startswith("layer_norm")
     page.keyboard.press("ArrowRight")
     assert selected(page) == "blocks.1.mix › linear"
 
-    box = page.locator("canvas").bounding_box()
+    box = page.locator("#chart canvas").bounding_box()
     page.mouse.move(box["x"] + 0.7 * box["width"], box["y"] + 100)
     page.mouse.down()
     page.mouse.move(box["x"] + 0.9 * box["width"], box["y"] + 100)
@@ -212,7 +195,11 @@ def test_names_paths_and_source_lines_stay_text(report, runs):
     page.fill("#search", "<img src=x onerror=alert(1)>层")
     page.keyboard.press("Enter")
     assert selected(page) == HOSTILE
-    page.hover("canvas", position=page.evaluate(FIND_MARK, "--bad"))
+    page.click("#layers a:has-text('层')")
+    page.reload()
+    page.wait_for_selector("#explorer[aria-busy=false]")
+    assert selected(page) == HOSTILE == page.inner_text("#layers a:has-text('层')")
+    page.hover("#chart canvas", position=page.evaluate(FIND_MARK, "--bad"))
     assert HOSTILE in page.inner_text("#tooltip")
     assert page.locator("img").count() == 0
 
@@ -221,13 +208,14 @@ def test_nan_and_a_call_that_one_run_lacks(report, runs):
     page = report(runs / "nan", runs / "golden")
     assert selected(page) == "log"
     assert " NaN" in section(page, "Tensors").inner_text()
-    assert page.locator(".heat .broken").count() > 0
+    assert "target NaN" in words(page, ".elements output")
     page.click("[data-filter=unpaired]")
     assert rows(page)[1:] == ["log only in target ◆"]
     page = report(runs / "golden", runs / "nan")
     page.click(".row:has-text('only in golden')")
     assert selected(page) == "log"
-    assert "no partner in the target run" in page.inner_text("#details")
+    page.reload()
+    page.wait_for_selector("#details:has-text('no partner in the target run')")
 
 
 def test_empty_tensors(report, runs):

@@ -2,11 +2,15 @@
 
 import msgspec
 
+from msprobe_core.compare.blame.site import unpaired_calls
 from msprobe_core.compare.combine.diagnosis import Diagnosis
+from msprobe_core.compare.graph.nodes import Observation
+from msprobe_core.compare.pair.estimate import is_masked
 from msprobe_core.compare.pair.vocabulary import Vocabulary
 from msprobe_core.dump.records import Call
 from msprobe_core.dump.stacks import source_lines
 from msprobe_core.report.html.pictures import Picture, picture
+from msprobe_core.report.html.row_errors import RowErrors, row_errors
 from msprobe_core.report.html.run_data import settings_of
 
 _MOST_CONTEXTS = 50  # of one step and rank; a page has fewer cards than this
@@ -26,8 +30,11 @@ class Context(msgspec.Struct):
     """The record and the label of each call from the root down to this one."""
     code: str
     golden_code: str = ""
+    golden_instead: str = ""
+    """For a call without a partner: the golden run's call on the way to the same tensor, whose line is shown."""
     settings: list[Setting] = []
     picture: Picture | None = None
+    rows: RowErrors | None = None
     is_faint: bool = False
     """Whether rounding would explain its error, so that it is blamed on other evidence."""
 
@@ -39,26 +46,32 @@ def contexts(diagnosis: Diagnosis) -> dict[str, Context]:
     for call in [call for call in diagnosis.objections if call.kind == "optimizer"][:_MOST_CONTEXTS]:
         reasons = "; ".join(objection.message for objection in diagnosis.objections[call] if objection.decisive)
         code = _code(call.source, call), _code(partner[call].source, partner[call])
-        found[call.name] = Context(_way(call), *code, _settings(diagnosis, call, reasons))
+        found[call.name] = Context(_way(call), *code, settings=_settings(diagnosis, call, reasons))
     by_name = {call.name: call for call in diagnosis.target.calls} if diagnosis.findings else {}
     for number, (finding, cause) in enumerate(diagnosis.findings[:_MOST_CONTEXTS]):
         observed = finding.value
         record = by_name.get(cause.record, observed.call)
         call = record.forward or record
+        lone = [one for one in unpaired_calls(diagnosis.pairing, observed)[1] if one.source == cause.golden_source]
         context = Context(
             way=_way(call),
             code=_code(cause.source, call, observed.call),
-            golden_code=_code(cause.golden_source, partner.get(call), partner.get(observed.call)),
+            golden_code=_code(cause.golden_source, partner.get(call), partner.get(observed.call), *lone[:1]),
+            golden_instead=lone[0].name if lone and cause.golden_record is None else "",
             settings=_settings(diagnosis, call, cause.message),
             is_faint=observed.error <= diagnosis.rounding,
         )
-        if number < _MOST_PICTURES and observed.target and observed.golden:
-            arrays = diagnosis.ruler.load(observed.target, observed.golden)
-            context.picture = arrays and picture(
-                *arrays, diagnosis.graph.loss_scale if observed.phase == "backward" else 1.0
-            )
+        if number < _MOST_PICTURES:
+            context.picture, context.rows = _picture(diagnosis, observed), row_errors(diagnosis, observed)
         found.setdefault(cause.record, context)
     return found
+
+
+def _picture(diagnosis: Diagnosis, value: Observation) -> Picture | None:
+    if not (value.target and value.golden and (arrays := diagnosis.ruler.load(value.target, value.golden))):
+        return None
+    scale = diagnosis.graph.loss_scale if value.phase == "backward" else 1.0
+    return picture(*arrays, scale, is_masked(value.target) and is_masked(value.golden))
 
 
 def lone_context(record: Call, vocabulary: Vocabulary) -> Context:

@@ -1,9 +1,10 @@
 """report.html for a comparison: the verdict, its causes, and the two runs to explore."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from msprobe_core.compare.combine.diagnosis import Diagnosis
+from msprobe_core.compare.combine.layers import Layer
 from msprobe_core.compare.verdict import Cause, Verdict
 from msprobe_core.report.html.cards import cards_of
 from msprobe_core.report.html.cause_details import Context, contexts
@@ -14,11 +15,13 @@ from msprobe_core.report.html.shell import pack, render, write_html
 
 def excerpt(diagnosis: Diagnosis, step: int, rank: int) -> bytes:
     """All that the page needs of one step of one rank."""
+    pairing = diagnosis.pairing
     table = comparison_table(diagnosis) | {"step": step, "rank": rank, "merged": diagnosis.layout is not None}
+    table["records"] = sum(not call.is_frame for call in pairing.partner), *map(len, pairing.unpaired())
     return encode(Excerpt([label(diagnosis.target), label(diagnosis.golden)], contexts(diagnosis), pack(table)))
 
 
-def write_page(path: Path, verdict: Verdict, excerpts: Mapping[Place, bytes]) -> None:
+def write_page(path: Path, verdict: Verdict, excerpts: Mapping[Place, bytes], layers: Sequence[Layer] = ()) -> None:
     """`excerpts` is by step and rank. Where not all fit, those with causes come first, then those that differ most."""
     parts = sorted(verdict.parts, key=lambda part: (part.verdict != "diverged", part.step, -part.largest_error))
     order = [verdict.part_of(cause) for cause in verdict.causes] + [(part.step, part.rank) for part in parts]
@@ -32,6 +35,7 @@ def write_page(path: Path, verdict: Verdict, excerpts: Mapping[Place, bytes]) ->
         path,
         "comparison.html.jinja",
         verdict=verdict,
+        layers=layers if any(layer.own_error or layer.own_gradient_error for layer in layers) else (),
         runs=next((part.runs for part in decoded.values()), []),
         outcomes={(part.step, part.rank): part.verdict for part in verdict.parts},
         tables=within_budget({place: part.table for place, part in decoded.items()}),

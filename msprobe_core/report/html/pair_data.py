@@ -1,10 +1,10 @@
 """Two runs as the page's columns: their pairing, and the error of each pair of tensors."""
 
-from itertools import islice
+from itertools import islice, repeat
 
 from msprobe_core.compare.combine.diagnosis import Diagnosis
 from msprobe_core.dump.records import Call, Dump
-from msprobe_core.report.beyond_rounding import beyond_rounding
+from msprobe_core.report.beyond_rounding import beyond_rounding, origins
 from msprobe_core.report.html.run_data import Run, Table, pooled, rounded
 
 # Details cost three times the time and the size of all else, so a large step keeps them where they will be read.
@@ -22,6 +22,8 @@ def comparison_table(diagnosis: Diagnosis) -> Table:
     places: dict[object, int] = {observed: place for place, observed in enumerate(observations)}
     pairs = (pair for call in ours if call in pairing.partner for pair in pairing.leaves(call) if pair[0].is_tensor)
     level, downstream = beyond_rounding(diagnosis)
+    by_origin = pooled(map(origins(diagnosis).get, observations, repeat(frozenset[int]())))
+    detailed = {diagnosis.graph.at.get(leaf) for leaf in target.places}
     return {
         "target": target.table(),
         "golden": golden.table(),
@@ -33,6 +35,12 @@ def comparison_table(diagnosis: Diagnosis) -> Table:
             "error": rounded([observed.error for observed in observations], 2),
             "inherited": rounded([observed.inherited for observed in observations], 2),
             "allowed": rounded([observed.allowed for observed in observations], 2),
+            "origins": {"pool": list(map(sorted, by_origin["pool"])), "at": by_origin["at"]},
+            "worstRow": {
+                places[observed]: (rows.place, float(f"{rows.worst:.2g}"))
+                for observed in observations
+                if observed in detailed and (rows := observed.difference.rows) and rows.worst > level
+            },
             "nature": pooled(
                 (
                     observed.phase,

@@ -1,14 +1,24 @@
-"""A histogram and a heat map of the difference between two tensors."""
+"""The difference between two saved tensors: a histogram, a heat map and the worst elements."""
 
 import msgspec
 import numpy as np
 
 from msprobe_core.numerics.dtypes import Array
+from msprobe_core.numerics.masks import FILL
+from msprobe_core.report.html.heat_map import HeatMap, axes_title, heat_map, index_of
+from msprobe_core.report.html.wording import number
 
 _BINS = 41  # odd, so that no difference at all has a bar of its own
-_MOST_ROWS, _MOST_COLUMNS = 32, 64
+_MOST_LISTED = 5
 _MOST_ELEMENTS = 1 << 22  # of a larger tensor, evenly spaced rows stand for the rest
 _LARGEST_DRAWN = 1 << 25  # rows from all over a mapped file bring all of it into memory
+
+
+class Element(msgspec.Struct):
+    index: list[int]
+    target: str
+    golden: str
+    difference: str
 
 
 class Picture(msgspec.Struct):
@@ -18,42 +28,66 @@ class Picture(msgspec.Struct):
     largest: float
     """The largest finite difference: the histogram reaches this far on both sides of zero."""
     counts: list[int]
-    cells: list[list[float]]
-    """The largest difference in each block, as a share of `largest`; -1 where only one run has NaN or Inf."""
-    rows: int
-    columns: int
+    heat: HeatMap
+    """Shaded by the difference, as a share of `largest`."""
+    worst: list[Element]
     sampled: bool
 
 
-def picture(target: Array, golden: Array, scale: float = 1.0) -> Picture | None:
-    """None for tensors that cannot be subtracted, are equal or are huge. `scale` divides the target."""
+def picture(target: Array, golden: Array, scale: float = 1.0, masked: bool = False) -> Picture | None:
+    """None for tensors that cannot be subtracted, are equal or are huge.
+
+    `scale` divides the target. If both are `masked`, one fill value is as good as another.
+    """
     if np.squeeze(target).shape != np.squeeze(golden).shape or not target.size:
         return None
     if target.size > _LARGEST_DRAWN or max(target.shape, default=1) > _MOST_ELEMENTS:
         return None
-    columns = (np.squeeze(target).shape or (1,))[-1]
+    last = max((axis for axis, size in enumerate(target.shape) if size > 1), default=0)
+    columns = target.shape[last] if target.ndim else 1
     rows = target.size // columns
     stride = min(rows, -(-target.size // _MOST_ELEMENTS))
     ours, theirs = (_real(one.reshape(rows, columns)[::stride]) for one in (target, golden))
     with np.errstate(all="ignore"):
-        difference = ours / scale - theirs
+        ours /= scale
+        difference = ours - theirs
+    if masked:
+        difference[(ours <= FILL) & (theirs <= FILL)] = 0.0
     finite = np.isfinite(difference)
-    broken = ~finite & (ours != theirs) & ~(np.isnan(ours) & np.isnan(theirs))
-    sizes = np.where(finite, np.abs(difference), 0.0)
-    largest = float(sizes.max())
-    if not largest and not broken.any():
+    shades = np.where(finite, np.abs(difference), 0.0)
+    largest = float(shades.max())
+    shades /= largest or 1.0
+    shades[~finite & (ours != theirs) & ~(np.isnan(ours) & np.isnan(theirs))] = np.inf
+    if not shades.any():
         return None
+
+    def element(row: int, column: int) -> Element:
+        values = (number(float(one[row, column])) for one in (ours, theirs))
+        apart = number(float(difference[row, column]), 3) if shades[row, column] else "0"
+        return Element(index_of(row * stride * columns + column, target.shape), next(values), next(values), apart)
+
+    def row_label(row: int) -> str:
+        return ", ".join(map(str, index_of(row * stride, target.shape[:last])))
+
+    def read_out(row: int, column: int) -> str:
+        one = element(row, column)
+        return f"{one.index}: target {one.target}, golden {one.golden}, difference {one.difference}"
+
     counts, _ = np.histogram(difference[finite] / (largest or 1.0), _BINS, (-1.0, 1.0))
-    cells = np.where(_blocks(broken), -1.0, _blocks(sizes) / (largest or 1.0))
-    return Picture(list(target.shape), largest, counts.tolist(), cells.round(2).tolist(), rows, columns, stride > 1)
+    heat = heat_map(shades, (axes_title(last), f"axis {last}"), row_label, read_out)
+    worst = [element(*divmod(place, columns)) for place in _largest(shades.ravel())]
+    return Picture(list(target.shape), largest, counts.tolist(), heat, worst, stride > 1)
 
 
 def _real(values: Array) -> Array:
     return (np.abs(values) if values.dtype.kind == "c" else values).astype(np.float64)
 
 
-def _blocks(values: Array) -> Array:
-    for axis, most in enumerate((_MOST_ROWS, _MOST_COLUMNS)):
-        size = values.shape[axis]
-        values = np.maximum.reduceat(values, np.arange(min(size, most)) * size // min(size, most), axis)
-    return values
+def _largest(sizes: Array) -> list[int]:
+    """The places of the largest that are not 0; the earliest among equals."""
+    left = sizes.copy()
+    places: list[int] = []
+    while len(places) < _MOST_LISTED and left[place := int(left.argmax())]:
+        places.append(place)
+        left[place] = 0.0
+    return places

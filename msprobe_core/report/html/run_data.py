@@ -1,6 +1,6 @@
 """One run as the columns from which the page draws its tree and a call's details.
 
-A step may have 100,000 records, so this only flattens them; `assets/model.js` does the rest, on demand.
+A step may have 100,000 records, so this only flattens them; `model.js` does the rest, on demand.
 """
 
 import math
@@ -10,10 +10,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from msprobe_core.compare.pair.estimate import is_masked
 from msprobe_core.compare.pair.run import Side, content_of, value_of
 from msprobe_core.compare.pair.vocabulary import Vocabulary
 from msprobe_core.dump.entries import STATISTICS
 from msprobe_core.dump.records import Call, Leaf, nonfinite_counts
+from msprobe_core.report.html.wording import number
 
 Table = dict[str, Any]
 _Key = TypeVar("_Key", bound=Hashable)
@@ -66,7 +68,7 @@ class Run:
             tensor[place] = known.setdefault(key, len(known))
             if len(distinct) < len(known):
                 distinct.append(leaf)
-        statistics = np.array([leaf.statistics for leaf in distinct], np.float64).reshape(-1, len(STATISTICS))
+        statistics = np.array(list(map(_statistics, distinct)), np.float64).reshape(-1, len(STATISTICS))
         is_odd = ~np.isfinite(statistics).all(axis=1)
         odd = [place for place, leaf in enumerate(distinct) if is_odd[place] or leaf.tensor.nonfinite]
         for place in odd:
@@ -79,6 +81,7 @@ class Run:
                 "type": pooled([(leaf.tensor.dtype, *leaf.shape) for leaf in distinct]),
                 "value": pooled(map(value_of, distinct))["at"],
                 "nonfinite": {place: text for place in odd if (text := _nonfinite(distinct[place]))},
+                "masked": {place: _mask(leaf) for place, leaf in enumerate(distinct) if _is_mask(leaf)},
                 **{name.lower(): rounded(column, 4) for name, column in zip(STATISTICS, statistics.T)},
             },
         }
@@ -128,6 +131,21 @@ def rounded(values: Any, digits: int) -> list[float]:
         shift = digits - 1 - np.floor(np.log10(np.abs(column)))
         scale = 10.0 ** np.clip(shift, 0, 300)
         return np.where(np.isfinite(shift), np.round(column * scale) / scale, column).tolist()
+
+
+def _is_mask(leaf: Leaf) -> bool:
+    return is_masked(leaf) and leaf.nonfinite <= {"neginf"}
+
+
+def _statistics(leaf: Leaf) -> tuple[float | None, ...]:
+    rest = leaf.tensor.masked
+    return (rest.max, rest.min, rest.mean, rest.norm) if rest and _is_mask(leaf) else leaf.statistics
+
+
+def _mask(leaf: Leaf) -> tuple[str, int | None]:
+    """The fill value, and how many elements have it; None if the dump has no statistics of the others."""
+    rest = leaf.tensor.masked
+    return number(leaf.tensor.min or 0.0, 3), rest.fills if rest else None
 
 
 def _nonfinite(leaf: Leaf) -> str:

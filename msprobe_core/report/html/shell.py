@@ -1,6 +1,7 @@
 """What every page shares: one HTML file that holds its styles, scripts and data, and asks the network for nothing.
 
-A page's template lies in `assets/`, extends `shell.html.jinja`, and may call `stylesheet`, `program` and `embedded`.
+A page's template lies in `assets/templates/` and extends `shell.html.jinja`. It may call `stylesheet`, `program`,
+`embedded`, `pack` and the functions of `wording`.
 """
 
 import json
@@ -15,6 +16,7 @@ from markupsafe import Markup
 
 from msprobe_core.io.atomic import replacing
 from msprobe_core.io.json_output import encode_json
+from msprobe_core.report.html import wording
 
 _ASSETS = Path(__file__).with_name("assets")
 _IMPORT = re.compile(r'from "msprobe/([\w.-]+)"')
@@ -28,13 +30,13 @@ def pack(data: Any) -> bytes:
 def render(template: str, **context: Any) -> str:
     """Fill in a template. Every value is escaped."""
     environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(_ASSETS),
+        loader=jinja2.FileSystemLoader(_ASSETS / "templates"),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals.update(stylesheet=_stylesheet, program=_program, embedded=_embedded)
+    environment.globals.update(stylesheet=_stylesheet, program=_program, embedded=_embedded, pack=pack, wording=wording)
     return environment.get_template(template).render(context)
 
 
@@ -44,7 +46,7 @@ def write_html(path: Path, template: str, **context: Any) -> None:
 
 
 def _stylesheet(name: str) -> Markup:
-    return Markup(f"<style>\n{(_ASSETS / name).read_text(encoding='utf-8')}</style>")
+    return Markup(f"<style>\n{(_ASSETS / 'styles' / name).read_text(encoding='utf-8')}</style>")
 
 
 def _program(entry: str) -> Markup:
@@ -54,7 +56,7 @@ def _program(entry: str) -> Markup:
     while pending:
         name = pending.pop()
         if f"msprobe/{name}" not in imports:
-            source = (_ASSETS / name).read_bytes()
+            source = (_ASSETS / "scripts" / name).read_bytes()
             imports[f"msprobe/{name}"] = f"data:text/javascript;base64,{b64encode(source).decode()}"
             pending += _IMPORT.findall(source.decode())
     return Markup(

@@ -54,10 +54,11 @@ class Survey:
         dump, step, rank = read_dump(location.path), location.step, location.rank
         vocabulary = self._vocabularies[rank] = Vocabulary(self._plugins.api_registries(dump.framework))
         run = Run(Side(dump, vocabulary), dump.calls, dump.calls)
-        self._tables[step, rank] = pack({"target": run.table(), "step": step, "rank": rank})
+        records = sum(not call.is_frame for call in dump.calls)
+        self._tables[step, rank] = pack({"target": run.table(), "step": step, "rank": rank, "records": [records]})
         self._outcomes[step, rank] = "nonfinite" if first_nonfinite(dump) else "finite"
         self._runs = self._runs or [label(dump)]
-        self.records += sum(not call.is_frame for call in dump.calls)
+        self.records += records
         self.has_values = self.has_values or any(leaf.tensor.max is not None for leaf in run.leaves)
         self.notes += [f"step {step}, rank {rank} is incomplete: {problem}" for problem in dump.problems]
         return dump

@@ -5,17 +5,19 @@ import { element, number } from "msprobe/shell.js";
 
 // Each has a shape of its own, so that colour is never the only signal. A higher weight is worse.
 const grade = (weight, sign, colour, meaning, isNotable = false) => ({ weight, sign, colour, meaning, isNotable });
-const UNKNOWN = grade(0, "", "faint", "has no values to compare");
-const SAME = grade(1, "=", "faint", "equal");
+const UNKNOWN = grade(0, "", "muted", "has no values to compare");
+const SAME = grade(1, "=", "muted", "equal");
 const ROUNDING = grade(2, "●", "good", "within rounding");
 const TOLERATED = {
   ...grade(3, "□", "muted", "larger, but not blamed", true),
   why: "Usually rounding grew on the way here, or the runs spell this step differently and agree again later.",
 };
-const INHERITED = grade(4, "▲", "warn-mark", "inherited from an earlier difference", true);
-const CAUSE = grade(5, "◆", "bad", "introduced here", true);
+const INHERITED = grade(4, "▲", "warn", "inherited from an earlier difference", true);
+const WITHIN = grade(5, "◇", "bad", "from a cause inside the call", true);
+const CAUSE = grade(6, "◆", "bad", "introduced here", true);
 const FINITE = grade(1, "●", "accent", "finite");
-const NONFINITE = grade(4, "✕", "warn-mark", "holds NaN or Inf", true);
+const MASKED = grade(2, "□", "muted", "masked: only the other elements count");
+const NONFINITE = grade(4, "✕", "warn", "holds NaN or Inf", true);
 const ORIGIN = grade(5, "◆", "bad", "NaN or Inf enters here", true);
 
 // An error this many times larger than its inputs allow, and than any cause, does not come from them.
@@ -30,6 +32,27 @@ export function mark({ sign, colour, meaning }) {
   const node = element("i.mark", { title: meaning }, sign);
   node.style.color = `var(--${colour})`;
   return node;
+}
+
+/** A reading's mark and value, with the numbers of the causes that it follows from where a page has several. */
+export function graded(reading, isNumbered) {
+  const numbers = isNumbered && reading.grade === INHERITED ? numbersOf(reading.sources) : [];
+  const isRange = numbers.length > 2 && numbers.at(-1) - numbers[0] === numbers.length - 1;
+  const shown = isRange ? `${numbers[0]}–${numbers.at(-1)}` : `${numbers}`;
+  const from = numbers.length > 0 && element("small", { title: meaningOf(reading) }, ` (${shown})`);
+  return [mark(reading.grade), " ", reading.text, from];
+}
+
+/** What a reading's mark means, with the causes that it follows from. */
+export function meaningOf({ grade, sources }) {
+  const numbers = grade === INHERITED ? numbersOf(sources) : [];
+  const list = new Intl.ListFormat("en").format(numbers.map(String));
+  return numbers.length ? `a consequence of cause${numbers.length > 1 ? "s" : ""} ${list}` : grade.meaning;
+}
+
+/** The numbers of the cards of some causes. */
+function numbersOf(causes = []) {
+  return [...new Set(causes.map((cause) => cause.number))].sort((a, b) => a - b);
 }
 
 /** A reading is the `grade`, `value` and `text` of one tensor. A point is one with its `call` and `phase`. */
@@ -69,7 +92,9 @@ export class Errors extends Grader {
     this.band = part.table.rounding;
     this.largestFound = part.table.findings.reduce((most, [place]) => Math.max(most, this.seen.error[place]), 0);
     // The verdict has the last word: a finding that it dropped is the echo of another rank or step.
-    const blamed = new Set(part.causes.map((cause) => cause.record));
+    const blamed = new Map(part.causes.map((cause) => [cause.record, cause]));
+    const causeOf = (finding) => blamed.get(part.table.findings[finding][1]) ?? [];
+    this.sources = { ...this.seen.origins, pool: this.seen.origins.pool.map((findings) => findings.flatMap(causeOf)) };
     const upheld = part.table.findings.filter(([, record]) => blamed.has(record));
     this.culprits = new Map(upheld.map(([place, record]) => [place, part.named(record)]));
   }
@@ -99,11 +124,16 @@ export class Errors extends Grader {
     let found = isDownstream && follows ? INHERITED : TOLERATED;
     if (value <= this.band) found = value ? ROUNDING : SAME;
     if (relation === "unknown") found = UNKNOWN;
+    const sources = pooled(this.sources, place);
+    const isInside = (cause) =>
+      cause.phase === phase && (call.innerCauses.includes(cause) || call.causes.includes(cause));
+    if (call && found === INHERITED && sources.some(isInside)) found = WITHIN;
     if (call && this.culprits.get(place) === call) found = CAUSE;
     const shape = isLacking ? "in one run" : "other shape";
-    const special = { shape, nonfinite: "NaN or Inf", unknown: "" }[relation];
+    const special = { shape, nonfinite: "NaN or Inf", mask: "other mask", unknown: "" }[relation];
     const height = relation === "nonfinite" ? Infinity : value;
-    return new Reading({ grade: found, value: height, special, call, phase, role, method, from, allowed });
+    const facts = { special, call, phase, role, method, from, allowed, sources, place };
+    return new Reading({ grade: found, value: height, ...facts });
   }
 }
 
@@ -115,6 +145,10 @@ export class Magnitudes extends Grader {
   reading(call, leaf) {
     const run = this.part.target;
     const [high, low] = [run.tensors.max[run.tensor(leaf)], run.tensors.min[run.tensor(leaf)]];
+    if (run.mask(leaf)) {
+      const value = run.mask(leaf)[1] ? Math.max(high, -low) : 0;
+      return new Reading({ grade: MASKED, value, special: run.mask(leaf)[1] ? null : "masked", call });
+    }
     const special = run.nonfinite(leaf)?.replace(/\d[\d,]* /g, "");
     if (special) return new Reading({ grade: NONFINITE, value: Infinity, special, call });
     return high == null ? null : new Reading({ grade: FINITE, value: Math.max(high, -low), call });

@@ -1,12 +1,14 @@
 // Points along the run on a logarithmic scale. It is a canvas, since a step may have 100,000 of them.
 
-import { mark } from "msprobe/grades.js";
+import { mark, meaningOf } from "msprobe/grades.js";
 import { colour, element } from "msprobe/shell.js";
 
 const MARGIN = { left: 58, right: 10, top: 26, bottom: 6 };
 const RAIL = 32; // the height of the rows for 0 and for NaN, which a logarithm cannot place
 const REACH = 24; // how near the pointer must come to a point, in pixels
 const MOST_LABELS = 4;
+const FADED = 0.15;
+const INKS = { warn: "warn-mark", muted: "faint" }; // shapes may be lighter than text
 
 const SHAPES = {
   "●": (pen, x, y, r) => pen.arc(x, y, r, 0, 2 * Math.PI),
@@ -14,6 +16,7 @@ const SHAPES = {
   "□": (pen, x, y, r) => pen.rect(x - r, y - r, 2 * r, 2 * r),
   "▲": (pen, x, y, r) => trace(pen, x, y, 1.25 * r, [0, -1, 1, 0.8, -1, 0.8]),
   "◆": (pen, x, y) => trace(pen, x, y, 7, [0, -1, 1, 0, 0, 1, -1, 0]),
+  "◇": (pen, x, y, r) => trace(pen, x, y, 1.4 * r, [0, -1, 1, 0, 0, 1, -1, 0]),
   "✕": (pen, x, y, r) => trace(pen, x, y, 1.2 * r, [-1, -1, 1, 1, 0, 0, 1, -1, -1, 1, 0, 0]),
 };
 
@@ -62,6 +65,18 @@ export class Chart {
   select(call) {
     this.selected = call;
     this.#draw();
+  }
+
+  /** Fade the points that do not follow from the cause of this number; none if it is null. */
+  stress(number) {
+    if (number === (this.stressed ?? null)) return;
+    this.stressed = number;
+    this.#draw();
+  }
+
+  #isFaded({ grade, sources, call }) {
+    const causes = grade === this.grader.blame ? call.causes : sources;
+    return Boolean(this.stressed) && !causes?.some((cause) => cause.number === this.stressed);
   }
 
   #zoom(start, end) {
@@ -142,19 +157,22 @@ export class Chart {
     const { pen } = this;
     const radius = Math.max(1.4, Math.min(3.2, 40 / Math.sqrt(this.end - this.start)));
     const covered = new Set();
-    pen.fillStyle = pen.strokeStyle = colour(grade.colour);
+    pen.fillStyle = pen.strokeStyle = colour(INKS[grade.colour] ?? grade.colour);
     for (let place = this.start; place < this.end; place++) {
       if (this.points[place].grade !== grade) continue;
       const [x, y] = [this.#x(place), this.#y(this.points[place].value)];
-      const spot = (x >> 1) * 4096 + (y >> 1);
+      const isFaded = this.#isFaded(this.points[place]);
+      const spot = (x >> 1) * 4096 + (y >> 1) + (isFaded ? 2048 : 0);
       if (covered.has(spot)) continue;
       covered.add(spot);
+      pen.globalAlpha = isFaded ? FADED : 1;
       pen.beginPath();
       SHAPES[grade.sign](pen, x, y, radius);
       pen.closePath();
-      if ("□✕".includes(grade.sign)) pen.stroke();
+      if ("□◇✕".includes(grade.sign)) pen.stroke();
       else pen.fill();
     }
+    pen.globalAlpha = 1;
   }
 
   /** A stem from the error going in to the error coming out, and the name where there is room. */
@@ -166,12 +184,16 @@ export class Chart {
       if (grade !== this.grader.blame) continue;
       const [x, y] = [this.#x(place), this.#y(value)];
       if (from < value) this.#box("bad", x - 0.75, y, 1.5, this.#y(from) - y);
-      const text = call.run.module(call.record) || call.title;
+      const number = this.grader.part.hasSeveralReasons ? `${call.causes[0].number}. ` : "";
+      const text = number + (call.run.module(call.record) || call.title);
       const width = pen.measureText(text).width + 10;
-      const isAbove = y > MARGIN.top + 28;
-      const wanted = isAbove ? x - width / 2 : x - width - 12 > MARGIN.left ? x - width - 12 : x + 12;
-      const [left, top] = [Math.max(MARGIN.left, Math.min(wanted, this.width - width)), y - (isAbove ? 30 : 9)];
-      if (taken.some((box) => Math.abs(box.top - top) < 20 && left < box.right && left + width > box.left)) continue;
+      const above = y > MARGIN.top + 28 ? [x - width / 2, x].map((left) => [left, y - 30]) : [];
+      const spots = [...above, x - width - 12 > MARGIN.left && [x - width - 12, y - 9], [x + 12, y - 9]];
+      const isFree = ([left, top]) =>
+        !taken.some((box) => Math.abs(box.top - top) < 20 && left < box.right && left + width > box.left);
+      const inside = ([left, top]) => [Math.max(MARGIN.left, Math.min(left, this.width - width)), top];
+      const [left, top] = spots.filter(Boolean).map(inside).find(isFree) ?? [];
+      if (left == null) continue;
       taken.push({ top, left, right: left + width });
       this.#box("bad-wash", left, top, width, 18);
       this.#text("bad", text, left + 5, top + 10);
@@ -220,17 +242,17 @@ export class Chart {
     const { call, grade, text, phase, value } = this.points[place];
     tooltip.replaceChildren(
       element("p", {}, element("b", {}, call.title), element("span.muted", {}, ` ${phase}`)),
-      element("p", {}, mark(grade), ` ${text} `, element("span.muted", {}, grade.meaning)),
+      element("p", {}, mark(grade), ` ${text} `, element("span.muted", {}, meaningOf(this.points[place]))),
     );
     const x = this.#x(place);
     tooltip.style.left = `${x < this.width / 2 ? x + 14 : x - 14 - tooltip.offsetWidth}px`;
     tooltip.style.top = `${this.#y(value) + 10}px`;
   }
 
-  #pick(place) {
+  #pick(place, gesture) {
     if (place < 0) return;
     this.current = place;
-    this.onSelect(this.points[place].call);
+    this.onSelect(this.points[place].call, gesture);
     this.#describe(place);
   }
 
@@ -273,6 +295,6 @@ export class Chart {
     event.preventDefault();
     const isCurrent = this.points[this.current]?.call === this.selected;
     const place = isCurrent ? this.current : this.points.findIndex((point) => point.call === this.selected);
-    this.#pick(Math.max(this.start, Math.min(this.end - 1, place + direction)));
+    this.#pick(Math.max(this.start, Math.min(this.end - 1, place + direction)), "chart");
   }
 }

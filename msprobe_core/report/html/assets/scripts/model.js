@@ -1,7 +1,10 @@
-// One step of one rank: the columns of page_tables.py and page_errors.py, and the tree of calls that pairs two runs.
+// One step of one rank: the columns of run_data.py and pair_data.py, and the tree of calls that pairs two runs.
 
 /** A value of a column with few distinct values. */
 export const pooled = (column, row) => column.pool[column.at[row]];
+
+const NONE = Object.freeze([]);
+const GOLDEN = "golden:"; // before the name of a call that only the golden run makes
 
 const range = (start, end) => Array.from({ length: end - start }, (_, offset) => start + offset);
 
@@ -29,6 +32,8 @@ export class Run {
   path = (leaf) => pooled(this.leaves.path, leaf);
   tensor = (leaf) => this.leaves.tensor[leaf];
   nonfinite = (leaf) => this.tensors.nonfinite[this.tensor(leaf)];
+  /** The fill value and the number of fills, if the tensor looks masked. */
+  mask = (leaf) => this.tensors.masked[this.tensor(leaf)];
 
   /** The leaves that a record gives: outputs, or for a backward record the gradients that it sends back. */
   results(record) {
@@ -129,8 +134,9 @@ class Call {
   children = [];
   gradients = [];
   causes = [];
+  /** The causes in the calls inside it. */
+  innerCauses = NONE;
   depth = 0;
-  holdsCause = false;
   isOpen = false;
 
   constructor(run, target, golden, order) {
@@ -140,6 +146,11 @@ class Call {
 
   get title() {
     return this.run.title(this.record);
+  }
+
+  /** Its name in an address. */
+  get key() {
+    return (this.target < 0 ? GOLDEN : "") + this.run.name(this.record);
   }
 
   *ancestors() {
@@ -164,6 +175,7 @@ export class Part {
     if (this.golden) this.#addGoldenCalls(all);
     this.#arrange(all);
     this.causes = causes.filter((cause) => cause.step === table.step && (table.merged || cause.rank === table.rank));
+    this.hasSeveralReasons = causes.some((cause) => cause.number > 1);
     for (const cause of this.causes) this.#blame(cause);
   }
 
@@ -179,6 +191,17 @@ export class Part {
   named(name) {
     this.byName ??= new Map(this.target.records.name.map((one, record) => [one, record]));
     return this.call(this.target, this.byName.get(name));
+  }
+
+  /** The call with a key, or the first call of the module with that path. The root's path is a dot. */
+  find(key) {
+    const { target, golden } = this;
+    if (golden && key.startsWith(GOLDEN))
+      return this.call(golden, golden.records.name.indexOf(key.slice(GOLDEN.length)));
+    const path = key === "." ? "" : key;
+    const isIt = (call) =>
+      call.target >= 0 && target.kind(call.target) === "module" && target.module(call.target) === path;
+    return this.named(key) ?? this.calls.find(isIt);
   }
 
   #addCalls(run, make) {
@@ -227,6 +250,6 @@ export class Part {
   #blame(cause) {
     const call = this.named(cause.record);
     call?.causes.push(cause);
-    for (const outer of call?.ancestors() ?? []) outer.holdsCause = true;
+    for (const outer of call?.ancestors() ?? []) outer.innerCauses = [...outer.innerCauses, cause];
   }
 }

@@ -1,5 +1,6 @@
 // Trends of a monitored run: a strip for each layer, and the curve of the chosen one on every rank.
 
+import { follow, remember } from "msprobe/address.js";
 import { colour, element, number, unpack } from "msprobe/shell.js";
 
 const { trends, marks } = await unpack("data");
@@ -10,6 +11,7 @@ const anomalyRows = [...document.querySelectorAll("#anomalies tbody tr")];
 const columns = Math.floor((trends.last - trends.first) / trends.stride) + 1;
 const isNumber = (value) => typeof value === "number"; // NaN and Inf are text, and a step not recorded is null
 let chosen = null;
+let anomaly = 0;
 
 function seriesOf(rank) {
   return new Map(Object.entries(trends.tables[rank][tableChoice.value]?.[opChoice.value] ?? {}));
@@ -26,11 +28,11 @@ function offer(select, options, ...wishes) {
   select.value = wishes.map(String).find((wish) => options.includes(wish)) ?? options[0];
 }
 
-function show({ rank = rankChoice.value, table = tableChoice.value, name = chosen } = {}) {
+function show({ rank = rankChoice.value, table = tableChoice.value, op = opChoice.value, name = chosen } = {}) {
   offer(rankChoice, Object.keys(trends.tables), rank);
   const tables = trends.tables[rankChoice.value];
   offer(tableChoice, Object.keys(tables), table, "grad_reduced");
-  offer(opChoice, Object.keys(tables[tableChoice.value]), opChoice.value, "norm");
+  offer(opChoice, Object.keys(tables[tableChoice.value]), op, "norm");
   const wanted = filter.value.toLowerCase();
   const listed = [...seriesOf(rankChoice.value)].filter(([label]) => label.toLowerCase().includes(wanted));
   rows.replaceChildren(...listed.map(([label, series]) => strip(label, series)));
@@ -63,7 +65,11 @@ function strip(name, series) {
     pen.fillRect(column, 0, 1, 1);
   });
   canvas.onpointermove = (event) => readOut(name, series, event.offsetX / canvas.clientWidth);
-  const properties = { type: "button", title: name, onclick: () => choose(name) };
+  const onclick = () => {
+    choose(name);
+    keep();
+  };
+  const properties = { type: "button", title: name, onclick };
   return element(
     marksOf(name).length ? "button.row.marked" : "button.row",
     properties,
@@ -121,7 +127,7 @@ function drawCurve() {
   }
   label("muted", "right", "step", left - 8, height - 10);
   label("accent", "left", `rank ${rankChoice.value}`, 0, top + 10);
-  if (beside.length) label("faint", "left", "other ranks", 0, top + 28);
+  if (beside.length) label("muted", "left", "other ranks", 0, top + 28);
   for (const series of [...beside, own]) {
     const ink = series === own ? "accent" : "faint";
     Object.assign(pen, { strokeStyle: palette[ink], lineWidth: series === own ? 2 : 1 }).beginPath();
@@ -140,10 +146,28 @@ function readPalette() {
   return Object.fromEntries(names.map((name) => [name, colour(name)]));
 }
 
-function showAnomaly(index) {
+function markAnomaly(index) {
+  anomaly = index;
   for (const [at, row] of anomalyRows.entries()) row.classList.toggle("chosen", at === index);
+}
+
+function showAnomaly(index) {
+  markAnomaly(index);
   filter.value = "";
   show(marks[index]);
+  keep();
+}
+
+function keep(gesture) {
+  const choices = { rank: rankChoice.value, table: tableChoice.value, op: opChoice.value };
+  remember({ ...choices, name: chosen, search: filter.value, anomaly: marks.length ? anomaly : null }, gesture);
+}
+
+/** What the address leaves out is as for its anomaly, or else the first. */
+function restore(wanted) {
+  markAnomaly(Number(wanted.anomaly ?? 0));
+  filter.value = wanted.search ?? "";
+  show({ rank: "", table: "", op: "", name: "", ...marks[anomaly], ...wanted });
 }
 
 let palette = readPalette();
@@ -151,10 +175,15 @@ anomalyRows.forEach((row, index) => {
   row.onclick = () => showAnomaly(index);
   row.onkeydown = (event) => event.key === "Enter" && showAnomaly(index);
 });
-for (const control of [tableChoice, opChoice, rankChoice, filter]) control.oninput = () => show();
+for (const control of [tableChoice, opChoice, rankChoice, filter]) {
+  control.oninput = () => {
+    show();
+    keep(control === filter && "search");
+  };
+}
 addEventListener("resize", drawCurve);
 addEventListener("themechange", () => {
   palette = readPalette();
   show();
 });
-showAnomaly(0);
+follow(restore);

@@ -1,10 +1,13 @@
 // All that is known of the selected call.
 
-import { errorText, mark } from "msprobe/grades.js";
+import { address } from "msprobe/address.js";
+import { errorText, graded, mark, meaningOf } from "msprobe/grades.js";
 import { count, element, number } from "msprobe/shell.js";
 
 const STATISTICS = ["min", "max", "mean", "norm"];
 const MOST_ROWS = 40; // an optimizer's call may take thousands of tensors
+const MOST_INNER_CAUSES = 3;
+const MASK = "A mask fills the positions to ignore with such a value.";
 const BRIEF = `In a step this large, only the calls near a cause or near the top of the model keep their shapes,
   statistics and settings. The comparison's CSV table has shapes and statistics for the others.`;
 const FRAME = /^File (.*), line (\d+), in (.*?), \n (.*)$/s;
@@ -45,10 +48,50 @@ export class Details {
   }
 
   #findings(call) {
-    const { blame } = this.grader;
-    const said = call.causes.map((cause) => element("p.finding.guilty", {}, mark(blame), " ", cause.message));
-    const text = said.length ? "" : this.#standing(call);
-    return text ? [element("p.finding", {}, text)] : said;
+    const inner = call.innerCauses.slice(0, MOST_INNER_CAUSES).map((cause) => this.#innerCause(cause));
+    const [output, gradients] = this.grader.summary(call);
+    const text = call.causes.length ? "" : this.#standing(call);
+    return [
+      ...call.causes.map((cause) => this.#cause(cause)),
+      ...inner,
+      text !== "" && element("p.finding", {}, text),
+      this.#links("Its output follows from", this.part.target, this.#sources(call, output)),
+      text !== "" && this.#links("Its gradients follow from", this.part.target, this.#sources(call, gradients)),
+    ].flat();
+  }
+
+  #cause(cause) {
+    const errors = `Error ${errorText(cause.input_error)} going in, ${errorText(cause.output_error)} coming out.`;
+    return element(
+      "div.finding.guilty",
+      {},
+      element("p", {}, mark(this.grader.blame), " ", this.#number(cause), cause.message),
+      cause.measuredAt !== "" && element("p.errors", {}, `${errors} ${cause.measuredAt}`),
+    );
+  }
+
+  #innerCause(cause) {
+    const link = this.#link(this.part.named(cause.record));
+    return element(
+      "p.finding.guilty",
+      {},
+      "A cause lies inside it, in ",
+      link,
+      ": ",
+      this.#number(cause),
+      cause.message,
+    );
+  }
+
+  #number(cause) {
+    return this.part.hasSeveralReasons && `(${cause.number}) `;
+  }
+
+  /** The records of the causes outside a call that the error of a reading can come from. */
+  #sources(call, reading) {
+    const causes = reading?.sources ?? [];
+    const outer = causes.filter((cause) => !call.causes.includes(cause) && !call.innerCauses.includes(cause));
+    return [...new Set(outer)].map((cause) => this.part.named(cause.record)?.record);
   }
 
   #standing(call) {
@@ -56,12 +99,11 @@ export class Details {
       const run = call.target < 0 ? "target" : "golden";
       return `This call has no partner in the ${run} run. Its effect shows in the next tensor that both runs have.`;
     }
-    const [output, gradients] = this.grader.summary(call).map((reading) => reading?.grade);
+    const [output, gradients] = this.grader.summary(call);
     const sentences = [
-      call.holdsCause && "A cause lies inside it.",
-      output && `Output: ${output.meaning}.`,
-      gradients && `Gradients: ${gradients.meaning}.`,
-      output?.why ?? gradients?.why,
+      output && `Output: ${meaningOf(output)}.`,
+      gradients && `Gradients: ${meaningOf(gradients)}.`,
+      output?.grade.why ?? gradients?.grade.why,
     ];
     return sentences.filter(Boolean).join(" ");
   }
@@ -107,18 +149,25 @@ export class Details {
     const other = run === golden ? -1 : (table.leafPartner?.[leaf] ?? -1);
     const reading = run === golden ? null : this.grader.reading(call, leaf);
     const types = [describe(run, leaf), ...(other < 0 ? [] : [describe(golden, other)])];
+    const worst = table.observations?.worstRow[reading?.place];
+    const remarks = [
+      masking(run, leaf) ?? (other < 0 ? null : masking(golden, other)),
+      worst && `Its worst row is [${worst[0].join(", ")}], with an error of ${errorText(worst[1])}.`,
+    ].filter(Boolean);
     const title = element(
       "div",
       {},
       element("b", {}, run.leafLabel(record, leaf)),
       element("span.muted", {}, [...new Set(types)].join(" against ")),
-      golden && reading && element("span", { title: explain(reading) }, mark(reading.grade), " ", reading.text),
+      golden && reading && element("span", { title: explain(reading) }, graded(reading, this.part.hasSeveralReasons)),
       golden && other < 0 && !reading && element("span.tag", {}, "unpaired"),
     );
     return [
       element("tr.title", {}, element("th", { colSpan: 1 + STATISTICS.length }, title)),
       values(golden ? (run === golden ? "golden" : "target") : "", run, leaf),
       other >= 0 && values("golden", golden, other),
+      remarks.length > 0 &&
+        element("tr.remark", {}, element("td", { colSpan: 1 + STATISTICS.length }, remarks.join(" "))),
     ];
   }
 
@@ -152,15 +201,22 @@ export class Details {
   #links(heading, run, records) {
     const calls = records.map((record) => this.part.call(run, record)).filter(Boolean);
     const items = calls.slice(0, MOST_ROWS).map((call) => {
-      const onclick = (event) => {
-        event.preventDefault();
-        this.onSelect(call);
-      };
       const [reading] = this.grader.summary(call);
-      const link = element("a", { href: "#explorer", onclick }, call.title);
-      return element("li", {}, link, reading && [" ", mark(reading.grade), " ", reading.text]);
+      const link = [call.causes.length > 0 && this.#number(call.causes[0]), this.#link(call)];
+      return element("li", {}, link, reading && [" ", ...graded(reading, this.part.hasSeveralReasons)]);
     });
     return items.length > 0 && [element("h3", {}, heading), element("ul.links", {}, items), rest(calls, "more call")];
+  }
+
+  #link(call) {
+    const { step, rank } = this.part.table;
+    const onclick = (event) => {
+      if (event.ctrlKey || event.metaKey) return;
+      event.preventDefault();
+      event.stopPropagation();
+      this.onSelect(call);
+    };
+    return element("a", { href: address({ step, rank, call: call.key }), onclick }, call.title);
   }
 
   #frames(run, record) {
@@ -189,12 +245,21 @@ function place(source) {
 function describe(run, leaf) {
   if (run.tensor(leaf) < 0) return "";
   const { dtype, shape } = run.type(leaf);
+  if (run.mask(leaf)) return `${dtype} ${shape}, masked`;
   return `${dtype} ${shape}${run.nonfinite(leaf) ? ` with ${run.nonfinite(leaf)}` : ""}`;
 }
 
-function explain({ grade, method, from, allowed }) {
+function masking(run, leaf) {
+  const [fill, fills] = run.mask(leaf) ?? [];
+  if (!fill) return null;
+  if (!fills) return `It holds ${fill}. ${MASK}`;
+  return `It holds ${fill} in ${count(fills, "place")}. ${MASK} The figures are those of the other elements.`;
+}
+
+function explain(reading) {
+  const { method, from, allowed } = reading;
   const limit = allowed == null ? "" : `, and up to ${errorText(allowed)} would pass`;
-  return `Error ${grade.meaning}, measured from ${method}. It was made from inputs ${errorText(from)} off${limit}.`;
+  return `${meaningOf(reading)}. Measured from ${method}. It was made from inputs ${errorText(from)} off${limit}.`;
 }
 
 function values(title, run, leaf) {

@@ -1,6 +1,6 @@
 // The calls as a tree, with search, filters and keys. Only the rows in view exist as elements.
 
-import { mark } from "msprobe/grades.js";
+import { graded } from "msprobe/grades.js";
 import { count, element } from "msprobe/shell.js";
 
 const ROW = 26; // pixels, as in explorer.css
@@ -12,19 +12,23 @@ export class Tree {
   drawn = new Map();
   filter = "all";
 
-  constructor(onSelect) {
+  /** `onNarrow` is called when the reader has changed the search or the filter. */
+  constructor(onSelect, onNarrow) {
     this.view = document.getElementById("tree");
     this.search = document.getElementById("search");
     this.buttons = document.querySelectorAll("#filters button");
     this.onSelect = onSelect;
     this.view.onscroll = () => this.#follow();
     this.view.onkeydown = (event) => this.#press(event);
-    this.search.oninput = () => this.#narrow();
+    this.search.oninput = () => {
+      this.#narrow();
+      onNarrow("search");
+    };
     this.search.onkeydown = (event) => this.#pressInSearch(event);
     for (const button of this.buttons) {
       button.onclick = () => {
-        this.filter = button.dataset.filter;
-        this.#narrow();
+        this.narrowTo(this.search.value, button.dataset.filter);
+        onNarrow();
       };
     }
     addEventListener("keydown", (event) => {
@@ -45,16 +49,35 @@ export class Tree {
       for (const call of level) call.isOpen = true;
       level = next;
     }
+  }
+
+  narrowTo(search = "", filter = "all") {
+    this.search.value = search;
+    this.filter = [...this.buttons].some((button) => button.dataset.filter === filter) ? filter : "all";
     this.#narrow();
   }
 
-  /** Mark a call and bring it into view, lifting a search or a filter that hides it. */
+  /** The number of the cause whose consequences alone are shown, if any. */
+  get causeNumber() {
+    return this.filter.startsWith("from-") ? Number(this.filter.slice("from-".length)) : null;
+  }
+
+  get firstMatch() {
+    return this.matches?.values().next().value;
+  }
+
+  isMatch(call) {
+    return this.matches?.has(call) ?? true;
+  }
+
+  /** Lift a search or a filter that hides a call. */
+  uncover(call) {
+    if (this.kept && !this.kept.has(call)) this.narrowTo();
+  }
+
+  /** Mark a call and bring it into view. */
   select(call) {
     this.selected = call;
-    if (this.kept && !this.kept.has(call)) {
-      [this.search.value, this.filter] = ["", "all"];
-      this.#narrow();
-    }
     this.#reveal();
   }
 
@@ -79,13 +102,18 @@ export class Tree {
     for (const call of this.kept ?? []) if (call.parent) this.kept.add(call.parent);
     for (const button of this.buttons) button.ariaPressed = button.dataset.filter === this.filter;
     const total = count(calls.length, "call");
-    document.getElementById("matches").value = isNarrowed ? `${found.length.toLocaleString("en")} of ${total}` : total;
+    const tally = isNarrowed ? `${found.length.toLocaleString("en")} of ${total}` : total + madeOf(this.part.table);
+    document.getElementById("matches").value = tally;
     this.#reveal();
   }
 
   #passes(call) {
     if (this.filter === "cause") return call.causes.length > 0;
     if (this.filter === "unpaired") return call.target < 0 || call.golden < 0;
+    if (this.causeNumber) {
+      const isIt = (cause) => cause.number === this.causeNumber;
+      return call.causes.some(isIt) || this.grader.summary(call).some((reading) => reading?.sources?.some(isIt));
+    }
     return this.filter === "all" || this.grader.summary(call).some((reading) => reading?.grade.isNotable);
   }
 
@@ -133,9 +161,9 @@ export class Tree {
   }
 
   #draw() {
-    const nothing = element("p.hint.more", {}, this.kept ? "No call matches." : "No call was recorded.");
-    this.view.firstChild.replaceChildren(...(this.rows.length ? [] : [nothing]));
-    this.view.setAttribute("aria-activedescendant", `row-${this.rows.indexOf(this.selected)}`);
+    const textContent = this.kept ? "No call matches." : "No call was recorded.";
+    Object.assign(document.getElementById("no-rows"), { textContent, hidden: this.rows.length > 0 });
+    this.view.firstChild.replaceChildren();
     this.drawn.clear();
     this.#follow();
   }
@@ -154,20 +182,21 @@ export class Tree {
       if (drawn.has(place)) continue;
       drawn.set(place, view.firstChild.insertBefore(this.#row(this.rows[place], place), drawn.get(place + 1) ?? null));
     }
+    view.setAttribute("aria-activedescendant", view.querySelector("[aria-selected=true]")?.id ?? "");
   }
 
   #row(call, place) {
     const canFold = this.#hasRowsInside(call);
     const fold = element("span.fold", {}, canFold && (this.#isOpen(call) ? "▾" : "▸"));
     fold.style.marginLeft = `${Math.min(call.depth, 10) * 14}px`;
-    const inside = call.holdsCause && element("span.bad", { title: "holds a cause" }, " ◇");
+    const inside = call.innerCauses.length > 0 && element("span.bad", { title: "holds a cause" }, " ◇");
     const [first, second] = this.#names(call);
     const row = element(
       "div.row",
       { id: `row-${place}`, role: "treeitem", ariaLevel: call.depth + 1, ariaSelected: call === this.selected },
       element("span", { title: call.run.name(call.record) }, fold, first, inside),
       element("span.muted", {}, second),
-      this.grader.summary(call).map((one) => element("span", {}, one && [mark(one.grade), " ", one.text])),
+      this.grader.summary(call).map((one) => element("span", {}, one && graded(one, this.part.hasSeveralReasons))),
     );
     if (canFold) row.ariaExpanded = this.#isOpen(call);
     row.classList.toggle("guilty", call.causes.length > 0);
@@ -206,7 +235,7 @@ export class Tree {
     else if (event.key === "ArrowLeft") next = call?.parent;
     else return;
     event.preventDefault();
-    if (next) this.onSelect(next);
+    if (next) this.onSelect(next, "tree");
   }
 
   /** Enter goes from match to match; the down arrow goes into the tree. */
@@ -214,9 +243,15 @@ export class Tree {
     if (!["Enter", "ArrowDown"].includes(event.key)) return;
     event.preventDefault();
     const matches = [...(this.matches ?? [])];
-    if (matches.length) this.onSelect(matches[(matches.indexOf(this.selected) + 1) % matches.length]);
+    if (matches.length) this.onSelect(matches[(matches.indexOf(this.selected) + 1) % matches.length], "matches");
     if (event.key === "ArrowDown") this.view.focus();
   }
+}
+
+/** The records that the calls consist of, which are what the top of the page counts. */
+function madeOf({ golden, records: [paired, ours, theirs] }) {
+  const unpaired = ours + theirs ? `, ${(ours + theirs).toLocaleString("en")} unpaired` : "";
+  return ` (${count(paired, golden ? "paired record" : "record")}${unpaired})`;
 }
 
 /** A module's name, in `emphasis`, and its class; or an operation's name. */

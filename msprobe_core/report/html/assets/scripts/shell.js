@@ -35,13 +35,31 @@ export function colour(name) {
   return getComputedStyle(document.documentElement).getPropertyValue(`--${name}`);
 }
 
-function setTheme(dark) {
-  document.documentElement.dataset.theme = dark ? "dark" : "light";
-  document.getElementById("theme").textContent = dark ? "Light theme" : "Dark theme";
+const THEME = "msprobe-theme";
+const prefersDark = matchMedia("(prefers-color-scheme: dark)");
+let chosenTheme;
+
+/** A browser may deny a file its storage. The choice then lasts until the page is closed. */
+function withStorage(use) {
+  try {
+    return use(localStorage);
+  } catch {
+    return null;
+  }
+}
+
+function showTheme() {
+  const theme = chosenTheme ?? (prefersDark.matches ? "dark" : "light");
+  document.documentElement.dataset.theme = theme;
+  document.getElementById("theme").textContent = theme === "dark" ? "Light theme" : "Dark theme";
   dispatchEvent(new Event("themechange"));
 }
 
-const prefersDark = matchMedia("(prefers-color-scheme: dark)");
-prefersDark.addEventListener("change", () => setTheme(prefersDark.matches));
-document.getElementById("theme").onclick = () => setTheme(document.documentElement.dataset.theme !== "dark");
-setTheme(prefersDark.matches);
+document.getElementById("theme").onclick = () => {
+  chosenTheme = document.documentElement.dataset.theme === "dark" ? "light" : "dark";
+  withStorage((storage) => storage.setItem(THEME, chosenTheme));
+  showTheme();
+};
+prefersDark.addEventListener("change", showTheme);
+chosenTheme = withStorage((storage) => storage.getItem(THEME));
+showTheme();
