@@ -61,7 +61,7 @@ def fast_bfloat16_products():
 
 
 def distort(module, args, output, size=DISTORTION):
-    """Add noise in proportion to the first output's norm, out of the recorder's sight: no op or setting gives it away."""
+    """Add noise in proportion to the first output, out of the recorder's sight: no op or setting gives it away."""
     if isinstance(output, tuple):
         return (distort(module, args, output[0], size), *output[1:])
     if isinstance(output, dict):
