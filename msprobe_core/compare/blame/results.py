@@ -7,7 +7,7 @@ from typing import Literal
 from msprobe_core.compare.blame import constants as c
 from msprobe_core.compare.blame.bound import jump_bound, result_bound
 from msprobe_core.compare.blame.precision import Precision
-from msprobe_core.compare.graph.nodes import Graph, Node, Observation, Unpaired, Unrecorded
+from msprobe_core.compare.graph.nodes import Graph, Node, Observation, Unpaired
 from msprobe_core.compare.pair.run import INPUTS, is_collective, value_of
 from msprobe_core.compare.verdict import Result
 from msprobe_core.dump.records import Call
@@ -15,6 +15,8 @@ from msprobe_core.numerics.dtypes import is_float
 from msprobe_core.ops.traits import Trait
 
 Kind = Literal["outputs", "loss", "gradients", "state"]
+
+_SUBJECTS = {"outputs": "the outputs differ", "loss": "the loss differs"}
 
 
 def find_results(graph: Graph) -> dict[Observation, Kind]:
@@ -105,38 +107,42 @@ def _stored_alike(graph: Graph, gradient: Observation) -> bool:
 def check_results(
     graph: Graph, results: dict[Observation, Kind], precision: Precision, exact: bool, is_measured: bool
 ) -> tuple[dict[str, Result], list[str]]:
-    """The error and the bound of each kind of result, and a sentence for each kind that is beyond its bound."""
-    ties = [one for one in graph.nodes if getattr(one, "is_tie", False) or (type(one) is Unrecorded and one.rerouted)]
-    by_kind: dict[str, list[tuple[Observation, float]]] = defaultdict(list)
+    """The error and the bound of each kind of result, and a sentence for each that is beyond its bound."""
+    bounds: dict[Kind, dict[Observation, float]] = defaultdict(dict)
     for value, kind in results.items():
         if not value.is_hidden or value.difference.relation == "layout":
-            by_kind[kind].append((value, 0.0 if exact else _bound(value, kind, precision, is_measured)))
-    summary, beyond = {}, []
-    for kind_name, members in by_kind.items():
-        worst, limit = max(members, key=lambda one: one[0].error - one[1])
-        if kind_name == "gradients":
-            weights = [
-                max(one.leaf.norm / graph.loss_scale, one.golden.norm if one.golden else 0.0) for one, _ in members
-            ]
-            total = math.hypot(*weights) or 1.0
-            error = math.hypot(*(weight * one.error for weight, (one, _) in zip(weights, members))) / total
-            summary[kind_name] = Result(
-                error, math.hypot(*(w * min(b, 2.0) for w, (_, b) in zip(weights, members))) / total
-            )
-        elif kind_name != "state":
-            summary[kind_name] = Result(max(one.error for one, _ in members), max(bound for _, bound in members))
-        # A tie sends a token to another expert, whose own gradient then changes by that token's whole share.
-        if ties and kind_name == "gradients" and not exact:
-            if summary[kind_name].error > summary[kind_name].bound:
-                beyond.append(_beyond("the gradients differ", summary[kind_name].error, summary[kind_name].bound))
-        elif worst.error > limit and (kind_name != "state" or worst.call.region is None):
-            what = f"the {kind_name} differ" if kind_name == "outputs" else f"{worst.leaf.row} differs"
-            beyond.append(_beyond("the loss differs" if kind_name == "loss" else what, worst.error, limit))
+            bounds[kind][value] = 0.0 if exact else _bound(value, kind, precision, is_measured)
+    has_ties = any(getattr(node, "is_tie", False) or getattr(node, "rerouted", 0) for node in graph.nodes)
+    summary: dict[str, Result] = {}
+    beyond = []
+    for kind, members in bounds.items():
+        worst = max(members, key=lambda value: value.error - members[value])
+        checks = [(_SUBJECTS.get(kind, f"{worst.leaf.row} differs"), Result(worst.error, members[worst]))]
+        if kind == "gradients":
+            summary[kind], stretch = _together(members, graph.loss_scale)
+            # A tie sends a token to another expert, whose own gradient then changes by that token's whole share.
+            checks = [("the gradients differ", summary[kind])] if has_ties and not exact else checks
+            checks.append(("the norm of all gradients differs", Result(stretch, c.LARGEST_STRETCH)))
+        elif kind != "state":
+            summary[kind] = Result(max(value.error for value in members), max(members.values()))
+        elif worst.call.region:
+            continue
+        beyond += [
+            f"{what} by {result.error:.1e}, where rounding explains at most {result.bound:.1e}"
+            for what, result in checks
+            if result.error > result.bound
+        ]
     return summary, beyond
 
 
-def _beyond(what: str, error: float, bound: float) -> str:
-    return f"{what} by {error:.1e}, where rounding explains at most {bound:.1e}"
+def _together(bounds: dict[Observation, float], scale: float) -> tuple[Result, float]:
+    """The error and the bound of all gradients as one vector, and how far the two norms of that are apart."""
+    norms = [(one.target.norm / scale if one.target else 0.0, one.golden.norm if one.golden else 0.0) for one in bounds]
+    total = math.hypot(*map(max, norms)) or 1.0
+    error = math.hypot(*(max(pair) * one.error for pair, one in zip(norms, bounds))) / total
+    bound = math.hypot(*(max(pair) * min(limit, 2.0) for pair, limit in zip(norms, bounds.values()))) / total
+    ours, theirs = (math.hypot(*side) for side in zip(*norms))
+    return Result(error, bound), abs(ours - theirs) / total
 
 
 def _bound(value: Observation, kind: Kind, precision: Precision, is_measured: bool) -> float:

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from msprobe_core.compare.blame import constants as c
+from msprobe_core.compare.blame.bound import result_bound
 from msprobe_core.compare.blame.conditioning import excess, rms
 from msprobe_core.compare.blame.precision import Precision
 from msprobe_core.compare.blame.proof import Proof
@@ -35,6 +36,7 @@ class Search:
         self._sees_every_op = self._side.sees_every_op and graph.pairing.golden.sees_every_op
         self._spread: dict[Node, float] = {}
         """The error that the causes so far bring to each value."""
+        self._proven: set[Observation] = set()
         self._harmless: set[Node] = set()
         """The suspects that came to nothing, and the values that they spoilt."""
 
@@ -44,6 +46,7 @@ class Search:
             proof.value: proof
             for proof in sorted(proofs, key=lambda proof: (not proof.may_be_undone, proof.is_plugins))
         }
+        self._proven = {value for value, proof in proven.items() if not proof.may_be_undone}
         found: list[Finding] = []
         spread, is_recomputed = self._spread, False
         for node in self._graph.nodes:
@@ -60,6 +63,16 @@ class Search:
             if brought:
                 spread[node] = brought
         return found
+
+    def magnifier(self) -> list[Finding]:
+        """For outputs beyond their bound with no cause: the call that blew rounding up to that size, if one did."""
+        limit = result_bound(self._precision.roundoff)
+        for value in self._graph.observations:
+            is_magnified = max(value.tolerated, limit) < value.error <= value.allowed < math.inf
+            is_forward = value.phase == "forward" and value.role == "output" and not value.is_tie
+            if is_magnified and is_forward and self._reaches_result(value, limit):
+                return [Finding(value)]
+        return []
 
     def _finding(self, value: Observation, proof: Proof | None, brought: float) -> Finding | None:
         if proof is not None and (proof.is_plugins or (not proof.may_be_undone and value in self._live)):
@@ -150,7 +163,7 @@ class Search:
     def _has_other_source(self, node: Node, followed: set[Node], noise: float) -> bool:
         """Whether another wrong value arrives here too, and so is the likelier source of what comes out."""
         others = [up for up in node.upstream if up not in followed and up not in self._harmless]
-        return any(
+        return node in self._proven or any(
             (up.is_suspect or up.inherited > noise)
             and up.error > max(noise, self._usual(up))
             and not self._is_convention(up)

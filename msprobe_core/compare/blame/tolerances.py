@@ -48,6 +48,7 @@ class Tolerances:
                     node.magnified = up.magnified
             node.carried = node.inherited
             if isinstance(node, Observation):
+                self._weigh_unpaired(node)
                 self._judge(node)
             elif isinstance(node, Unpaired):
                 self._pass_on(node)
@@ -56,10 +57,21 @@ class Tolerances:
                 node.carried = 1.0 if could_tie else node.carried
             self._follow_rows(node)
 
+    def _weigh_unpaired(self, value: Observation) -> None:
+        """An unpaired call's error is relative to its own run's value. A small one excuses no large one."""
+        if value.inherited > c.LARGEST_STRETCH and any(type(up) is Unpaired for up in value.upstream):
+            shares = self._norm_shares(value)
+            value.inherited = max(
+                up.carried * (shares[not up.in_target] if isinstance(up, Unpaired) and up.carried != 1 else 1.0)
+                for up in value.upstream
+            )
+
     def _pass_on(self, node: Unpaired) -> None:
         side = self._graph.pairing.sides[not node.in_target]
         if side.traits(node.call) & Trait.UNINITIALISED:
             node.carried = 1.0
+        elif not (node.gradient or node.leaf).norm:  # what a cancellation leaves is noise, and not zeros
+            return
         elif node.gradient is not None:
             self._magnify(node, backward_magnification(side, node.call, node.leaf, node.gradient.norm))
         elif node.leaf.section == "output":
@@ -204,6 +216,10 @@ class Tolerances:
         return own > c.LARGEST_STRETCH + c.SIMPLE_GAIN * max(map(self._stretch, given), default=0.0)
 
     def _stretch(self, value: Observation) -> float:
+        return 1.0 - min(self._norm_shares(value))
+
+    def _norm_shares(self, value: Observation) -> tuple[float, float]:
+        """The norms of the target's value and of the golden one, each over the larger."""
         ours, theirs = (unmasked_norm(leaf) if leaf else 0.0 for leaf in (value.target, value.golden))
         theirs *= self._graph.loss_scale if value.phase == "backward" else 1.0
-        return abs(ours - theirs) / (max(ours, theirs) or 1.0)
+        return (ours / max(ours, theirs), theirs / max(ours, theirs)) if ours or theirs else (1.0, 1.0)

@@ -9,7 +9,7 @@ from msprobe_core.compare.blame.floors import NoiseFloor, ReferenceFloor
 from msprobe_core.compare.blame.precision import Precision
 from msprobe_core.compare.blame.proof import proofs
 from msprobe_core.compare.blame.replaced import replaced_values
-from msprobe_core.compare.blame.results import find_results
+from msprobe_core.compare.blame.results import check_results, find_results
 from msprobe_core.compare.blame.search import Finding, Search
 from msprobe_core.compare.blame.site import locate
 from msprobe_core.compare.blame.tolerances import Floor, Tolerances
@@ -74,18 +74,18 @@ class Diagnosis:
             )
         if rules.noise is not None:
             floors.append(NoiseFloor(build_graph(pair(golden, rules.noise, plugins, None), rules.as_loaded)))
-        self.has_floor = bool(floors)
-        """Whether the bounds were measured on a further run."""
         Tolerances(graph, self.precision, rules.exact, floors).apply()
         self.results = find_results(graph)
+        self.errors, self.unexplained = check_results(graph, self.results, self.precision, rules.exact, bool(floors))
+        """Of each kind of result, and a sentence for each that is beyond its bound."""
         self.objections = _objections(self.pairing, plugins.comparators())
         """What the comparators say, by target call."""
         self.findings: list[tuple[Finding, Cause]] = []
         """The causes among the calls of this step and rank, in the order of the run: one for each module."""
         blamed: set[str] = set()
-        for finding in Search(graph, self.precision, {*self.results, *replaced_values(graph)}, rules.exact).findings(
-            proofs(graph, self.objections)
-        ):
+        search = Search(graph, self.precision, {*self.results, *replaced_values(graph)}, rules.exact)
+        found = search.findings(proofs(graph, self.objections))
+        for finding in found or (search.magnifier() if self.unexplained else []):
             site, noise = locate(self.pairing, finding), self.precision.rounding + 2 * finding.value.drift
             if site.module not in blamed and len(blamed) < _MOST_CAUSES:
                 cause = explain(Case(graph, finding.value, site, self.objections, noise))

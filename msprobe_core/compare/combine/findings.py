@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import msgspec
 
 from msprobe_core.compare.align.exchanges import Exchange, contributions, exchanges
-from msprobe_core.compare.blame.results import check_results
 from msprobe_core.compare.blame.updates import blame_step
 from msprobe_core.compare.blame.weights import Weight, weights_of
 from msprobe_core.compare.combine.completeness import doubts
@@ -63,10 +62,7 @@ def condense(diagnosis: Diagnosis, step: int, rank: int, with_weights: bool = Tr
     ours, theirs = pairing.unpaired()
     weights = weights_of(diagnosis.graph, precision) if with_weights or pairing.has_updates else {}
     deviations, update = blame_step(weights.values(), precision.rounding, diagnosis.exact)
-    results, unexplained = check_results(
-        diagnosis.graph, diagnosis.results, precision, diagnosis.exact, diagnosis.has_floor
-    )
-    results |= {"update": update} if update else {}
+    results = diagnosis.errors | ({"update": update} if update else {})
     skips_update = _skips(pairing.target) != _skips(pairing.golden)
     missing = [_SKIPPED] if skips_update else doubts(diagnosis)
     differs = any(one.error and one.allowed < float("inf") for one in diagnosis.observations) or any(
@@ -98,7 +94,7 @@ def condense(diagnosis: Diagnosis, step: int, rank: int, with_weights: bool = Tr
         methods=diagnosis.methods(),
         notes=missing + _remarks(diagnosis),
         environment=_setup_differences(pairing.target, pairing.golden),
-        unexplained=[f"{sentence}, {_why_unexplained(diagnosis)}" for sentence in unexplained],
+        unexplained=[f"{sentence}, {_why_unexplained(diagnosis)}" for sentence in diagnosis.unexplained],
         update_hints=hints,
         skips_update=skips_update,
     )

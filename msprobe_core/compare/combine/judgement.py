@@ -23,7 +23,7 @@ def judge(
     everything = sorted(all_findings, key=lambda findings: (findings.part.step, findings.part.rank))
     causes: list[Cause] = []
     earlier: dict[int, Findings] = {}
-    is_parted = False
+    is_parted = has_drifted = False
     for _, group in groupby(everything, lambda findings: findings.part.step):
         ranks = list(group)
         if is_parted:
@@ -34,10 +34,11 @@ def judge(
         blamed = {(cause.rank, cause.module) for cause in causes}
         for candidate in _own_causes(ranks):
             cause = candidate.cause
-            if candidate.drifted and cause.rank in earlier:
+            if (candidate.drifted and cause.rank in earlier) or (has_drifted and cause.rule == "input_data"):
                 continue
             if not blamed or (candidate.certain and (cause.rank, cause.module) not in blamed):
                 causes.append(cause)
+        has_drifted = has_drifted or any(findings.unexplained for findings in ranks)  # outputs may be fed back
         earlier.update({findings.part.rank: findings for findings in ranks if findings.weights})
     _mark_parts(everything, causes)
     parts = [findings.part for findings in everything]

@@ -1,6 +1,7 @@
 """What differs before anything is computed. Such a reason is complete by itself."""
 
 from msprobe_core.compare.rules.setup.cut_gradient import cut_gradient
+from msprobe_core.compare.rules.setup.ill_conditioned import ill_conditioned
 from msprobe_core.compare.rules.setup.input_data import input_data
 from msprobe_core.compare.rules.setup.missing_operand import missing_operand
 from msprobe_core.compare.rules.setup.objection import objection
@@ -20,6 +21,7 @@ RULES = (
     setting,
     missing_operand,
     random_numbers,
+    ill_conditioned,
     shared_weight,
     input_data,
 )

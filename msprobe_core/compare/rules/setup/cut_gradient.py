@@ -1,5 +1,6 @@
 """One run lacks a gradient: a weight is frozen, or a call takes a tensor out of the graph."""
 
+from msprobe_core.compare.blame.proof import computes
 from msprobe_core.compare.blame.site import Site
 from msprobe_core.compare.graph.nodes import Observation
 from msprobe_core.compare.pair.run import INPUTS, STATE, value_of
@@ -21,16 +22,29 @@ def cut_gradient(case: Case) -> Reason | None:
     if leaf is not None and (leaf.section in STATE or ".parameters." in leaf.origin):
         return Reason(f"{leaf.label} gets no gradient {where}", site=Site.of(value.call))
     untracked = [] if leaf is None or leaf.requires_grad else [leaf]
+    cuts = []
     for one in untracked:
         made = side.producers.get(value_of(one))
         inputs = [given for given in made.call.tensors(*INPUTS, "parameters") if is_float(given.dtype)] if made else []
         # MindSpore says only of parameters whether they are tracked.
         if made and one.requires_grad is False and any(given.requires_grad for given in inputs):
-            chain = (call if is_ours else pairing.reverse.get(call) for call in [made.call, *made.call.ancestors()])
-            return Reason(
-                f"{made.call.op} cuts the gradient {where}", site=Site.of(next(filter(None, chain), value.call))
-            )
-        untracked += inputs if len(untracked) < _FARTHEST else []
+            cuts.append(made.call)
+        untracked += [given for given in inputs if not given.requires_grad and len(untracked) < _FARTHEST]
+    if cuts:
+        last = cuts[0]
+        message = f"{last.op} cuts the gradient {where}"
+        if len(set(cuts)) > 1 and all(computes(side, call) for call in cuts):
+            # The outermost module around the last of them that tracks nothing of what it returns.
+            around = [
+                call
+                for call in last.ancestors()
+                if not any(one.requires_grad for one in call.tensors("output")) and call.leaves
+            ]
+            last = around[-1] if around else last
+            how = "as under no_grad, or in a reentrant checkpoint whose inputs require none"
+            message = f"no gradient is tracked through it {where}, {how}"
+        chain = (call if is_ours else pairing.reverse.get(call) for call in [last, *last.ancestors()])
+        return Reason(message, site=Site.of(next(filter(None, chain), value.call)))
     for one in untracked:
         weight = case.graph.values[not is_ours].get(value_of(one))
         if not isinstance(weight, Observation) or weight.role not in ("weight", "state"):

@@ -1,7 +1,7 @@
 """An argument of the call differs, or a setting of its module that reaches the call."""
 
 from msprobe_core.compare.comparators import SettingDifference
-from msprobe_core.compare.rules.case import Case, Reason
+from msprobe_core.compare.rules.case import Case, Reason, named
 from msprobe_core.dump.records import Call
 
 
@@ -16,7 +16,8 @@ def setting(case: Case) -> Reason | None:
     # Users know a constant by the name under which its module keeps it.
     found = [next((kept for kept in around if kept.values == one.values), one) for one in found]
     evidence = {one.name: list(one.values) for one in found}
-    return Reason("; ".join(dict.fromkeys(one.message for one in found)), evidence) if found else None
+    message = "; ".join(dict.fromkeys(one.message for one in found))
+    return Reason(message.replace("the constant", f"the constant in {named(call)}"), evidence) if found else None
 
 
 def hints(case: Case) -> list[str]:

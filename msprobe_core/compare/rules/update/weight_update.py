@@ -18,11 +18,16 @@ def weight_update(case: UpdateCase) -> Reason | None:
         how = "in another direction than in the golden run"
     evidence = {"factor": ratio} if ratio < math.inf else {}
     if not weight.is_trained:
-        return Reason(f"this step moves {case.what} {how}: look at the layer's mode and momentum", evidence)
+        return Reason(
+            f"this step moves {case.what} {how}: look at the layer's mode, its momentum, and how often it runs",
+            evidence,
+        )
     if deviation.stage == "between" and weight.after is not None:
         return Reason(f"code after the optimizer's step, and before the next step, moves {case.what} {how}", evidence)
     is_recorded = deviation.stage == "update"
-    unseen = "" if is_recorded else ", and at the zeroing, reduction and clipping of gradients"
-    advice = "; ".join(case.hints) or f"look at the optimizer{unseen}"
+    advice = "look at the optimizer, and at the zeroing, reduction and clipping of gradients"
+    if is_recorded:
+        advice = "its settings agree too, so look at the optimizer's state, such as its moments, and at its kernel"
+    advice = "; ".join(case.hints) or advice
     update = "the optimizer's step" if is_recorded else "the update after this step"
     return Reason(f"{update} moves {case.what} {how}, and the recorded gradients do not explain it: {advice}", evidence)
