@@ -194,7 +194,11 @@ class Tolerances:
         share = (
             max(1.0, incoming_norm(value.call) / norm) if value.role == "output" and value.call.kind == "api" else 1.0
         )
-        jumps = jump_bound(perturbation * share**2, size, 2 * largest / norm)
+        perturbation *= share**2
+        rows = value.difference.rows
+        if rows and rows.typical > jump_bound(perturbation, size, 0.0):  # one element cannot spoil most rows
+            largest = 0.0
+        jumps = jump_bound(perturbation, size, 2 * largest / norm)
         return jumps if code.traits & Trait.KINKED else min(jumps, c.UNSEEN_JUMPS)
 
     def _is_handed_on(self, gradient: Observation) -> bool:

@@ -32,7 +32,7 @@ class Ruler:
     def __init__(self, target: Dump, golden: Dump) -> None:
         self._target, self._golden = target, golden
         self._sums: dict[Hashable, PairSums | None] = {}
-        self._padding = Padding(target)
+        self._paddings = Padding(target), Padding(golden)
         self.unreadable: dict[str, str] = {}
         """Why a tensor file could not be read, by its path."""
 
@@ -58,7 +58,9 @@ class Ruler:
         theirs = None if ours is None else self._golden.sketch(golden)
         if ours is None or theirs is None:
             return difference
-        return compare_rows(ours * (1 / scale) if scale != 1 else ours, theirs, difference, self._padding.of(target))
+        masks = (padding.of(leaf) for padding, leaf in zip(self._paddings, (target, golden)))
+        valid = next((mask for mask in masks if mask is not None), None)
+        return compare_rows(ours * (1 / scale) if scale != 1 else ours, theirs, difference, valid)
 
     def unequal(self, target: Leaf, golden: Leaf) -> Array | None:
         """Which elements differ, where both dumps keep the tensor whole."""
