@@ -25,7 +25,7 @@ from msprobe_core.plugins import Plugins
 
 def shares(diagnosis):
     """The kind of each bound, and the share of it that is used."""
-    for value in diagnosis.observations:
+    for value in (one for one in diagnosis.observations if not one.call.region):  # updates have bounds of their own
         # Where a value is undone later, as two spellings of a mask are, exceeding the bound is no alarm.
         if value.error and is_float(value.leaf.dtype) and value.allowed < math.inf and not value.difference.relation:
             code = code_of(diagnosis.graph, value)

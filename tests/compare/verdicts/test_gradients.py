@@ -6,7 +6,20 @@ from torch import nn
 from torch.nn import functional as F
 
 from tests.compare.verdicts.models import Apply, chain, in_bfloat16, mlp
-from tests.compare.verdicts.runs import CLEAR, DIVERGED, LEVELS, NOT_CLEAR, apart, backward, data, expect, input_for
+from tests.compare.verdicts.runs import (
+    CLEAR,
+    DIVERGED,
+    LEVELS,
+    NOT_CLEAR,
+    X,
+    apart,
+    backward,
+    both,
+    data,
+    expect,
+    input_for,
+    record,
+)
 
 
 def test_an_identity_beside_a_wrong_gradient_is_not_blamed():
@@ -100,3 +113,46 @@ def test_a_layer_that_trains_only_some_of_its_rows_is_not_clear_in_either_direct
     assert (len(golden["1.weight"]), len(target["1.weight"])) == (6, 3)
     expect(NOT_CLEAR, at=["1"])
     expect(NOT_CLEAR, at=["1"], target="golden", golden="target")
+
+
+class _LosesGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, factor):
+        context.factor = factor
+        return x.tanh()
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient * context.factor, None
+
+
+@pytest.mark.parametrize("factor", [0.0, 1e-6])
+def test_a_vanishing_gradient_of_an_unpaired_op_is_not_taken_for_a_cancellation(factor):
+    def build(is_target):
+        return mlp(post=Apply(lambda x: _LosesGradient.apply(x, factor) if is_target else x.tanh()))
+
+    golden, target = backward(build, X, "mix")
+    assert apart(golden["head.weight"], target["head.weight"]) > 0.99
+    expect(DIVERGED, at=["post"])
+
+
+def test_layers_that_run_untracked_are_named_as_one():
+    def build(is_target):
+        body = chain(first=nn.Linear(16, 16), second=nn.Linear(16, 16))
+        body.forward = torch.no_grad()(body.forward) if is_target else body.forward
+        return chain(body=body, head=nn.Linear(16, 8))
+
+    backward(build, X, "mix")
+    expect(DIVERGED, at=["body"], says="no_grad")
+
+
+def test_one_flipped_element_does_not_excuse_a_gradient_that_is_wrong_in_every_row():
+    def run(folder, is_target):
+        model, labels = mlp(), torch.arange(8)
+        record(
+            folder, model, lambda: F.cross_entropy(model(X) * (1.1 if is_target else 1), labels).backward(), level="L0"
+        )
+        return model.head.weight.grad
+
+    assert apart(*both(run)) > 0.05
+    expect(DIVERGED, at=[""])

@@ -145,3 +145,14 @@ def test_a_reference_that_does_not_exist_is_refused():
     forward(lambda _: mlp())
     with pytest.raises(MsprobeError, match="nowhere"):
         compare("target", "golden", reference="nowhere")
+
+
+def test_a_call_that_magnifies_rounding_beyond_the_results_bound_is_named():
+    def run(folder, is_target):
+        model = chain(waves=Apply(lambda t: (t.float() * torch.linspace(0.5, 1, 16)).sin()), head=nn.Linear(16, 8))
+        model.head.bfloat16().register_forward_pre_hook(lambda _, given: given[0].bfloat16())
+        times = 900 + 10 * data(32, 1)
+        return record(folder, model, partial(model, times.bfloat16() if is_target else times))
+
+    assert apart(*both(run)) > 0.4
+    expect(DIVERGED, at=["waves"], says="magnifies.*bfloat16 here")
