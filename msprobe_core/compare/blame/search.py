@@ -105,7 +105,7 @@ class Search:
     def _reaches_result(self, suspect: Observation, noise: float) -> bool:
         """Follow its error through the values that show it, to a result or until it is too diluted to be seen."""
         by_rows = suspect.error <= suspect.allowed and suspect.is_suspect
-        is_convention, may_fade = self._is_convention(suspect), self._may_fade(suspect)
+        may_fade, conventions = self._may_fade(suspect), {suspect} if self._is_convention(suspect) else set()
         noise = min(suspect.row_allowed, suspect.worst_row / 2) if by_rows else min(noise, suspect.error / 2)
         followed: set[Node] = {suspect}
         pending: list[tuple[Node, Observation]] = [(suspect, suspect)]
@@ -113,6 +113,7 @@ class Search:
             node, last = pending.pop()  # `last` is the latest value on this way that showed the error
             if node in self._results and (node is last or self._is_unchecked(node)):
                 return True
+            is_convention = last in conventions
             for later in self._users(node):
                 if later in followed or (type(later) is Unpaired and later.gradient and last.phase == "forward"):
                     continue
@@ -130,6 +131,8 @@ class Search:
                     continue
                 elif self._shows(later, max(noise, self._usual(suspect)), by_rows, followed):
                     pending.append((later, later))
+                    if is_convention and self._is_convention(later):
+                        conventions.add(later)
                 elif may_fade and later.phase == suspect.phase and self._fades(last, node, later, by_rows):
                     return True
                 else:

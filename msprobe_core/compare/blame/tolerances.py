@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Hashable, Iterable
 
 from msprobe_core.compare.blame import constants as c
-from msprobe_core.compare.blame.bound import Computation, bound, jump_bound, rounding
+from msprobe_core.compare.blame.bound import Computation, bound, jump_bound, result_bound, rounding
 from msprobe_core.compare.blame.conditioning import (
     backward_magnification,
     forward_magnification,
@@ -172,9 +172,12 @@ class Tolerances:
         jumps = 0.0 if how.is_directed else self._jumps(value, code)
         value.allowed = max(bound(how._replace(magnification=magnified), inherited, drift), jumps)
         is_conditioned = magnified > 1 or any(node.carried > node.inherited for node in code.gap)
-        if not (is_conditioned or how.scatters) and inherited < 1 and self._is_stretched(value, code):
+        is_selected = any(up.carried == 1 for up in value.upstream)  # by another index, so it may have any size
+        if not (is_conditioned or how.scatters or is_selected) and self._is_stretched(value, code):
             value.allowed = min(value.allowed, c.LARGEST_STRETCH)
-        if value.error <= value.allowed and (is_conditioned or jumps or how.underflow > rounding(how)):
+        # Only rounding may widen the results' bound: a fault would excuse itself.
+        is_rounding = inherited <= result_bound(self._precision.roundoff, value.magnified, value.phase == "backward")
+        if is_rounding and value.error <= value.allowed and (is_conditioned or jumps or how.underflow > rounding(how)):
             value.magnified = max(value.magnified, value.error)
 
     def _jumps(self, value: Observation, code: Code) -> float:
