@@ -93,7 +93,10 @@ class Search:
             return Finding(value, True)
         if self._exact and value.role == "output" and not (value.inherited or value.difference.relation):
             return Finding(value)
-        return Finding(value, value.role == "weight") if self._reaches_result(value, value.tolerated) else None
+        if value.error > value.allowed and self._reaches_result(value, value.tolerated):
+            return Finding(value, value.role == "weight")
+        is_in_rows = value.worst_row > value.row_allowed and self._reaches_result(value, value.row_allowed, True)
+        return Finding(value) if is_in_rows else None
 
     def _is_judged(self, value: Observation) -> bool:
         """Updates are judged by the weights. Adam makes a full step of noise, so only equal inputs prove anything."""
@@ -102,11 +105,10 @@ class Search:
         is_plain_op = value.role == "output" and not value.inherited
         return not self._graph.pairing.has_updates and (value.call.region != "optimizer" or is_plain_op)
 
-    def _reaches_result(self, suspect: Observation, noise: float) -> bool:
+    def _reaches_result(self, suspect: Observation, noise: float, by_rows: bool = False) -> bool:
         """Follow its error through the values that show it, to a result or until it is too diluted to be seen."""
-        by_rows = suspect.error <= suspect.allowed and suspect.is_suspect
         may_fade, conventions = self._may_fade(suspect), {suspect} if self._is_convention(suspect) else set()
-        noise = min(suspect.row_allowed, suspect.worst_row / 2) if by_rows else min(noise, suspect.error / 2)
+        noise = min(noise, (suspect.worst_row if by_rows else suspect.error) / 2)
         followed: set[Node] = {suspect}
         pending: list[tuple[Node, Observation]] = [(suspect, suspect)]
         while pending:

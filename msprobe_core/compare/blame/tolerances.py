@@ -26,6 +26,8 @@ from msprobe_core.ops.traits import Trait
 Floor = Callable[[Observation], None]
 """Puts a measured bound in place of an observation's estimated one."""
 
+_JUMPS = Trait.KINKED | Trait.STEPPED
+
 
 class Tolerances:
     def __init__(self, graph: Graph, precision: Precision, exact: bool, floors: Iterable[Floor] = ()) -> None:
@@ -36,6 +38,8 @@ class Tolerances:
         self._handed_on: dict[Call, set[Hashable]] = {}
         self._padded: set[Node] = set()
         """The values whose padded positions differ."""
+        self.doubts: list[Observation] = []
+        """The gradients that only a kink would explain, in unrecorded code that shows no sign of having one."""
 
     def apply(self) -> None:
         for node in self._graph.nodes:
@@ -170,7 +174,10 @@ class Tolerances:
             how = how._replace(is_directed=constant_factor(value.target, value.golden, value.error) is not None)
         value.tolerated = bound(how, inherited, drift)
         jumps = 0.0 if how.is_directed else self._jumps(value, code)
-        value.allowed = max(bound(how._replace(magnification=magnified), inherited, drift), jumps)
+        smooth = bound(how._replace(magnification=magnified), inherited, drift)
+        value.allowed = max(smooth, jumps)
+        if smooth < value.error <= jumps and not code.traits & _JUMPS and not self._shows_relu(value):
+            self.doubts.append(value)
         is_conditioned = magnified > 1 or any(node.carried > node.inherited for node in code.gap)
         is_selected = any(up.carried == 1 for up in value.upstream)  # by another index, so it may have any size
         if not (is_conditioned or how.scatters or is_selected) and self._is_stretched(value, code):
@@ -203,6 +210,13 @@ class Tolerances:
             largest = 0.0
         jumps = jump_bound(perturbation, size, 2 * largest / norm)
         return jumps if code.traits & Trait.KINKED else min(jumps, c.UNSEEN_JUMPS)
+
+    def _shows_relu(self, gradient: Observation) -> bool:
+        """Whether the code around it hands on a tensor with no negative element."""
+        module = gradient.call if gradient.role == "output" and gradient.call.kind == "module" else gradient.scope
+        made = [leaf for call in self._target.children.get(module, ()) for leaf in call.tensors(*INPUTS)]
+        made += module.tensors("output") if module else ()
+        return any(is_float(leaf.dtype) and leaf.size > 1 and (leaf.statistics[1] or 0.0) >= 0 for leaf in made)
 
     def _is_handed_on(self, gradient: Observation) -> bool:
         """Whether its forward value goes on as it is, into a layer or out of its module, and so meets no kink."""

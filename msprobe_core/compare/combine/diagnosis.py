@@ -74,7 +74,9 @@ class Diagnosis:
             )
         if rules.noise is not None:
             floors.append(NoiseFloor(build_graph(pair(golden, rules.noise, plugins, None), rules.as_loaded)))
-        Tolerances(graph, self.precision, rules.exact, floors).apply()
+        tolerances = Tolerances(graph, self.precision, rules.exact, floors)
+        tolerances.apply()
+        self.doubts = [] if floors else tolerances.doubts
         self.results = find_results(graph)
         self.errors, self.unexplained = check_results(graph, self.results, self.precision, rules.exact, bool(floors))
         """Of each kind of result, and a sentence for each that is beyond its bound."""

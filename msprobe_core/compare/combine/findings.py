@@ -94,7 +94,8 @@ def condense(diagnosis: Diagnosis, step: int, rank: int, with_weights: bool = Tr
         methods=diagnosis.methods(),
         notes=missing + _remarks(diagnosis),
         environment=_setup_differences(pairing.target, pairing.golden),
-        unexplained=[f"{sentence}, {_why_unexplained(diagnosis)}" for sentence in diagnosis.unexplained],
+        unexplained=[f"{sentence}, {_why_unexplained(diagnosis)}" for sentence in diagnosis.unexplained]
+        + [_DOUBT.format(one.leaf.row, one.error) for one in diagnosis.doubts[:1]],
         update_hints=hints,
         skips_update=skips_update,
     )
@@ -120,6 +121,10 @@ def _add_isolation(findings: Findings, run: IsolatedRun) -> None:
         findings.part.verdict = "inconclusive" if run.doubts else "close"
 
 
+_DOUBT = (
+    "the gradient {} differs by {:.1e}, which is a fault unless the unrecorded code there has a kink, as max and abs do:"
+    " record both runs at level mix"
+)
 _SKIPPED = (
     "the loss scaler skipped this step's update in one run only, after an overflow, so the runs part here:"
     " start from a lower scale"

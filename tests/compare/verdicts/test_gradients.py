@@ -90,6 +90,21 @@ def test_a_gradient_that_rounding_sends_the_other_way_at_a_kink_is_clear(kink, l
     expect(CLEAR)
 
 
+def test_a_gradient_that_only_an_unseen_kink_would_explain_is_not_clear():
+    x = data(128, 16)
+
+    def lose_some(hidden):
+        hidden = hidden.tanh()
+        hidden.register_hook(lambda gradient: gradient * (torch.arange(len(x)) % 32 > 0)[:, None])
+        return hidden
+
+    def build(is_target):
+        return in_bfloat16(mlp(act=Apply(lose_some if is_target else torch.tanh)), is_target)
+
+    backward(build, x, "L0")
+    assert "record both runs at level mix" in expect(NOT_CLEAR).notes[0]
+
+
 class PartlyTrained(nn.Module):
     """A linear layer with three rows as parameters and the rest as plain tensors."""
 
