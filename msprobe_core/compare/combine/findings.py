@@ -122,8 +122,8 @@ def _add_isolation(findings: Findings, run: IsolatedRun) -> None:
 
 
 _DOUBT = (
-    "the gradient {} differs by {:.1e}, which is a fault unless the unrecorded code there has a kink, as max and abs do:"
-    " record both runs at level mix"
+    "the gradient {} differs by {:.1e}, which is a fault unless the unrecorded code there has a kink, as max and abs"
+    " do: record both runs at level mix"
 )
 _SKIPPED = (
     "the loss scaler skipped this step's update in one run only, after an overflow, so the runs part here:"

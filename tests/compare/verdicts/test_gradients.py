@@ -102,7 +102,7 @@ def test_a_gradient_that_only_an_unseen_kink_would_explain_is_not_clear():
         return in_bfloat16(mlp(act=Apply(lose_some if is_target else torch.tanh)), is_target)
 
     backward(build, x, "L0")
-    assert "record both runs at level mix" in expect(NOT_CLEAR).notes[0]
+    assert "record both runs at level mix" in expect(NOT_CLEAR).details.notes[0]
 
 
 class PartlyTrained(nn.Module):
