@@ -84,8 +84,10 @@ def backward_magnification(side: Side, call: Call, subject: Leaf | None, norm: f
     elif traits & (Trait.ADDITIVE | Trait.REARRANGING) or not rms(subject):
         natural = incoming * min(1.0, math.sqrt(subject.size / (output.size or 1))) ** bool(traits & Trait.REARRANGING)
     else:
-        # Exact for a call that is linear in `subject`. A curved one is steepest at its extremes.
-        natural = incoming * max(rms(output) / rms(subject), _peak(output) / _peak(subject))
+        # Exact for a call that is linear in `subject`. A curved one has a steeper secant at its extremes, and a
+        # tangent that is steeper again by about as much.
+        usual, extreme = rms(output) / rms(subject), _peak(output) / _peak(subject)
+        natural = incoming * (extreme**2 / usual if extreme > usual > 0 else usual)
     steepness = forward_magnification(side, call, output, rms(output)) if output and traits & _STEEP else 1.0
     return max(excess(natural, norm), steepness)
 

@@ -1,7 +1,7 @@
 """Give each value of the graph its bound, from what made it and the errors of what it was made from."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 
 from msprobe_core.compare.blame import constants as c
 from msprobe_core.compare.blame.bound import Computation, bound, jump_bound, result_bound, rounding
@@ -182,10 +182,11 @@ class Tolerances:
         is_selected = any(up.carried == 1 for up in value.upstream)  # by another index, so it may have any size
         if not (is_conditioned or how.scatters or is_selected) and self._is_stretched(value, code):
             value.allowed = min(value.allowed, c.LARGEST_STRETCH)
-        # Only rounding may widen the results' bound: a fault would excuse itself.
-        is_rounding = inherited <= result_bound(self._precision.roundoff, value.magnified, value.phase == "backward")
-        if is_rounding and value.error <= value.allowed and (is_conditioned or jumps or how.underflow > rounding(how)):
-            value.magnified = max(value.magnified, value.error)
+        if value.error <= value.allowed and (is_conditioned or jumps or how.underflow > rounding(how)):
+            # Only rounding may widen the results' bound: a fault would excuse itself.
+            limit = result_bound(self._precision.roundoff, value.magnified, value.phase == "backward")
+            if all(up.error <= limit or up.is_hidden for up in _given(value, code)):
+                value.magnified = max(value.magnified, value.error)
 
     def _jumps(self, value: Observation, code: Code) -> float:
         perturbation, size = max(value.inherited, value.drift), value.leaf.size or 1
@@ -233,8 +234,7 @@ class Tolerances:
         """Whether its norm is farther off than noise, or the norms that it is made from, explain."""
         if value.difference.relation or (own := self._stretch(value)) <= c.LARGEST_STRETCH:
             return False
-        given = (up for node in (value, *code.gap) for up in node.upstream if isinstance(up, Observation))
-        return own > c.LARGEST_STRETCH + c.SIMPLE_GAIN * max(map(self._stretch, given), default=0.0)
+        return own > c.LARGEST_STRETCH + c.SIMPLE_GAIN * max(map(self._stretch, _given(value, code)), default=0.0)
 
     def _stretch(self, value: Observation) -> float:
         return 1.0 - min(self._norm_shares(value))
@@ -244,3 +244,8 @@ class Tolerances:
         ours, theirs = (unmasked_norm(leaf) if leaf else 0.0 for leaf in (value.target, value.golden))
         theirs *= self._graph.loss_scale if value.phase == "backward" else 1.0
         return (ours / max(ours, theirs), theirs / max(ours, theirs)) if ours or theirs else (1.0, 1.0)
+
+
+def _given(value: Observation, code: Code) -> Iterator[Observation]:
+    """The nearest measured values that it is computed from."""
+    return (up for node in (value, *code.gap) for up in node.upstream if isinstance(up, Observation))

@@ -94,12 +94,12 @@ def test_a_gradient_that_only_an_unseen_kink_would_explain_is_not_clear():
     x = data(128, 16)
 
     def lose_some(hidden):
-        hidden = hidden.tanh()
-        hidden.register_hook(lambda gradient: gradient * (torch.arange(len(x)) % 32 > 0)[:, None])
-        return hidden
+        inner = 2 * hidden
+        inner.register_hook(lambda gradient: gradient * (torch.arange(len(x)) % 64 > 0)[:, None])
+        return inner.tanh()
 
     def build(is_target):
-        return in_bfloat16(mlp(act=Apply(lose_some if is_target else torch.tanh)), is_target)
+        return in_bfloat16(mlp(act=Apply(lose_some if is_target else lambda x: (2 * x).tanh())), is_target)
 
     backward(build, x, "L0")
     assert "record both runs at level mix" in expect(NOT_CLEAR).details.notes[0]
