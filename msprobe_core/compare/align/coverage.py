@@ -78,8 +78,13 @@ def missing_ranks(run: Run) -> Iterator[str]:
 
 def _missing_tokens(tokens: TokenMap) -> Iterator[str]:
     ours, theirs = tokens.target.leftovers, tokens.golden.leftovers
-    for name, left in (("target", ours), ("golden", theirs)):
-        if (missing := left.missing + min(ours.last, theirs.last)) and not have_parted(ours, theirs):
+    ends = [left.padding + left.last for left in (ours, theirs)]
+    # Unless one of them decodes, two runs that each have tokens of their own agree only if those are one padding.
+    are_others = all(ends) and len(ends[0] + ends[1]) > 1 and not (tokens.target.steps or tokens.golden.steps)
+    if tokens.is_scrambled:
+        yield "the tokens of a sequence are in another order in each run: give both the same data"
+    for name, left, own in zip(("target", "golden"), (ours, theirs), ends):
+        if (missing := left.missing or own.total() * are_others) and not have_parted(ours, theirs):
             yield (
                 f"only the {name} run has {missing:,} of its {tokens.unit}s, beside the {tokens.count:,} that were"
                 " compared: give both the same data"

@@ -137,3 +137,19 @@ def test_the_main_output_must_be_compared(columns, agrees, note, tmp_path):
     result = compare(tmp_path / "target", tmp_path / "golden")
     assert result.verdict in (("identical", "close") if agrees else ("inconclusive",))
     assert note in result.details.notes[0]
+
+
+IDS = torch.arange(10, 46).view(4, 9)
+
+
+@pytest.mark.parametrize("parts", [1, 2])
+@pytest.mark.parametrize("rows", [2, 4])
+@pytest.mark.parametrize("ids", [IDS[:, :8].flip(1), IDS[:, :8].roll(4, 1), IDS[:, 1:], IDS[:, [*range(7), 8]]])
+def test_tokens_that_move_within_their_sequence_are_other_data(ids, rows, parts, tmp_path):
+    """The model takes each token by itself, so its values agree wherever a token stands."""
+    model = nn.Sequential(nn.Embedding(50, 8), nn.Linear(8, 8))
+    for name, batches in (("target", ids[:rows].chunk(parts)), ("golden", [IDS[:rows, :8]])):
+        with torch.no_grad(), PrecisionDebugger(dump_path=str(tmp_path / name), level="L0", model=model):
+            for batch in batches:
+                model(batch)
+    assert compare(tmp_path / "target", tmp_path / "golden").verdict == ("diverged" if parts == 1 else "inconclusive")

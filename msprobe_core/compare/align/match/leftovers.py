@@ -11,13 +11,15 @@ from msprobe_core.numerics.dtypes import Array
 
 @dataclass
 class Leftovers:
-    """Counts of tokens. Padding is not among them."""
+    """Counts of tokens. Masked ones are not among them."""
 
     steps: Counter[int] = field(default_factory=Counter)
     """Tokens that decoding fed, by symbol."""
     endings: int = 0
     """The rest of segments that begin alike."""
-    last: int = 0
+    padding: Counter[int] = field(default_factory=Counter)
+    """What no mask covers, but is one symbol at an end of a segment."""
+    last: Counter[int] = field(default_factory=Counter)
     """Endings of one token. The last token of a generated text is never fed to the model."""
     last_steps: int = 0
     others: int = 0
@@ -41,13 +43,15 @@ class Leftovers:
                 left.last_steps += int(stream.partner[segment.start - 1] != NONE and stream.is_gap[segment.stop])
             elif not unmatched.all():
                 first, last = np.flatnonzero(~unmatched)[[0, -1]]
-                left.others += _unless_padding(symbols[:first]) + int(unmatched[first:last].sum())
-                left.endings += _unless_padding(symbols[last + 1 :])
-                left.last += int(last + 2 == len(symbols))
+                left.others += left._unless_padding(symbols[:first]) + int(unmatched[first:last].sum())
+                if last + 2 == len(symbols):
+                    left.last[symbols[-1]] += 1
+                else:
+                    left.endings += left._unless_padding(symbols[last + 1 :])
             elif any(known.startswith(symbols.tobytes()) for known in compared.get(symbols[0], ())):
                 left.repeated += len(symbols)
             elif stream.batches[stream.batch[segment.start]].are_ids:
-                left.others += _unless_padding(symbols)
+                left.others += left._unless_padding(symbols)
             else:
                 left.others += len(symbols)
         return left
@@ -59,12 +63,13 @@ class Leftovers:
 
     @property
     def missing(self) -> int:
-        return self.generated + self.endings + self.others
+        return self.generated + self.endings + self.others + self.padding.total() * (len(self.padding) > 1)
 
-
-def _unless_padding(symbols: Array) -> int:
-    """A run of one symbol is padding."""
-    return len(symbols) * (len(np.unique(symbols)) > 1)
+    def _unless_padding(self, symbols: Array) -> int:
+        if len(np.unique(symbols)) > 1:
+            return len(symbols)
+        self.padding.update(symbols.tolist())
+        return 0
 
 
 def have_parted(ours: Leftovers, theirs: Leftovers) -> bool:

@@ -55,6 +55,16 @@ class TokenMap:
         return len(self.position)
 
     @property
+    def is_scrambled(self) -> bool:
+        """Whether a row of the target has a sequence's tokens out of order, and no positions that put that right."""
+        for grid in self.target.grids.values():
+            for numbers in (row[row != NONE] for row in grid):
+                turns = (np.diff(self.sequence[numbers]) == 0) & (np.diff(self.position[numbers]) < 0)
+                if turns.any() and not np.array_equal(np.diff(self.target.given[numbers]) < 0, turns):
+                    return True
+        return False
+
+    @property
     def is_complete(self) -> bool:
         ours, theirs = self.target.leftovers, self.golden.leftovers
         return bool(self.count) and (have_parted(ours, theirs) or not (ours.missing or theirs.missing))
@@ -67,9 +77,19 @@ class TokenMap:
 
 
 def map_tokens(target: Run, golden: Run) -> TokenMap:
-    """Inputs have the batch on their first axis, unless tokens are missing so and none are with the axes exchanged."""
+    """Inputs have the batch on their first axis, unless tokens are missing so and none are with the axes exchanged.
+
+    Reversed sequences would then pass for a batch in another order. So the shapes must speak for it too: they differ,
+    and agree in the length of the sequences.
+    """
     usual = _map_tokens(read_tokens(target, False), read_tokens(golden, False))
-    ways = () if usual.is_complete else ((True, True), (True, False), (False, True))
+    ours, theirs = ({grid.shape for grid in side.grids.values()} for side in (usual.target, usual.golden))
+    ways = [
+        way
+        for way in ((True, True), (True, False), (False, True))
+        if not usual.is_complete and ours != theirs
+        if {shape[not way[0]] for shape in ours} == {shape[not way[1]] for shape in theirs}
+    ]
     others = (_map_tokens(*map(read_tokens, (target, golden), way)) for way in ways)
     return next((found for found in others if found.is_complete), usual)
 
