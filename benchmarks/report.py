@@ -76,6 +76,7 @@ def browse(browser, path):
         metrics = session.send("Performance.getMetrics")["metrics"]
         return next(metric["value"] for metric in metrics if metric["name"] == "TaskDuration")
 
+    time.sleep(3)  # the new window is still starting, at a cost that is not the page's
     before, began = processes(), time.perf_counter()
     page.goto(path.resolve().as_uri())
     page.wait_for_selector("#explorer[aria-busy=false]", timeout=120_000)

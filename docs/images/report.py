@@ -6,8 +6,7 @@ from pathlib import Path
 
 from playwright.sync_api import sync_playwright
 
-WIDTH = 1100
-TREE_HEIGHT = 340
+WIDTH = 1240
 
 
 def main():
@@ -16,10 +15,10 @@ def main():
     report = parser.parse_args().page.resolve()
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=["--disable-gpu"])
-        page = browser.new_page(viewport={"width": WIDTH, "height": 900}, device_scale_factor=1.5, color_scheme="light")
+        page = browser.new_page(viewport={"width": WIDTH, "height": 900}, device_scale_factor=1.25, color_scheme="light")
         page.goto(report.as_uri())
-        explorer = page.wait_for_selector("#explorer[aria-busy=false]").bounding_box()
-        clip = {"x": 0, "y": 0, "width": WIDTH, "height": explorer["y"] + TREE_HEIGHT}
+        row = page.wait_for_selector("#explorer[aria-busy=false] .row[aria-selected=true]").bounding_box()
+        clip = {"x": 0, "y": 0, "width": WIDTH, "height": row["y"] + 2 * row["height"]}
         page.screenshot(path=Path(__file__).with_suffix(".png"), full_page=True, clip=clip)
 
 

@@ -75,11 +75,8 @@ def test_three_causes_and_what_follows_from_each(explore, decoders):
     second.locator("text=Show what follows").click()
     page.wait_for_selector("[data-filter=from-2][aria-pressed=true]")
     assert selected(page) == "blocks.1 › sigmoid"
-    page.fill("#search", "module.blocks.0.down")
-    assert "2" not in words(page, ".row:not(.around) > :nth-child(3) small")
-    assert words(page, ".row:not(.around) > :nth-child(4) small") == "(1–3)"
-    page.fill("#search", "triu")
-    assert rows(page) == []
+    page.fill("#search", "down module")
+    assert [row.split()[0] for row in rows(page)] == ["Decoder", "blocks", "1", "down", "2", "down"]
     page.fill("#search", "norm")
     assert barriers(page) == []
 

@@ -50,7 +50,8 @@ def row_errors(diagnosis: Diagnosis, blamed: Observation) -> RowErrors | None:
         errors = ours.distances(theirs) / np.maximum(sizes, np.median(sizes) or sizes.mean() or 1.0)
         if value.difference.rows and value.difference.rows.padding_differs:
             valid = Padding(diagnosis.target).of(leaf)
-            errors = errors if valid is None else np.where(valid.reshape(errors.shape), errors, _ABSENT)
+            if valid is not None and valid.size == errors.size:
+                errors = np.where(valid.reshape(errors.shape), errors, _ABSENT)
         if 0 < errors.max() < math.inf:
             tokens = None if value.of_weight or value.role == "weight" else _by_token(diagnosis, leaf, errors)
             noise = max(blamed.inherited, diagnosis.precision.roundoff, RESOLUTION)

@@ -132,8 +132,19 @@ export class Errors extends Grader {
     const shape = isLacking ? "in one run" : "other shape";
     const special = { shape, nonfinite: "NaN or Inf", mask: "other mask", unknown: "" }[relation];
     const height = relation === "nonfinite" ? Infinity : value;
-    const facts = { special, call, phase, role, method, from, allowed, sources, place };
-    return new Reading({ grade: found, value: height, ...facts });
+    return new Reading({
+      grade: found,
+      value: height,
+      special,
+      call,
+      phase,
+      role,
+      method,
+      from,
+      allowed,
+      sources,
+      place,
+    });
   }
 }
 

@@ -112,7 +112,9 @@ export class Tree {
     if (this.filter === "unpaired") return call.target < 0 || call.golden < 0;
     if (this.causeNumber) {
       const isIt = (cause) => cause.number === this.causeNumber;
-      return call.causes.some(isIt) || this.grader.summary(call).some((reading) => reading?.sources?.some(isIt));
+      // A cause in the forward pass changes nearly every gradient, so only its own pass tells it from the others.
+      const follows = (reading) => reading?.sources?.some((cause) => isIt(cause) && cause.phase === reading.phase);
+      return call.causes.some(isIt) || this.grader.summary(call).some(follows);
     }
     return this.filter === "all" || this.grader.summary(call).some((reading) => reading?.grade.isNotable);
   }
