@@ -15,7 +15,9 @@ def main():
     report = parser.parse_args().page.resolve()
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=["--disable-gpu"])
-        page = browser.new_page(viewport={"width": WIDTH, "height": 900}, device_scale_factor=1.25, color_scheme="light")
+        page = browser.new_page(
+            viewport={"width": WIDTH, "height": 900}, device_scale_factor=1.25, color_scheme="light"
+        )
         page.goto(report.as_uri())
         row = page.wait_for_selector("#explorer[aria-busy=false] .row[aria-selected=true]").bounding_box()
         clip = {"x": 0, "y": 0, "width": WIDTH, "height": row["y"] + 2 * row["height"]}
