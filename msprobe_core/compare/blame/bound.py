@@ -26,8 +26,8 @@ class Computation(NamedTuple):
     scatters: bool = False
     magnification: float = 1.0
     """How much larger its terms are than it."""
-    underflow: float = 0.0
-    """The error of storing it in a dtype whose range it falls short of."""
+    lost: float = 0.0
+    """The error from terms that are too small to register: beside the dtype's range, or beside a running sum."""
 
 
 def rounding(how: Computation) -> float:
@@ -42,7 +42,7 @@ def bound(how: Computation, inherited: float, drift: float) -> float:
     """For a smooth function."""
     gain = c.SIMPLE_GAIN if how.is_simple or how.is_directed else c.GAIN * (c.REGION_GAIN if how.is_region else 1.0)
     gain *= (c.SCATTER_GAIN if how.scatters else 1.0) * (c.STATISTICS_GAIN if how.method == "statistics" else 1.0)
-    return (gain * max(inherited, c.DRIFT_SHARE * drift) + rounding(how)) * how.magnification + how.underflow
+    return (gain * max(inherited, c.DRIFT_SHARE * drift) + rounding(how)) * how.magnification + how.lost
 
 
 def jump_bound(perturbation: float, size: int, largest: float) -> float:

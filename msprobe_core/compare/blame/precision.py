@@ -27,6 +27,7 @@ class Precision:
         """What a few ops in a row add to exact inputs."""
         platforms = {(side.dump.framework, str(side.dump.environment.get("device"))) for side in sides}
         self.same_platform = len(platforms) == 1
+        self._has_cpu = any(device.lower() == "cpu" for _, device in platforms)
         matrices = (one for one in graph.observations if one.role == "state" and len(one.leaf.shape) > 1)
         self.weight_drift = min(c.GAIN * c.STATISTICS_GAIN * max((one.error for one in matrices), default=0.0), 0.1)
         """The noise that weights make which have drifted apart in earlier steps, whatever the dtype."""
@@ -60,6 +61,13 @@ class Precision:
     def underflow(self, value: Observation) -> float:
         norm = max(leaf.norm for leaf in (value.target, value.golden) if leaf) if self._has_float16 else 0.0
         return c.REGION_ROUNDINGS * c.FLOAT16_STEP * math.sqrt(value.leaf.size) / norm if norm else 0.0
+
+    def swamping(self, value: Observation, traits: Trait) -> float:
+        """A CPU sums the gradient of a norm's weight row by row in that weight's dtype, which loses the later rows."""
+        if not (self._has_cpu and value.of_weight and traits & Trait.NORMALISING):
+            return 0.0
+        rows = max((leaf.size for leaf in value.call.tensors("output")), default=0) / (value.leaf.size or 1)
+        return min(self.of(value) * rows / c.REGION_ROUNDINGS, c.LARGEST_STRETCH)
 
 
 def reduced_ops(sides: Iterable[Side]) -> Trait:

@@ -110,6 +110,9 @@ class Search:
         may_fade, conventions = self._may_fade(suspect), {suspect} if self._is_convention(suspect) else set()
         noise = min(noise, (suspect.worst_row if by_rows else suspect.error) / 2)
         followed: set[Node] = {suspect}
+        has_rival = bool(conventions or self._proven) or any(
+            other is not suspect and other not in self._harmless for other in self._suspects
+        )
         pending: list[tuple[Node, Observation]] = [(suspect, suspect)]
         while pending:
             node, last = pending.pop()  # `last` is the latest value on this way that showed the error
@@ -121,7 +124,7 @@ class Search:
                     continue
                 crosses = isinstance(later, Observation) and later.phase != last.phase
                 is_weak = is_convention or crosses or type(later) is Unrecorded
-                if is_weak and self._has_other_source(later, followed, noise):
+                if is_weak and has_rival and self._has_other_source(later, followed, noise):
                     continue
                 if (
                     not isinstance(later, Observation)
@@ -217,6 +220,10 @@ class Search:
             return True
         noise = self._precision.rounding / 2 + value.drift
         return is_permutation(value.target, value.golden, value.error, noise)
+
+    @cached_property
+    def _suspects(self) -> list[Observation]:
+        return [value for value in self._graph.observations if value.is_suspect and not self._is_convention(value)]
 
     @cached_property
     def _live(self) -> set[Node]:

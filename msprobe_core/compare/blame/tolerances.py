@@ -167,7 +167,7 @@ class Tolerances:
             sums=bool(inherited or drift) or not code.is_simple,
             is_approximated=code.is_approximated or (code.is_unseen and not self._precision.same_platform),
             scatters=value.of_weight or value.leaf.size < c.FEW_ELEMENTS,
-            underflow=self._precision.underflow(value),
+            lost=self._precision.underflow(value) + self._precision.swamping(value, code.traits),
         )
         magnified = magnification(self._graph, value)
         if magnified == 1 and not how.scatters:
@@ -182,7 +182,7 @@ class Tolerances:
         is_selected = any(up.carried == 1 for up in value.upstream)  # by another index, so it may have any size
         if not (is_conditioned or how.scatters or is_selected) and self._is_stretched(value, code):
             value.allowed = min(value.allowed, c.LARGEST_STRETCH)
-        if value.error <= value.allowed and (is_conditioned or jumps or how.underflow > rounding(how)):
+        if value.error <= value.allowed and (is_conditioned or jumps or how.lost > rounding(how)):
             # Only rounding may widen the results' bound: a fault would excuse itself.
             limit = result_bound(self._precision.roundoff, value.magnified, value.phase == "backward")
             if all(up.error <= limit or up.is_hidden for up in _given(value, code)):

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from msprobe import MsprobeError, compare
-from tests.compare.verdicts.models import Apply, chain, deep_model, mlp
+from tests.compare.verdicts.models import Apply, chain, deep_model, in_bfloat16, mlp
 from tests.compare.verdicts.runs import (
     CLEAR,
     DIVERGED,
@@ -20,6 +20,7 @@ from tests.compare.verdicts.runs import (
     X,
     Y,
     apart,
+    backward,
     both,
     data,
     expect,
@@ -156,3 +157,15 @@ def test_a_call_that_magnifies_rounding_beyond_the_results_bound_is_named():
 
     assert apart(*both(run)) > 0.4
     expect(DIVERGED, at=["waves"], says="magnifies.*bfloat16 here")
+
+
+@LEVELS
+def test_a_norm_whose_gradient_is_summed_in_bfloat16_over_many_rows_is_clear(level):
+    x = data(512, 16)
+
+    def build(is_target):
+        return in_bfloat16(chain(fc=nn.Linear(16, 16), norm=nn.LayerNorm(16), head=nn.Linear(16, 8)), is_target)
+
+    golden, target = backward(build, x, level)
+    assert apart(golden["norm.bias"], target["norm.bias"]) > 0.05
+    expect(CLEAR)
