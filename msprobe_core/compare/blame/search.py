@@ -124,7 +124,8 @@ class Search:
                     continue
                 crosses = isinstance(later, Observation) and later.phase != last.phase
                 is_weak = is_convention or crosses or type(later) is Unrecorded
-                if is_weak and has_rival and self._has_other_source(later, followed, noise):
+                is_contested = has_rival or (crosses and self._forward_is_wrong)
+                if is_weak and is_contested and self._has_other_source(later, followed, noise):
                     continue
                 if (
                     not isinstance(later, Observation)
@@ -224,6 +225,13 @@ class Search:
     @cached_property
     def _suspects(self) -> list[Observation]:
         return [value for value in self._graph.observations if value.is_suspect and not self._is_convention(value)]
+
+    @cached_property
+    def _forward_is_wrong(self) -> bool:
+        """Then every gradient is wrong too, which proves nothing against a value that was undone going forward."""
+        limit = result_bound(self._precision.roundoff)
+        values = self._graph.observations
+        return any(value.error > limit and value.phase == "forward" and value in self._results for value in values)
 
     @cached_property
     def _live(self) -> set[Node]:
