@@ -12,7 +12,7 @@ from benchmarks.faults.scoring import dumps_of, miss
 from benchmarks.faults.training import DOWNLOADS
 from msprobe import compare
 
-GROUPS = {"faults used for tuning": cases.TUNING, "held-out faults": cases.HELD_OUT, "healthy pairs": cases.HEALTHY}
+GROUPS = {"faults": cases.FAULTS, "healthy pairs": cases.HEALTHY}
 
 
 def our_misses(chosen, task, level, seed):

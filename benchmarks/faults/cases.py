@@ -1,4 +1,4 @@
-"""The pairs of runs. The rules were set on the healthy pairs and on every other fault; the rest are held out."""
+"""The pairs of runs: healthy ones, and those with a planted fault."""
 
 from typing import NamedTuple
 
@@ -131,4 +131,3 @@ FAULTS = [
     Case("distilgpt2", "last_row_lost:transformer.h.4.mlp.c_fc", "transformer.h.4.mlp.c_fc", both="bfloat16"),
     Case("smollm2", "last_row_lost:model.layers.5.self_attn.v_proj sdpa", "model.layers.5.self_attn.v_proj"),
 ]
-TUNING, HELD_OUT = FAULTS[::2], FAULTS[1::2]

@@ -61,6 +61,11 @@ def test_the_reason_is_given(store, case, phase, words):
     assert ".py:" in first.source
 
 
+def test_the_wrong_gradients_that_follow_a_forward_fault_do_not_hide_it(store):
+    first = verdict(store, Case("cnn", "mindspore pool_stride@1")).causes[0]
+    assert (first.phase, first.module) == ("forward", "levels.1.shrink")
+
+
 def test_a_transposed_weight_is_recognised_from_tensors(store):
     case = Case("encoder", "transposed:layers.2.attn.k.weight")
     assert verdict(store, case, "tensor", "L0").causes[0].message == "weight is transposed"

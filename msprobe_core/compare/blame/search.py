@@ -11,6 +11,7 @@ from msprobe_core.compare.blame.bound import result_bound
 from msprobe_core.compare.blame.conditioning import excess, rms
 from msprobe_core.compare.blame.precision import Precision
 from msprobe_core.compare.blame.proof import Proof
+from msprobe_core.compare.blame.ties import is_tie
 from msprobe_core.compare.graph.nodes import Graph, Node, Observation, Unpaired, Unrecorded
 from msprobe_core.compare.measure.patterns import is_permutation
 from msprobe_core.compare.pair.run import value_of
@@ -133,8 +134,8 @@ class Search:
                     or (by_rows and not later.worst_row and later.error)
                 ):
                     pending.append((later, last))
-                elif later.is_tie and is_convention:  # the same values in another order break a tie the other way
-                    continue
+                elif is_convention and later.is_tie and is_tie(self._graph, later, later.drift):
+                    continue  # the same values in another order break a true tie the other way
                 elif self._shows(later, max(noise, self._usual(suspect)), by_rows, followed):
                     pending.append((later, later))
                     if is_convention and self._is_convention(later):

@@ -13,10 +13,11 @@ from msprobe_core.numerics.dtypes import roundoff
 from msprobe_core.ops.traits import Trait
 
 
-def is_tie(graph: Graph, value: Observation) -> bool:
+def is_tie(graph: Graph, value: Observation, inherited: float) -> bool:
+    """`inherited` is the error that the scores are taken to have."""
     if value.difference.relation == "shape" or not (value.target and value.golden and value.leaf.is_tensor):
         return False
-    perturbation, size = max(value.inherited, value.drift) * (0 < value.inherited < 1), value.leaf.size or 1
+    perturbation, size = max(inherited, value.drift) * (0 < inherited < 1), value.leaf.size or 1
     code = code_of(graph, value)
     # One run may choose in another order and count back, so the choice may lie a little earlier.
     earlier = (up for node in code.gap if type(node) is Unpaired for up in node.upstream if isinstance(up, Observation))

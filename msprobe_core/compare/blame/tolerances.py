@@ -112,7 +112,7 @@ class Tolerances:
         if value.allowed < 0:
             self._bound_computed(value)
         elif is_discrete and value.error and value.role in ("output", "passed"):
-            value.is_tie = is_tie(self._graph, value)
+            value.is_tie = is_tie(self._graph, value, value.inherited)
             value.allowed = max(value.allowed, value.error * value.is_tie)
         value.magnified = min(value.magnified, value.error) if not value.is_hidden else value.magnified
         for floor in self._floors:

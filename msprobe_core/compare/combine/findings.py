@@ -258,7 +258,9 @@ def _remarks(diagnosis: Diagnosis) -> list[str]:
     if unreadable := diagnosis.ruler.unreadable:
         name, reason = next(iter(unreadable.items()))
         remarks.append(f"{len(unreadable)} tensor files were unreadable, so summaries stood in ({name}: {reason})")
-    if tie := next((one for one in values if one.is_tie), None):
+    # Behind a cause, scores may seem to tie only because they are wrong.
+    ties = (one for one in values if one.is_tie and (one.inherited <= one.drift or not diagnosis.findings))
+    if tie := next(ties, None):
         remarks.append(f"a near tie was broken differently in {tie.call.name}")
     if padded := next((one for one in values if one.difference.rows and one.difference.rows.padding_differs), None):
         remarks.append(f"padded positions differ from {padded.call.name} on, and were left out")

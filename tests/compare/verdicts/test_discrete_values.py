@@ -119,6 +119,16 @@ def test_near_ties_that_bfloat16_breaks_the_other_way_are_clear():
     expect(CLEAR)
 
 
+def test_scores_in_another_order_are_no_near_tie():
+    def build(is_target):
+        model = Experts(lambda scores: scores.topk(2).indices)
+        model.gate = chain(scores=model.gate, order=Apply(lambda scores: scores.roll(1, -1) if is_target else scores))
+        return model
+
+    assert apart(*forward(build)) > 0.3
+    assert "tie" not in " ".join(expect(DIVERGED, at=["gate.order"]).details.notes)
+
+
 FLATTENING = {"offset": lambda scores: scores + 64, "rounding": lambda scores: (scores * 2).round() / 2}
 
 
