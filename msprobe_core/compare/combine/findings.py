@@ -1,6 +1,7 @@
 """What one step of one rank contributes to the verdict. It is small, and crosses process boundaries."""
 
 from collections import Counter
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from msprobe_core.compare.combine.diagnosis import Diagnosis
 from msprobe_core.compare.combine.isolation import IsolatedRun
 from msprobe_core.compare.combine.layers import Layer, estimated_layers, isolated_layers
 from msprobe_core.compare.graph.nodes import Observation
-from msprobe_core.compare.pair.run import Side
+from msprobe_core.compare.pair.run import Side, content_of
 from msprobe_core.compare.rules.explain import explain_update
 from msprobe_core.compare.rules.update import UpdateCase
 from msprobe_core.compare.verdict import Cause, Coverage, Layout, Outcome, Part
@@ -32,6 +33,8 @@ class Candidate(NamedTuple):
     """The communication that delivered the difference."""
     drifted: bool = False
     """Whether it is a trained weight that differs. Where an earlier step was compared, the update is judged instead."""
+    content: Hashable = None
+    """What the target's tensor holds, by which another rank can know it."""
 
 
 @dataclass
@@ -40,6 +43,8 @@ class Findings:
     candidates: list[Candidate] = field(default_factory=list)
     sent: dict[Exchange, float] = field(default_factory=dict)
     """The error of this rank's contribution to each communication."""
+    spoilt: set[Hashable] = field(default_factory=set)
+    """Where communication was not recorded: the contents of the tensors that this rank's causes have made wrong."""
     weights: dict[tuple[str, str], Weight] = field(default_factory=dict)
     methods: Counter[str] = field(default_factory=Counter)
     notes: list[str] = field(default_factory=list)
@@ -90,6 +95,7 @@ def condense(diagnosis: Diagnosis, step: int, rank: int, with_weights: bool = Tr
         part=part,
         candidates=found,
         sent={exchange: _sent_error(diagnosis, call) for call, exchange in met.items()},
+        spoilt=_spoilt(diagnosis) if found and not pairing.target.sees_every_op else set(),
         weights=weights if with_weights else {},
         methods=diagnosis.methods(),
         notes=missing + _remarks(diagnosis),
@@ -195,7 +201,9 @@ def _dtypes(side: Side) -> str:
 def _candidates(diagnosis: Diagnosis, met: dict[Call, Exchange]) -> list[Candidate]:
     places = {value: place for place, value in enumerate(diagnosis.observations)} if diagnosis.findings else {}
     found = [
-        Candidate(cause, certain, places[value] / len(places), _delivery(value, met), value.role == "state")
+        Candidate(
+            cause, certain, places[value] / len(places), _delivery(value, met), value.role == "state", _content(value)
+        )
         for (value, certain, _), cause in diagnosis.findings
     ]
     # Dumps that do not list each parameter's settings have those of the optimizer as a whole.
@@ -217,6 +225,19 @@ def _candidates(diagnosis: Diagnosis, met: dict[Call, Exchange]) -> list[Candida
             found = [one for one in found if one.cause.phase != "optimizer"]  # the ops of its step only show the effect
             found.append(Candidate(cause, True, 1.0))
     return found
+
+
+def _content(value: Observation) -> Hashable:
+    return content_of(value.target) if value.target and value.target.norm and not value.target.nonfinite else None
+
+
+def _spoilt(diagnosis: Diagnosis) -> set[Hashable]:
+    """A cause's own tensor is among them only if the model hands it out: else it may have come from another rank."""
+    wrong = [one for one in diagnosis.observations if one.error > diagnosis.precision.rounding]
+    blamed = {_content(finding.value) for finding, _ in diagnosis.findings}
+    outermost = (call for call in diagnosis.target.calls if (call.forward or call).parent is None)
+    handed_out = {content_of(leaf) for call in outermost for leaf in call.tensors("output")}
+    return set(map(_content, wrong)) - (blamed - handed_out) - {None}
 
 
 def _delivery(value: Observation, met: dict[Call, Exchange]) -> Exchange | None:

@@ -94,9 +94,19 @@ def _own_causes(ranks: list[Findings]) -> list[Candidate]:
     ]
     if len(ranks) == 1:
         return own
+    own = _not_received(own, ranks) or own
     if any(one.cause.phase != "optimizer" and not one.drifted for one in own):  # gradients are reduced out of sight
         own = [one for one in own if one.certain or one.cause.phase != "optimizer"]
     return sorted(own, key=lambda one: (one.exchange is not None, round(one.progress, 3), -one.cause.output_error))
+
+
+def _not_received(candidates: list[Candidate], ranks: list[Findings]) -> list[Candidate]:
+    """A tensor that another rank's cause has made wrong came from there, even if no record shows how."""
+    spoilt = {findings.part.rank: findings.spoilt for findings in ranks}
+    anywhere = set().union(*spoilt.values())
+    return [
+        one for one in candidates if one.certain or one.content not in anywhere or one.content in spoilt[one.cause.rank]
+    ]
 
 
 def _mark_parts(everything: list[Findings], causes: list[Cause]) -> None:

@@ -28,7 +28,8 @@ SAMPLE = {
     "megatron_gpt gated": ["megatron_gpt gated tp=2"],
 }
 CASES = [case for case in cases.HEALTHY + cases.FAULTS if case.target in SAMPLE.get(case.golden, ())]
-RUNS = [*(text for case in CASES for text in case[:2]), "generate generated other_data"]
+SOUND_PIPELINE, FAULTY_PIPELINE = "train tp=2 pp=2", "train tp=2 pp=2 scaled_on_rank_1=layers.1.attn.k"
+RUNS = [*(text for case in CASES for text in case[:2]), "generate generated other_data", SOUND_PIPELINE, FAULTY_PIPELINE]
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.target)
@@ -40,6 +41,11 @@ def test_the_verdict_is_right(case, recorded):
 
 def test_the_sample_is_in_the_benchmark():
     assert len(CASES) == sum(map(len, SAMPLE.values()))
+
+
+def test_in_one_layout_the_ranks_that_only_receive_a_difference_are_not_blamed(recorded):
+    causes = compare(recorded(FAULTY_PIPELINE) / "dump", recorded(SOUND_PIPELINE) / "dump").causes
+    assert [(cause.rank, cause.module) for cause in causes] == [(1, "layers.1.attn.k")]
 
 
 @pytest.fixture
