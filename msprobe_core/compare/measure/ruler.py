@@ -38,6 +38,7 @@ class Ruler:
 
     def measure(self, target: Leaf, golden: Leaf, scale: float = 1.0) -> Difference:
         """`scale` divides the target."""
+        target, golden = self._target.with_sketch(target), self._golden.with_sketch(golden)
         difference = estimate(target, golden, scale)
         if difference.relation in ("shape", "layout", "mask"):
             return difference

@@ -29,7 +29,12 @@ SAMPLE = {
 }
 CASES = [case for case in cases.HEALTHY + cases.FAULTS if case.target in SAMPLE.get(case.golden, ())]
 SOUND_PIPELINE, FAULTY_PIPELINE = "train tp=2 pp=2", "train tp=2 pp=2 scaled_on_rank_1=layers.1.attn.k"
-RUNS = [*(text for case in CASES for text in case[:2]), "generate generated other_data", SOUND_PIPELINE, FAULTY_PIPELINE]
+RUNS = [
+    *(text for case in CASES for text in case[:2]),
+    "generate generated other_data",
+    SOUND_PIPELINE,
+    FAULTY_PIPELINE,
+]
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.target)

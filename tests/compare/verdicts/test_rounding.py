@@ -1,9 +1,12 @@
 """What rounding explains, and the faults that must not pass for it."""
 
+import contextlib
+
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.compare.verdicts.models import Apply, chain, deep_model, in_bfloat16, mlp
 from tests.compare.verdicts.runs import CLEAR, DIVERGED, LEVELS, NOT_CLEAR, apart, data, expect, forward, input_for
@@ -77,6 +80,29 @@ def test_a_fault_in_one_token_that_the_norm_of_the_whole_tensor_hides(level, low
     golden, target = forward(build, data(2048, 16), level)
     assert apart(golden[777], target[777]) > size / 2 and apart(golden, target) < size / 20
     expect(DIVERGED, at=["fc2"])
+
+
+class ErfWrongInOneToken(TorchDispatchMode):
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if function is torch.ops.aten.erf.default:
+            with torch._C.DisableTorchFunction():
+                result[777, :4] = 0
+        return result
+
+
+def test_a_kernel_that_is_wrong_in_one_token_is_blamed_and_not_the_layer_that_takes_its_output():
+    def build(is_target):
+        kernels = ErfWrongInOneToken() if is_target else contextlib.nullcontext()
+
+        def activation(x):
+            with kernels:
+                return torch.erf(x)
+
+        return in_bfloat16(mlp(act=Apply(activation)), is_target)
+
+    assert apart(*forward(build, data(2048, 16))) < 0.02
+    expect(DIVERGED, at=["act"], says=r"erf.* row \[777\]")
 
 
 class TimeMix(nn.Module):

@@ -16,7 +16,8 @@ def cast(case: Case) -> Reason | None:
         ).dtype
         for leaf, calls in zip((target, golden), case.unpaired)
     )
-    if ours == theirs or case.value.error > _ROUNDINGS * max(roundoff(ours), roundoff(theirs)):
+    error = max(case.value.error, case.value.worst_row)
+    if ours == theirs or error > _ROUNDINGS * max(roundoff(ours), roundoff(theirs)):
         return None
     if roundoff(ours) < roundoff(theirs):
         return Reason(
