@@ -1,6 +1,7 @@
 """A recorded step in memory: calls, and the tensors and plain values that they took and gave."""
 
 import math
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
@@ -33,8 +34,8 @@ from msprobe_core.dump.schema import (
 from msprobe_core.dump.tensors.blocks import BlockReader
 from msprobe_core.dump.tensors.store import read_tensor
 from msprobe_core.numerics.dtypes import Array, canonical_dtype, numpy_dtype
-from msprobe_core.numerics.row_format import STORED_ROW, leading_shape
-from msprobe_core.numerics.row_sketch import RowSketch
+from msprobe_core.numerics.row_format import stored_length
+from msprobe_core.numerics.row_sketch import RowSketch, stored_sketch
 
 __all__ = [
     "EMPTY_RECORD", "SECTIONS", "Call", "Dump", "Header", "Leaf", "MaskedStatistics", "Node", "NonfiniteCounts",
@@ -268,16 +269,29 @@ class Dump:
                 return self.load(leaf).reshape(tensor.shape)
         return None
 
+    def has_sketch(self, leaf: Leaf) -> bool:
+        """Whether the record names a row sketch, or values to make one of."""
+        tensor = leaf.tensor
+        return tensor.sketch is not None or tensor.values is not None or bool(tensor.data_name)
+
     def sketch(self, leaf: Leaf) -> RowSketch | None:
         """The tensor's row sketch: the stored one, or one made of its `values`. None if the dump has neither."""
-        tensor = leaf.tensor
-        if tensor.sketch is not None:
-            length = math.prod(leading_shape(tensor.shape)) * STORED_ROW.itemsize
-            if block := self._blocks.read(tensor.sketch, length):
-                return RowSketch.from_stored(block, tensor.shape)
+        stored = self._stored_sketch(leaf, stored_length(leaf.tensor.shape))
+        return None if stored is None else RowSketch.from_stored(stored, leaf.tensor.shape)
+
+    def stacked_sketch(self, leaves: Sequence[Leaf]) -> RowSketch | None:
+        """Of tensors of one shape, which its first axis numbers. None unless all have a sketch."""
+        shape = leaves[0].tensor.shape
+        length = stored_length(shape)
+        blocks = [block for leaf in leaves if (block := self._stored_sketch(leaf, length)) is not None]
+        return RowSketch.from_stored(b"".join(blocks), shape, (len(leaves),)) if len(blocks) == len(leaves) else None
+
+    def _stored_sketch(self, leaf: Leaf, length: int) -> bytes | memoryview | None:
+        if (offset := leaf.tensor.sketch) is not None and (block := self._blocks.read(offset, length)):
+            return block
         if (values := self.values(leaf)) is not None:
             with suppress(ValueError):
-                return RowSketch.of(values)
+                return stored_sketch(values)
         return None
 
     def with_sketch(self, leaf: Leaf) -> Leaf:

@@ -30,6 +30,11 @@ def sketch_width(shape: Sequence[int]) -> int:
     return math.prod(shape[len(leading_shape(shape)) :])
 
 
+def stored_length(shape: Sequence[int]) -> int:
+    """The bytes of a tensor's sketch."""
+    return math.prod(leading_shape(shape)) * STORED_ROW.itemsize
+
+
 def waves_at(columns: Any) -> Array:
     """The two complex weights of each column, on a new last axis."""
     turns = (np.asarray(columns, np.uint64)[..., None] * _TURNS).astype(np.uint32)

@@ -41,15 +41,15 @@ class RowSketch:
     @classmethod
     def of(cls, array: Array) -> RowSketch:
         """Raises ValueError for an array that is empty or complex, or whose rows' norms overflow."""
-        stored = summarise_with_sketch(array, sketch_width(array.shape)).sketch if array.size else None
-        if stored is None:
-            raise ValueError(f"this {array.dtype} array of shape {array.shape} has no row sketch")
-        return cls.from_stored(stored, array.shape)
+        return cls.from_stored(stored_sketch(array), array.shape)
 
     @classmethod
-    def from_stored(cls, stored: bytes | memoryview, shape: Sequence[int]) -> RowSketch:
-        """From the stored rows of a tensor of `shape`. Raises ValueError if they are not as many as it has."""
-        rows = np.frombuffer(stored, STORED_ROW).reshape(leading_shape(shape))
+    def from_stored(cls, stored: bytes | memoryview, shape: Sequence[int], stacked: Sequence[int] = ()) -> RowSketch:
+        """From the stored rows of a tensor of `shape`, or of several along the axes `stacked`.
+
+        Raises ValueError if the rows are not as many as that.
+        """
+        rows = np.frombuffer(stored, STORED_ROW).reshape((*stacked, *leading_shape(shape)))
         norms = np.array(rows["norm"])
         linear = rows["shares"].astype(np.float64) * norms[..., None]
         return cls(sketch_width(shape), norms, linear[..., 4], linear[..., :4].copy().view(np.complex128))
@@ -169,6 +169,14 @@ class RowSketch:
     def _arranged(self, arrange: Callable[[Array], Any]) -> RowSketch:
         waves = np.stack([arrange(self.waves[..., which]) for which in range(2)], axis=-1)
         return replace(self, norms=np.asarray(arrange(self.norms)), sums=np.asarray(arrange(self.sums)), waves=waves)
+
+
+def stored_sketch(array: Array) -> bytes:
+    """Raises ValueError as `RowSketch.of` does."""
+    stored = summarise_with_sketch(array, sketch_width(array.shape)).sketch if array.size else None
+    if stored is None:
+        raise ValueError(f"this {array.dtype} array of shape {array.shape} has no row sketch")
+    return stored
 
 
 def _estimated(width: int, sums: Array, waves: Array) -> RowSketch:

@@ -5,15 +5,13 @@ from collections import defaultdict
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from msprobe_core.compare.graph.nodes import Graph, Node, Observation, Role, Scope, Unpaired
-from msprobe_core.compare.pair.estimate import Difference
+from msprobe_core.compare.graph.nodes import UNMEASURED, Graph, Node, Observation, Role, Scope, Unpaired
 from msprobe_core.compare.pair.leaves import gradient_of
 from msprobe_core.compare.pair.run import INPUTS, Side, is_idle, value_of
 from msprobe_core.dump.records import Call, Leaf
 from msprobe_core.numerics.dtypes import is_float
 from msprobe_core.ops.traits import Trait
 
-_MISSING = Difference(1.0, "statistics", "shape")
 _LINEAR = Trait.REARRANGING | Trait.CAST | Trait.ADDITIVE | Trait.REDUCING
 """Their gradients depend on no float of the forward pass."""
 
@@ -95,8 +93,8 @@ class BackwardPass:
             for first in self._pairing.leaves(call) if call in self._pairing.partner else ():
                 leaf, other = (_again(one, runs.get(one.call)) for one, runs in zip(first, seconds))
                 if (leaf, other) != first and first[0] in self._graph.at:
-                    made = leaf, other, self._graph.ruler.measure(leaf, other), call, call
-                    self._graph.add(Observation([self._graph.at[first[0]]], *made, "backward", "recomputed"))
+                    made = leaf, other, UNMEASURED, call, call
+                    self._graph.observe(Observation([self._graph.at[first[0]]], *made, "backward", "recomputed"))
 
     def _main_output(self, call: Call, incoming: list[_Gradients]) -> list[_Gradients]:
         if len(incoming) < 2:
@@ -221,12 +219,13 @@ class BackwardPass:
         key = _key(gradients)
         found = self._known.get(key)
         if found is None:
-            difference = graph.ruler.measure(leaf, other, graph.loss_scale) if leaf and other else _MISSING
-            found = Observation(upstream, leaf, other, difference, call, scope, "backward", role)
+            found = Observation(upstream, leaf, other, UNMEASURED, call, scope, "backward", role)
             forward = graph.at.get(subject) if subject else None
             found.subject, found.of_weight = subject, forward is not None and forward.role in ("weight", "state")
-            graph.add(found)
-            if key:
+            if key is None:
+                graph.add(found)
+            else:
+                graph.observe(found, graph.loss_scale)
                 self._known[key] = found
         if leaf is not None:
             graph.at[leaf] = found

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 
-from msprobe_core.compare.graph.nodes import Graph, Node, Observation, Phase, Role, Scope, Unpaired, Unrecorded
+from msprobe_core.compare.graph.nodes import UNMEASURED, Graph, Node, Observation, Phase, Role, Scope, Unpaired, Unrecorded
 from msprobe_core.compare.measure.ruler import plain_error
 from msprobe_core.compare.pair.estimate import Difference
 from msprobe_core.compare.pair.run import INPUTS, RESULTS, STATE, Side, value_of
@@ -156,14 +156,15 @@ class ForwardPass:
         self, upstream: list[Node], leaf: Leaf, other: Leaf, call: Call, scope: Call | None, role: Role
     ) -> Observation:
         phase: Phase = "optimizer" if call.region else "backward" if call.is_backward else "forward"
-        made = Observation(upstream, leaf, other, self._graph.ruler.measure(leaf, other), call, scope, phase, role)
+        made = Observation(upstream, leaf, other, UNMEASURED, call, scope, phase, role)
+        self._graph.observe(made)
         values = value_of(leaf), value_of(other)
         self._known[values] = made
         for nodes, value in zip(self._graph.values, values):
-            # A value that is paired twice hands on the error of its better pair.
-            if type(known := nodes.get(value)) is not Observation or made.error < known.error:
+            if type(known := nodes.get(value)) is Observation:
+                self._graph.measure()  # a value that is paired twice hands on the error of its better pair
+            if type(known) is not Observation or made.error < known.error:
                 nodes[value] = made
-        self._graph.add(made)
         return made
 
 

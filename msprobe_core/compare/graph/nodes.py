@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from typing import Literal
 
-from msprobe_core.compare.measure.ruler import Ruler
+from msprobe_core.compare.measure.ruler import Pair, Ruler
 from msprobe_core.compare.pair.estimate import Difference
 from msprobe_core.compare.pair.pairing import Pairing
 from msprobe_core.dump.records import Call, Leaf
@@ -16,6 +16,9 @@ Role = Literal["output", "passed", "weight", "state", "weight gradient", "recomp
 or buffer as it was loaded. `state`: one that training may have changed. `recomputed`: made again for the gradients."""
 
 _LONGEST_GAP = 200  # unpaired calls that are looked at before one value, which keeps the time linear
+_MOST_UNMEASURED = 4096
+UNMEASURED = Difference(1.0, "statistics", "shape")
+"""That of a value which one run lacks, and of any other until it is measured."""
 
 
 class Node:
@@ -147,6 +150,21 @@ class Graph:
         """The values in which the runs end, where no pair of calls makes them."""
         self.loss_scale = 1.0
         """The factor by which loss scaling makes the target's gradients exceed the golden ones."""
+        self._unmeasured: dict[Observation, Pair] = {}
+
+    def observe(self, made: Observation, scale: float = 1.0) -> None:
+        """Add one whose difference `measure` will fill in. `scale` divides the target's value."""
+        assert made.target and made.golden
+        self._unmeasured[made] = made.target, made.golden, scale
+        self.add(made)
+        if len(self._unmeasured) == _MOST_UNMEASURED:
+            self.measure()
+
+    def measure(self) -> None:
+        """Many values are measured in far less time together than one by one."""
+        for made, difference in zip(self._unmeasured, self.ruler.measure_all(self._unmeasured.values())):
+            made.difference, made.error = difference, difference.error
+        self._unmeasured.clear()
 
     def add(self, node: Node) -> Node:
         self.nodes.append(node)

@@ -1,7 +1,5 @@
 """Measure two tensors row by row, from their sketches, leaving out the positions that are only padding."""
 
-import math
-
 import numpy as np
 
 from msprobe_core.compare.pair.estimate import Difference, Rows
@@ -15,41 +13,66 @@ _FEWEST_ROWS = 4  # for one of them to stand out from the typical one
 _NARROWEST = 8  # elements; the error of a shorter row scatters too much to be held to a bound of its own
 
 
-def compare_rows(target: RowSketch, golden: RowSketch, whole: Difference, valid: Array | None) -> Difference:
-    """Refine `whole`, the difference of the whole tensors. `valid` marks the positions that are not padding."""
+def compare_rows(
+    target: RowSketch, golden: RowSketch, wholes: list[Difference], valid: Array | None
+) -> list[Difference]:
+    """Refine `wholes`, the differences of whole tensors, which the first axis of the sketches numbers.
+
+    `valid` marks the positions that are not padding.
+    """
     if target.width != golden.width or target.rows != golden.rows or not target.rows:
-        return whole
-    squared = target.reshape(-1).squared_distances(golden.reshape(-1))
-    sizes = golden.squared_norms.reshape(-1)
-    if target.exact_norms:
-        sizes = (
-            np.maximum(sizes, target.squared_norms.reshape(-1)) if golden.exact_norms else target.squared_norms.ravel()
-        )
-    error, padding_differs = _ratio(squared, sizes), False
-    if valid is not None and golden.shape in (valid.shape, (valid.size,)):
-        kept = _ratio(squared[valid.ravel()], sizes[valid.ravel()])
-        if padding_differs := error > _STANDS_OUT * kept:
-            error, squared = kept, squared * valid.ravel()
-    if padding_differs or whole.method == "statistics" or whole.relation == "unknown":
-        whole = Difference(error if padding_differs else max(error, whole.error), "sketches")
-    elif whole.method == "fingerprints" and error > whole.error:  # each estimate has its blind spots
-        whole = whole._replace(error=error)
-    if target.rows < _FEWEST_ROWS or target.width < _NARROWEST or len(golden.shape) > 2:
-        return whole._replace(rows=Rows(0.0, 0.0, (), 0, padding_differs))
+        return wholes
+    shape = golden.shape[1:]
+    if target.shape != golden.shape:
+        target = target.reshape(*golden.shape)
+    squared, sizes = (one.reshape(len(wholes), -1) for one in (target.squared_distances(golden), _sizes(target, golden)))
+    errors, padding_differs = _ratios(squared, sizes), np.zeros(len(wholes), bool)
+    if valid is not None and shape in (valid.shape, (valid.size,)):
+        kept = _ratios(squared.compress(valid.ravel(), 1), sizes.compress(valid.ravel(), 1))
+        padding_differs = errors > _STANDS_OUT * kept
+        errors[padding_differs] = kept[padding_differs]
+        squared[padding_differs] *= valid.ravel()
+    if squared.shape[1] < _FEWEST_ROWS or target.width < _NARROWEST or len(shape) > 2:
+        rows = [Rows(0.0, 0.0, (), 0, differs) for differs in padding_differs.tolist()]
+    else:
+        rows = _worst_rows(squared, sizes, shape, padding_differs)
+    return list(map(_refined, wholes, errors.tolist(), rows))
+
+
+def _sizes(target: RowSketch, golden: RowSketch) -> Array:
+    if not target.exact_norms:
+        return golden.squared_norms
+    return np.maximum(target.squared_norms, golden.squared_norms) if golden.exact_norms else target.squared_norms
+
+
+def _worst_rows(squared: Array, sizes: Array, shape: tuple[int, ...], padding_differs: Array) -> list[Rows]:
     # A row that is small by chance is held against the typical one.
-    errors = np.sqrt(squared / np.maximum(sizes, _median(sizes) or sizes.mean() or 1.0))
-    worst = int(errors.argmax())
-    place = tuple(map(int, np.unravel_index(worst, golden.shape)))
-    count = int(np.count_nonzero(errors > errors[worst] / 10))
-    return whole._replace(rows=Rows(float(errors[worst]), _median(errors), place, count, padding_differs))
+    typical_sizes = _or(_medians(sizes), _or(sizes.mean(1), 1.0))
+    errors = np.sqrt(squared / np.maximum(sizes, typical_sizes[:, None]))
+    worst = errors.max(1)
+    places = zip(*(axis.tolist() for axis in np.unravel_index(errors.argmax(1), shape)))
+    counts = np.count_nonzero(errors > worst[:, None] / 10, axis=1)
+    return list(map(Rows, worst.tolist(), _medians(errors).tolist(), places, counts.tolist(), padding_differs.tolist()))
 
 
-def _ratio(squared: Array, sizes: Array) -> float:
-    return min(2.0, math.sqrt(squared.sum() / (sizes.sum() or 1.0)))
+def _refined(whole: Difference, error: float, rows: Rows) -> Difference:
+    if rows.padding_differs or whole.method == "statistics" or whole.relation == "unknown":
+        return Difference(error if rows.padding_differs else max(error, whole.error), "sketches", "", rows)
+    is_larger = whole.method == "fingerprints" and error > whole.error  # each estimate has its blind spots
+    return Difference(error if is_larger else whole.error, whole.method, whole.relation, rows)
 
 
-def _median(values: Array) -> float:
-    return float(np.partition(values, len(values) // 2)[len(values) // 2])
+def _ratios(squared: Array, sizes: Array) -> Array:
+    return np.fmin(2.0, np.sqrt(squared.sum(1) / _or(sizes.sum(1), 1.0)))
+
+
+def _medians(values: Array) -> Array:
+    middle = values.shape[1] // 2
+    return np.partition(values, middle)[:, middle]
+
+
+def _or(values: Array, instead: Array | float) -> Array:
+    return np.where(values, values, instead)
 
 
 class Padding:

@@ -1,7 +1,8 @@
 """How far apart two tensors are: exactly from their values, else as their sketches and summaries show."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,6 +14,19 @@ from msprobe_core.numerics.dtypes import Array, is_float
 from msprobe_core.numerics.pairwise import PairSums, pair_sums
 
 _NEGLIGIBLE = 1e-5  # where one row could not be farther off even if it held all the error, the rows need no look
+_ROWS_AT_ONCE = 1 << 13  # their arrays stay in the processor's cache
+_ACTIVATIONS = (*INPUTS, "output")
+
+Pair = tuple[Leaf, Leaf, float]
+"""A tensor of the target, its golden partner, and the scale that divides the first."""
+
+
+class _Stack(NamedTuple):
+    """Pairs of one shape, each with its place among all that are being measured."""
+
+    members: list[tuple[int, Leaf, Leaf]]
+    scale: float
+    valid: Array | None
 
 
 def plain_error(target: Leaf, golden: Leaf) -> float:
@@ -38,30 +52,60 @@ class Ruler:
 
     def measure(self, target: Leaf, golden: Leaf, scale: float = 1.0) -> Difference:
         """`scale` divides the target."""
-        target, golden = self._target.with_sketch(target), self._golden.with_sketch(golden)
-        difference = estimate(target, golden, scale)
+        return self.measure_all([(target, golden, scale)])[0]
+
+    def measure_all(self, pairs: Iterable[Pair]) -> list[Difference]:
+        """The rows of all tensors of one shape are measured together, which takes a tenth of the time."""
+        differences: list[Difference] = []
+        stacks: dict[Hashable, _Stack] = {}
+        for target, golden, scale in pairs:
+            target, golden = self._target.with_sketch(target), self._golden.with_sketch(golden)
+            difference, by_rows = self._of_whole(target, golden, scale)
+            if by_rows and self._target.has_sketch(target) and self._golden.has_sketch(golden):
+                valid = self._paddings[0].of(target)
+                valid = self._paddings[1].of(golden) if valid is None else valid
+                key = target.tensor.shape, golden.tensor.shape, scale, id(valid)
+                if key not in stacks:
+                    stacks[key] = _Stack([], scale, valid)
+                stacks[key].members.append((len(differences), target, golden))
+            differences.append(difference)
+        for stack in stacks.values():
+            most = max(1, _ROWS_AT_ONCE // (math.prod(stack.members[0][1].tensor.shape[:-1]) or 1))
+            for start in range(0, len(stack.members), most):
+                self._refine(differences, stack._replace(members=stack.members[start : start + most]))
+        return differences
+
+    def _of_whole(self, target: Leaf, golden: Leaf, scale: float) -> tuple[Difference, bool]:
+        """The difference of the whole tensors, and whether their rows could tell more."""
+        difference, tensor = estimate(target, golden, scale), target.tensor
         if difference.relation in ("shape", "layout", "mask"):
-            return difference
-        if target.data_name and not (is_masked(target) and is_masked(golden)):
+            return difference, False
+        if tensor.data_name and not (is_masked(target) and is_masked(golden)):
             difference = self._from_files(target, golden, scale) or difference
         if difference.relation == "nonfinite" or not (difference.error or difference.relation):
-            return difference
+            return difference, False
         if not (is_float(target.dtype) or is_float(golden.dtype)):
-            return self._of_integers(target, golden, difference)
-        if target.data_name and target.tensor.sketch is None:  # it has been read once, and measured exactly
-            return difference
-        is_activation = target.section in (*INPUTS, "output") and target.call.kind != "parameters_grad"
-        if difference.method != "statistics" and not is_activation:  # a weight has many rows, and they are no tokens
-            return difference
-        if difference.method != "statistics" and difference.error**2 * math.prod(target.shape[:-1]) < _NEGLIGIBLE**2:
-            return difference
-        ours = self._target.sketch(target)
-        theirs = None if ours is None else self._golden.sketch(golden)
-        if ours is None or theirs is None:
-            return difference
-        masks = (padding.of(leaf) for padding, leaf in zip(self._paddings, (target, golden)))
-        valid = next((mask for mask in masks if mask is not None), None)
-        return compare_rows(ours * (1 / scale) if scale != 1 else ours, theirs, difference, valid)
+            return self._of_integers(target, golden, difference), False
+        if tensor.data_name and tensor.sketch is None:  # it has been read once, and measured exactly
+            return difference, False
+        if difference.method == "statistics":
+            return difference, True
+        # A weight has many rows, and they are no tokens.
+        is_activation = target.section in _ACTIVATIONS and target.call.kind != "parameters_grad"
+        return difference, is_activation and not difference.error**2 * math.prod(tensor.shape[:-1]) < _NEGLIGIBLE**2
+
+    def _refine(self, differences: list[Difference], stack: _Stack) -> None:
+        places, targets, goldens = zip(*stack.members)
+        ours = self._target.stacked_sketch(targets)
+        theirs = None if ours is None else self._golden.stacked_sketch(goldens)
+        if ours is not None and theirs is not None:
+            ours = ours * (1 / stack.scale) if stack.scale != 1 else ours
+            wholes = [differences[place] for place in places]
+            for place, refined in zip(places, compare_rows(ours, theirs, wholes, stack.valid)):
+                differences[place] = refined
+        elif len(places) > 1:  # a damaged sketch must not cost the others
+            for member in stack.members:
+                self._refine(differences, stack._replace(members=[member]))
 
     def unequal(self, target: Leaf, golden: Leaf) -> Array | None:
         """Which elements differ, where both dumps keep the tensor whole."""

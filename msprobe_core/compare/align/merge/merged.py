@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,8 +23,17 @@ class MergedDump(Dump):
     sketches: dict[str, RowSketch] = field(default_factory=dict)
     """By origin."""
 
+    def has_sketch(self, leaf: Leaf) -> bool:
+        return leaf.origin in self.sketches
+
     def sketch(self, leaf: Leaf) -> RowSketch | None:
         return self.sketches.get(leaf.origin)
+
+    def stacked_sketch(self, leaves: Sequence[Leaf]) -> RowSketch | None:
+        """None unless all have rows of one kind."""
+        sketches = [self.sketches[leaf.origin] for leaf in leaves]
+        is_alike = len({(one.shape, one.width, one.exact_norms) for one in sketches}) == 1
+        return RowSketch.concatenate([one[None] for one in sketches]) if is_alike else None
 
     def values(self, leaf: Leaf) -> Array | None:
         return None
