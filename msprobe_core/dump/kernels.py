@@ -84,7 +84,7 @@ def read_iteration(folder: Path) -> Dump:
         kind = kernel[0].kind
         name = f"Kernel.{kind}.{counts[kind]}.forward"
         counts[kind] += 1
-        call = Call(name, parser.record(name, _body(name, kernel, origins)))
+        call = Call.of(name, parser.record(name, _body(name, kernel, origins)))
         call.index = len(dump.calls)
         dump.calls.append(call)
     return dump

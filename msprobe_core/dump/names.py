@@ -1,9 +1,11 @@
 """The grammar of record names, and the file names that follow from them."""
 
 import re
-from typing import Literal, NamedTuple
+from sys import intern
+from typing import Literal
 
 import xxhash
+from msgspec import Struct
 
 Kind = Literal["api", "module", "parameters_grad", "debug", "optimizer"]
 
@@ -15,7 +17,7 @@ _UNSAFE = re.compile(r'[\x00-\x1f\x7f/\\:*?"<>|\ud800-\udfff]')
 _LONGEST_STEM = 200  # bytes; file systems allow 255, and a digest and a suffix follow
 
 
-class Name(NamedTuple):
+class Name(Struct, gc=False):
     kind: Kind
     prefix: str
     path: str
@@ -28,10 +30,12 @@ class Name(NamedTuple):
 
 def parse_name(name: str) -> Name:
     if match := _MODULE.fullmatch(name):
-        kind: Kind = "parameters_grad" if match[4] == "parameters_grad" else "module"
-        return Name(kind, match[1], match[2] or "", match[3], int(match[5] or 0), match[4] != "forward")
+        prefix, path, op, direction, number = match.groups("")
+        kind: Kind = "parameters_grad" if direction == "parameters_grad" else "module"
+        return Name(kind, intern(prefix), path, intern(op), int(number or 0), direction != "forward")
     if match := _API.fullmatch(name):
-        return Name("api", match[1], "", match[2], int(match[3]), match[4] == "backward")
+        prefix, op, number, direction = match.groups()
+        return Name("api", intern(prefix), "", intern(op), int(number), direction == "backward")
     if match := _OPTIMIZER.fullmatch(name):
         return Name("optimizer", "Optimizer", "", match[1], int(match[2]), False)
     if match := _DEBUG.fullmatch(name):

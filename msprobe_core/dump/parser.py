@@ -10,13 +10,15 @@ from msgspec.structs import force_setattr, replace
 
 from msprobe_core.dump.entries import Entry
 from msprobe_core.dump.names import parse_name
-from msprobe_core.dump.schema import EMPTY_RECORD, MOST_ELEMENTS, SECTIONS, Node, Plain, Record, Tensor
+from msprobe_core.dump.schema import EMPTY_RECORD, MOST_ELEMENTS, SECTIONS, FullTensor, Node, Plain, Record, Tensor
 
 DEEPEST = 100  # values within values, and calls within calls
 _RECENT_TENSORS = 2048  # whose JSON is kept, so that their next rows need no parsing
 _T = TypeVar("_T")
 _Place = str | tuple["_Place", str | int]
 """A name, or a key within a place. It is spelt out only for a message."""
+_USUAL_KEYS = frozenset(Tensor.__struct_encode_fields__)
+_decode_usual = msgspec.json.Decoder(Tensor).decode
 _NO_VALUES: dict[str, Node] = {}
 _NAMES = frozenset(("module", "parent", "source", "region", "forward"))
 _REPEATED = frozenset(("settings", "defaults", "gradient_of", "group_ranks"))
@@ -24,6 +26,13 @@ _REPEATED = frozenset(("settings", "defaults", "gradient_of", "group_ranks"))
 
 class Damaged(Exception):
     """Part of a dump does not follow the format. The message says which part, and how."""
+
+
+def decode(text: bytes) -> Any:
+    try:
+        return msgspec.json.decode(text)
+    except msgspec.DecodeError:  # the fast parser does not know NaN and Infinity
+        return json.loads(text)
 
 
 def convert(content: Any, kind: type[_T], place: _Place) -> _T:
@@ -51,6 +60,8 @@ class Parser:
     def __init__(self) -> None:
         self._tensors: dict[object, tuple[Entry, Tensor]] = {}
         self._pool: dict[object, Any] = {}
+        self.texts: dict[str, str] = {}
+        """The one copy of each name."""
 
     def record(self, name: str, body: Entry, is_variable: bool = False) -> Record:
         # The keys of these two kinds are the user's names, which may be any of a record's own.
@@ -64,7 +75,7 @@ class Parser:
             if key in SECTIONS:
                 value = () if value is None else self._node(value, (name, SECTIONS[key]))
             elif key in _NAMES:
-                value = value and intern(value)
+                value = value and self.texts.setdefault(value, value)
             elif key == "arg_names":
                 value = self._pool.setdefault((key, record.arg_names), record.arg_names)
             elif key in _REPEATED:  # by its text, since 1, 1.0 and True are equal
@@ -100,19 +111,37 @@ class Parser:
         key = entry.get("origin") or entry.get("Norm")
         if (known := self._tensors.get(key)) and known[0] == entry:
             return known[1]
-        tensor = convert(entry, Tensor, place)
-        if (tensor.max is None) != (tensor.min is None):
-            raise Damaged(f"{_spelt(place)} has only one of Max and Min")
-        if tensor.fingerprint and (tensor.max is None or tensor.mean is None or tensor.norm is None):
-            raise Damaged(f"{_spelt(place)} has a fingerprint, but not all of its statistics")
-        if math.prod(tensor.shape) > MOST_ELEMENTS:
-            raise Damaged(f"{_spelt(place)} has more elements than any tensor")
-        for part in (tensor, tensor.finite) if tensor.finite else (tensor,):
-            math.hypot(part.max or 0, part.min or 0, part.mean or 0, part.norm or 0)  # refuses integers beyond float64
-        force_setattr(tensor, "type", intern(tensor.type))
-        force_setattr(tensor, "dtype", intern(tensor.dtype))
-        force_setattr(tensor, "shape", self._pool.setdefault(tensor.shape, tensor.shape))
+        tensor = self._checked(convert(entry, Tensor if entry.keys() <= _USUAL_KEYS else FullTensor, place), place)
         if len(self._tensors) == _RECENT_TENSORS:
             self._tensors.clear()
         self._tensors[key] = entry, tensor
+        return tensor
+
+    def tensor(self, text: bytes) -> Tensor | None:
+        """None if the text is not that of a tensor."""
+        try:
+            try:
+                return self._checked(_decode_usual(text), "")
+            except msgspec.DecodeError:
+                return self._checked(convert(decode(text), FullTensor, ""), "")
+        except (Damaged, ValueError):
+            return None
+
+    def _checked(self, tensor: Tensor, place: _Place) -> Tensor:
+        high, low, mean, norm = tensor.max, tensor.min, tensor.mean, tensor.norm
+        if not type(high) is type(low) is type(mean) is type(norm) is float or tensor.finite:
+            if (high is None) != (low is None):
+                raise Damaged(f"{_spelt(place)} has only one of Max and Min")
+            if tensor.fingerprint and (high is None or mean is None or norm is None):
+                raise Damaged(f"{_spelt(place)} has a fingerprint, but not all of its statistics")
+            for part in (tensor, tensor.finite or tensor):  # refuse integers beyond float64
+                math.hypot(part.max or 0, part.min or 0, part.mean or 0, part.norm or 0)
+        if (kind := self._pool.get(key := (tensor.type, tensor.dtype, tensor.shape))) is None:
+            if math.prod(tensor.shape) > MOST_ELEMENTS:
+                raise Damaged(f"{_spelt(place)} has more elements than any tensor")
+            kind = self._pool[key] = intern(tensor.type), intern(tensor.dtype), tensor.shape
+        force_setattr(tensor, "type", kind[0])
+        force_setattr(tensor, "dtype", kind[1])
+        force_setattr(tensor, "shape", kind[2])
+        force_setattr(tensor, "origin", self.texts.setdefault(tensor.origin, tensor.origin))
         return tensor

@@ -1,9 +1,12 @@
 """Read one rank's folder, as written by msprobe or by any release of the peer."""
 
 import json
+import os
 import re
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +15,10 @@ from msgspec.structs import replace
 
 from msprobe_core.dump.entries import FORMAT, Entry
 from msprobe_core.dump.kernels import is_iteration, read_iteration
+from msprobe_core.dump.lines import LineReader
 from msprobe_core.dump.names import other_direction
-from msprobe_core.dump.parser import DEEPEST, Damaged, Parser, convert
-from msprobe_core.dump.records import EMPTY_RECORD, Call, Dump, Header, Record
+from msprobe_core.dump.parser import DEEPEST, Damaged, convert, decode
+from msprobe_core.dump.records import Call, Dump, Header
 from msprobe_core.dump.stacks import source_lines
 from msprobe_core.dump.staleness import stale_reason
 from msprobe_core.dump.writer import JOURNAL
@@ -23,15 +27,21 @@ from msprobe_core.io.text import read_text
 
 LARGEST_FILE = 2 << 30  # bytes of JSON: over a million records in one step of one rank
 _LONGEST_HEADER = 1 << 20  # bytes; a longer first line is a whole document
+_BLOCK = 1 << 17  # bytes of JSON at a time
+_Construct = Callable[[], dict[str, Any]]
+"""Gives construct.json, which only records that do not name their parents need."""
 _LIBRARY = re.compile(r"[/\\](torch|torch_npu|mindspore|msprobe|msadapter)[/\\]")
 
 
-def read_dump(path: Path) -> Dump:
-    """Read a `dump.json` or `debug.json`, with the journal and the other files beside it, or a folder of kernels."""
+def read_dump(path: Path, reader: LineReader | None = None) -> Dump:
+    """Read a `dump.json` or `debug.json`, with the journal and the other files beside it, or a folder of kernels.
+
+    Dumps that are read with one `reader` share all that is equal in them.
+    """
     try:
         for file in (path, *map(path.with_name, (JOURNAL, "stack.json", "construct.json"))):
             _check_file(file)
-        return read_iteration(path) if is_iteration(path) else _read(path)
+        return read_iteration(path) if is_iteration(path) else _read(path, reader or LineReader())
     except RecursionError:
         reason = f"it nests more than {DEEPEST} levels deep"
     except Damaged as error:
@@ -56,10 +66,10 @@ def _check_file(file: Path) -> None:
 class _Document:
     """Parses each record as it is added, so that its JSON can be freed."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, reader: LineReader) -> None:
         self.header: Entry = {}
-        self.records: dict[str, dict[str, Record]] = {"data": {}, "frames": {}}
-        self._path, self._parser = path, Parser()
+        self.calls: dict[str, dict[str, Call]] = {"data": {}, "frames": {}}
+        self._path, self._reader = path, reader
 
     def add(self, section: str, members: Entry) -> None:
         if section == "header":
@@ -68,26 +78,35 @@ class _Document:
                 raise MsprobeError(
                     f"{self._path} has format {version}, and this release reads format {FORMAT}. Upgrade msprobe."
                 )
-        elif section in self.records:
-            saved = section == "data" and self.header.get("level") == "debug"
+        elif section in self.calls:
             for name, body in members.items():
-                self.records[section][name] = self._parser.record(name, body, saved)
+                record = self._reader.parser.record(name, body, self._holds_variables(section))
+                self.calls[section][name] = Call.of(name, record, section == "frames")
+
+    def add_lines(self, section: str, text: bytes) -> None:
+        if self._holds_variables(section):
+            self.add(section, decode(b"{%s}" % text))
+        else:
+            self.calls[section].update([(call.name, call) for call in self._reader.calls(text, section == "frames")])
+
+    def _holds_variables(self, section: str) -> bool:
+        return section == "data" and self.header.get("level") == "debug"
 
 
-def _read(path: Path) -> Dump:
+def _read(path: Path, reader: LineReader) -> Dump:
     problems: list[str] = []
     journal = path.with_name(JOURNAL)
-    document = _read_document(path) if path.exists() or not journal.exists() else _Document(path)
+    document = _read_document(path, reader) if path.exists() or not journal.exists() else _Document(path, reader)
     if journal.exists():
         _replay(journal, document)
         problems.append("the step did not end: its process was killed or is still running")
     elif document.header.get("complete") is False:
         lost = "; ".join(map(str, document.header.get("losses", [])[:3]))
         problems.append(f"records were lost ({lost})" if lost else "the step was interrupted")
-    construct = _read_optional(path.with_name("construct.json"))
+    construct = cache(partial(_read_optional, path.with_name("construct.json")))
     if document.header.get("task") == "structure":
-        document.records = {"data": dict.fromkeys(_children_first(construct), EMPTY_RECORD), "frames": {}}
-    calls = _calls(**document.records)
+        document.calls = {"data": {name: Call.of(name) for name in _children_first(construct())}, "frames": {}}
+    calls = _in_order(**document.calls)
     by_name = {call.name: call for call in calls}
     _link(calls, by_name, construct)
     _add_stacks(by_name, _read_optional(path.with_name("stack.json")))
@@ -99,19 +118,12 @@ def _read(path: Path) -> Dump:
     return Dump(path.parent, header, calls, problems)
 
 
-def _decode(raw: bytes) -> Any:
+def _read_document(path: Path, reader: LineReader) -> _Document:
     try:
-        return msgspec.json.decode(raw)
-    except msgspec.DecodeError:  # the fast parser does not know NaN and Infinity
-        return json.loads(raw)
-
-
-def _read_document(path: Path) -> _Document:
-    try:
-        if document := _read_by_lines(path):
+        if document := _read_by_lines(path, reader):
             return document
         try:
-            content = _decode(path.read_bytes())
+            content = decode(path.read_bytes())
         except UnicodeDecodeError:
             content = json.loads(read_text(path))
     except OSError as error:
@@ -120,37 +132,36 @@ def _read_document(path: Path) -> _Document:
         raise MsprobeError(f"{path} is not a dump, or was cut short ({error}). Copy or record it again.") from None
     if not isinstance(content, dict) or not isinstance(content.get("data"), dict):
         raise MsprobeError(f"{path} is not a dump: it has no `data`. Give a dump.json or the folder that holds it.")
-    document, data, frames = _Document(path), content.pop("data"), content.pop("frames", {})
+    document, data, frames = _Document(path, reader), content.pop("data"), content.pop("frames", {})
     for section, members in (("header", content), ("data", data), ("frames", frames)):
         document.add(section, members)
     return document
 
 
-def _read_by_lines(path: Path) -> _Document | None:
-    """The writer gives each record a line, so only those with NaN or Infinity need the slow parser.
-
-    None if the file is laid out in another way.
-    """
-    with path.open("rb", buffering=1 << 20) as lines, suppress(ValueError, TypeError, RecursionError):
-        if not (header := lines.readline(_LONGEST_HEADER)).endswith(b",\n"):
+def _read_by_lines(path: Path, reader: LineReader) -> _Document | None:
+    """The writer gives each record a line. None if the file is laid out in another way."""
+    with path.open("rb", buffering=_BLOCK) as file, suppress(ValueError, TypeError, RecursionError):
+        if not (header := file.readline(_LONGEST_HEADER)).endswith(b",\n"):
             return None
-        document = _Document(path)
-        document.add("header", _decode(header[:-2] + b"}"))
+        document = _Document(path, reader)
+        document.add("header", decode(header[:-2] + b"}"))
         for section, end in (("data", b"},\n"), ("frames", b"}}\n")):
-            if lines.readline() != b'"%s":{\n' % section.encode():
+            if file.readline() != b'"%s":{\n' % section.encode():
                 return None
-            while (line := lines.readline()).endswith(b",\n"):
-                document.add(section, _decode(b"{%s}" % line[:-2]))
-            document.add(section, _decode(b"{%s}" % line))
-            if lines.readline() != end:
-                return None
-        return None if lines.read(1) else document
+            while end not in (lines := file.readlines(_BLOCK)):
+                if not lines:
+                    return None
+                document.add_lines(section, b"".join(lines).removesuffix(b",\n"))
+            last = lines.index(end)
+            document.add_lines(section, b"".join(lines[:last]).rstrip())
+            file.seek(-sum(map(len, lines[last + 1 :])), os.SEEK_CUR)
+        return None if file.read(1) else document
     return None
 
 
 def _read_optional(path: Path) -> dict[str, Any]:
     try:
-        content = _decode(path.read_bytes())
+        content = decode(path.read_bytes())
     except (OSError, ValueError, RecursionError):
         return {}
     return content if isinstance(content, dict) else {}
@@ -161,22 +172,22 @@ def _replay(journal: Path, document: _Document) -> None:
     with journal.open("rb") as lines:
         for line in lines:
             try:
-                document.add(*_decode(line))
+                document.add(*decode(line))
             except (ValueError, TypeError, AttributeError, RecursionError):
                 break
 
 
-def _calls(data: dict[str, Record], frames: dict[str, Record]) -> list[Call]:
-    records = [Call(name, record) for name, record in data.items()]
+def _in_order(data: dict[str, Call], frames: dict[str, Call]) -> list[Call]:
+    records = list(data.values())
     calls: list[Call] = []
     taken = 0
     for name, frame in frames.items():
-        if frame.position is None:
+        if frame.form.position is None:
             raise Damaged(f"the frame {name} has no position")
-        position = max(taken, frame.position)
+        position = max(taken, frame.form.position)
         calls += records[taken:position]
-        if not frame.skipped:
-            calls.append(Call(name, frame, is_frame=True))
+        if not frame.form.skipped:
+            calls.append(frame)
         taken = position
     calls += records[taken:]
     for index, call in enumerate(calls):
@@ -184,24 +195,27 @@ def _calls(data: dict[str, Record], frames: dict[str, Record]) -> list[Call]:
     return calls
 
 
-def _link(calls: list[Call], by_name: dict[str, Call], construct: dict[str, Any]) -> None:
+def _link(calls: list[Call], by_name: dict[str, Call], construct: _Construct) -> None:
     latest_module: dict[str, Call] = {}
+    children: dict[Call, list[Call]] = defaultdict(list)
     for call in calls:
         if call.kind == "parameters_grad":
             call.forward = latest_module.get(call.name.rpartition(".parameters_grad")[0])
         elif call.is_backward and call.kind != "debug":
-            call.forward = by_name.get(call.record.forward or other_direction(call.name, "forward"))
+            call.forward = by_name.get(call.link or other_direction(call.name, "forward"))
             if call.forward is not None and not call.forward.is_backward:
-                call.forward.backward.append(call)
+                call.forward.backward += (call,)
         else:
             if call.kind == "module":
                 latest_module[call.name.rpartition(".forward")[0]] = call
             call.parent = _parent(call, by_name, construct)
             if call.parent is not None:
-                call.parent.children.append(call)
+                children[call.parent].append(call)
+    for parent, inside in children.items():
+        parent.children = tuple(inside)
     for call in reversed(calls):
         around = call.forward or call.parent
-        if around is not None and call.kind == "api" and call.record.module is None:
+        if around is not None and call.kind == "api" and call.form.module is None:
             call.module = around.module
     for call in calls:
         if call.forward is not None:
@@ -225,12 +239,12 @@ def _children_first(construct: dict[str, Any]) -> list[str]:
     return order[::-1]
 
 
-def _parent(call: Call, by_name: dict[str, Call], construct: dict[str, Any]) -> Call | None:
-    name = call.record.parent
-    if name is msgspec.UNSET:
-        name = _parent_name(construct.get(call.name))
+def _parent(call: Call, by_name: dict[str, Call], construct: _Construct) -> Call | None:
+    name = call.link
+    if call.form.parent is msgspec.UNSET and call.kind != "optimizer":
+        name = _parent_name(construct().get(call.name))
     if name in ("optimizer", "clip_grad") and call.region is None:
-        call.record = replace(call.record, region=name)
+        call.form = replace(call.form, region=name)
     parent = by_name.get(name) if name else None
     # A parent ends after its children; holding to that also keeps a damaged file from making a cycle.
     return parent if parent is not None and parent.index > call.index else None
@@ -244,23 +258,26 @@ def _add_stacks(by_name: dict[str, Call], stacks: dict[str, Any]) -> None:
         for name in names:
             if call := by_name.get(name):
                 call.stack = frames
-                if call.record.source is None:
-                    call.record = replace(call.record, source=source)
+                if call.form.source is None:
+                    call.form = replace(call.form, source=source)
 
 
 def _check(calls: list[Call], header: Header) -> None:
     """What the parser cannot see in one record alone."""
     depths: dict[Call | None, int] = {None: 0}
+    checked: set[int] = set()
     for call in reversed(calls):
-        depths[call] = depths[call.parent] + 1
+        if call.children:
+            depths[call] = depths[call.parent] + 1
         if call.kind == "debug" and header.level != "debug":
             raise Damaged(f"{call.name[:200]} is not the name of a record")
-        if (owners := call.record.gradient_of) is not None:
+        if (owners := call.form.gradient_of) is not None and id(call.form) not in checked:
+            checked.add(id(call.form))
             for leaf in call.leaves:
                 place = leaf.path.partition(".")[2]
                 if not place.isdecimal() or int(place) >= len((owners or {}).get(leaf.section, ())):
                     raise Damaged(f"the `gradient_of` of {call.name} does not fit its gradients")
-    if max(depths.values()) > DEEPEST:
+    if max(depths.values()) >= DEEPEST:
         raise RecursionError
 
 

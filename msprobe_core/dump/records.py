@@ -18,6 +18,7 @@ from msprobe_core.dump.names import Kind, parse_name
 from msprobe_core.dump.schema import (
     EMPTY_RECORD,
     SECTIONS,
+    FullTensor,
     Header,
     MaskedStatistics,
     Node,
@@ -38,12 +39,15 @@ from msprobe_core.numerics.row_format import stored_length
 from msprobe_core.numerics.row_sketch import RowSketch, stored_sketch
 
 __all__ = [
-    "EMPTY_RECORD", "SECTIONS", "Call", "Dump", "Header", "Leaf", "MaskedStatistics", "Node", "NonfiniteCounts",
-    "ParameterGroup", "Plain", "Record", "Statistics", "Tensor", "as_json", "map_values", "nonfinite_counts", "walk",
+    "EMPTY_RECORD", "SECTIONS", "Call", "Dump", "FullTensor", "Header", "Leaf", "MaskedStatistics", "Node",
+    "NonfiniteCounts", "ParameterGroup", "Plain", "Record", "Statistics", "Tensor", "as_json", "map_values",
+    "nonfinite_counts", "walk",
 ]  # fmt: skip
 
 _sections = attrgetter(*SECTIONS)
-_NO_TENSOR = Tensor("", "", ())
+NO_TENSOR = Tensor("", "", ())
+HOLE = "\1"
+"""In a call's `form`, the type of a tensor and the start of a name that were taken out."""
 
 
 @lru_cache(maxsize=4096)
@@ -63,7 +67,7 @@ class Leaf(Struct, frozen=True, eq=False):
     """`input`, `kwargs`, `parameters`, `buffers`, `output`, or another of `SECTIONS`."""
     path: str
     """Its place in the record, such as `input.0` or `parameters.weight`."""
-    tensor: Tensor = _NO_TENSOR
+    tensor: Tensor = NO_TENSOR
     """For a plain value, a tensor of which nothing is known."""
     plain: Plain | None = None
     is_tensor: bool = True
@@ -140,78 +144,102 @@ def nonfinite_counts(tensor: Tensor) -> dict[str, int]:
     return {kind: int(count) for kind, count in structs.asdict(counts).items() if count}
 
 
-class Call:
+class Call(Struct, eq=False):
     """One record and its links: a forward or backward call, a module's parameter gradients, or a saved variable."""
 
-    __slots__ = (
-        "backward", "children", "forward", "has_nulls", "index", "is_backward", "is_frame", "kind", "leaves", "module",
-        "name", "number", "op", "parent", "prefix", "record", "stack",
-    )  # fmt: skip
-
+    name: str
+    form: Record
+    """Its record, in which a `HOLE` may stand for each tensor and name. The calls of one call site then share it."""
+    is_frame: bool
+    """Whether it stands outside the dump's `data`: the root, an optimizer step, or a module that was left out."""
     kind: Kind
-    settings: ClassVar[dict[str, Any]] = _alias("record.settings")
-    defaults: ClassVar[dict[str, Any]] = _alias("record.defaults")
-    arg_names: ClassVar[tuple[str, ...]] = _alias("record.arg_names")
-    region: ClassVar[str | None] = _alias("record.region")
-    is_recompute: ClassVar[bool] = _alias("record.is_recompute")
-    in_backward: ClassVar[bool] = _alias("record.in_backward")
-    is_evaluation: ClassVar[bool] = _alias("record.is_evaluation")
-    raised: ClassVar[bool] = _alias("record.raised")
-    groups: ClassVar[tuple[ParameterGroup, ...]] = _alias("record.groups")
-    margins: ClassVar[tuple[float, ...] | None] = _alias("record.margins")
-    group_ranks: ClassVar[tuple[int, ...] | None] = _alias("record.group_ranks")
-    peer: ClassVar[int | None] = _alias("record.peer")
-    gradient_of: ClassVar[dict[str, list[str | None]] | None] = _alias("record.gradient_of")
+    prefix: str
+    op: str
+    number: int
+    is_backward: bool
+    module: str
+    """The dotted path of the module, or of the innermost module around the call."""
+    link: str | None
+    """The name that the record gives for `parent`, or in a backward record for `forward`."""
+    has_nulls: bool = False
+    leaves: tuple[Leaf, ...] = ()
+    """Every tensor and plain value: inputs, parameters, buffers, then outputs."""
+    index: int = 0
+    """Its position among the step's calls, which are ordered by their ends."""
+    parent: "Call | None" = None
+    children: "Sequence[Call]" = ()
+    forward: "Call | None" = None
+    """For gradients, the forward call that they belong to."""
+    backward: "tuple[Call, ...]" = ()
+    """For a forward call, its backward records: one for each pass through it."""
+    stack: Sequence[str] = ()
+    """The Python frames of the call, innermost first."""
 
-    def __init__(self, name: str, record: Record = EMPTY_RECORD, is_frame: bool = False) -> None:
-        self.name = name
-        self.record = record
-        self.is_frame = is_frame
-        """Whether it stands outside the peer's `data`: the root, an optimizer step, or a module that was left out."""
-        self.kind, prefix, path, op, self.number, self.is_backward = parse_name(name)
-        self.prefix, self.op = intern(prefix), intern(op)
-        self.module = path if record.module is None else record.module
-        """The dotted path of the module, or of the innermost module around the call."""
-        self.index = 0
-        """Its position among the step's calls, which are ordered by their ends."""
-        self.parent: Call | None = None
-        self.children: list[Call] = []
-        self.forward: Call | None = None
-        """For gradients, the forward call that they belong to."""
-        self.backward: list[Call] = []
-        """For a forward call, its backward records: one for each pass through it."""
-        self.stack: list[str] = []
-        """The Python frames of the call, innermost first."""
-        self.leaves: list[Leaf] = []
-        """Every tensor and plain value: inputs, parameters, buffers, then outputs."""
-        self.has_nulls = False
-        for section, path, node in self.parts():
-            self._add_leaves(section, intern(path), node)
+    settings: ClassVar[dict[str, Any]] = _alias("form.settings")
+    defaults: ClassVar[dict[str, Any]] = _alias("form.defaults")
+    arg_names: ClassVar[tuple[str, ...]] = _alias("form.arg_names")
+    region: ClassVar[str | None] = _alias("form.region")
+    is_recompute: ClassVar[bool] = _alias("form.is_recompute")
+    in_backward: ClassVar[bool] = _alias("form.in_backward")
+    is_evaluation: ClassVar[bool] = _alias("form.is_evaluation")
+    raised: ClassVar[bool] = _alias("form.raised")
+    groups: ClassVar[tuple[ParameterGroup, ...]] = _alias("form.groups")
+    margins: ClassVar[tuple[float, ...] | None] = _alias("form.margins")
+    group_ranks: ClassVar[tuple[int, ...] | None] = _alias("form.group_ranks")
+    peer: ClassVar[int | None] = _alias("form.peer")
+    gradient_of: ClassVar[dict[str, list[str | None]] | None] = _alias("form.gradient_of")
 
-    def _add_leaves(self, section: str, path: str, node: Node) -> None:
+    @classmethod
+    def of(cls, name: str, record: Record = EMPTY_RECORD, is_frame: bool = False) -> "Call":
+        parsed = parse_name(name)
+        module = parsed.path if record.module is None else record.module
+        link = record.forward if parsed.backward else record.parent or None
+        call = cls(
+            name, record, is_frame, parsed.kind, parsed.prefix, parsed.op, parsed.number, parsed.backward, module, link
+        )
+        leaves: list[Leaf] = []
+        for section, path, node in call.parts():
+            call._add_leaves(leaves, section, intern(path), node)
+        call.leaves = tuple(leaves)
+        return call
+
+    def _add_leaves(self, leaves: list[Leaf], section: str, path: str, node: Node) -> None:
         """In the order of `walk`, whose lists would slow the reader."""
         if isinstance(node, Tensor):
-            self.leaves.append(Leaf(self, section, path, node))
+            leaves.append(Leaf(self, section, path, node))
         elif isinstance(node, Plain):
-            self.leaves.append(Leaf(self, section, path, _NO_TENSOR, node, False))
+            leaves.append(Leaf(self, section, path, NO_TENSOR, node, False))
         elif node is None:
             self.has_nulls = True
         else:
             for key, item in enumerate(node) if isinstance(node, tuple) else node.items():
-                self._add_leaves(section, _path(path, key), item)
+                self._add_leaves(leaves, section, _path(path, key), item)
 
     def __repr__(self) -> str:
         return f"Call({self.name})"
 
     def parts(self) -> list[tuple[str, str, Node]]:
-        """The section, path and content of each part of the record that holds values."""
-        record = self.record
+        """The section, path and content of each part of the form that holds values."""
+        record = self.form
         if self.kind == "debug":
             return [("output", "", record.value)]
         if isinstance(record.value, dict):
             lists = [(name, one) for name, one in record.value.items() if isinstance(one, tuple)]
             return [("output", name, one[0] if len(one) == 1 else one) for name, one in lists]
         return [(section, section, node) for section, node in zip(SECTIONS.values(), _sections(record)) if node]
+
+    @property
+    def record(self) -> Record:
+        """What the dump says of it: the form, with its holes filled."""
+        form, tensors = self.form, (leaf.tensor for leaf in self.leaves if leaf.is_tensor)
+
+        def filled(_: str, item: Tensor | Plain) -> Tensor | Plain:
+            return next(tensors, item) if isinstance(item, Tensor) and item.type == HOLE else item
+
+        values = {key: map_values(node, filled) for key in (*SECTIONS, "value") if (node := getattr(form, key))}
+        names = {"module": self.module, "parent": self.link, "forward": self.link}
+        taken = {key: name for key, name in names.items() if (getattr(form, key) or "").startswith(HOLE)}
+        return structs.replace(form, **values, **taken)
 
     @property
     def nulls(self) -> list[Leaf]:
@@ -225,12 +253,13 @@ class Call:
     @property
     def source(self) -> str:
         """`file:line` of the user's code that made the call; empty if unknown."""
-        return (self.forward or self).record.source or ""
+        return (self.forward or self).form.source or ""
 
     @property
     def body(self) -> Entry:
         """A copy of its JSON, for plugins."""
-        body, value = as_json(self.record), as_json(self.record.value)
+        record = self.record
+        body, value = as_json(record), as_json(record.value)
         return body | ({"value": value} if self.kind == "debug" else value or {})
 
     def ancestors(self) -> "list[Call]":
@@ -286,7 +315,7 @@ class Dump:
         blocks = [block for leaf in leaves if (block := self._stored_sketch(leaf, length)) is not None]
         return RowSketch.from_stored(b"".join(blocks), shape, (len(leaves),)) if len(blocks) == len(leaves) else None
 
-    def _stored_sketch(self, leaf: Leaf, length: int) -> bytes | memoryview | None:
+    def _stored_sketch(self, leaf: Leaf, length: int) -> bytes | None:
         if (offset := leaf.tensor.sketch) is not None and (block := self._blocks.read(offset, length)):
             return block
         if (values := self.values(leaf)) is not None:

@@ -3,9 +3,11 @@
 A field added to one is parsed and validated with no further code; a field of `Record` that holds tensors also needs a
 line in `SECTIONS`. Equal parts of records are shared: never change them.
 """
+# A FullTensor makes fields of what a Tensor has as constants.
+# mypy: disable-error-code=misc
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeAlias
 
 from msgspec import UNSET, Meta, Struct, UnsetType, structs, to_builtins
 
@@ -44,10 +46,12 @@ class NonfiniteCounts(Struct, frozen=True, gc=False, forbid_unknown_fields=True)
     neginf: Count = 0
 
 
-_CAPITALISED = ("max", "min", "mean", "norm", "max_except_inf_nan", "min_except_inf_nan")
+_CAPITALISED = {
+    key: key.capitalize() for key in ("max", "min", "mean", "norm", "max_except_inf_nan", "min_except_inf_nan")
+}
 
 
-class MaskedStatistics(Struct, frozen=True, gc=False, rename={key: key.capitalize() for key in _CAPITALISED}):
+class MaskedStatistics(Struct, frozen=True, gc=False, rename=_CAPITALISED):
     """As `numerics.masks.Masked`."""
 
     fills: Count
@@ -59,8 +63,11 @@ class MaskedStatistics(Struct, frozen=True, gc=False, rename={key: key.capitaliz
     fingerprint: Fingerprint
 
 
-class Tensor(Struct, frozen=True, gc=False, omit_defaults=True, rename={key: key.capitalize() for key in _CAPITALISED}):
-    """The four statistics are of all elements. `dtype` is in the framework's spelling."""
+class Tensor(Struct, frozen=True, gc=False, omit_defaults=True, forbid_unknown_fields=True, rename=_CAPITALISED):
+    """The four statistics are of all elements. `dtype` is in the framework's spelling.
+
+    Only a `FullTensor` stores the rarer keys, which would nearly double the size of each.
+    """
 
     type: str
     dtype: str
@@ -72,19 +79,34 @@ class Tensor(Struct, frozen=True, gc=False, omit_defaults=True, rename={key: key
     requires_grad: bool | None = None
     origin: str = ""
     fingerprint: Fingerprint | None = None
-    masked: MaskedStatistics | None = None
     sketch: Count | None = None
+    """This and `values` are offsets, for `Dump.sketch` and `Dump.values`."""
+    data_name: str = ""
+
+    masked: ClassVar[MaskedStatistics | None] = None
+    values: ClassVar[int | None] = None
+    nonfinite: ClassVar[NonfiniteCounts | None] = None
+    finite: ClassVar[Statistics | None] = None
+    md5: ClassVar[str | float | None] = None
+    uninitialised: ClassVar[bool] = False
+    global_shape: ClassVar[Shape | None] = None
+    device_mesh: ClassVar[list[Any] | int | None] = None
+    placements: ClassVar[list[dict[str, Any]] | None] = None
+    max_except_inf_nan: ClassVar[Statistic] = None
+    min_except_inf_nan: ClassVar[Statistic] = None
+
+
+class FullTensor(Tensor, frozen=True, forbid_unknown_fields=False):
+    masked: MaskedStatistics | None = None
     values: Count | None = None
-    """This and `sketch` are offsets, for `Dump.values` and `Dump.sketch`."""
     nonfinite: NonfiniteCounts | None = None
     finite: Statistics | None = None
     md5: str | float | None = None
-    data_name: str = ""
     uninitialised: bool = False
     global_shape: Shape | None = None
     device_mesh: list[Any] | int | None = None
     placements: list[dict[str, Any]] | None = None
-    # The peer's counterpart of `finite`.
+    # mindstudio-probe's counterpart of `finite`.
     max_except_inf_nan: Statistic = None
     min_except_inf_nan: Statistic = None
 

@@ -147,7 +147,7 @@ class Tensor(Statistics):
 
     @staticmethod
     def _departs(record: Record, expected: Call) -> bool:
-        call = Call(record.name, Parser().record(record.name, as_read(record.body)))
+        call = Call.of(record.name, Parser().record(record.name, as_read(record.body)))
         sums = {leaf.path: leaf.md5 for leaf in expected.leaves}
         differing = {leaf.section for leaf in call.leaves if sums.get(leaf.path) not in (None, leaf.md5)}
         return bool(differing) and differing <= {"output", "buffers_after"}

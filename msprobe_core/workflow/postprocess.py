@@ -70,7 +70,8 @@ def postprocessed(dump: Dump, side: str, config: Path | None) -> Dump:
     for call, index, leaf in leaves:
         if steps := changes.get(leaf.data_name) or (leaf.origin and by_origin.get(leaf.origin)):
             changes[leaf.data_name] = steps
-            call.leaves[index] = msgspec.structs.replace(leaf, tensor=_describe(changed, leaf))
+            described = msgspec.structs.replace(leaf, tensor=_describe(changed, leaf))
+            call.leaves = (*call.leaves[:index], described, *call.leaves[index + 1 :])
     return changed
 
 

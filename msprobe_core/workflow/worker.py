@@ -13,6 +13,7 @@ from msprobe_core.compare.align.shapes import OtherShape, other_shape
 from msprobe_core.compare.combine.diagnosis import Diagnosis, Rules
 from msprobe_core.compare.combine.findings import Findings, condense
 from msprobe_core.compare.verdict import Cause, Outcome
+from msprobe_core.dump.lines import LineReader
 from msprobe_core.dump.locations import Location
 from msprobe_core.dump.reader import read_dump
 from msprobe_core.dump.records import Dump
@@ -80,19 +81,23 @@ def examine(order: Order, plugins: Plugins | None = None) -> Examined | OtherSha
 def _diagnose(order: Order, plugins: Plugins, mapper: "Mapper | None") -> Diagnosis | OtherShape:
     job = order.job
 
-    def read(place: Location, run: str) -> Dump:
-        return postprocessed(read_dump(place.path), run, order.config)
+    def read(place: Location, run: str, reader: LineReader | None = None) -> Dump:
+        return postprocessed(read_dump(place.path, reader), run, order.config)
 
     rules = Rules(order.exact, as_loaded=job.as_loaded, overrides=mapper)
     if job.whole is not None:
         from msprobe_core.workflow.aligning import diagnose_round
 
         return diagnose_round(job.whole, read, order.mappings, plugins, rules)
-    target, golden = read(job.target, "target"), read(job.golden, "golden")
+    reader = LineReader()
+    target, golden = read(job.target, "target", reader), read(job.golden, "golden", reader)
     alike = None if target.header.isolated else order.alike  # it was given this very golden dump's values
     if alike is not None and (found := other_shape(target, golden, *alike)) is not None:
         return found
-    noise, reference = (None if place is None else read(place, "golden") for place in (job.noise, job.reference))
+    noise, reference = (
+        None if place is None else read(place, "golden", reader) for place in (job.noise, job.reference)
+    )
+    del reader  # its tables are a fifth of the dumps' size
     return Diagnosis(target, golden, plugins, replace(rules, noise=noise, reference=reference))
 
 

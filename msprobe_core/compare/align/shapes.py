@@ -55,7 +55,7 @@ def _shapes(dump: Dump) -> tuple[Counter[int], set[int]]:
     firsts = {
         call.module if call.kind == "module" else call.name: call
         for call in reversed(dump.calls)
-        if call.record.parameters
+        if call.form.parameters
     }
     weights = Counter(leaf.size for call in firsts.values() for leaf in call.tensors("parameters"))
     return weights, {

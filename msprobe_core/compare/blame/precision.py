@@ -90,7 +90,7 @@ def angle_tables(graph: Graph) -> dict[Observation, Call]:
     """The outputs of modules that turn stored frequencies into cosines and sines, known by cos² + sin² = 1."""
     tables: dict[Observation, Call] = {}
     for call in graph.pairing.target.calls:
-        if call.record.buffers and not call.record.parameters and _are_waves(outputs := call.tensors("output")):
+        if call.form.buffers and not call.form.parameters and _are_waves(outputs := call.tensors("output")):
             tables.update({graph.at[leaf]: call for leaf in outputs if leaf in graph.at})
     return tables
 

@@ -151,7 +151,7 @@ def _bound(value: Observation, kind: Kind, precision: Precision, is_measured: bo
         return jump_bound(precision.roundoff, size, math.sqrt(2 / size)) if value.error else 0.0
     if kind == "state" and value.call.kind != "api":
         return max(value.allowed, result_bound(precision.roundoff))
-    is_gradient = kind == "gradients" or (kind == "state" and value.call.backward == [] and value.scope is None)
+    is_gradient = kind == "gradients" or (kind == "state" and not value.call.backward and value.scope is None)
     limit = result_bound(max(precision.roundoff, precision.of(value)), value.magnified, is_gradient)
     limit += precision.weight_drift * (c.GRADIENT_GAIN if is_gradient else 1.0)
     return min(limit, c.LARGEST_OUTPUT_ERROR) if kind == "outputs" and not is_measured else limit

@@ -1,6 +1,7 @@
 """Which call of the target run a finding is laid to."""
 
 import re
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -22,7 +23,7 @@ class Site(NamedTuple):
 
     @classmethod
     def of(cls, call: Call, source: str = "") -> "Site":
-        module = call.module if call.module or call.record.module is not None else _module_from_stack(call.stack)
+        module = call.module if call.module or call.form.module is not None else _module_from_stack(call.stack)
         return cls(call, module, source or call.source)
 
 
@@ -97,7 +98,7 @@ def innermost_around(calls: list[Call]) -> Call | None:
     return next((module for module in chains[0] if all(module in chain for chain in chains)), None)
 
 
-def _module_from_stack(stack: list[str]) -> str:
+def _module_from_stack(stack: Sequence[str]) -> str:
     """For the peer's L1 dumps: the attributes through which modules were called. Those in a loop have no name."""
     names = []
     for inner, outer in pairwise(stack):

@@ -57,7 +57,7 @@ def _prepares_gradients(side: Side, other: Side) -> bool:
 
 
 def _steps(side: Side) -> bool:
-    return any(call.kind == "optimizer" and not call.record.skipped for call in side.dump.calls)
+    return any(call.kind == "optimizer" and not call.form.skipped for call in side.dump.calls)
 
 
 def _unchecked_results(diagnosis: Diagnosis) -> Iterator[str]:
@@ -152,7 +152,7 @@ def _covered(diagnosis: Diagnosis) -> float:
     for side, paired in ((pairing.target, pairing.partner), (pairing.golden, pairing.reverse)):
         covered: set[Call | None] = set()
         for call in reversed(side.calls):
-            if (call in paired and call.leaves) or (call.parent in covered and not call.record.parameters):
+            if (call in paired and call.leaves) or (call.parent in covered and not call.form.parameters):
                 covered.add(call)
         with_data = [call for call in side.calls if call.leaves]
         shares.append(sum(call in covered for call in with_data) / len(with_data) if with_data else 1.0)

@@ -144,7 +144,7 @@ def _skips(side: Side) -> bool:
         if side.dump.header.loss_scale
         else False
     )
-    return has_overflow and all(call.record.skipped for call in steps)
+    return has_overflow and all(call.form.skipped for call in steps)
 
 
 def _why_unexplained(diagnosis: Diagnosis) -> str:

@@ -3,7 +3,17 @@
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 
-from msprobe_core.compare.graph.nodes import UNMEASURED, Graph, Node, Observation, Phase, Role, Scope, Unpaired, Unrecorded
+from msprobe_core.compare.graph.nodes import (
+    UNMEASURED,
+    Graph,
+    Node,
+    Observation,
+    Phase,
+    Role,
+    Scope,
+    Unpaired,
+    Unrecorded,
+)
 from msprobe_core.compare.measure.ruler import plain_error
 from msprobe_core.compare.pair.estimate import Difference
 from msprobe_core.compare.pair.run import INPUTS, RESULTS, STATE, Side, value_of

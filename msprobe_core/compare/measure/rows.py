@@ -25,7 +25,9 @@ def compare_rows(
     shape = golden.shape[1:]
     if target.shape != golden.shape:
         target = target.reshape(*golden.shape)
-    squared, sizes = (one.reshape(len(wholes), -1) for one in (target.squared_distances(golden), _sizes(target, golden)))
+    squared, sizes = (
+        one.reshape(len(wholes), -1) for one in (target.squared_distances(golden), _sizes(target, golden))
+    )
     errors, padding_differs = _ratios(squared, sizes), np.zeros(len(wholes), bool)
     if valid is not None and shape in (valid.shape, (valid.size,)):
         kept = _ratios(squared.compress(valid.ravel(), 1), sizes.compress(valid.ravel(), 1))

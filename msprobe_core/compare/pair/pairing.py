@@ -26,7 +26,7 @@ class Pairing:
 
     def __init__(self, target: Side, golden: Side, overrides: Overrides | None = None) -> None:
         self.sides = self.target, self.golden = target, golden
-        self.has_updates = all(any(call.record.parameters_after for call in side.dump.calls) for side in self.sides)
+        self.has_updates = all(any(call.form.parameters_after for call in side.dump.calls) for side in self.sides)
         """Whether both dumps hold an optimizer's step with its gradients and weights."""
         self.partner: dict[Call, Call] = {}
         """Target to golden, for records of every kind."""

@@ -1,10 +1,10 @@
 """The binary file beside dump.json: row sketches and the values of small tensors, each content once."""
 
 import logging
-import mmap
 import os
 import struct
 import threading
+import weakref
 from pathlib import Path
 from typing import Any
 
@@ -55,29 +55,31 @@ class BlockWriter:
 
 
 class BlockReader:
-    """Maps the file when the first block is asked for."""
+    """Opens the file when the first block is asked for. A map of it would count as memory in use."""
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / BLOCK_FILE
-        self._mapped: memoryview | None = None
+        self._file: int | None = None
+        self._size = 0
         self._has_warned = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return BlockReader, (self._path.parent,)
 
-    def read(self, offset: int, length: int) -> memoryview | None:
+    def read(self, offset: int, length: int) -> bytes | None:
         """The content of the block at `offset`; None, with one warning, unless it is intact and `length` bytes long."""
         try:
-            if self._mapped is None:
-                with self._path.open("rb") as file:
-                    self._mapped = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-        except (OSError, ValueError) as error:
-            problem = f"cannot be read ({getattr(error, 'strerror', error)})"
+            if self._file is None:
+                self._file = os.open(self._path, os.O_RDONLY | os.O_NONBLOCK)
+                weakref.finalize(self, os.close, self._file)
+                self._size = os.fstat(self._file).st_size
+            is_inside = offset + _HEADER.size + length <= self._size
+            block = os.pread(self._file, _HEADER.size + length, offset) if is_inside else b""
+        except OSError as error:
+            problem = f"cannot be read ({error.strerror})"
         else:
-            start = offset + _HEADER.size
-            content = self._mapped[start : start + length]
-            header = _HEADER.pack(len(content), xxhash.xxh3_64_intdigest(content))
-            if len(content) == length and self._mapped[offset:start] == header:
+            content = block[_HEADER.size :]
+            if block.startswith(_HEADER.pack(length, xxhash.xxh3_64_intdigest(content))):
                 return content
             problem = "is damaged"
         if not self._has_warned:

@@ -1,7 +1,7 @@
 """The golden run's module calls, and the saved tensors at their boundaries."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -135,7 +135,7 @@ class GoldenSteps:
         return self._latest[1]
 
 
-def _modules(calls: list[Call]) -> Iterator[Call]:
+def _modules(calls: Iterable[Call]) -> Iterator[Call]:
     for call in calls:
         if not (call.is_backward or call.is_recompute or call.in_backward):
             if call.kind == "module":

@@ -125,7 +125,7 @@ class _Table:
             return f"{name},{ABSENT},{measured},{UNPAIRED}", ["-1", ABSENT]
         return f"{name},{quoted(f'{other.name}.{path}'.rstrip('.'))},{measured},{PASS}", ["-1", "-1"]
 
-    def _stack(self, frames: list[str]) -> str:
+    def _stack(self, frames: Sequence[str]) -> str:
         if id(frames) not in self._stacks:
             self._stacks[id(frames)] = f",{quoted(str(frames))}"
         return self._stacks[id(frames)]
@@ -135,7 +135,7 @@ def _file(leaf: Leaf | None) -> str:
     return ABSENT if leaf is None else leaf.data_name or "-1"
 
 
-def _slots(call: Call) -> list[Leaf] | list[Leaf | str]:
+def _slots(call: Call) -> Sequence[Leaf | str]:
     """A record's leaves, and among them the path of each argument or result that is null."""
     if not call.has_nulls or call.kind == "parameters_grad":
         return call.leaves
@@ -147,4 +147,4 @@ def _slots(call: Call) -> list[Leaf] | list[Leaf | str]:
             if section in ("input", "kwargs", "output"):
                 slots += [path] if item is None else call.leaves[taken:passed]
                 taken = taken if item is None else passed
-    return slots + call.leaves[taken:]
+    return [*slots, *call.leaves[taken:]]

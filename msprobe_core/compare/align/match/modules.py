@@ -82,7 +82,7 @@ def _skeleton(run: Run, modules: dict[Call, Module], plugins: Plugins) -> Side:
     def add(module: Module) -> Call:
         children = [add(child) for child in module.children]
         weights: Node = {label: flattened(weight) for label, weight in module.weights.items()}
-        call = Call(record_name(module), Record(parameters=weights, module=module.path))
+        call = Call.of(record_name(module), Record(parameters=weights, module=module.path))
         call.index, call.children, modules[call] = len(calls), children, module
         for child in children:
             child.parent = call

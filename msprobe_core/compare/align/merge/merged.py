@@ -12,7 +12,7 @@ from msprobe_core.compare.align.match.modules import record_name
 from msprobe_core.compare.align.merge.assembly import Assembly
 from msprobe_core.compare.align.structure.outline import dotted, is_output
 from msprobe_core.compare.align.structure.run import Module, Run
-from msprobe_core.dump.records import Call, Dump, Leaf, Node, ParameterGroup, Record, Tensor
+from msprobe_core.dump.records import Call, Dump, FullTensor, Leaf, Node, ParameterGroup, Record, Tensor
 from msprobe_core.numerics import fingerprint
 from msprobe_core.numerics.dtypes import Array
 from msprobe_core.numerics.row_sketch import RowSketch
@@ -62,7 +62,7 @@ class Builder:
         first = max(pieces, key=lambda piece: piece.roundoff).tensor
         size = math.prod(assembly.shape)
         mean = float(sketch.sums.sum()) / size
-        tensor = Tensor(first.type, first.dtype, assembly.shape, mean=mean, norm=sketch.norm, origin=origin)
+        tensor = FullTensor(first.type, first.dtype, assembly.shape, mean=mean, norm=sketch.norm, origin=origin)
         tensor = replace(tensor, requires_grad=first.requires_grad, fingerprint=_fingerprint(sketch, assembly))
         whole = [share.piece.tensor for version in assembly.versions for share in version if assembly.takes_all(share)]
         tensor = replace(tensor, nonfinite=next((one.nonfinite for one in whole if one.nonfinite), None))
@@ -115,7 +115,7 @@ class Builder:
             source=first.source,
             settings=self.settings.get(module, {}),
         )
-        call = self.calls[module] = Call(record_name(module), record, first.is_frame and not module.weights)
+        call = self.calls[module] = Call.of(record_name(module), record, first.is_frame and not module.weights)
         call.children, call.stack = children, first.stack
         for child in children:
             child.parent = call
@@ -130,7 +130,7 @@ class Builder:
         records = []
         if by_label := self.weight_gradients[module]:
             value: Node = {label: (tensor,) for label, tensor in by_label.items()}
-            records.append(Call(record_name(module, "parameters_grad"), Record(value=value)))
+            records.append(Call.of(record_name(module, "parameters_grad"), Record(value=value)))
         if gradients := self.gradients[module]:
             incoming, outgoing = ([place for place in gradients if is_output(place) == end] for end in (True, False))
             record = Record(
@@ -139,8 +139,8 @@ class Builder:
                 forward=forward.name,
                 gradient_of={"input": [*incoming], "output": [*outgoing]},
             )
-            forward.backward = [Call(record_name(module, "backward"), record, forward.is_frame)]
-        for call in records + forward.backward:
+            forward.backward = (Call.of(record_name(module, "backward"), record, forward.is_frame),)
+        for call in (*records, *forward.backward):
             call.forward, call.module = forward, module.path
             calls.append(call)
 
@@ -164,7 +164,7 @@ class Builder:
             settings=self.update.settings,
             source=self.update.source,
         )
-        return [Call(self.update.name, record, is_frame=True)]
+        return [Call.of(self.update.name, record, is_frame=True)]
 
 
 def _fingerprint(sketch: RowSketch, assembly: Assembly) -> bytes:

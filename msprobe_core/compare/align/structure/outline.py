@@ -1,7 +1,7 @@
 """What is kept of a rank while the other ranks are read: an index of its module calls and its optimizer steps."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -21,7 +21,7 @@ class ModuleCall:
     path: str
     is_frame: bool
     source: str
-    stack: list[str]
+    stack: Sequence[str]
     settings: dict[str, Any]
     children: "list[ModuleCall]"
     tensors: dict[str, Piece]

@@ -26,7 +26,7 @@ class Piece:
     """For separate projections that stand for a fused one."""
     joined_axis: int = 0
 
-    _NO_CALL: ClassVar[Call] = Call("")
+    _NO_CALL: ClassVar[Call] = Call.of("")
 
     @classmethod
     def joined(cls, parts: "Sequence[Piece]", axis: int) -> "Piece":
