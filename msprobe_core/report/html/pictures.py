@@ -11,7 +11,7 @@ from msprobe_core.report.html.wording import number
 _BINS = 41  # odd, so that no difference at all has a bar of its own
 _MOST_LISTED = 5
 _MOST_ELEMENTS = 1 << 22  # of a larger tensor, evenly spaced rows stand for the rest
-_LARGEST_DRAWN = 1 << 25  # rows from all over a mapped file bring all of it into memory
+LARGEST_DRAWN = 1 << 25  # rows from all over a mapped file bring all of it into memory
 
 
 class Element(msgspec.Struct):
@@ -41,7 +41,7 @@ def picture(target: Array, golden: Array, scale: float = 1.0, masked: bool = Fal
     """
     if np.squeeze(target).shape != np.squeeze(golden).shape or not target.size:
         return None
-    if target.size > _LARGEST_DRAWN or max(target.shape, default=1) > _MOST_ELEMENTS:
+    if target.size > LARGEST_DRAWN or max(target.shape, default=1) > _MOST_ELEMENTS:
         return None
     last = max((axis for axis, size in enumerate(target.shape) if size > 1), default=0)
     columns = target.shape[last] if target.ndim else 1

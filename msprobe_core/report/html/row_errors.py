@@ -15,6 +15,7 @@ from msprobe_core.dump.records import Leaf
 from msprobe_core.numerics.dtypes import Array, is_float
 from msprobe_core.numerics.row_sketch import RESOLUTION
 from msprobe_core.report.html.heat_map import HeatMap, axes_title, heat_map, index_of
+from msprobe_core.report.html.pictures import LARGEST_DRAWN
 from msprobe_core.report.html.wording import error_text
 
 _ABSENT = -1.0
@@ -41,6 +42,8 @@ def row_errors(diagnosis: Diagnosis, blamed: Observation) -> RowErrors | None:
     """None unless the tensor, or the output of a module around it, has sketches of several rows."""
     scale = diagnosis.graph.loss_scale if blamed.phase == "backward" else 1.0
     for leaf, other, value in _candidates(diagnosis, blamed):
+        if any(one.tensor.sketch is None and one.size > LARGEST_DRAWN for one in (leaf, other)):
+            continue
         ours, theirs = diagnosis.target.sketch(leaf), diagnosis.golden.sketch(other)
         if ours is None or theirs is None or (ours.rows, ours.width) != (theirs.rows, theirs.width) or ours.rows < 2:
             continue
