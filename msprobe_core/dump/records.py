@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from operator import attrgetter
 from pathlib import Path
 from sys import intern
@@ -34,7 +34,7 @@ from msprobe_core.dump.schema import (
 )
 from msprobe_core.dump.tensors.blocks import BlockReader
 from msprobe_core.dump.tensors.store import read_tensor
-from msprobe_core.numerics.dtypes import Array, canonical_dtype, numpy_dtype
+from msprobe_core.numerics.dtypes import Array, canonical_dtype, is_float, numpy_dtype
 from msprobe_core.numerics.row_format import stored_length
 from msprobe_core.numerics.row_sketch import RowSketch, stored_sketch
 
@@ -53,6 +53,11 @@ HOLE = "\1"
 @lru_cache(maxsize=4096)
 def _path(parent: str, key: str | int) -> str:
     return intern(f"{parent}.{key}" if parent else str(key))
+
+
+@cache
+def _is_float(spelling: str) -> bool:
+    return is_float(canonical_dtype(spelling))
 
 
 def _alias(path: str) -> Any:
@@ -103,6 +108,10 @@ class Leaf(Struct, frozen=True, eq=False):
     @property
     def dtype(self) -> str:
         return canonical_dtype(self.tensor.dtype)
+
+    @property
+    def is_float(self) -> bool:
+        return _is_float(self.tensor.dtype)
 
     @property
     def shape(self) -> list[int]:

@@ -39,6 +39,10 @@ class Trait(Flag):
     UNINITIALISED = auto()  # returns memory that holds no values yet
     ALLOCATING = auto()  # only takes memory, which may keep or be given values
 
+    # Flag makes each result anew, which is slow for what the diagnosis does with every call.
+    __and__, __or__ = lru_cache(4096)(Flag.__and__), lru_cache(4096)(Flag.__or__)
+    __hash__ = object.__hash__
+
 
 # Each row gives its traits to all of its ops, which are spelt as `normal_name` spells them.
 _TABLE = (

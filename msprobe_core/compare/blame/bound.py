@@ -1,6 +1,7 @@
 """The error that a value may have: a pure function of how it was computed, and of its inputs' errors."""
 
 import math
+from functools import lru_cache
 from typing import NamedTuple
 
 from msprobe_core.compare.blame import constants as c
@@ -30,6 +31,7 @@ class Computation(NamedTuple):
     """The error from terms that are too small to register: beside the dtype's range, or beside a running sum."""
 
 
+@lru_cache(maxsize=256)
 def rounding(how: Computation) -> float:
     """What the computation adds to exact inputs."""
     roundings = max(c.REGION_ROUNDINGS, how.steps / c.REGION_ROUNDINGS) if how.is_region else c.OP_ROUNDINGS

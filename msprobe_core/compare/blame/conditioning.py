@@ -11,7 +11,6 @@ from msprobe_core.compare.graph.nodes import Graph, Observation
 from msprobe_core.compare.pair.estimate import is_masked, unmasked_norm
 from msprobe_core.compare.pair.run import INPUTS, Side
 from msprobe_core.dump.records import Call, Leaf
-from msprobe_core.numerics.dtypes import is_float
 from msprobe_core.ops.traits import Trait
 
 _STEEP = Trait.EXPONENTIAL | Trait.ATTENTION | Trait.PERIODIC | Trait.DISTANCES
@@ -101,7 +100,7 @@ def _peak(leaf: Leaf) -> float:
 
 
 def _operands(call: Call) -> list[Leaf]:
-    return [leaf for leaf in call.tensors(*INPUTS, "parameters") if is_float(leaf.dtype)]
+    return [leaf for leaf in call.tensors(*INPUTS, "parameters") if leaf.is_float]
 
 
 def _factors(side: Side, call: Call, operands: list[Leaf]) -> tuple[Leaf, Leaf, int]:

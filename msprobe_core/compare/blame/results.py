@@ -11,7 +11,6 @@ from msprobe_core.compare.graph.nodes import Graph, Node, Observation, Unpaired
 from msprobe_core.compare.pair.run import INPUTS, is_collective, value_of
 from msprobe_core.compare.verdict import Result
 from msprobe_core.dump.records import Call
-from msprobe_core.numerics.dtypes import is_float
 from msprobe_core.ops.traits import Trait
 
 Kind = Literal["outputs", "loss", "gradients", "state"]
@@ -47,7 +46,7 @@ def find_results(graph: Graph) -> dict[Observation, Kind]:
             graph, value
         ):
             results[value] = "gradients"
-        elif results.get(value) == "outputs" and value.leaf.size == 1 and is_float(value.leaf.dtype):
+        elif results.get(value) == "outputs" and value.leaf.size == 1 and value.leaf.is_float:
             results[value] = "loss"
     return results
 
@@ -146,7 +145,7 @@ def _together(bounds: dict[Observation, float], scale: float) -> tuple[Result, f
 
 
 def _bound(value: Observation, kind: Kind, precision: Precision, is_measured: bool) -> float:
-    if not is_float(value.leaf.dtype) and value.leaf.is_tensor:
+    if not value.leaf.is_float and value.leaf.is_tensor:
         size = value.leaf.size or 1
         return jump_bound(precision.roundoff, size, math.sqrt(2 / size)) if value.error else 0.0
     if kind == "state" and value.call.kind != "api":

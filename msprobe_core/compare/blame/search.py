@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -51,7 +51,10 @@ class Search:
         found: list[Finding] = []
         spread, is_recomputed = self._spread, False
         for node in self._graph.nodes:
-            brought = max([spread.get(up, 0.0) for up in node.upstream], default=0.0) if spread else 0.0
+            brought = 0.0
+            for up in node.upstream if spread else ():
+                if up in spread and spread[up] > brought:
+                    brought = spread[up]
             if isinstance(node, Observation) and len(found) < _MOST_FINDINGS:
                 is_echo = is_recomputed and node.phase == "backward"  # the graph lacks the values that it saved
                 finding = None if is_echo else self._finding(node, proven.get(node), brought)
@@ -78,7 +81,7 @@ class Search:
     def _finding(self, value: Observation, proof: Proof | None, brought: float) -> Finding | None:
         if proof is not None and (proof.is_plugins or (not proof.may_be_undone and value in self._live)):
             return Finding(value, True, proof.call)
-        if not self._is_judged(value):
+        if (proof is None and not value.is_suspect) or not self._is_judged(value):
             return None
         directed = c.SIMPLE_GAIN * value.inherited + self._precision.rounding
         if proof is not None and value.error > directed and self._reaches_result(value, directed):
@@ -148,7 +151,7 @@ class Search:
         self._harmless |= followed
         return False
 
-    def _users(self, node: Node) -> list[Node]:
+    def _users(self, node: Node) -> Sequence[Node]:
         """Where the ops that use a value are known, it goes to them and not to all the later code."""
         is_traced = self._sees_every_op and isinstance(node, Observation) and node.phase == "forward"
         if is_traced and isinstance(node, Observation) and value_of(node.leaf) in self._side.first_use:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator
+from functools import cache
 
 from msprobe_core.compare.blame import constants as c
 from msprobe_core.compare.blame.bound import Computation, bound, jump_bound, result_bound, rounding
@@ -20,13 +21,14 @@ from msprobe_core.compare.measure.patterns import constant_factor
 from msprobe_core.compare.pair.estimate import unmasked_norm
 from msprobe_core.compare.pair.run import INPUTS, content_of
 from msprobe_core.dump.records import Call
-from msprobe_core.numerics.dtypes import is_float, roundoff
+from msprobe_core.numerics.dtypes import roundoff
 from msprobe_core.ops.traits import Trait
 
 Floor = Callable[[Observation], None]
 """Puts a measured bound in place of an observation's estimated one."""
 
 _JUMPS = Trait.KINKED | Trait.STEPPED
+_MEASURED = frozenset([Observation])
 
 
 class Tolerances:
@@ -52,7 +54,8 @@ class Tolerances:
                     node.magnified = up.magnified
             node.carried = node.inherited
             if isinstance(node, Observation):
-                self._weigh_unpaired(node)
+                if node.inherited > c.LARGEST_STRETCH:
+                    self._weigh_unpaired(node)
                 self._judge(node)
             elif isinstance(node, Unpaired):
                 self._pass_on(node)
@@ -63,7 +66,7 @@ class Tolerances:
 
     def _weigh_unpaired(self, value: Observation) -> None:
         """An unpaired call's error is relative to its own run's value. A small one excuses no large one."""
-        if value.inherited > c.LARGEST_STRETCH and any(type(up) is Unpaired for up in value.upstream):
+        if any(type(up) is Unpaired for up in value.upstream):
             shares = self._norm_shares(value)
             value.inherited = max(
                 up.carried * (shares[not up.in_target] if isinstance(up, Unpaired) and up.carried != 1 else 1.0)
@@ -89,7 +92,7 @@ class Tolerances:
     def _follow_rows(self, node: Node) -> None:
         """A value without a sketch hands on what is known of the rows before it."""
         rows = node.difference.rows if isinstance(node, Observation) else None
-        if rows.padding_differs if rows else self._follows_padding(node):
+        if rows.padding_differs if rows else self._padded and self._follows_padding(node):
             self._padded.add(node)
         if not isinstance(node, Observation) or (node.phase == "forward" and node.error):
             inherited = max(map(self._worst_rows.get, node.upstream, [0.0] * len(node.upstream)), default=0.0)
@@ -102,11 +105,11 @@ class Tolerances:
 
     def _follows_padding(self, node: Node) -> bool:
         is_small = isinstance(node, Observation) and node.error <= self._precision.rounding
-        return bool(self._padded) and not is_small and not self._padded.isdisjoint(node.upstream)
+        return not is_small and not self._padded.isdisjoint(node.upstream)
 
     def _judge(self, value: Observation) -> None:
-        difference, is_discrete = value.difference, not is_float(value.leaf.dtype)
-        is_padded = not difference.rows and self._follows_padding(value)
+        difference, is_discrete = value.difference, not value.leaf.is_float
+        is_padded = bool(self._padded) and not difference.rows and self._follows_padding(value)
         value.is_hidden = difference.relation in ("layout", "unknown") or is_padded
         value.allowed = value.tolerated = self._fixed_bound(value)
         if value.allowed < 0:
@@ -138,8 +141,8 @@ class Tolerances:
         if value.role == "weight":
             return self._precision.storage(value)
         if value.role == "state":  # earlier updates, each as far off as jumps make it
-            return jump_bound(self._precision.rounding, 0, 0.0) * is_float(value.leaf.dtype)
-        if not is_float(value.leaf.dtype) and not isinstance(value.leaf.value, float):
+            return jump_bound(self._precision.rounding, 0, 0.0) * value.leaf.is_float
+        if not value.leaf.is_float and not isinstance(value.leaf.value, float):
             return math.inf if value.inherited >= 1 and value.leaf.is_tensor else 0.0
         if value in self._tables:  # its angles are known exactly, so it has no excuse but its own dtype
             return max(
@@ -149,12 +152,12 @@ class Tolerances:
 
     def _bound_computed(self, value: Observation) -> None:
         method, inherited, drift = value.difference.method, value.inherited, value.drift
-        is_direct = value.error <= 2 * drift or all(type(up) is Observation for up in value.upstream)
+        is_direct = value.error <= 2 * drift or _MEASURED.issuperset(map(type, value.upstream))
         if (is_direct and value.error <= min(2 * inherited, c.LARGEST_STRETCH)) or not (
             value.target and value.golden and value.leaf.is_tensor
         ):
             # No bound is lower than this one, so the code and the sizes need no look.
-            least = Computation(self._precision.roundoff, method, is_region=value.role != "output", is_directed=True)
+            least = _least(self._precision.roundoff, method, value.role != "output")
             value.allowed = value.tolerated = bound(least, inherited, drift)
             return
         code = code_of(self._graph, value)
@@ -217,7 +220,7 @@ class Tolerances:
         module = gradient.call if gradient.role == "output" and gradient.call.kind == "module" else gradient.scope
         made = [leaf for call in self._target.children.get(module, ()) for leaf in call.tensors(*INPUTS)]
         made += module.tensors("output") if module else ()
-        return any(is_float(leaf.dtype) and leaf.size > 1 and (leaf.statistics[1] or 0.0) >= 0 for leaf in made)
+        return any(leaf.is_float and leaf.size > 1 and (leaf.statistics[1] or 0.0) >= 0 for leaf in made)
 
     def _is_handed_on(self, gradient: Observation) -> bool:
         """Whether its forward value goes on as it is, into a layer or out of its module, and so meets no kink."""
@@ -244,6 +247,11 @@ class Tolerances:
         ours, theirs = (unmasked_norm(leaf) if leaf else 0.0 for leaf in (value.target, value.golden))
         theirs *= self._graph.loss_scale if value.phase == "backward" else 1.0
         return (ours / max(ours, theirs), theirs / max(ours, theirs)) if ours or theirs else (1.0, 1.0)
+
+
+@cache
+def _least(unit_roundoff: float, method: str, is_region: bool) -> Computation:
+    return Computation(unit_roundoff, method, is_region, is_directed=True)
 
 
 def _given(value: Observation, code: Code) -> Iterator[Observation]:

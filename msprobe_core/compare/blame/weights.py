@@ -12,7 +12,7 @@ from msprobe_core.compare.pair.estimate import Difference
 from msprobe_core.compare.pair.run import Side, value_of
 from msprobe_core.dump.records import Call, Leaf
 from msprobe_core.numerics import fingerprint
-from msprobe_core.numerics.dtypes import is_float, roundoff
+from msprobe_core.numerics.dtypes import roundoff
 
 
 class Snapshot(NamedTuple):
@@ -86,7 +86,7 @@ def weights_of(graph: Graph, precision: Precision) -> dict[tuple[str, str], Weig
     for value in graph.observations:
         leaf, other = value.target, value.golden
         is_weight = value.role in ("weight", "state") and not value.call.region
-        if not (is_weight and leaf and other and leaf.size == other.size and is_float(leaf.dtype)):
+        if not (is_weight and leaf and other and leaf.size == other.size and leaf.is_float):
             continue
         is_trained = leaf.section != "buffers" and not leaf.label.startswith(("running_", "moving_"))
         error = math.inf if unknown and not is_trained else gradients.get(value_of(leaf), unknown)

@@ -15,7 +15,6 @@ from msprobe_core.compare.verdict import Cause
 from msprobe_core.dump.isolation import ISOLATION, Boundary, read_isolation
 from msprobe_core.dump.names import other_direction, parse_name
 from msprobe_core.dump.records import Call, Leaf
-from msprobe_core.numerics.dtypes import is_float
 from msprobe_core.ops.traits import Trait
 
 # `python -m benchmarks.experiments distortions` measures how much of its bound a healthy module uses.
@@ -213,7 +212,7 @@ class IsolatedRun:
             for op in ops if len(ops) > 1 else ():  # one op alone has the golden inputs themselves
                 own = self._target.traits(op)
                 traits |= own & Trait.KINKED
-                if op in self._diagnosis.pairing.partner and any(is_float(leaf.dtype) for leaf in op.tensors(*INPUTS)):
+                if op in self._diagnosis.pairing.partner and any(leaf.is_float for leaf in op.tensors(*INPUTS)):
                     traits |= own & Trait.STEPPED
                 if Trait.CHOOSING in own and any(map(self._may_be_another_choice, op.tensors("output"))):
                     traits |= Trait.CHOOSING
@@ -222,7 +221,7 @@ class IsolatedRun:
 
     def _may_be_another_choice(self, leaf: Leaf) -> bool:
         value = self._diagnosis.observation(leaf)
-        is_used = not is_float(leaf.dtype) and value_of(leaf) in self._target.first_use
+        is_used = not leaf.is_float and value_of(leaf) in self._target.first_use
         return is_used and (value is None or value.error > 0)
 
     def _own_ops(self, call: Call) -> Iterator[Call]:

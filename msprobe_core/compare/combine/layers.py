@@ -10,7 +10,6 @@ from msprobe_core.compare.combine.isolation import IsolatedRun, module_of
 from msprobe_core.compare.pair.run import INPUTS
 from msprobe_core.dump.names import parse_name
 from msprobe_core.dump.records import Call, Leaf
-from msprobe_core.numerics.dtypes import is_float
 
 _GAIN = 1.5  # a healthy layer seldom magnifies its input's error more
 
@@ -67,7 +66,7 @@ def estimated_layers(diagnosis: Diagnosis) -> list[Layer]:
     target = diagnosis.pairing.target
 
     def errors(leaves: list[Leaf]) -> list[float]:
-        values = (diagnosis.observation(leaf) for leaf in leaves if is_float(leaf.dtype))
+        values = (diagnosis.observation(leaf) for leaf in leaves if leaf.is_float)
         return [value.error for value in values if value is not None and not value.is_hidden]
 
     def estimate(call: Call) -> Layer | None:

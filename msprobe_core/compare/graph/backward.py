@@ -2,31 +2,38 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable
-from typing import NamedTuple
+from collections.abc import Hashable, Sequence
+
+from msgspec import Struct
 
 from msprobe_core.compare.graph.nodes import UNMEASURED, Graph, Node, Observation, Role, Scope, Unpaired
 from msprobe_core.compare.pair.leaves import gradient_of
 from msprobe_core.compare.pair.run import INPUTS, Side, is_idle, value_of
 from msprobe_core.dump.records import Call, Leaf
-from msprobe_core.numerics.dtypes import is_float
 from msprobe_core.ops.traits import Trait
 
 _LINEAR = Trait.REARRANGING | Trait.CAST | Trait.ADDITIVE | Trait.REDUCING
 """Their gradients depend on no float of the forward pass."""
 
 
-class _Gradients(NamedTuple):
+class _Gradients(Struct):
     target: Leaf | None
     golden: Leaf | None
     subject: Leaf | None
-    """The target's forward tensor that they belong to; the peer's dumps do not say."""
+    """The target's forward tensor that they belong to; mindstudio-probe's dumps do not say."""
+    key: Hashable = None
+    """Equal wherever the same two gradients stand; None if a run lacks its one."""
+
+    def __post_init__(self) -> None:
+        if self.target and self.golden:
+            self.key = value_of(self.target), value_of(self.golden)
 
 
 class BackwardPass:
     def __init__(self, graph: Graph) -> None:
         self._graph, self._pairing = graph, graph.pairing
         self._sides, golden = graph.pairing.sides, graph.pairing.golden
+        self._sees_every_op = all(side.sees_every_op for side in self._sides)
         self._notices_absence = all(side.is_whole and side.dump.header.format for side in self._sides)
         self._shares: tuple[dict[Hashable, list[Node]], ...] = (defaultdict(list), defaultdict(list))
         """For each run, by forward value: the nodes of the gradients that its users sent back."""
@@ -61,7 +68,7 @@ class BackwardPass:
         arrived: list[Node] = [self._observe(self._arriving(one, scope), one, call, scope.call) for one in early]
         if call not in graph.scopes:
             saved = _saved(self._pairing.target, call)
-            given = [*arrived, *(graph.at[leaf] for leaf in saved if leaf in graph.at)]
+            given = (*arrived, *filter(None, map(graph.at.get, saved)))
             scope.add([self._send_back(given, one, call, "output") for one in outgoing] or arrived)
             return
         inner = Scope(graph, call)
@@ -137,13 +144,17 @@ class BackwardPass:
         """The incoming and the outgoing gradients of a pair of calls, those that one run lacks included."""
         subjects = {leaf.path: leaf for leaf in call.leaves}
         found: dict[str, list[_Gradients]] = {"input": [], "output": []}
-        paired: set[Leaf] = set()
-        for record in call.backward:
-            for leaf, partner in self._pairing.leaves(record) if record in self._pairing.partner else ():
-                if leaf.is_tensor and leaf.section in found:
-                    found[leaf.section].append(_Gradients(leaf, partner, subjects.get(gradient_of(leaf) or "")))
-                    paired.update((leaf, partner))
-        lone = [leaf for records in (call.backward, other.backward) for record in records[:1] for leaf in record.leaves]
+        pairs = [
+            (leaf, partner)
+            for record in call.backward
+            if record in self._pairing.partner
+            for leaf, partner in self._pairing.leaves(record)
+            if leaf.is_tensor and leaf.section in found
+        ]
+        for leaf, partner in pairs:
+            found[leaf.section].append(_Gradients(leaf, partner, subjects.get(gradient_of(leaf) or "")))
+        paired = set().union(*pairs)
+        lone = (call.backward[0].leaves if call.backward else ()) + (other.backward[0].leaves if other.backward else ())
         if self._notices_absence and len(paired) < len(lone) and not any(map(_is_replaced, (call, other))):
             forward = self._pairing.leaves(call)
             ours, theirs = {leaf.path: leaf for leaf, _ in forward}, {partner.path: leaf for leaf, partner in forward}
@@ -166,19 +177,21 @@ class BackwardPass:
         if gradients.subject is None:
             return []
         forward = self._graph.at.get(gradients.subject)
-        return [value_of(gradients.subject)] + ([value_of(forward.golden)] if forward and forward.golden else [])
+        value = value_of(gradients.subject)
+        return [value, value_of(forward.golden)] if forward and forward.golden else [value]
 
     def _arriving(self, gradients: _Gradients, scope: Scope) -> list[Node]:
-        if _key(gradients) in self._known:
+        if gradients.key in self._known:
             return []  # it has been observed, and its sources may be thousands
         values = self._subject_values(gradients)
-        self._pull_golden(values[1:], scope)
+        if self._golden_users:
+            self._pull_golden(values[1:], scope)
         upstream = [node for shares, value in zip(self._shares, values) for node in shares.get(value, ())]
-        if not upstream or not all(side.sees_every_op for side in self._sides):
+        if not upstream or not self._sees_every_op:
             upstream.append(scope.node())
         return list(dict.fromkeys(upstream))
 
-    def _send_back(self, upstream: list[Node], gradients: _Gradients, call: Call, role: Role) -> Node:
+    def _send_back(self, upstream: Sequence[Node], gradients: _Gradients, call: Call, role: Role) -> Node:
         made = self._observe(upstream, gradients, call, call, role)
         for shares, value in zip(self._shares, self._subject_values(gradients)):
             shares[value].append(made)
@@ -213,13 +226,12 @@ class BackwardPass:
                 )
 
     def _observe(
-        self, upstream: list[Node], gradients: _Gradients, call: Call, scope: Call | None, role: Role = "passed"
+        self, upstream: Sequence[Node], gradients: _Gradients, call: Call, scope: Call | None, role: Role = "passed"
     ) -> Observation:
-        graph, (leaf, other, subject) = self._graph, gradients
-        key = _key(gradients)
+        graph, leaf, subject, key = self._graph, gradients.target, gradients.subject, gradients.key
         found = self._known.get(key)
         if found is None:
-            found = Observation(upstream, leaf, other, UNMEASURED, call, scope, "backward", role)
+            found = Observation(upstream, leaf, gradients.golden, UNMEASURED, call, scope, "backward", role)
             forward = graph.at.get(subject) if subject else None
             found.subject, found.of_weight = subject, forward is not None and forward.role in ("weight", "state")
             if key is None:
@@ -232,15 +244,10 @@ class BackwardPass:
         return found
 
 
-def _key(gradients: _Gradients) -> Hashable:
-    return gradients.target and gradients.golden and (value_of(gradients.target), value_of(gradients.golden))
-
-
 def _saved(side: Side, call: Call) -> list[Leaf]:
     """The forward tensors that a call's gradients depend on."""
-    return [
-        leaf for leaf in call.leaves if leaf.is_tensor and not (side.traits(call) & _LINEAR and is_float(leaf.dtype))
-    ]
+    is_linear = bool(side.traits(call) & _LINEAR)
+    return [leaf for leaf in call.leaves if leaf.is_tensor and not (is_linear and leaf.is_float)]
 
 
 def _again(first: Leaf, second: Call | None) -> Leaf:

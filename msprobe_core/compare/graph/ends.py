@@ -5,7 +5,6 @@ from collections.abc import Container
 from msprobe_core.compare.pair.pairing import Pairing
 from msprobe_core.compare.pair.run import Side, value_of
 from msprobe_core.dump.records import Call, Leaf
-from msprobe_core.numerics.dtypes import is_float
 from msprobe_core.ops.traits import Trait
 
 
@@ -20,7 +19,7 @@ def loose_ends(side: Side, paired: Container[Call]) -> list[Leaf]:
     last = (call for call in side.calls if call.kind == "api" and (call.parent is None or call in side.last_calls))
     ends = []
     for call in reversed([call for call in last if not call.region]):
-        outputs = [leaf for leaf in call.tensors("output")[:1] if is_float(leaf.dtype)]
+        outputs = [leaf for leaf in call.tensors("output")[:1] if leaf.is_float]
         if _only_moves(side, call):
             is_used = any(value_of(leaf) in used for leaf in call.tensors("output"))
             used.update(map(value_of, call.tensors("input", "kwargs")) if is_used else ())

@@ -35,9 +35,13 @@ class ForwardPass:
             for child in children:
                 self.visit(child, scope)
             return
-        pairs = [pair for pair in self._pairing.leaves(call) if pair[0].is_tensor]
-        given: list[Node] = [self._input(call, *pair, scope) for pair in pairs if pair[0].section not in RESULTS]
-        given += self._unpaired_inputs(call, pairs, scope)
+        paired = self._pairing.leaves(call)
+        pairs = [pair for pair in paired if pair[0].is_tensor]
+        given: list[Node] = [
+            self._input(call, leaf, other, scope) for leaf, other in pairs if leaf.section not in RESULTS
+        ]
+        if not len(paired) == len(call.leaves) == len(self._pairing.partner[call].leaves):
+            given += self._unpaired_inputs(call, pairs, scope)
         inner = None
         if children or call.kind != "api":
             inner = self._graph.scopes[call] = Scope(self._graph, call)
@@ -46,7 +50,7 @@ class ForwardPass:
                 inner.node(rerouted)
             for child in children:
                 self.visit(child, inner)
-        made = [self._output(call, *pair, given, inner) for pair in pairs if pair[0].section in RESULTS]
+        made = [self._output(call, leaf, other, given, inner) for leaf, other in pairs if leaf.section in RESULTS]
         if inner is not None and call.parent is None and not call.module:
             self._visit_returned(call, inner)
         scope.add([*given, *made] if pairs or inner is None else self._handed_out(call, inner))
@@ -81,8 +85,6 @@ class ForwardPass:
     def _unpaired_inputs(self, call: Call, pairs: list[tuple[Leaf, Leaf]], scope: Scope) -> list[Node]:
         """Those of either run, such as a mask that the other run gives in another form."""
         calls = call, self._pairing.partner[call]
-        if len(self._pairing.leaves(call)) == len(call.leaves) == len(calls[1].leaves):
-            return []
         paired = {leaf for pair in pairs for leaf in pair}
         return [
             self._source(which, leaf, scope)
@@ -165,7 +167,7 @@ class ForwardPass:
     def _observe(
         self, upstream: list[Node], leaf: Leaf, other: Leaf, call: Call, scope: Call | None, role: Role
     ) -> Observation:
-        phase: Phase = "optimizer" if call.region else "backward" if call.is_backward else "forward"
+        phase: Phase = "optimizer" if call.form.region else "backward" if call.is_backward else "forward"
         made = Observation(upstream, leaf, other, UNMEASURED, call, scope, phase, role)
         self._graph.observe(made)
         values = value_of(leaf), value_of(other)

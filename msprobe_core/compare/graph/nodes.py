@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Sequence
 from typing import Literal
 
@@ -27,10 +28,15 @@ class Node:
     __slots__ = ("carried", "downstream", "drift", "inherited", "magnified", "upstream")
 
     def __init__(self, upstream: Sequence[Node]) -> None:
-        self.upstream = upstream
-        self.downstream: list[Node] = []
+        self.upstream = tuple(upstream)
+        self.downstream: Sequence[Node] = ()
         for node in upstream:
-            node.downstream.append(self)
+            if not (later := node.downstream):  # most have one, and a list for it takes twice the memory
+                node.downstream = (self,)
+            elif isinstance(later, list):
+                later.append(self)
+            else:
+                node.downstream = [*later, self]
         self.inherited = 0.0
         """The largest error among the values that it is computed from."""
         self.carried = 0.0
@@ -66,8 +72,8 @@ class Observation(Node):
     """A value of the target run beside the same value of the golden run, where the two first appear together."""
 
     __slots__ = (
-        "allowed", "call", "difference", "error", "golden", "is_hidden", "is_tie", "of_weight", "phase", "role",
-        "row_allowed", "scope", "subject", "target", "tolerated",
+        "allowed", "call", "difference", "error", "golden", "is_hidden", "is_tie", "leaf", "of_weight", "phase",
+        "role", "row_allowed", "scope", "subject", "target", "tolerated",
     )  # fmt: skip
 
     def __init__(
@@ -81,9 +87,10 @@ class Observation(Node):
         phase: Phase,
         role: Role,
     ) -> None:
-        super().__init__(upstream)
+        Node.__init__(self, upstream)
         self.target, self.golden = target, golden
         """One is None for a gradient that a run lacks."""
+        self.leaf: Leaf = target or golden  # type: ignore[assignment]
         self.difference, self.error = difference, difference.error
         self.call = call
         """The target's forward call at which it is observed."""
@@ -98,7 +105,7 @@ class Observation(Node):
         """The bound for a well-conditioned call."""
         self.allowed = 0.0
         """The bound for this call, with its cancellation and its jumps."""
-        self.row_allowed = float("inf")
+        self.row_allowed = math.inf
         """The bound for its worst row."""
         self.is_tie = False
         """Whether it differs because scores that tie, or values at a threshold, fell the other way."""
@@ -106,18 +113,13 @@ class Observation(Node):
         """Whether its error says little: its elements are in another layout, unknown, or mixed with padding."""
 
     @property
-    def leaf(self) -> Leaf:
-        leaf = self.target or self.golden
-        assert leaf is not None
-        return leaf
-
-    @property
     def worst_row(self) -> float:
         return self.difference.rows.worst if self.difference.rows else 0.0
 
     @property
     def is_suspect(self) -> bool:
-        return self.error > self.allowed or self.worst_row > self.row_allowed
+        rows = self.difference.rows
+        return self.error > self.allowed or (rows is not None and rows.worst > self.row_allowed)
 
     def gap(self) -> list[Node]:
         """The unpaired calls and unrecorded code between it and the nearest observations before it, nearest first."""
@@ -156,7 +158,8 @@ class Graph:
         """Add one whose difference `measure` will fill in. `scale` divides the target's value."""
         assert made.target and made.golden
         self._unmeasured[made] = made.target, made.golden, scale
-        self.add(made)
+        self.nodes.append(made)
+        self.observations.append(made)
         if len(self._unmeasured) == _MOST_UNMEASURED:
             self.measure()
 
@@ -186,5 +189,5 @@ class Scope:
 
     def node(self, rerouted: float = 0.0) -> Node:
         if len(self._nodes) != 1 or type(self._nodes[0]) is not Unrecorded or rerouted:
-            self._nodes = [self._graph.add(Unrecorded(tuple(self._nodes), rerouted))]
+            self._nodes = [self._graph.add(Unrecorded(self._nodes, rerouted))]
         return self._nodes[0]

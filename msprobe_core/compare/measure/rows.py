@@ -5,7 +5,7 @@ import numpy as np
 from msprobe_core.compare.pair.estimate import Difference, Rows
 from msprobe_core.compare.pair.run import INPUTS
 from msprobe_core.dump.records import Call, Dump, Leaf
-from msprobe_core.numerics.dtypes import Array, is_float
+from msprobe_core.numerics.dtypes import Array
 from msprobe_core.numerics.row_sketch import RowSketch
 
 _STANDS_OUT = 4  # times the error of the real positions; padding that differs less has only its own rounding
@@ -52,7 +52,9 @@ def _worst_rows(squared: Array, sizes: Array, shape: tuple[int, ...], padding_di
     typical_sizes = _or(_medians(sizes), _or(sizes.mean(1), 1.0))
     errors = np.sqrt(squared / np.maximum(sizes, typical_sizes[:, None]))
     worst = errors.max(1)
-    places = zip(*(axis.tolist() for axis in np.unravel_index(errors.argmax(1), shape)))
+    worst_rows, at = np.unique(errors.argmax(1), return_inverse=True)
+    distinct = list(zip(*(axis.tolist() for axis in np.unravel_index(worst_rows, shape))))
+    places = map(distinct.__getitem__, at.tolist())
     counts = np.count_nonzero(errors > worst[:, None] / 10, axis=1)
     return list(map(Rows, worst.tolist(), _medians(errors).tolist(), places, counts.tolist(), padding_differs.tolist()))
 
@@ -92,7 +94,7 @@ class Padding:
         while root.parent is not None:
             root = root.parent
         if root not in self._masks:
-            given = (one for one in root.tensors(*INPUTS) if len(one.shape) == 2 and not is_float(one.dtype))
+            given = (one for one in root.tensors(*INPUTS) if len(one.shape) == 2 and not one.is_float)
             masks = (self._valid(one) for one in given if root.kind == "module" and one.statistics[:2] == (1, 0))
             self._masks[root] = next((mask for mask in masks if mask is not None), None)
         return self._masks[root]

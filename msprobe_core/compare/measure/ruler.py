@@ -5,12 +5,13 @@ from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from msprobe_core.compare.measure.rows import Padding, compare_rows
 from msprobe_core.compare.pair.estimate import Difference, estimate, is_masked
 from msprobe_core.compare.pair.run import INPUTS
 from msprobe_core.dump.records import Dump, Leaf
-from msprobe_core.numerics.dtypes import Array, is_float
+from msprobe_core.numerics.dtypes import Array
 from msprobe_core.numerics.pairwise import PairSums, pair_sums
 
 _NEGLIGIBLE = 1e-5  # where one row could not be farther off even if it held all the error, the rows need no look
@@ -84,7 +85,7 @@ class Ruler:
             difference = self._from_files(target, golden, scale) or difference
         if difference.relation == "nonfinite" or not (difference.error or difference.relation):
             return difference, False
-        if not (is_float(target.dtype) or is_float(golden.dtype)):
+        if not (target.is_float or golden.is_float):
             return self._of_integers(target, golden, difference), False
         if tensor.data_name and tensor.sketch is None:  # it has been read once, and measured exactly
             return difference, False
@@ -119,7 +120,7 @@ class Ruler:
         if (unequal := self.unequal(target, golden)) is not None:
             return Difference(math.sqrt(unequal.mean()) if unequal.size else 0.0, "tensors")
         spread = math.sqrt(max(golden.norm**2 - golden.size * (golden.tensor.mean or 0.0) ** 2, 1.0))
-        return difference._replace(error=min(1.0, difference.error * max(1.0, golden.norm / spread)))
+        return replace(difference, error=min(1.0, difference.error * max(1.0, golden.norm / spread)))
 
     def _from_files(self, target: Leaf, golden: Leaf, scale: float) -> Difference | None:
         sums = self.sums(target, golden)

@@ -1,11 +1,12 @@
 """The difference that the summaries of two tensors show: from their fingerprints, else from the four statistics."""
 
 import math
-from typing import Literal, NamedTuple
+from typing import Literal
+
+from msgspec import Struct
 
 from msprobe_core.dump.records import Leaf
 from msprobe_core.numerics import fingerprint
-from msprobe_core.numerics.dtypes import is_float
 from msprobe_core.numerics.masks import FILL
 
 Method = Literal["tensors", "sketches", "fingerprints", "statistics"]
@@ -17,7 +18,7 @@ _UNRELATED = 0.5  # two tensors in different orders are about √2 apart
 _SUMMATION = 1e-13  # what the order of a float64 sum changes in a mean or norm
 
 
-class Rows(NamedTuple):
+class Rows(Struct, frozen=True, gc=False):
     """The errors of the rows of a tensor, such as its tokens."""
 
     worst: float
@@ -30,7 +31,7 @@ class Rows(NamedTuple):
     """Whether padded positions differ, and were left out of every error."""
 
 
-class Difference(NamedTuple):
+class Difference(Struct, frozen=True, gc=False):
     error: float
     """‖target - golden‖ over the larger of their norms, so at most 2; 1 where they cannot be subtracted."""
     method: Method
@@ -75,6 +76,8 @@ def estimate(target: Leaf, golden: Leaf, scale: float = 1.0) -> Difference:
     ours, theirs = a.fingerprint, b.fingerprint
     if not ours or not theirs:
         return _from_statistics(target, golden, scale)
+    if a is b and scale == 1 and math.isfinite(a.mean or 0.0):
+        return _SAME
     finite, other_finite = a.finite or a, b.finite or b
     norm, other_norm = target.norm / scale, golden.norm
     means = abs((finite.mean or 0.0) / scale - (other_finite.mean or 0.0))
@@ -85,7 +88,7 @@ def estimate(target: Leaf, golden: Leaf, scale: float = 1.0) -> Difference:
     if not same_shape and error > _UNRELATED and _axes(target) != _axes(golden):
         return Difference(statistics_error(target, golden, scale) or 0.0, "statistics", "layout")
     # The norms and the means bound the true error from below, whatever the projections happen to miss.
-    error = max(error, abs(norm - other_norm) / largest, means * math.sqrt(target.size) / largest)
+    error = max(error, abs(norm - other_norm) / largest, means * math.sqrt(math.prod(a.shape)) / largest)
     return Difference(min(error, 2.0) if error > _SUMMATION else _bits(target, golden), "fingerprints")
 
 
@@ -130,7 +133,7 @@ def _from_statistics(target: Leaf, golden: Leaf, scale: float) -> Difference:
 def is_masked(leaf: Leaf) -> bool:
     """Whether its lowest values are a mask's fill: far below the rest, and -inf, a power of ten or a dtype's limit."""
     low, high = leaf.tensor.min, leaf.tensor.max
-    if low is None or high is None or not low <= FILL or not is_float(leaf.dtype):
+    if low is None or high is None or not low <= FILL or not leaf.is_float:
         return False
     is_customary = low == -math.inf or any(
         abs(log - round(log)) < 0.02 for log in (math.log10(-low), math.log2(-low), math.log10(-low / 2))

@@ -5,8 +5,7 @@ from functools import lru_cache
 from msprobe_core.compare.pair.estimate import estimate
 from msprobe_core.compare.pair.vocabulary import Vocabulary
 from msprobe_core.dump.records import Call, Leaf
-from msprobe_core.numerics.dtypes import is_float
-from msprobe_core.ops.traits import Trait, traits_of
+from msprobe_core.ops.traits import Trait
 
 LeafPairs = list[tuple[Leaf, Leaf]]
 
@@ -16,7 +15,7 @@ _MOST_CANDIDATES = 8  # places on each side in which a tensor's partner is sough
 def pair_leaves(call: Call, other: Call, ours: Vocabulary, theirs: Vocabulary) -> LeafPairs:
     """By place where both calls are written alike; else by name, then by size and value."""
     leaves, others = call.leaves, other.leaves
-    if len(leaves) == len(others) and all(map(_same_place, leaves, others)):
+    if _are_alike(leaves, others):
         pairs = list(zip(leaves, others))
     else:
         partners: dict[Leaf, Leaf] = {}
@@ -24,7 +23,7 @@ def pair_leaves(call: Call, other: Call, ours: Vocabulary, theirs: Vocabulary) -
             mine, yours = ([leaf for leaf in side if _group(leaf) == group] for side in (leaves, others))
             partners.update(_pair_group(mine, yours, ours, theirs))
         pairs = [(leaf, partners[leaf]) for leaf in leaves if leaf in partners]
-    return _commuted(pairs) if not call.is_backward and Trait.COMMUTATIVE in traits_of(ours.op(call)) else pairs
+    return _commuted(pairs) if not call.is_backward and Trait.COMMUTATIVE in ours.traits(call) else pairs
 
 
 def pair_gradients(call: Call, other: Call, forward: LeafPairs) -> LeafPairs:
@@ -37,7 +36,7 @@ def pair_gradients(call: Call, other: Call, forward: LeafPairs) -> LeafPairs:
 
 def gradient_of(leaf: Leaf) -> str | None:
     """The path, in the forward record, of the tensor that a gradient belongs to; None in the peer's dumps."""
-    paths = leaf.call.gradient_of
+    paths = leaf.call.form.gradient_of
     return paths[leaf.section][_position(leaf.path)] if paths else None
 
 
@@ -46,15 +45,19 @@ def _position(path: str) -> int:
     return int(path.rpartition(".")[2])
 
 
-def _same_place(leaf: Leaf, other: Leaf) -> bool:
-    if leaf.path != other.path or leaf.is_tensor != other.is_tensor:
-        return False
-    return not leaf.is_tensor or (leaf.tensor.shape == other.tensor.shape and _same_kind(leaf, other))
+def _are_alike(leaves: tuple[Leaf, ...], others: tuple[Leaf, ...]) -> bool:
+    for leaf, other in zip(leaves, others):
+        ours, theirs = leaf.tensor, other.tensor
+        if leaf.path != other.path or leaf.is_tensor != other.is_tensor or ours.shape != theirs.shape:
+            return False
+        if ours.dtype != theirs.dtype and not _same_kind(leaf, other):
+            return False
+    return len(leaves) == len(others)
 
 
 def _same_kind(leaf: Leaf, other: Leaf) -> bool:
     """A mask of booleans and a mask of floats say the same in ways that cannot be subtracted."""
-    return leaf.tensor.dtype == other.tensor.dtype or is_float(leaf.dtype) == is_float(other.dtype)
+    return leaf.tensor.dtype == other.tensor.dtype or leaf.is_float == other.is_float
 
 
 def _group(leaf: Leaf) -> tuple[str, bool]:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Hashable, Sequence
 
 from msprobe_core.compare.pair.similarity import ENOUGH, Features, agree, score
 from msprobe_core.dump.records import Call
-from msprobe_core.numerics.dtypes import is_float
 from msprobe_core.ops.traits import Trait, traits_of
 
 Matches = list[tuple[Call, Call]]
@@ -86,7 +85,7 @@ def match_by_order(ours: list[Call], theirs: list[Call], target: Features, golde
 def _moves_indices(call: Call, features: Features) -> bool:
     """Tokens, labels and positions share one size, and no fault in the arithmetic makes them disagree."""
     rearranges = call.kind == "api" and Trait.REARRANGING in traits_of(features.side.op(call))
-    return rearranges and not any(is_float(leaf.dtype) for leaf in call.tensors("output"))
+    return rearranges and not any(leaf.is_float for leaf in call.tensors("output"))
 
 
 def _in_order(

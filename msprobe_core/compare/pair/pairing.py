@@ -32,29 +32,49 @@ class Pairing:
         """Target to golden, for records of every kind."""
         self.reverse: dict[Call, Call] = {}
         self._overrides = overrides or Overrides()
-        self._leaves: dict[Call, LeafPairs] = {}
+        self._leaves: dict[Call, LeafPairs | None] = {}
+        self._forms_in_order: set[tuple[int, ...]] = set()
+        """Where the forward values are paired in their order, the four records' forms decide for the gradients."""
         self._settled: set[Call] = set(self._overrides.calls)
         """The calls of both runs that have a partner, or are to have none."""
         self._features = Features(target), Features(golden)
         self._link((call, other) for call, other in self._overrides.calls.items() if other is not None)
+        self._settled.update(self.reverse)
         scopes: list[tuple[Call | None, Call | None]] = [(None, None), *self.partner.items()]
         while scopes:
             scopes += self._pair_children(*scopes.pop())
+        del self._settled, self._features
         self._pair_followers()
 
     def leaves(self, call: Call) -> LeafPairs:
         """The paired tensors and plain values of a paired target record."""
-        pairs = self._leaves.get(call)
-        if pairs is None:
-            other = self.partner[call]
-            forward = self.target.repeats.get(call.forward, call.forward) if call.forward else None
-            if None not in (call.gradient_of, other.gradient_of) and forward in self.partner:
-                assert forward is not None
-                pairs = pair_gradients(call, other, self.leaves(forward))
-            else:
-                pairs = pair_leaves(call, other, self.target.vocabulary, self.golden.vocabulary)
-            self._leaves[call] = pairs = self._overridden(call, other, pairs) if self._overrides.rows else pairs
-        return pairs
+        other = self.partner[call]
+        if call not in self._leaves:
+            self._leaves[call] = self._pair_leaves(call, other)
+        pairs = self._leaves[call]
+        return list(zip(call.leaves, other.leaves)) if pairs is None else pairs
+
+    def _pair_leaves(self, call: Call, other: Call) -> LeafPairs | None:
+        """None if all are paired in their order."""
+        forward = self.target.repeats.get(call.forward, call.forward) if call.forward else None
+        forms = None
+        if call.form.gradient_of is None or other.form.gradient_of is None or forward not in self.partner:
+            pairs = pair_leaves(call, other, self.target.vocabulary, self.golden.vocabulary)
+        else:
+            assert forward is not None
+            if forward not in self._leaves:
+                self.leaves(forward)
+            if self._leaves[forward] is None and not self._overrides.rows:
+                forms = id(call.form), id(other.form), id(forward.form), id(self.partner[forward].form)
+                if forms in self._forms_in_order:
+                    return None
+            pairs = pair_gradients(call, other, self.leaves(forward))
+        pairs = self._overridden(call, other, pairs) if self._overrides.rows else pairs
+        if len(call.leaves) != len(other.leaves) or pairs != list(zip(call.leaves, other.leaves)):
+            return pairs
+        if forms is not None:
+            self._forms_in_order.add(forms)
+        return None
 
     def unpaired(self) -> tuple[list[Call], list[Call]]:
         """The records of the target, and of the golden run, that have no partner. Recomputations need none."""
@@ -67,7 +87,6 @@ class Pairing:
     def _link(self, matches: Iterable[tuple[Call, Call]]) -> None:
         for call, other in matches:
             self.partner[call], self.reverse[other] = other, call
-            self._settled.update((call, other))
 
     def _pair_children(self, call: Call | None, other: Call | None) -> matching.Matches:
         """Match the calls inside two partners. Returns the new pairs that have calls inside them in turn."""
@@ -82,11 +101,12 @@ class Pairing:
                     return
                 matches = [self._unwrapped(*match) for match in matcher(ours, theirs, *self._features)]
                 self._link(matches)
+                self._settled.update(*matches)
                 found.extend(matches)
 
         apply(matching.match_in_step, matching.match_by_name, matching.match_by_evidence)
         # A module without a partner may be a wrapper, or a function in the other run: look at what is inside it.
-        while (opened := self._open_largest(ours, theirs)) is not None:
+        while ours and (opened := self._open_largest(ours, theirs)) is not None:
             ours, theirs = opened
             apply(matching.match_by_name, matching.match_by_evidence)
         apply(matching.match_by_order)
@@ -125,7 +145,8 @@ class Pairing:
     def _pair_followers(self) -> None:
         """Gradients follow their forward calls; optimizer steps and saved variables go by name and order."""
         for call, other in list(self.partner.items()):
-            self._link(zip(call.backward, other.backward))
+            if call.backward:
+                self._link(zip(call.backward, other.backward))
         modules = {call.module: other.module for call, other in self.partner.items() if call.kind == "module"}
         queues: dict[Hashable, deque[Call]] = defaultdict(deque)
         for other in self.golden.dump.calls:

@@ -17,7 +17,7 @@ RESULTS = ("output", "buffers_after")
 
 def value_of(leaf: Leaf) -> Hashable:
     """Equal for all rows of a dump that hold the same tensor. The peer's dumps have only the statistics to go by."""
-    return leaf.origin or content_of(leaf)
+    return leaf.tensor.origin or content_of(leaf)
 
 
 def content_of(leaf: Leaf) -> Hashable:
@@ -45,7 +45,7 @@ def changes_nothing(record: Call) -> bool:
 
 
 def is_collective(call: Call) -> bool:
-    return call.kind == "api" and (call.group_ranks is not None or call.prefix.endswith("Distributed"))
+    return call.kind == "api" and (call.form.group_ranks is not None or call.prefix.endswith("Distributed"))
 
 
 class Precision(NamedTuple):
@@ -77,9 +77,9 @@ class Side:
                 continue
             if call.kind == "api" and not with_apis:
                 continue
-            if call.is_recompute:
+            if call.form.is_recompute:
                 recomputed.append(call)
-            elif not call.in_backward:
+            elif not call.form.in_backward:
                 self.calls.append(call)
         self.children: dict[Call | None, list[Call]] = defaultdict(list)
         """By parent; the outermost calls stand under None."""
@@ -154,7 +154,7 @@ class Side:
         if call.kind == "api":
             return Trait.PRODUCTS in self.traits(call)
         matrices = any(len(leaf.shape) > 1 for leaf in call.tensors("parameters"))
-        return matrices and any(is_float(leaf.dtype) for leaf in call.tensors(*INPUTS))
+        return matrices and any(leaf.is_float for leaf in call.tensors(*INPUTS))
 
     def _fold(self, recomputed: list[Call]) -> None:
         """Give the gradients of each recomputed call to its first run, which may have had none."""

@@ -22,6 +22,7 @@ class Vocabulary:
             self._arguments.update(registry.arguments)
             self._conventions.update(registry.conventions)
         self._known: dict[str, str] = {}
+        self._traits: dict[str, Trait] = {}
 
     def op(self, call: Call) -> str:
         """The same for `Dense`, `Linear` and `linear`, and for `add`, `add_` and `__add__`."""
@@ -32,7 +33,10 @@ class Vocabulary:
             return self._known.setdefault(call.op, self._ops.get(bare, bare))
 
     def traits(self, call: Call) -> Trait:
-        return traits_of(self.op(call))
+        try:
+            return self._traits[call.op]
+        except KeyError:
+            return self._traits.setdefault(call.op, traits_of(self.op(call)))
 
     def label(self, leaf: Leaf) -> str:
         label = leaf.label

@@ -47,7 +47,8 @@ def comparison_table(diagnosis: Diagnosis) -> Table:
                     observed.role,
                     observed in downstream,
                     not (observed.target and observed.golden),
-                    *observed.difference[1:3],
+                    observed.difference.method,
+                    observed.difference.relation,
                 )
                 for observed in observations
             ),

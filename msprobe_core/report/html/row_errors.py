@@ -66,7 +66,7 @@ def row_errors(diagnosis: Diagnosis, blamed: Observation) -> RowErrors | None:
 
 def _candidates(diagnosis: Diagnosis, blamed: Observation) -> Iterator[tuple[Leaf, Leaf, Observation]]:
     """The blamed tensor, then what the modules around it give, where that differs by more than it would anyway."""
-    if not (blamed.target and blamed.golden and is_float(blamed.leaf.dtype)) or blamed.difference.relation:
+    if not (blamed.target and blamed.golden and blamed.leaf.is_float) or blamed.difference.relation:
         return
     yield blamed.target, blamed.golden, blamed
     for call in (blamed.call, *blamed.call.ancestors()):
