@@ -46,9 +46,15 @@ def write_table(path: Path, header: Iterable[Any], rows: Iterable[Iterable[Any]]
 
 def quoted(text: str) -> str:
     """Text as a CSV cell: on one line, and no formula."""
-    if not text or (text.replace(".", "_").isidentifier() and text.isascii()):
-        return text
-    return format_rows([[text_cell(text)]])[:-1]
+    return text if not text or _is_plain(text) else format_rows([[text_cell(text)]])[:-1]
+
+
+def all_quoted(texts: list[str]) -> list[str]:
+    return texts if _is_plain("".join(texts)) else list(map(quoted, texts))
+
+
+def _is_plain(text: str) -> bool:
+    return text.isascii() and text.replace(".", "_").isidentifier()
 
 
 def _tidy(cell: str) -> str:

@@ -23,7 +23,7 @@ from msprobe_core.report import PAGE
 from msprobe_core.report.progress import progress_bar
 from msprobe_core.report.tables.layers import write_layers
 from msprobe_core.workflow import Comparison
-from msprobe_core.workflow.processes import Outcomes, Result, alongside, run_tasks
+from msprobe_core.workflow.processes import Outcomes, Result, in_readiness, run_tasks
 from msprobe_core.workflow.request import Request
 from msprobe_core.workflow.result_folder import VERDICT, Staging, staging
 from msprobe_core.workflow.sizing import count_workers
@@ -47,7 +47,7 @@ def run(request: Request) -> Comparison:
         if request.scheduler is None:
             workers, plugins = count_workers(jobs, request.workers), Plugins()
             runner = partial(run_tasks, workers=workers)
-            if stage is not None:
+            if stage is not None and len(jobs) > 1:
                 import_module("msprobe_core.report.html.comparison")  # once, and not in each forked worker
         else:
             from msprobe_core.workflow.cluster import connect
@@ -55,11 +55,14 @@ def run(request: Request) -> Comparison:
             cluster = stack.enter_context(connect(request.scheduler))
             cluster.check([place.path.parent for place in jobs[0][:4] if place], stage and stage.folder)
             runner, workers, plugins = cluster.run_tasks, 1, None
-        spare_core = workers > len(jobs) == 1
+        begin_page = stack.enter_context(in_readiness(_page_writer, stage is not None and workers > len(jobs) == 1))
 
         def compare_jobs(some: list[Job], every: list[Job], alike: tuple[bool, bool] | None) -> Results:
             orders = (_order(request, mappings, stage, job, every) for job in some)
-            tasks = [partial(examine, replace(order, alike=alike, fork=spare_core), plugins) for order in orders]
+            tasks = [
+                partial(examine, replace(order, alike=alike, fork=workers > len(some) == 1), plugins)
+                for order in orders
+            ]
             return dict(zip(some, _gather(runner, tasks, "Comparing")))
 
         (_, notes, doubts, *_), outcomes = _compare(request, planned, compare_jobs)
@@ -71,12 +74,10 @@ def run(request: Request) -> Comparison:
         verdict = request.amend(verdict) if request.amend else verdict
         first_step = min((job.target.step for job in examined), default=0)
         layers = ranked(layer for one in findings if one.part.step == first_step for layer in one.layers)
-        if stage is not None:
-            write_layers(stage.folder, layers)
-        tables = {} if stage is None else _write(request, stage, verdict, layers, examined, runner, spare_core)
+        tables = {} if stage is None else _write(request, stage, verdict, layers, examined, runner, begin_page)
     sources = {cause.source for cause in verdict.causes}
     code = {at: line for one in examined.values() for at, line in one.code.items() if at in sources}
-    errors = {(job.target.step, job.target.rank): one.errors for job, one in examined.items()}
+    errors = {(job.target.step, job.target.rank): one.marks.errors for job, one in examined.items()}
     return Comparison(verdict, code, tables, request, errors, layers)
 
 
@@ -165,11 +166,18 @@ def _draft(stage: Staging, job: Job) -> Path:
 
 
 def _table_name(request: Request, job: Job, several_steps: bool, stamp: str) -> str:
-    """As the peer names them, with the step added where there are several."""
+    """As mindstudio-probe names them, with the step added where there are several."""
     kind = "debug_" * (job.target.path.name == "debug.json")
     step = f"_step{job.target.step}" * several_steps
     rank = f"_rank{job.target.rank}" * (not request.target.is_file() and job.whole is None)
     return f"{kind}compare_result{request.suffix}{step}{rank}_{stamp}.csv"
+
+
+def _page_writer() -> Callable[..., None]:
+    from msprobe_core.report.html.comparison import compile_page, write_page
+
+    compile_page()
+    return write_page
 
 
 def _write(
@@ -179,10 +187,8 @@ def _write(
     layers: list[Layer],
     examined: dict[Job, Examined],
     runner: Runner,
-    fork: bool,
+    begin_page: Callable[..., Callable[[], None]],
 ) -> dict[Place, Path]:
-    from msprobe_core.report.html.comparison import write_page
-
     outcomes = {(part.step, part.rank): part.verdict for part in verdict.parts}
     several_steps = len({step for step, _ in outcomes}) > 1
     names, excerpts, tasks = {}, {}, []
@@ -192,13 +198,15 @@ def _write(
         causes = [cause for cause in verdict.causes if verdict.part_of(cause) == place]
         files = _draft(stage, job), stage.folder / names[place]
         outline = one.outline if request.diff_analyze else None
-        tasks.append(partial(finish, *files, one.suspects, causes, outcomes[place], request.xlsx, outline))
-    page = partial(write_page, stage.folder / PAGE, verdict, excerpts, layers)
+        tasks.append(partial(finish, *files, one.marks, one.suspects, causes, outcomes[place], request.xlsx, outline))
+    end_page = begin_page(stage.folder / PAGE, verdict, excerpts, layers)
+    write_layers(stage.folder, layers)
     entries = []
-    for outcome in alongside(page, partial(_gather, runner, tasks, "Writing"), fork):
+    for outcome in _gather(runner, tasks, "Writing"):
         if isinstance(outcome, MsprobeError):
             raise MsprobeError(f"A table could not be written. {outcome}")
         entries += outcome
+    end_page()
     if request.diff_analyze:
         from msprobe_core.report.tables.diff_analyze import write_causes
 

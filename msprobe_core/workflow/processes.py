@@ -10,8 +10,9 @@ import os
 import signal
 import sys
 import traceback
-from collections.abc import Callable, Generator, Sequence
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from functools import partial
 from multiprocessing.connection import Connection, wait
 from typing import Any, Generic, TypeVar
 
@@ -61,16 +62,38 @@ def run_tasks(tasks: Sequence[Callable[[], Result]], workers: int) -> Outcomes[R
             child.close()
 
 
-def alongside(aside: Callable[[], None], task: Callable[[], Result], fork: bool) -> Result:
-    """Do both, at the same time if `fork`, and return the result of `task`."""
+@contextmanager
+def alongside(task: Callable[[], Result], fork: bool) -> Iterator[Callable[[], Result]]:
+    """Yields what gives the task's result. With `fork` the task begins at once, in a process of its own."""
     if not fork:
-        aside()
-        return task()
-    with closing(_Child(aside)) as child:
-        result = task()
-        if error := child.outcome():
-            raise error
-    return result
+        yield task
+        return
+    with closing(_Child(task)) as child:
+        yield child.result
+
+
+@contextmanager
+def in_readiness(
+    prepare: Callable[[], Callable[..., Result]], fork: bool
+) -> Iterator[Callable[..., Callable[[], Result]]]:
+    """As `alongside`, for the task that `prepare` returns. Yields what begins it, once its arguments are known."""
+    if not fork:
+        yield lambda *arguments: partial(prepare(), *arguments)
+        return
+    receiver, sender = multiprocessing.Pipe(duplex=False)
+
+    def serve() -> Result:
+        sender.close()
+        return prepare()(*receiver.recv())
+
+    def begin(*arguments: Any) -> Callable[[], Result]:
+        with suppress(BrokenPipeError):  # its result says why it is gone
+            sender.send(arguments)
+        return result
+
+    with receiver, sender, alongside(serve, fork) as result:
+        receiver.close()
+        yield begin
 
 
 class _Child(Generic[Result]):
@@ -90,7 +113,7 @@ class _Child(Generic[Result]):
         self.pipe.close()
         try:
             end.send((attempt(task), None))
-        except BrokenPipeError:  # the parent is gone
+        except (BrokenPipeError, EOFError):  # the parent is gone
             pass
         except Exception as error:
             end.send((None, error if isinstance(error, OSError) else RuntimeError(traceback.format_exc())))
@@ -104,6 +127,11 @@ class _Child(Generic[Result]):
             return MsprobeError(f"Its process died (status {status}), perhaps for lack of memory. Try fewer --workers.")
         if failure is not None:
             raise failure
+        return outcome
+
+    def result(self) -> Result:
+        if isinstance(outcome := self.outcome(), MsprobeError):
+            raise outcome
         return outcome
 
     def close(self) -> None:

@@ -2,16 +2,19 @@
 
 import gc
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from msprobe_core.compare.align.jobs import Job
 from msprobe_core.compare.align.shapes import OtherShape, other_shape
-from msprobe_core.compare.combine.diagnosis import Diagnosis, Rules
+from msprobe_core.compare.combine.diagnosis import Diagnosis, Rules, pair
 from msprobe_core.compare.combine.findings import Findings, condense
+from msprobe_core.compare.measure.ruler import Ruler
+from msprobe_core.compare.pair.pairing import Pairing
 from msprobe_core.compare.verdict import Cause, Outcome
 from msprobe_core.dump.lines import LineReader
 from msprobe_core.dump.locations import Location
@@ -21,7 +24,9 @@ from msprobe_core.dump.stacks import source_lines
 from msprobe_core.errors import MsprobeError
 from msprobe_core.plugins import Plugins
 from msprobe_core.report.tables import table
-from msprobe_core.report.tables.results import Settlement
+from msprobe_core.report.tables.columns import mode_of
+from msprobe_core.report.tables.results import Marks, Settlement, mark_rows
+from msprobe_core.report.tables.rows import Outline, Rows
 from msprobe_core.workflow.postprocess import postprocessed
 from msprobe_core.workflow.processes import alongside
 
@@ -47,7 +52,7 @@ class Order:
     alike: tuple[bool, bool] | None = None
     """Whether the runs have the same ranks, and as many steps. None to compare the dumps whatever their shapes."""
     fork: bool = False
-    """Whether a second core is free for the table."""
+    """Whether a second core is free for the table and the page."""
 
 
 @dataclass
@@ -58,9 +63,8 @@ class Examined:
     code: dict[str, str]
     suspects: list[Cause]
     excerpt: bytes = b""
-    errors: Sequence[float] = ()
-    """Of each row of the table."""
-    outline: table.Outline = field(default_factory=list)
+    marks: Marks = field(default_factory=Marks)
+    outline: Outline = field(default_factory=list)
     unused: "dict[Rule, str]" = field(default_factory=dict)
 
 
@@ -78,7 +82,10 @@ def examine(order: Order, plugins: Plugins | None = None) -> Examined | OtherSha
         ) from error
 
 
-def _diagnose(order: Order, plugins: Plugins, mapper: "Mapper | None") -> Diagnosis | OtherShape:
+def _paired(
+    order: Order, plugins: Plugins, mapper: "Mapper | None"
+) -> tuple[Pairing, Callable[[], Diagnosis]] | OtherShape:
+    """The pairing, and what gives the diagnosis."""
     job = order.job
 
     def read(place: Location, run: str, reader: LineReader | None = None) -> Dump:
@@ -88,7 +95,8 @@ def _diagnose(order: Order, plugins: Plugins, mapper: "Mapper | None") -> Diagno
     if job.whole is not None:
         from msprobe_core.workflow.aligning import diagnose_round
 
-        return diagnose_round(job.whole, read, order.mappings, plugins, rules)
+        diagnosis = diagnose_round(job.whole, read, order.mappings, plugins, rules)
+        return diagnosis.pairing, lambda: diagnosis
     reader = LineReader()
     target, golden = read(job.target, "target", reader), read(job.golden, "golden", reader)
     alike = None if target.header.isolated else order.alike  # it was given this very golden dump's values
@@ -97,8 +105,11 @@ def _diagnose(order: Order, plugins: Plugins, mapper: "Mapper | None") -> Diagno
     noise, reference = (
         None if place is None else read(place, "golden", reader) for place in (job.noise, job.reference)
     )
-    del reader  # its tables are a fifth of the dumps' size
-    return Diagnosis(target, golden, plugins, replace(rules, noise=noise, reference=reference))
+    del reader  # the pairing can use the room of its tables
+    pairing = pair(target, golden, plugins, mapper)
+    return pairing, cache(
+        partial(Diagnosis, target, golden, plugins, replace(rules, noise=noise, reference=reference), pairing)
+    )
 
 
 def _examine(order: Order, plugins: Plugins) -> Examined | OtherShape:
@@ -107,39 +118,50 @@ def _examine(order: Order, plugins: Plugins) -> Examined | OtherShape:
         from msprobe_core.compare.pair.mapping.mapper import Mapper
 
         mapper = Mapper(order.mappings)
-    diagnosis = _diagnose(order, plugins, mapper)
-    if isinstance(diagnosis, OtherShape):
-        return diagnosis
+    if isinstance(paired := _paired(order, plugins, mapper), OtherShape):
+        return paired
+    pairing, diagnose = paired
+    if order.draft is None:
+        examined = _summarise(diagnose(), order)
+    else:
+        examined = _with_files(diagnose, Rows(pairing, mapper.rows if mapper else {}), order.draft, order, plugins)
+    if order.write_mapping is not None:
+        from msprobe_core.compare.pair.mapping.files import write_mapping
 
-    def write() -> None:
-        if order.draft is not None:
-            table.write_draft(order.draft, diagnosis, mapper.rows if mapper else {}, plugins.metric_columns())
-        if order.write_mapping is not None:
-            from msprobe_core.compare.pair.mapping.files import write_mapping
-
-            write_mapping(order.write_mapping, diagnosis.pairing, diagnosis.layout)
-
-    examined = alongside(write, lambda: _summarise(diagnosis, order), order.fork and order.draft is not None)
+        write_mapping(order.write_mapping, pairing, diagnose().layout)
     examined.unused = mapper.unused if mapper else {}
     return examined
 
 
+def _with_files(diagnose: Callable[[], Diagnosis], rows: Rows, draft: Path, order: Order, plugins: Plugins) -> Examined:
+    """A second core writes the table during the diagnosis, and then the page's data during the summary."""
+    dumps = rows.pairing.target.dump, rows.pairing.golden.dump
+    ruler = diagnose().ruler if mode_of(*dumps) == "tensor" else Ruler(*dumps)  # no saved tensor is read twice
+    with alongside(partial(table.write_draft, draft, rows, ruler, plugins.metric_columns()), order.fork) as drafted:
+        diagnosis, place = diagnose(), order.job.target
+        with alongside(partial(_excerpt, diagnosis, place), order.fork) as excerpt:
+            examined = _summarise(diagnosis, order)
+            examined.marks = mark_rows(diagnosis, rows)
+            examined.outline = rows.outline() if order.with_outline else []
+            examined.excerpt = excerpt()
+        drafted()
+    return examined
+
+
+def _excerpt(diagnosis: Diagnosis, place: Location) -> bytes:
+    from msprobe_core.report.html.comparison import excerpt
+
+    return excerpt(diagnosis, place.step, place.rank)
+
+
 def _summarise(diagnosis: Diagnosis, order: Order) -> Examined:
-    step, rank = order.job.target.step, order.job.target.rank
-    findings = condense(diagnosis, step, rank, order.with_weights)
+    findings = condense(diagnosis, order.job.target.step, order.job.target.rank, order.with_weights)
     if order.job.whole is not None:
         from msprobe_core.compare.combine.aligned import AlignedDiagnosis
 
         cast(AlignedDiagnosis, diagnosis).complete(findings)
     sources = {one.cause.source for one in findings.candidates} | {one.source for one in findings.weights.values()}
-    examined = Examined(findings, _code(diagnosis, sources), [cause for _, cause in diagnosis.findings])
-    if order.draft is not None:
-        from msprobe_core.report.html.comparison import excerpt
-
-        examined.excerpt, examined.errors = excerpt(diagnosis, step, rank), table.errors(diagnosis)
-    if order.with_outline:
-        examined.outline = table.outline(diagnosis)
-    return examined
+    return Examined(findings, _code(diagnosis, sources), [cause for _, cause in diagnosis.findings])
 
 
 def _code(diagnosis: Diagnosis, sources: set[str]) -> dict[str, str]:
@@ -163,14 +185,15 @@ def _gc_paused() -> Iterator[None]:
 def finish(
     draft: Path,
     path: Path,
+    marks: Marks,
     suspects: list[Cause],
     causes: list[Cause],
     outcome: Outcome,
     xlsx: bool,
-    outline: table.Outline | None,
+    outline: Outline | None,
 ) -> list[dict[str, Any]]:
     """Write the table at `path`, and its other forms beside it. Returns the causes as `--diff_analyze` lists them."""
-    table.settle(draft, path, Settlement(suspects, causes, outcome))
+    table.settle(draft, path, marks, Settlement(suspects, causes, outcome))
     if xlsx:
         from msprobe_core.report.tables.xlsx import write_xlsx
 

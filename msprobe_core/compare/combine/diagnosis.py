@@ -60,10 +60,13 @@ class Diagnosis:
     layout: Layout | None = None
     """How the runs were divided, if these dumps were assembled from their pieces."""
 
-    def __init__(self, target: Dump, golden: Dump, plugins: Plugins, rules: Rules | None = None) -> None:
+    def __init__(
+        self, target: Dump, golden: Dump, plugins: Plugins, rules: Rules | None = None, pairing: Pairing | None = None
+    ) -> None:
+        """Give the `pairing` if it has been made already."""
         rules = rules or Rules()
         self.target, self.golden, self.exact = target, golden, rules.exact
-        self.pairing = pair(target, golden, plugins, rules.overrides)
+        self.pairing = pairing or pair(target, golden, plugins, rules.overrides)
         self.graph = graph = build_graph(self.pairing, rules.as_loaded)
         self.ruler, self.observations = graph.ruler, graph.observations
         self.precision = Precision(graph)

@@ -10,7 +10,9 @@ from msprobe_core.report.html.cards import cards_of
 from msprobe_core.report.html.cause_details import Context, contexts
 from msprobe_core.report.html.excerpts import Excerpt, Place, decode, encode, label, within_budget
 from msprobe_core.report.html.pair_data import comparison_table
-from msprobe_core.report.html.shell import pack, render, write_html
+from msprobe_core.report.html.shell import compile_templates, pack, render, write_html
+
+_TEMPLATE = "comparison.html.jinja"
 
 
 def excerpt(diagnosis: Diagnosis, step: int, rank: int) -> bytes:
@@ -19,6 +21,10 @@ def excerpt(diagnosis: Diagnosis, step: int, rank: int) -> bytes:
     table = comparison_table(diagnosis) | {"step": step, "rank": rank, "merged": diagnosis.layout is not None}
     table["records"] = sum(not call.is_frame for call in pairing.partner), *map(len, pairing.unpaired())
     return encode(Excerpt([label(diagnosis.target), label(diagnosis.golden)], contexts(diagnosis), pack(table)))
+
+
+def compile_page() -> None:
+    compile_templates(_TEMPLATE)
 
 
 def write_page(path: Path, verdict: Verdict, excerpts: Mapping[Place, bytes], layers: Sequence[Layer] = ()) -> None:
@@ -33,7 +39,7 @@ def write_page(path: Path, verdict: Verdict, excerpts: Mapping[Place, bytes], la
 
     write_html(
         path,
-        "comparison.html.jinja",
+        _TEMPLATE,
         verdict=verdict,
         layers=layers if any(layer.own_error or layer.own_gradient_error for layer in layers) else (),
         runs=next((part.runs for part in decoded.values()), []),

@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Iterator
+from typing import TYPE_CHECKING, cast
 
 import msgspec
 import numpy as np
 
-from msprobe_core.compare.combine.aligned import AlignedDiagnosis
 from msprobe_core.compare.combine.diagnosis import Diagnosis
 from msprobe_core.compare.graph.nodes import Observation
 from msprobe_core.compare.measure.rows import Padding
@@ -17,6 +17,9 @@ from msprobe_core.numerics.row_sketch import RESOLUTION
 from msprobe_core.report.html.heat_map import HeatMap, axes_title, heat_map, index_of
 from msprobe_core.report.html.pictures import LARGEST_DRAWN
 from msprobe_core.report.html.wording import error_text
+
+if TYPE_CHECKING:
+    from msprobe_core.compare.combine.aligned import AlignedDiagnosis
 
 _ABSENT = -1.0
 _STANDS_OUT = 4.0  # times the noise; the estimate for one row scatters by about half of that
@@ -79,8 +82,9 @@ def _candidates(diagnosis: Diagnosis, blamed: Observation) -> Iterator[tuple[Lea
 
 def _by_token(diagnosis: Diagnosis, leaf: Leaf, errors: Array) -> Array | None:
     """The errors by sequence and position; None unless the rows are known to be tokens."""
-    if isinstance(diagnosis, AlignedDiagnosis):
-        tokens, merged = diagnosis.alignment.merger.tokens, diagnosis.alignment.merged_at(leaf.row)
+    if diagnosis.layout is not None:
+        alignment = cast("AlignedDiagnosis", diagnosis).alignment
+        tokens, merged = alignment.merger.tokens, alignment.merged_at(leaf.row)
         if merged is None or (held := merged.pair.tokens) is None or tokens.unit != "token":
             return None
         grid = np.full((tokens.sequence.max() + 1, tokens.position.max() + 1), _ABSENT)

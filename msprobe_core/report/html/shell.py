@@ -8,17 +8,21 @@ import json
 import re
 import zlib
 from base64 import b64encode
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import jinja2
 from markupsafe import Markup
 
 from msprobe_core.io.atomic import replacing
 from msprobe_core.io.json_output import encode_json
 from msprobe_core.report.html import wording
 
+if TYPE_CHECKING:
+    import jinja2
+
 _ASSETS = Path(__file__).with_name("assets")
+_TEMPLATE = re.compile(r'"(\w+\.html\.jinja)"')
 _IMPORT = re.compile(r'from "msprobe/([\w.-]+)"')
 
 
@@ -29,6 +33,21 @@ def pack(data: Any) -> bytes:
 
 def render(template: str, **context: Any) -> str:
     """Fill in a template. Every value is escaped."""
+    return _environment().get_template(template).render(context)
+
+
+def compile_templates(template: str) -> None:
+    """One and all that it refers to. That takes longer than filling them in, and can be done beforehand."""
+    environment, source = _environment(), (_ASSETS / "templates" / template).read_text(encoding="utf-8")
+    environment.get_template(template)
+    for other in set(_TEMPLATE.findall(source)):
+        compile_templates(other)
+
+
+@cache
+def _environment() -> "jinja2.Environment":
+    import jinja2  # a worker only packs data
+
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_ASSETS / "templates"),
         autoescape=True,
@@ -37,7 +56,7 @@ def render(template: str, **context: Any) -> str:
         lstrip_blocks=True,
     )
     environment.globals.update(stylesheet=_stylesheet, program=_program, embedded=_embedded, pack=pack, wording=wording)
-    return environment.get_template(template).render(context)
+    return environment
 
 
 def write_html(path: Path, template: str, **context: Any) -> None:

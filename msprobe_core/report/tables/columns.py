@@ -1,4 +1,4 @@
-"""The peer's columns, and the cells that describe and measure one pair of values, spelt as the peer spells them."""
+"""mindstudio-probe's columns, and the cells that describe and measure one pair of values, in its spelling."""
 
 import math
 import sys
@@ -9,10 +9,12 @@ from operator import attrgetter
 from typing import Any, Literal
 
 import msgspec
+import numpy as np
 
 from msprobe_core.compare.measure.ruler import Ruler
-from msprobe_core.dump.records import Dump, Leaf, Tensor
+from msprobe_core.dump.records import NO_TENSOR, Dump, Leaf
 from msprobe_core.io.tables import quoted
+from msprobe_core.report.tables.rows import Row, is_null
 
 Mode = Literal["tensor", "statistics", "md5"]
 
@@ -33,6 +35,8 @@ _UNSUPPORTED = "unsupported"
 _ZERO_NORM = 2.0**-52
 _FLOAT_ONLY = frozenset([float])
 _statistics = attrgetter("max", "min", "mean", "norm")
+_description = attrgetter("dtype", "requires_grad", "shape")
+_NO_NUMBERS = (math.nan,) * 8
 _encode = msgspec.json.Encoder().encode
 
 
@@ -59,12 +63,13 @@ class Value:
 
     __slots__ = ("dtype", "gradient", "leaf", "shape", "shown", "statistics")
 
-    def __init__(self, leaf: Leaf | None, is_null: bool = False) -> None:
+    def __init__(self, leaf: Leaf | None) -> None:
         self.leaf = leaf
         statistics: list[Any]
-        if leaf is None:
+        if leaf is None or is_null(leaf):
+            self.leaf = None
             self.dtype = self.shape = self.gradient = ABSENT
-            statistics = [None if is_null else ABSENT] * 4
+            statistics = [None if leaf else ABSENT] * 4
         elif leaf.plain is None:
             self.dtype, self.shape, self.gradient = _described(leaf.tensor.dtype, leaf.requires_grad, leaf.tensor.shape)
             statistics = list(_statistics(leaf.tensor))
@@ -73,7 +78,7 @@ class Value:
             self.dtype, self.shape = ("slice", '"(3,)"') if is_slice else (str(type(leaf.value)), "[]")
             self.gradient = ABSENT
             statistics = [leaf.value] * 4
-        self.statistics = statistics if leaf or is_null else None
+        self.statistics = statistics if leaf else None
         self.shown = ",".join(map(_shown, statistics))
 
     @property
@@ -90,28 +95,34 @@ def _described(dtype: str, requires_grad: bool | None, shape: tuple[int, ...]) -
     return quoted(dtype), quoted(str(list(shape))), ABSENT if requires_grad is None else str(requires_grad)
 
 
-def usual_measurements(ours: Tensor, theirs: Tensor) -> str | None:
-    """`measurements` of statistics, in a third of the time, for two tensors whose statistics are finite floats."""
-    try:
-        a0, a1, a2, a3 = a = _statistics(ours)
-        b0, b1, b2, b3 = b = _statistics(theirs)
-        d0, d1, d2, d3 = gaps = a0 - b0 or 0, a1 - b1 or 0, a2 - b2 or 0, a3 - b3 or 0
-        percents = (
-            d0 and abs(d0 / b0) * 100,
-            d1 and abs(d1 / b1) * 100,
-            d2 and abs(d2 / b2) * 100,
-            d3 and abs(d3 / b3) * 100,
-        )
-        dtype, shape, flag = _described(ours.dtype, ours.requires_grad, ours.shape)
-        other = _described(theirs.dtype, theirs.requires_grad, theirs.shape)
-    except (ArithmeticError, TypeError):
-        return None
-    if _FLOAT_ONLY.issuperset(map(type, a + b)) and math.isfinite(sum(percents)):
-        differences, shares, summaries = _encode((gaps, percents, a + b)).decode()[2:-2].split("],[")
-        shares = f",{shares.replace(',', '%,')}%".replace(",0%", ",0")
-        described = f"{dtype},{other[0]},{shape},{other[1]},{flag},{other[2]}"
-        return f"{described},{differences}{shares},{summaries},{flag == other[2]}"
-    return None
+def usual_measurements(rows: list[Row]) -> list[str | None]:
+    """`measurements` of statistics, in bulk. None for the rows that hold anything but finite floats."""
+    pairs = [(leaf.tensor, golden.tensor if golden else NO_TENSOR) for leaf, golden in rows]
+    numbers = [_statistics(ours) + _statistics(theirs) for ours, theirs in pairs]
+    numbers = [row if _FLOAT_ONLY.issuperset(map(type, row)) else _NO_NUMBERS for row in numbers]
+    table = np.array(numbers).reshape(-1, 8)
+    with np.errstate(all="ignore"):
+        gaps = table[:, :4] - table[:, 4:]
+        percents = np.where(gaps, abs(gaps / table[:, 4:]) * 100, 0.0)
+    are_usual = np.isfinite(percents).all(1).tolist()
+    # No difference is spelt 0. The encoder gives `null` for NaN, and no number contains that.
+    differences, shares = (_encode(np.where(gaps, part, np.nan).tolist()).decode()[2:-2] for part in (gaps, percents))
+    cells = zip(
+        differences.replace("null", "0").split("],["),
+        f"{shares.replace('],[', '% ').replace(',', '%,')}%".replace("null%", "0").split(),
+        _encode(numbers).decode()[2:-2].split("],["),
+    )
+    described = [_both_described(_description(ours), _description(theirs)) for ours, theirs in pairs]
+    return [
+        f"{start},{difference},{share},{summary},{end}" if is_usual else None
+        for is_usual, (start, end), (difference, share, summary) in zip(are_usual, described, cells)
+    ]
+
+
+@lru_cache(maxsize=1024)
+def _both_described(ours: tuple[Any, ...], theirs: tuple[Any, ...]) -> tuple[str, bool]:
+    cells = zip(_described(*ours), _described(*theirs))
+    return ",".join(cell for both in cells for cell in both), ours[1] == theirs[1]
 
 
 def measurements(mode: Mode, ours: Value, theirs: Value, ruler: Ruler, custom: Iterable[str] = ()) -> str:

@@ -10,7 +10,8 @@ from typing import Any
 
 from msprobe_core.compare.verdict import Cause
 from msprobe_core.report.tables.columns import ABSENT, SUMMARIES
-from msprobe_core.report.tables.table import Outline, read_rows
+from msprobe_core.report.tables.rows import Outline
+from msprobe_core.report.tables.table import read_rows
 
 Items = list[dict[str, Any]]
 

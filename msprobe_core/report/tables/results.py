@@ -1,71 +1,99 @@
 """The `Result` and `Err_message` of a row.
 
-Whether a difference is a fault depends on the other ranks and steps, so such a row first gets a mark between two
-`OPEN` characters, which `Settlement` replaces once the verdict is known.
+Whether a difference is a fault depends on the other ranks and steps, so such a row first gets an open mark, which
+`Settlement` decides once the verdict is known.
 """
 
 import json
+import math
+from array import array
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from msprobe_core.compare.combine.diagnosis import Diagnosis
 from msprobe_core.compare.graph.nodes import Observation
+from msprobe_core.compare.pair.estimate import Difference
 from msprobe_core.compare.verdict import Cause, Outcome
 from msprobe_core.dump.records import Leaf
 from msprobe_core.io.tables import quoted
 from msprobe_core.report.beyond_rounding import beyond_rounding
+from msprobe_core.report.tables.rows import Rows, is_null
 
-OPEN = "\0"  # in no cell, since cells hold only printable text
-PASS = "pass,[]"
+_PASS = "pass,[]"
+_OPEN = "?"  # begins a mark, before the number of a cause, a colon and the error
 
 
 def _result(word: str, message: str) -> str:
     return f"{word},{quoted(json.dumps([f'{word}: {message}'], ensure_ascii=False))}"
 
 
-UNPAIRED = _result("warning", "not compared: it has no partner in the golden run")
-RECOMPUTED = _result("warning", "not compared: a recomputation, whose first run is")
+_UNPAIRED = _result("warning", "not compared: it has no partner in the golden run")
+_RECOMPUTED = _result("warning", "not compared: a recomputation, whose first run is")
 _NO_VALUES = _result("warning", "not compared: the dumps hold no values of it")
 _OTHER_VALUE = _result("warning", "this argument differs, and is no cause")
 
 
-class Results:
-    """Judges the paired rows of one step of one rank."""
+class Marks(NamedTuple):
+    """The rows of one step of one rank, in a few bytes each."""
 
+    distinct: Sequence[str] = ()
+    """Results and open marks."""
+    at: Sequence[int] = ()
+    """Which of them each row has."""
+    errors: Sequence[float] = ()
+    """NaN where none was measured."""
+
+
+def mark_rows(diagnosis: Diagnosis, rows: Rows) -> Marks:
+    judge, observation = _Judge(diagnosis), diagnosis.graph.at.get
+    distinct: dict[str, int] = {}
+    at, errors = array("I"), array("f")
+    for batch in rows.batches():
+        values = [observation(leaf) for leaf, _ in batch]
+        # The result of a pair of values that is no cause is the same in all its rows.
+        shared = {value: judge.of_no_cause(value) for value in set(values) if value and value not in judge.causes}
+        marks = [
+            shared[value] if golden and value in shared else judge.of(leaf, golden, value)
+            for (leaf, golden), value in zip(batch, values)
+        ]
+        at.extend([distinct.setdefault(mark, len(distinct)) for mark in marks])
+        errors.extend([one.error if one and one.difference.relation != "unknown" else math.nan for one in values])
+    return Marks(list(distinct), at, errors)
+
+
+class _Judge:
     def __init__(self, diagnosis: Diagnosis) -> None:
         self._diagnosis = diagnosis
         self._rounding, self._downstream = beyond_rounding(diagnosis)
-        self._by_observation = {finding.value: number for number, (finding, _) in enumerate(diagnosis.findings)}
+        self.causes = {finding.value: number for number, (finding, _) in enumerate(diagnosis.findings)}
         self._by_record = {cause.record: number for number, (_, cause) in enumerate(diagnosis.findings)}
-        self._shared: dict[Observation, str] = {}
-        """The result of a pair of values that is no cause is the same in all its rows."""
 
-    def of(self, leaf: Leaf, golden: Leaf) -> str:
+    def of(self, leaf: Leaf, golden: Leaf | None, observed: Observation | None) -> str:
         diagnosis = self._diagnosis
+        if golden is None:
+            return _RECOMPUTED if leaf.call in diagnosis.pairing.target.repeats and not is_null(leaf) else _UNPAIRED
         if not (leaf.is_tensor and golden.is_tensor):
-            if leaf.plain == golden.plain or leaf.call not in diagnosis.objections:
-                return PASS
+            if leaf.call not in diagnosis.objections or leaf.plain == golden.plain:
+                return _PASS
             number = self._by_record.get(leaf.call.name)
-            return _OTHER_VALUE if number is None else f"{OPEN}{number}:{OPEN}"
-        observed = diagnosis.observation(leaf)
-        if observed is None or observed in self._by_observation:
-            return self._of_tensors(leaf, golden, observed)
-        return self._shared.get(observed) or self._shared.setdefault(observed, self._of_tensors(leaf, golden, observed))
+            return _OTHER_VALUE if number is None else f"{_OPEN}{number}:"
+        if observed is None:
+            return self._by_size(leaf, diagnosis.ruler.measure(leaf, golden), True)
+        number = self.causes[observed]
+        made_here = leaf.section == "output" and leaf.call.module == diagnosis.findings[number][1].module
+        return (
+            f"{_OPEN}{number}:{observed.error:.1e}"
+            if made_here or leaf is observed.target
+            else self.of_no_cause(observed)
+        )
 
-    def _of_tensors(self, leaf: Leaf, golden: Leaf, observed: Observation | None) -> str:
-        diagnosis = self._diagnosis
-        difference = diagnosis.ruler.measure(leaf, golden) if observed is None else observed.difference
-        if observed in self._by_observation and observed is not None:
-            number = self._by_observation[observed]
-            made_here = leaf.section == "output" and leaf.call.module == diagnosis.findings[number][1].module
-            if made_here or leaf is observed.target:
-                return f"{OPEN}{number}:{difference.error:.1e}{OPEN}"
+    def of_no_cause(self, observed: Observation) -> str:
+        return self._by_size(observed.leaf, observed.difference, observed in self._downstream or observed.is_suspect)
+
+    def _by_size(self, leaf: Leaf, difference: Difference, is_unexplained: bool) -> str:
         if difference.relation == "unknown" and leaf.size:
             return _NO_VALUES
-        if difference.error > self._rounding and (
-            observed is None or observed in self._downstream or observed.is_suspect
-        ):
-            return f"{OPEN}:{difference.error:.1e}{OPEN}"
-        return PASS
+        return f"{_OPEN}:{difference.error:.1e}" if is_unexplained and difference.error > self._rounding else _PASS
 
 
 class Settlement:
@@ -77,12 +105,14 @@ class Settlement:
         self._outcome = outcome
 
     def of(self, mark: str) -> str:
-        number, _, error = mark.partition(":")
+        if not mark.startswith(_OPEN):
+            return mark
+        number, _, error = mark[1:].partition(":")
         if number and (message := self._messages[int(number)]):
             return _result("error", message)
         if not error:
             return _OTHER_VALUE
         if self._outcome in ("identical", "close"):
-            return PASS
+            return _PASS
         after = ", downstream of a cause" * (self._outcome == "diverged")
         return _result("warning", f"differs by {error} of its norm{after}")
