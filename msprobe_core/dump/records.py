@@ -334,13 +334,13 @@ class Dump:
 
     def with_sketch(self, leaf: Leaf) -> Leaf:
         """An op's output has no sketch, but the same tensor has one where a module later takes or returns it."""
-        twin = self._sketched.get(leaf.origin) if leaf.tensor.sketch is None else None
+        twin = self._sketched.get(leaf.tensor.origin) if leaf.tensor.sketch is None else None
         return twin if twin and twin.tensor.shape == leaf.tensor.shape else leaf
 
     @cached_property
     def _sketched(self) -> dict[str, Leaf]:
         modules = (call for call in self.calls if call.kind == "module" and not call.is_backward)
-        return {leaf.origin: leaf for call in modules for leaf in call.leaves if leaf.tensor.sketch is not None}
+        return {leaf.tensor.origin: leaf for call in modules for leaf in call.leaves if leaf.tensor.sketch is not None}
 
     @cached_property
     def _blocks(self) -> BlockReader:
