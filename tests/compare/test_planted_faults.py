@@ -77,7 +77,7 @@ def test_a_transposed_weight_is_recognised_from_tensors(store):
         ("default_eps@0 softmax_axis@2", ["layers.0.norm2", "layers.2.attn"]),
         ("softmax_axis@0 default_eps@3", ["layers.0.attn", "layers.3.norm2"]),
         ("two_percent@0 no_scale@2", ["layers.0.mlp", "layers.2.attn"]),
-        ("gate_and_up_swapped@1 reversed:head.weight", ["layers.1.mlp", "head"]),
+        ("gate_and_up_swapped@1 corrupted:head.weight", ["layers.1.mlp", "head"]),
         ("stray_cast@3 wrong_backward@0", ["layers.3.mlp", "layers.0.mlp"]),
     ],
 )

@@ -63,6 +63,12 @@ def test_a_loss_that_is_nearly_zero_is_no_fault(diagnose, level):
 
     assert blamed(diagnose(model, batch, lambda model: model.bfloat16(), loss=loss, level=level)) == []
 
+    def other_labels(model, batch):
+        output = model(batch)
+        return F.mse_loss(output.float(), wanted + 0.003 * torch.randn(16, 8) * (output.dtype == torch.bfloat16))
+
+    assert diagnose(model, batch, lambda model: model.bfloat16(), loss=other_labels, level=level).verdict != "close"
+
 
 @LEVELS
 def test_the_same_run_twice_is_identical(diagnose, level):

@@ -123,4 +123,4 @@ def test_a_step_that_raised_is_marked(recording, model):
     run = recording()
     with run.step(model), pytest.raises(ZeroDivisionError):
         torch.optim.SGD(model.parameters()).step(lambda: 1 / 0)
-    assert [(frame.raised, frame.leaves) for frame in frames(run)] == [(True, [])]
+    assert [(frame.raised, frame.leaves) for frame in frames(run)] == [(True, ())]

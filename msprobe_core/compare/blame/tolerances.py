@@ -17,7 +17,7 @@ from msprobe_core.compare.blame.precision import Precision, angle_tables
 from msprobe_core.compare.blame.ties import is_tie
 from msprobe_core.compare.graph.code import Code, code_of
 from msprobe_core.compare.graph.nodes import Graph, Node, Observation, Unpaired, Unrecorded
-from msprobe_core.compare.measure.patterns import constant_factor
+from msprobe_core.compare.measure.patterns import constant_factor, in_proportion
 from msprobe_core.compare.pair.estimate import unmasked_norm
 from msprobe_core.compare.pair.run import INPUTS, content_of
 from msprobe_core.dump.records import Call
@@ -179,7 +179,8 @@ class Tolerances:
         jumps = 0.0 if how.is_directed else self._jumps(value, code)
         smooth = bound(how._replace(magnification=magnified), inherited, drift)
         value.allowed = max(smooth, jumps)
-        if smooth < value.error <= jumps and not code.traits & _JUMPS and not self._shows_relu(value):
+        is_doubtful = smooth < value.error <= jumps and not code.traits & _JUMPS
+        if is_doubtful and not (self._shows_relu(value) or self._shows_cancellation(value)):
             self.doubts.append(value)
         is_conditioned = magnified > 1 or any(node.carried > node.inherited for node in code.gap)
         is_selected = any(up.carried == 1 for up in value.upstream)  # by another index, so it may have any size
@@ -221,6 +222,13 @@ class Tolerances:
         made = [leaf for call in self._target.children.get(module, ()) for leaf in call.tensors(*INPUTS)]
         made += module.tensors("output") if module else ()
         return any(leaf.is_float and leaf.size > 1 and (leaf.statistics[1] or 0.0) >= 0 for leaf in made)
+
+    def _shows_cancellation(self, gradient: Observation) -> bool:
+        """Whether its error is its forward value's, blown up, as where a loss subtracts nearly equal values."""
+        value = self._graph.at.get(gradient.subject) if gradient.subject else None
+        if not (value and value.target and value.golden and gradient.target and gradient.golden):
+            return False
+        return in_proportion((gradient.target, gradient.golden), (value.target, value.golden), self._graph.loss_scale)
 
     def _is_handed_on(self, gradient: Observation) -> bool:
         """Whether its forward value goes on as it is, into a layer or out of its module, and so meets no kink."""

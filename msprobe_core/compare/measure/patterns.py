@@ -2,11 +2,13 @@
 
 import math
 
+import numpy as np
+
 from msprobe_core.compare.measure.ruler import Ruler
 from msprobe_core.compare.pair.estimate import estimate, statistics_error
 from msprobe_core.dump.records import Leaf
 from msprobe_core.numerics.dtypes import roundoff
-from msprobe_core.numerics.fingerprint import distance
+from msprobe_core.numerics.fingerprint import distance, unpack
 from msprobe_core.numerics.pairwise import pair_sums
 
 
@@ -30,6 +32,15 @@ def constant_offset(target: Leaf, golden: Leaf, error: float) -> float | None:
         return None
     share = abs(shifts[2]) * math.sqrt(target.size) / (max(target.norm, golden.norm) or 1.0)
     return shifts[2] if share > 0.3 * error and max(shifts) - min(shifts) < 0.05 * abs(shifts[2]) else None
+
+
+def in_proportion(first: tuple[Leaf, Leaf], second: tuple[Leaf, Leaf], scale: float) -> bool:
+    """Whether one pair's difference is a multiple of another's. `scale` divides the first pair's target."""
+    if not all(leaf.fingerprint and leaf.size == first[0].size for leaf in (*first, *second)):
+        return False
+    a, b, c, d = (np.array(unpack(leaf.fingerprint or b"", leaf.norm)) for leaf in (*first, *second))
+    ours, theirs = a / scale - b, c - d
+    return bool(abs(ours @ theirs) > 0.95 * np.linalg.norm(ours) * np.linalg.norm(theirs))
 
 
 def fits(leaf: Leaf, dtype: str) -> bool:

@@ -81,10 +81,7 @@ def test_the_command_states_the_layout_and_the_page_leads_to_the_merged_model(co
     )
     verdict = json.loads((tmp_path / "out/verdict.json").read_text())
     assert verdict["causes"][0]["evidence"]["rank_record"] == "Module.layers.1.attn.out.RowParallelLinear.forward.0"
-    assert (
-        'data-part="part-0-0" data-record="Module.layers.3.Layer.forward.0"'
-        in (tmp_path / "out/report.html").read_text()
-    )
+    assert "#step=0&amp;rank=0&amp;call=Module.layers.3.Layer.forward.0" in (tmp_path / "out/report.html").read_text()
     (table,) = (tmp_path / "out").glob("compare_result*.csv")
     assert "error: the 2 ranks hold partial sums" in table.read_text()
 
@@ -157,9 +154,9 @@ def test_a_worker_holds_the_records_of_one_rank_at_a_time(copies, monkeypatch):
     target, golden = copies(DATA_PARALLEL)
     held, read = [], worker.read_dump
 
-    def counting(path):
+    def counting(*arguments):
         held.append(sum(type(one) is Call for one in gc.get_objects()))
-        return read(path)
+        return read(*arguments)
 
     gc.collect()
     monkeypatch.setattr(worker, "read_dump", counting)
