@@ -68,7 +68,8 @@ def _summary(verdict: Verdict, output: Path | None) -> list[tuple[str, str]]:
     coverage = verdict.coverage
     steps, ranks = (len({getattr(part, axis) for part in verdict.parts}) for axis in ("step", "rank"))
     ranks = len(verdict.layout.target.ranks) if verdict.layout else ranks
-    methods = " and ".join(sorted(verdict.methods, key=lambda method: -verdict.methods[method]))
+    methods = ", ".join(sorted(verdict.methods, key=lambda method: -verdict.methods[method]))
+    methods = " and ".join(methods.rsplit(", ", 1))
     compared = f"{_count(coverage.paired, 'record')} in {_count(steps, 'step')} of {_count(ranks, 'rank')}"
     rows = [("Compared", compared + f", from {methods}" * bool(methods))]
     if verdict.layout:

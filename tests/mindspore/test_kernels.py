@@ -1,3 +1,5 @@
+import shutil
+
 import numpy as np
 import pytest
 
@@ -53,7 +55,8 @@ def test_two_kernel_dumps_compare(python, tmp_path):
     ]
     x, weight, product = map(dump.load, dump.calls[0].tensors("input", "output"))
     np.testing.assert_allclose(product, x @ weight.T, rtol=1e-5, atol=1e-6)
-    assert compare(tmp_path / "golden", tmp_path / "golden" / "rank_0").verdict == "identical"
+    copy = shutil.copytree(tmp_path / "golden", tmp_path / "copy")
+    assert compare(tmp_path / "golden", copy / "rank_0").verdict == "identical"
     cause = compare(tmp_path / "target", tmp_path / "golden").causes[0]
     assert (cause.record, cause.module) == ("Kernel.LayerNorm.0.forward", "block.0")
 
