@@ -1,6 +1,7 @@
 """The JSON that describes one tensor or number."""
 
 import math
+from functools import cache
 from typing import Any
 
 import msgspec
@@ -37,13 +38,17 @@ def add_summary(entry: Entry, summary: Summary, dtype: str) -> None:
     if nan or posinf or neginf:
         _add_nonfinite(entry, summary)
         return
-    dtype = canonical_dtype(dtype)
-    if dtype == "bool":
-        high, low = bool(high), bool(low)
-    elif "int" in dtype:
-        high, low = int(high), int(low)
+    if exact := exact_type(dtype):
+        high, low = exact(high), exact(low)
     entry["Max"], entry["Min"], entry["Mean"] = high, low, mean
     entry["Norm"] = norm if norm < math.inf else number(norm)
+
+
+@cache
+def exact_type(dtype: str) -> type | None:
+    """What holds an element of `dtype`, unless that is a float."""
+    name = canonical_dtype(dtype)
+    return bool if name == "bool" else int if "int" in name else None
 
 
 def _add_nonfinite(entry: Entry, summary: Summary) -> None:

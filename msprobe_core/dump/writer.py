@@ -15,6 +15,7 @@ from msprobe_core.io.atomic import replacing
 JOURNAL = "journal.jsonl"
 _MOST_LOSSES = 100  # listed by name; a full disk would otherwise list every record
 _LONGEST_LOSS = 500  # characters
+_ENCODING_ERRORS = (TypeError, ValueError, OverflowError)
 
 
 class StepWriter:
@@ -27,10 +28,12 @@ class StepWriter:
         self.header = {**header, "format": FORMAT}
         self.blocks = BlockWriter(folder)
         self._extra_info = extra_info
-        self._encode = msgspec.json.Encoder().encode
-        self._sections: dict[str, list[bytes]] = {"data": [], "frames": []}
-        """The journal's lines so far."""
-        self._unwritten: list[tuple[str, str, Any]] = []
+        encoder = msgspec.json.Encoder()
+        self._encode, self._encode_lines = encoder.encode, encoder.encode_lines
+        self._texts: list[bytes] = []
+        """The journal's lines so far, in the batches in which they were encoded."""
+        self.unwritten: list[tuple[str, dict[str, Any]]] = []
+        """The lines that the journal lacks."""
         self._parents: dict[str, str | None] = {}
         self._stacks: dict[int, tuple[list[str], list[str]]] = {}
         self._count = 0
@@ -40,13 +43,13 @@ class StepWriter:
     def add(self, name: str, body: Entry, parent: str | None = None) -> None:
         """Add a record. `body` may be filled in until the next flush; `parent` is its parent in construct.json."""
         self._count += 1
-        self._unwritten.append(("data", name, body))
-        self.add_structure(name, parent)
+        self.unwritten.append(("data", {name: body}))
+        self._parents[name] = parent
 
     def add_frame(self, name: str, body: Entry) -> None:
-        """Add a call that the peer's `data` has no record for: the root, an optimizer step, a module left out."""
+        """Add a call that has no record in `data`: the root, an optimizer step, a module left out."""
         body["position"] = self._count
-        self._unwritten.append(("frames", name, body))
+        self.unwritten.append(("frames", {name: body}))
 
     def add_structure(self, name: str, parent: str | None) -> None:
         self._parents[name] = parent
@@ -60,29 +63,23 @@ class StepWriter:
         if len(self.losses) < _MOST_LOSSES:
             self.losses.append(encodable(what[:_LONGEST_LOSS]))
 
-    @property
-    def unwritten(self) -> int:
-        """How many records the journal lacks."""
-        return len(self._unwritten)
-
     def discard(self) -> None:
         """Let go of the records. Hooks on a graph that the program keeps may hold this writer for long."""
-        self._sections, self._unwritten, self._parents, self._stacks = {"data": [], "frames": []}, [], {}, {}
+        self._texts, self.unwritten, self._parents, self._stacks = [], [], {}, {}
+        self._close_files()
         self.blocks = BlockWriter(self.folder)
-        self._close_journal()
 
     def flush(self) -> None:
         """Hand the new records to the operating system, where they survive the death of this process."""
         with self._lock:
-            lines = self._encode_unwritten()
+            text = self._encode_unwritten()
             if self._journal is None:
                 self.folder.mkdir(parents=True, exist_ok=True)
                 self._journal = (self.folder / JOURNAL).open("ab", buffering=0)
-                lines.insert(0, self._encode(["header", self.header]))
+                text = self._encode_lines([("header", self.header)]) + text
             try:
                 self.blocks.flush()  # first, so that no record in the journal lacks its blocks
             finally:
-                text = b"\n".join([*lines, b""])
                 while text:  # a write falls short as the disk fills, and the next one says why
                     text = text[self._journal.write(text) :]
 
@@ -92,7 +89,7 @@ class StepWriter:
             self._encode_unwritten()
             self.folder.mkdir(parents=True, exist_ok=True)
             debug = self.header["level"] == "debug"
-            self._close_journal()
+            self._close_files()
             # The records come first, since room may be short. The journal marks the step as open until all is there.
             self._write("debug.json" if debug else "dump.json", self._document(complete))
             if self._extra_info and not debug:
@@ -100,24 +97,28 @@ class StepWriter:
                 self._write("stack.json", [self._encode(dict(enumerate(self._stacks.values())))])
             (self.folder / JOURNAL).unlink(missing_ok=True)
 
-    def _close_journal(self) -> None:
+    def _close_files(self) -> None:
         journal, self._journal = self._journal, None
         if journal is not None:
             journal.close()
+        self.blocks.close()
 
-    def _encode_unwritten(self) -> list[bytes]:
-        taken = self._unwritten[:]
-        del self._unwritten[: len(taken)]  # another thread may have added more by now
-        lines = []
-        for section, name, body in taken:
-            try:
-                line = self._encode((section, {name: body}))
-            except (TypeError, ValueError, OverflowError) as error:
-                self.lose(f"{name}: {error}")
-                continue
-            self._sections[section].append(line)
-            lines.append(line)
-        return lines
+    def _encode_unwritten(self) -> bytes:
+        lines = self.unwritten[:]
+        del self.unwritten[: len(lines)]  # another thread may have added more by now
+        try:
+            text = self._encode_lines(lines)
+        except _ENCODING_ERRORS:
+            text = self._encode_lines(list(filter(self._can_encode, lines)))
+        self._texts.append(text)
+        return text
+
+    def _can_encode(self, line: tuple[str, dict[str, Any]]) -> bool:
+        try:
+            return bool(self._encode(line))
+        except _ENCODING_ERRORS as error:
+            self.lose(f"{next(iter(line[1]))}: {error}")
+            return False
 
     def _document(self, complete: bool) -> Iterable[bytes]:
         tensors = self.folder / TENSOR_FOLDER
@@ -128,10 +129,11 @@ class StepWriter:
             "losses": self.losses,
         }
         yield self._encode(header)[:-1]
-        for section, lines in self._sections.items():
-            start = len(f'["{section}",{{')
-            members = [line[start:-2] for line in lines]
-            yield from (b',\n"%s":{\n' % section.encode(), b",\n".join(members), b"\n}")
+        lines = [line for text in self._texts for line in text.split(b"\n")]
+        for section in (b"data", b"frames"):
+            start = b'["%s",{' % section
+            members = [line[len(start) : -2] for line in lines if line.startswith(start)]
+            yield from (b',\n"%s":{\n' % section, b",\n".join(members), b"\n}")
         yield b"}\n"
 
     def _write(self, name: str, parts: Iterable[bytes]) -> None:

@@ -23,7 +23,7 @@
 #define INLINE static inline __attribute__((always_inline))
 
 enum { FLOAT32, FLOAT64, FLOAT16, BFLOAT16, INT64, INT32, INT16, INT8, UINT8, BOOL };
-enum { MAX_DIMS = 64, LANES = 16 };
+enum { MAX_DIMS = 64, LANES = 16, LEAD_ELEMENTS = 2048 };
 
 /* A position in a strided tensor, whose axes have been merged wherever they are contiguous. */
 typedef struct {
@@ -59,39 +59,57 @@ INLINE void advance(Cursor *cursor, int64_t run) {
     }
 }
 
-#define WIDEN(type, expression)                                                                 \
-    {                                                                                           \
-        const type *from = (const type *)cursor->base + cursor->offset;                         \
-        if (step == 1)                                                                          \
-            for (int64_t i = 0; i < run; i++) { type x = from[i]; out[i] = expression; }        \
-        else                                                                                    \
-            for (int64_t i = 0; i < run; i++) { type x = from[i * step]; out[i] = expression; } \
-        break;                                                                                  \
+#define WIDEN_SOME(type, expression, lanes)                 \
+    _Pragma("omp simd") for (int k = 0; k < (lanes); k++) { \
+        const type x = from[i + k];                         \
+        out[i + k] = expression;                            \
     }
+#define WIDEN(type, expression)                                                                             \
+    for (const type *from = (const type *)cursor->base + cursor->offset; left--; from += gap, out += run) { \
+        int64_t i = 0;                                                                                      \
+        if (step == 1) {                                                                                    \
+            for (; i + LANES <= run; i += LANES) {                                                          \
+                __builtin_prefetch(from + i + lead, 0, 2);                                                  \
+                WIDEN_SOME(type, expression, LANES)                                                         \
+            }                                                                                               \
+            if (i + LANES / 2 <= run) {                                                                     \
+                WIDEN_SOME(type, expression, LANES / 2)                                                     \
+                i += LANES / 2;                                                                             \
+            }                                                                                               \
+        }                                                                                                   \
+        for (int64_t k = i; k < run; k++) {                                                                 \
+            const type x = from[k * step];                                                                  \
+            out[k] = expression;                                                                            \
+        }                                                                                                   \
+    }                                                                                                       \
+    break;
 
-/* Copy the next `count` elements, in row-major order: `take` as doubles, `take_floats` as floats. */
-#define DEFINE_TAKE(name, result)                                           \
-    INLINE void name(Cursor *cursor, result *restrict out, int64_t count) { \
-        const int last = cursor->dims - 1;                                  \
-        const int64_t step = cursor->stride[last];                          \
-        while (count > 0) {                                                 \
-            int64_t run = cursor->shape[last] - cursor->index[last];        \
-            if (run > count) run = count;                                   \
-            switch (cursor->kind) {                                         \
-            case FLOAT32: WIDEN(float, x)                                   \
-            case FLOAT64: WIDEN(double, x)                                  \
-            case FLOAT16: WIDEN(uint16_t, from_half(x))                     \
-            case BFLOAT16: WIDEN(uint16_t, from_bits((uint32_t)x << 16))    \
-            case INT64: WIDEN(int64_t, x)                                   \
-            case INT32: WIDEN(int32_t, x)                                   \
-            case INT16: WIDEN(int16_t, x)                                   \
-            case INT8: WIDEN(int8_t, x)                                     \
-            case UINT8: WIDEN(uint8_t, x)                                   \
-            default: WIDEN(uint8_t, x != 0)                                 \
-            }                                                               \
-            out += run, count -= run;                                       \
-            advance(cursor, run);                                           \
-        }                                                                   \
+/* Copy the next `count` elements, in row-major order: `take` as doubles, `take_floats` as floats. Whole runs of the
+   last axis are taken together, as far as the axis before it goes, and the processor is told which come next. */
+#define DEFINE_TAKE(name, result)                                                                                              \
+    INLINE void name(Cursor *cursor, result *restrict out, int64_t count) {                                                    \
+        const int last = cursor->dims - 1, outer = last ? last - 1 : 0;                                                        \
+        const int64_t length = cursor->shape[last], step = cursor->stride[last], gap = last ? cursor->stride[outer] : 0;       \
+        const int64_t lead = last && length <= LEAD_ELEMENTS ? (int)LEAD_ELEMENTS / (int)length * gap : 0;                     \
+        while (count > 0) {                                                                                                    \
+            const int64_t run = Py_MIN(count, length - cursor->index[last]);                                                   \
+            const int64_t runs = last && run == length ? Py_MIN(count / run, cursor->shape[outer] - cursor->index[outer]) : 1; \
+            int64_t left = runs;                                                                                               \
+            switch (cursor->kind) {                                                                                            \
+            case FLOAT32: WIDEN(float, x)                                                                                      \
+            case FLOAT64: WIDEN(double, x)                                                                                     \
+            case FLOAT16: WIDEN(uint16_t, from_half(x))                                                                        \
+            case BFLOAT16: WIDEN(uint16_t, from_bits((uint32_t)x << 16))                                                       \
+            case INT64: WIDEN(int64_t, x)                                                                                      \
+            case INT32: WIDEN(int32_t, x)                                                                                      \
+            case INT16: WIDEN(int16_t, x)                                                                                      \
+            case INT8: WIDEN(int8_t, x)                                                                                        \
+            case UINT8: WIDEN(uint8_t, x)                                                                                      \
+            default: WIDEN(uint8_t, x != 0)                                                                                    \
+            }                                                                                                                  \
+            count -= runs * run, cursor->index[outer] += runs - 1, cursor->offset += (runs - 1) * gap;                         \
+            advance(cursor, run);                                                                                              \
+        }                                                                                                                      \
     }
 DEFINE_TAKE(take, double)
 DEFINE_TAKE(take_floats, float)

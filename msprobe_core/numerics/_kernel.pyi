@@ -1,15 +1,17 @@
+from msprobe_core.numerics.masks import Masked
 from msprobe_core.numerics.summary import Summary
 
 DTYPES: tuple[str, ...]
 VECTORS: str
 
 def summarise(
-    result: type[Summary],
-    address: int,
+    summary: type[Summary],
+    masked: type[Masked],
     kind: int,
     shape: tuple[int, ...],
     strides: tuple[int, ...],
+    whole: bool,
     width: int,
-    part: int,
+    address: int,
+    /,
 ) -> Summary | None: ...
-def gather(address: int, kind: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> bytes: ...

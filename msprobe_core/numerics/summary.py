@@ -78,6 +78,10 @@ class Summary(NamedTuple):
         return high, low, mean, norm
 
 
+Scanner = Callable[[int], Summary | None]
+"""Summarises the tensor at an address. Gives None for values too extreme for the kernel."""
+
+
 @lru_cache(maxsize=4096)
 def plan_detail(shape: tuple[int, ...], floating: bool, detail: Detail) -> tuple[bool, int]:
     """Whether a tensor is kept whole, and the width of its sketch's rows; 0 for no sketch."""
@@ -85,15 +89,16 @@ def plan_detail(shape: tuple[int, ...], floating: bool, detail: Detail) -> tuple
     return whole, sketch_width(shape) if detail is Detail.ROWS and not whole else 0
 
 
+def memory_scanner(kind: int, shape: tuple[int, ...], strides: tuple[int, ...], detail: Detail) -> Scanner:
+    """For all tensors that lie alike in memory. Takes one of `NATIVE_KINDS`, and strides in elements."""
+    whole, width = plan_detail(shape, kind in _FLOAT_KINDS, detail)
+    return partial(_kernel.summarise, Summary, Masked, kind, shape, strides, whole, width)
+
+
 def summarise_memory(
     address: int, kind: int, shape: tuple[int, ...], strides: tuple[int, ...], detail: Detail = Detail.NONE
 ) -> Summary | None:
-    """Takes one of `NATIVE_KINDS`, and strides in elements. Gives None for values too extreme for the kernel."""
-    whole, width = plan_detail(shape, kind in _FLOAT_KINDS, detail)
-    summary = _scan_memory(address, kind, shape, strides, width)
-    if whole and summary is not None:
-        return summary._replace(values=_kernel.gather(address, kind, shape, strides))
-    return summary
+    return memory_scanner(kind, shape, strides, detail)(address)
 
 
 def summarise(array: Array, detail: Detail = Detail.NONE) -> Summary:
@@ -111,7 +116,7 @@ def summarise_with_sketch(array: Array, width: int) -> Summary:
     kind = _KINDS_BY_DTYPE.get(array.dtype)
     if kind is not None and array.flags.aligned:
         strides = tuple(stride // array.itemsize for stride in array.strides)
-        summary = _scan_memory(array.ctypes.data, kind, array.shape, strides, width)
+        summary = _kernel.summarise(Summary, Masked, kind, array.shape, strides, False, width, array.ctypes.data)
         if summary is not None:
             return summary
     if not NATIVE_KINDS:
@@ -122,9 +127,7 @@ def summarise_with_sketch(array: Array, width: int) -> Summary:
 def summarise_with_numpy(array: Array, width: int = 0) -> Summary:
     """The kernel's numbers without the kernel."""
     summary = _scan_array(array, width, Part.ALL)
-    if _is_floating(array.dtype):
-        return _with_mask(summary, array.size, width, partial(_scan_array, array)) or summary
-    return summary
+    return _with_mask(summary, array, width) if _is_floating(array.dtype) else summary
 
 
 @lru_cache
@@ -132,33 +135,17 @@ def _is_floating(dtype: np.dtype[np.generic]) -> bool:
     return is_float(dtype.name)
 
 
-def _scan_memory(
-    address: int, kind: int, shape: tuple[int, ...], strides: tuple[int, ...], width: int
-) -> Summary | None:
-    summary = _kernel.summarise(Summary, address, kind, shape, strides, width, 0)
-    if summary is not None and (summary.neginf or summary.min <= FILL) and kind in _FLOAT_KINDS:
-        scan = partial(_kernel.summarise, Summary, address, kind, shape, strides)
-        return _with_mask(summary, math.prod(shape), width, scan)
-    return summary
-
-
-def _with_mask(summary: Summary, size: int, width: int, scan: Callable[[int, Part], Summary | None]) -> Summary | None:
-    """Describe the fills, if there are any, and leave them out of the sketch. None if `scan` cannot tell."""
-    rest: Summary | None = summary
+def _with_mask(summary: Summary, array: Array, width: int) -> Summary:
+    """Describe the fills, if there are any, and leave them out of the sketch."""
+    rest = summary
     if has_finite_fills(summary.max, summary.min):
-        rest = scan(width, Part.REST)
-    elif summary.min <= FILL or not summary.neginf or not summary.count_finite(size):
-        return summary
-    if rest is None:
-        return None
-    least = -GAP * max(rest.max, -rest.min)
-    if rest is not summary and least < FILL:
-        if (fills := scan(0, Part.FILLS)) is None:
-            return None
-        if fills.max > least:
+        rest = _scan_array(array, width, Part.REST)
+        least = -GAP * max(rest.max, -rest.min)
+        if least < FILL and _statistics(array, Part.FILLS).max > least:
             return summary
-    where = scan(0, Part.WHERE)
-    assert where is not None
+    elif summary.min <= FILL or not summary.neginf or not summary.count_finite(array.size):
+        return summary
+    where = _statistics(array, Part.WHERE)
     masked = Masked(rest.neginf, where.fingerprint, rest.max, rest.min, rest.mean, rest.norm, rest.fingerprint)
     return summary._replace(masked=masked, sketch=rest.sketch)
 

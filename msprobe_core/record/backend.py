@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -14,6 +15,7 @@ from msprobe_core.dump.entries import Entry
 from msprobe_core.errors import MsprobeError
 from msprobe_core.numerics.dtypes import Array
 from msprobe_core.numerics.summary import Detail, Summary, summarise
+from msprobe_core.record.calls.api_facts import ApiFacts, facts_of
 from msprobe_core.record.experiments import Experiments
 
 if TYPE_CHECKING:
@@ -39,6 +41,10 @@ class Api:
     """The arguments that are only written to, such as a collective's buffer: what they hold before is not recorded."""
     in_place: bool = False
     """Whether it writes to its first argument, which stands for the output if it returns nothing."""
+
+    @cached_property
+    def facts(self) -> ApiFacts:
+        return facts_of(self.prefix, self.name)
 
 
 @dataclass(frozen=True)
@@ -262,6 +268,10 @@ class Autograd(ABC):
     def after_backward(self, callback: Callable[[], None]) -> None:
         """Call back when the running backward pass ends, if the framework can."""
         return
+
+    def backward_pass(self) -> Hashable:
+        """What tells the running backward pass from all others, so that one `after_backward` serves all its records."""
+        return object()
 
     def in_backward(self) -> bool:
         """Whether a backward pass is running on this thread, so that a forward call is a recomputation or a hook's."""

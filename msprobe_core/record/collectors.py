@@ -10,7 +10,6 @@ from msprobe_core.dump.entries import Entry
 from msprobe_core.dump.tensors.store import TensorStore
 from msprobe_core.errors import MsprobeError
 from msprobe_core.numerics.dtypes import Array
-from msprobe_core.ops.traits import Trait, traits_of
 from msprobe_core.record.backend import Api, Args, HookManager, Kwargs
 from msprobe_core.record.config import Config, TaskOptions
 from msprobe_core.record.values.readings import Readings
@@ -27,7 +26,7 @@ class Record:
         self.body = body
         self.api = api
         """None for a module."""
-        self.allocates = api is not None and Trait.UNINITIALISED in traits_of(api.name)
+        self.allocates = api is not None and api.facts.allocates
         """Whether its outputs are memory that holds no values yet."""
         self.sketched = api is None
         """Whether its tensors get row sketches."""
@@ -65,7 +64,7 @@ class Collector:
         self.options: Any = context.config.options
         self.step = 0
         self.summarises_only = False
-        """Set if `tensor` would add nothing to a summary, so that it need not be called."""
+        """Set if `tensor` would add nothing to a summary and `keep` keeps all, so that neither need be called."""
         self.finished = False
         """Set once the task has all that it wants; nothing more is recorded."""
 

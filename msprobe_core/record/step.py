@@ -3,7 +3,7 @@
 import itertools
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 from typing import Any
 
@@ -47,12 +47,14 @@ class StepRecording:
         """Under a filter, the paths of the modules with a selected call."""
         self.parameter_gradients: dict[int, Entry] = {}
         """By the id of a parameter, the entry of its latest gradient."""
-        self.op_gradients: list[Entry] = []
+        self.op_gradients: list[Entry] | None = [] if collector.context.config.level == "L1" else None
         """At level L1, where parameters are not watched, the entries of the gradients that ops gave."""
         self.when_resolved = collector.context.values.when_resolved
         self._values = collector.context.values
         self._summarises_only = collector.summarises_only
         self._warn_once = warn_once
+        self._passes: dict[Hashable, list[Any]] = {}
+        """By running backward pass, the keys that it has put in `unfinished`."""
         self.counts: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
         self.begin()
 
@@ -62,6 +64,9 @@ class StepRecording:
         self._values.clear()
         sketches = self.collector.wants_sketches and context.config.sketches
         self._values.begin_step(self.writer.blocks if sketches else None)
+        native = self._values.native_reader(self._unreadable) if self._summarises_only else None
+        self.read_tensor: Callable[[Record, NamedTensors | None, bool, Any, str], Entry] = native or self._read_tensor
+        """Adds a tensor of a record to a list, if there is one, and gives its entry."""
         context.store.begin_step(self.writer.folder)
 
     def count(self, label: str) -> int:
@@ -83,18 +88,6 @@ class StepRecording:
             return partial(self.read_tensor, record, found, produced)
         return lambda tensor, path: None if found is None else found.append((path, tensor))
 
-    def read_tensor(self, record: Record, found: NamedTensors | None, produced: bool, tensor: Any, path: str) -> Entry:
-        if found is not None:
-            found.append((path, tensor))
-        row = f"{record.name}.{path}" if path else record.name
-        try:
-            if self._summarises_only:
-                return self._values.entry(tensor, row, produced, produced and record.allocates, record.sketched)
-            return self.collector.tensor(record, tensor, row, produced)
-        except Exception as error:
-            self.report_failure(row, error)
-            return {"type": "opaque", "value": type(tensor).__qualname__}
-
     def read_number(self, value: Any, use: Callable[[float], None]) -> None:
         """Hand `use` a number, or the value of a one-element tensor once that needs no wait of its own."""
         if isinstance(value, self.hooks.tensors.type):
@@ -105,17 +98,26 @@ class StepRecording:
             use(float(value))
 
     def emit(self, record: Record, parent: str | None) -> None:
-        if not self.collector.wants_data:
-            self.writer.add_structure(record.name, parent)
-        elif self.collector.keep(record):
+        if self._summarises_only or self._offer(record, parent):
             self.writer.add(record.name, record.body, parent)
-        record.held.clear()
-        if parent is None and self.writer.unwritten > _MOST_UNWRITTEN:
+        if parent is None and len(self.writer.unwritten) > _MOST_UNWRITTEN:
             self.checkpoint()
+
+    def until_backward_ends(self, owner: Any, finish: Callable[[], None]) -> None:
+        """Have `finish` called as the running backward pass ends, unless `owner` has left `unfinished` by then."""
+        autograd = self.hooks.autograd
+        assert autograd is not None
+        self.unfinished[owner] = finish
+        running = autograd.backward_pass()
+        if running not in self._passes:
+            self._passes[running] = []
+            autograd.after_backward(partial(self.guarded, self._end_pass, running))
+        self._passes[running].append(owner)
 
     def checkpoint(self) -> None:
         """Bring the journal up to date, unless that would mean waiting for an accelerator."""
-        self._values.resolve_if_due()
+        if self._values.pending:
+            self._values.resolve_if_due()
         if not self._values.pending:
             self.writer.flush()
 
@@ -125,8 +127,34 @@ class StepRecording:
         for finish in list(self.unfinished.values()):
             self.guarded(finish)
         self.unfinished.clear()
+        self._passes.clear()
         self.guarded(self._values.resolve)
         self.collector.context.store.drain()
         self.guarded(self.writer.blocks.flush)
         self.guarded(self.writer.publish, complete)
         self.guard.active = False
+
+    def _read_tensor(self, record: Record, found: NamedTensors | None, produced: bool, tensor: Any, path: str) -> Entry:
+        if found is not None:
+            found.append((path, tensor))
+        row = f"{record.name}.{path}" if path else record.name
+        try:
+            return self.collector.tensor(record, tensor, row, produced)
+        except Exception as error:
+            return self._unreadable(tensor, row, error)
+
+    def _unreadable(self, tensor: Any, row: str, error: Exception) -> Entry:
+        self.report_failure(row, error)
+        return {"type": "opaque", "value": type(tensor).__qualname__}
+
+    def _offer(self, record: Record, parent: str | None) -> bool:
+        """Whether the collector keeps the record."""
+        if not self.collector.wants_data:
+            self.writer.add_structure(record.name, parent)
+        is_kept = self.collector.wants_data and self.collector.keep(record)
+        record.held.clear()
+        return is_kept
+
+    def _end_pass(self, running: Hashable) -> None:
+        for finish in filter(None, map(self.unfinished.get, self._passes.pop(running, ()))):
+            self.guarded(finish)

@@ -6,7 +6,7 @@ import struct
 import threading
 import weakref
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import xxhash
 
@@ -15,6 +15,7 @@ log = logging.getLogger("msprobe")
 BLOCK_FILE = "sketches.bin"
 _HEADER = struct.Struct("<QQ")  # the length of the content, and its XXH3
 _ALIGNMENT = 8
+_PADDINGS = [bytes(-size % _ALIGNMENT) for size in range(_ALIGNMENT)]
 
 
 class BlockWriter:
@@ -24,34 +25,39 @@ class BlockWriter:
         self._path = folder / BLOCK_FILE
         self._offsets: dict[bytes, int] = {}
         """By header."""
-        self._unwritten = bytearray()
-        self._written = 0
+        self._unwritten: list[bytes] = []
+        self._end = 0
+        self._file: BinaryIO | None = None
         self._lock = threading.Lock()
 
     def add(self, content: bytes) -> int:
-        header = _HEADER.pack(len(content), xxhash.xxh3_64_intdigest(content))
+        size = len(content)
+        header = _HEADER.pack(size, xxhash.xxh3_64_intdigest(content))
         with self._lock:
-            offset = self._offsets.get(header)
-            if offset is None:
-                offset = self._offsets[header] = self._written + len(self._unwritten)
-                self._unwritten += header
-                self._unwritten += content
-                self._unwritten += bytes(-len(content) % _ALIGNMENT)
+            offset = self._offsets.setdefault(header, self._end)
+            if offset == self._end:
+                padding = _PADDINGS[size % _ALIGNMENT]
+                self._unwritten += header, content, padding
+                self._end += _HEADER.size + size + len(padding)
         return offset
 
     def flush(self) -> None:
         """Blocks that cannot be written are given up. They leave a gap, so that later ones keep their offsets."""
         with self._lock:
-            unwritten, self._unwritten = memoryview(self._unwritten), bytearray()
-            self._written += len(unwritten)
-            if not unwritten:
+            text, self._unwritten = b"".join(self._unwritten), []
+            if not text:
                 return
-            file = os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o666)
-            try:
-                while unwritten:  # a write falls short as the disk fills, and the next one says why
-                    unwritten = unwritten[os.pwrite(file, unwritten, self._written - len(unwritten)) :]
-            finally:
-                os.close(file)
+            if self._file is None:
+                self._file = os.fdopen(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o666), "wb", buffering=0)
+            while text:  # a write falls short as the disk fills, and the next one says why
+                text = text[os.pwrite(self._file.fileno(), text, self._end - len(text)) :]
+
+    def close(self) -> None:
+        """Another `flush` opens the file again."""
+        with self._lock:
+            file, self._file = self._file, None
+        if file is not None:
+            file.close()
 
 
 class BlockReader:

@@ -133,7 +133,7 @@ class Stepper(Relay):
         if self._optimizer is not None and self.target is not self._reported_to:
             self._reported_to = self.target
             if self.debugger.recorder is not None:
-                self.debugger.recorder.is_evaluating = False
+                self.debugger.recorder.end_pass()
             self._reports.enter_context(self.target.optimizer_step(self._optimizer))
 
     def loss_scale_updated(self) -> None:

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 from typing import Any
 
 from msprobe_core.dump.entries import encodable, number
@@ -23,9 +24,8 @@ def signature_of(func: Callable[..., Any]) -> tuple[tuple[str, ...], dict[str, A
 def plain_settings(attributes: Mapping[str, Any]) -> dict[str, Any]:
     """The public attributes that are numbers, short text, or short sequences of those."""
     settings = {}
-    for name, value in attributes.items():
-        if name[:1] == "_":
-            continue
+    for name in _public(tuple(attributes)):
+        value = attributes[name]
         kind = type(value)
         if kind is bool or kind is int or value is None:
             settings[name] = value
@@ -36,3 +36,9 @@ def plain_settings(attributes: Mapping[str, Any]) -> dict[str, Any]:
         elif kind in (tuple, list) and len(value) <= _LONGEST_SETTING and _PLAIN.issuperset(map(type, value)):
             settings[name] = kind(value)
     return settings
+
+
+@lru_cache(maxsize=1024)
+def _public(names: tuple[str, ...]) -> list[str]:
+    """Most attributes of a module are the framework's own, and the same in all."""
+    return [name for name in names if name[:1] != "_"]

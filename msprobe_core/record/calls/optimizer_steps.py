@@ -74,7 +74,7 @@ class OptimizerStep:
     def _link_gradients(self, owners: dict[str, int]) -> None:
         """An optimizer gets another object than the backward pass gave, so only equal values show the origin."""
         recording = self._recording
-        of_ops = {_content(entry): entry for entry in recording.op_gradients}
+        of_ops = {_content(entry): entry for entry in recording.op_gradients or ()}
         for path, entry in self._record.body.get("gradients", {}).items():
             earlier = recording.parameter_gradients.get(owners[path]) or of_ops.get(_content(entry), {})
             is_new = entry.get("origin") == f"{self._record.name}.gradients.{path}"

@@ -2,14 +2,16 @@
 between them. So each tensor is read once for both, and one watch gives both their gradients."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from msprobe_core.record.gradients.backward_records import BackwardRecords
 from msprobe_core.record.gradients.graph_hooks import GradientWatch, NamedTensors
 from msprobe_core.record.values.readings import Readings
 
 
-class _Op(NamedTuple):
+@dataclass(slots=True)
+class _Op:
     inputs: NamedTensors
     outputs: NamedTensors
     watch: GradientWatch
@@ -55,8 +57,9 @@ class PlainLayer:
         positions = [places.pop(id(tensor), None) for _, tensor in self._inputs]
         if positions.count(None) == len(positions):
             positions = []
-        records.describe(
-            [own_path[path] for path in op.watch.outputs], [path for path, _ in self._inputs[: len(positions)]]
+        records.gradient_of = (
+            [own_path[path] for path in op.watch.outputs],
+            [path for path, _ in self._inputs[: len(positions)]],
         )
         op.watch.sink = _SharedSink(self._values, op.watch.sink, records, positions)
         return True

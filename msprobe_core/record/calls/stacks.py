@@ -2,9 +2,9 @@
 
 import itertools
 import linecache
+from dataclasses import dataclass
 from pathlib import Path
 from types import CodeType, FrameType
-from typing import NamedTuple
 
 from msprobe_core.dump.entries import encodable
 from msprobe_core.dump.stacks import spell_frame
@@ -13,7 +13,8 @@ from msprobe_core.dump.stacks import spell_frame
 _OWN_PACKAGES = ("msprobe_core.", "msprobe_torch.", "msprobe_mindspore.", "contextlib")
 
 
-class Stack(NamedTuple):
+@dataclass(slots=True)
+class Stack:
     number: int
     frames: list[str]
     """Innermost first, in the form of stack.json."""
@@ -29,21 +30,19 @@ class Stacks:
     def __init__(self, library_paths: tuple[str, ...]) -> None:
         self._libraries = tuple(str(Path(path) / "_")[:-1] for path in library_paths)
         self._numbers = itertools.count()
-        self._known: dict[tuple[int, ...], Stack] = {}
+        self._known: dict[tuple[int, tuple[int, ...]], Stack] = {}
 
     def capture(self, frame: FrameType, outer: Stack | None, outer_frame: FrameType | None) -> Stack:
         """The stack from `frame` outwards. `outer` is the known stack from `outer_frame` outwards."""
-        key: list[int] = []
+        places: list[int] = []
         current: FrameType | None = frame
-        while current is not None and current is not outer_frame:
-            key += id(current.f_code), current.f_lasti
+        while current is not outer_frame and current is not None:
+            places += id(current.f_code), current.f_lasti
             current = current.f_back
         if current is None:
             outer = outer_frame = None
-        key.append(-1 if outer is None else outer.number)
-        return self._known.get(tuple(key)) or self._known.setdefault(
-            tuple(key), self._format(frame, outer, outer_frame)
-        )
+        key = -1 if outer is None else outer.number, tuple(places)
+        return self._known.get(key) or self._known.setdefault(key, self._format(frame, outer, outer_frame))
 
     def _format(self, frame: FrameType | None, outer: Stack | None, outer_frame: FrameType | None) -> Stack:
         frames, source, code = [], "", []

@@ -6,120 +6,103 @@ from typing import Any
 
 from msprobe_core.dump.entries import Entry
 from msprobe_core.dump.names import other_direction
-from msprobe_core.record.backend import Api, Autograd
+from msprobe_core.record.backend import Autograd
 from msprobe_core.record.calls.module_tree import ModulePath
 from msprobe_core.record.collectors import Record
 from msprobe_core.record.step import StepRecording
+from msprobe_core.record.values.encoder import numbered
 
 
-class _GradientRecords:
-    __slots__ = ("_autograd", "_recording", "guarded")
-
-    def __init__(self, recording: StepRecording, autograd: Autograd) -> None:
-        self._recording = recording
-        self._autograd = autograd
-        self.guarded = recording.guarded
-
-    def unfinished(self, finish: Callable[[], None]) -> None:
-        self._recording.unfinished[self] = finish
-        self._autograd.after_backward(partial(self.guarded, finish))
-
-
-class BackwardRecords(_GradientRecords):
+class BackwardRecords:
     """Writes a record for each backward pass through one forward call."""
 
     __slots__ = (
         "_api",
         "_forward",
-        "_gradient_of",
         "_is_frame",
         "_module",
         "_parent",
         "_passes",
         "_record",
+        "_recording",
         "_selected",
-        "sketched",
+        "_sketched",
+        "gradient_of",
+        "guarded",
     )
 
+    gradient_of: tuple[Sequence[str], Sequence[str | None]]
+    """The paths, in the forward record, of the tensors whose gradients come in and go out."""
+
     def __init__(
-        self,
-        recording: StepRecording,
-        autograd: Autograd,
-        forward: str,
-        api: Api | None,
-        parent: str | None,
-        is_frame: bool,
-        module: str,
+        self, recording: StepRecording, forward: Record, parent: str | None, module: str, is_frame: bool = False
     ) -> None:
-        super().__init__(recording, autograd)
-        self._forward = forward
-        self._api = api
-        self._parent = parent
-        self._is_frame = is_frame
-        self._module = module
+        self._recording, self.guarded = recording, recording.guarded
+        self._forward, self._api, self._sketched = forward.name, forward.api, forward.sketched
+        self._parent, self._module, self._is_frame = parent, module, is_frame
         self._passes = 0
         self._record: Record | None = None
         self._selected = True
-        self.sketched = True
 
-    def describe(self, outputs: Sequence[str], inputs: Sequence[str | None]) -> None:
-        """The paths, in the forward record, of the tensors whose gradients come in and go out."""
-        self._gradient_of = tuple(outputs), tuple(inputs)
+    def unfinished(self, finish: Callable[[], None]) -> None:
+        self._recording.until_backward_ends(self, finish)
 
     def incoming(self, index: int, gradient: Any) -> None:
-        record = self._record or self._begin()
-        if self._selected and self._recording.inputs:
-            record.body["input"][index] = self._recording.read_tensor(record, None, False, gradient, f"input.{index}")
+        record, recording = self._record or self._begin(), self._recording
+        if self._selected and recording.inputs:
+            record.body["input"][index] = recording.read_tensor(record, None, False, gradient, f"input.{index}")
 
     def outgoing(self, gradients: list[Any]) -> None:
-        recording = self._recording
+        recording, record, api = self._recording, self._record, self._api
         recording.unfinished.pop(self, None)
-        record, self._record = self._record, None
         if record is None:
             return
-        recording.scope.leave(record.name)
-        if self._api is not None and self._api.container:
+        self._record = None
+        if not recording.scope.selects_all:
+            recording.scope.leave(record.name)
+        if api is not None and api.container:
             recording.thread.backward_of = ""
         if not self._selected:
             return
         if recording.outputs:
-            produced = self._api is not None and not self._api.container
-            record.body["output"] = [
-                None if gradient is None else recording.read_tensor(record, None, produced, gradient, f"output.{index}")
-                for index, gradient in enumerate(gradients)
-            ]
-            if recording.collector.context.config.level == "L1":
-                recording.op_gradients += filter(None, record.body["output"])
+            produced, entries = api is not None and not api.container, []
+            for gradient, path in zip(gradients, numbered("output", len(gradients))):
+                entries.append(
+                    None if gradient is None else recording.read_tensor(record, None, produced, gradient, path)
+                )
+            record.body["output"] = entries
+            if recording.op_gradients is not None:
+                recording.op_gradients += filter(None, entries)
         if not recording.inputs:
             del record.body["input"]
         if self._is_frame:
             recording.writer.add_frame(record.name, record.body)
         else:
             recording.emit(record, self._parent and _backward_of(self._parent))
-        if self._api is None:
+        if api is None:
             recording.checkpoint()
 
     def _begin(self) -> Record:
-        name = _backward_of(self._forward)
+        name, api, scope = _backward_of(self._forward), self._api, self._recording.scope
         if self._passes:  # a graph that was retained is passed through again, under a number of its own
             label = name.rpartition(".backward")[0]
-            label = label if self._api is None else label.rpartition(".")[0]
+            label = label if api is None else label.rpartition(".")[0]
             number = self._recording.count(label)
-            name = f"{label}.backward.{number}" if self._api is None else f"{label}.{number}.backward"
+            name = f"{label}.backward.{number}" if api is None else f"{label}.{number}.backward"
         self._passes += 1
-        if self._api is not None and self._api.container:
+        if api is not None and api.container:
             self._recording.thread.backward_of = self._module
-        scope = self._recording.scope
-        self._selected = scope.selects_all or not scope.reaches_backward or scope.enter(name)
-        outputs, inputs = self._gradient_of
+        if scope.reaches_backward:
+            self._selected = scope.enter(name)
+        outputs, inputs = self.gradient_of
         body: Entry = {
             "input": [None] * len(outputs),
             "forward": self._forward,
             "gradient_of": {"input": outputs, "output": inputs},
         }
-        self._record = Record(name, body, self._api)
-        self._record.sketched = self.sketched
-        return self._record
+        record = self._record = Record(name, body, api)
+        record.sketched = self._sketched
+        return record
 
 
 @lru_cache(maxsize=1 << 14)
@@ -128,11 +111,11 @@ def _backward_of(name: str) -> str:
     return other_direction(name, "backward") if "forward" in name else name
 
 
-class ParameterGradients(_GradientRecords):
+class ParameterGradients:
     """Writes a `parameters_grad` record for each accumulation into one module's parameters."""
 
     def __init__(self, recording: StepRecording, autograd: Autograd, label: str) -> None:
-        super().__init__(recording, autograd)
+        self._recording, self._autograd = recording, autograd
         self._label = f"{label}.parameters_grad"
         self._record: Record | None = None
         self._watched: dict[str, tuple[Any, Callable[[], None]]] = {}
@@ -148,7 +131,7 @@ class ParameterGradients(_GradientRecords):
         for name, parameter in parameters.items():
             known = self._watched.get(name)
             if known is None or known[0] is not parameter:
-                remove = watch(parameter, partial(self.guarded, self._arrived, name))
+                remove = watch(parameter, partial(self._recording.guarded, self._arrived, name))
                 if remove is not None:
                     if known is not None:
                         known[1]()
@@ -157,7 +140,8 @@ class ParameterGradients(_GradientRecords):
     def remove(self) -> None:
         for _, remove in self._watched.values():
             remove()
-        self._recording.guarded(self._finish)
+        if self._record is not None:
+            self._recording.guarded(self._finish)
         self._watched.clear()
 
     def _arrived(self, name: str, gradient: Any) -> None:
@@ -166,7 +150,7 @@ class ParameterGradients(_GradientRecords):
         if self._record is None:
             self._record = Record(f"{self._label}.{self._recording.count(self._label)}", {})
             if len(self._watched) > 1:
-                self.unfinished(self._finish)
+                self._recording.until_backward_ends(self, self._finish)
         entry = self._recording.read_tensor(self._record, None, False, gradient, name)
         self._record.body[name], self._recording.parameter_gradients[id(self._watched[name][0])] = [entry], entry
         if len(self._record.body) == len(self._watched):

@@ -5,6 +5,7 @@ the call's own share of each input's gradient, however many other calls use that
 """
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any, Protocol
 
 from msprobe_core.record.backend import Autograd, Edge
@@ -53,94 +54,91 @@ class GradientWatch:
         """The path of the input that each outgoing gradient belongs to."""
         self.outputs: list[str] = []
         """The path of the output that each incoming gradient belongs to."""
-        self._wanted: dict[tuple[Hashable, int], tuple[int, Any]] = {}
+        wanted: dict[tuple[Hashable, int], tuple[int, Any]] = {}
+        self._wanted = wanted
         """By the key and slot of an edge: the input's index, and its shape if the edge has another."""
         for index, (path, tensor) in enumerate(inputs):
             self.inputs.append(path)
             for key, slot, _, shape in autograd.edges(tensor):
-                claim = self._wanted.setdefault((key, slot), (index, shape))
-                if shape is None and claim[1] is not None:  # a tensor's own edge takes priority over its view's
-                    self._wanted[key, slot] = (index, None)
+                # A tensor's own edge takes priority over its view's.
+                if (key, slot) not in wanted or (shape is None and wanted[key, slot][1] is not None):
+                    wanted[key, slot] = index, shape
         self._order: list[int | None] = []
         self._expected = self._arrived = 0
-        self._shares: dict[int, Any] = {}
+        self._shares: dict[int | None, Any] = {}
 
     def attach(self, outputs: NamedTensors, sink: GradientSink, in_node_order: bool = False) -> bool:
         """Hook the call's nodes; False if no output has a gradient. `in_node_order`, for an op, sorts its `inputs`."""
         self.sink = sink
-        starts = []
+        autograd, wanted, order, starts = self._autograd, self._wanted, self._order, {}
         for path, tensor in outputs:
-            edge = self._output_edge(tensor)
-            if edge is not None:
-                given = self._wanted.get((edge.key, edge.slot))
-                passed_through = None if given is None else given[0]
-                which = len(self.outputs), edge.slot, edge.shape, passed_through
-                edge.node.register_prehook(_Hook(self, GradientWatch._before, which))
-                self.outputs.append(path)
-                self._expected += 1
-                if given is not None:
-                    self._order.append(given[0])
-                elif self._wanted:
-                    starts.append(edge.node)
+            if not (edges := autograd.edges(tensor)):
+                continue
+            key, slot, node, shape = edges[0] if len(edges) == 1 else self._output_edge(edges)
+            if node is None:
+                continue
+            passed_through = wanted[key, slot][0] if (key, slot) in wanted else None
+            node.register_prehook(partial(sink.guarded, _before, self, len(self.outputs), slot, shape, passed_through))
+            self.outputs.append(path)
+            self._expected += 1
+            if passed_through is not None:
+                order.append(passed_through)
+            elif wanted:
+                starts[key] = node
         if starts:
-            autograd, keys = self._autograd, (key for key, _ in self._wanted)
-            self._walk(starts, autograd.is_older if in_node_order else autograd.older_than_module(self._mark, keys))
-        self._wanted.clear()  # hooks that held nodes would make cycles, and keep activations alive
-        if in_node_order:
-            self._order, paths = _without_repeats(self._order), self.inputs
-            self.inputs = [None if index is None else paths[index] for index in self._order]
-        elif self._order:
-            self._order = list(range(len(self.inputs)))
-        else:
-            self.inputs = []
+            if in_node_order:
+                self._walk(starts, autograd.is_older)
+            else:
+                self._walk(starts, autograd.older_than_module(self._mark, [key for key, _ in wanted]))
+        wanted.clear()  # hooks that held nodes would make cycles, and keep activations alive
+        if not in_node_order:
+            self._order = list(range(len(self.inputs))) if order else []
+        elif len(order) > 1 and len(set(order)) < len(order):
+            self._order = [index for at, index in enumerate(order) if index is None or order.index(index) == at]
+        paths, self.inputs = self.inputs, []
+        for index in self._order:
+            self.inputs.append(None if index is None else paths[index])
         return bool(self.outputs)
 
-    def _output_edge(self, tensor: Any) -> Edge | None:
+    def _output_edge(self, edges: Sequence[Edge]) -> Edge:
         """A view's own node drops out of the graph if the view is later written to, so a new base is preferred."""
-        edges = self._autograd.edges(tensor)
-        if len(edges) > 1 and edges[-1].node is not None and not self._autograd.is_older(edges[-1].node, self._mark):
-            return edges[-1]
-        return edges[0] if edges and edges[0].node is not None else None
+        base = edges[-1]
+        return edges[0] if base.node is None or self._autograd.is_older(base.node, self._mark) else base
 
-    def _walk(self, starts: list[Any], is_older: Callable[[Any, Any], bool]) -> None:
-        key_of, mark, wanted = self._autograd.key, self._mark, self._wanted
-        start_nodes = {key_of(node): node for node in starts if not is_older(node, mark)}
-        visited, pending = set(start_nodes), list(reversed(start_nodes.values()))
-        starts_left = len(pending)
-        while pending:
-            node = pending.pop()
-            depth = len(pending)
-            is_start = depth < starts_left
-            starts_left -= is_start
-            reached = []
-            for slot, (child, child_slot) in enumerate(node.next_functions):
-                if child is None:
-                    if is_start:
-                        self._order.append(None)
-                    continue
-                key = key_of(child)
-                if claim := wanted.get((key, child_slot)):
-                    reached.append((slot, *claim))
-                    self._order.append(claim[0])
-                elif key not in visited and not is_older(child, mark):
-                    visited.add(key)
-                    pending.insert(depth, child)  # below its earlier siblings, so that they are visited first
-            if reached:
-                self._expected += 1
-                self._autograd.hook_node(node, _Hook(self, GradientWatch._after, tuple(reached)))
+    def _walk(self, starts: dict[Hashable, Any], is_older: Callable[[Any, Any], bool]) -> None:
+        key_of, mark, wanted, order = self._autograd.key, self._mark, self._wanted, self._order
+        visited = set(starts)
+        for start in starts.values():
+            pending = [] if is_older(start, mark) else [start]
+            while pending:
+                node = pending.pop()
+                depth, reached = len(pending), []
+                for slot, (child, child_slot) in enumerate(node.next_functions):
+                    if child is None:
+                        if node is start:
+                            order.append(None)
+                    elif claim := wanted.get((key := key_of(child), child_slot)):
+                        reached.append((slot, claim))
+                        order.append(claim[0])
+                    elif key not in visited and not is_older(child, mark):
+                        visited.add(key)
+                        pending.insert(depth, child)  # below its earlier siblings, so that they are visited first
+                if reached:
+                    self._expected += 1
+                    self._autograd.hook_node(node, partial(self.sink.guarded, _after, self, tuple(reached)))
 
-    def _before(self, which: tuple[int, int, Any, int | None], gradients: Sequence[Any]) -> None:
-        index, slot, shape, passed_through = which
+    def _before(self, index: int, slot: int, shape: Any, passed_through: int | None, gradients: Sequence[Any]) -> None:
         gradient = gradients[slot]
         if gradient is not None:
-            gradient = gradient if shape is None else self._autograd.reshape(gradient, shape)
+            if shape is not None:
+                gradient = self._autograd.reshape(gradient, shape)
             self.sink.incoming(index, gradient)
             if passed_through is not None:
                 self._add_share(passed_through, gradient)
         self._count()
 
-    def _after(self, reached: Sequence[tuple[int, int, Any]], gradients: Sequence[Any]) -> None:
-        for slot, index, shape in reached:
+    def _after(self, reached: Sequence[tuple[int, tuple[int, Any]]], gradients: Sequence[Any], _: Any = None) -> None:
+        for slot, (index, shape) in reached:
             if (share := gradients[slot]) is not None:
                 self._add_share(index, share if shape is None else self._autograd.reshape(share, shape))
         self._count()
@@ -158,22 +156,8 @@ class GradientWatch:
     def _finish(self) -> None:
         if self._arrived:
             shares, self._shares, self._arrived = self._shares, {}, 0
-            self.sink.outgoing([None if index is None else shares.get(index) for index in self._order])
+            self.sink.outgoing(list(map(shares.get, self._order)))
 
 
-class _Hook:
-    """Smaller than a partial. A step keeps thousands of hooks, and the garbage collector visits each."""
-
-    __slots__ = ("_action", "_data", "_watch")
-
-    def __init__(self, watch: GradientWatch, action: Callable[..., None], data: tuple[Any, ...]) -> None:
-        self._watch, self._action, self._data = watch, action, data
-
-    def __call__(self, gradients: Sequence[Any], _: Any = None) -> None:
-        self._watch.sink.guarded(self._action, self._watch, self._data, gradients)
-
-
-def _without_repeats(order: list[int | None]) -> list[int | None]:
-    if len(set(order)) == len(order):
-        return order
-    return [index for place, index in enumerate(order) if index is None or order.index(index) == place]
+# Plain functions: a step keeps thousands of hooks, and the garbage collector would visit a bound method in each.
+_before, _after = GradientWatch._before, GradientWatch._after

@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -49,11 +50,11 @@ class Encoder:
 
     def encode_sequence(self, items: Any, path: str, on_tensor: OnTensor, around: tuple[int, ...] = ()) -> list[Any]:
         encoded = []
-        for index, item in enumerate(items):
+        for item, inner in zip(items, numbered(path, len(items))):
             if issubclass(type(item), self._tensor_type):
-                encoded.append(on_tensor(item, f"{path}.{index}"))
+                encoded.append(on_tensor(item, inner))
             else:
-                encoded.append(self.encode(item, f"{path}.{index}", on_tensor, around))
+                encoded.append(self.encode(item, inner, on_tensor, around))
         return encoded
 
     def encode_items(
@@ -78,6 +79,12 @@ class Encoder:
         if isinstance(value, list | tuple) and len(value) <= _LONGEST:
             return self.encode(list(value), path, on_tensor, around)
         return _opaque(value)
+
+
+@lru_cache(maxsize=256)
+def numbered(path: str, count: int) -> tuple[str, ...]:
+    """The paths of a sequence's items."""
+    return tuple(f"{path}.{index}" for index in range(count))
 
 
 def _describe_plain(value: Any) -> Entry | None:

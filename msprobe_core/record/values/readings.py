@@ -4,16 +4,23 @@ A tensor is read again whenever the program's own code may have run since its la
 (NumPy views, `.data`, extensions), and checking memory against a checksum would save too little.
 """
 
-import threading
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from threading import Lock, get_ident
+from typing import Any, NamedTuple
 
-from msprobe_core.dump.entries import NO_STATISTICS, Entry, add_summary
+from msprobe_core.dump.entries import NO_STATISTICS, Entry, add_summary, exact_type
 from msprobe_core.dump.tensors.blocks import BlockWriter
+from msprobe_core.numerics.native import warn_of_missing_kernels
 from msprobe_core.numerics.summary import Detail, Summary
 from msprobe_core.record.backend import Tensors
+
+try:
+    from msprobe_core.record.values import _readings
+except ImportError:
+    _readings = None  # type: ignore[assignment]
 
 UNSET = "uninitialised"
 """The key that marks an entry whose memory holds no values yet. It has no statistics."""
@@ -23,13 +30,25 @@ _MOST_PENDING_BYTES = 128 << 20  # of the accelerator's memory
 _LONGEST_LAG = 30.0  # seconds of records that the journal may lack while their summaries are on an accelerator
 
 
-@dataclass(slots=True)
-class _Reading:
+class _Reading(NamedTuple):
     description: Entry
-    summary: Any
-    """A token until it has been fetched. Its sketch is dropped once that is stored."""
+    content: Any
+    """The statistics and the fingerprint of its summary; None without one, and a `_Pending` on an accelerator."""
+    elements: bytes | None
+    """The values of a small tensor."""
     entry: Entry
-    sketched: bool
+    detail: Detail
+
+
+@dataclass(slots=True, eq=False)
+class _Pending:
+    """A reading whose summary is on an accelerator."""
+
+    token: Any
+    entry: Entry
+    before: _Reading | None
+    """The one before it of the same id."""
+    fetched: Summary | None = None
 
 
 class Readings:
@@ -37,21 +56,24 @@ class Readings:
 
     def __init__(self, tensors: Tensors) -> None:
         self._tensors = tensors
-        self._blocks: BlockWriter | None = None
         self._latest: dict[int, _Reading] = {}
         """By a tensor's id."""
         self._unchanged: dict[int, int] = {}
         """By id, the tensors whose last reading holds, and the thread that vouches for that."""
         self._followers: list[Callable[[], None]] = []
-        self._resolving = threading.Lock()
-        self._fetched = time.monotonic()
+        self._resolving = Lock()
         self._pending_bytes = 0
-        self.pending: list[tuple[_Reading, _Reading | None]] = []
-        """The readings whose summaries are still on an accelerator, each with the one before it of the same id."""
+        self.pending: list[_Pending] = []
+        self.begin_step(None)
 
     def begin_step(self, blocks: BlockWriter | None) -> None:
         """Sketches and the values of small tensors go to `blocks`. Without it, none are kept."""
         self._blocks, self._fetched = blocks, time.monotonic()
+        self._details = (Detail.NONE, Detail.NONE) if blocks is None else (Detail.VALUES, Detail.ROWS)
+        """Without a sketch and with one."""
+        self._read: Callable[[Any, Detail], tuple[Entry, Any]] = (
+            (lambda tensor, _: self._tensors.read(tensor)) if blocks is None else self._tensors.read_in_detail
+        )
 
     def clear(self) -> None:
         self._latest.clear()
@@ -65,33 +87,26 @@ class Readings:
         `unset` says that they are whatever the memory happened to hold. `sketched` asks for a row sketch.
         `part` is a slice of the tensor, which is read in its place.
         """
-        key, tensor = id(tensor), tensor if part is None else part
+        key, detail = id(tensor), self._details[sketched]
         before = self._latest.pop(key, None)  # so that it is gone if this reading fails
         if produced:
             before = None
-        sketched = sketched and self._blocks is not None
-        shared = before if before is not None and before.sketched >= sketched else None
-        if shared is not None and key in self._unchanged and self._unchanged.get(key) == threading.get_ident():
-            self._latest[key] = shared
-            return shared.entry
-        if self._blocks is None:
-            description, summary = self._tensors.read(tensor)
+        if before is not None and before.detail >= detail and self._unchanged.get(key) == get_ident():
+            reading = before
         else:
-            description, summary = self._tensors.read_in_detail(tensor, Detail.ROWS if sketched else Detail.VALUES)
-        if shared is not None and shared.description == description and _same_values(shared.summary, summary):
-            self._latest[key] = shared
-            return shared.entry
-        entry = {**description, "origin": row}
-        reading = self._latest[key] = _Reading(description, summary, entry, sketched)
-        if unset:
-            entry[UNSET] = True
-        if type(summary) is Summary or summary is None:
-            self._complete(reading, before)
-        else:
-            entry.update(NO_STATISTICS)
-            self.pending.append((reading, before))
-            self._pending_bytes += getattr(summary, "nbytes", 0)
-        return entry
+            description, summary = self._read(tensor if part is None else part, detail)
+            reading = self._note(description, summary, detail, before, row, unset)
+        self._latest[key] = reading
+        return reading.entry
+
+    def native_reader(self, fail: Callable[[Any, str, Exception], Entry]) -> Callable[..., Entry] | None:
+        """For this step, `StepRecording.read_tensor` through `entry`, in C. None where that could not be built."""
+        if _readings is None:
+            warn_of_missing_kernels()
+            return None
+        add_block = self._blocks and self._blocks.add
+        state = self._latest, self._unchanged, self._read, self._details, add_block, self._note, fail, exact_type
+        return partial(_readings.read_tensor, (*state, _Reading, Summary))
 
     def forget(self, tensor: Any) -> None:
         """After a reading that has no row, so that no later entry takes it for its origin."""
@@ -99,11 +114,13 @@ class Readings:
 
     def without_rereading(self, tensors: Iterable[Any], action: Callable[..., Any], *args: Any) -> Any:
         """Run `action`, which may use the last readings of `tensors`: nothing can have written to them since."""
-        self._unchanged = dict.fromkeys(map(id, tensors), threading.get_ident())
+        thread = get_ident()
+        for tensor in tensors:
+            self._unchanged[id(tensor)] = thread
         try:
             return action(*args)
         finally:
-            self._unchanged = {}
+            self._unchanged.clear()
 
     def without_values(self, tensor: Any) -> Entry:
         """The entry of a buffer that a call is about to fill."""
@@ -125,7 +142,7 @@ class Readings:
 
     def resolve_if_due(self) -> None:
         """Wait for the accelerator if the pending summaries are many, large or old."""
-        is_due = self.pending and (
+        is_due = (
             len(self.pending) >= _MOST_PENDING
             or self._pending_bytes >= _MOST_PENDING_BYTES
             or time.monotonic() - self._fetched > _LONGEST_LAG
@@ -138,37 +155,56 @@ class Readings:
         with self._resolving:
             pending, followers = self.pending[:], self._followers[:]
             try:
-                summaries = self._tensors.fetch([reading.summary for reading, _ in pending]) if pending else []
-                for (reading, before), summary in zip(pending, summaries):
-                    reading.summary = summary
-                    self._complete(reading, before)
+                summaries = self._tensors.fetch([reading.token for reading in pending]) if pending else []
+                for reading, summary in zip(pending, summaries):
+                    before, reading.before, reading.token = reading.before, None, None
+                    reading.fetched = summary._replace(sketch=None)
+                    self._complete(reading.entry, summary, before if _is_same(before, summary) else None)
                 for action in followers:
                     action()
             finally:  # another thread may have added more by now
                 del self.pending[: len(pending)], self._followers[: len(followers)]
                 self._pending_bytes, self._fetched = 0, time.monotonic()
 
-    def _complete(self, reading: _Reading, before: _Reading | None) -> None:
-        summary, entry = reading.summary, reading.entry
-        # An id can be taken over and memory can be written unseen, so only equal content shows the same value.
-        if before is not None and _same_values(before.summary, summary):
-            earlier = before.entry
-            if earlier["shape"] == entry["shape"] and earlier["dtype"] == entry["dtype"]:
-                entry.update((key, earlier[key]) for key in ("origin", UNSET) if key in earlier)
+    def _note(
+        self, description: Entry, summary: Any, detail: Detail, before: _Reading | None, row: str, unset: bool
+    ) -> _Reading:
+        entry = {**description, "origin": row, **({UNSET: True} if unset else {})}
+        if summary is not None and type(summary) is not Summary:
+            entry.update(NO_STATISTICS)
+            self.pending.append(pending := _Pending(summary, entry, before))
+            self._pending_bytes += getattr(summary, "nbytes", 0)
+            return _Reading(description, pending, None, entry, detail)
+        same = before if _is_same(before, summary) else None
+        if same is not None and same.detail >= detail and same.description == description:
+            return same
+        self._complete(entry, summary, same)
+        return _Reading(description, *_content(summary), entry, detail)
+
+    def _complete(self, entry: Entry, summary: Summary | None, same: _Reading | None) -> None:
+        """`same` is the reading before it, if that had the same values."""
+        if same is not None and same.entry["shape"] == entry["shape"] and same.entry["dtype"] == entry["dtype"]:
+            entry.update((key, same.entry[key]) for key in ("origin", UNSET) if key in same.entry)
         if summary is None or UNSET in entry:
             entry.update(NO_STATISTICS)
             return
         add_summary(entry, summary, entry["dtype"])
         if self._blocks is not None:
-            if summary.values is not None:
-                entry["values"] = self._blocks.add(summary.values)
             if summary.sketch is not None:
                 entry["sketch"] = self._blocks.add(summary.sketch)
-                reading.summary = Summary(*summary[:9])
+            if summary.values is not None:
+                entry["values"] = self._blocks.add(summary.values)
 
 
-def _same_values(a: Any, b: Any) -> bool:
-    """Of two summaries, which may have been made in different detail. Nothing is known of a token."""
-    if type(a) is not Summary or type(b) is not Summary:
-        return a is None and b is None
-    return a[:8] == b[:8] and (a.values == b.values or a.values is None or b.values is None)
+def _content(summary: Summary | None) -> tuple[Any, bytes | None]:
+    return (None, None) if summary is None else (summary[:8], summary.values)
+
+
+def _is_same(before: _Reading | None, summary: Summary | None) -> bool:
+    """An id can be taken over and memory can be written unseen, so only equal content shows the same values."""
+    if before is None:
+        return False
+    (content, elements), earlier, its_elements = _content(summary), before.content, before.elements
+    if type(earlier) is _Pending and earlier.fetched is not None:
+        earlier, its_elements = _content(earlier.fetched)
+    return earlier == content and (elements == its_elements or elements is None or its_elements is None)

@@ -1,7 +1,7 @@
 """PyTorch's autograd graph. Every use of its private API is here."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -59,8 +59,8 @@ class TorchAutograd(Autograd):
     def watch_parameter(self, parameter: Any, callback: Callable[[Any], None]) -> Callable[[], None] | None:
         if not _is_trained(parameter) or not parameter.numel():
             return self.watch_idle_parameter(parameter, callback)
-        with without_dispatch_modes():
-            node = torch.autograd.graph.get_gradient_edge(parameter).node
+        with without_dispatch_modes(), nullcontext() if torch.is_grad_enabled() else torch.enable_grad():
+            node = parameter.view_as(parameter).grad_fn.next_functions[0][0]
         # Ahead of the node's own hooks, where Megatron and DeepSpeed begin to reduce the gradient.
         handle = node.register_prehook(lambda gradients: _report(callback, parameter, gradients[0]))
         return lambda _alive=node: handle.remove()  # type: ignore[misc]
@@ -75,7 +75,7 @@ class TorchAutograd(Autograd):
     def older_than_module(self, mark: Any, inputs: Iterable[Hashable]) -> Callable[[Any, Any], bool]:
         """Each thread numbers its own nodes. An older one of this thread leads to an input only if it is newer than
         that input. So a lower number belongs to another thread, or to a node through which the walk finds nothing."""
-        first = min((key._sequence_nr() for key in inputs if type(key) is not int), default=mark[0])  # type: ignore[attr-defined]
+        first = min([mark[0], *[key._sequence_nr() for key in inputs if type(key) is not int]])  # type: ignore[attr-defined]
         budget = _MOST_DOUBTFUL_NODES
 
         def is_older(node: Any, mark: Any) -> bool:
@@ -83,8 +83,8 @@ class TorchAutograd(Autograd):
             if type(node) is _AccumulateGrad:
                 return True
             number = node._sequence_nr()
-            if number >= min(first, mark[0]):
-                return bool(number < mark[0])
+            if number >= first:
+                return number < mark[0]
             budget -= 1
             return budget < 0
 
@@ -92,6 +92,9 @@ class TorchAutograd(Autograd):
 
     def after_backward(self, callback: Callable[[], None]) -> None:
         torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+    def backward_pass(self) -> Hashable:
+        return _graph_task()
 
     def in_backward(self) -> bool:
         return _graph_task() != -1
@@ -110,8 +113,9 @@ def with_main_grad(parameter: Any, gradient: Any) -> Any:
 
 
 def _report(callback: Callable[[Any], None], parameter: Any, gradient: Any) -> None:
-    with suppress(RuntimeError):  # a `main_grad` of another shape is a shard, which cannot be added to here
-        gradient = with_main_grad(parameter, gradient)
+    if hasattr(parameter, "main_grad"):
+        with suppress(RuntimeError):  # one of another shape is a shard, which cannot be added to here
+            gradient = with_main_grad(parameter, gradient)
     if gradient is not None:
         callback(gradient)
 

@@ -11,7 +11,7 @@ import torch
 
 from msprobe_core.dump.entries import Entry
 from msprobe_core.numerics.dtypes import Array, canonical_dtype, numpy_dtype
-from msprobe_core.numerics.summary import NATIVE_KINDS, Detail, Summary, summarise, summarise_memory
+from msprobe_core.numerics.summary import NATIVE_KINDS, Detail, Scanner, Summary, memory_scanner, summarise
 from msprobe_core.record.backend import Tensors
 from msprobe_torch import collectives
 from msprobe_torch.accelerator.summaries import DTYPES, DeviceSummaries, is_capturing, refuse_capture
@@ -21,6 +21,7 @@ _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _KINDS = {getattr(torch, name): kind for name, kind in NATIVE_KINDS.items()}
 # `data_ptr` would make a tensor that shares its memory until the first write take a copy.
 _address = getattr(torch.Tensor, "const_data_ptr", torch.Tensor.data_ptr)
+_LARGEST_OFFSET = 1 << 44  # bytes into a storage
 
 
 class TorchTensors(Tensors):
@@ -36,10 +37,15 @@ class TorchTensors(Tensors):
         return self.read_in_detail(tensor, Detail.NONE)
 
     def read_in_detail(self, tensor: Any, detail: Detail) -> tuple[Entry, Any]:
-        if in_memory := _in_host_memory(tensor):
-            description, address, kind, shape, strides = in_memory
-            if summary := summarise_memory(address, kind, shape, strides, detail):
-                return description, summary
+        if type(tensor) in _PLAIN_TYPES and tensor.is_cpu and not tensor.is_neg():
+            try:
+                description, scan = _plan(tensor.dtype, tensor.shape, tensor.stride(), tensor.requires_grad, detail)
+                address = _address(tensor)
+            except (RuntimeError, KeyError, TypeError):  # empty, nested, sparse, wrapped, or of a rare dtype
+                pass
+            else:
+                if (address > _LARGEST_OFFSET or _has_memory(tensor)) and (summary := scan(address)):
+                    return description, summary
         with unobserved():
             refuse_capture(tensor.device)
             values, notes = unwrap(tensor)
@@ -60,7 +66,7 @@ class TorchTensors(Tensors):
         return not any(is_capturing(torch.device(name)) for name in self.devices_used)
 
     def to_numpy(self, tensor: Any) -> Array | None:
-        if _in_host_memory(tensor):
+        if _is_ordinary(tensor):
             return _as_array(tensor)
         with unobserved():
             refuse_capture(tensor.device)
@@ -87,24 +93,28 @@ class TorchTensors(Tensors):
         return None if array is None else summarise(array, detail)
 
 
-def _in_host_memory(tensor: Any) -> tuple[Entry, int, int, Any, Any] | None:
-    """For an ordinary tensor: its description, and its address, kind, shape and strides for the kernel."""
-    if type(tensor) not in _PLAIN_TYPES or not tensor.is_cpu or tensor.is_neg():
-        return None
-    try:
-        shape, address = tensor.shape, _address(tensor)
-        description, kind, itemsize = _ordinary(tensor.dtype, shape, tensor.requires_grad)
-    except (RuntimeError, KeyError, TypeError):  # nested, sparse, a transform's wrapper, or of a rare dtype
-        return None
-    if not itemsize or not address or address == tensor.storage_offset() * itemsize:  # empty, or its storage was freed
-        return None
-    return description, address, kind, shape, tensor.stride()
-
-
 @lru_cache(maxsize=4096)
-def _ordinary(dtype: Any, shape: Any, requires_grad: bool) -> tuple[Entry, int, int]:
+def _plan(dtype: Any, shape: Any, strides: Any, requires_grad: bool, detail: Detail) -> tuple[Entry, Scanner]:
+    """All that is the same for ordinary tensors of one layout. Raises KeyError if the kernel cannot read them."""
+    if not shape.numel():
+        raise KeyError(shape)
     description = {"type": "torch.Tensor", "dtype": str(dtype), "shape": tuple(shape), "requires_grad": requires_grad}
-    return description, _KINDS[dtype], dtype.itemsize if shape.numel() else 0
+    return description, memory_scanner(_KINDS[dtype], tuple(shape), strides, detail)
+
+
+def _has_memory(tensor: Any) -> bool:
+    """The address in a storage that was freed is only the tensor's offset."""
+    return _address(tensor) not in (0, tensor.storage_offset() * tensor.itemsize)
+
+
+def _is_ordinary(tensor: Any) -> bool:
+    """Whether its values lie in the host's memory as its strides say."""
+    if type(tensor) not in _PLAIN_TYPES or not tensor.is_cpu or tensor.is_neg() or tensor.dtype not in _KINDS:
+        return False
+    try:
+        return bool(tensor.shape.numel()) and _has_memory(tensor)
+    except (RuntimeError, TypeError):
+        return False
 
 
 def _describe(tensor: Any, values: Any, notes: Entry) -> Entry:

@@ -1,0 +1,22 @@
+"""What follows from the name of an API, and so is the same for all its calls."""
+
+from dataclasses import dataclass
+
+from msprobe_core.ops.choices import choice_of
+from msprobe_core.ops.traits import Trait, traits_of
+
+
+@dataclass(frozen=True, slots=True)
+class ApiFacts:
+    label: str
+    """How its records' names begin, such as `Functional.linear`."""
+    communicates: bool
+    chooses: bool
+    """Whether its records have margins."""
+    allocates: bool
+    """Whether its outputs are memory that holds no values yet."""
+
+
+def facts_of(prefix: str, name: str) -> ApiFacts:
+    allocates = Trait.UNINITIALISED in traits_of(name)
+    return ApiFacts(f"{prefix}.{name}", prefix.endswith("Distributed"), choice_of(name) is not None, allocates)
