@@ -23,6 +23,14 @@ def read(folder, index=0):
     return dump
 
 
+def test_backward_still_works_after_an_experiment():
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.ReLU()), torch.tensor(VALUES)
+    other = nn.Sequential(nn.Linear(4, 4), nn.ReLU())
+    assert msprobe.compare_models(other, model, x, copy_weights=True).verdict == "identical"
+    model(x).sum().backward()
+    assert model[0].weight.grad is not None
+
+
 @pytest.mark.parametrize("package", [msprobe.pytorch, msprobe.mindspore])
 def test_either_import_records_under_pytorchs_names(tmp_path, package):
     model, x = nn.Sequential(nn.Linear(4, 4), nn.ReLU()), torch.tensor(VALUES)

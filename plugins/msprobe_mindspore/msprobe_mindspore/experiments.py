@@ -11,7 +11,7 @@ from mindspore.common._grad_function import _Function
 from msprobe_core.numerics.dtypes import Array
 from msprobe_core.record.experiments import Experiments, OnGradient
 from msprobe_mindspore import cells, seeding
-from msprobe_mindspore.internals import executor
+from msprobe_mindspore.internals import executor, tracking
 
 
 class _Replacement:
@@ -59,7 +59,8 @@ class RuntimeExperiments(Experiments):
         # Given one position and not several, MindSpore would return a gradient and not a tuple of them.
         spare = ms.Tensor(0.0)
         trained = [parameter for parameter in parameters if parameter.requires_grad]
-        gradients = ms.grad(loss, tuple(range(len(inputs) + 1)), trained or None)(spare, *inputs)
+        with tracking(True):
+            gradients = ms.grad(loss, tuple(range(len(inputs) + 1)), trained or None)(spare, *inputs)
         of_inputs, of_trained = gradients if trained else (gradients, ())
         by_id = dict(zip(map(id, trained), of_trained))
         return [*(of_inputs[1:] if inputs else ()), *(by_id.get(id(parameter)) for parameter in parameters)]

@@ -55,3 +55,15 @@ def reduced_precision(device: str) -> dict[str, bool]:
         return {} if device == "cpu" else {"tf32_conv": True}
     settings = conf.get_instance()  # each is "1", "0", or empty until it is set
     return {"tf32": settings.matmul_allow_hf32() == "1", "tf32_conv": settings.conv_allow_hf32() != "0"}
+
+
+@contextmanager
+def tracking(enabled: bool) -> Iterator[None]:
+    """Switch gradients on or off. `grad` also clears a flag without which MindTorch's `backward` finds no graph."""
+    before, flag = executor.enable_grad(), executor.grad_flag()
+    executor.set_enable_grad(enabled)
+    try:
+        yield
+    finally:
+        executor.set_enable_grad(before)
+        executor.set_grad_flag(flag)

@@ -14,7 +14,7 @@ import numpy as np
 from msprobe_core.check.reference.operators import Function, Operators, Seeds, parse_device
 from msprobe_core.errors import MsprobeError
 from msprobe_core.numerics.dtypes import Array, numpy_dtype
-from msprobe_mindspore.internals import executor
+from msprobe_mindspore.internals import tracking
 from msprobe_mindspore.tensors import MindSporeTensors
 
 _NAMESPACES = {
@@ -78,7 +78,7 @@ class MindSporeOperators(Operators):
             ]
             return ms.ops.addn(terms) if terms else ms.Tensor(0.0)
 
-        with _tracking(True):
+        with tracking(True):
             gradients = ms.grad(weighted, tuple(range(len(inputs))))(*inputs)
         return parts, list(gradients) if isinstance(gradients, tuple) else [gradients]
 
@@ -86,20 +86,10 @@ class MindSporeOperators(Operators):
     def isolated(self) -> Iterator[None]:
         state = ms.get_rng_state()
         try:
-            with _tracking(False):
+            with tracking(False):
                 yield
         finally:
             ms.set_rng_state(state)
-
-
-@contextmanager
-def _tracking(enabled: bool) -> Iterator[None]:
-    before = executor.enable_grad()
-    executor.set_enable_grad(enabled)
-    try:
-        yield
-    finally:
-        executor.set_enable_grad(before)
 
 
 def _primitive(name: str, attributes: Mapping[str, Any]) -> Function | None:
