@@ -67,7 +67,7 @@ def read_verl(path: Path) -> Settings:
 
 
 def read_slime(path: Path) -> Settings:
-    blocks = re.findall(r"(?s)-- arguments --(.*?)-- end of arguments --", _COLOUR.sub("", read_text(path)))
+    blocks = re.findall(r"(?s)--\sarguments\s--(.*?)--\send\sof\sarguments\s--", _COLOUR.sub("", read_text(path)))
     if not blocks or not (found := _ARGUMENT.findall(blocks[-1])):
         raise MsprobeError(f"{path} has no whole list of Megatron's arguments. Give the log of a slime run.")
     return without_secrets({name: _typed(text) for name, text in found})

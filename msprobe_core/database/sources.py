@@ -10,7 +10,8 @@ from msprobe_core.dump.locations import Location
 from msprobe_core.dump.reader import read_dump
 from msprobe_core.dump.records import Call
 from msprobe_core.monitor.output.folders import find_folders
-from msprobe_core.monitor.output.tables import MAIN_TYPES, Row, find_tables, read_rows
+from msprobe_core.monitor.output.rows import Row
+from msprobe_core.monitor.output.tables import MAIN_TYPES, find_tables, read_rows
 from msprobe_core.monitor.v2.tables import find_v2_tables, read_v2_rows
 
 DUMP_METRICS = ("forward", "backward", "recompute", "parameters_grad")

@@ -1,4 +1,4 @@
-"""The monitor's configuration: the peer's JSON file, or the same keys in YAML."""
+"""The monitor's configuration: mindstudio-probe's JSON file, or the same keys in YAML."""
 
 import logging
 import os

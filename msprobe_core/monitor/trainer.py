@@ -73,7 +73,7 @@ class Monitor(ABC):
         start_iteration: int = 0,
     ) -> None:
         """Begin watching. `model` is a module, or a list of them for the virtual stages of a pipeline."""
-        if isinstance(optimizer, int):  # release 1 of the peer has `grad_acc_steps` before `optimizer`
+        if isinstance(optimizer, int):  # release 1 of mindstudio-probe has `grad_acc_steps` before `optimizer`
             optimizer, grad_acc_steps = None if isinstance(grad_acc_steps, int) else grad_acc_steps, optimizer
         for name, value, least in (("grad_acc_steps", grad_acc_steps, 1), ("start_iteration", start_iteration, 0)):
             if not hasattr(value, "__index__") or value < least:

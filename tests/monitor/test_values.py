@@ -22,7 +22,7 @@ SAMPLES = Path(__file__).parent.parent / "data" / "monitor"
 
 
 class Tiny(nn.Module):
-    """The model behind the peer's samples."""
+    """The model behind mindstudio-probe's samples."""
 
     def __init__(self):
         super().__init__()

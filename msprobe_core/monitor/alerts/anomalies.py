@@ -1,4 +1,4 @@
-"""Anomalies: the peer's `anomaly.json`, and their causal order."""
+"""Anomalies: mindstudio-probe's `anomaly.json`, and their causal order."""
 
 import json
 import re

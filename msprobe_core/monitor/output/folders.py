@@ -40,7 +40,7 @@ class RankFolder(NamedTuple):
     time: tuple[int, ...]
 
     def manifest(self) -> Manifest | None:
-        """None for a folder that the peer wrote."""
+        """None for a folder that mindstudio-probe wrote."""
         try:
             manifest = msgspec.json.decode((self.path / MANIFEST).read_bytes(), type=Manifest)
         except (FileNotFoundError, msgspec.DecodeError):

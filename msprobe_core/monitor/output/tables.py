@@ -4,17 +4,15 @@ import io
 import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import NamedTuple
 
-from msprobe_core.errors import MsprobeError
 from msprobe_core.io.cells import from_text
-from msprobe_core.io.tables import parse_table, quoted
-from msprobe_core.io.text import read_text
+from msprobe_core.io.tables import quoted
 from msprobe_core.monitor.alerts.anomalies import is_communication
-from msprobe_core.monitor.config import FEATURES
+from msprobe_core.monitor.config import FEATURES, OPS
 from msprobe_core.monitor.output.appending import append
+from msprobe_core.monitor.output.rows import Cells, Row, number, parse_rows, whole_number
 from msprobe_core.monitor.sampling.samples import Sample
 
 MAIN_TYPES = "actv actv_grad grad_unreduced grad_reduced exp_avg exp_avg_sq param_origin param_updated".split()
@@ -85,14 +83,6 @@ def _can_continue(path: Path, header: bytes) -> bool:
         return file.readline() == header and file.seek(-1, io.SEEK_END) > 0 and file.read() == b"\n"
 
 
-class Row(NamedTuple):
-    stage: int
-    name: str
-    step: int
-    micro: int | None
-    values: dict[str, float]
-
-
 def find_tables(folder: Path) -> dict[str, list[Path]]:
     """The folder's CSV files by type, in the order of their steps."""
     found = [(match, path) for path in folder.iterdir() if (match := _FILE.fullmatch(path.name))]
@@ -103,25 +93,15 @@ def find_tables(folder: Path) -> dict[str, list[Path]]:
 
 
 def read_rows(path: Path) -> Iterator[Row]:
-    """Rows that a killed job left unfinished are passed over, and so are the peer's scrambled rows in `other`."""
-    text = read_text(path)
-    header, *lines = parse_table(text, "vpp_stage", path) or [[] if text else list(_KEYS)]
-    if not set(_KEYS) <= set(header):
-        raise MsprobeError(f"{path} lacks the monitor's columns {', '.join(_KEYS)}. Move it out of the folder.")
-    stage, name, step = map(header.index, _KEYS)
-    micro = header.index("micro_step") if "micro_step" in header else None
-    ops = [(op, at) for at, op in enumerate(header) if op not in (*_KEYS, "micro_step", "shape", "dtype", "")]
-    for line in lines:
-        if len(line) >= len(header):
-            try:
-                when = int(line[step]), None if micro is None else int(line[micro])
-                yield Row(int(line[stage]), from_text(line[name]), *when, _numbers(line, ops))
-            except ValueError:
-                continue
+    table = path.name.lower()
+    # mindstudio-probe writes some rows of `other` in the wrong columns.
+    rows = parse_rows(path, _KEYS, partial(_row, table.startswith(FEATURES)), is_scrambled=table.startswith("other"))
+    return (row for _, row in rows)
 
 
-def _numbers(line: Sequence[str], ops: Sequence[tuple[str, int]]) -> dict[str, float]:
-    """Empty for a row that stands for something that is no tensor."""
-    if line[-1] == line[-2] == "nan" and ops[-1][1] < len(line) - 1:
-        return {}
-    return {op: float(line[at] or "nan") for op, at in ops}
+def _row(has_features: bool, cells: Cells) -> Row:
+    ops = [op for op in cells if op in OPS or (has_features and op not in (*_KEYS, "micro_step", "shape", "dtype", ""))]
+    is_tensor = (cells.get("shape"), cells.get("dtype")) != ("nan", "nan")
+    micro = whole_number(cells, "micro_step") if "micro_step" in cells else None
+    values = {op: number(cells, op) for op in ops if is_tensor}
+    return Row(whole_number(cells, "vpp_stage"), from_text(cells["name"]), whole_number(cells, "step"), micro, values)

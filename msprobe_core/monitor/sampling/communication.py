@@ -25,7 +25,7 @@ class Communication(PassiveObserver):
         self._options = options
         self._stacks = Stacks(sampler.hooks.library_paths())
         self._calls: Counter[str] = Counter()
-        # The peer writes a line as `train.py[23]`.
+        # mindstudio-probe writes a line as `train.py[23]`.
         self._lines = tuple(re.sub(r"\[(\d+)\]$", r":\1", line.strip()) for line in options.cc_codeline)
         self.only_lists = options.enable and options.cc_log_only
 

@@ -5,12 +5,10 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from msprobe_core.errors import MsprobeError
 from msprobe_core.io.cells import from_text
-from msprobe_core.io.tables import parse_table
-from msprobe_core.io.text import read_text
 from msprobe_core.monitor.alerts.anomalies import is_communication
-from msprobe_core.monitor.output.tables import Row, type_of
+from msprobe_core.monitor.output.rows import Cells, Row, number, parse_rows, whole_number
+from msprobe_core.monitor.output.tables import type_of
 from msprobe_core.monitor.sampling.samples import Sample
 from msprobe_core.monitor.v2.config import ALL_OPS
 
@@ -48,16 +46,15 @@ def find_v2_tables(root: Path) -> list[tuple[int, Path]]:
 
 def read_v2_rows(path: Path) -> Iterator[tuple[str, Row]]:
     """Each with the type of file that `TrainerMon` has for it. A name that recurs in a step is the next micro-step."""
-    header, *lines = parse_table(read_text(path), KEYS[0], path) or [[]]
-    if not set(KEYS) <= set(header):
-        raise MsprobeError(f"{path} lacks the monitor's columns {', '.join(KEYS)}. Move it out of the folder.")
     earlier: Counter[tuple[str, ...]] = Counter()
-    for cells in (dict(zip(header, line)) for line in lines if len(line) >= len(header)):
-        stage, step, name, scope = key = tuple(cells[title] for title in KEYS)
+    for cells, row in parse_rows(path, KEYS, _row):
+        key = tuple(cells[title] for title in KEYS)
+        yield _TYPES.get(cells["scope"].lower(), "other"), row._replace(micro=earlier[key])
         earlier[key] += 1
-        try:
-            values: dict[str, float] = {op: float(cells[op] or "nan") for op in ALL_OPS if op in cells}
-            row = Row(int(float(stage)), from_text(name), int(float(step)), earlier[key] - 1, values)
-        except (ValueError, OverflowError):  # a row of units or totals
-            continue
-        yield _TYPES.get(scope.lower(), "other"), row
+
+
+def _row(cells: Cells) -> Row:
+    values: dict[str, float] = {op: number(cells, op) for op in ALL_OPS if op in cells}
+    return Row(
+        whole_number(cells, "vpp_stage"), from_text(cells["module_name"]), whole_number(cells, "step"), 0, values
+    )
