@@ -16,9 +16,18 @@ MINDSPORE = ("mindspore==2.10.0", "numpy<2")
 MINDTORCH = (*MINDSPORE, "msadapter==0.5.0b1", "typing_extensions")
 PYTEST = ("pytest", "pytest-xdist", "hypothesis")
 TRANSFORMERS = "transformers==5.27.1"
+FINE_TUNING = ("accelerate==1.16.0", "peft==0.22.0")
 PARALLEL_TRAINING = ("deepspeed==0.20.3", "megatron-core==0.16.1")
 BROWSER = ("playwright", "axe-playwright-python==0.1.8")
 BOTH_BACKENDS = (TORCH, *MINDSPORE, "-e", "plugins/msprobe_torch", "-e", "plugins/msprobe_mindspore")
+PROJECTS = (".", "plugins/msprobe_torch", "plugins/msprobe_mindspore")
+MAIN_JOB = Path("tests/release/main_job.py").absolute()
+TESTS_OF_EXTRAS = (
+    "tests/workflow/test_parallel.py",
+    "tests/check/test_online.py",
+    "tests/monitor/test_commands.py",
+    "tests/conformance/test_pytorch_backend.py",
+)
 
 
 def install(session, *requirements):
@@ -60,7 +69,7 @@ def lint(session):
 @nox.session(tags=["test"])
 def tests(session):
     """Run the tests that use PyTorch, MindSpore or neither."""
-    tools = ("cryptography", "expecttest", "openpyxl", *BROWSER, TRANSFORMERS, *PARALLEL_TRAINING)
+    tools = ("cryptography", "expecttest", "openpyxl", *BROWSER, TRANSFORMERS, *FINE_TUNING, *PARALLEL_TRAINING)
     install(session, "-e", ".[dask,grpc,tensorboard]", *BOTH_BACKENDS, *PYTEST, *tools)
     session.run(
         "pytest",
@@ -92,19 +101,20 @@ def mindtorch(session):
 @nox.session
 def libraries(session):
     """Record FSDP1, Accelerate, a Trainer with LoRA, and Triton, which is a gigabyte and so stays out of CI."""
-    optional = ("accelerate==1.16.0", "peft==0.22.0", "triton==3.9.0")
-    install(session, "-e", ".", "-e", "plugins/msprobe_torch", TORCH, TRANSFORMERS, *optional, *PYTEST)
+    optional = (TRANSFORMERS, *FINE_TUNING, "triton==3.9.0")
+    install(session, "-e", ".", "-e", "plugins/msprobe_torch", TORCH, *optional, *PYTEST)
     session.run("pytest", "tests/libraries/optional", *session.posargs)
 
 
 @nox.session
 def release(session):
-    """Build the distributions. Install them, and the committed checkout by its git URL, into fresh environments."""
-    install(session, "build")
+    """Build and check the distributions. Try them, and the committed checkout by its git URL, in fresh environments."""
+    install(session, "build", "twine")
     checkout, dist = Path.cwd(), Path("dist").absolute()
     shutil.rmtree(dist, ignore_errors=True)
-    for project in (".", "plugins/msprobe_torch", "plugins/msprobe_mindspore"):
+    for project in PROJECTS:
         session.run("python", "-m", "build", "--outdir", dist, project, silent=True)
+    session.run("twine", "check", "--strict", *dist.iterdir())
     core, torch, mindspore = (next(dist.glob(f"msprobe_{name}-*.whl")) for name in ("core", "torch", "mindspore"))
     (sdist,) = dist.glob("msprobe_core-*.tar.gz")
     git = f"git+{checkout.as_uri()}"
@@ -123,4 +133,21 @@ def release(session):
             python = Path(folder, "environment", "bin", "python")
             session.run(interpreter, "-m", "venv", "environment", external=True)
             session.run(python, "-m", "pip", "install", "--no-compile", *requirements, external=True, silent=True)
-            session.run(python, checkout / "tests" / "release" / "main_job.py", *frameworks, external=True)
+            session.run(python, MAIN_JOB, *frameworks, external=True)
+    session.notify("lowest")
+
+
+@nox.session(python="3.10", reuse_venv=False)
+def lowest(session):
+    """Run the main job and the extras' tests on the lowest release that each requirement allows. It takes 6 GB."""
+    install(session, *PROJECTS, *lower_bounds(), "hypothesis", "cryptography")
+    with tempfile.TemporaryDirectory() as folder, session.chdir(folder):
+        session.run("python", MAIN_JOB, "pytorch", "mindspore")
+    session.run("pytest", *TESTS_OF_EXTRAS)
+
+
+def lower_bounds():
+    for folder in PROJECTS:
+        project = nox.project.load_toml(Path(folder, "pyproject.toml"))["project"]
+        for requirements in (project["dependencies"], *project.get("optional-dependencies", {}).values()):
+            yield from (requirement.replace(">=", "==") for requirement in requirements if ">=" in requirement)

@@ -1,4 +1,4 @@
-"""The main job of an installed msprobe: record each named framework with and without a fault, and compare."""
+"""The main job of an installed msprobe, with each named framework, and a use of each library that the core requires."""
 
 import json
 import subprocess
@@ -7,53 +7,92 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
+import safetensors.numpy
 
 import msprobe
 from msprobe_core.numerics.summary import NATIVE_KINDS
 
+CHECKOUT = Path(__file__).resolve().parents[2]
 BATCH = np.random.default_rng(0).normal(size=(4, 8)).astype(np.float32)
+RIGHT, WRONG = 1e-5, 1e-1
 
 
-def record_pytorch(folder, eps):
+def build(framework, eps):
+    if framework == "pytorch":
+        from torch import nn
+
+        return nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8, eps))
+    from mindspore import nn
+
+    return nn.SequentialCell(nn.Dense(8, 8), nn.LayerNorm((8,), epsilon=eps))
+
+
+def record_pytorch(folder, model):
     import torch
 
     from msprobe.pytorch import PrecisionDebugger
 
-    model = torch.nn.Sequential(torch.nn.Tanh(), torch.nn.LayerNorm(8, eps))
     with PrecisionDebugger(task="tensor", dump_path=folder, level="mix", model=model):
         model(torch.from_numpy(BATCH))[0, 0].backward()
 
 
-def record_mindspore(folder, eps):
+def record_mindspore(folder, model):
     import mindspore as ms
 
     from msprobe.mindspore import PrecisionDebugger
 
-    model = ms.nn.SequentialCell(ms.nn.Tanh(), ms.nn.LayerNorm((8,), epsilon=eps))
     with PrecisionDebugger(task="tensor", dump_path=folder, level="mix", model=model):
         ms.grad(lambda x: model(x)[0, 0], None, model.trainable_params())(ms.Tensor(BATCH))
 
 
-def blamed(target, golden):
-    command = [Path(sys.executable).with_name("msprobe"), "compare", "-tp", target, "-gp", golden, "-o", "out"]
-    subprocess.run(command, check=True)
+def command(*words):
+    subprocess.run([Path(sys.executable).with_name("msprobe"), *words], check=True)
+
+
+def blamed(target, golden, *options):
+    command("compare", "-tp", target, "-gp", golden, "-o", "out", *options)
     assert Path("out/report.html").stat().st_size
     return [cause["module"] for cause in json.loads(Path("out/verdict.json").read_text())["causes"]]
 
 
+def try_the_core():
+    sample = CHECKOUT / "tests" / "data" / "peer" / "26.2.0" / "torch_tensor_mix"
+    runs = sample / "target", sample / "golden"
+    assert blamed(*runs, "--xlsx", "--write_mapping", "pairs.yaml") == blamed(*runs, "-dm", "pairs.yaml") == ["norm"]
+    assert "error" in set(msprobe.compare(*runs).rows().Result)
+
+    safetensors.numpy.save_file({"weight": BATCH}, "weights.safetensors")
+    command("config_check", "-c", "weights.safetensors", "weights.safetensors", "--check")
+
+    Path("signs/step0").mkdir(parents=True)
+    np.save("signs/step0/weight.npy", BATCH > 0)
+    msprobe.GradComparator.compare("signs", "signs", "similar")
+    assert Path("similar/similarities_picture/weight_similarities.png").stat().st_size
+
+
+def try_frameworks(frameworks):
+    """Each framework's model, right and wrong, against that of the first."""
+    record = {"pytorch": record_pytorch, "mindspore": record_mindspore}
+    golden = build(frameworks[0], RIGHT)
+    record[frameworks[0]]("golden", golden)
+    for framework in frameworks:
+        right, wrong = build(framework, RIGHT), build(framework, WRONG)
+        assert msprobe.compare_models(right, golden, BATCH, copy_weights=True).verdict in ("identical", "close")
+        result = msprobe.compare_models(wrong, golden, BATCH, copy_weights=True)
+        assert [(cause.module, cause.confirmed) for cause in result.causes] == [("1", True)]
+        assert result.layers().module[0] == "1"
+        record[framework](framework, wrong)
+        assert blamed(framework, "golden") == ["1"]
+
+
 if __name__ == "__main__":
     frameworks = sys.argv[1:]
-    checkout = Path(__file__).resolve().parents[2]
-    assert not Path(msprobe.__file__).is_relative_to(checkout), "the checkout was imported, not the installed package"
+    assert Path(msprobe.__file__).is_relative_to(sys.prefix), "the checkout was imported, not the installed package"
     assert NATIVE_KINDS, "the native kernel was not built"
     assert [
         name for name, package in (("pytorch", "torch"), ("mindspore", "mindspore")) if find_spec(package)
     ] == frameworks
-    sample = checkout / "tests" / "data" / "peer" / "26.2.0" / "torch_tensor_mix"
-    assert blamed(sample / "target", sample / "golden") == ["norm"]
-    for framework in frameworks:
-        record = {"pytorch": record_pytorch, "mindspore": record_mindspore}[framework]
-        record(f"{framework}-golden", 1e-5)
-        record(f"{framework}-target", 1e-1)
-        assert blamed(f"{framework}-target", f"{frameworks[0]}-golden") == ["1"]
+    try_the_core()
+    if frameworks:
+        try_frameworks(frameworks)
     print(f"Python {sys.version.split()[0]}, NumPy {np.__version__}, backends {frameworks}: the main job runs.")
