@@ -10,7 +10,7 @@ from msprobe_core.workflow import compare
 from msprobe_core.workflow.peer_interface import read_inputs
 
 _OFFLINE = "compares models converted for Ascend's offline inference"
-# The peer's options that msprobe lacks, and what they do there.
+# mindstudio-probe's options that msprobe lacks, and what they do there.
 _ABSENT = {
     ("-fr", "--fusion_rule_file"): _OFFLINE,
     ("-qfr", "--quant_fusion_rule_file"): _OFFLINE,

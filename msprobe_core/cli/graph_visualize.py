@@ -15,7 +15,7 @@ from msprobe_core.report.html.single_run import Survey
 from msprobe_core.report.terminal import print_verdict
 from msprobe_core.workflow import compare
 
-# The peer's switches for what is always done here, and for its logs.
+# mindstudio-probe's switches for what is always done here, and for its logs.
 _SWITCHES = (
     ("-oc", "--overflow_check"),
     ("-fm", "--fuzzy_match"),

@@ -12,6 +12,7 @@ from msprobe_core.compare.combine.nonfinite import Origin, trace_nonfinite
 from msprobe_core.dump.locations import find_dumps
 from msprobe_core.dump.reader import read_dump
 from msprobe_core.dump.records import as_json
+from msprobe_core.dump.stacks import source_lines
 from msprobe_core.io.atomic import write_file
 from msprobe_core.io.cells import printable
 
@@ -29,10 +30,7 @@ def run(args: argparse.Namespace) -> int:
     for step, places in groupby(find_dumps(args.input_path), lambda place: place.step):
         origins = trace_nonfinite((place.rank, read_dump(place.path)) for place in places)
         for origin in origins[:_MOST_SHOWN]:
-            phase = "backward" if origin.call.is_backward else "forward"
-            where = f"{origin.call.module or 'the root'} ({phase}, step {step}, rank {origin.rank})"
-            print(printable(f"{origin.message} in {where}"))
-            print(f"  call    {printable(origin.call.name)}\n  source  {printable(origin.call.source or 'unknown')}")
+            _print(origin, step)
         if origins:
             break
     else:
@@ -46,8 +44,17 @@ def run(args: argparse.Namespace) -> int:
     return int(args.check and bool(origins))
 
 
+def _print(origin: Origin, step: int) -> None:
+    call = origin.call
+    phase = "backward" if call.is_backward else "forward"
+    where = f"{call.module or 'the root'} ({phase}, step {step}, rank {origin.rank})"
+    code = source_lines((call.forward or call).stack).get(call.source)
+    lines = [f"{origin.message} in {where}", f"  call    {call.name}", f"  source  {call.source or 'unknown'}"]
+    print(*map(printable, lines + [f"          {code}"] * bool(code)), sep="\n")
+
+
 def _described(origin: Origin) -> dict[str, Any]:
-    """The peer's keys, then ours."""
+    """mindstudio-probe's keys, then ours."""
     call = origin.call
     forward = call.forward or call
     data_keys = ("input_args", "input_kwargs", "input", "output")

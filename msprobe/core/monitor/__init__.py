@@ -1,1 +1,1 @@
-"""The peer's paths into the training monitor."""
+"""mindstudio-probe's paths into the training monitor."""
