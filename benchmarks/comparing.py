@@ -104,7 +104,7 @@ def beside_peer(args, task, size, layers):
     for work, mine, yours, target in (
         ("wall time, each on its own dumps", own.wall, peer.wall, "8 times"),
         ("CPU time, each on its own dumps", own.cpu, peer.cpu, ""),
-        ("wall time, both on the peer's dumps", foreign.wall, peer.wall, ""),
+        ("wall time, both on mindstudio-probe's dumps", foreign.wall, peer.wall, ""),
     ):
         row(f"`{task}`: {work}", f"{mine:.2f} s", f"{yours:.1f} s", f"{yours / mine:.1f} times as fast", target)
     row(f"`{task}`: peak memory", f"{own.peak / MB:.0f} MB", f"{peer.peak / MB:.0f} MB", "", "under 1 GB")

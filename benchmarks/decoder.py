@@ -1,4 +1,4 @@
-"""The two decoders on which speed is measured. This module imports no msprobe, so the peer's environment can use it."""
+"""The two decoders on which speed is measured. It imports no msprobe, so it runs beside mindstudio-probe too."""
 
 import torch
 from torch import nn

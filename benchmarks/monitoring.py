@@ -114,7 +114,7 @@ def main():
         memory()
         return
     if args.peer is None:
-        parser.error("give the peer's Python")
+        parser.error("give mindstudio-probe's Python")
     print(f"{'decoder':8}{'ops':24}{'plain step':>12}{'peer adds':>12}{'msprobe adds':>14}{'ratio':>7}")
     for size in args.sizes:
         times = measure(args.peer, size)

@@ -25,7 +25,7 @@ def our_misses(chosen, task, level, seed):
 
 
 def peer_misses(python, chosen, task):
-    """The peer runs in its own environment and folder, where `msprobe` means the peer."""
+    """mindstudio-probe runs in its own environment and folder, where `msprobe` means mindstudio-probe."""
     everything = cases.HEALTHY + cases.FAULTS
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "benchmarks").symlink_to(Path(__file__).parent.parent)

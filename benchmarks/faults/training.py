@@ -1,4 +1,4 @@
-"""Build a model with its changes and record its training, through the interface that we share with the peer."""
+"""Build a model with its changes and record its training, through the interface that we share with mindstudio-probe."""
 
 import json
 from pathlib import Path

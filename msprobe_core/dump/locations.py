@@ -63,7 +63,7 @@ def _locate(file: Path) -> Location:
 
 def _in_step(step: Path) -> list[Location]:
     files = [_dump_file(folder) for folder in step.iterdir() if _RANK.fullmatch(folder.name)]
-    # The peer names a lone process's folder by its id, so reruns pile up side by side: the newest counts.
+    # mindstudio-probe names a lone process's folder by its id, so reruns pile up side by side: the newest counts.
     oldest_first = sorted(filter(None, files), key=lambda file: file.parent.stat().st_mtime)
     return list({location.rank: location for location in map(_locate, oldest_first)}.values())
 

@@ -1,4 +1,4 @@
-"""Read one rank's folder, as written by msprobe or by any release of the peer."""
+"""Read one rank's folder, as written by msprobe or by any release of mindstudio-probe."""
 
 import json
 import os

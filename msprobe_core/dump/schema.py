@@ -149,7 +149,7 @@ class Record(Struct, frozen=True, gc=False, kw_only=True):
     """All that a saved variable holds, or a module's gradients by parameter."""
     module: str | None = None
     parent: str | UnsetType | None = UNSET
-    """Unset in the peer's dumps, which have it in construct.json."""
+    """Unset in mindstudio-probe's dumps, which have it in construct.json."""
     source: str | None = None
     settings: dict[str, Any] = {}
     defaults: dict[str, Any] = {}
@@ -173,7 +173,7 @@ class Record(Struct, frozen=True, gc=False, kw_only=True):
 class Header(Struct, frozen=True, kw_only=True):
     framework: str
     format: int | None = None
-    """None in the peer's dumps."""
+    """None in mindstudio-probe's dumps."""
     task: str | None = None
     level: str = ""
     filtered: bool = False

@@ -11,7 +11,7 @@ import numpy as np
 
 from msprobe_core.numerics.dtypes import Array
 
-# Big-endian, so that the base64 never begins with `+`: the peer refuses a dump with text that looks like a formula.
+# Big-endian, so that the base64 never begins with `+`: mindstudio-probe refuses text that looks like a formula.
 _LAYOUT = struct.Struct(">16f")
 _ROW_SALT, _COLUMN_SALT = 0x9E3779B9, 0x7F4A7C15
 

@@ -23,7 +23,7 @@ _NUMPY_TILE = 1 << 16  # elements: NumPy's temporaries then stay in the cache
 class PairSums(NamedTuple):
     """The target `a` against the golden `b`. A position where either is not finite counts as 0 in both.
 
-    All is in float64 but the relative errors, which are the peer's: in float32 between floats no wider than
+    All is in float64 but the relative errors, which are mindstudio-probe's: in float32 between floats no wider than
     that, and relative to `b`, after adding the machine epsilon to both where `b` is 0.
     """
 

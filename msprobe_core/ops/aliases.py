@@ -49,7 +49,7 @@ PYTORCH = ApiRegistry(
     frameworks=("pytorch", "mindtorch"),
     ops=_COMMON_OPS,
     arguments=_COMMON_ARGUMENTS,
-    # The peer's dumps do not name positional arguments. These are the ones that ports get wrong.
+    # mindstudio-probe's dumps do not name positional arguments. These are the ones that ports get wrong.
     conventions={
         "layernorm": _renamed(eps="input.4"),
         "groupnorm": _renamed(eps="input.4"),

@@ -8,7 +8,7 @@ _OPERATOR = re.compile(r"__[ri](add|sub|mul|div|truediv|floordiv|mod|pow|matmul|
 def normal_name(op: str) -> str:
     """Lower case without underscores: `layer_norm` and `LayerNorm` agree, as do `add`, `add_` and `__add__`.
 
-    The peer writes a primitive as `attribute.Class`, and FSDP puts its name before that of a class that it wraps.
+    mindstudio-probe writes a primitive as `attribute.Class`, and FSDP puts its name before a wrapped class's.
     """
     return op.rpartition(".")[2].replace("_", "").lower().removeprefix("fsdp")
 

@@ -1,6 +1,6 @@
 """The calls that each `risk_level` selects.
 
-These go by the exact spelling, as the peer's lists do: `clamp` is of low risk, and `clamp_` and `Reshape` are not.
+These go by exact spelling, as in mindstudio-probe: `clamp` is of low risk, and `clamp_` and `Reshape` are not.
 """
 
 import re

@@ -1,4 +1,4 @@
-"""The debugger's configuration: the peer's config.json, or the same keys in YAML."""
+"""The debugger's configuration: mindstudio-probe's config.json, or the same keys in YAML."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from msprobe_core.io.settings import by_lower_case, choose, parse_settings
 
 log = logging.getLogger("msprobe")
 
-# The peer's bundled config.json has a section for each of its tasks, whichever one is run.
+# mindstudio-probe's bundled config.json has a section for each of its tasks, whichever one is run.
 _FOREIGN_SECTIONS = ("run_ut", "acc_check", "grad_probe", "free_benchmark", "diff_check", "nan_check", "exception_dump")
 _SPAN = re.compile(r"(\d+)(?:\s*-\s*(\d+))?")
 

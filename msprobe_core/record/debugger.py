@@ -32,7 +32,7 @@ log = logging.getLogger("msprobe")
 
 
 class on_latest:
-    """A method that, called on the class, acts on that class's latest instance, as the peer's scripts expect."""
+    """A method that, called on the class, acts on its latest instance, as mindstudio-probe's scripts expect."""
 
     def __init__(self, method: Callable[..., Any]) -> None:
         self._method = method
@@ -79,7 +79,7 @@ class Debugger:
     ) -> None:
         self._plugins = plugins or Plugins()
         self.hooks: HookManager = self._plugins.hook_manager(self.framework)
-        if older_step or self._is_model(step):  # releases 1 and 8 of the peer have `model` before `step`
+        if older_step or self._is_model(step):  # releases 1 and 8 of mindstudio-probe have `model` before `step`
             model, step = step, next(iter(older_step), None)
         self._models = {} if model is None else as_models(self.hooks, model)
         self._config_path = None if config_path is None else Path(config_path).absolute()

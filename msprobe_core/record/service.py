@@ -1,4 +1,4 @@
-"""`debugger.config` and `debugger.service`, through which verl and slime steer the peer's debugger."""
+"""`debugger.config` and `debugger.service`, through which verl and slime steer mindstudio-probe's debugger."""
 
 import os
 from collections.abc import Callable

@@ -56,7 +56,7 @@ class TensorOptions(StatisticsOptions, kw_only=True):
 
 class OverflowOptions(TaskOptions, kw_only=True):
     overflow_nums: int = 1
-    check_mode: Literal["all", "aicore", "atomic"] = "all"  # accepted for the peer's configurations, and not read
+    check_mode: Literal["all", "aicore", "atomic"] = "all"  # mindstudio-probe's; accepted and not read
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -69,7 +69,7 @@ def _check_limit(key: str, limit: int) -> None:
 
 
 def checksum(array: Array, mode: str) -> Any:
-    """The peer's `md5`, which is a CRC-32, or its `xor` of 64-bit words, where a lone float stands for itself."""
+    """mindstudio-probe's `md5`, a CRC-32, or its `xor` of 64-bit words, where a lone float stands for itself."""
     if mode == "xor" and not array.ndim and "float" in array.dtype.name:
         return number(float(array))
     raw = np.ascontiguousarray(array).reshape(-1).view(np.uint8)

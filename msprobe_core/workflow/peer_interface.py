@@ -79,7 +79,7 @@ def _compare(target: PathLike, golden: PathLike, output: PathLike, options: dict
     known = [*_MAPPINGS, *_WITHOUT_EFFECT, "suffix", "first_diff_analyze", "xlsx"]
     for name in options.keys() - known:
         raise MsprobeError(f"There is no option {name!r}.{did_you_mean(name, known)} See docs/compare.md.")
-    # True asks the peer for its built-in names, which are always known here.
+    # True asks mindstudio-probe for its built-in names, which are always known here.
     mappings = {name: options[name] for name in _MAPPINGS if options.get(name) not in (None, True, False, "")}
     request = Request(
         target=Path(target),

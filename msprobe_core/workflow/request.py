@@ -36,7 +36,7 @@ class Request:
     amend: Callable[[Verdict], Verdict] | None = None
     """For an experiment: adds what the dumps do not show, before the results are written."""
     suffix: str = ""
-    """For the tables' names. Earlier tables with another suffix stay where they are, as with the peer."""
+    """For the tables' names. Earlier tables with another suffix stay where they are, as with mindstudio-probe."""
 
     def __post_init__(self) -> None:
         if self.workers is not None and self.workers < 1:

@@ -99,7 +99,7 @@ def innermost_around(calls: list[Call]) -> Call | None:
 
 
 def _module_from_stack(stack: Sequence[str]) -> str:
-    """For the peer's L1 dumps: the attributes through which modules were called. Those in a loop have no name."""
+    """For mindstudio-probe's L1 dumps: the attributes through which modules were called. A loop names none."""
     names = []
     for inner, outer in pairwise(stack):
         if _ENTERS_MODULE.search(inner):

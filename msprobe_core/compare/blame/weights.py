@@ -20,7 +20,7 @@ class Snapshot(NamedTuple):
 
     ours: list[float]
     theirs: list[float]
-    """The projections; for the peer's dumps, the norm alone."""
+    """The projections; for mindstudio-probe's dumps, the norm alone."""
     difference: Difference
     resolution: float
     """The length of an update that storage and fingerprints would blur."""

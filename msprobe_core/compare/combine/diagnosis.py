@@ -107,7 +107,8 @@ class Diagnosis:
         return self.graph.at.get(leaf)
 
     def methods(self) -> Counter[str]:
-        return Counter(one.difference.method for one in self.observations if one.difference.relation != "unknown")
+        measured = (one.difference for one in self.observations if one.target and one.golden)
+        return Counter(difference.method for difference in measured if difference.relation != "unknown")
 
 
 def _objections(pairing: Pairing, comparators: list[Comparator]) -> dict[Call, list[Objection]]:

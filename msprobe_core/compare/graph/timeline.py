@@ -78,7 +78,7 @@ class _Passes:
         self._waiting.append((_first_gradient(call, self._graph.pairing.target), call))
 
     def note(self, record: Call) -> None:
-        if record.kind == "parameters_grad":  # older releases of the peer write these during the forward pass
+        if record.kind == "parameters_grad":  # older releases of mindstudio-probe write these during the forward pass
             self._parameters.append(record)
         else:
             self._due = True

@@ -35,7 +35,7 @@ def pair_gradients(call: Call, other: Call, forward: LeafPairs) -> LeafPairs:
 
 
 def gradient_of(leaf: Leaf) -> str | None:
-    """The path, in the forward record, of the tensor that a gradient belongs to; None in the peer's dumps."""
+    """The path, in the forward record, of the tensor that a gradient belongs to; None in mindstudio-probe's dumps."""
     paths = leaf.call.form.gradient_of
     return paths[leaf.section][_position(leaf.path)] if paths else None
 

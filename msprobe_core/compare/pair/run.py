@@ -16,7 +16,7 @@ RESULTS = ("output", "buffers_after")
 
 
 def value_of(leaf: Leaf) -> Hashable:
-    """Equal for all rows of a dump that hold the same tensor. The peer's dumps have only the statistics to go by."""
+    """Equal for all rows of a dump that hold the same tensor. mindstudio-probe's have only the statistics."""
     return leaf.tensor.origin or content_of(leaf)
 
 

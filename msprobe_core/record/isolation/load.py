@@ -1,4 +1,4 @@
-"""The peer's `load`: give the listed module calls the inputs that a dump holds under their names."""
+"""mindstudio-probe's `load`: give the listed module calls the inputs that a dump holds under their names."""
 
 from collections import Counter
 from collections.abc import Callable

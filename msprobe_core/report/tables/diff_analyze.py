@@ -1,4 +1,4 @@
-"""The files of the peer's `--diff_analyze`, holding our judgement."""
+"""The files of mindstudio-probe's `--diff_analyze`, holding our judgement."""
 
 import ast
 import json

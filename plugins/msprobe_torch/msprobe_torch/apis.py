@@ -107,7 +107,7 @@ def _record_name(func: Callable[..., Any], name: str) -> tuple[str, str]:
     functional = [key for key, value in vars(torch.nn.functional).items() if func in (value, _inside(value))]
     if functional or module == "torch.nn.functional":
         return "Functional", name if name in functional or not functional else functional[0]
-    # The peer drops the `linalg_`, also where that confuses two functions such as torch.norm and torch.linalg.norm.
+    # mindstudio-probe drops the `linalg_`, also where that confuses torch.norm and torch.linalg.norm.
     short = name.removeprefix("linalg_")
     return "VF" if name in _RECURRENT else "Torch", name if short in vars(torch) else short
 

@@ -112,7 +112,7 @@ class _Reader:
         gradients = {}
         for leaf in call.backward[0].tensors("input", "output") if call.backward else ():
             place = gradient_of(leaf)
-            if place is None:  # the peer's gradients stand in the order of their tensors
+            if place is None:  # mindstudio-probe's gradients stand in the order of their tensors
                 place = leaf.path.replace(leaf.section, _OTHER_END[leaf.section])
                 if place not in tensors or tensors[place].shape != leaf.tensor.shape:
                     continue

@@ -1,4 +1,4 @@
-"""The peer's four kinds of mapping file, read into plain rules. The target's name is on the left."""
+"""mindstudio-probe's four kinds of mapping file, read into plain rules. The target's name is on the left."""
 
 import json
 import os
@@ -18,7 +18,7 @@ Source = str | os.PathLike[str]
 
 _LAYOUT = "layout"
 _UNPAIRED = ("n/a", "null", "none", "~", "")
-# The section of the record that each list of an API mapping speaks of, in the spellings that the peer has used.
+# The section of the record that each list of an API mapping speaks of, in the spellings that mindstudio-probe has used.
 _SLOTS = {"args": "input", "outputs": "output", "output": "output", "parameters": "parameters", "parameters_grad": ""}
 _API_KEYS = [f"{side}_{key}" for key in ("api", *_SLOTS) for side in ("ms", "pt")]
 _LONGEST_PLAIN_KEY = 1000  # YAML allows 1,024 characters before a colon
