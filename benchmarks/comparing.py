@@ -16,17 +16,18 @@ from typing import NamedTuple
 
 MB = 1e6
 RECORDER = """
-import sys
-from decoder import build
+import json, sys, torch
+from decoder import VOCABULARY, build
 from msprobe.pytorch import PrecisionDebugger
 
-config, size, layers, changed = sys.argv[1:]
-model, batch = build(size, layers=int(layers))
-if changed == "target":
-    model.blocks[int(layers) // 2].norm2.eps = 0.1
+config, side, (size, layers, batches, sequences) = *sys.argv[1:3], json.loads(sys.argv[3])
+model, batch = build(size, layers=layers)
+if side == "target":
+    model.blocks[layers // 2].norm2.eps = 0.1
 debugger = PrecisionDebugger(config_path=config)
 debugger.start(model=model)
-model(batch).backward()
+for _ in range(batches):
+    model(torch.randint(VOCABULARY, (sequences, batch.shape[1]))).backward()
 debugger.stop()
 debugger.step()
 """
@@ -50,20 +51,25 @@ def run(command, folder, **environment):
     return Cost(time.perf_counter() - began, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024)
 
 
-def record(python, folder, task, size, layers):
+def record(python, folder, task, size, layers, batches=1, sequences=2):
     """A step of a decoder in `golden`, and the same with one wrong epsilon in `target`. Earlier ones are reused."""
     folder.mkdir(exist_ok=True)
     for side in ("target", "golden"):
         if not (folder / side).exists():
             config = {"task": task, "level": "mix", "risk_level": "ALL", "dump_path": str(folder / side), task: {}}
             (folder / "config.json").write_text(json.dumps(config))
-            command = [python, "-c", RECORDER, "config.json", size, str(layers), side]
+            command = [python, "-c", RECORDER, "config.json", side, json.dumps([size, layers, batches, sequences])]
             run(command, folder, PYTHONPATH=str(Path(__file__).resolve().parent))
     return folder
 
 
 def dump_file(folder, side):
     return next((folder / side).glob("step0/*/dump.json"))
+
+
+def records(folder):
+    """They are all in construct.json, which is far smaller than dump.json."""
+    return len(json.loads(dump_file(folder, "golden").with_name("construct.json").read_text()))
 
 
 def compare(python, folder, verdict="diverged", whole=False):
@@ -90,7 +96,6 @@ def row(*cells):
 def beside_peer(args, task, size, layers):
     ours = record(sys.executable, args.folder / f"{task}-ours", task, size, layers)
     theirs = record(args.peer, args.folder / f"{task}-peer", task, size, layers)
-    records = [len(json.loads(dump_file(folder, "golden").read_text())["data"]) for folder in (ours, theirs)]
     files = [[file.stat() for file in (folder / "golden").rglob("*.pt")] for folder in (ours, theirs)]
     own, peer, foreign = best(
         args.rounds,
@@ -98,16 +103,16 @@ def beside_peer(args, task, size, layers):
         lambda: compare(args.peer, theirs),
         lambda: compare(sys.executable, theirs),
     )
-    row(f"`{task}`: records", *(f"{count:,}" for count in records), "", "")
+    row(f"`{task}`: records", *(f"{records(folder):,}" for folder in (ours, theirs)), "")
     if task == "tensor":
-        row("`tensor`: files of one side", *(f"{sum(f.st_size for f in side) / MB:.0f} MB" for side in files), "", "")
-    for work, mine, yours, target in (
-        ("wall time, each on its own dumps", own.wall, peer.wall, "8 times"),
-        ("CPU time, each on its own dumps", own.cpu, peer.cpu, ""),
-        ("wall time, both on mindstudio-probe's dumps", foreign.wall, peer.wall, ""),
+        row("`tensor`: files of one side", *(f"{sum(f.st_size for f in side) / MB:.0f} MB" for side in files), "")
+    for work, mine, yours in (
+        ("wall time, each on its own dumps", own.wall, peer.wall),
+        ("CPU time, each on its own dumps", own.cpu, peer.cpu),
+        ("wall time, both on mindstudio-probe's dumps", foreign.wall, peer.wall),
     ):
-        row(f"`{task}`: {work}", f"{mine:.2f} s", f"{yours:.1f} s", f"{yours / mine:.1f} times as fast", target)
-    row(f"`{task}`: peak memory", f"{own.peak / MB:.0f} MB", f"{peer.peak / MB:.0f} MB", "", "under 1 GB")
+        row(f"`{task}`: {work}", f"{mine:.2f} s", f"{yours:.1f} s", f"{yours / mine:.1f} times as fast")
+    row(f"`{task}`: peak memory", f"{own.peak / MB:.0f} MB", f"{peer.peak / MB:.0f} MB", "")
     if task == "tensor":
         reading = floor(ours)
         row(
@@ -115,7 +120,6 @@ def beside_peer(args, task, size, layers):
             f"{reading:.2f} s",
             "",
             f"{own.wall / reading:.0f} times the floor",
-            "",
         )
 
 
@@ -131,13 +135,31 @@ def floor(folder):
 
 def growth(work, small, large, **options):
     one, ten = best(2, *(lambda folder=folder: compare(sys.executable, folder, **options) for folder in (small, large)))
-    row(work, f"{one.wall:.2f} s, then {ten.wall:.2f} s", "", f"{ten.wall / one.wall:.1f} times", "12 times")
-    return ten
+    row(work, f"{one.wall:.2f} s, then {ten.wall:.2f} s", "", f"{ten.wall / one.wall:.1f} times")
+    return one, ten
 
 
 def decoders(args):
     small = record(sys.executable, args.folder / "tenth", "statistics", "small", args.layers // 10)
     return small, record(sys.executable, args.folder / "statistics-ours", "statistics", "small", args.layers)
+
+
+def more_records(args):
+    folders = decoders(args)
+    (one, ten), (few, many) = growth("Ten times the records", *folders), map(records, folders)
+    row("Memory for each further record", f"{(ten.peak - one.peak) / (many - few) / 1e3:.1f} KB", "", "")
+
+
+def a_million_records(args):
+    folder = record(sys.executable, args.folder / "million", "statistics", "small", 300, batches=45)
+    cost = compare(sys.executable, folder)
+    row(f"{records(folder):,} records, in 45 micro-batches", f"{cost.wall:.0f} s, {cost.peak / 1e9:.1f} GB", "", "")
+
+
+def more_rows(args):
+    sizes = [(args.folder / f"rows-{count}", count) for count in (100, 1000)]
+    folders = [record(sys.executable, folder, "statistics", "small", 8, sequences=count) for folder, count in sizes]
+    growth("Ten times the rows of each activation", *folders)
 
 
 def more_ranks(args):
@@ -185,8 +207,8 @@ def one_tensor(args):
                 header = {"descr": "<f4", "fortran_order": False, "shape": (millions * 10**6,)}
                 np.lib.format.write_array_header_1_0(file, header)
                 file.writelines([np.full(10**6, value, np.float32).tobytes()] * millions)
-    cost = growth("Ten times the bytes", *folders)
-    row("Peak memory for one tensor of 2 GB a side", f"{cost.peak / MB:.0f} MB", "", "", "under 1 GB")
+    _, cost = growth("Ten times the bytes", *folders)
+    row("Peak memory for one tensor of 2 GB a side", f"{cost.peak / MB:.0f} MB", "", "")
     for folder in folders:
         shutil.rmtree(folder)
 
@@ -195,7 +217,9 @@ def main():
     parts = {
         "statistics": lambda args: beside_peer(args, "statistics", "small", args.layers),
         "tensor": lambda args: beside_peer(args, "tensor", "larger", 4),
-        "records": lambda args: growth("Ten times the records", *decoders(args)),
+        "records": more_records,
+        "million": a_million_records,
+        "rows": more_rows,
         "unrelated": nothing_matches,
         "ranks": more_ranks,
         "bytes": one_tensor,
@@ -203,13 +227,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peer", type=os.path.abspath, help="the Python of an environment with mindstudio-probe 26.2.0")
     parser.add_argument(
-        "--folder", help="keep the dumps here and reuse them; they need 8 GB (default: a temporary one)"
+        "--folder", help="keep the dumps here and reuse them; they need 12 GB (default: a temporary one)"
     )
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts), help="the measurements to make")
     parser.add_argument("--layers", type=int, default=300, help="of the small decoder; 300 give 20,000 records")
     parser.add_argument("--rounds", type=int, default=3, help="runs of each tool")
     args = parser.parse_args()
-    print("| Work | msprobe | mindstudio-probe | Result | Target |\n|---|---|---|---|---|")
+    print("| Work | msprobe | mindstudio-probe | Result |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
         args.folder = Path(args.folder or scratch).resolve()
         args.folder.mkdir(exist_ok=True)

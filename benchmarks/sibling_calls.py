@@ -12,7 +12,7 @@ from torch import nn
 from msprobe import compare
 from msprobe.pytorch import PrecisionDebugger
 
-MOST = 20
+MOST = 12
 
 
 class FanOut(nn.Module):

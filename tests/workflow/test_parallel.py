@@ -12,7 +12,7 @@ import pytest
 from distributed import Client
 
 from msprobe import MsprobeError, compare
-from msprobe_core.workflow import cluster
+from msprobe_core.workflow import cluster, sizing
 from msprobe_core.workflow.processes import run_tasks
 from tests.workflow.dumps import chain, read_table, verdict_in
 
@@ -50,6 +50,15 @@ def drafts(folder):
     with suppress(OSError):
         return len(list(folder.glob(".compare.*/drafts/*")))
     return 0
+
+
+@pytest.mark.parametrize(("dumps", "said"), [(1, "record less"), (6, "fewer --workers"), (100, "")])
+def test_too_little_memory_is_said_before_the_start(runs, monkeypatch, caplog, dumps, said):
+    size = (runs[0] / "step0/rank0/dump.json").stat().st_size
+    monkeypatch.setattr(sizing, "free_memory", lambda: dumps * size)
+    monkeypatch.setattr(sizing, "usable_cores", lambda: 2)
+    assert compare(*runs, workers=2, ranks="0-1").verdict == "identical"
+    assert ("GB of memory" in caplog.text, said in caplog.text) == (bool(said), True)
 
 
 def test_processes_give_what_one_gives(runs, serial, tmp_path):
