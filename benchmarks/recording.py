@@ -80,8 +80,8 @@ class Bench(ExitStack):
         return [self.start(name, *case, **options) for name in self._pythons]
 
 
-def row(work, ours, peer, result, target):
-    print(f"| {work} | {ours} | {peer} | {result} | {target} |", flush=True)
+def row(work, ours, peer, result):
+    print(f"| {work} | {ours} | {peer} | {result} |", flush=True)
 
 
 def share(ours, peer):
@@ -100,7 +100,7 @@ def floor(dump):
     return sum(sizes.values()), sum(sizes.values()) / memory.nbytes * best
 
 
-def time_added(args, size, layers, task, rounds, target):
+def time_added(args, size, layers, task, rounds):
     with Bench(args) as bench:
         plain, ours, peer = bench.start_all(size, layers, task)
         for number in range(WARM_UP + rounds):
@@ -114,21 +114,32 @@ def time_added(args, size, layers, task, rounds, target):
             base = plain.typical(measure)
             added = [worker.typical(measure) - base for worker in (ours, peer)]
             work = f"{name} time added to a step of {base * 1e3:.0f} ms: {case}"
-            row(work, *(f"{seconds * 1e3:.0f} ms" for seconds in added), share(*added), target)
+            row(work, *(f"{seconds * 1e3:.0f} ms" for seconds in added), share(*added))
         if task == "statistics":
             # Python's full garbage collections fall in few steps, so a median leaves them out.
             base, *totals = (worker.typical("cpu", mean) for worker in (plain, ours, peer))
             added = [total - base for total in totals]
-            row(
-                f"Mean CPU time added: {case}", *(f"{seconds * 1e3:.0f} ms" for seconds in added), share(*added), target
-            )
+            row(f"Mean CPU time added: {case}", *(f"{seconds * 1e3:.0f} ms" for seconds in added), share(*added))
             records = [len(json.loads(worker.last_dump().read_text())["data"]) for worker in (ours, peer)]
-            row(f"Records in a step: {case}", *records, "", "no fewer")
+            row(f"Records in a step: {case}", *records, "")
             distinct, reading = floor(ours.last_dump())
             distance = f"{(ours.typical('wall') - plain.typical('wall')) / reading:.1f} times the floor"
-            row(f"Floor, one read of {distinct / MB:.0f} MB: {case}", f"{reading * 1e3:.1f} ms", "", distance, "")
+            row(f"Floor, one read of {distinct / MB:.0f} MB: {case}", f"{reading * 1e3:.1f} ms", "", distance)
         else:
-            row(f"Disk for one step: {case}", *(f"{used / MB:.0f} MB" for used in disk), share(*disk), "1/2")
+            row(f"Disk for one step: {case}", *(f"{used / MB:.0f} MB" for used in disk), share(*disk))
+
+
+def real_model(args):
+    """In one process, with a plain step on either side of each recorded one: a step varies by more than is added."""
+    for level in ("L0", "mix"):
+        with Bench(args) as bench:
+            ours = bench.start("ours", "SmolLM2", 0, "statistics", level=level)
+            ours.step()
+            times = [ours.step(debugger=bool(number % 2))["cpu"] for number in range(9)]
+            added = median(times[at] - mean(times[at - 1 : at + 2 : 2]) for at in range(1, len(times), 2))
+            plain = median(times[::2])
+            work = f"CPU time added to a step of {plain:.1f} s: SmolLM2-135M, `{level}`"
+            row(work, f"{added * 1e3:.0f} ms", "", f"{added / plain:.1%} of the step")
 
 
 def unchanged_weights(args):
@@ -138,7 +149,7 @@ def unchanged_weights(args):
             ours.step(update=False)
         first, second = (sorted(ours.dump.glob(f"step{step}/*/*/*.parameters.*")) for step in range(2))
         linked = sum(a.samefile(b) for a, b in zip(first, second, strict=True))
-        row("Unchanged weights that a second step links to", f"{linked} of {len(second)}", "", "", "all")
+        row("Unchanged weights that a second step links to", f"{linked} of {len(second)}", "", "")
 
 
 def not_selected(args):
@@ -150,7 +161,7 @@ def not_selected(args):
         for number in range(300):
             times = {debugger: ours.step(debugger)["cpu"] for debugger in ((True, False), (False, True))[number % 2]}
             ratios.append(times[True] / times[False])
-        row("A step that is not selected: small", f"{median(ratios) - 1:+.2%}", "", "", "within 1%")
+        row("A step that is not selected: small", f"{median(ratios) - 1:+.2%}", "", "")
 
 
 def memory(args):
@@ -160,15 +171,16 @@ def memory(args):
         workers = bench.start_all("larger", 8, "statistics", environment=environment)
         plain, ours, peer = ([worker.step()["peak"] for _ in range(3)][-1] for worker in workers)
         work = f"Memory added to a peak of {plain / MB:.0f} MB: `statistics`, larger"
-        row(work, *(f"{(peak - plain) / MB:.0f} MB" for peak in (ours, peer)), f"{ours / plain - 1:.1%}", "under 5%")
+        row(work, *(f"{(peak - plain) / MB:.0f} MB" for peak in (ours, peer)), f"{ours / plain - 1:.1%}")
 
 
 def main():
     parts = {
-        "small": lambda args: time_added(args, "small", 8, "statistics", 40, "1/6"),
-        "larger": lambda args: time_added(args, "larger", 8, "statistics", 10, "1/6"),
-        "tensor-small": lambda args: time_added(args, "small", 8, "tensor", 5, "1/4"),
-        "tensor-larger": lambda args: time_added(args, "larger", 2, "tensor", 4, "1/4"),
+        "small": lambda args: time_added(args, "small", 8, "statistics", 40),
+        "larger": lambda args: time_added(args, "larger", 8, "statistics", 10),
+        "tensor-small": lambda args: time_added(args, "small", 8, "tensor", 5),
+        "tensor-larger": lambda args: time_added(args, "larger", 2, "tensor", 8),
+        "real": real_model,
         "weights": unchanged_weights,
         "unselected": not_selected,
         "memory": memory,
@@ -178,7 +190,7 @@ def main():
     parser.add_argument("--folder", help="where the dumps go for a while; they need 4 GB (default: the temporary one)")
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts), help="the measurements to make")
     args = parser.parse_args()
-    print("| Work | msprobe | mindstudio-probe | Result | Target |\n|---|---|---|---|---|")
+    print("| Work | msprobe | mindstudio-probe | Result |\n|---|---|---|---|")
     for name in args.only:
         parts[name](args)
 

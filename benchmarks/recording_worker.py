@@ -9,8 +9,20 @@ import torch
 from decoder import build
 
 
+def load(size, layers):
+    """A model, and what gives its loss."""
+    if size != "SmolLM2":
+        model, batch = build(size, layers=layers)
+        return model, lambda: model(batch)
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M", dtype=torch.float32).train()
+    ids = torch.randint(model.config.vocab_size, (2, 512), generator=torch.Generator().manual_seed(0))
+    return model, lambda: model(input_ids=ids, labels=ids).loss
+
+
 def main(size, layers, config=None):
-    model, batch = build(size, layers=int(layers))
+    model, loss = load(size, int(layers))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     debugger = None
     if config:
@@ -24,7 +36,7 @@ def main(size, layers, config=None):
         wall, cpu = time.perf_counter(), time.process_time()
         if active:
             active.start(model=model)
-        model(batch).backward()
+        loss().backward()
         if active:
             active.stop()
         if order["update"]:
