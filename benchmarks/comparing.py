@@ -59,7 +59,7 @@ def record(python, folder, task, size, layers, batches=1, sequences=2):
             config = {"task": task, "level": "mix", "risk_level": "ALL", "dump_path": str(folder / side), task: {}}
             (folder / "config.json").write_text(json.dumps(config))
             command = [python, "-c", RECORDER, "config.json", side, json.dumps([size, layers, batches, sequences])]
-            run(command, folder, PYTHONPATH=str(Path(__file__).resolve().parent))
+            run(command, folder, PYTHONPATH=str(Path(__file__).resolve().parent), OMP_NUM_THREADS="1")
     return folder
 
 
