@@ -61,12 +61,19 @@ class Search:
                 if finding is not None:
                     found.append(finding)
                     is_recomputed = is_recomputed or node.role == "recomputed"
+                if not finding and self._is_replaced(node):
+                    continue
                 if finding or brought:
                     is_magnified = not finding and node.tolerated < node.error <= node.allowed
                     brought = max(c.FADING * brought, 0.0 if is_magnified else node.error, sys.float_info.min)
             if brought:
                 spread[node] = brought
         return found
+
+    def _is_replaced(self, value: Observation) -> bool:
+        """In an isolated run, no earlier cause reaches past a golden value."""
+        is_golden = value.role == "passed" and not value.is_hidden and value.error <= self._precision.rounding / 2
+        return is_golden and bool(self._side.dump.header.isolated)
 
     def magnifier(self) -> list[Finding]:
         """For outputs beyond their bound with no cause: the call that blew rounding up to that size, if one did."""
@@ -167,7 +174,9 @@ class Search:
         error = value.worst_row if by_rows else value.error
         others = [up for up in value.upstream if up not in followed]
         earlier = (2 * up.carried for up in others if up in self._spread)
-        return error > max([noise, *earlier, *map(self._usual, others)])
+        operands = (up for node in (value, *value.gap()) for up in node.upstream if isinstance(up, Observation))
+        trained = (2 * up.error for up in operands if up.role == "state" and up not in followed)
+        return error > max([noise, *earlier, *trained, *map(self._usual, others)])
 
     def _usual(self, node: Node) -> float:
         """The error that rounding gives the values after a node."""
