@@ -44,6 +44,7 @@ def _renamed(**old_names: str) -> Callable[[Settings], Settings]:
 
 
 _ARITHMETIC = dict.fromkeys(("add", "sub", "mul", "div"), _renamed(other="input.1"))
+_ADAM = dict.fromkeys(("adam", "adamw"), lambda settings: {"bias_correction": True, **settings})
 
 PYTORCH = ApiRegistry(
     frameworks=("pytorch", "mindtorch"),
@@ -59,6 +60,7 @@ PYTORCH = ApiRegistry(
         "softmax": _renamed(dim="input.1"),
         "dropout": _renamed(p="input.1", training="input.2"),
         **_ARITHMETIC,
+        **_ADAM,
     },
 )
 
@@ -120,6 +122,7 @@ MINDSPORE = ApiRegistry(
     },
     conventions={
         **_ARITHMETIC,
+        **_ADAM,
         "gelu": _gelu,
         "dropout": _dropout,
         "leakyrelu": _renamed(negative_slope="alpha"),

@@ -2,7 +2,7 @@
 
 DEFINING = frozenset(
     "eps approximate negative_slope label_smoothing scale is_causal other alpha exponent largest descending"
-    " lr betas weight_decay nesterov dampening amsgrad maximize".split()
+    " lr betas weight_decay nesterov dampening amsgrad maximize bias_correction".split()
 )
 """They change the function that is computed, however little that shows on one batch in low precision."""
 

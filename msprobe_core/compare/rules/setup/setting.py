@@ -28,7 +28,7 @@ def hints(case: Case) -> list[str]:
     found = case.objections.get(call, []) + (
         case.objections.get(call.parent, []) if call.kind == "api" and call.parent else []
     )
-    return [one.message for one in found][:2]
+    return [one.message for one in sorted(found, key=lambda one: getattr(one, "is_weak", False))][:2]
 
 
 def _is_argument(case: Case, difference: SettingDifference) -> bool:

@@ -14,5 +14,5 @@ def optimizer_setting(case: UpdateCase) -> Reason | None:
     message = "the optimizer's " + "; ".join(one.message for one in found)
     message += f" for {deviation.weight.label}" * (deviation.weights == 1)
     if deviation.is_stretched and deviation.error > 0.01 and 0 < deviation.ratio < math.inf:
-        message += f", so the step goes {deviation.ratio:.3g} times as far"
+        message += f", and the step goes {deviation.ratio:.3g} times as far"
     return Reason(message, {one.name: list(one.values) for one in found})
