@@ -13,6 +13,7 @@ from typing import Any
 from msprobe_core.compare.verdict import Verdict
 from msprobe_core.errors import MsprobeError
 from msprobe_core.experiment.conclusion import conclude
+from msprobe_core.experiment.crash import explaining_a_crash
 from msprobe_core.experiment.models import Frameworks
 from msprobe_core.experiment.programs import Program
 from msprobe_core.experiment.trial import Trial
@@ -62,7 +63,8 @@ def compare_models(
     with ExitStack() as on_failure:
         folder = Path(tempfile.mkdtemp(prefix="msprobe-"))
         on_failure.callback(shutil.rmtree, folder, ignore_errors=True)
-        trial = Trial(programs[0], programs[1], frameworks.plugins, folder, level, bool(gradients))
+        with explaining_a_crash(programs[0], programs[1], folder, level):
+            trial = Trial(programs[0], programs[1], frameworks.plugins, folder, level, bool(gradients))
         output = None if out is None else Path(out)
         request = Request(target=folder / "target", golden=folder / "golden", output=output, workers=1)
         result = carry_out(replace(request, amend=partial(conclude, trial)))

@@ -27,6 +27,7 @@ Errors = dict[str, dict[str, float]]
 
 _DRIFT_GAIN = 2.0  # the rounded golden model rounds at the boundaries only, and the target after every op
 _ALL_NOISE = 0.5
+_VANISHING = 1e-5  # of a layer's largest gradient: some hundred roundings of float32
 _USUAL = 90  # percentile: one sample of a tensor's drift may be small by chance, where that of its like is not
 
 
@@ -65,6 +66,7 @@ class Trial:
         mended = {innermost(module, makers) for module in causes}
         measured = self._measure_target(mended) if mended else self._plain
         weights = (one for one in self._boundaries if one.kind == "weight gradient")
+        weights = (one for one in weights if one.golden_row not in self._vanishing)
         rows = {one.row: one.golden_row for one in weights if mended.isdisjoint((module_of(one.maker), *one.sharers))}
         errors = self._errors(measured, self.outputs, rows)
         results = {kind: self._worst(kind, found, {}) for kind, found in errors.items()}
@@ -94,6 +96,12 @@ class Trial:
         return passes.measure(self._golden, self._run, matches, replace, self.precision)
 
     @cached_property
+    def _vanishing(self) -> set[str]:
+        """The golden gradients that are zero but for rounding, such as that of a bias before a normalisation."""
+        layers = (call.leaves for call in self._run.dump.calls if call.kind == "parameters_grad")
+        return {one.row for own in layers for one in own if one.norm < _VANISHING * max(leaf.norm for leaf in own)}
+
+    @cached_property
     def _drift(self) -> Errors:
         """What rounding alone does to the results: the golden model, with all that crosses a boundary rounded."""
         measured = self._measure_golden(lambda row, own, golden: rounded(own, self.precision))
@@ -113,7 +121,7 @@ class Trial:
         return errors
 
     def _worst(self, kind: str, errors: dict[str, float], drift: dict[str, float]) -> Result:
-        # A gradient that is zero but for rounding, such as that of a bias before a normalisation, shows nothing.
+        # A gradient that rounding alone changes wholly shows nothing.
         errors = {key: error for key, error in errors.items() if drift.get(key, 0.0) < _ALL_NOISE} or errors
         known = [drift[key] for key in errors if key in drift]
         usual = float(np.percentile(known, _USUAL, method="lower")) if known else 0.0

@@ -225,7 +225,8 @@ def _refuse(problems: list[str], has_run: bool) -> None:
         raise MsprobeError(
             "No weight was copied:\n  "
             + "\n  ".join(lines)
-            + "\nSettle these with a mapping, {target's name: golden name}, in which None leaves a weight out."
+            + "\nIf a layer lacks a weight, such as a bias, mend the layer. Settle the others with a mapping,"
+            + " {target's name: golden name}, in which None leaves a weight out."
             + " Or give `inputs`, so that the order of calls can decide." * (not has_run)
         )
 

@@ -36,7 +36,8 @@ def print_verdict(verdict: Verdict, output: Path | None, code: dict[str, str], c
     alike = by_reason(verdict.causes)
     for number, causes in enumerate(alike[:_MOST_CAUSES], 1):
         console.print(Text.assemble(f"\n{number}. ", (printable(causes[0].message), "bold")))
-        _print_rows(console, _details(causes, code), indent=3)
+        place = [("in", where(causes[0]))] * (number > 1)  # the headline has the first's
+        _print_rows(console, place + _details(causes, code), indent=3)
     if len(alike) > _MOST_CAUSES:
         console.print(f"\n... and {len(alike) - _MOST_CAUSES} more in verdict.json")
     console.print()

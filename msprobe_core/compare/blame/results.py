@@ -10,7 +10,7 @@ from msprobe_core.compare.blame.precision import Precision
 from msprobe_core.compare.graph.nodes import Graph, Node, Observation, Unpaired
 from msprobe_core.compare.pair.run import INPUTS, is_collective, value_of
 from msprobe_core.compare.verdict import Result
-from msprobe_core.dump.records import Call
+from msprobe_core.dump.records import Call, Leaf
 from msprobe_core.ops.traits import Trait
 
 Kind = Literal["outputs", "loss", "gradients", "state"]
@@ -29,7 +29,7 @@ def find_results(graph: Graph) -> dict[Observation, Kind]:
         if value.phase == "backward" and call.kind != "debug":
             if leaf.section == "output" and _is_final_gradient(graph, value, is_whole):
                 results[value] = "gradients"
-        elif leaf.section == "buffers_after" or call.kind == "debug":
+        elif leaf.section == "buffers_after" or call.kind == "debug" or _is_refused(leaf):
             results.setdefault(value, "state")
         elif leaf.section != "output" or (call.region and graph.pairing.has_updates):
             continue
@@ -49,6 +49,12 @@ def find_results(graph: Graph) -> dict[Observation, Kind]:
         elif results.get(value) == "outputs" and value.leaf.size == 1 and value.leaf.is_float:
             results[value] = "loss"
     return results
+
+
+def _is_refused(leaf: Leaf) -> bool:
+    """Whether it was given to the innermost call that raised. The run ended there, so nothing can undo its error."""
+    call = leaf.call
+    return call.raised and leaf.section in INPUTS and not any(child.raised for child in call.children)
 
 
 def _outermost(call: Call) -> Call:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from msprobe_core.compare.blame import constants as c
 from msprobe_core.compare.blame.bound import Computation, jump_bound, rounding
+from msprobe_core.compare.blame.conditioning import rms
 from msprobe_core.compare.blame.precision import reduced_ops
 from msprobe_core.compare.combine.diagnosis import Diagnosis
 from msprobe_core.compare.measure.patterns import constant_factor
@@ -19,6 +20,9 @@ from msprobe_core.ops.traits import Trait
 
 # `python -m benchmarks.experiments distortions` measures how much of its bound a healthy module uses.
 _FLOOR_GAIN = 3.0  # the floor has the roundings of inputs and weights, and the module adds those of its own ops
+_ATTENTION_GAIN = (
+    2.0  # the gradient of a softmax subtracts sums that were rounded inside the module, unlike the floor's
+)
 _UNMEASURED_ROUNDINGS = 16.0  # without a floor, leaving room for cancellation
 _JUMP_ROUNDINGS = 4.0  # how far a module's own ops may have moved a value by the time that it meets a jump
 _TRAINED_GAIN = 10.0  # on the error of weights that have drifted in earlier steps
@@ -152,12 +156,25 @@ class IsolatedRun:
         if self._rounding.is_coarse and traits & (Trait.CHOOSING | Trait.STEPPED):
             return math.inf
         has_jumps = boundary.is_gradient and (boundary.floor is None or Trait.KINKED in traits)
-        bound = self._rounding.bound(boundary.floor, has_jumps) + _TRAINED_GAIN * self._weight_drift(boundary.maker)
+        has_softmax, scores = self._softmax(boundary.maker)
+        floor = boundary.floor and boundary.floor * (_ATTENTION_GAIN if has_softmax and boundary.is_gradient else 1.0)
+        bound = self._rounding.bound(floor, has_jumps) + _TRAINED_GAIN * self._weight_drift(boundary.maker)
+        bound += self._rounding.roundoff * max(0.0, scores - c.SIZES_PREDICT)
         if boundary.kind != "weight gradient":
             return bound
         if boundary.floor is None:  # it may be zero but for rounding
             return math.inf
         return bound + self._rounding.summation(boundary.terms)
+
+    def _softmax(self, maker: str) -> tuple[bool, float]:
+        """Whether it has one among other ops, and the size of the scores, whose absolute error that makes relative.
+
+        A fused attention keeps its scores in float32.
+        """
+        ops = list(self._own_ops(self._calls[maker])) if maker in self._calls else []
+        scores = [rms(leaf) for op in ops[1:] if self._target.op(op) == "softmax" for leaf in op.tensors(*INPUTS)]
+        is_fused = len(ops) > 1 and any(Trait.ATTENTION in self._target.traits(op) for op in ops)
+        return is_fused or bool(scores), max(scores, default=0.0)
 
     def _weight_drift(self, maker: str) -> float:
         """The error of a module's weights after earlier steps, whose updates are judged on their own."""
