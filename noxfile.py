@@ -143,7 +143,7 @@ def lowest(session):
     install(session, *PROJECTS, *lower_bounds(), "hypothesis", "cryptography")
     with tempfile.TemporaryDirectory() as folder, session.chdir(folder):
         session.run("python", MAIN_JOB, "pytorch", "mindspore")
-    session.run("pytest", *TESTS_OF_EXTRAS)
+    session.run("pytest", *TESTS_OF_EXTRAS, "-k", "not faulty_kernel")  # the `npu` test double needs a later PyTorch
 
 
 def lower_bounds():
