@@ -72,12 +72,12 @@ def records(folder):
     return len(json.loads(dump_file(folder, "golden").with_name("construct.json").read_text()))
 
 
-def compare(python, folder, verdict="diverged", whole=False):
+def compare(python, folder, verdict="diverged", whole=False, options=()):
     """The whole process of one `msprobe compare`, which must leave a table and, if it is ours, the right verdict."""
     shutil.rmtree(folder / "out", ignore_errors=True)
     target, golden = (folder / side if whole else dump_file(folder, side) for side in ("target", "golden"))
     command = [Path(python).with_name("msprobe"), "compare", "-tp", target, "-gp", golden, "-o", folder / "out"]
-    cost = run(command, folder)
+    cost = run([*command, *options], folder)
     assert list((folder / "out").glob("compare_result*.csv")), (folder / "log").read_text()
     if python == sys.executable:
         assert json.loads((folder / "out" / "verdict.json").read_text())["verdict"] in verdict.split()
@@ -152,7 +152,7 @@ def more_records(args):
 
 def a_million_records(args):
     folder = record(sys.executable, args.folder / "million", "statistics", "small", 300, batches=45)
-    cost = compare(sys.executable, folder)
+    cost = compare(sys.executable, folder, options=("--workers", "1"))  # so that one process has all the memory
     row(f"{records(folder):,} records, in 45 micro-batches", f"{cost.wall:.0f} s, {cost.peak / 1e9:.1f} GB", "", "")
 
 

@@ -4,6 +4,7 @@ A step may have 100,000 records, so this only flattens them; `model.js` does the
 """
 
 import math
+from array import array
 from collections.abc import Hashable, Iterable, Sequence
 from itertools import accumulate
 from typing import Any, TypeVar
@@ -34,13 +35,14 @@ class Run:
         self._detailed = detailed
         self._leaves_of: list[Sequence[Leaf]] = [()] * len(self._calls)
         for call in listed:
-            self._leaves_of[call.index] = [leaf for leaf in call.leaves if leaf.is_tensor]
+            tensors = [leaf for leaf in call.leaves if leaf.is_tensor]
+            self._leaves_of[call.index] = call.leaves if len(tensors) == len(call.leaves) else tensors
         self.leaves = [leaf for leaves in self._leaves_of for leaf in leaves]
-        self._first_leaf = [0, *accumulate(map(len, self._leaves_of))]
+        first_leaf = array("q", accumulate(map(len, self._leaves_of), initial=0))
         self.places = {
             leaf: place
             for call in detailed
-            for place, leaf in enumerate(self._leaves_of[call.index], self._first_leaf[call.index])
+            for place, leaf in enumerate(self._leaves_of[call.index], first_leaf[call.index])
         }
         """The row of each tensor of the detailed records."""
 
@@ -51,7 +53,7 @@ class Run:
         calls, repeats = self._calls, self._side.repeats
         return {
             "name": [call.name for call in calls],
-            "nature": pooled([(call.kind, call.op, call.is_backward, call.form.source or "") for call in calls]),
+            "nature": pooled((call.kind, call.op, call.is_backward, call.form.source or "") for call in calls),
             "module": pooled([call.module for call in calls]),
             "parent": [call.parent.index if call.parent else -1 for call in calls],
             "forward": [repeats.get(call.forward, call.forward).index if call.forward else -1 for call in calls],
@@ -130,7 +132,9 @@ def rounded(values: Any, digits: int) -> list[float]:
     with np.errstate(all="ignore"):
         shift = digits - 1 - np.floor(np.log10(np.abs(column)))
         scale = 10.0 ** np.clip(shift, 0, 300)
-        return np.where(np.isfinite(shift), np.round(column * scale) / scale, column).tolist()
+        shown = np.where(np.isfinite(shift), np.round(column * scale) / scale, column)
+    distinct, places = np.unique(shown, return_inverse=True)
+    return distinct.astype(object)[places].tolist()  # equal ones are one object
 
 
 def _is_mask(leaf: Leaf) -> bool:
