@@ -103,7 +103,8 @@ def beside_peer(args, task, size, layers):
         lambda: compare(args.peer, theirs),
         lambda: compare(sys.executable, theirs),
     )
-    row(f"`{task}`: records", *(f"{records(folder):,}" for folder in (ours, theirs)), "")
+    counts = [len(json.loads(dump_file(folder, "golden").read_text())["data"]) for folder in (ours, theirs)]
+    row(f"`{task}`: records", *(f"{count:,}" for count in counts), "")
     if task == "tensor":
         row("`tensor`: files of one side", *(f"{sum(f.st_size for f in side) / MB:.0f} MB" for side in files), "")
     for work, mine, yours in (
