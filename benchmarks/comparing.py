@@ -6,15 +6,18 @@ python benchmarks/comparing.py PEER_PYTHON
 import argparse
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 import tempfile
 import time
+from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
 MB = 1e6
+RECORD = re.compile(r' *"[^"]*\.(forward|backward|parameters_grad)[^"]*": ?\{')
 RECORDER = """
 import json, sys, torch
 from decoder import VOCABULARY, build
@@ -68,8 +71,9 @@ def dump_file(folder, side):
 
 
 def records(folder):
-    """They are all in construct.json, which is far smaller than dump.json."""
-    return len(json.loads(dump_file(folder, "golden").with_name("construct.json").read_text()))
+    """Line by line: a child's peak memory counts from that of this process."""
+    with dump_file(folder, "golden").open() as lines:
+        return sum(map(bool, map(RECORD.match, takewhile(lambda line: line != '"frames":{\n', lines))))
 
 
 def compare(python, folder, verdict="diverged", whole=False, options=()):
@@ -103,8 +107,7 @@ def beside_peer(args, task, size, layers):
         lambda: compare(args.peer, theirs),
         lambda: compare(sys.executable, theirs),
     )
-    counts = [len(json.loads(dump_file(folder, "golden").read_text())["data"]) for folder in (ours, theirs)]
-    row(f"`{task}`: records", *(f"{count:,}" for count in counts), "")
+    row(f"`{task}`: records", *(f"{records(folder):,}" for folder in (ours, theirs)), "")
     if task == "tensor":
         row("`tensor`: files of one side", *(f"{sum(f.st_size for f in side) / MB:.0f} MB" for side in files), "")
     for work, mine, yours in (
@@ -154,7 +157,7 @@ def more_records(args):
 def a_million_records(args):
     folder = record(sys.executable, args.folder / "million", "statistics", "small", 300, batches=45)
     cost = compare(sys.executable, folder, options=("--workers", "1"))  # so that one process has all the memory
-    row(f"{records(folder):,} records, in 45 micro-batches", f"{cost.wall:.0f} s, {cost.peak / 1e9:.1f} GB", "", "")
+    row(f"{records(folder):,} records, in 45 micro-batches", f"{cost.wall:.0f} s, {cost.peak / 1e9:.2f} GB", "", "")
 
 
 def more_rows(args):

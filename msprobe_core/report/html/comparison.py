@@ -18,9 +18,10 @@ _TEMPLATE = "comparison.html.jinja"
 def excerpt(diagnosis: Diagnosis, step: int, rank: int) -> bytes:
     """All that the page needs of one step of one rank."""
     pairing = diagnosis.pairing
-    table = comparison_table(diagnosis) | {"step": step, "rank": rank, "merged": diagnosis.layout is not None}
-    table["records"] = sum(not call.is_frame for call in pairing.partner), *map(len, pairing.unpaired())
-    return encode(Excerpt([label(diagnosis.target), label(diagnosis.golden)], contexts(diagnosis), pack(table)))
+    records = sum(not call.is_frame for call in pairing.partner), *map(len, pairing.unpaired())
+    place = {"step": step, "rank": rank, "merged": diagnosis.layout is not None, "records": records}
+    packed = pack(comparison_table(diagnosis) | place)
+    return encode(Excerpt([label(diagnosis.target), label(diagnosis.golden)], contexts(diagnosis), packed))
 
 
 def compile_page() -> None:

@@ -1,8 +1,10 @@
 """Two runs as the page's columns: their pairing, and the error of each pair of tensors."""
 
+from collections.abc import Container
 from itertools import islice, repeat
 
 from msprobe_core.compare.combine.diagnosis import Diagnosis
+from msprobe_core.compare.graph.nodes import Observation
 from msprobe_core.dump.records import Call, Dump
 from msprobe_core.report.beyond_rounding import beyond_rounding, origins
 from msprobe_core.report.html.run_data import Run, Table, pooled, rounded
@@ -13,49 +15,61 @@ _NEAR_A_CAUSE = 50  # calls on each side
 
 
 def comparison_table(diagnosis: Diagnosis) -> Table:
-    pairing, observations = diagnosis.pairing, diagnosis.observations
+    pairing = diagnosis.pairing
     chosen = _worth_detail(diagnosis)
     lone = islice((call for call in pairing.golden.calls if call not in pairing.reverse), _MOST_DETAILED)
     ours = _with_followers(diagnosis.target, chosen)
     theirs = _with_followers(diagnosis.golden, {*lone, *(pairing.partner.get(call, call) for call in chosen)})
+    errors = _errors(diagnosis, {diagnosis.graph.at.get(leaf) for call in ours for leaf in call.leaves})
     target, golden = Run(pairing.target, diagnosis.target.calls, ours), Run(pairing.golden, theirs, theirs)
-    places: dict[object, int] = {observed: place for place, observed in enumerate(observations)}
     pairs = (pair for call in ours if call in pairing.partner for pair in pairing.leaves(call) if pair[0].is_tensor)
-    level, downstream = beyond_rounding(diagnosis)
-    by_origin = pooled(map(origins(diagnosis).get, observations, repeat(frozenset[int]())))
-    detailed = {diagnosis.graph.at.get(leaf) for leaf in target.places}
     return {
+        **errors,
+        **_places(diagnosis, target),
         "target": target.table(),
         "golden": golden.table(),
         "partner": [other.index if other else -1 for other in map(pairing.partner.get, diagnosis.target.calls)],
         "leafPartner": {target.places[leaf]: golden.places.get(other, -1) for leaf, other in pairs},
-        "leafObservation": [places.get(observed, -1) for observed in map(diagnosis.graph.at.get, target.leaves)],
-        "observations": {
-            "call": [observed.call.index for observed in observations],
-            "error": rounded([observed.error for observed in observations], 2),
-            "inherited": rounded([observed.inherited for observed in observations], 2),
-            "allowed": rounded([observed.allowed for observed in observations], 2),
-            "origins": {"pool": list(map(sorted, by_origin["pool"])), "at": by_origin["at"]},
-            "worstRow": {
-                places[observed]: (rows.place, float(f"{rows.worst:.2g}"))
-                for observed in observations
-                if observed in detailed and (rows := observed.difference.rows) and rows.worst > level
-            },
-            "nature": pooled(
-                (
-                    observed.phase,
-                    observed.role,
-                    observed in downstream,
-                    not (observed.target and observed.golden),
-                    observed.difference.method,
-                    observed.difference.relation,
-                )
-                for observed in observations
-            ),
-        },
-        "rounding": rounded([level], 2)[0],
-        "findings": [(places[finding.value], cause.record) for finding, cause in diagnosis.findings],
         "objections": {call.index: [one.message for one in found] for call, found in diagnosis.objections.items()},
+    }
+
+
+def _errors(diagnosis: Diagnosis, detailed: Container[Observation | None]) -> Table:
+    observations = diagnosis.observations
+    by_origin = pooled(map(origins(diagnosis).get, observations, repeat(frozenset[int]())))
+    level, downstream = beyond_rounding(diagnosis)
+    columns = {
+        "call": [observed.call.index for observed in observations],
+        "error": rounded([observed.error for observed in observations], 2),
+        "inherited": rounded([observed.inherited for observed in observations], 2),
+        "allowed": rounded([observed.allowed for observed in observations], 2),
+        "origins": {"pool": list(map(sorted, by_origin["pool"])), "at": by_origin["at"]},
+        "worstRow": {
+            place: (rows.place, float(f"{rows.worst:.2g}"))
+            for place, observed in enumerate(observations)
+            if observed in detailed and (rows := observed.difference.rows) and rows.worst > level
+        },
+        "nature": pooled(
+            (
+                observed.phase,
+                observed.role,
+                observed in downstream,
+                not (observed.target and observed.golden),
+                observed.difference.method,
+                observed.difference.relation,
+            )
+            for observed in observations
+        ),
+    }
+    return {"observations": columns, "rounding": rounded([level], 2)[0]}
+
+
+def _places(diagnosis: Diagnosis, target: Run) -> Table:
+    """Of the observations that tensors and findings refer to."""
+    places: dict[object, int] = {observed: place for place, observed in enumerate(diagnosis.observations)}
+    return {
+        "leafObservation": [places.get(observed, -1) for observed in map(diagnosis.graph.at.get, target.leaves)],
+        "findings": [(places[finding.value], cause.record) for finding, cause in diagnosis.findings],
     }
 
 
