@@ -133,7 +133,8 @@ class Debugger:
         self._reload()
         if rank_id is not None:
             self._session.rank_id = _whole_number(rank_id, "rank_id")
-        self._session.move_to(folder_of(self.service))
+        if self.service.config.dump_path != str(self._session.config.dump_path):
+            self._session.move_to(folder_of(self.service))
         self.service.current_iter = self.current_step
         self.service.should_stop_service = self._session.is_over(self.current_step)
         if not self._session.slicer.schedule(scheduled_tokens):

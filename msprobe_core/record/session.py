@@ -243,6 +243,8 @@ class Session:
 
     def _is_left_out(self) -> bool:
         """Whether `rank` leaves the recording to other processes."""
+        if not self.config.ranks.spans:
+            return False
         rank = self.rank
         return rank not in self.config.ranks and (rank > 0 or self.rank_id is not None or count_ranks(self.hooks) > 1)
 
