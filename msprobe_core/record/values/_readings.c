@@ -1,5 +1,6 @@
-/* `StepRecording.read_tensor` through `Readings.entry`, for the commonest readings: those that repeat the one before, and finite floats
-   that are new. It hands all others back to Python. tests/pytorch/test_without_kernels.py holds the two to each other. */
+/* `StepRecording.read_tensor` through `Readings.entry`, for the commonest readings: those that repeat the one before,
+   and finite floats that are new. It hands all others back to Python. tests/pytorch/test_without_kernels.py holds the
+   two to each other. */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <math.h>
