@@ -8,6 +8,7 @@ import json
 import re
 import zlib
 from base64 import b64encode
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -28,7 +29,19 @@ _IMPORT = re.compile(r'from "msprobe/([\w.-]+)"')
 
 def pack(data: Any) -> bytes:
     """Compressed JSON, for `embedded(id, packed)` in a template and `unpack(id)` in a script. NaN becomes null."""
-    return zlib.compress(encode_json(data), 1)
+    compressor = zlib.compressobj(1)
+    return b"".join([*map(compressor.compress, _pieces(data, 3)), compressor.flush()])
+
+
+def _pieces(data: Any, depth: int) -> Iterator[bytes]:
+    """A column at a time: the whole text of a large step would take more memory than its columns."""
+    if not (depth and data and type(data) is dict and all(type(key) is str for key in data)):
+        yield encode_json(data)
+        return
+    for place, (key, value) in enumerate(data.items()):
+        yield b"%c%s:" % (b"," if place else b"{", encode_json(key))
+        yield from _pieces(value, depth - 1)
+    yield b"}"
 
 
 def render(template: str, **context: Any) -> str:
