@@ -201,3 +201,20 @@ def test_an_update_that_writes_nan_is_blamed(record):
 def test_a_drift_with_no_one_call_to_blame_is_no_all_clear(diagnose, level):
     chaotic = nn.Sequential(nn.Linear(8, 8), *(Applies(lambda x: torch.sin(3 * x)) for _ in range(40)))
     assert diagnose(chaotic, torch.randn(64, 8), lambda model: model.double(), level=level).verdict == "inconclusive"
+
+
+def test_the_gradient_of_a_broadcast_operand_may_gather_the_errors_of_its_terms(diagnose):
+    class Shifted(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table, self.head = nn.Embedding(8, 32), nn.Linear(32, 32)
+
+        def forward(self, x):
+            return self.head(x + self.table(torch.arange(8))[None])
+
+    def loss(model, batch):
+        return F.mse_loss(model(batch).float(), wanted)
+
+    model, batch = Shifted(), torch.randn(64, 8, 32)
+    wanted = (model(batch).detach().mean(0) + 0.033 * torch.randn(8, 32)).expand(64, 8, 32)
+    assert blamed(diagnose(model, batch, lambda model: model.bfloat16(), loss=loss, level="mix")) == []

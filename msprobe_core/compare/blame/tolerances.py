@@ -169,7 +169,7 @@ class Tolerances:
             is_simple=code.is_simple,
             sums=bool(inherited or drift) or not code.is_simple,
             is_approximated=code.is_approximated or (code.is_unseen and not self._precision.same_platform),
-            scatters=value.of_weight or value.leaf.size < c.FEW_ELEMENTS,
+            scatters=code.is_gathered or value.leaf.size < c.FEW_ELEMENTS,
             lost=self._precision.underflow(value) + self._precision.swamping(value, code.traits),
         )
         magnified = magnification(self._graph, value)

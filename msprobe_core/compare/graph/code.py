@@ -23,6 +23,8 @@ class Code(NamedTuple):
     """Whether it only moves, adds or scales elements."""
     is_approximated: bool
     """Whether it is, or may be one run's own spelling of, a function that libraries approximate."""
+    is_gathered: bool
+    """Whether it is a weight's or a broadcast operand's gradient: a sum whose errors may add up as its terms cancel."""
 
 
 def code_of(graph: Graph, value: Observation) -> Code:
@@ -51,4 +53,13 @@ def code_of(graph: Graph, value: Observation) -> Code:
     is_approximated = bool((traits | near) & Trait.APPROXIMATED) and not (
         unpaired and (traits | near) & Trait.TWO_FORMULAS
     )
-    return Code(gap, calls, traits, is_unseen, is_simple and not value.of_weight, is_approximated)
+    is_gathered = value.of_weight or _is_broadcast(value)
+    return Code(gap, calls, traits, is_unseen, is_simple and not is_gathered, is_approximated, is_gathered)
+
+
+def _is_broadcast(gradient: Observation) -> bool:
+    is_own = gradient.phase == "backward" and gradient.role == "output" and gradient.subject is not None
+    given = gradient.call.tensors("output") if is_own else []
+    if len(given) != 1 or given[0].size <= gradient.leaf.size:
+        return False
+    return all(own in (1, full) for own, full in zip(gradient.leaf.shape[::-1], given[0].shape[::-1]))
