@@ -22,7 +22,8 @@ MORE_PRECISE = {"float32": "float64", "bfloat16": "float32"}
 
 def drift_of(results, precise, dtype):
     """Of each tensor; no less than is usual for its kind, since one tensor can be near by chance."""
-    roundoff = torch.finfo(dtype).eps / 2
+    # A loss is a long sum in float32, and has no like to take a median of.
+    roundoff = max(torch.finfo(dtype).eps / 2, 2 * torch.finfo(torch.float32).eps)
     return {
         result: {name: max(error, median(errors.values()), roundoff) for name, error in errors.items()}
         for result, errors in tensor_errors(results, precise).items()
