@@ -269,6 +269,10 @@ class Autograd(ABC):
         """Call back when the running backward pass ends, if the framework can."""
         return
 
+    def reused_cast(self, node: Any) -> Edge | None:
+        """If `node` may be a cast of a leaf that several calls share, the leaf's edge. Its `shape` is for `reshape`."""
+        return None
+
     def backward_pass(self) -> Hashable:
         """What tells the running backward pass from all others, so that one `after_backward` serves all its records."""
         return object()

@@ -139,3 +139,15 @@ def test_weights_are_read_after_the_hooks_that_gather_them(recording):
     (gradient,) = run.calls()["Module.Linear.parameters_grad.0"].leaves
     assert (weight.shape, weight.tensor.max, gradient.shape) == ([2, 2], 3, [2, 2])
     assert len(model._forward_pre_hooks) == 1
+
+
+def test_each_use_of_a_weight_that_autocast_casts_once_has_its_own_share(recording):
+    layer, batches, run = nn.Linear(4, 4), torch.randn(2, 3, 4), recording(task="tensor")
+    with run.step(layer):
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = sum(layer(batch).sum() for batch in batches)
+        loss.backward()
+    for number, batch in enumerate(batches):
+        record = run.calls()[f"Functional.linear.{number}.backward"]
+        share = run.tensor(f"{record.name}.output.{record.gradient_of['output'].index('input.1')}")
+        torch.testing.assert_close(share, batch.sum(0).expand(4, 4), rtol=2e-2, atol=2e-2)

@@ -117,7 +117,7 @@ class GradientWatch:
                     if child is None:
                         if node is start:
                             order.append(None)
-                    elif claim := wanted.get((key := key_of(child), child_slot)):
+                    elif claim := wanted.get((key := key_of(child), child_slot)) or self._through_cast(child):
                         reached.append((slot, claim))
                         order.append(claim[0])
                     elif key not in visited and not is_older(child, mark):
@@ -126,6 +126,12 @@ class GradientWatch:
                 if reached:
                     self._expected += 1
                     self._autograd.hook_node(node, partial(self.sink.guarded, _after, self, tuple(reached)))
+
+    def _through_cast(self, node: Any) -> tuple[int, Any] | None:
+        """Behind a shared cast the gradients of all its users are summed, so this call's share is taken before it."""
+        edge = self._autograd.reused_cast(node)
+        claim = edge and self._wanted.get((edge.key, edge.slot))
+        return (claim[0], edge.shape) if edge and claim else None
 
     def _before(self, index: int, slot: int, shape: Any, passed_through: int | None, gradients: Sequence[Any]) -> None:
         gradient = gradients[slot]

@@ -11,6 +11,7 @@ from msprobe_core.record.backend import Autograd, Edge
 from msprobe_torch.unwrapping import is_transformed, unobserved, without_dispatch_modes
 
 _AccumulateGrad = torch._C._functions.AccumulateGrad
+_Cast = getattr(torch._C._functions, "ToCopyBackward0", None)
 _next_number = torch._C._autograd._get_sequence_nr
 _graph_task = torch._C._current_graph_task_id
 _edge = partial(tuple.__new__, Edge)  # a named tuple's own constructor is written in Python
@@ -54,7 +55,18 @@ class TorchAutograd(Autograd):
 
     def reshape(self, gradient: Any, shape: Any) -> Any:
         with unobserved():
-            return gradient.reshape(shape)
+            return gradient.to(shape) if isinstance(shape, torch.dtype) else gradient.reshape(shape)
+
+    def reused_cast(self, node: Any) -> Edge | None:
+        """Autocast casts a weight once, however many ops use it."""
+        if type(node) is not _Cast:
+            return None
+        leaf = getattr(node.next_functions[0][0], "variable", None)
+        if leaf is None or not (
+            torch.amp.is_autocast_available(kind := leaf.device.type) and torch.is_autocast_enabled(kind)
+        ):
+            return None
+        return Edge(id(leaf), 0, None, leaf.dtype)
 
     def watch_parameter(self, parameter: Any, callback: Callable[[Any], None]) -> Callable[[], None] | None:
         if not _is_trained(parameter) or not parameter.numel():
