@@ -146,7 +146,7 @@ class Search:
                     pending.append((later, last))
                 elif is_convention and later.is_tie and is_tie(self._graph, later, later.drift):
                     continue  # the same values in another order break a true tie the other way
-                elif self._shows(later, max(noise, self._usual(suspect)), by_rows, followed):
+                elif self._shows(later, max(noise, self._usual(suspect), _trained(later, suspect)), by_rows, followed):
                     pending.append((later, later))
                     if is_convention and self._is_convention(later):
                         conventions.add(later)
@@ -174,9 +174,7 @@ class Search:
         error = value.worst_row if by_rows else value.error
         others = [up for up in value.upstream if up not in followed]
         earlier = (2 * up.carried for up in others if up in self._spread)
-        operands = (up for node in (value, *value.gap()) for up in node.upstream if isinstance(up, Observation))
-        trained = (2 * up.error for up in operands if up.role == "state" and up not in followed)
-        return error > max([noise, *earlier, *trained, *map(self._usual, others)])
+        return error > max([noise, *earlier, *map(self._usual, others)])
 
     def _usual(self, node: Node) -> float:
         """The error that rounding gives the values after a node."""
@@ -256,3 +254,10 @@ class Search:
             if differs and not is_seen and (node in self._results or not live.isdisjoint(node.downstream)):
                 live.add(node)
         return live
+
+
+def _trained(value: Observation, suspect: Observation) -> float:
+    """The error that a value may have from weights that earlier updates have moved apart, unless those are in doubt."""
+    nodes = () if suspect.role == "state" else (value, *value.gap())
+    operands = (up for node in nodes for up in node.upstream if isinstance(up, Observation))
+    return max((2 * up.error for up in operands if up.role == "state"), default=0.0)
