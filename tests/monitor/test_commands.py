@@ -44,6 +44,7 @@ def spiked(watch, out):
 def test_the_command_lists_the_cause_first(cli, spiked):
     text = cli("monitor", spiked, "--check", "-k", 1, status=1).stdout
     assert text.startswith("It first went wrong at step 7 on rank 0, in <img") and "\x1b" not in text
+    assert all("\\x1b[2J" in file.read_text() and "\x1b" not in file.read_text() for file in spiked.rglob("grad_*.csv"))
     (first,) = json.loads((spiked / "anomaly_analyse.json").read_text()).values()
     assert first["tag_name"] == f"0:{HOSTILE}.2.weight/rank0/acc_grad"
 
