@@ -119,6 +119,7 @@ class LineReader:
         if len(found) != len(tensors) or {one.sketch for one in found if one.type == HOLE} != set(range(len(tensors))):
             return None
         leaves = [(leaf.section, leaf.path, leaf.tensor.sketch or 0, leaf.plain) for leaf in call.leaves]
+        call.leaves = ()  # they refer to the call, and a worker collects no cycles
         return _Form(record, call.has_nulls, leaves, names.get(record.module or ""), names.get(call.link or ""))
 
 
