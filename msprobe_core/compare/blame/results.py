@@ -82,6 +82,8 @@ def _is_outcome(graph: Graph, value: Observation, feeding: set[Node]) -> bool:
 def _updates_kept_tensor(graph: Graph, value: Observation) -> bool:
     """Whether it is the new value of a tensor from before the step, such as a running mean or a cache."""
     side, chain = graph.pairing.target, [value]
+    if Trait.NORMALISING in side.traits(value.call) and value.leaf.path != "output.0":
+        return False  # what a norm saves for its gradient; MindSpore's BatchNorm leaves some of it unwritten
     for link in chain:
         is_older = link.role != "output" and link.target and value_of(link.target) not in side.producers
         if is_older and link is not value and (link.call.kind == "api" or link.role != "passed"):
