@@ -123,6 +123,7 @@ MINDSPORE = ApiRegistry(
     conventions={
         **_ARITHMETIC,
         **_ADAM,
+        "adamweightdecay": lambda settings: {**settings, "bias_correction": False},
         "gelu": _gelu,
         "dropout": _dropout,
         "leakyrelu": _renamed(negative_slope="alpha"),

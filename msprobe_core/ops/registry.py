@@ -17,7 +17,7 @@ class ApiRegistry:
     arguments: Mapping[str, str] = field(default_factory=dict)
     """The canonical name of each argument, setting, parameter or buffer, such as `gamma`: `weight`."""
     conventions: Mapping[str, Callable[[dict[str, Any]], dict[str, Any]]] = field(default_factory=dict)
-    """By canonical op: restates its settings, already renamed, in PyTorch's convention."""
+    """By an op's own name, else its canonical one: restates its settings, once renamed, in PyTorch's convention."""
     references: Callable[[], Mapping[str, Callable[..., Any]]] | None = None
     """Loads the definitions that ops are judged against, by `Prefix.name` or by bare name.
 

@@ -80,3 +80,15 @@ def test_attention_whose_scores_are_large_is_not_blamed_for_their_rounding():
     torch.manual_seed(0)
     golden = Attention()
     assert compare_models(copy.deepcopy(golden).bfloat16(), golden, torch.randn(32, 64)).causes == []
+
+
+def test_a_stored_run_of_adam_without_bias_correction_equals_a_new_one(tmp_path):
+    for side in ("target", "golden"):
+        port, _ = models()
+        optimizer = ms.nn.AdamWeightDecay(port.trainable_params(), 1e-3)
+        with msprobe.mindspore.PrecisionDebugger(dump_path=tmp_path / side, level="mix", model=port):
+            optimizer(ms.grad(port, None, port.trainable_params())(ms.Tensor(IMAGES[0])))
+    stored = tmp_path / "golden/step0/rank0/dump.json"
+    stored.write_text(stored.read_text().replace(',"bias_correction":false', ""))
+    # Two outputs of its BatchNorm hold whatever was in their memory.
+    assert compare(tmp_path / "target", tmp_path / "golden").verdict in ("identical", "close")

@@ -61,6 +61,6 @@ class Vocabulary:
     def canonical(self, call: Call, own: dict[str, Any]) -> Settings:
         spelling = {self._arguments.get(name, name): name for name in own}
         values = {canonical: own[name] for canonical, name in spelling.items()}
-        if convention := self._conventions.get(self.op(call)):
+        if convention := self._conventions.get(normal_name(call.op)) or self._conventions.get(self.op(call)):
             values = convention(values)
         return {name: (spelling.get(name, name), value) for name, value in values.items()}

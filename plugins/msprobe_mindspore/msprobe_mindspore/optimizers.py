@@ -22,8 +22,6 @@ def settings(optimizer: Any) -> dict[str, Any]:
     found = _numbers({name: getattr(optimizer, name) for name in _SETTINGS if hasattr(optimizer, name)})
     if hasattr(optimizer, "beta1") and hasattr(optimizer, "beta2"):
         found["betas"] = (_number(optimizer.beta1), _number(optimizer.beta2))
-    if isinstance(optimizer, nn.AdamWeightDecay):  # unlike every other Adam
-        found["bias_correction"] = False
     return found
 
 
