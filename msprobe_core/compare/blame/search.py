@@ -258,6 +258,5 @@ class Search:
 
 def _trained(value: Observation, suspect: Observation) -> float:
     """The error that a value may have from weights that earlier updates have moved apart, unless those are in doubt."""
-    nodes = () if suspect.role == "state" else (value, *value.gap())
-    operands = (up for node in nodes for up in node.upstream if isinstance(up, Observation))
+    operands = () if suspect.role == "state" else value.operands(value.gap())
     return max((2 * up.error for up in operands if up.role == "state"), default=0.0)

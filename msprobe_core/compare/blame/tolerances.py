@@ -1,7 +1,7 @@
 """Give each value of the graph its bound, from what made it and the errors of what it was made from."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable
 from functools import cache
 
 from msprobe_core.compare.blame import constants as c
@@ -189,7 +189,7 @@ class Tolerances:
         if value.error <= value.allowed and (is_conditioned or jumps or how.lost > rounding(how)):
             # Only rounding may widen the results' bound: a fault would excuse itself.
             limit = result_bound(self._precision.roundoff, value.magnified, value.phase == "backward")
-            if all(up.error <= limit or up.is_hidden for up in _given(value, code)):
+            if all(up.error <= limit or up.is_hidden for up in value.operands(code.gap)):
                 value.magnified = max(value.magnified, value.error)
 
     def _jumps(self, value: Observation, code: Code) -> float:
@@ -245,7 +245,7 @@ class Tolerances:
         """Whether its norm is farther off than noise, or the norms that it is made from, explain."""
         if value.difference.relation or (own := self._stretch(value)) <= c.LARGEST_STRETCH:
             return False
-        return own > c.LARGEST_STRETCH + c.SIMPLE_GAIN * max(map(self._stretch, _given(value, code)), default=0.0)
+        return own > c.LARGEST_STRETCH + c.SIMPLE_GAIN * max(map(self._stretch, value.operands(code.gap)), default=0.0)
 
     def _stretch(self, value: Observation) -> float:
         return 1.0 - min(self._norm_shares(value))
@@ -260,8 +260,3 @@ class Tolerances:
 @cache
 def _least(unit_roundoff: float, method: str, is_region: bool) -> Computation:
     return Computation(unit_roundoff, method, is_region, is_directed=True)
-
-
-def _given(value: Observation, code: Code) -> Iterator[Observation]:
-    """The nearest measured values that it is computed from."""
-    return (up for node in (value, *code.gap) for up in node.upstream if isinstance(up, Observation))

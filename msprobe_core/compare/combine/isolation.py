@@ -20,9 +20,7 @@ from msprobe_core.ops.traits import Trait
 
 # `python -m benchmarks.experiments distortions` measures how much of its bound a healthy module uses.
 _FLOOR_GAIN = 3.0  # the floor has the roundings of inputs and weights, and the module adds those of its own ops
-_ATTENTION_GAIN = (
-    2.0  # the gradient of a softmax subtracts sums that were rounded inside the module, unlike the floor's
-)
+_ATTENTION_GAIN = 2.0  # a softmax's gradient subtracts sums that the module rounds and the floor does not
 _UNMEASURED_ROUNDINGS = 16.0  # without a floor, leaving room for cancellation
 _JUMP_ROUNDINGS = 4.0  # how far a module's own ops may have moved a value by the time that it meets a jump
 _TRAINED_GAIN = 10.0  # on the error of weights that have drifted in earlier steps
@@ -84,6 +82,7 @@ class IsolatedRun:
         self._paired = {one.record for one in self.boundaries if one.kind == "output"}
         self._modules = set(map(module_of, self._paired))
         self._traits: dict[str, Trait] = {}
+        self._softmaxes = {maker: self._softmax(maker) for maker in {one.maker for one in self.boundaries}}
         beyond = [one for one in self.boundaries if one.isolated and one.error > self._bound(one)]
         self._cancelling = _cancelling(beyond)
         if self._cancelling:
@@ -156,7 +155,7 @@ class IsolatedRun:
         if self._rounding.is_coarse and traits & (Trait.CHOOSING | Trait.STEPPED):
             return math.inf
         has_jumps = boundary.is_gradient and (boundary.floor is None or Trait.KINKED in traits)
-        has_softmax, scores = self._softmax(boundary.maker)
+        has_softmax, scores = self._softmaxes[boundary.maker]
         floor = boundary.floor and boundary.floor * (_ATTENTION_GAIN if has_softmax and boundary.is_gradient else 1.0)
         bound = self._rounding.bound(floor, has_jumps) + _TRAINED_GAIN * self._weight_drift(boundary.maker)
         bound += self._rounding.roundoff * max(0.0, scores - c.SIZES_PREDICT)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Literal
 
 from msprobe_core.compare.measure.ruler import Pair, Ruler
@@ -130,6 +130,10 @@ class Observation(Node):
                 nodes += (fresh := [up for up in node.upstream if type(up) is not Observation and up not in known])
                 known.update(fresh)
         return nodes
+
+    def operands(self, gap: Sequence[Node]) -> Iterator[Observation]:
+        """The nearest measured values that it is computed from, given its `gap`."""
+        return (up for node in (self, *gap) for up in node.upstream if isinstance(up, Observation))
 
 
 class Graph:
