@@ -16,6 +16,7 @@ from playwright.sync_api import sync_playwright
 from msprobe_core.compare.combine.diagnosis import Diagnosis
 from msprobe_core.compare.combine.findings import condense
 from msprobe_core.compare.combine.judgement import judge
+from msprobe_core.compare.combine.outcomes import derive_outcomes
 from msprobe_core.dump.locations import find_dumps
 from msprobe_core.dump.reader import read_dump
 from msprobe_core.plugins import Plugins
@@ -55,6 +56,7 @@ def write(folder):
     diagnosis = Diagnosis(*(read_dump(find_dumps(folder / side)[0].path) for side in ("target", "golden")), Plugins())
     findings = condense(diagnosis, 0, 0)
     verdict = judge([findings], [], False)
+    derive_outcomes(verdict)
     diagnosed = time.process_time()
     part = excerpt(diagnosis, 0, 0)
     excerpted = time.process_time()

@@ -30,6 +30,8 @@ class Plugins:
         """The distribution of each plugin, by plugin name."""
         self.broken: dict[str, str] = {}
         """Why a plugin was skipped, by plugin name."""
+        self.lost_comparators: list[str] = []
+        """The skipped plugins that offer comparators. A comparison without those gives no all-clear."""
         self._manager = pluggy.PluginManager("msprobe")
         self._manager.add_hookspecs(hookspecs)
         for name, module in _BUILT_IN.items():
@@ -86,6 +88,8 @@ class Plugins:
 
     def _skip(self, name: str, error: Exception) -> None:
         if self._manager.has_plugin(name):
+            if hasattr(self._manager.get_plugin(name), "msprobe_comparators"):
+                self.lost_comparators.append(name)
             self._manager.unregister(name=name)
         self.loaded.pop(name, None)
         self.broken[name] = f"{type(error).__name__}: {error}"

@@ -121,4 +121,4 @@ def _run(args: argparse.Namespace) -> int:
     from msprobe_core.report.terminal import print_verdict
 
     print_verdict(result.details, args.output_path, result.code)
-    return int(args.check and result.verdict not in ("identical", "close"))
+    return int(args.check and not result)

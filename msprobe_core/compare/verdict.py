@@ -1,10 +1,12 @@
 """The answer of a comparison, as verdict.json holds it."""
 
+from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any, Literal
 
 import msgspec
 
-Outcome = Literal["identical", "close", "diverged", "inconclusive"]
+from msprobe_core.account import Doubt, Outcome
 
 
 class Cause(msgspec.Struct, kw_only=True):
@@ -56,7 +58,11 @@ class Part(msgspec.Struct, kw_only=True):
 
     step: int
     rank: int
-    verdict: Outcome
+    verdict: Outcome = "inconclusive"
+    differs: bool = False
+    """Whether anything that was compared differs at all."""
+    departs: bool = False
+    """Whether a value is beyond its bound here, even if the cause lies in another step or rank."""
     coverage: Coverage = msgspec.field(default_factory=Coverage)
     largest_error: float = 0.0
     """Among the outputs of the outermost calls."""
@@ -87,15 +93,19 @@ class Layout(msgspec.Struct, kw_only=True):
 
 
 class Verdict(msgspec.Struct, kw_only=True):
+    """Stages add causes, doubts and notes. Only `derive_outcomes` sets `verdict`, here and in the parts."""
+
     format: int = 1
-    verdict: Outcome
+    verdict: Outcome = "inconclusive"
     causes: list[Cause]
     """The likeliest first; empty unless the runs diverged."""
+    doubts: list[Doubt] = []
+    """What was not compared, or differs with no explanation."""
     coverage: Coverage
     methods: dict[str, int] = {}
     """How many pairs of tensors were measured in each way."""
     notes: list[str] = []
-    """What was left out or is incomplete, and other things that the reader should know."""
+    """The doubts as sentences, and then what else the reader should know."""
     environment: dict[str, tuple[Any, Any]] = {}
     """What differs between the two environments: the target's value, then the golden one."""
     results: dict[str, Result] = {}
@@ -110,6 +120,13 @@ class Verdict(msgspec.Struct, kw_only=True):
         """Its step and rank. Runs that were assembled have one part for each step, as rank 0."""
         return cause.step, 0 if self.layout else cause.rank
 
+    def doubt_sentences(self) -> list[str]:
+        return located(((str(doubt), doubt.step, doubt.rank) for doubt in self.doubts), len(self.parts))
+
+    def remarks(self) -> list[str]:
+        """The notes that are no doubts."""
+        return self.notes[len(self.doubt_sentences()) :]
+
     def keys(self) -> tuple[str, ...]:
         return self.__struct_fields__
 
@@ -121,3 +138,21 @@ class Verdict(msgspec.Struct, kw_only=True):
         if key not in self:
             raise KeyError(key)
         return msgspec.to_builtins(getattr(self, key))
+
+
+def located(sentences: Iterable[tuple[str, int | None, int | None]], parts: int) -> list[str]:
+    """Each sentence once, with its step and rank unless it holds in all `parts` or in none in particular."""
+    places: dict[str, dict[str, None]] = defaultdict(dict)
+    for sentence, step, rank in sentences:
+        known = places[sentence]
+        if step is not None:
+            known[f"step {step}, rank {rank}"] = None
+    found = []
+    for sentence, where in places.items():
+        if len(where) in (0, parts):
+            found.append(sentence)
+        elif len(where) == 1:
+            found.append(f"{next(iter(where))}: {sentence}")
+        else:
+            found.append(f"{next(iter(where))} and {len(where) - 1} more: {sentence}")
+    return found

@@ -4,8 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
+from msprobe_core.account import Doubt
 from msprobe_core.compare.combine.isolation import REARRANGED
-from msprobe_core.compare.verdict import Cause, Outcome, Result, Verdict
+from msprobe_core.compare.combine.outcomes import BEYOND_BOUND
+from msprobe_core.compare.verdict import Cause, Result, Verdict
 from msprobe_core.experiment.compiled import CallSaver, Departure, Replay, departures
 from msprobe_core.experiment.programs import Hidden, unhidden
 from msprobe_core.experiment.trial import Trial
@@ -16,7 +18,9 @@ from msprobe_core.workflow import carry_out
 from msprobe_core.workflow.request import Request
 
 _UNRELATED = 0.5
-_NO_OUTPUTS = "no output of the target fits one of the golden model: make both return the same, with `call=`"
+_NO_OUTPUTS = Doubt(
+    "unpaired_output", "no output of the target fits one of the golden model", "make both return the same, with `call=`"
+)
 
 
 def conclude(trial: Trial, verdict: Verdict) -> Verdict:
@@ -24,17 +28,15 @@ def conclude(trial: Trial, verdict: Verdict) -> Verdict:
     verdict.results = trial.results()
     for part in verdict.parts:
         part.results = verdict.results
+        part.differs |= any(result.error for result in verdict.results.values())
         part.largest_error = max((one.error for kind, one in part.results.items() if kind != "gradients"), default=0.0)
     notes = _set_aside_harmless(trial, verdict)
     if not trial.outputs:
-        notes.append(_NO_OUTPUTS)
-        _set_outcome(verdict, "diverged" if verdict.causes else "inconclusive")
+        verdict.doubts.insert(0, _NO_OUTPUTS)
     elif verdict.causes:
         notes.append(_try_mending(trial, verdict))
     elif _beyond(verdict.results):
         notes += _diagnose_plain_run(trial, verdict)
-    elif verdict.verdict == "identical" and any(one.error for one in verdict.results.values()):
-        _set_outcome(verdict, "close")
     if sum(cause.rule == "weight" and cause.output_error > _UNRELATED for cause in verdict.causes) > 1:
         notes.insert(0, "the models have different weights: `copy_weights=True` gives the target the golden ones")
     notes += _check_compiled(trial, verdict)
@@ -49,8 +51,6 @@ def _set_aside_harmless(trial: Trial, verdict: Verdict) -> list[str]:
     far = (one for one in verdict.causes if one.rule == "own_error" and one.output_error > REARRANGED)
     harmless = [one for one in far if one.phase == "forward" and one.record != one.golden_record]
     verdict.causes = [cause for cause in verdict.causes if cause not in harmless]
-    if harmless and not verdict.causes:
-        _set_outcome(verdict, "close")
     return [f"in {cause.module or 'the model'}, with no effect on the results: {cause.message}" for cause in harmless]
 
 
@@ -68,13 +68,13 @@ def _diagnose_plain_run(trial: Trial, verdict: Verdict) -> list[str]:
     plain = carry_out(Request(target=trial.record_plain_run(), golden=trial.folder / "golden", workers=1))
     if plain.causes:
         verdict.causes = plain.causes
-        _set_outcome(verdict, "diverged")
         return ["no module is wrong on the golden inputs, so these causes are from a plain run"]
     # The comparison knows where gradients jump, and how far that may take them.
     judged = {kind: one for kind, one in verdict.results.items() if kind != "gradients" or plain.verdict != "close"}
     if remaining := _beyond(judged):
-        _set_outcome(verdict, "inconclusive")
-        return [f"no module is wrong on the golden inputs, yet {remaining}: layers() shows where the error grows"]
+        message = f"no module is wrong on the golden inputs, yet {remaining}"
+        verdict.doubts.insert(0, Doubt(BEYOND_BOUND, message, "layers() shows where the error grows"))
+        return []
     verdict.results |= {kind: one for kind, one in plain.details.results.items() if kind == "gradients"}
     return []
 
@@ -94,10 +94,8 @@ def _check_compiled(trial: Trial, verdict: Verdict) -> list[str]:
                 verdict.causes += [_compiler_cause(trial, one) for one in found]
                 if found:
                     verdict.complete = None
-                    _set_outcome(verdict, "diverged")
-                elif error and verdict.verdict == "identical":
-                    _set_outcome(verdict, "close")
                 for part in verdict.parts:
+                    part.differs |= bool(error)
                     part.largest_error = max(part.largest_error, error)
                 notes = ["the target ran eagerly, and its compiled form was then compared with its eager form"]
     return notes
@@ -140,9 +138,3 @@ def _beyond(results: dict[str, Result]) -> str:
         ),
         "",
     )
-
-
-def _set_outcome(verdict: Verdict, outcome: Outcome) -> None:
-    verdict.verdict = outcome
-    for part in verdict.parts:
-        part.verdict = outcome

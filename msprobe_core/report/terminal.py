@@ -82,9 +82,10 @@ def _summary(verdict: Verdict, output: Path | None) -> list[tuple[str, str]]:
     if verdict.environment:
         differences = (f"{key} {ours} against {theirs}" for key, (ours, theirs) in verdict.environment.items())
         rows.append(("Setup", "; ".join(differences)))
-    rows += [("Note", note) for note in verdict.notes[:_MOST_NOTES]]
-    if len(verdict.notes) > _MOST_NOTES:
-        rows.append(("Note", f"{len(verdict.notes) - _MOST_NOTES} more in verdict.json"))
+    for label, sentences in (("Doubt", verdict.doubt_sentences()), ("Note", verdict.remarks())):
+        rows += [(label, sentence) for sentence in sentences[:_MOST_NOTES]]
+        if len(sentences) > _MOST_NOTES:
+            rows.append((label, f"{len(sentences) - _MOST_NOTES} more in verdict.json"))
     return rows + ([] if output is None else [("Report", str(output / PAGE))])
 
 

@@ -11,7 +11,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from msprobe_core.compare.verdict import Cause, Coverage, Outcome, Verdict
+from msprobe_core.account import Doubt, Outcome, is_clear
+from msprobe_core.compare.verdict import Cause, Coverage, Verdict
 from msprobe_core.workflow.request import PathLike, Request
 
 if TYPE_CHECKING:
@@ -24,7 +25,10 @@ __all__ = ["Comparison", "compare"]
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
-    """The result of `compare` and `compare_models`. Printing it shows the verdict."""
+    """The result of `compare` and `compare_models`. Printing it shows the verdict.
+
+    It is true only for `identical` and `close`, so `assert result, result` is a whole test.
+    """
 
     details: Verdict
     """All that verdict.json holds: as attributes, and by key as plain JSON values."""
@@ -43,6 +47,10 @@ class Comparison:
     @property
     def causes(self) -> list[Cause]:
         return self.details.causes
+
+    @property
+    def doubts(self) -> list[Doubt]:
+        return self.details.doubts
 
     @property
     def coverage(self) -> Coverage:
@@ -68,14 +76,21 @@ class Comparison:
 
         return layers_frame(self._layers)
 
+    def __bool__(self) -> bool:
+        return is_clear(self.verdict)
+
     def __str__(self) -> str:
         from msprobe_core.report.terminal import verdict_text
 
         return verdict_text(self.details, self._request.output, self.code)
 
     def __repr__(self) -> str:
-        first = f", first cause in {self.causes[0].module!r}: {self.causes[0].message!r}" if self.causes else ""
-        return f"<Comparison: {self.verdict}{first}>"
+        if self.causes:
+            cause = self.causes[0]
+            return f"<Comparison: {self.verdict}, first cause in {cause.module!r}: {cause.message!r}>"
+        if self.doubts:
+            return f"<Comparison: {self.verdict}, first doubt: {str(self.doubts[0])!r}>"
+        return f"<Comparison: {self.verdict}>"
 
     def _repr_html_(self) -> str:
         from msprobe_core.report.html.comparison import verdict_html

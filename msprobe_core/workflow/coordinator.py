@@ -9,11 +9,13 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from msprobe_core.account import Doubt
 from msprobe_core.compare.align.jobs import Job, Plan, plan, plan_assembled
 from msprobe_core.compare.align.shapes import OtherShape
 from msprobe_core.compare.combine.findings import Findings
 from msprobe_core.compare.combine.judgement import judge
 from msprobe_core.compare.combine.layers import Layer, ranked
+from msprobe_core.compare.combine.outcomes import derive_outcomes
 from msprobe_core.compare.verdict import Part, Verdict
 from msprobe_core.errors import CannotAlign, MsprobeError
 from msprobe_core.io.json_output import encode_json
@@ -72,6 +74,7 @@ def run(request: Request) -> Comparison:
         findings = [one.findings if isinstance(one, Examined) else _unread(job, one) for job, one in outcomes.items()]
         verdict = judge(findings, _unused_rules(list(examined.values())) + notes, request.exact, doubts)
         verdict = request.amend(verdict) if request.amend else verdict
+        derive_outcomes(verdict)
         first_step = min((job.target.step for job in examined), default=0)
         layers = ranked(layer for one in findings if one.part.step == first_step for layer in one.layers)
         tables = {} if stage is None else _write(request, stage, verdict, layers, examined, runner, begin_page)
@@ -146,8 +149,10 @@ def _gather(runner: Runner, tasks: Sequence[Callable[[], Result]], doing: str) -
 
 
 def _unread(job: Job, error: object) -> Findings:
-    part = Part(step=job.target.step, rank=job.target.rank, verdict="inconclusive")
-    return Findings(part, notes=[str(error) if isinstance(error, CannotAlign) else f"not compared. {error}"])
+    part = Part(step=job.target.step, rank=job.target.rank)
+    if isinstance(error, CannotAlign):
+        return Findings(part, doubts=[Doubt("not_aligned", str(error))])
+    return Findings(part, doubts=[Doubt("unreadable", f"not compared. {error}")])
 
 
 def _unused_rules(examined: list[Examined]) -> list[str]:

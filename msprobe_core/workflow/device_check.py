@@ -123,7 +123,7 @@ class _Runs:
         self._record("cpu", "golden")
         result = compare(self._folder / "target", self._folder / "golden", workers=1)
         causes = "".join(f"; {cause.module or 'the model'}: {cause.message}" for cause in result.causes[:1])
-        return result.verdict in ("identical", "close"), f"the verdict is {result.verdict}{causes}"
+        return bool(result), f"the verdict is {result.verdict}{causes}"
 
     def _record(self, device: str, name: str) -> list[Array]:
         debugger = self._debugger(dump_path=self._folder / name, level="mix")

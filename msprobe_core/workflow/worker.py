@@ -9,13 +9,14 @@ from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
+from msprobe_core.account import Outcome
 from msprobe_core.compare.align.jobs import Job
 from msprobe_core.compare.align.shapes import OtherShape, other_shape
 from msprobe_core.compare.combine.diagnosis import Diagnosis, Rules, pair
 from msprobe_core.compare.combine.findings import Findings, condense
 from msprobe_core.compare.measure.ruler import Ruler
 from msprobe_core.compare.pair.pairing import Pairing
-from msprobe_core.compare.verdict import Cause, Outcome
+from msprobe_core.compare.verdict import Cause
 from msprobe_core.dump.lines import LineReader
 from msprobe_core.dump.locations import Location
 from msprobe_core.dump.reader import read_dump

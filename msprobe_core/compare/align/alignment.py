@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from msprobe_core.account import Doubt
 from msprobe_core.compare.align.coverage import missing_ranks, missing_work, notes, unchecked_results
 from msprobe_core.compare.align.layout import describe
 from msprobe_core.compare.align.match.leftovers import have_parted
@@ -31,7 +32,7 @@ class Alignment:
     merger: Merger
     overrides: Overrides
     """The pairs that were assembled for each other."""
-    doubts: list[str]
+    doubts: list[Doubt]
     """Why finding no cause would not be an all-clear."""
     notes: list[str]
 
@@ -62,11 +63,11 @@ def align(
     tokens = map_tokens(target, golden)
     absent = [doubt for run in runs for doubt in missing_ranks(run)]
     if not tokens.count:
-        raise CannotAlign(next(iter(absent), "the runs have no input in common: give both the same data"))
+        raise CannotAlign(str(absent[0]) if absent else "the runs have no input in common: give both the same data")
     merger = Merger(target, golden, tokens, pair_modules(target, golden, plugins, mapping))
     merger.merge_passes()
     if absent and not _are_whole_models(merger):  # what the other ranks hold would be taken for a fault
-        raise CannotAlign(absent[0])
+        raise CannotAlign(str(absent[0]))
     doubts = absent + list(missing_work(merger))
     if not doubts and target.updated and golden.updated:
         merge_updates(merger)

@@ -3,36 +3,44 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from msprobe_core.account import Doubt
 from msprobe_core.compare.align.match.leftovers import have_parted
 from msprobe_core.compare.align.match.sequences import TokenMap
 from msprobe_core.compare.align.merge.merger import Merger
 from msprobe_core.compare.align.structure.outline import is_output
 from msprobe_core.compare.align.structure.run import Run
 
+_SAME_DATA = "give both the same data"
 
-def missing_work(merger: Merger) -> Iterator[str]:
+
+def missing_work(merger: Merger) -> Iterator[Doubt]:
     """Doubts that would make the weights' gradients differ by themselves, so that those are not compared."""
     yield from _missing_tokens(merger.tokens)
     for run, other in (merger.runs, merger.runs[::-1]):
         if other.has_gradients and not run.has_gradients and not run.is_inference:
-            yield f"the {run.name} run has no backward pass, so gradients are unchecked: record the same work in both"
+            message = f"the {run.name} run has no backward pass, so gradients are unchecked"
+            yield Doubt("no_backward_pass", message, "record the same work in both")
     has_replicas = any(batch.replica for run in merger.runs for batch in run.batches)
     if has_replicas and all(run.has_gradients for run in merger.runs) and not all(run.updated for run in merger.runs):
-        yield "the gradients were not seen after their reduction between ranks: record the optimizer's step too"
+        message = "the gradients were not seen after their reduction between ranks"
+        yield Doubt("no_update", message, "record the optimizer's step too")
 
 
-def unchecked_results(merger: Merger) -> Iterator[str]:
+def unchecked_results(merger: Merger) -> Iterator[Doubt]:
     trained = [run for run in merger.runs if run.has_gradients and any(one.updated for one in merger.runs)]
     for run in trained if len(trained) == 2 else ():
         if idle := [outline.rank for outline in run.outlines if not outline.updates]:
-            yield f"the {run.name} run makes no optimizer step on {_ranks(idle)}, so the update is unchecked"
+            message = f"the {run.name} run makes no optimizer step on {_ranks(idle)}, so the update is unchecked"
+            yield Doubt("no_update", message)
         if any(outline.updates_twice for outline in run.outlines):
-            yield f"the {run.name} run updates its weights more than once in a step: call step() after each update"
+            message = f"the {run.name} run updates its weights more than once in a step"
+            yield Doubt("several_updates", message, "call step() after each update")
     if names := list(dict.fromkeys(merger.unassembled)):
-        yield f"the pieces of {_some(names)} do not make up a weight that both runs have"
+        yield Doubt("not_assembled", f"the pieces of {_some(names)} do not make up a weight that both runs have")
     main = sorted(_outputs(merger), key=lambda output: output.is_loss)[:1]
     if not _has_weight_gradients(merger) and not any(output.is_compared for output in main):
-        yield f"the output of {merger.outermost.path or 'the model'} could not be assembled from its pieces"
+        message = f"the output of {merger.outermost.path or 'the model'} could not be assembled from its pieces"
+        yield Doubt("not_assembled", message)
 
 
 class _Output(NamedTuple):
@@ -67,28 +75,29 @@ def notes(merger: Merger) -> Iterator[str]:
             yield f"the {run.name} run is inference, so only the forward passes were compared"
 
 
-def missing_ranks(run: Run) -> Iterator[str]:
+def missing_ranks(run: Run) -> Iterator[Doubt]:
     recorded = {outline.rank for outline in run.outlines}
     size = run.files.environment.get("world_size")
     if missing := sorted(set(range(size if isinstance(size, int) else max(recorded) + 1)) - recorded):
-        yield f"the {run.name} run lacks {_ranks(missing)}: record and compare every rank"
+        yield Doubt("missing_ranks", f"the {run.name} run lacks {_ranks(missing)}", "record and compare every rank")
     if idle := sorted(recorded - run.coordinates.keys()):
-        yield f"no batch of the {run.name} run could be followed to {_ranks(idle)}"
+        yield Doubt("not_aligned", f"no batch of the {run.name} run could be followed to {_ranks(idle)}")
 
 
-def _missing_tokens(tokens: TokenMap) -> Iterator[str]:
+def _missing_tokens(tokens: TokenMap) -> Iterator[Doubt]:
     ours, theirs = tokens.target.leftovers, tokens.golden.leftovers
     ends = [left.padding + left.last for left in (ours, theirs)]
     # Unless one of them decodes, two runs that each have tokens of their own agree only if those are one padding.
     are_others = all(ends) and len(ends[0] + ends[1]) > 1 and not (tokens.target.steps or tokens.golden.steps)
     if tokens.is_scrambled:
-        yield "the tokens of a sequence are in another order in each run: give both the same data"
+        yield Doubt("other_tokens", "the tokens of a sequence are in another order in each run", _SAME_DATA)
     for name, left, own in zip(("target", "golden"), (ours, theirs), ends):
         if (missing := left.missing or own.total() * are_others) and not have_parted(ours, theirs):
-            yield (
+            message = (
                 f"only the {name} run has {missing:,} of its {tokens.unit}s, beside the {tokens.count:,} that were"
-                " compared: give both the same data"
+                " compared"
             )
+            yield Doubt("other_tokens", message, _SAME_DATA)
 
 
 def _ranks(ranks: list[int]) -> str:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from msprobe_core.account import Doubt
 from msprobe_core.compare.align.rounds import Round, find_rounds
 from msprobe_core.compare.align.warm_up import warm_up_steps
 from msprobe_core.dump.locations import Location, find_dumps
@@ -13,6 +14,7 @@ from msprobe_core.errors import MsprobeError
 from msprobe_core.record.config import Selection
 
 _RUNS = ("target", "golden run")
+_SAME_DUMP = Doubt("same_dump", "the target and the golden run are the same dump", "give the two runs' own folders")
 
 
 class Job(NamedTuple):
@@ -29,7 +31,7 @@ class Job(NamedTuple):
 class Plan(NamedTuple):
     jobs: list[Job]
     notes: list[str]
-    doubts: list[str]
+    doubts: list[Doubt]
     """Why even jobs that all agree would be no all-clear."""
     same_ranks: bool = True
     same_steps: bool = True
@@ -77,9 +79,9 @@ def plan(
     for name, path, found in (("noise", noise, noises), ("reference", reference, references)):
         if path is not None and (unmeasured := [job.golden for job in jobs if job.golden not in found]):
             notes.append(f"the {name} run lacks {_extent(unmeasured)}, which got the usual tolerances")
-    doubts = ["the target and the golden run are the same dump: give the two runs' own folders"] * any(
-        job.target.path.resolve() == job.golden.path.resolve() for job in jobs
-    )
+    doubts = []
+    if any(job.target.path.resolve() == job.golden.path.resolve() for job in jobs):
+        doubts.append(_SAME_DUMP)
     used = set(goldens.values())
     left = [one for one in ours if one not in goldens], [one for one in theirs if one not in used]
     for name, places, (path, others) in zip(_RUNS, left, ((golden, theirs), (target, ours))):
@@ -91,7 +93,7 @@ def plan(
             if one.step in steps and one.rank in ranks and (name != "target" or one.step in compared)
         ]
         if missing := _not_left_out(wanted, path, others):
-            doubts.append(f"only the {name} has {_extent(missing)}: record the rest, or choose with --step and --rank")
+            doubts.append(_only_in(name, missing))
         elif places:
             notes.append(f"left out, since only the {name} has them: {_extent(places)}")
     chosen_ranks = [{one.rank for one in found if one.rank in ranks} for found in (ours, theirs)]
@@ -118,11 +120,16 @@ def plan_assembled(
         jobs.append(Job(first, one.golden[0], None, as_loaded=first.step == 0, whole=whole))
     left = [place for one in rounds if not one.target for place in one.golden]
     if missing := _not_left_out([place for place in left if place.rank == theirs[0].rank], target, ours):
-        return Plan(jobs, [], [f"only the golden run has {_extent(missing)}: record the rest, or choose with --step"])
+        return Plan(jobs, [], [_only_in("golden run", missing)])
     unused = zip(_RUNS, ([place for one in rounds if not one.golden for place in one.target], left))
     return Plan(
         jobs, [f"left out, since only the {name} has them: {_extent(some)}" for name, some in unused if some], []
     )
+
+
+def _only_in(name: str, places: list[Location]) -> Doubt:
+    message = f"only the {name} has {_extent(places)}"
+    return Doubt("missing_steps", message, "record the rest, or choose with --step and --rank")
 
 
 def _chosen(path: Path | None, steps: Container[int], ranks: Container[int]) -> list[Location]:

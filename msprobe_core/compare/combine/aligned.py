@@ -27,21 +27,23 @@ class AlignedDiagnosis(Diagnosis):
         """Add to what `condense` has made of this diagnosis."""
         alignment, step = self.alignment, findings.part.step
         ranks = {(cause.record, cause.row): cause.rank for _, cause in self.findings}
-        candidates = [Candidate(cause, True, 0.0) for cause in causes_without_a_tensor(alignment)]
+        unlike_data = causes_without_a_tensor(alignment)
+        candidates = [Candidate(cause, True, 0.0) for cause in unlike_data]
         for one in findings.candidates:
             rank = ranks.get((one.cause.record, one.cause.row))
             cause = self._explained(one.cause) if rank is None else structs.replace(one.cause, rank=rank)
             candidates += [one._replace(cause=cause)] if cause else []
         findings.candidates = [one._replace(cause=structs.replace(one.cause, step=step)) for one in candidates]
         findings.layout, findings.needs_layout = alignment.layout, alignment.is_needed
-        if alignment.doubts:
-            findings.part.verdict = "inconclusive"
-        findings.notes[:0] = alignment.doubts * (not causes_without_a_tensor(alignment)) + alignment.notes
+        findings.doubts += [doubt for doubt in self.doubts if doubt not in findings.doubts]
+        if not unlike_data:  # else that cause says what is missing
+            findings.doubts[:0] = alignment.doubts
+        findings.notes[:0] = alignment.notes
         findings.environment.pop("world_size", None)
 
     def _explained(self, cause: Cause) -> Cause | None:
         """None for a gradient whose error an earlier cause has accounted for, along with all others."""
-        explained, is_general = explain(self.alignment, cause)
+        explained, is_general = explain(self.alignment, cause, self.doubts)
         if self._is_accounted_for and cause.phase != "forward":
             return None
         self._is_accounted_for |= is_general

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Container, Iterator
 
+from msprobe_core.account import Doubt
 from msprobe_core.compare.blame.bound import result_bound
 from msprobe_core.compare.combine.diagnosis import Diagnosis
 from msprobe_core.compare.graph.ends import loose_ends
@@ -14,30 +15,36 @@ from msprobe_core.ops.traits import Trait
 
 _ENOUGH_COVERED = 0.5  # of one run's calls; the other run may have made extra passes
 _FARTHEST = 50  # calls that are followed back from a value
+_SAME_WORK = "record the same work in both"
 
 
-def doubts(diagnosis: Diagnosis) -> list[str]:
+def missing_work(diagnosis: Diagnosis) -> list[Doubt]:
     """What is missing, and what would settle it."""
     runs = ("target", diagnosis.pairing.target), ("golden run", diagnosis.pairing.golden)
     found = [
-        f"the {name.split()[0]} dump is incomplete: {problem}" for name, side in runs for problem in side.dump.problems
+        Doubt("incomplete_dump", f"the {name.split()[0]} dump is incomplete: {problem}")
+        for name, side in runs
+        for problem in side.dump.problems
     ]
     if not diagnosis.methods():
-        return [*found, f"no tensor could be compared: {_why_nothing(diagnosis.target, diagnosis.golden)}"]
+        why = _why_nothing(diagnosis.target, diagnosis.golden)
+        return [*found, Doubt("nothing_compared", f"no tensor could be compared: {why}")]
     if (covered := _covered(diagnosis)) < _ENOUGH_COVERED:
-        return [*found, f"only {covered:.0%} of the calls could be paired: see --write_mapping"]
+        return [*found, Doubt("few_pairs", f"only {covered:.0%} of the calls could be paired", "see --write_mapping")]
     for (name, side), (_, other) in zip(runs, reversed(runs)):
         if (raised := _raised(side)) and not _raised(other):
-            found.append(f"{raised.name} raised an exception in the {name}, which cut the step short: record it again")
+            message = f"{raised.name} raised an exception in the {name}, which cut the step short"
+            found.append(Doubt("raised", message, "record it again"))
         elif other.has_backward and not side.has_backward and side.is_whole and _prepares_gradients(side, other):
-            found.append(
-                f"the {name} has no backward pass, so the gradients are unchecked: record the same work in both"
-            )
+            message = f"the {name} has no backward pass, so the gradients are unchecked"
+            found.append(Doubt("no_backward_pass", message, _SAME_WORK))
         elif _steps(other) and not _steps(side) and side.has_backward and side.is_whole and side.dump.header.format:
-            found.append(
-                f"the {name} makes no optimizer step, so the update is unchecked: record the same work in both"
-            )
-    return found or list(_unchecked_results(diagnosis))[:1] or _unchecked_gradients(diagnosis)
+            message = f"the {name} makes no optimizer step, so the update is unchecked"
+            found.append(Doubt("no_update", message, _SAME_WORK))
+    if found:
+        return found
+    unpaired = [Doubt("unpaired_result", message, _SAME_WORK) for message in _unchecked_results(diagnosis)]
+    return unpaired[:1] or _unchecked_gradients(diagnosis)
 
 
 def _raised(side: Side) -> Call | None:
@@ -72,17 +79,17 @@ def _unchecked_results(diagnosis: Diagnosis) -> Iterator[str]:
             # An extra pass of the target, such as a warm-up, leaves all that the golden run computes as it is.
             is_needed = is_golden or call.backward or side.last_inside(call).backward
             if outputs and is_needed and not _has_partner(side, call, paired):
-                yield f"{call.name} is in the {name} only, so its result is unchecked: record the same work in both"
+                yield f"{call.name} is in the {name} only, so its result is unchecked"
             nothing = {leaf.path for leaf in paired[call].nulls} if is_golden and call in paired else ()
             for leaf in (leaf for leaf in outputs if leaf.path in nothing):
                 yield f"{call.name} returns a tensor as {leaf.path} in the golden run, and None here"
         for leaf in loose_ends(side, paired) if not any(one.has_backward for one in pairing.sides) else ():
             is_compared = type(values.get(value_of(leaf))) is Observation
             if leaf.size > 1 and not is_compared and _follows_model(side, leaf.call):
-                yield f"only the {name} ends in {leaf.call.name}, which is unchecked: record the same work in both"
+                yield f"only the {name} ends in {leaf.call.name}, which is unchecked"
 
 
-def _unchecked_gradients(diagnosis: Diagnosis) -> list[str]:
+def _unchecked_gradients(diagnosis: Diagnosis) -> list[Doubt]:
     """Weights without a partner, such as fused ones, must at least have gradients of one norm when taken together."""
     sides = diagnosis.pairing.sides
     if (
@@ -107,10 +114,11 @@ def _unchecked_gradients(diagnosis: Diagnosis) -> list[str]:
     ):
         return []
     example = max(left[ours < theirs], key=lambda leaf: leaf.norm).row
-    return [
+    message = (
         f"the gradients without a partner, such as {example}, have a norm of {ours:.3g} here and {theirs:.3g} in the"
-        " golden run: check which weights each run trains"
-    ]
+        " golden run"
+    )
+    return [Doubt("unpaired_gradients", message, "check which weights each run trains")]
 
 
 def _weight_gradients(side: Side) -> Iterator[Leaf]:

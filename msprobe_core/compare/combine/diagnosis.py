@@ -1,10 +1,10 @@
 """Diagnose one step of one rank: pair, measure, blame and explain."""
 
-import logging
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from msprobe_core.account import Doubt
 from msprobe_core.compare.blame.floors import NoiseFloor, ReferenceFloor
 from msprobe_core.compare.blame.precision import Precision
 from msprobe_core.compare.blame.proof import proofs
@@ -13,7 +13,7 @@ from msprobe_core.compare.blame.results import check_results, find_results
 from msprobe_core.compare.blame.search import Finding, Search
 from msprobe_core.compare.blame.site import locate
 from msprobe_core.compare.blame.tolerances import Floor, Tolerances
-from msprobe_core.compare.comparators import CallPair, Comparator, Objection
+from msprobe_core.compare.comparators import CallPair, Objection
 from msprobe_core.compare.graph.nodes import Observation
 from msprobe_core.compare.graph.timeline import build_graph
 from msprobe_core.compare.pair.pairing import Overrides, Pairing
@@ -24,8 +24,6 @@ from msprobe_core.compare.rules.explain import explain
 from msprobe_core.compare.verdict import Cause, Layout
 from msprobe_core.dump.records import Call, Dump, Leaf
 from msprobe_core.plugins import Plugins
-
-log = logging.getLogger("msprobe")
 
 _MOST_CAUSES = 200  # in one step of one rank
 
@@ -79,11 +77,13 @@ class Diagnosis:
             floors.append(NoiseFloor(build_graph(pair(golden, rules.noise, plugins, None), rules.as_loaded)))
         tolerances = Tolerances(graph, self.precision, rules.exact, floors)
         tolerances.apply()
-        self.doubts = [] if floors else tolerances.doubts
+        self.doubtful_gradients = [] if floors else tolerances.doubts
         self.results = find_results(graph)
         self.errors, self.unexplained = check_results(graph, self.results, self.precision, rules.exact, bool(floors))
         """Of each kind of result, and a sentence for each that is beyond its bound."""
-        self.objections = _objections(self.pairing, plugins.comparators())
+        self.doubts: list[Doubt] = []
+        """One for each comparator or rule that failed."""
+        self.objections = _objections(self.pairing, plugins, self.doubts)
         """What the comparators say, by target call."""
         self.findings: list[tuple[Finding, Cause]] = []
         """The causes among the calls of this step and rank, in the order of the run: one for each module."""
@@ -93,7 +93,7 @@ class Diagnosis:
         for finding in found or (search.magnifier() if self.unexplained else []):
             site, noise = locate(self.pairing, finding), self.precision.rounding + 2 * finding.value.drift
             if site.module not in blamed and len(blamed) < _MOST_CAUSES:
-                cause = explain(Case(graph, finding.value, site, self.objections, noise))
+                cause = explain(Case(graph, finding.value, site, self.objections, noise), self.doubts)
                 self.findings += [(finding, cause)] * (cause.module not in blamed)
                 blamed.add(cause.module)
 
@@ -111,14 +111,22 @@ class Diagnosis:
         return Counter(difference.method for difference in measured if difference.relation != "unknown")
 
 
-def _objections(pairing: Pairing, comparators: list[Comparator]) -> dict[Call, list[Objection]]:
+def _objections(pairing: Pairing, plugins: Plugins, doubts: list[Doubt]) -> dict[Call, list[Objection]]:
     found: dict[Call, list[Objection]] = {}
     pairs = [CallPair(call, other, pairing) for call, other in pairing.partner.items() if not call.is_backward]
-    for comparator in comparators:
-        try:
-            for one in pairs:
-                if objections := comparator.objections(one):
-                    found.setdefault(one.target, []).extend(objections)
-        except Exception as error:  # a plugin's failure costs only its own rule
-            log.warning("msprobe: skipping the comparator %s, which failed (%r).", type(comparator).__name__, error)
+    for comparator in plugins.comparators():
+        failures: dict[Call, Exception] = {}
+        for call_pair in pairs:
+            try:
+                if objections := comparator.objections(call_pair):
+                    found.setdefault(call_pair.target, []).extend(objections)
+            except Exception as error:  # a plugin can fail in any way, and the other calls are still worth its look
+                failures[call_pair.target] = error
+        if failures:
+            call, failure = next(iter(failures.items()))
+            message = f"the comparator {type(comparator).__name__} failed on {call.name} ({failure!r:.200})"
+            doubts.append(Doubt("comparator_failed", message, "fix or uninstall its plugin, or report this"))
+    for name in plugins.lost_comparators:
+        message = f"the plugin {name!r} failed ({plugins.broken[name]:.200}), so its comparators did not run"
+        doubts.append(Doubt("comparator_failed", message, "fix or uninstall it"))
     return found

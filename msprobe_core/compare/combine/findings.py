@@ -7,18 +7,20 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from msprobe_core.account import Doubt
 from msprobe_core.compare.align.exchanges import Exchange, contributions, exchanges
 from msprobe_core.compare.blame.updates import blame_step
 from msprobe_core.compare.blame.weights import Weight, weights_of
-from msprobe_core.compare.combine.completeness import doubts
+from msprobe_core.compare.combine.completeness import missing_work
 from msprobe_core.compare.combine.diagnosis import Diagnosis
 from msprobe_core.compare.combine.isolation import IsolatedRun
 from msprobe_core.compare.combine.layers import Layer, estimated_layers, isolated_layers
+from msprobe_core.compare.combine.outcomes import BEYOND_BOUND
 from msprobe_core.compare.graph.nodes import Observation
 from msprobe_core.compare.pair.run import Side, content_of
 from msprobe_core.compare.rules.explain import explain_update
 from msprobe_core.compare.rules.update import UpdateCase
-from msprobe_core.compare.verdict import Cause, Coverage, Layout, Outcome, Part
+from msprobe_core.compare.verdict import Cause, Coverage, Layout, Part
 from msprobe_core.dump.records import Call
 
 
@@ -41,6 +43,7 @@ class Candidate(NamedTuple):
 class Findings:
     part: Part
     candidates: list[Candidate] = field(default_factory=list)
+    doubts: list[Doubt] = field(default_factory=list)
     sent: dict[Exchange, float] = field(default_factory=dict)
     """The error of this rank's contribution to each communication."""
     spoilt: set[Hashable] = field(default_factory=set)
@@ -49,8 +52,6 @@ class Findings:
     methods: Counter[str] = field(default_factory=Counter)
     notes: list[str] = field(default_factory=list)
     environment: dict[str, tuple[Any, Any]] = field(default_factory=dict)
-    unexplained: list[str] = field(default_factory=list)
-    """The results that are beyond their bound: why the part is not close if no cause remains."""
     layout: Layout | None = None
     needs_layout: bool = False
     """For assembled runs: whether they could not have been compared as they are."""
@@ -59,6 +60,10 @@ class Findings:
     skips_update: bool = False
     """Whether a loss scaler skipped the update in one run only, so that later steps cannot be compared."""
     layers: list[Layer] = field(default_factory=list)
+
+    @property
+    def is_beyond_bound(self) -> bool:
+        return any(doubt.reason == BEYOND_BOUND for doubt in self.doubts)
 
 
 def condense(diagnosis: Diagnosis, step: int, rank: int, with_weights: bool = True) -> Findings:
@@ -69,15 +74,14 @@ def condense(diagnosis: Diagnosis, step: int, rank: int, with_weights: bool = Tr
     deviations, update = blame_step(weights.values(), precision.rounding, diagnosis.exact)
     results = diagnosis.errors | ({"update": update} if update else {})
     skips_update = _skips(pairing.target) != _skips(pairing.golden)
-    missing = [_SKIPPED] if skips_update else doubts(diagnosis)
+    doubts = [*diagnosis.doubts, *([_SKIPPED] if skips_update else missing_work(diagnosis))]
     differs = any(one.error and one.allowed < float("inf") for one in diagnosis.observations) or any(
         one.error for one in results.values()
     )
-    outcome: Outcome = "inconclusive" if missing else "close" if differs else "identical"
     part = Part(
         step=step,
         rank=rank,
-        verdict=outcome,
+        differs=differs,
         coverage=Coverage(sum(not call.is_frame for call in pairing.partner), len(ours), len(theirs)),
         largest_error=max((results[kind].error for kind in ("outputs", "loss") if kind in results), default=0.0),
         results=results,
@@ -88,20 +92,19 @@ def condense(diagnosis: Diagnosis, step: int, rank: int, with_weights: bool = Tr
     found = [one for one in _candidates(diagnosis, met) if not (skips_update and one.cause.phase != "forward")]
     clipped = _clipped_norm(pairing.target), _clipped_norm(pairing.golden)
     for deviation in deviations:
-        cause = explain_update(UpdateCase(deviation, hints, diagnosis.graph.loss_scale, clipped))
+        cause = explain_update(UpdateCase(deviation, hints, diagnosis.graph.loss_scale, clipped), doubts)
         if deviation.stage == "settings" or all(one.drifted for one in found if one.cause.phase != "optimizer"):
             found.append(Candidate(cause, deviation.stage == "settings", 1.0))
     findings = Findings(
         part=part,
         candidates=found,
+        doubts=[*doubts, *_beyond_bound(diagnosis)],
         sent={exchange: _sent_error(diagnosis, call) for call, exchange in met.items()},
         spoilt=_spoilt(diagnosis) if found and not pairing.target.sees_every_op else set(),
         weights=weights if with_weights else {},
         methods=diagnosis.methods(),
-        notes=missing + _remarks(diagnosis),
+        notes=_remarks(diagnosis),
         environment=_setup_differences(pairing.target, pairing.golden),
-        unexplained=[f"{sentence}, {_why_unexplained(diagnosis)}" for sentence in diagnosis.unexplained]
-        + [_DOUBT.format(one.leaf.row, one.error) for one in diagnosis.doubts[:1]],
         update_hints=hints,
         skips_update=skips_update,
     )
@@ -120,20 +123,17 @@ def _add_isolation(findings: Findings, run: IsolatedRun) -> None:
     causes = run.confirm([one.cause for one in known.values()], [one.cause for one in known.values() if one.certain])
     findings.candidates = [known.get(id(cause)) or Candidate(cause, False, run.progress(cause)) for cause in causes]
     findings.layers = isolated_layers(run)
-    findings.notes = run.doubts + run.notes + findings.notes
+    findings.notes = run.notes + findings.notes
     if run.has_floors:  # the experiment checks the results of a plain run
-        findings.unexplained = []
-    if run.doubts or (run.differs and findings.part.verdict == "identical"):
-        findings.part.verdict = "inconclusive" if run.doubts else "close"
+        findings.doubts = [doubt for doubt in findings.doubts if doubt.reason != BEYOND_BOUND]
+    findings.doubts[:0] = run.doubts
+    findings.part.differs |= run.differs
 
 
-_DOUBT = (
-    "the gradient {} differs by {:.1e}, which is a fault unless the unrecorded code there has a kink, as max and abs"
-    " do: record both runs at level mix"
-)
-_SKIPPED = (
-    "the loss scaler skipped this step's update in one run only, after an overflow, so the runs part here:"
-    " start from a lower scale"
+_SKIPPED = Doubt(
+    "skipped_update",
+    "the loss scaler skipped this step's update in one run only, after an overflow, so the runs part here",
+    "start from a lower scale",
 )
 
 
@@ -147,12 +147,28 @@ def _skips(side: Side) -> bool:
     return has_overflow and all(call.form.skipped for call in steps)
 
 
-def _why_unexplained(diagnosis: Diagnosis) -> str:
+def _beyond_bound(diagnosis: Diagnosis) -> list[Doubt]:
+    if diagnosis.unexplained:
+        why, remedy = _why_unexplained(diagnosis)
+        return [Doubt(BEYOND_BOUND, f"{sentence}, {why}", remedy) for sentence in diagnosis.unexplained[:1]]
+    return [
+        Doubt(
+            BEYOND_BOUND,
+            f"the gradient {gradient.leaf.row} differs by {gradient.error:.1e}, which is a fault unless the unrecorded"
+            " code there has a non-differentiable point, as max and abs do",
+            "record both runs at level mix",
+        )
+        for gradient in diagnosis.doubtful_gradients[:1]
+    ]
+
+
+def _why_unexplained(diagnosis: Diagnosis) -> tuple[str, str]:
+    """The reason, and what would settle it."""
     if any(finding.value.role == "state" for finding, _ in diagnosis.findings):
-        return "because the weights have drifted apart: compare earlier steps"
-    if any(one.is_tie for one in diagnosis.observations):
-        return "after a near tie was broken differently: compare on other data, or in higher precision"
-    return "but the error grows too gradually to blame one call: give a golden run in higher precision as --reference"
+        return "because the weights have drifted apart", "compare earlier steps"
+    if any(value.is_tie for value in diagnosis.observations):
+        return "after a near tie was broken differently", "compare on other data, or in higher precision"
+    return "but the error grows too gradually to blame one call", "give a golden run in higher precision as --reference"
 
 
 def _update_hints(diagnosis: Diagnosis) -> list[str]:

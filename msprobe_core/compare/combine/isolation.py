@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Container, Iterator
 from typing import NamedTuple
 
+from msprobe_core.account import Doubt
 from msprobe_core.compare.blame import constants as c
 from msprobe_core.compare.blame.bound import Computation, jump_bound, rounding
 from msprobe_core.compare.blame.conditioning import rms
@@ -28,9 +29,10 @@ _HEALED = 3.0  # how much smaller an error must be without isolation, to show th
 REARRANGED = 0.15  # a value that is this far off, and harmless, is another quantity and not a wrong one
 _OF_PRECISION = ("rounded_angles", "cast")  # rules whose finding is harmless if it is measured to be
 
-_UNMEASURED_RUN = (
-    f"the target was isolated, but its {ISOLATION} is missing or empty: copy the whole dump, and check that the golden"
-    " dump is of the same model and inputs"
+_UNMEASURED_RUN = Doubt(
+    "not_isolated",
+    f"the target was isolated, but its {ISOLATION} is missing or empty",
+    "copy the whole dump, and check that the golden dump is of the same model and inputs",
 )
 
 

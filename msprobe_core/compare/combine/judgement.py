@@ -4,56 +4,43 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 
+from msgspec.structs import replace
+
+from msprobe_core.account import Doubt
 from msprobe_core.compare.blame.updates import blame_between
 from msprobe_core.compare.combine.findings import Candidate, Findings
 from msprobe_core.compare.rules.explain import explain_update
 from msprobe_core.compare.rules.update import UpdateCase
-from msprobe_core.compare.verdict import Cause, Coverage, Outcome, Verdict
+from msprobe_core.compare.verdict import Cause, Coverage, Verdict, located
 
 _DELIVERED_GAIN = 10.0  # a sum over ranks may cancel, and the contributions' errors are estimates
+_NOTHING = Doubt("nothing_compared", "the runs have no step in common", "record the same steps in both")
 
 
 def judge(
-    all_findings: Iterable[Findings], notes: list[str], exact: bool = False, doubts: Sequence[str] = ()
+    all_findings: Iterable[Findings], notes: list[str], exact: bool = False, doubts: Sequence[Doubt] = ()
 ) -> Verdict:
-    """The causes come from the first step that departs; later steps add only what is certain on its own.
-
-    `doubts` say what could not be compared at all.
-    """
+    """All but the outcome. `notes` and `doubts` are those that concern no one step and rank."""
     everything = sorted(all_findings, key=lambda findings: (findings.part.step, findings.part.rank))
-    causes: list[Cause] = []
-    earlier: dict[int, Findings] = {}
-    is_parted = has_drifted = False
-    for _, group in groupby(everything, lambda findings: findings.part.step):
-        ranks = list(group)
-        if is_parted:
-            break
-        is_parted = any(findings.skips_update for findings in ranks)
-        if not causes:
-            causes += [cause for now in ranks for cause in _update_causes(earlier.get(now.part.rank), now, exact)]
-        blamed = {(cause.rank, cause.module) for cause in causes}
-        for candidate in _own_causes(ranks):
-            cause = candidate.cause
-            if (candidate.drifted and cause.rank in earlier) or (has_drifted and cause.rule == "input_data"):
-                continue
-            if not blamed or (candidate.certain and (cause.rank, cause.module) not in blamed):
-                causes.append(cause)
-        has_drifted = has_drifted or any(findings.unexplained for findings in ranks)  # outputs may be fed back
-        earlier.update({findings.part.rank: findings for findings in ranks if findings.weights})
-    _mark_parts(everything, causes)
+    causes = _causes(everything, exact)
     parts = [findings.part for findings in everything]
-    outcomes = {part.verdict for part in parts} | ({"inconclusive"} if doubts or not parts else set())
-    ranking: tuple[Outcome, ...] = ("diverged", "inconclusive", "close", "identical")
+    all_doubts = list(doubts) if doubts or parts else [_NOTHING]
+    placed_notes = []
+    for findings in everything:
+        part = findings.part
+        part.departs = any(not candidate.drifted for candidate in findings.candidates)
+        all_doubts += [replace(doubt, step=part.step, rank=part.rank) for doubt in findings.doubts]
+        placed_notes += [(note, part.step, part.rank) for note in findings.notes]
     return Verdict(
-        verdict=next(outcome for outcome in ranking if outcome in outcomes),
         causes=causes,
+        doubts=list(dict.fromkeys(all_doubts)),
         coverage=Coverage(
             sum(part.coverage.paired for part in parts),
             sum(part.coverage.target_only for part in parts),
             sum(part.coverage.golden_only for part in parts),
         ),
         methods=dict(sum((findings.methods for findings in everything), Counter())),
-        notes=[*doubts, *notes, *_notes(everything)],
+        notes=[*notes, *located(placed_notes, len(parts))],
         environment={key: pair for findings in reversed(everything) for key, pair in findings.environment.items()},
         results={
             kind: max(found, key=lambda result: result.error)
@@ -65,11 +52,35 @@ def judge(
     )
 
 
+def _causes(everything: list[Findings], exact: bool) -> list[Cause]:
+    """Those of the first step that departs; later steps add only what is certain on its own."""
+    causes: list[Cause] = []
+    earlier: dict[int, Findings] = {}
+    has_drifted = False
+    for _, group in groupby(everything, lambda findings: findings.part.step):
+        ranks = list(group)
+        if not causes:
+            causes += [cause for now in ranks for cause in _update_causes(earlier.get(now.part.rank), now, exact)]
+        blamed = {(cause.rank, cause.module) for cause in causes}
+        for candidate in _own_causes(ranks):
+            cause = candidate.cause
+            if (candidate.drifted and cause.rank in earlier) or (has_drifted and cause.rule == "input_data"):
+                continue
+            if not blamed or (candidate.certain and (cause.rank, cause.module) not in blamed):
+                causes.append(cause)
+        if any(findings.skips_update for findings in ranks):
+            break
+        # Outputs that have drifted may be fed back as the next step's inputs.
+        has_drifted = has_drifted or any(findings.is_beyond_bound for findings in ranks)
+        earlier.update({findings.part.rank: findings for findings in ranks if findings.weights})
+    return causes
+
+
 def _update_causes(before: Findings | None, now: Findings, exact: bool) -> list[Cause]:
     if before is None:
         return []
     deviations = blame_between(before.weights, now.weights, now.part.step - before.part.step, exact)
-    causes = [explain_update(UpdateCase(deviation, before.update_hints)) for deviation in deviations]
+    causes = [explain_update(UpdateCase(deviation, before.update_hints), before.doubts) for deviation in deviations]
     for cause in causes:
         cause.step, cause.rank = before.part.step, before.part.rank
     return causes
@@ -106,32 +117,4 @@ def _not_received(candidates: list[Candidate], ranks: list[Findings]) -> list[Ca
     anywhere = set().union(*spoilt.values())
     return [
         one for one in candidates if one.certain or one.content not in anywhere or one.content in spoilt[one.cause.rank]
-    ]
-
-
-def _mark_parts(everything: list[Findings], causes: list[Cause]) -> None:
-    """A part has diverged if it holds a cause, or differs at or after the step of one."""
-    for findings in () if causes else everything:
-        if findings.unexplained:
-            findings.part.verdict = "inconclusive"
-            findings.notes[:0] = findings.unexplained[:1]
-    blamed = {(cause.step, cause.rank) for cause in causes}
-    for findings in everything if causes else ():
-        part = findings.part
-        follows = part.step > causes[0].step and part.verdict == "close"
-        if (part.step, part.rank) in blamed or any(not one.drifted for one in findings.candidates) or follows:
-            part.verdict = "diverged"
-
-
-def _notes(everything: list[Findings]) -> list[str]:
-    """Each note once, with the places where it holds unless that is everywhere."""
-    places: dict[str, list[str]] = defaultdict(list)
-    for findings in everything:
-        for note in findings.notes:
-            places[note].append(f"step {findings.part.step}, rank {findings.part.rank}")
-    return [
-        note
-        if len(where) == len(everything)
-        else f"{where[0]}{f' and {len(where) - 1} more' * (len(where) > 1)}: {note}"
-        for note, where in places.items()
     ]

@@ -2,15 +2,17 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial, update_wrapper
 from typing import Any, NamedTuple, TypeVar
 
+from msprobe_core.account import Doubt
 from msprobe_core.compare.blame.site import Site, unpaired_calls
 from msprobe_core.compare.comparators import Objection
 from msprobe_core.compare.graph.nodes import Graph, Observation
 from msprobe_core.dump.records import Call
 
 Subject = TypeVar("Subject")
+Answer = TypeVar("Answer")
 
 
 class Reason(NamedTuple):
@@ -57,6 +59,22 @@ class Case:
 
 def first_reason(rules: Iterable[Callable[[Subject], Reason | None]], subject: Subject) -> Reason | None:
     return next((reason._replace(rule=rule.__name__) for rule in rules if (reason := rule(subject))), None)
+
+
+def guarded(
+    rules: Iterable[Callable[[Subject], Answer | None]], doubts: list[Doubt]
+) -> list[Callable[[Subject], Answer | None]]:
+    """The same rules, but one that raises adds to `doubts`. The cause stands, and the next rule may explain it."""
+
+    def attempt(rule: Callable[[Subject], Answer | None], subject: Subject) -> Answer | None:
+        try:
+            return rule(subject)
+        except Exception as error:
+            message = f"the rule {rule.__name__} failed ({error!r:.200}), so a better reason may be missing"
+            doubts.append(Doubt("rule_failed", message, "please report this"))
+            return None
+
+    return [update_wrapper(partial(attempt, rule), rule) for rule in rules]
 
 
 def named(call: Call) -> str:

@@ -1,15 +1,17 @@
 """Turn a finding into a cause, with the first rule that applies."""
 
+from msprobe_core.account import Doubt
 from msprobe_core.compare.blame.updates import Deviation
 from msprobe_core.compare.rules import code, setup, update, values
-from msprobe_core.compare.rules.case import Case, Reason, first_reason
+from msprobe_core.compare.rules.case import Case, Reason, first_reason, guarded
 from msprobe_core.compare.rules.setup.setting import hints
 from msprobe_core.compare.verdict import Cause
 from msprobe_core.dump.records import Call
 
 
-def explain(case: Case) -> Cause:
-    reason, value = first_reason(setup.RULES, case) or _description(case), case.value
+def explain(case: Case, doubts: list[Doubt]) -> Cause:
+    """A rule that fails adds to `doubts`."""
+    reason, value = first_reason(guarded(setup.RULES, doubts), case) or _description(case, doubts), case.value
     site = reason.site or case.site
     other = case.graph.pairing.partner.get(site.call)
     theirs = other if other and site.source == site.call.source else next(iter(case.unpaired[1]), None)
@@ -32,9 +34,11 @@ def explain(case: Case) -> Cause:
     )
 
 
-def _description(case: Case) -> Reason:
+def _description(case: Case, doubts: list[Doubt]) -> Reason:
     """Where the difference arises and what it looks like, or else just what was measured."""
-    value, pattern, place = case.value, first_reason(values.RULES, case), first_reason(code.RULES, case)
+    value = case.value
+    pattern = first_reason(guarded(values.RULES, doubts), case)
+    place = first_reason(guarded(code.RULES, doubts), case)
     measured = (
         f"{case.what} differs by {value.error:.1e}, where inputs and rounding explain at most {value.allowed:.1e}"
     )
@@ -51,10 +55,10 @@ def _record(call: Call, case: Case) -> str:
     return (call.backward[0] if case.value.phase == "backward" and call.backward else call).name
 
 
-def explain_update(case: update.UpdateCase) -> Cause:
+def explain_update(case: update.UpdateCase, doubts: list[Doubt]) -> Cause:
     deviation: Deviation = case.deviation
-    reason = first_reason(update.RULES, case)
-    assert reason is not None  # the last rule always applies
+    measured = Reason(f"the update of {case.what} differs by {deviation.error:.1e}", rule="unexplained")
+    reason = first_reason(guarded(update.RULES, doubts), case) or measured
     weight, step = deviation.weight, deviation.weight.step if deviation.stage != "between" else None
     return Cause(
         phase="optimizer",

@@ -10,10 +10,11 @@ from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from msprobe_core.account import Outcome, is_clear
 from msprobe_core.compare.combine.diagnosis import Diagnosis
 from msprobe_core.compare.graph.nodes import Observation
 from msprobe_core.compare.pair.estimate import Difference
-from msprobe_core.compare.verdict import Cause, Outcome
+from msprobe_core.compare.verdict import Cause
 from msprobe_core.dump.records import Leaf
 from msprobe_core.io.tables import quoted
 from msprobe_core.report.beyond_rounding import beyond_rounding
@@ -112,7 +113,7 @@ class Settlement:
             return _result("error", message)
         if not error:
             return _OTHER_VALUE
-        if self._outcome in ("identical", "close"):
+        if is_clear(self._outcome):
             return _PASS
         after = ", downstream of a cause" * (self._outcome == "diverged")
         return _result("warning", f"differs by {error} of its norm{after}")

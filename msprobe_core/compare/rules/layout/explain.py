@@ -5,11 +5,13 @@ from typing import Any, Literal
 import numpy as np
 from msgspec.structs import replace
 
+from msprobe_core.account import Doubt
 from msprobe_core.compare.align.alignment import Alignment
 from msprobe_core.compare.align.match.modules import record_name
 from msprobe_core.compare.align.merge.assembly import Share
 from msprobe_core.compare.align.merge.merger import Merged
 from msprobe_core.compare.align.structure.run import Module
+from msprobe_core.compare.rules.case import guarded
 from msprobe_core.compare.rules.layout import parallel, tokens
 from msprobe_core.compare.rules.layout.blamed import Blamed, Reason, Rule
 from msprobe_core.compare.rules.layout.parallel.same_data import same_data
@@ -21,7 +23,7 @@ RULES: tuple[Rule, ...] = (*parallel.RULES, *tokens.RULES)
 _OF_GRADIENTS = ("received_gradient", "loss_scale")
 
 
-def explain(alignment: Alignment, cause: Cause) -> tuple[Cause, bool]:
+def explain(alignment: Alignment, cause: Cause, doubts: list[Doubt]) -> tuple[Cause, bool]:
     """The cause, and whether it accounts for the gradients of all weights."""
     merged = _subject(alignment, cause)
     if merged is None:
@@ -33,7 +35,7 @@ def explain(alignment: Alignment, cause: Cause) -> tuple[Cause, bool]:
     cause = replace(cause, rank=share.piece.rank, evidence=evidence)
     if merged.module is not None and merged.module.parts and cause.module == merged.module.path:
         cause = replace(cause, module=_part(merged.module, sides[0], share))
-    reasons = ((blamed, reason) for blamed in sides for rule in RULES if (reason := rule(blamed)))
+    reasons = ((blamed, reason) for blamed in sides for rule in guarded(RULES, doubts) if (reason := rule(blamed)))
     blamed, reason = next(reasons, (sides[0], None))
     if reason is None or (reason.rule == "replicas_disagree" and cause.rule == "setting"):
         return _with_other_ranks(cause, sides[0]), False
