@@ -82,7 +82,7 @@ def items_of(node: Any) -> Mapping[Any, Any]:
 
 
 def _tensors(node: Any, name: str, visited: set[int]) -> Iterator[tuple[str, Called]]:
-    if isinstance(node, Called) and node.function.startswith("torch.") and " _rebuild" in node.function:
+    if isinstance(node, Called) and node.function.startswith("torch") and " _rebuild" in node.function:
         yield name or "tensor", node
     elif id(node) not in visited:
         visited.add(id(node))

@@ -29,6 +29,13 @@ _STORAGES = {
     "complex128": "ComplexDoubleStorage",
 }
 _DTYPES = {storage: dtype for dtype, storage in _STORAGES.items()}
+# Each begins with the storage, offset, shape and strides. torch_npu 2.7 and 2.8 save a device tensor with the last.
+_REBUILDERS = (
+    "torch._utils _rebuild_tensor",
+    "torch._utils _rebuild_tensor_v2",
+    "torch._utils _rebuild_tensor_v3",
+    "torch_npu.utils.storage _rebuild_npu_tensor",
+)
 _LOCAL_HEADER = struct.Struct("<26xHH")
 _ALIGNMENT = 64
 _LONGEST_PICKLE = 1 << 16  # a tensor's description takes some 200 bytes
@@ -144,9 +151,9 @@ def find_tensor(call: Called) -> tuple[str, np.dtype[Any], int, tuple[int, ...],
     """The key of its storage, its dtype, and in elements its offset, shape and strides."""
     while call.function.startswith("torch._utils _rebuild_parameter"):
         call = call.args[0]
-    if call.function == "torch._tensor _rebuild_from_type_v2":
+    if call.function.startswith("torch._tensor _rebuild_from_type"):
         call = Called(call.args[0], call.args[2])
-    if call.function not in ("torch._utils _rebuild_tensor_v2", "torch._utils _rebuild_tensor_v3"):
+    if call.function not in _REBUILDERS:
         raise ValueError(f"it calls {call.function}")
     (_, storage, key, *_), offset, shape, strides = call.args[:4]
     name = call.args[6].split()[1] if call.function.endswith("v3") else _DTYPES[storage.split()[1]]
