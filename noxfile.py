@@ -28,6 +28,7 @@ TESTS_OF_EXTRAS = (
     "tests/monitor/test_commands.py",
     "tests/conformance/test_pytorch_backend.py",
 )
+TESTS_OF_OLD_PYTORCH = ("tests/pytorch/test_collectives.py",)
 
 
 def install(session, *requirements):
@@ -139,10 +140,11 @@ def release(session):
 
 @nox.session(python="3.10", reuse_venv=False)
 def lowest(session):
-    """Run the main job and the extras' tests on the lowest release that each requirement allows. It takes 6 GB."""
+    """Run the main job, the collectives and the extras' tests on the lowest release of each requirement (6 GB)."""
     install(session, *PROJECTS, *lower_bounds(), "hypothesis", "cryptography")
     with tempfile.TemporaryDirectory() as folder, session.chdir(folder):
         session.run("python", MAIN_JOB, "pytorch", "mindspore")
+    session.run("pytest", *TESTS_OF_OLD_PYTORCH)
     session.run("pytest", *TESTS_OF_EXTRAS, "-k", "not faulty_kernel")  # the `npu` test double needs a later PyTorch
 
 

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from importlib.machinery import ModuleSpec
-from types import ClassMethodDescriptorType
+from types import ClassMethodDescriptorType, FunctionType, SimpleNamespace
 from typing import Any
 
 _ABSENT = object()
@@ -40,6 +40,39 @@ def patched(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[None]
             delattr(owner, name)
         elif current is not top:
             setattr(owner, name, current)
+
+
+@contextmanager
+def patched_in_place(function: FunctionType, around: Callable[..., Any]) -> Iterator[None]:
+    """Like `patched`, for a function without a closure that others hold already, as after `from module import f`.
+
+    The function stays the same object. Its code is exchanged for a call of a copy, and that call is patched.
+    """
+    detour = (function.__kwdefaults__ or {}).get("msprobe_detour") or _begin_detour(function)
+    try:
+        with patched(detour, "call", around):
+            yield
+    finally:
+        if detour.call is detour.copy:
+            function.__code__, function.__kwdefaults__ = detour.copy.__code__, detour.copy.__kwdefaults__
+            del vars(function)["__wrapped__"]
+
+
+def _begin_detour(function: FunctionType) -> SimpleNamespace:
+    code = function.__code__
+    copy = FunctionType(code, function.__globals__, function.__name__, function.__defaults__)
+    copy.__kwdefaults__, copy.__annotations__ = function.__kwdefaults__, function.__annotations__
+    detour = SimpleNamespace(copy=copy, call=copy)
+    vars(function)["__wrapped__"] = copy  # for `inspect.signature`
+    # The defaults come before the code that needs them, since another thread may call it at any moment.
+    function.__kwdefaults__ = {**(copy.__kwdefaults__ or {}), "msprobe_detour": detour}
+    place = {"co_filename": code.co_filename, "co_name": code.co_name, "co_firstlineno": code.co_firstlineno}
+    function.__code__ = _take_detour.__code__.replace(**place)  # type: ignore[arg-type]
+    return detour
+
+
+def _take_detour(*args: Any, msprobe_detour: SimpleNamespace, **kwargs: Any) -> Any:
+    return msprobe_detour.call(*args, **kwargs)
 
 
 def subclasses(base: type) -> list[type]:

@@ -95,18 +95,22 @@ def batches(debugger, rank):
     mine, group, later = [torch.full((2,), rank + 1.0) for _ in range(5)], dist.group.WORLD, []
     send, receive = dist.ProcessGroup.send, dist.ProcessGroup.recv
 
-    def old_npu_batch(ops):
+    def launch(ops):
         transfers = {dist.isend: send, dist.irecv: receive}
         return [LateWork([partial(transfers[op.op], group, [op.tensor], op.peer, 0) for op in ops])]
+
+    npu_c10d = ModuleType("torch_npu.distributed.distributed_c10d")
+    npu_c10d.launch = launch
+    exec("def _batch_isend_irecv(p2p_op_list): return launch(p2p_op_list)", vars(npu_c10d))
 
     def exchange(buffer):
         ops = [dist.P2POp(dist.isend, mine[2], 1 - rank), dist.P2POp(dist.irecv, buffer, 1 - rank)]
         dist.batch_isend_irecv(ops)[0].wait()
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(sys.modules, "torch_npu", ModuleType("torch_npu"))
+        patch.setitem(sys.modules, npu_c10d.__name__, npu_c10d)
         patch.setattr(dist.Work, "wait", wait_or_transfer)
-        patch.setattr(dist, "batch_isend_irecv", old_npu_batch)
+        patch.setattr(dist, "batch_isend_irecv", npu_c10d._batch_isend_irecv)
         patch.setattr(dist.ProcessGroup, "_start_coalescing", lambda *_: None)
         patch.setattr(dist.ProcessGroup, "_end_coalescing", lambda *_: LateWork(later))
         patch.setattr(dist.ProcessGroup, "send", lambda *args: later.append(partial(send, *args)))

@@ -1,12 +1,11 @@
-"""The calls of torch.distributed, which a mode sees however they were imported."""
+"""Report the calls of torch.distributed, and their outputs once those have arrived."""
 
 import inspect
 import re
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import cache, partial
+from functools import lru_cache, partial
 from types import FrameType
 from typing import Any
 
@@ -15,14 +14,14 @@ import torch.distributed as dist
 
 from msprobe_core.dump.entries import Entry
 from msprobe_core.record.backend import Api, Args, Kwargs, Observer
-from msprobe_core.record.patching import patched
+from msprobe_core.record.patching import patched, patched_in_place
 from msprobe_torch import schemas
+from msprobe_torch.undispatched import C10D, npu_batch_functions
 
-_C10D = "torch.distributed.distributed_c10d"
 _BUFFERS = ("tensor_list", "gather_list", "output", "output_tensor", "output_tensor_list", "output_tensor_lists")
 _SENDS, _RECEIVES = ("send", "isend"), ("recv", "irecv")
 _LAUNCHES_BATCH = re.compile(r"\w+_coalesced")
-_signature = cache(inspect.signature)
+_signature = lru_cache(maxsize=64)(inspect.signature)
 Finish = Callable[[], None]
 
 
@@ -64,8 +63,8 @@ class Collectives:
                     undo.enter_context(patched(dist.ProcessGroup, name, self._launch_batch))
                 undo.enter_context(patched(dist.ProcessGroup, "_start_coalescing", self._start_coalescing))
                 undo.enter_context(patched(dist.ProcessGroup, "_end_coalescing", self._end_coalescing))
-                for owner in (dist, dist.distributed_c10d) if "torch_npu" in sys.modules else ():
-                    undo.enter_context(patched(owner, "batch_isend_irecv", self._send_batch))
+                for function in npu_batch_functions():
+                    undo.enter_context(patched_in_place(function, self._send_batch))
             yield
 
     def call(self, api: Api, func: Callable[..., Any], args: Args, kwargs: Kwargs, caller: FrameType) -> Any:
@@ -132,7 +131,8 @@ class Collectives:
         works = original(*args, **kwargs)
         if self._reported == reported:
             for op in next(iter((*args, *kwargs.values()))):
-                api = Api("Distributed", op.op.__name__, ("tensor",), receives=("tensor",) * (op.op is not dist.isend))
+                receives = ("tensor",) if op.op.__name__ in _RECEIVES else ()
+                api = Api("Distributed", op.op.__name__, ("tensor",), receives=receives)
                 notes = {"group_ranks": dist.get_process_group_ranks(op.group or dist.group.WORLD), "peer": op.peer}
                 finish = self._observer.call_collective(api, lambda _: None, (op.tensor,), {}, notes)[1]
                 self._finish_with(works[-1] if works and api.receives else None, [partial(finish, (op.tensor,))])
@@ -171,5 +171,5 @@ def _named_rank(given: dict[str, Any], group_ranks: list[int]) -> Any:
 
 def _name_as_called(name: str, caller: FrameType) -> str:
     """The older names of the calls on one flat tensor only pass the call on to the newer."""
-    is_alias = name.endswith("_single") and caller.f_globals.get("__name__") == _C10D
+    is_alias = name.endswith("_single") and caller.f_globals.get("__name__") == C10D
     return caller.f_code.co_name if is_alias and caller.f_code.co_name.endswith(("_tensor", "_base")) else name

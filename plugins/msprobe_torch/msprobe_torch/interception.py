@@ -1,5 +1,6 @@
 """Everything that is changed in PyTorch while one observer watches it, and how all of that is undone."""
 
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,7 +13,7 @@ from torch import nn
 
 from msprobe_core.record.backend import Api, Observer, PreHookedCall
 from msprobe_core.record.calls.arguments import signature_of
-from msprobe_core.record.patching import patched
+from msprobe_core.record.patching import patched, patched_in_place
 from msprobe_torch.autograd import ENGINE_ENTRY, FUNCTION_BASE
 from msprobe_torch.callsites import reflected
 from msprobe_torch.collectives import Collectives
@@ -21,6 +22,7 @@ from msprobe_torch.extensions import extensions_reported_to
 from msprobe_torch.loss_scaling import scalers_reported_to
 from msprobe_torch.mode import ApiMode, FunctionCache, has_foreign_torch_function
 from msprobe_torch.optimizers import OptimizerSteps
+from msprobe_torch.undispatched import undispatched_collectives
 
 # In evaluation these run one fused kernel, unless they find a mode.
 _FAST_PATHS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
@@ -85,6 +87,8 @@ class Interception:
             patch(patched(torch.Tensor, "__radd__", reflected))
             patch(patched(torch.Tensor, "__rmul__", reflected))
             patch(self._collectives.watching_completion())
+            for function, api in undispatched_collectives():
+                patch(patched_in_place(function, partial(self._call_collective, api)))
             if hasattr(torch.autograd, ENGINE_ENTRY):
                 patch(patched(torch.autograd, ENGINE_ENTRY, self._with_mode))
             patch(extensions_reported_to(self._observer))
@@ -113,6 +117,14 @@ class Interception:
             return call(*args, **kwargs)
         with self._mode.turned_on():
             return call(*args, **kwargs)
+
+    def _call_collective(self, api: Api, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """As if the call had reached the mode, which is off meanwhile: the `isend` inside a `send` is not recorded."""
+        mode = self._mode
+        if is_tracing() or mode is None or not (mode.is_on() and torch._C._is_torch_function_mode_enabled()):
+            return original(*args, **kwargs)
+        with mode.turned_off():
+            return self._collectives.call(api, original, args, kwargs, sys._getframe())
 
     def _apply_function(self, original: Callable[..., Any], cls: type, /, *args: Any, **kwargs: Any) -> Any:
         api = None if is_tracing() or self._mode is None or not self._mode.is_on() else _function_api(cls)
