@@ -43,6 +43,11 @@ class Selection:
     def __contains__(self, number: int) -> bool:
         return not self.spans or any(number in span for span in self.spans)
 
+    def first_shared(self, other: Selection, after: int) -> int | None:
+        """The lowest number above `after` that both choose."""
+        starts = {after + 1, *(span[0] for span in (*self.spans, *other.spans) if span[0] > after)}
+        return min((number for number in starts if number in self and number in other), default=None)
+
     def __str__(self) -> str:
         return ", ".join(str(span[0]) if len(span) == 1 else f"{span[0]}-{span[-1]}" for span in self.spans)
 

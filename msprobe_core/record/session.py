@@ -14,6 +14,7 @@ from typing import Any
 from msprobe_core.dump.run_folder import RunFolder
 from msprobe_core.dump.staleness import clear_marks, mark_unrecorded, withdraw_mark
 from msprobe_core.dump.tensors.store import TensorStore
+from msprobe_core.dump.unfinished import UnfinishedMark
 from msprobe_core.dump.writer import StepWriter
 from msprobe_core.errors import MsprobeError
 from msprobe_core.record.backend import HookManager, Observer, count_ranks, has_launcher
@@ -69,6 +70,7 @@ class Session:
         self._earlier_folders: dict[Path, RunFolder] = {}
         self._paused: dict[Path, StepRecording] = {}
         """The present step's recordings in the folders that `move_to` has left."""
+        self._unfinished = UnfinishedMark()
         self.has_calls = False
         self._attached: ExitStack | None = None
         self._warn_once = WarnOnce()
@@ -184,6 +186,10 @@ class Session:
         self.recording.guard.active, self._published = True, False
         if self.config.level != "L2":
             self.recording.guarded(self.recording.checkpoint)
+        if self.config.steps.spans and not self.is_over(step + 1):
+            self._unfinished.move_to(self.recording.writer.folder, str(self.config.steps))
+        else:
+            self._unfinished.remove()
         return self.recording
 
     def stop(self, complete: bool = True) -> None:
@@ -228,6 +234,8 @@ class Session:
         if self._pid != os.getpid():
             return
         self.end_step(complete)
+        if complete:
+            self._unfinished.remove()
         self.release()
         for complaint in self._complaints(expected_start) + (self._loader.complaints() if self._loader else []):
             log.warning("msprobe: %s", complaint)

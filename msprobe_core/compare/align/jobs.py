@@ -1,15 +1,14 @@
 """Decide which step and rank of one dump is compared with which of the other."""
 
-from collections.abc import Container
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from msprobe_core.account import Doubt
+from msprobe_core.compare.align.extent import Extent, account_for_the_rest, describe_places
 from msprobe_core.compare.align.rounds import Round, find_rounds
 from msprobe_core.compare.align.warm_up import warm_up_steps
 from msprobe_core.dump.locations import Location, find_dumps
-from msprobe_core.dump.reader import read_dump
 from msprobe_core.errors import MsprobeError
 from msprobe_core.record.config import Selection
 
@@ -42,14 +41,14 @@ def plan(
     target: Path,
     golden: Path,
     noise: Path | None,
-    steps: Container[int],
-    ranks: Container[int],
+    steps: Selection,
+    ranks: Selection,
     reference: Path | None = None,
 ) -> Plan:
     ours, theirs = find_dumps(target), find_dumps(golden)
     skipped = warm_up_steps(ours, theirs)
     notes = [
-        f"left out, since it only warms up: {_extent(places)} of the {name}"
+        f"left out, since it only warms up: {describe_places(places)} of the {name}"
         for name, places in zip(_RUNS, skipped)
         if places
     ]
@@ -73,29 +72,20 @@ def plan(
     if not jobs:
         unselected = ", of which --step and --rank select none" if goldens else ""
         raise MsprobeError(
-            f"Nothing to compare: {target} has {_extent(ours)}, and {golden} has {_extent(theirs)}{unselected}."
-            " Give two step or rank folders to compare those."
+            f"Nothing to compare: {target} has {describe_places(ours)}, and {golden} has {describe_places(theirs)}"
+            f"{unselected}. Give two step or rank folders to compare those."
         )
     for name, path, found in (("noise", noise, noises), ("reference", reference, references)):
         if path is not None and (unmeasured := [job.golden for job in jobs if job.golden not in found]):
-            notes.append(f"the {name} run lacks {_extent(unmeasured)}, which got the usual tolerances")
+            notes.append(f"the {name} run lacks {describe_places(unmeasured)}, which got the usual tolerances")
     doubts = []
     if any(job.target.path.resolve() == job.golden.path.resolve() for job in jobs):
         doubts.append(_SAME_DUMP)
+    extents = Extent("target", target, ours), Extent("golden run", golden, theirs)
     used = set(goldens.values())
-    left = [one for one in ours if one not in goldens], [one for one in theirs if one not in used]
-    for name, places, (path, others) in zip(_RUNS, left, ((golden, theirs), (target, ours))):
-        # Further steps of the target leave all that the golden run did checked. A further rank does not.
-        compared = {one.step for one in (goldens if name == "target" else used)}
-        wanted = [
-            one
-            for one in places
-            if one.step in steps and one.rank in ranks and (name != "target" or one.step in compared)
-        ]
-        if missing := _not_left_out(wanted, path, others):
-            doubts.append(_only_in(name, missing))
-        elif places:
-            notes.append(f"left out, since only the {name} has them: {_extent(places)}")
+    left = [place for place in ours if place not in goldens], [place for place in theirs if place not in used]
+    left_notes, left_doubts = account_for_the_rest(extents, left, steps, ranks)
+    notes, doubts = notes + left_notes, doubts + left_doubts
     chosen_ranks = [{one.rank for one in found if one.rank in ranks} for found in (ours, theirs)]
     same_ranks = len(ours) == len(theirs) == 1 or chosen_ranks[0] == chosen_ranks[1]
     return Plan(jobs, notes, doubts, same_ranks, len({one.step for one in ours}) == len({one.step for one in theirs}))
@@ -105,8 +95,8 @@ def plan_assembled(
     target: Path,
     golden: Path,
     noise: Path | None,
-    steps: Container[int],
-    ranks: Container[int],
+    steps: Selection,
+    ranks: Selection,
     reference: Path | None = None,
 ) -> Plan:
     """For runs of different shape: a job for each round, whose assembled runs stand as rank 0."""
@@ -118,21 +108,16 @@ def plan_assembled(
         further = (tuple(place for place in run if place.step in own) for run in (noises, references))
         first, whole = replace(one.target[0], rank=0), Round(one.target, one.golden, *further)
         jobs.append(Job(first, one.golden[0], None, as_loaded=first.step == 0, whole=whole))
-    left = [place for one in rounds if not one.target for place in one.golden]
-    if missing := _not_left_out([place for place in left if place.rank == theirs[0].rank], target, ours):
-        return Plan(jobs, [], [_only_in("golden run", missing)])
-    unused = zip(_RUNS, ([place for one in rounds if not one.golden for place in one.target], left))
-    return Plan(
-        jobs, [f"left out, since only the {name} has them: {_extent(some)}" for name, some in unused if some], []
+    extents = Extent("target", target, find_dumps(target)), Extent("golden run", golden, find_dumps(golden))
+    # The runs' ranks do not correspond, so the first stands for each step.
+    left = (
+        [place for one in rounds if not one.golden for place in one.target if place.rank == ours[0].rank],
+        [place for one in rounds if not one.target for place in one.golden if place.rank == theirs[0].rank],
     )
+    return Plan(jobs, *account_for_the_rest(extents, left, steps, Selection()))
 
 
-def _only_in(name: str, places: list[Location]) -> Doubt:
-    message = f"only the {name} has {_extent(places)}"
-    return Doubt("missing_steps", message, "record the rest, or choose with --step and --rank")
-
-
-def _chosen(path: Path | None, steps: Container[int], ranks: Container[int]) -> list[Location]:
+def _chosen(path: Path | None, steps: Selection, ranks: Selection) -> list[Location]:
     """A run's only step or rank is the one to compare, whichever of the other run's are selected."""
     found = [] if path is None else find_dumps(path)
     any_step, any_rank = len({one.step for one in found}) == 1, len({one.rank for one in found}) == 1
@@ -149,25 +134,6 @@ def _companions(path: Path | None, name: str, golden: Path, theirs: list[Locatio
     return found
 
 
-def _not_left_out(places: list[Location], path: Path, present: list[Location]) -> list[Location]:
-    """Those of the places that a run lacks though neither its `path` nor its configuration excludes them."""
-    first = present[0]
-    if not places or path in (first.path, first.path.parent):
-        return []
-    try:
-        header = read_dump(first.path).header
-    except MsprobeError:  # it is reported where it is compared
-        return places
-    steps, ranks = (Selection.parse([text] if text else [], str(first.path)) for text in (header.steps, header.ranks))
-    steps = Selection.parse([first.step], "") if path == first.path.parent.parent else steps
-    same_step = len({one.step for one in (*places, *present)}) <= 2 and path == first.path.parent.parent
-    return [
-        one
-        for one in places
-        if (one.step in steps or (same_step and one.rank not in {p.rank for p in present})) and one.rank in ranks
-    ]
-
-
 def _counterparts(ours: list[Location], theirs: list[Location], shift: int = 0) -> dict[Location, Location]:
     """By step and rank. Where each side has just one step, or just one dump, the user has chosen them."""
     if len(ours) == len(theirs) == 1:
@@ -176,14 +142,3 @@ def _counterparts(ours: list[Location], theirs: list[Location], shift: int = 0) 
     by_place = {(None if any_step else one.step + shift, one.rank): one for one in theirs}
     pairs = ((one, by_place.get((None if any_step else one.step, one.rank))) for one in ours)
     return {one: other for one, other in pairs if other is not None}
-
-
-def _extent(places: list[Location]) -> str:
-    return f"{_span('step', {one.step for one in places})} of {_span('rank', {one.rank for one in places})}"
-
-
-def _span(noun: str, numbers: set[int]) -> str:
-    ordered = sorted(numbers)
-    if len(ordered) > 4:
-        return f"{len(ordered)} {noun}s from {ordered[0]} to {ordered[-1]}"
-    return f"{noun}{'s' * (len(ordered) > 1)} {', '.join(map(str, ordered))}"
