@@ -162,6 +162,8 @@ class Record(Struct, frozen=True, gc=False, kw_only=True):
     skipped: bool = False
     groups: tuple[ParameterGroup, ...] = ()
     margins: tuple[float, ...] | None = None
+    removed_dropout: tuple[float | None, ...] = ()
+    """The rates of the dropouts in its own code that were switched off. None stands for those of compiled code."""
     group_ranks: tuple[int, ...] | None = None
     peer: int | None = None
     forward: str | None = None
@@ -185,6 +187,8 @@ class Header(Struct, frozen=True, kw_only=True):
     """The steps and the ranks that the user selected, such as `0, 2-5`; empty for all."""
     started: float | None = None
     loss_scale: float | None = None
+    removed_dropout: tuple[float | None, ...] | None = None
+    """As a record has it, for the code outside every module. None unless dropout was switched off."""
     evaluation: bool = False
     """Whether the step holds only evaluation passes of a program that trains."""
     environment: dict[str, Any] = {}

@@ -118,6 +118,9 @@ class Observer(Protocol):
     def loss_scale_updated(self) -> None:
         """A scaler has ended a step of training, whether or not it let the optimizer run."""
 
+    def dropout_removed(self, rate: float) -> None:
+        """A dropout that is switched off would have run at this rate."""
+
     def region(self, name: str) -> AbstractContextManager[None]:
         """Marks the calls inside it, for example as `clip_grad`."""
 
@@ -146,6 +149,9 @@ class PassiveObserver:
         return
 
     def loss_scale_updated(self) -> None:
+        return
+
+    def dropout_removed(self, rate: float) -> None:
         return
 
     def region(self, name: str) -> AbstractContextManager[None]:

@@ -174,12 +174,12 @@ def test_a_mindspore_port_gets_the_weights_and_its_default_epsilon_is_named():
         return ms.nn.SequentialCell(*dense, ms.nn.LayerNorm((WIDTH,), epsilon=epsilon), ms.nn.Dense(WIDTH, 3))
 
     torch.manual_seed(0)
-    golden = nn.Sequential(nn.Linear(6, WIDTH), nn.ReLU(), nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 3))
+    golden = nn.Sequential(nn.Linear(6, WIDTH), nn.Dropout(0.5), nn.ReLU(), nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 3))
     x = 0.1 * np.random.default_rng(0).normal(size=(5, 6))
     healthy = port(1e-5).set_train()
     result = compare_models(healthy, golden, x, copy_weights=True)
     assert result.verdict == "close" and result.details.results["gradients"].error < 1e-5
-    result = compare_models(port(1e-7), golden, ms.Tensor(x), copy_weights=True)
+    result = compare_models(port(1e-7).set_train(), golden, ms.Tensor(x), copy_weights=True)
     assert named(result) == forward("3") and "epsilon" in result.causes[0].message
     assert named(compare_models(distort(golden, "0", 0.01), healthy, torch.tensor(x))) == forward("0")
 

@@ -104,3 +104,25 @@ compiled(relu(ms.Tensor([1.0]) + 1))
     (tmp_path / "compute.py").write_text(script)
     cli("run", "-o", "dump", "compute.py")
     assert [call.op for call in read(tmp_path / "dump").calls] == ["__add__", "ReLU", "compiled"]
+
+
+def test_dropout_that_is_switched_off_tells_its_rate(tmp_path):
+    class Dropping(nn.Cell):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.idle, self.primitive = nn.Dropout(p=0.25).set_train(), nn.Dropout(p=0.3), ops.Dropout(0.5)
+            self.jitted = ms.jit(nn.Dropout(p=0.1).set_train())
+
+        def construct(self, x):
+            return self.jitted(self.primitive(ops.dropout(self.idle(self.layer(x)), 0.125))[0])
+
+    seed_all(rm_dropout=True)
+    try:
+        net = Dropping()
+        with PrecisionDebugger(dump_path=tmp_path, level="mix", model=net):
+            net(sample(8))
+    finally:
+        seed_all()
+    calls = read(tmp_path).calls
+    rates = {call.module: call.form.removed_dropout for call in calls if call.form.removed_dropout}
+    assert rates == {"layer": (0.25,), "": (0.125, 0.5, None)}

@@ -16,11 +16,13 @@ from msprobe_core.compare.blame.tolerances import Floor, Tolerances
 from msprobe_core.compare.comparators import CallPair, Objection
 from msprobe_core.compare.graph.nodes import Observation
 from msprobe_core.compare.graph.timeline import build_graph
+from msprobe_core.compare.pair.dropout_rates import rate_mismatches
 from msprobe_core.compare.pair.pairing import Overrides, Pairing
 from msprobe_core.compare.pair.run import Side
 from msprobe_core.compare.pair.vocabulary import Vocabulary
 from msprobe_core.compare.rules.case import Case
 from msprobe_core.compare.rules.explain import explain
+from msprobe_core.compare.rules.setup.removed_dropout import DropoutObjection
 from msprobe_core.compare.verdict import Cause, Layout
 from msprobe_core.dump.records import Call, Dump, Leaf
 from msprobe_core.plugins import Plugins
@@ -113,6 +115,8 @@ class Diagnosis:
 
 def _objections(pairing: Pairing, plugins: Plugins, doubts: list[Doubt]) -> dict[Call, list[Objection]]:
     found: dict[Call, list[Objection]] = {}
+    for mismatch in rate_mismatches(pairing):
+        found.setdefault(mismatch.call, []).append(DropoutObjection.of(mismatch))
     pairs = [CallPair(call, other, pairing) for call, other in pairing.partner.items() if not call.is_backward]
     for comparator in plugins.comparators():
         failures: dict[Call, Exception] = {}

@@ -71,6 +71,9 @@ class Relay(PassiveObserver):
     def loss_scaled(self, scale: Any) -> None:
         self.target.loss_scaled(scale)
 
+    def dropout_removed(self, rate: float) -> None:
+        self.target.dropout_removed(rate)
+
     def region(self, name: str) -> AbstractContextManager[None]:
         return self.target.region(name)
 

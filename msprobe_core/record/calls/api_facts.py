@@ -15,8 +15,16 @@ class ApiFacts:
     """Whether its records have margins."""
     allocates: bool
     """Whether its outputs are memory that holds no values yet."""
+    is_compiled: bool
+    """Whether it is a region of compiled code."""
 
 
 def facts_of(prefix: str, name: str) -> ApiFacts:
     allocates = Trait.UNINITIALISED in traits_of(name)
-    return ApiFacts(f"{prefix}.{name}", prefix.endswith("Distributed"), choice_of(name) is not None, allocates)
+    return ApiFacts(
+        label=f"{prefix}.{name}",
+        communicates=prefix.endswith("Distributed"),
+        chooses=choice_of(name) is not None,
+        allocates=allocates,
+        is_compiled=prefix in ("Compiled", "Jit"),
+    )

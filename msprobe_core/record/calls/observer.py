@@ -10,6 +10,7 @@ from types import FrameType
 from typing import Any
 
 from msprobe_core.dump.entries import Entry
+from msprobe_core.record import dropout
 from msprobe_core.record.backend import Api, Args, Kwargs, PassiveObserver
 from msprobe_core.record.calls.forward_records import ForwardRecords, OpenCall
 from msprobe_core.record.calls.module_tree import ModulePath, ModuleTree
@@ -32,6 +33,8 @@ class CallObserver(PassiveObserver):
         """Which of those calls are recorded; None for all, and for what runs between them."""
         self.dumped_module: ModulePath | None = None
         """The module given to `module_dump`: it is recorded at any level, and meanwhile no API is."""
+        if dropout.is_removed():
+            recording.writer.header.setdefault("removed_dropout", [])
 
     def add_model(self, model: Any) -> None:
         self._tree.add_model(model)
@@ -126,6 +129,18 @@ class CallObserver(PassiveObserver):
         recording = self._recording
         recording.guarded(recording.read_number, scale, partial(recording.writer.header.__setitem__, "loss_scale"))
 
+    def dropout_removed(self, rate: float | None) -> None:
+        """None stands for the unknown rates of compiled code."""
+        recording = self._recording
+        calls, autograd = recording.thread.calls, recording.hooks.autograd
+        if rate == 0 or "removed_dropout" not in recording.writer.header:
+            return
+        noted = None if rate is None else float(rate)
+        if calls:
+            calls[-1].body.setdefault("removed_dropout", []).append(noted)
+        elif self.token_range is None and not (autograd is not None and autograd.in_backward()):
+            recording.writer.header["removed_dropout"].append(noted)
+
     @contextmanager
     def region(self, name: str | None) -> Iterator[None]:
         thread = self._recording.thread
@@ -143,6 +158,8 @@ class CallObserver(PassiveObserver):
         if flag.busy:
             return None, func(*args, **kwargs)
         call, calls = None, recording.thread.calls
+        if api.facts.is_compiled and recording.thread.region is None:
+            self.dropout_removed(None)
         if not (recording.collector.finished or self.dumped_module) and (calls or self.token_range is None):
             call = recording.guarded(self._records.begin_api, api, written[0], written[1], calls, sys._getframe(2))
         if call is not None and api.container:

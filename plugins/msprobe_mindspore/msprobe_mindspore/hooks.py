@@ -12,6 +12,7 @@ import mindspore as ms
 import numpy as np
 from mindspore import amp, communication, nn
 
+from msprobe_core.record import dropout
 from msprobe_core.record.backend import Args, HookManager, Kwargs, Observer, Update
 from msprobe_core.record.config import Config
 from msprobe_core.record.patching import patched, subclasses
@@ -114,6 +115,7 @@ class MindSporeHooks(RuntimeHooks):
             undo.enter_context(patched(nn.Cell, "__call__", call_cell))
             undo.enter_context(self._compiler.reported_to(observer, apis))
             undo.enter_context(self._applied(_scaler_patches(), observer))
+            undo.enter_context(self._applied(_dropout_patches(), observer))
             if apis:
                 if not self.patches:
                     add_functions(self.patches)
@@ -199,6 +201,18 @@ def _scaler_patches() -> PatchSet:
             if name in vars(kind):
                 patches.add(kind, name, report)
     return patches
+
+
+def _dropout_patches() -> PatchSet:
+    """Unlike the core's patch, this one comes off while the compiler runs."""
+    patches = PatchSet()
+    patches.add(dropout, "note_removed", _report_dropout)
+    return patches
+
+
+def _report_dropout(observer: Observer, original: Callable[..., Any], args: Args, kwargs: Kwargs) -> None:
+    observer.dropout_removed(*args)
+    original(*args)
 
 
 def _report_update(observer: Observer, original: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:

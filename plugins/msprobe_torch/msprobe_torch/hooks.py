@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from msprobe_core.record import dropout
 from msprobe_core.record.backend import HookManager, Observer, Update
 from msprobe_core.record.config import Config
 from msprobe_core.record.patching import patched
@@ -37,8 +38,11 @@ class TorchHooks(HookManager):
         self._functions = FunctionCache()
         self._optimizers = OptimizerSteps()
 
-    def observe(self, observer: Observer, apis: bool) -> AbstractContextManager[None]:
-        return Interception(observer, self._functions if apis else None, self._optimizers).installed()
+    @contextmanager
+    def observe(self, observer: Observer, apis: bool) -> Iterator[None]:
+        interception = Interception(observer, self._functions if apis else None, self._optimizers)
+        with dropout.reported_to(observer), interception.installed():
+            yield
 
     def is_module(self, value: Any) -> bool:
         return isinstance(value, torch.nn.Module)

@@ -10,9 +10,12 @@ import torch
 from torch.nn import functional
 from torch.utils._device import _device_constructors
 
+from msprobe_core.record import dropout
+from msprobe_core.record.backend import Args, Kwargs
 from msprobe_core.record.patching import patched
 from msprobe_core.record.seeding import reseeding, reseeding_host, seed_host
 from msprobe_torch import npu
+from msprobe_torch.compiled import is_tracing
 
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
@@ -50,11 +53,13 @@ def seed_all(seed: int = 1234, mode: bool = False, rm_dropout: bool = False, is_
 @contextmanager
 def without_dropout() -> Iterator[None]:
     with ExitStack() as patches:
+        patches.enter_context(dropout.removal())
         for name in _DROPOUTS:
-            patches.enter_context(patched(functional, name, partial(_with_zero, "p", 1)))
-        patches.enter_context(patched(functional, "scaled_dot_product_attention", partial(_with_zero, "dropout_p", 4)))
+            trains_by_default = "alpha" not in name
+            patches.enter_context(patched(functional, name, partial(_dropout_at_zero, trains_by_default)))
+        patches.enter_context(patched(functional, "scaled_dot_product_attention", _attention_at_zero))
         for name in _RECURRENT:
-            patches.enter_context(patched(torch._VF, name, _with_zero_float))
+            patches.enter_context(patched(torch._VF, name, _recurrent_at_zero))
         yield
 
 
@@ -73,12 +78,33 @@ def random_functions() -> list[tuple[str, Any, Iterable[str]]]:
     ]
 
 
-def _with_zero(name: str, position: int, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _dropout_at_zero(trains_by_default: bool, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    is_training = args[2] if len(args) > 2 else kwargs.get("training", trains_by_default)
+    if is_training:
+        _note(args[1] if len(args) > 1 else kwargs.get("p", 0.5))
+    return _with_zero("p", 1, original, args, kwargs)
+
+
+def _attention_at_zero(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    _note(args[4] if len(args) > 4 else kwargs.get("dropout_p", 0.0))
+    return _with_zero("dropout_p", 4, original, args, kwargs)
+
+
+def _recurrent_at_zero(original: Callable[..., Any], /, *args: Any) -> Any:
+    """The dropout between the layers is the kernel's only float argument, after their number and before the mode."""
+    for place, rate in enumerate(args):
+        if isinstance(rate, float) and args[place + 1]:
+            for _ in range(args[place - 1] - 1):
+                _note(rate)
+    return original(*(0.0 if isinstance(arg, float) else arg for arg in args))
+
+
+def _with_zero(name: str, position: int, original: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
     if len(args) > position:
         return original(*args[:position], 0.0, *args[position + 1 :], **kwargs)
     return original(*args, **{**kwargs, name: 0.0})
 
 
-def _with_zero_float(original: Callable[..., Any], /, *args: Any) -> Any:
-    """The dropout between the layers of a recurrent network is its kernel's only float argument."""
-    return original(*(0.0 if isinstance(arg, float) else arg for arg in args))
+def _note(rate: float) -> None:
+    if not is_tracing():
+        dropout.note_removed(rate)

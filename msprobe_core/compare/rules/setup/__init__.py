@@ -7,12 +7,14 @@ from msprobe_core.compare.rules.setup.missing_operand import missing_operand
 from msprobe_core.compare.rules.setup.objection import objection
 from msprobe_core.compare.rules.setup.random_numbers import random_numbers
 from msprobe_core.compare.rules.setup.recomputation import recomputation
+from msprobe_core.compare.rules.setup.removed_dropout import removed_dropout
 from msprobe_core.compare.rules.setup.rounded_angles import rounded_angles
 from msprobe_core.compare.rules.setup.setting import setting
 from msprobe_core.compare.rules.setup.shared_weight import shared_weight
 from msprobe_core.compare.rules.setup.weight import weight
 
 RULES = (
+    removed_dropout,
     objection,
     recomputation,
     cut_gradient,

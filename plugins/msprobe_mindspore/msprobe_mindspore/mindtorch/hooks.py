@@ -10,6 +10,7 @@ from typing import Any
 import msadapter
 
 from msprobe_core.dump.entries import Entry
+from msprobe_core.record import dropout
 from msprobe_core.record.backend import Observer, PreHookedCall, Update, Weight, WeightGroup
 from msprobe_core.record.patching import patched, subclasses
 from msprobe_mindspore.experiments import MindTorchExperiments
@@ -58,6 +59,7 @@ class MindTorchHooks(RuntimeHooks):
             return scaled
 
         with ExitStack() as undo:
+            undo.enter_context(dropout.reported_to(observer))
             undo.enter_context(patched(import_module("msadapter.amp.grad_scaler").GradScaler, "scale", scale))
             undo.enter_context(patched(msadapter.nn.Module, "__call__", call_module))
             for kind in subclasses(msadapter.optim.Optimizer):  # their step hooks register, and never fire
