@@ -58,19 +58,25 @@ def _find_case(settings: GenerationSettings) -> Case:
     if not settings.dump_json_path:
         if not settings.extract_api_path:
             raise MsprobeError("Give `dump_json_path` and `api_name`, or the `extract_api_path` of an earlier run.")
-        fields = read_document(extract)
-        try:
-            return Case.from_json(msgspec.convert(fields, dict[str, object]))
-        except (ValueError, TypeError, KeyError, msgspec.ValidationError):
-            raise MsprobeError(f"{extract} was not written by msprobe's op_generate. Give `dump_json_path`.") from None
+        return _read_extract(extract, "Give `dump_json_path`.")
     cases = {case.name: case for case in checkable_cases(read_dump(find_dumps(Path(settings.dump_json_path))[0].path))}
     name = settings.api_name.strip().removesuffix(".forward").removesuffix(".backward")
     if name not in cases:
         hint = did_you_mean(name, cases) or f" Give a name such as {next(iter(cases))!r}."
         raise MsprobeError(f"{settings.dump_json_path} has no call {name!r}.{hint}")
     if settings.extract_api_path:
+        if extract.is_file() and extract.stat().st_size:
+            _read_extract(extract, "Give another `extract_api_path`, so that this file is kept.")
         write_file(extract, json.dumps(cases[name].to_json(), indent=1))
     return cases[name]
+
+
+def _read_extract(path: Path, advice: str) -> Case:
+    fields = read_document(path)
+    try:
+        return Case.from_json(msgspec.convert(fields, dict[str, object]))
+    except (ValueError, TypeError, KeyError, msgspec.ValidationError):
+        raise MsprobeError(f"{path} was not written by msprobe's op_generate. {advice}") from None
 
 
 def _without_files(record: Record) -> Record:

@@ -17,7 +17,8 @@ from msprobe_core.monitor.config import OPS
 from msprobe_core.monitor.output.folders import timestamp
 from msprobe_core.monitor.output.tables import MAIN_TYPES
 
-_LIMIT = 1e9
+# SQLite would store NaN as NULL, and the plugin's JSON cannot hold an infinity.
+_INFINITY, _NAN = 1e9 + 1, 1e9 + 2
 _LAYER = re.compile(r"[^.]+\.\d+(?![^.])")
 _NAMES = """
 CREATE TABLE monitoring_targets (target_id INTEGER PRIMARY KEY AUTOINCREMENT, target_name TEXT NOT NULL,
@@ -47,7 +48,7 @@ class _Database:
         """Returns the id of its target."""
         target = self.targets.setdefault((point.name, point.stage, point.micro), len(self.targets) + 1)
         keys = {"rank": point.rank, "step": point.step, "target_id": target, **keys}
-        values = {op: _clipped(value) for op, value in point.values.items() if op in OPS}
+        values = {op: _stored(value) for op, value in point.values.items() if op in OPS}
         if table not in self._columns:
             columns = ", ".join(f"{key} INTEGER NOT NULL" for key in keys)
             self.execute(f"CREATE TABLE {table} ({columns}, PRIMARY KEY ({', '.join(keys)})) WITHOUT ROWID")
@@ -142,11 +143,15 @@ def csv2db(config: CSV2DBConfig) -> Path:
     return path
 
 
-def _clipped(value: float | None) -> float | None:
-    """SQLite would store NaN as NULL, like a value that was never measured."""
-    if value is None or math.isfinite(value):
-        return value and max(-_LIMIT, min(_LIMIT, value))
-    return _LIMIT + 2 if math.isnan(value) else math.copysign(_LIMIT + 1, value)
+def _stored(value: float | None) -> float | None:
+    if value is None:
+        return None
+    if math.isnan(value):
+        return _NAN
+    if math.isinf(value):
+        return math.copysign(_INFINITY, value)
+    # A finite value that equals one of those marks is stored as the float next to it.
+    return math.nextafter(value, 0) if value in (_INFINITY, -_INFINITY, _NAN) else value
 
 
 def _dump_tags(name: str) -> list[tuple[str, str]]:

@@ -1,6 +1,10 @@
 """Locks between processes. On a file system without locks, every process gets the lock."""
 
 import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import IO, Any
 
 
@@ -11,3 +15,17 @@ def take_lock(file: IO[Any], wait: bool = True, byte: int | None = None) -> bool
     except OSError as error:
         return not isinstance(error, BlockingIOError | PermissionError)
     return True
+
+
+@contextmanager
+def locked_folder(folder: Path) -> Iterator[None]:
+    """Keep other processes and threads out of the block. It leaves no file in the folder."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        with suppress(OSError):  # closing would not release it while a forked child has the descriptor
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
+        os.close(descriptor)

@@ -44,7 +44,7 @@ class MonitorConfig(msgspec.Struct, kw_only=True):
     targets: dict[str, Any] | list[str] | str = {}
     ops: list[str] = []
     format: Literal["csv", "tensorboard", "api"] = "csv"
-    ndigits: Annotated[int, msgspec.Meta(ge=0, le=20)] = 6
+    ndigits: Annotated[int, msgspec.Meta(ge=0, le=20)] | None = None
     eps: Annotated[float, msgspec.Meta(ge=0)] = 1e-8
     module_ranks: list[Count] = []
     start_step: Count = 0

@@ -1,6 +1,7 @@
 """`SingleComparator`: a workbook for each tag that two runs saved."""
 
 import re
+import zipfile
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from msprobe_core.dump.run_folder import archive_folder
 from msprobe_core.errors import MsprobeError
 from msprobe_core.io import PathLike
 from msprobe_core.io.cells import printable
@@ -33,7 +35,9 @@ class SingleComparator:
         from msprobe_core.report.tables.xlsx import write_xlsx
 
         first, second = _find(Path(dir1)), _find(Path(dir2))
-        for tag in sorted(first.keys() | second.keys()):
+        tags = sorted(first.keys() | second.keys())
+        _archive_workbooks(Path(output_path), tags)
+        for tag in tags:
             places = sorted(first[tag].keys() | second[tag].keys(), key=lambda at: [str(one).zfill(12) for one in at])
             with ThreadPoolExecutor(max(num_processes, 1)) as threads:
                 cells = threads.map(_cells, map(first[tag].get, places), map(second[tag].get, places))
@@ -44,13 +48,33 @@ class SingleComparator:
             print(printable(f"{tag}: {len(differing)} of {len(rows)} tensors differ{where}."))
 
 
+def _archive_workbooks(output: Path, tags: list[str]) -> None:
+    """Move those of an earlier comparison to `earlier/`, and any other whose name a tag is about to take."""
+    files = [file for file in output.glob("*.xlsx") if file.stem in tags or _is_ours(file)]
+    if files:
+        archive = archive_folder(output, min(file.stat().st_mtime for file in files), "*")
+        archive.mkdir(parents=True, exist_ok=True)
+        for file in files:
+            file.rename(archive / file.name)
+
+
+def _is_ours(workbook: Path) -> bool:
+    try:
+        with zipfile.ZipFile(workbook) as book, book.open("xl/worksheets/sheet1.xml") as sheet:
+            beginning = sheet.read(1 << 13)
+    except (OSError, KeyError, zipfile.BadZipFile):
+        return False
+    return all(title.encode() in beginning for title in _HEADER)
+
+
 def _find(root: Path) -> dict[str, dict[_Place, Path]]:
     found: dict[str, dict[_Place, Path]] = defaultdict(dict)
     for path in (root / "data").rglob("*.npy"):
         if match := _FOLDER.fullmatch(path.parent.relative_to(root / "data").as_posix()):
-            key = path.stem.removeprefix(match[1])[1:] or "0"
+            key = path.stem.removeprefix(f"{match[1]}.") if path.stem != match[1] else "0"
+            index = int(key) if re.fullmatch("0|[1-9][0-9]*", key) else key
             micro = None if match[4] is None else int(match[4])
-            found[match[1]][int(match[2]), int(match[3] or 0), micro, int(key) if key.isdecimal() else key] = path
+            found[match[1]][int(match[2]), int(match[3] or 0), micro, index] = path
     if not found:
         raise MsprobeError(f"{root} holds nothing that SingleSave wrote. Give its `dump_path`.")
     return found

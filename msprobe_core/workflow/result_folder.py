@@ -1,17 +1,21 @@
 """The output folder: it holds the whole result of the latest comparison, or none."""
 
+import logging
 import re
 import shutil
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from msprobe_core.errors import MsprobeError
+from msprobe_core.io.locks import locked_folder
 from msprobe_core.report import PAGE
 from msprobe_core.report.tables.layers import LAYERS
+
+log = logging.getLogger("msprobe")
 
 VERDICT = "verdict.json"
 
@@ -37,20 +41,30 @@ def staging(output: Path, suffix: str) -> Iterator[Staging]:
         raise MsprobeError(f"{output} is a file, and the results need a folder. Choose another output path.")
     is_new = not output.exists()
     output.mkdir(parents=True, exist_ok=True)
-    stamp = _unused_stamp(output)
-    _archive(output, suffix, stamp)
-    stage = Staging(Path(tempfile.mkdtemp(".partial", ".compare.", output.absolute())), stamp)
+    with locked_folder(output):
+        stamp = _unused_stamp(output)
+        _archive(output, suffix, stamp)
+        # The stamp in this name keeps a comparison that runs at the same time from choosing it too.
+        stage = Staging(Path(tempfile.mkdtemp(".partial", f".compare_{stamp}.", output.absolute())), stamp)
     try:
         stage.folder.chmod(output.stat().st_mode & 0o7777)  # a cluster's workers may run as another user
         stage.drafts.mkdir()
         stage.drafts.chmod(stage.folder.stat().st_mode & 0o7777)
         yield stage
-        for file in sorted(filter(Path.is_file, stage.folder.iterdir()), key=lambda file: file.name == VERDICT):
-            file.replace(output / file.name)
+        _publish(stage, output, suffix)
     finally:
         shutil.rmtree(stage.folder, ignore_errors=True)
-        if is_new and not any(output.iterdir()):
-            output.rmdir()
+        if is_new:
+            with suppress(OSError):  # it is not empty
+                output.rmdir()
+
+
+def _publish(stage: Staging, output: Path, suffix: str) -> None:
+    with locked_folder(output):
+        if archive := _archive(output, suffix, stage.stamp):
+            log.warning("msprobe: another comparison wrote to %s meanwhile. Its results are in %s.", output, archive)
+        for file in sorted(filter(Path.is_file, stage.folder.iterdir()), key=lambda file: file.name == VERDICT):
+            file.replace(output / file.name)
 
 
 def _unused_stamp(output: Path) -> str:
@@ -63,7 +77,8 @@ def _unused_stamp(output: Path) -> str:
     return stamp
 
 
-def _archive(output: Path, suffix: str, now: str) -> None:
+def _archive(output: Path, suffix: str, now: str) -> Path | None:
+    """Returns the folder to which results were moved, if there were any."""
     middle = rf"{re.escape(suffix)}(_step\d+)?(_rank\d+)?" if suffix else ".*"
     ours = re.compile(rf"(debug_)?compare_result{middle}_\d{{14}}\.(csv|xlsx|json)|diff_analyze_\d+\.json")
     files = [file for file in output.iterdir() if file.name in (VERDICT, PAGE, LAYERS) or ours.fullmatch(file.name)]
@@ -74,3 +89,4 @@ def _archive(output: Path, suffix: str, now: str) -> None:
     for file in sorted(files, key=lambda file: file.name != VERDICT):
         archive.mkdir(parents=True, exist_ok=True)
         file.replace(archive / file.name)
+    return archive if files else None

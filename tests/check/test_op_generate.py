@@ -48,6 +48,9 @@ def test_mistakes_are_named(generate, tmp_path, capsys):
     assert "Did you mean 'Functional.linear.0'" in capsys.readouterr().err
     assert generate(dump_json_path="", extract_api_path=str(tmp_path / "op.json")) == 2
     assert "was not written by" in capsys.readouterr().err
+    (tmp_path / "mine.json").write_text("{}")
+    assert generate(extract_api_path=str(tmp_path / "mine.json")) == 2
+    assert "so that this file is kept" in capsys.readouterr().err and (tmp_path / "mine.json").read_text() == "{}"
 
 
 @pytest.mark.parametrize(

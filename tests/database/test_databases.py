@@ -26,7 +26,7 @@ def test_a_dump_by_micro_batch_or_by_step(tmp_path):
                 model(torch.tensor([value])).sum().backward()
     debugger.close()
     query = convert(tmp_path / "dump", "dump")
-    expected = [(0, 0, 1), (1, 0, 2), (2, 0, 1e9), (3, 0, 1e9 + 2)]
+    expected = [(0, 0, 1), (1, 0, 2), (2, 0, pytest.approx(3e20)), (3, 0, 1e9 + 2)]
     for name in ("Module.0.Linear.input.0", "Functional.linear.input.0"):
         assert query(POINTS, (name, "forward")).fetchall() == expected
     assert [row[:2] for row in query(POINTS, ("Module.1.Tanh.input.0", "backward"))] == [row[:2] for row in expected]
@@ -74,3 +74,18 @@ def test_csv2db(monitored):
 def test_a_folder_without_statistics_leaves_no_database(tmp_path, capsys):
     assert main(["data2db", "--db", str(tmp_path), "--data", str(tmp_path), "--format", "monitor"]) == 2
     assert "holds no statistics" in capsys.readouterr().err and not list(tmp_path.iterdir())
+
+
+def test_a_resumed_run_continues_the_earlier_one_and_a_new_run_replaces_it(tmp_path, caplog):
+    def run(second, steps, value):
+        folder = tmp_path / f"out/Jan01_00-00-0{second}-rank0-0"
+        folder.mkdir(parents=True)
+        lines = "".join(f"0,w,{step},{value}\n" for step in steps)
+        (folder / "grad_reduced_0-9.csv").write_text(f"vpp_stage,name,step,norm\n{lines}")
+        return [(step, norm) for step, _, norm in convert(folder.parent, "monitor")(POINTS, ("w", "grad_reduced"))]
+
+    run(1, range(5), 1e-30)
+    assert run(2, [2, 3], -4e12) == [(0, 1e-30), (1, 1e-30), (2, -4e12), (3, -4e12)]
+    ((_, beside_the_mark_of_inf),) = run(3, [0], 1e9 + 1)
+    assert 0 < 1e9 + 1 - beside_the_mark_of_inf < 1e-6
+    assert caplog.text.count("leaving out the run") == 2

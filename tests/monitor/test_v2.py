@@ -67,3 +67,15 @@ def test_mistakes_are_named(tmp_path):
             create(tmp_path, **config)
     with pytest.raises(MsprobeError, match="needs the optimizer"):
         create(tmp_path, monitors=ALL).start(torch.nn.ReLU())
+
+
+def test_a_shorter_second_run_does_not_mix_with_the_first(tmp_path):
+    for steps in (3, 1):
+        monitor = create(tmp_path, monitors={"module": {}})
+        monitor.start(model := torch.nn.Linear(1, 1))
+        for _ in range(steps):
+            model(torch.ones(1))
+            monitor.step()
+        monitor.stop()
+    assert [file.name for file in tmp_path.glob("out/rank_0/*")] == ["module_step0-0.csv"]
+    assert len(list(tmp_path.glob("out/earlier/*/rank_0/*.csv"))) == 3

@@ -290,3 +290,12 @@ def test_extra_tensors_stacks_and_structure(watch, out):
     structure = json.loads((out / "module_struct/rank0/module_struct.json").read_text())
     assert structure["0:4"]["output_grad"] == "size=(16, 3), dtype=torch.float32"
     assert "runs.py" in next(out.glob("*/stack_info.csv")).read_text()
+
+
+def test_small_values_are_not_rounded_away_by_default(watch, out):
+    optimizer = torch.optim.Adam((model := mlp()).parameters())
+    watch({"mv_distribution": True, "ops": ["min", "norm"], "ndigits": None}, model, optimizer)
+    train(model, optimizer, 1)
+    moment = optimizer.state[model[2].bias]["exp_avg_sq"].clone()
+    train(model, optimizer, 1)
+    assert 0 < float(table(out, "exp_avg_sq")["2.bias", 1]["min"]) == moment.min().item() < 5e-7

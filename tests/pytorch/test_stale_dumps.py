@@ -50,3 +50,17 @@ def test_other_ranks_and_debuggers_of_the_run(tmp_path):
     header = read_dump(find_dumps(tmp_path)[0].path).header
     assert (header.steps, header.ranks) == ("0, 2-3", "0")
     assert "numpy" in header.environment["libraries"]
+
+
+def test_a_users_folder_with_the_name_of_the_marks(tmp_path):
+    mine = {"notes.txt": "mine", "1.txt": "", "99999999999": "", "9999999999.5": "mine"}
+    (tmp_path / "unrecorded").mkdir()
+    for name, text in mine.items():
+        (tmp_path / "unrecorded" / name).write_text(text)
+    record(tmp_path)
+    assert not problems(tmp_path)
+    record(tmp_path, steps=0)
+    assert "recorded nothing" in problems(tmp_path)[0]
+    record(tmp_path)
+    assert not problems(tmp_path)
+    assert {file.name: file.read_text() for file in (tmp_path / "unrecorded").iterdir()} == mine

@@ -41,3 +41,56 @@ def test_tags_stay_inside_the_folder_and_bad_input_is_named(tmp_path):
     files[0].write_bytes(b"damaged")
     with pytest.raises(MsprobeError, match="not a saved tensor"):
         SingleComparator.compare(tmp_path / "run", tmp_path / "run", tmp_path / "out")
+
+
+def files_in(folder):
+    return {str(path.relative_to(folder)) for path in folder.rglob("*") if path.suffix in (".npy", ".json", ".txt")}
+
+
+def test_a_second_run_moves_all_of_the_first_aside(tmp_path, monkeypatch):
+    def run(steps, tags):
+        SingleSave(tmp_path / "elsewhere")
+        SingleSave(tmp_path / "run")
+        SingleSave.save_config({"steps": steps})
+        for _ in range(steps):
+            SingleSave.save(dict.fromkeys(tags, torch.ones(1)))
+            SingleSave.step()
+
+    for rank in "01":
+        monkeypatch.setenv("RANK", rank)
+        run(3, "xy")
+    monkeypatch.delenv("RANK")
+    first = files_in(tmp_path / "run")
+    assert len(first) == 1 + 2 * 3 * 2 * 2
+    (tmp_path / "run/data/notes.txt").write_text("mine")
+    run(1, "x")
+    (earlier,) = tmp_path.glob("run/earlier/*")
+    assert files_in(earlier) == first and json.loads((earlier / "configurations.json").read_text()) == {"steps": 3}
+    place = "x/step0/rank0/micro_step0"
+    assert files_in(tmp_path / "run/data") == {"notes.txt", f"{place}/x.npy", f"{place}/x.json"}
+
+
+def test_nested_values_and_repeated_saves_are_kept(tmp_path, capsys):
+    for run in (0, 1):
+        SingleSave(tmp_path / str(run))
+        SingleSave.save({"cache": [(torch.ones(1), torch.ones(1) * run)], "keys": {"01": run, "1": 5}})
+        SingleSave.save_ex({"again": [torch.ones(1)] * 2})
+        SingleSave.save_ex({"again": [torch.ones(1)]})
+    SingleComparator.compare(tmp_path / "0", tmp_path / "1", tmp_path / "out")
+    said = capsys.readouterr().out
+    assert "cache: 1 of 2" in said and "keys: 1 of 2" in said and "again: 0 of 1" in said
+    assert len(list(tmp_path.glob("0/data/again/step0/rank0/again.?.npy*"))) == 3
+
+
+def test_workbooks_are_neither_overwritten_nor_left_to_mix(tmp_path):
+    output = tmp_path / "out"
+    output.mkdir()
+    for name in ("loss", "budget"):
+        (output / f"{name}.xlsx").write_text("mine")
+    for tag in ("old", "loss"):
+        SingleSave(tmp_path / tag)
+        SingleSave.save({tag: 1.0})
+        SingleComparator.compare(tmp_path / tag, tmp_path / tag, output)
+    assert {file.stem for file in output.glob("*.xlsx")} == {"loss", "budget"}
+    (earlier,) = output.glob("earlier/*")
+    assert (earlier / "loss.xlsx").read_text() == "mine" and (earlier / "old.xlsx").exists()

@@ -64,6 +64,14 @@ def _in_both(first: Path, second: Path, prefix: str, advice: str) -> list[int]:
     )
     if not ours & theirs:
         raise MsprobeError(f"{first} and {second} have no {prefix} folder in common. {advice}")
+    if unpaired := sorted(ours ^ theirs):
+        log.warning(
+            "msprobe: %s %s is in only one of %s and %s, and is not compared.",
+            prefix,
+            ", ".join(map(str, unpaired)),
+            first,
+            second,
+        )
     return sorted(ours & theirs)
 
 

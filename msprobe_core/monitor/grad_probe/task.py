@@ -5,7 +5,7 @@ import hashlib
 import logging
 import math
 from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal
@@ -23,7 +23,7 @@ from msprobe_core.monitor.sampling.samples import statistics
 from msprobe_core.monitor.sampling.selection import Model
 from msprobe_core.numerics.dtypes import Array
 from msprobe_core.numerics.summary import summarise
-from msprobe_core.record.backend import PassiveObserver
+from msprobe_core.record.backend import PassiveObserver, count_ranks, has_launcher
 from msprobe_core.record.calls.module_tree import as_models
 from msprobe_core.record.collectors import Collector, Context
 from msprobe_core.record.config import TaskOptions
@@ -140,8 +140,17 @@ class GradProbe(Collector, PassiveObserver):
 
     def _claim_folder(self) -> Path:
         """An earlier run's gradients are kept beside the new ones."""
-        folder = self.context.config.dump_path / f"rank{self.context.hooks.rank()}"
+        config, hooks = self.context.config, self.context.hooks
+        folder = config.dump_path / f"rank{hooks.rank()}"
         set_aside(folder)
+        world_size = count_ranks(hooks)
+        for table in list(config.dump_path.glob("rank*/grad_summary_*.csv")):
+            rank = table.parent.name.removeprefix("rank")
+            if rank.isdecimal():
+                has_no_process = int(rank) >= world_size and (world_size > 1 or not has_launcher())
+                if has_no_process or int(rank) not in config.ranks:
+                    with suppress(FileNotFoundError):  # another rank has just moved it
+                        set_aside(table.parent)
         folder.mkdir(parents=True)
         self._folder = folder
         return folder

@@ -79,5 +79,12 @@ def latest_run(folders: Sequence[RankFolder]) -> list[RankFolder]:
     """One folder for each rank of the run that began last, by rank."""
     noted = [(folder.manifest() or Manifest(), folder) for folder in folders]
     noted.sort(key=lambda pair: (pair[0].started, pair[1].time))
-    by_rank = {folder.rank: folder for manifest, folder in noted if manifest.job == noted[-1][0].job}
+    if not noted:
+        return []
+    newest, newest_folder = noted[-1]
+    launches = [(manifest.started, folder) for manifest, folder in noted if manifest.job == newest.job]
+    # A rank that died before it wrote has only a folder of the launch before, which began nearer to that one's time.
+    starts = [started for started, folder in launches if folder.rank == newest_folder.rank]
+    earliest = (starts[-2] + starts[-1]) / 2 if len(starts) > 1 else 0.0
+    by_rank = {folder.rank: folder for started, folder in launches if started >= earliest}
     return [by_rank[rank] for rank in sorted(by_rank)]

@@ -29,7 +29,7 @@ def type_of(kind: str) -> str:
 
 
 class CsvWriter:
-    def __init__(self, folder: Path, steps_per_file: int, digits: int) -> None:
+    def __init__(self, folder: Path, steps_per_file: int, digits: int | None) -> None:
         self._folder = folder
         self._span = steps_per_file
         self._digits = digits
@@ -51,7 +51,10 @@ class CsvWriter:
         digits = self._digits
         for row in rows:
             when = step if row.micro is None else f"{step},{row.micro}"
-            numbers = ",".join([repr(round(row.values.get(op, math.nan), digits)) for op in ops])
+            values = [row.values.get(op, math.nan) for op in ops]
+            if digits is not None:
+                values = [round(value, digits) for value in values]
+            numbers = ",".join(map(repr, values))
             form = _form(row.shape, row.dtype) if has_form else ""
             yield f"{row.stage},{_name_cell(row.kind, row.name)},{when},{numbers}{form}\n"
 

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
+from msprobe_core.dump.run_folder import RunFiles
 from msprobe_core.io.cells import from_text
 from msprobe_core.monitor.alerts.anomalies import is_communication
 from msprobe_core.monitor.output.rows import Cells, Row, number, parse_rows, whole_number
@@ -24,7 +25,7 @@ _PLACES = {
     **{kind: ("param", kind) for kind in ("param_origin", "param_updated")},
 }
 _TYPES = {scope: type_of(kind) for kind, (_, scope) in _PLACES.items()}
-_FILE = re.compile(r"rank_(\d+)/\w+_step(\d+)-\d+\.csv")
+FILES = RunFiles("rank_*/*.csv", r"rank_(\d+)/\w+_step\d+-\d+\.csv")
 
 
 def place_of(sample: Sample) -> tuple[str, str, str]:
@@ -40,8 +41,7 @@ def place_of(sample: Sample) -> tuple[str, str, str]:
 
 
 def find_v2_tables(root: Path) -> list[tuple[int, Path]]:
-    matches = ((_FILE.fullmatch(f"{path.parent.name}/{path.name}"), path) for path in sorted(root.glob("rank_*/*.csv")))
-    return [(int(match[1]), path) for match, path in matches if match]
+    return [(rank or 0, root / name) for name, rank in sorted(FILES.ranks(root).items())]
 
 
 def read_v2_rows(path: Path) -> Iterator[tuple[str, Row]]:

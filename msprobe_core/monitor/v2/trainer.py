@@ -10,6 +10,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+from msprobe_core.dump.run_folder import RunFolder
 from msprobe_core.errors import MsprobeError
 from msprobe_core.io.cells import text_cell
 from msprobe_core.io.documents import read_document
@@ -17,16 +18,17 @@ from msprobe_core.io.settings import choose, parse_settings
 from msprobe_core.io.tables import format_rows
 from msprobe_core.monitor.access import Framework, OnGradient, StatefulAccess
 from msprobe_core.monitor.config import CommunicationOptions, MonitorConfig
-from msprobe_core.monitor.output.appending import append, set_aside
+from msprobe_core.monitor.output.appending import append
 from msprobe_core.monitor.sampling.activations import Activations
 from msprobe_core.monitor.sampling.communication import Communication
 from msprobe_core.monitor.sampling.samples import Sampler
 from msprobe_core.monitor.sampling.selection import Model
 from msprobe_core.monitor.sampling.weights import Weights
 from msprobe_core.monitor.v2.config import ALL_OPS, Options, V2Config
-from msprobe_core.monitor.v2.tables import KEYS, place_of
+from msprobe_core.monitor.v2.tables import FILES, KEYS, place_of
 from msprobe_core.plugins import Plugins
 from msprobe_core.record.calls.module_tree import as_models
+from msprobe_core.record.own_folder import claim_folder
 
 log = logging.getLogger("msprobe")
 
@@ -50,7 +52,7 @@ class MonitorV2(ABC):
         self._sampler = Sampler(self._hooks, self._framework, ALL_OPS, 0)
         self._root = Path(self._config.output_dir).expanduser().absolute()
         self._attached, self._observing = ExitStack(), ExitStack()
-        self._written: set[Path] = set()
+        self._folder: RunFolder | None = None
         self._is_manual = False
         self._step = 0
 
@@ -155,9 +157,7 @@ class MonitorV2(ABC):
         span = self._config.step_count_per_record
         first = self._step - (self._step - self._config.start_step) % span
         for monitor, rows in tables.items():
-            path = self._root / f"rank_{self._hooks.rank()}" / f"{monitor}_step{first}-{first + span - 1}.csv"
-            if path not in self._written:
-                self._written.add(path)
-                set_aside(path)
+            self._folder = self._folder or claim_folder(self._root, self._hooks, FILES)
+            path = self._folder.root / f"rank_{self._hooks.rank()}" / f"{monitor}_step{first}-{first + span - 1}.csv"
             header = [*KEYS, *["micro_step"] * (monitor == "weight_grad"), *(self._monitors[monitor].ops or ALL_OPS)]
             append(path, format_rows(rows).encode(), opening=format_rows([header]).encode())

@@ -173,7 +173,7 @@ def _of_tensors(target: Leaf | None, golden: Leaf | None, ruler: Ruler) -> list[
     sums = ruler.sums(target, golden)
     if sums is None or sums.unaligned:
         return [_UNSUPPORTED if sums is None else ABSENT] * 6
-    maxima = [_shown(round(error, 12)) for error in (sums.largest, sums.largest_relative)]
+    maxima = [_shown(float(f"{error:.12g}")) for error in (sums.largest, sums.largest_relative)]
     count = target.size * (2 if "complex" in target.dtype + golden.dtype else 1)
     if count == 1:
         return [_UNSUPPORTED] * 2 + maxima + [_UNSUPPORTED] * 2
