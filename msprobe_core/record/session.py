@@ -274,6 +274,8 @@ class Session:
 
     def _complaints(self, expected_start: bool) -> list[str]:
         config = self.config
+        if about_request := self.slicer.complaints():
+            return about_request
         if self._folder is not None or self._earlier_folders:
             first, last = self._first_and_last_step or (0, math.inf)
             missed = Selection(tuple(span for span in config.steps.spans if span[0] > last or span[-1] < first))

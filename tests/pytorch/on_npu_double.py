@@ -1,5 +1,6 @@
 """Checks of the recorder on the npu test double, which needs a process of its own. It is run by test_npu.py."""
 
+import enum
 import json
 import sys
 import types
@@ -87,6 +88,23 @@ def check_convolutions_are_noted_as_reduced_unless_switched_off():
     assert reduced_precision("cuda") == {"tf32": False, "tf32_conv": True, "tf32_rnn": True}
     torch.backends.cudnn.conv.fp32_precision = "ieee"
     assert reduced_precision("cuda") == {"tf32": False, "tf32_conv": False, "tf32_rnn": True}
+
+
+def check_the_switches_that_override_pytorchs():
+    cube_math = enum.IntEnum("CubeMathType", "KEEP_DTYPE DOWN_PRECISION USE_FP16 USE_HF32 USE_FP32_ADD", start=0)
+    for allow_hf32 in (False, True):
+        found = []
+        for choice in (None, *cube_math):
+            npu_double.torch_npu.npu.matmul = types.SimpleNamespace(allow_hf32=allow_hf32, cube_math_type=choice)
+            found.append(reduced_precision("npu")["tf32"])
+        assert found == [allow_hf32, False, True, True, True, False]
+    del npu_double.torch_npu.npu.matmul
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.cuda, "is_initialized", lambda: True)
+        for capability, override, expected in (((8, 0), "1", True), ((8, 0), "0", False), ((7, 5), "1", False)):
+            patch.setattr(torch.cuda, "get_device_capability", lambda capability=capability: capability)
+            patch.setenv("NVIDIA_TF32_OVERRIDE", override)
+            assert any(reduced_precision("cuda").values()) == expected
 
 
 def check_the_wrappers_of_transfer_to_npu_are_no_source():

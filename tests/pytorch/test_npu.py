@@ -1,2 +1,2 @@
 def test_on_the_npu_double(python):
-    assert len(python("-m", "tests.pytorch.on_npu_double").stdout.split()) == 15
+    assert len(python("-m", "tests.pytorch.on_npu_double").stdout.split()) == 16

@@ -1,5 +1,7 @@
 """`slice` and `request_id`. Every axis here has the length that is cut, so a shape does not tell a weight."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -44,6 +46,31 @@ def test_a_request_is_recorded_alone_and_weights_whole(recording, level):
     assert calls["Functional.batch_norm.0.forward"].leaves[0].origin == "Functional.linear.0.forward.output.0"
     states = [leaf for call in run.dump(0).calls for leaf in call.leaves if "parameters" in leaf.row]
     assert states and all(leaf.shape[0] == 6 for leaf in states)
+
+
+class Runner:
+    """Like vllm-ascend's, it moves the requests that decode to the front, and passes the scheduler's dict as it is."""
+
+    def execute(self, debugger, scheduled, x):
+        self.input_batch = SimpleNamespace(req_ids=sorted(scheduled, key=scheduled.get))
+        debugger.start(scheduled_tokens=scheduled)
+        x.abs()
+        debugger.step()
+
+
+@pytest.mark.parametrize(("request_id", "rows"), [("a", [3, 4, 5]), ("a-0badc0de", [3, 4, 5]), ("ab", [0])])
+def test_a_request_of_vllm_is_found_by_its_own_id_and_in_the_runners_order(recording, request_id, rows):
+    run = recording(task="tensor", tensor={"request_id": request_id})
+    Runner().execute(run.debugger, {"a-0badc0de": 3, "ab-12345678": 1, "c-9abcdef0": 2}, torch.arange(6))
+    assert run.tensor("Tensor.abs.0.forward.input.0").tolist() == rows
+
+
+def test_a_request_that_never_came_is_named(recording, caplog):
+    run = recording(statistics={"request_id": "z"})
+    Runner().execute(run.debugger, {"a-0badc0de": 6}, torch.arange(6))
+    run.debugger.close()
+    assert "`request_id` 'z' was in no batch. The first had the id 'a'" in caplog.text
+    assert "never called" not in caplog.text
 
 
 def test_slices_apply_by_axis_and_length(recording):

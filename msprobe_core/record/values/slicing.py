@@ -1,5 +1,7 @@
 """`slice` and `request_id`: record only part of each activation, and all of each weight."""
 
+import re
+import traceback
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,6 +14,7 @@ from msprobe_core.record.backend import Api
 
 _STATE = ("parameters", "buffers")
 _WEIGHT_ARGUMENTS = ("weight", "bias", "running_mean", "running_var")
+_VLLM_SUFFIX = re.compile(r"-[0-9a-f]{8}$")  # vLLM makes each request's id unique with it
 
 
 class Slice(msgspec.Struct):
@@ -27,24 +30,36 @@ class Slicer:
         self.is_needed = bool(slices) or request_id is not None
         self._configured = self._slices = list(slices)
         self._request_id = request_id
+        self._has_found_request = False
+        self._other_request: str | None = None
         self._weights: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         """By id: buffers, and what ops have made from weights alone, such as a transpose or a cast."""
         self._inputs: dict[str, dict[str, bool]] = {}
         """By forward record of this step and by path: whether the tensor is a weight."""
 
     def schedule(self, tokens: Any) -> bool:
-        """Take the number of tokens of each request, in the order of the batch. False if ours is not among them."""
+        """Take the number of tokens of each request. False if ours is not among them."""
         self._slices = self._configured
         if tokens is None or self._request_id is None:
             return True
         if not isinstance(tokens, Mapping) or not all(hasattr(count, "__index__") for count in tokens.values()):
             raise MsprobeError(f"scheduled_tokens must give a number of tokens for each request, not {tokens!r:.80}.")
-        ids, counts = list(map(str, tokens)), list(map(int, tokens.values()))
+        order = _batch_order(tokens)
+        ids, counts = list(map(str, order)), [int(tokens[request]) for request in order]
         if self._request_id not in ids:
+            ids = [_VLLM_SUFFIX.sub("", request) for request in ids]
+        if self._request_id not in ids:
+            self._other_request = self._other_request or next(iter(ids), None)
             return False
+        self._has_found_request = True
         index = ids.index(self._request_id)
         self._slices = [*self._configured, Slice(0, sum(counts[:index]), sum(counts[: index + 1]), sum(counts))]
         return True
+
+    def complaints(self) -> list[str]:
+        if self._has_found_request or self._other_request is None:
+            return []
+        return [f"`request_id` {self._request_id!r} was in no batch. The first had the id {self._other_request!r}."]
 
     def begin_step(self) -> None:
         self._inputs.clear()
@@ -78,6 +93,17 @@ class Slicer:
         owners = tensor, getattr(tensor, "_base", None)
         is_parameter = any(kind.__name__ == "Parameter" for owner in owners for kind in type(owner).__mro__)
         return is_parameter or id(tensor) in self._weights or _is_named_weight(api, path)
+
+
+def _batch_order(tokens: Mapping[Any, Any]) -> list[Any]:
+    """vLLM's runner passes the scheduler's dict, and lays the tokens out in the order of its own `input_batch`."""
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code.co_varnames[:1] == ("self",):
+            batch = getattr(frame.f_locals.get("self"), "__dict__", {}).get("input_batch")
+            requests = getattr(batch, "req_ids", None)
+            if isinstance(requests, list) and set(requests) == tokens.keys():
+                return requests
+    return list(tokens)
 
 
 def _is_named_weight(api: Api | None, path: str) -> bool:
