@@ -19,7 +19,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--out_path", metavar="OUT", help="where to write the results; by default DIR")
     parser.add_argument("-k", "--topk", metavar="K", type=int, default=8, help="how many anomalies to list (8)")
     parser.add_argument("-s", "--step", metavar="STEPS", default="[]", help="only these steps, such as [3, 10-20]")
-    parser.add_argument("--check", action="store_true", help="exit with 1 if there is an anomaly")
+    parser.add_argument("--check", action="store_true", help="exit with 1 if there is an anomaly or a doubt")
     parser.add_argument("--no_page", action="store_true", help="do not write monitor.html")
 
 
@@ -28,7 +28,7 @@ def run(args: argparse.Namespace) -> int:
         raise MsprobeError(f"--topk must be at least 1, not {args.topk}.")
     folder = Path(args.folder or args.data_path or "monitor_output").expanduser()
     steps = Selection.parse(re.findall(r"[^,\[\]\s'\"]+", args.step), "--step")
-    analysis = analyse(folder, steps)
+    analysis = analyse(folder, steps, reads_tables=args.check or not args.no_page)
     print(describe(analysis, args.topk))
     output = Path(args.out_path).expanduser() if args.out_path else folder
     written = [output / "anomaly_analyse.json"]
@@ -39,4 +39,4 @@ def run(args: argparse.Namespace) -> int:
         written.append(output / "monitor.html")
         write_page(analysis, written[1])
     print("\nWrote", printable(" and ".join(map(str, written))))
-    return int(args.check and bool(analysis.anomalies))
+    return int(args.check and not analysis.is_clear)

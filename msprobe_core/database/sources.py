@@ -86,7 +86,9 @@ def _one_training(folders: list[RankFolder]) -> list[tuple[RankFolder, float]]:
         first = min((row.step for path in firsts for row in read_rows(path)), default=math.inf)
         if first < end:
             chosen = [(folder, end) for folder in run] + chosen
-            end = first
+            manifest = run[0].manifest()
+            is_from_scratch = manifest and manifest.watched and not manifest.watched.start_iteration
+            end = 0 if is_from_scratch else first
         elif first < math.inf:
             log.warning("msprobe: leaving out the run of %s, whose steps a later run repeats.", run[0].path)
     return chosen

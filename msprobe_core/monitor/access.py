@@ -47,6 +47,10 @@ class OptimizerAccess(ABC):
         """The copy that the optimizer updates: `parameter` if it keeps none, and None if another rank has all of it."""
         return parameter
 
+    def has_loss_scaler(self) -> bool:
+        """Whether the step that is about to run is one that a loss scaler may skip from within."""
+        return False
+
     def is_replicated(self, parameter: Any) -> bool:
         """Whether each data-parallel rank updates a whole copy of its own."""
         return True

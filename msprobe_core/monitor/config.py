@@ -4,7 +4,7 @@ import logging
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 
@@ -20,7 +20,7 @@ OPS = ("min", "max", "mean", "norm", "zeros", "nans", "id")
 FEATURES = ("linear_hook", "attention_hook", "moe_router_weight_hook", "moe_router_logit_hook")
 Count = Annotated[int, msgspec.Meta(ge=0)]
 Positive = Annotated[int, msgspec.Meta(ge=1)]
-Check = Literal["gradients", "updates", "ties", "replicas"]
+Check = Literal["finite", "gradients", "updates", "ties", "replicas"]
 
 
 class RuleChoice(msgspec.Struct):
@@ -67,7 +67,7 @@ class MonitorConfig(msgspec.Struct, kw_only=True):
     stack_info: bool = False
     append_output: list[str] = []
     alert: AlertOptions = msgspec.field(default_factory=AlertOptions)
-    checks: list[Check] = msgspec.field(default_factory=lambda: ["gradients", "updates", "ties", "replicas"])
+    checks: list[Check] = msgspec.field(default_factory=lambda: list(get_args(Check)))
     dynamic_on: bool = False
     recording_l2_features: bool = False
     l2_targets: dict[str, list[str]] = {}

@@ -19,7 +19,15 @@ from msprobe_core.monitor.alerts.anomalies import ANOMALY_FILE, Anomaly, append_
 from msprobe_core.monitor.alerts.replicas import ReplicaLog, digest
 from msprobe_core.monitor.config import MonitorConfig
 from msprobe_core.monitor.output.appending import set_aside
-from msprobe_core.monitor.output.folders import ANOMALY_FOLDER, MANIFEST, Manifest, RankFolder, find_folders, new_folder
+from msprobe_core.monitor.output.folders import (
+    ANOMALY_FOLDER,
+    MANIFEST,
+    Manifest,
+    RankFolder,
+    Watched,
+    find_folders,
+    new_folder,
+)
 from msprobe_core.monitor.sampling.samples import Sampler
 from msprobe_core.monitor.sampling.selection import Model, Part
 from msprobe_core.numerics.summary import Summary
@@ -49,12 +57,14 @@ class Job:
         access: OptimizerAccess,
         groups: Groups,
         config: MonitorConfig,
+        start_iteration: int,
     ) -> None:
         self.hooks, self.framework, self.model, self.access = hooks, framework, model, access
         self.rank = hooks.rank()
         self.root = Path(os.environ.get("MONITOR_OUTPUT_DIR") or "monitor_output").expanduser().absolute()
         self.initial = self._initial_weights()
-        world = count_ranks(hooks)
+        self._world = world = count_ranks(hooks)
+        self._watched = Watched(start_iteration=start_iteration)
         pipeline, self._tensor_group, self._data_group = (
             [self.rank] if group is None else framework.ranks(group)
             for group in (groups.pipeline, groups.tensor, groups.data)
@@ -64,10 +74,11 @@ class Job:
             job=_hashed([world, config.module_ranks, *map(os.environ.get, _LAUNCH)]),
             pp_stage=pipeline.index(self.rank),
             group_mates=pipeline,
+            watched=self._watched,
         )
         self.folder = self._choose_folder(config.append_output)
         self.replicas = self._replica_log(groups.data) if world > 1 else None
-        self._opened: set[Path] = set()
+        self._has_shared_anomalies = False
         self._cannot_write = False
 
     def is_duplicate(self, parameter: Any) -> bool:
@@ -84,21 +95,34 @@ class Job:
         except OSError as error:
             if not self._cannot_write:
                 self._cannot_write = True
+                self.note_loss(f"a file could not be written ({error.strerror or error})")
                 log.warning("msprobe: cannot write to %s (%s). Training goes on.", self.root, error.strerror or error)
 
-    def open(self, config: MonitorConfig) -> None:
-        """Write the manifest and rename an earlier run's anomalies, unless that is done already."""
-        manifest, shared = self.folder / MANIFEST, self._shared_anomalies()
+    def note_step(self, step: int, checked_finite: bool, skipped: bool) -> None:
+        watched = self._watched
+        if not watched.steps:
+            watched.first_step = step
+        watched.last_step = step
+        watched.steps += 1
+        watched.checked_finite += int(checked_finite)
+        watched.skipped += int(skipped)
+
+    def note_loss(self, loss: str) -> None:
+        if loss not in self._watched.losses:
+            self._watched.losses.append(loss)
+
+    def write_manifest(self, config: MonitorConfig) -> None:
+        """The first time, this also renames an earlier run's anomalies."""
+        self._manifest.rules = [choice.rule_name for choice in config.alert.rules]
+        ranks = {*range(self._world), self.rank}
+        self._watched.ranks = sorted(ranks.intersection(config.module_ranks or ranks))
         with self.writing():
-            rules = [choice.rule_name for choice in config.alert.rules]
-            if config.format != "api" and (manifest not in self._opened or rules != self._manifest.rules):
-                self._manifest.rules = rules
-                write_file(manifest, msgspec.json.encode(self._manifest))
-                self._opened.add(manifest)
-            if config.alert.dump and shared not in self._opened:
-                shared.parent.mkdir(parents=True, exist_ok=True)
-                set_aside(shared)
-                self._opened.add(shared)
+            if config.format != "api":
+                write_file(self.folder / MANIFEST, msgspec.json.encode(self._manifest))
+            if config.alert.dump and not self._has_shared_anomalies:
+                self._shared_anomalies().parent.mkdir(parents=True, exist_ok=True)
+                set_aside(self._shared_anomalies())
+                self._has_shared_anomalies = True
 
     def anomaly(self, step: int, micro: int, stage: int, call_id: int, tag: str, message: str) -> Anomaly:
         return Anomaly(

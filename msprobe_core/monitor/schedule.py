@@ -10,6 +10,7 @@ from msprobe_core.io.atomic import write_file
 from msprobe_core.io.cells import as_text, printable, text_cell
 from msprobe_core.io.tables import format_rows
 from msprobe_core.monitor.alerts.anomalies import Anomaly
+from msprobe_core.monitor.alerts.finite import FiniteCheck, describe_nonfinite
 from msprobe_core.monitor.alerts.history import Alerts
 from msprobe_core.monitor.alerts.parameter_checks import Finding, Progress, Ties
 from msprobe_core.monitor.config import MonitorConfig
@@ -44,6 +45,9 @@ class Schedule:
         self._communication = Communication(self.sampler, config.cc_distribution)
         self._alerts = Alerts(rules, job.rank)
         self._progress = Progress(config.checks, {part: job.initial[part] for part in self.weights.parts})
+        masks = {(part.stage, part.name) for part, summary in job.initial.items() if summary and summary.neginf}
+        self._finite = FiniteCheck(masks) if "finite" in config.checks else None
+        self._has_scaler = False
         self._ties = Ties(self.sampler, job.model) if "ties" in config.checks else None
         self._writer: CsvWriter | TensorBoardWriter | None = None
         if config.format == "csv":
@@ -52,8 +56,9 @@ class Schedule:
             self._writer = TensorBoardWriter(job.folder, job.rank)
         self._observing: ExitStack | None = None
         self._last_micro = 0
+        if self._on_this_rank or job.folder.is_dir():
+            job.write_manifest(config)
         if self._on_this_rank:
-            job.open(config)
             job.model.report_unmatched(config.targets, "targets", weights_count=True)
             for hook, names in config.l2_targets.items() if config.recording_l2_features else ():
                 job.model.report_unmatched(names, hook, weights_count=False)
@@ -79,6 +84,7 @@ class Schedule:
             self._observe()
 
     def before_update(self) -> None:
+        self._has_scaler = self._job.access.has_loss_scaler()
         self.sampler.guarded(self.weights.before_update)
 
     def end_step(self, step: int) -> None:
@@ -86,6 +92,8 @@ class Schedule:
         if self.sampler.guard.active:
             self.sampler.guarded(self.weights.after_update)
             self.sampler.guarded(self._publish, step)
+            self._write_manifest()
+            self.sampler.rows = {}
             if self.config.print_struct:
                 self._write_structure()
             if self.config.print_struct or self._communication.only_lists:
@@ -105,9 +113,18 @@ class Schedule:
             self._observing.close()
             self._observe()
 
-    def close(self) -> None:
+    def close(self, step: int) -> None:
+        """`step` is the one that has begun, and that no step of the optimizer will end."""
+        unfinished = self.sampler.guarded(self._from_unfinished, step) or []
         self._detach()
-        self._job.report(self._from_findings(self._progress.unsettled()), self.config)
+        self._job.report(unfinished + self._from_findings(self._progress.unsettled()), self.config)
+        if self._job.folder.is_dir():
+            self._write_manifest()
+
+    def _write_manifest(self) -> None:
+        for loss in self.sampler.losses.values():
+            self._job.note_loss(loss)
+        self._job.write_manifest(self.config)
 
     def _observe(self) -> None:
         hooks, self._observing = self._job.hooks, ExitStack()
@@ -129,7 +146,6 @@ class Schedule:
         steps = list(self.weights.steps.values())
         evidence = [sample for weight in steps for sample in weight.samples() if not sample.ops]
         sampler.resolve(rows + evidence + (self._ties.take() if self._ties else []))
-        job.open(self.config)
         with job.writing():
             if self._writer is not None:
                 self._writer.write(step, rows)
@@ -138,7 +154,13 @@ class Schedule:
             sampler.warn_once("eval", "the model ran only in evaluation mode, in which activations are not recorded.")
         self._last_micro = max((row.micro or 0 for row in rows), default=0)
         findings = [*(self._ties.check(step) if self._ties else ()), *self._progress.check(step, steps)]
-        job.report((sampler.guarded(self._from_rules, step) or []) + self._from_findings(findings), self.config)
+        hits = dict(sampler.guarded(lambda: list(self._alerts.check(step, rows))) or [])
+        if self._finite is not None:
+            for sample in self._finite.check(rows + evidence, self._has_scaler):
+                hits.setdefault(sample, describe_nonfinite(sample))
+        job.report(self._from_samples(step, hits) + self._from_findings(findings), self.config)
+        if any(sample.summary is not None or sample.derived for sample in rows + evidence):
+            job.note_step(step, self._finite is not None, self._finite is not None and self._finite.was_skipped)
         if self._replicas is not None:
             with job.writing():
                 self._replicas.write(step, [weight for weight in steps if job.access.is_replicated(weight.part.value)])
@@ -146,8 +168,15 @@ class Schedule:
                     message = f"step {found.step}: {printable(found.message)} See `msprobe monitor {job.root}`."
                     sampler.warn_once("replicas", message)
 
-    def _from_rules(self, step: int) -> list[Anomaly]:
-        hits = sorted(self._alerts.check(step, self.latest), key=lambda hit: hit[0].call_id)
+    def _from_unfinished(self, step: int) -> list[Anomaly]:
+        if self._finite is None:
+            return []
+        rows = self.rows_so_far()
+        self._last_micro = max((row.micro or 0 for row in rows), default=0)
+        return self._from_samples(step, {row: describe_nonfinite(row) for row in self._finite.check_unfinished(rows)})
+
+    def _from_samples(self, step: int, messages: dict[Sample, str]) -> list[Anomaly]:
+        hits = sorted(messages.items(), key=lambda hit: hit[0].call_id)
         return [
             self._job.anomaly(
                 step,

@@ -91,11 +91,13 @@ class Monitor(ABC):
             Model(self._hooks, stages, self._config.squash_name),
             Groups(self._pipeline_group, tp_group, dp_group),
         )
-        self._job = Job(self._hooks, self._framework, watched, access, groups, self._config)
+        self._job = Job(self._hooks, self._framework, watched, access, groups, self._config, int(start_iteration))
         self._step = self._first_step = int(start_iteration)
         self._schedule = (
             None if self._is_dynamic else Schedule(self._job, self._config, self._rules, self._config.start_step)
         )
+        if self._is_dynamic:  # or an earlier run would pass for this one, if it is never switched on
+            self._job.write_manifest(self._config)
         self._attached.enter_context(access.steps(self._before_update, self._after_update))
         atexit.register(self.close)
         if self._schedule is not None:
@@ -143,7 +145,7 @@ class Monitor(ABC):
         if self._job is not None and self._pid == os.getpid():
             self._attached.close()
             if self._schedule is not None:
-                self._schedule.close()
+                self._schedule.close(self._step)
             if self._step == self._first_step:
                 log.warning(
                     "msprobe: nothing was monitored, since the optimizer made no step outside a compiled graph."
@@ -186,7 +188,7 @@ class Monitor(ABC):
 
     def _switch(self, schedule: Schedule | None) -> None:
         if self._schedule is not None:
-            self._schedule.close()
+            self._schedule.close(self._step)
         self._schedule = schedule
 
     def _metrics(self, first: tuple[str, ...], second: tuple[str, ...]) -> tuple[Metrics, Metrics]:

@@ -6,6 +6,7 @@ from msprobe_core.io.cells import printable
 from msprobe_core.monitor.alerts.analysis import Analysis
 from msprobe_core.monitor.alerts.anomalies import Anomaly, is_communication
 
+_MOST_DOUBTS = 5
 _NUMBER = r"-?(?:nan|inf|\d+(?:\.\d+)?(?:e[-+]?\d+)?)"
 _RULE = re.compile(
     rf"Rule (?P<rule>\S+) reports anomaly signal in .*'(?P<op>\w+)'\) at step \d+, current value (?P<value>{_NUMBER})"
@@ -21,6 +22,7 @@ _KINDS = {
     "exp_avg_sq": "second moment",
     "param_origin": "weight before the step",
     "param_updated": "weight after the step",
+    "master": "master weight after the step",
     "no_grad": "no gradient",
     "no_update": "not updated",
     "replicas": "replicas differ",
@@ -41,8 +43,10 @@ def why(anomaly: Anomaly) -> str:
 
 
 def headline(analysis: Analysis) -> str:
-    if not analysis.anomalies:
+    if analysis.is_clear:
         return "No anomaly was reported."
+    if not analysis.anomalies:
+        return "Inconclusive: the output does not show that the run was healthy."
     first = analysis.anomalies[0]
     return f"It first went wrong at step {first.step} on rank {first.rank}, in {first.name}."
 
@@ -54,13 +58,22 @@ def scope(analysis: Analysis) -> str:
     if analysis.passed_over:
         sentences.append(f"It is the latest; {analysis.passed_over} more folder(s) belong to earlier runs.")
     if manifests and all(manifest and not manifest.rules for manifest in manifests):
-        sentences.append("No alert rule was set, so spikes and NaNs went unreported: see `alert` in docs/monitor.md.")
+        sentences.append("No alert rule was set, so spikes went unreported: see `alert` in docs/monitor.md.")
+    if skipped := max((manifest.watched.skipped for manifest in manifests if manifest and manifest.watched), default=0):
+        sentences.append(f"A loss scaler skipped {skipped} step(s), whose gradients overflowed.")
     return " ".join(sentences)
+
+
+def doubts(analysis: Analysis) -> list[str]:
+    lines = [f"Doubt: {doubt}." for doubt in analysis.doubts[:_MOST_DOUBTS]]
+    if more := len(analysis.doubts) - len(lines):
+        lines.append(f"... and {more:,} more doubts.")
+    return lines
 
 
 def describe(analysis: Analysis, limit: int) -> str:
     shown = analysis.anomalies[:limit]
-    lines = [headline(analysis), scope(analysis)]
+    lines = [headline(analysis), scope(analysis), *doubts(analysis)]
     if shown:
         table = [("step", "micro", "rank", "where", "what", "")]
         table += [(str(a.step), str(a.micro_step), str(a.rank), a.name, what(a), why(a)) for a in shown]

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from msprobe_core.account import Doubt
 from msprobe_core.monitor.alerts.anomalies import Anomaly
 from msprobe_core.monitor.output.appending import append, set_aside
 from msprobe_core.monitor.output.folders import FORMAT, Manifest, RankFolder, find_folders
@@ -94,16 +95,20 @@ class ReplicaLog:
         return None
 
 
-def compare_replicas(folders: Sequence[RankFolder]) -> Iterator[Anomaly]:
-    """For each weight, the first step after which its replicas differ."""
-    groups: dict[str | None, list[RankFolder]] = {}
-    for folder in folders:
-        groups.setdefault(_group_of(folder), []).append(folder)
+def compare_replicas(folders: Sequence[RankFolder], doubts: list[Doubt]) -> Iterator[Anomaly]:
+    """For each weight, the first step after which its replicas differ. Damaged files are added to `doubts`."""
+    groups: dict[str | None, list[_Reader]] = {}
+    readers = {folder: _Reader(folder) for folder in folders if (folder.path / _FILE).exists()}
+    for folder, reader in readers.items():
+        groups.setdefault(_group_of(folder), []).append(reader)
     for members in (members for group, members in groups.items() if group is not None and len(members) > 1):
         reported: set[tuple[int, str]] = set()
-        merged = heapq.merge(*(_Reader(folder).entries() for folder in members), key=lambda entry: entry.line.step)
+        merged = heapq.merge(*(reader.entries() for reader in members), key=lambda entry: entry.line.step)
         for _, entries in groupby(merged, lambda entry: entry.line.step):
             yield from _compare(list(entries), reported)
+    for folder, reader in readers.items():
+        if reader.is_damaged or reader in groups.get(None, []):
+            doubts.append(Doubt("unreadable", f"{folder.path / _FILE} is damaged", "copy it again", rank=folder.rank))
 
 
 class _Reader:
@@ -111,6 +116,7 @@ class _Reader:
 
     def __init__(self, folder: RankFolder) -> None:
         self._folder = folder
+        self.is_damaged = False
         self._offset = 0
         self._header: _Header | None = None
 
@@ -128,6 +134,8 @@ class _Reader:
                     self._header = line
                 elif line is not None and self._header and len(line.digests) == len(self._header.weights):
                     yield _Entry(self._folder, self._header, line)
+                else:
+                    self.is_damaged = True
 
     def _next_lines(self) -> list[bytes]:
         try:

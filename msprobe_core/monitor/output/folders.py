@@ -21,6 +21,23 @@ _TIME = re.compile(rf"({'|'.join(_MONTHS)})(\d\d)_(\d\d)-(\d\d)-(\d\d)", re.IGNO
 _FOLDER = re.compile(rf"(?P<time>{_TIME.pattern})-rank(?P<rank>\d+)-\w+")
 
 
+class Watched(msgspec.Struct, kw_only=True):
+    """What a rank has monitored so far."""
+
+    ranks: list[int] = []
+    """All ranks that are to be monitored."""
+    start_iteration: int = 0
+    steps: int = 0
+    """How many steps gave any value."""
+    first_step: int = 0
+    last_step: int = 0
+    checked_finite: int = 0
+    """In how many of them the check `finite` ran."""
+    skipped: int = 0
+    """How many of them a loss scaler skipped."""
+    losses: list[str] = []
+
+
 class Manifest(msgspec.Struct, kw_only=True):
     """The content of run.json, which mindstudio-probe does not write."""
 
@@ -32,6 +49,8 @@ class Manifest(msgspec.Struct, kw_only=True):
     """The alert rules in force."""
     pp_stage: int = 0
     group_mates: list[int] = []
+    watched: Watched | None = None
+    """None in the folders of earlier releases."""
 
 
 class RankFolder(NamedTuple):

@@ -18,6 +18,8 @@ class Row(NamedTuple):
     step: int
     micro: int | None
     values: dict[str, float]
+    is_empty: bool = False
+    """Whether the tensor has no elements, like the input of an expert that got no token."""
 
 
 def parse_rows(

@@ -107,4 +107,6 @@ def _row(has_features: bool, cells: Cells) -> Row:
     is_tensor = (cells.get("shape"), cells.get("dtype")) != ("nan", "nan")
     micro = whole_number(cells, "micro_step") if "micro_step" in cells else None
     values = {op: number(cells, op) for op in ops if is_tensor}
-    return Row(whole_number(cells, "vpp_stage"), from_text(cells["name"]), whole_number(cells, "step"), micro, values)
+    stage, step = whole_number(cells, "vpp_stage"), whole_number(cells, "step")
+    is_empty = "0" in re.findall(r"\d+", cells.get("shape", ""))
+    return Row(stage, from_text(cells["name"]), step, micro, values, is_empty)

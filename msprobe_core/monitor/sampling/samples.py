@@ -54,12 +54,18 @@ class Sampler:
         self.calls = 0
         """How many samples this step has taken."""
         self.warn_once = WarnOnce()
+        self.losses: dict[str, str] = {}
+        """By kind, the first failure that has cost values."""
 
     def begin_step(self) -> None:
         self.rows, self.calls = {}, 0
 
     def _report_failure(self, error: Exception) -> None:
-        self.warn_once(type(error).__name__, f"some values are lost ({_briefly(error)}). Training goes on.")
+        self._lose(type(error).__name__, f"some values are lost ({_briefly(error)})")
+
+    def _lose(self, kind: str, loss: str) -> None:
+        self.losses.setdefault(kind, loss)
+        self.warn_once(kind, f"{loss}. Training goes on.")
 
     def take(
         self, kind: str, stage: int, name: str, value: Any, micro: int | None = None, ops: Sequence[str] | None = None
@@ -84,7 +90,7 @@ class Sampler:
     def keep(self, samples: Iterable[Sample]) -> None:
         """A later sample of the same thing replaces the earlier one."""
         if len(self.rows) > _MOST_ROWS:
-            self.warn_once("endless", "the optimizer given to set_monitor does not step, so samples are dropped.")
+            self._lose("endless", "the optimizer given to set_monitor does not step, so samples are dropped")
             return
         for sample in samples:
             self.rows[sample.kind, sample.stage, sample.name, sample.micro] = sample

@@ -21,6 +21,8 @@ def write_page(analysis: Analysis, path: Path) -> None:
     anomalies = analysis.anomalies[:_MOST_ANOMALIES]
     by_rank = {folder.rank: folder for folder in analysis.folders}
     ranks = [rank for rank in dict.fromkeys([*(anomaly.rank for anomaly in anomalies), *by_rank]) if rank in by_rank]
+    damaged = {doubt.rank for doubt in analysis.doubts if doubt.reason == "unreadable"}
+    ranks = [rank for rank in ranks if rank not in damaged]
     trends = read_trends([by_rank[rank] for rank in sorted(ranks[:_MOST_RANKS])])
     for tables in trends.tables.values():
         for series in (series for table in tables.values() for rows in table.values() for series in rows.values()):

@@ -30,6 +30,9 @@ class TorchAccess(StatefulAccess):
                 undo.enter_context(buffers.after_accumulation(parameter, partial(_accumulated, callback, in_fsdp)))
             yield
 
+    def has_loss_scaler(self) -> bool:
+        return hasattr(self.optimizer, "found_inf")  # GradScaler sets it for the step of a fused optimizer
+
     def is_replicated(self, parameter: Any) -> bool:
         # Megatron marks the weights of experts, which have data-parallel groups of their own.
         return not buffers.is_sharded(parameter) and getattr(parameter, "allreduce", True)
