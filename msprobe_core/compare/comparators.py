@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from msprobe_core.compare.pair.pairing import Pairing
 from msprobe_core.compare.pair.vocabulary import Settings
 from msprobe_core.dump.records import Call, Leaf
+from msprobe_core.io.free_text import conceal_sequence, same_text
 from msprobe_core.numerics.dtypes import Array, roundoff
 from msprobe_core.ops.arguments import DEFINING, DEFINING_IN_TRAINING, WITHOUT_EFFECT
 
@@ -84,7 +85,9 @@ def setting_differences(ours: Settings, theirs: Settings, rank: int) -> list[Set
     found = []
     for name, (spelling, value) in ours.items():
         other = theirs.get(name, (name, value))[1]
-        if name not in WITHOUT_EFFECT and not _equal(_normal(name, value, rank), _normal(name, other, rank)):
+        if name in WITHOUT_EFFECT or _is_concealed_twin(value, other):
+            continue
+        if not _equal(_normal(name, value, rank), _normal(name, other, rank)):
             defining = name in DEFINING or (training and name in DEFINING_IN_TRAINING)
             what = f"argument {spelling.partition('.')[2]}" if spelling.startswith("input.") else spelling
             what = "the constant" if what == "other" else what
@@ -124,6 +127,16 @@ def _normal(name: str, value: Any, rank: int) -> Any:
     if name == "dim" and type(value) is int and rank:
         return value % rank
     return value.lower() if isinstance(value, str) else value
+
+
+def _is_concealed_twin(a: Any, b: Any) -> bool:
+    """Whether they are equal, but for digests in one where the other, from a released dump, has the text."""
+    if isinstance(a, list) and isinstance(b, list):
+        return len(a) == len(b) and all(map(_is_concealed_twin, a, b))
+    if isinstance(a, str) or isinstance(b, str):
+        first, second = (conceal_sequence(value) if isinstance(value, list) else value for value in (a, b))
+        return isinstance(first, str) and isinstance(second, str) and same_text(first, second)
+    return a == b
 
 
 def _equal(a: Any, b: Any) -> bool:

@@ -11,6 +11,8 @@ from msprobe_core.dump.entries import FORMAT, Entry, encodable
 from msprobe_core.dump.tensors.blocks import BlockWriter
 from msprobe_core.dump.tensors.store import TENSOR_FOLDER
 from msprobe_core.io.atomic import replacing
+from msprobe_core.io.free_text import describe_error
+from msprobe_core.io.portable_paths import portable_path
 
 JOURNAL = "journal.jsonl"
 _MOST_LOSSES = 100  # listed by name; a full disk would otherwise list every record
@@ -117,14 +119,14 @@ class StepWriter:
         try:
             return bool(self._encode(line))
         except _ENCODING_ERRORS as error:
-            self.lose(f"{next(iter(line[1]))}: {error}")
+            self.lose(f"{next(iter(line[1]))}: {describe_error(error)}")
             return False
 
     def _document(self, complete: bool) -> Iterable[bytes]:
         tensors = self.folder / TENSOR_FOLDER
         header = {
             **self.header,
-            "dump_data_dir": encodable(str(tensors)) if tensors.is_dir() else None,
+            "dump_data_dir": encodable(portable_path(tensors)) if tensors.is_dir() else None,
             "complete": complete and not self.losses,
             "losses": self.losses,
         }

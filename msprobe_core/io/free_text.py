@@ -4,16 +4,22 @@ A value is judged by its form and its words, never by the name that it is stored
 """
 
 import hashlib
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
+from msprobe_core.errors import MsprobeError
+from msprobe_core.io.portable_paths import with_portable_paths
 from msprobe_core.io.setting_words import WORDS
 
 _DIGEST = re.compile(r"<text:[0-9a-f]{12}>")
 _ROUNDS = 2000  # about a millisecond for each new text, and for each guess at one
 _LONGEST_SETTING = 200
+_LONGEST_NAME = 48
+_FEWEST_IDS = 5
+_LARGEST_AXIS = 8
 _MOST_WORDS = 6  # in one item, such as `cosine_with_min_lr`
 _MOST_SPACED_ITEMS = 3  # `0.9 0.95` is a setting; more may be a sentence or a card's number
 
@@ -24,6 +30,9 @@ _JOINED = re.compile(r"[\w.:=+-]+", re.ASCII)
 _PART = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+")
 _EQUATION = re.compile(r"([A-Za-z0-9_,.() ]*)->([A-Za-z0-9_.() ]*)")
 _IMPLICIT_EQUATION = re.compile(r"(\.\.\.)?[a-z]{1,4}(, ?(\.\.\.)?[a-z]{1,4})+")
+_NAME = re.compile(
+    r"_*([A-Za-z][a-z]{0,13}|[A-Z]{1,8})\d{0,2}([_./-]*[A-Z][a-z]{2,13}|[_./-]+([A-Za-z]{1,14}\d{0,2}|\d{1,3}))*_*"
+)
 _SNAKE_CASE = re.compile(r"_*[a-z]{1,14}([_.]+([a-z]{1,14}|\d{1,3}))*_*")
 
 
@@ -35,6 +44,28 @@ def conceal(text: str) -> str:
 def conceal_key(key: str) -> str:
     """As `conceal`, for a mapping's key. A name such as `my_side_output` stays, whatever its words."""
     return key if is_name(key) and ("_" in key or "." in key) else conceal(key)
+
+
+def conceal_name(text: str) -> str:
+    """As `conceal`, where a name is expected: an operator's argument, or the key of a tensor. Any short name stays."""
+    return text if len(text) <= _LONGEST_NAME and _NAME.fullmatch(text) else conceal(text)
+
+
+def conceal_sequence(items: Sequence[Any]) -> Any:
+    """A list with its texts concealed, or one digest in place of what may be token ids."""
+    if may_be_token_ids(items):
+        return digest(repr(list(items)))
+    return [conceal(item) if isinstance(item, str) else item for item in items]
+
+
+def may_be_token_ids(items: Sequence[Any]) -> bool:
+    """Of a list of integers, or of such lists. Sizes are mostly round, axes are small, and offsets are in order."""
+    if items and type(items[0]) is list and all(type(row) is list for row in items):
+        items = [item for row in items for item in row]
+    if len(items) < _FEWEST_IDS or any(type(item) is not int for item in items):
+        return False
+    irregular = sum(item > _LARGEST_AXIS and item % 8 != 0 for item in set(items))
+    return irregular > 2 and list(items) != sorted(items)
 
 
 def conceal_values(content: Any) -> Any:
@@ -64,6 +95,17 @@ def is_digest(text: str) -> bool:
 def same_text(first: str, second: str) -> bool:
     """Either may be a digest: an older file has the text in clear."""
     return first == second or (is_digest(first) != is_digest(second) and digest(first) == digest(second))
+
+
+def describe_error(error: BaseException) -> str:
+    """For a file. The message of an exception from the user's code may quote any value."""
+    if isinstance(error, MsprobeError):
+        message = with_portable_paths(str(error))
+    elif isinstance(error, OSError) and error.errno:
+        message = os.strerror(error.errno)
+    else:
+        message = conceal(str(error))
+    return f"{type(error).__name__}: {message}"
 
 
 def is_name(text: str) -> bool:

@@ -9,6 +9,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import msgspec
+
 from msprobe_core.account import Doubt
 from msprobe_core.compare.align.jobs import Job, Plan, plan, plan_assembled
 from msprobe_core.compare.align.shapes import OtherShape
@@ -19,6 +21,7 @@ from msprobe_core.compare.combine.outcomes import derive_outcomes
 from msprobe_core.compare.verdict import Part, Verdict
 from msprobe_core.errors import CannotAlign, MsprobeError
 from msprobe_core.io.json_output import encode_json
+from msprobe_core.io.portable_paths import with_portable_paths
 from msprobe_core.plugins import Plugins
 from msprobe_core.record.config import Selection
 from msprobe_core.report import PAGE
@@ -74,6 +77,7 @@ def run(request: Request) -> Comparison:
         findings = [one.findings if isinstance(one, Examined) else _unread(job, one) for job, one in outcomes.items()]
         verdict = judge(findings, _unused_rules(list(examined.values())) + notes, request.exact, doubts)
         verdict = request.amend(verdict) if request.amend else verdict
+        _shorten_paths(verdict)
         derive_outcomes(verdict)
         first_step = min((job.target.step for job in examined), default=0)
         layers = ranked(layer for one in findings if one.part.step == first_step for layer in one.layers)
@@ -82,6 +86,14 @@ def run(request: Request) -> Comparison:
     code = {at: line for one in examined.values() for at, line in one.code.items() if at in sources}
     errors = {(job.target.step, job.target.rank): one.marks.errors for job, one in examined.items()}
     return Comparison(verdict, code, tables, request, errors, layers)
+
+
+def _shorten_paths(verdict: Verdict) -> None:
+    """A message about a file that cannot be read names that file."""
+    verdict.notes = list(map(with_portable_paths, verdict.notes))
+    verdict.doubts = [
+        msgspec.structs.replace(doubt, message=with_portable_paths(doubt.message)) for doubt in verdict.doubts
+    ]
 
 
 def _compare(

@@ -1,5 +1,6 @@
 import csv
 import json
+import re
 
 import numpy as np
 import pytest
@@ -82,7 +83,7 @@ def test_an_ill_conditioned_op_ranks_first(perturbed, caplog, mode, stage):
         (hidden @ torch.linalg.inv(nearly_singular) / 1e5).softmax(-1).square().sum().backward()
 
     rows = perturbed(step, pert_mode=mode, fuzz_stage=stage)[1]
-    assert f"1. Torch.inv, {stage} at {__file__}" in caplog.text
+    assert re.search(rf"1. Torch.inv, {stage} at \S*test_perturbation.py", caplog.text)
     row = next(row for row in rows if "inv" in row["api_name"])
     assert (row["pert_mode"], row["stage"], row["dtype"], row["shape"]) == (mode, stage, "float32", "(16, 16)")
 

@@ -80,7 +80,7 @@ def test_state_that_is_not_trained_is_a_buffer_and_a_frozen_weight_is_a_weight(r
 def test_a_list_of_cells_is_numbered_and_sources_are_the_programs_lines(record):
     cells = [nn.Dense(4, 4), Gate()]
     calls = by_name(record(lambda: cells[1](cells[0](sample(3, 4)), 2.0), cells))
-    assert calls["Cell.0.Dense.forward.0"].source.startswith(__file__)
+    assert "test_cells.py:" in calls["Cell.0.Dense.forward.0"].source
     assert "nets.py:" in calls["Cell.1.fc.Dense.forward.0"].source
     assert calls["Primitive.MatMul.1.forward"].source == calls["Cell.1.fc.Dense.forward.0"].source
 

@@ -45,7 +45,7 @@ def test_either_import_records_under_pytorchs_names(tmp_path, package):
         *("Functional.linear", "Module.0.Linear.forward.0", "Functional.relu", "Module.1.ReLU.forward.0"),
         *("Functional.softmax", "Tensor.T", "Torch.matmul", "Tensor.sum"),
     ]
-    assert all(call.source.startswith(__file__) for call in dump.calls)
+    assert all("test_names.py:" in call.source for call in dump.calls)
 
 
 def test_a_fused_op_is_one_npu_record(tmp_path):

@@ -29,4 +29,4 @@ def test_each_draw_is_listed_and_none_is_changed(tmp_path):
         *("functional_random.dropout.0", "functional_random.scaled_dot_product_attention.0"),
         *("torch_random.randn.0", "torch_random.randn.1", "tensor_random.uniform_.0"),
     ]
-    assert rows[0]["stack"].startswith(f"File {__file__}, line 14, in draw")
+    assert "test_random_save.py, line 14, in draw" in rows[0]["stack"].splitlines()[0]

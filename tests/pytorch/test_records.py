@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from msprobe_core.io.free_text import digest
 from msprobe_core.numerics.summary import summarise_with_numpy
 from tests.pytorch.models import Lambda, Tiny, train_tiny
 
@@ -45,7 +46,7 @@ def test_arguments_are_as_written_and_defaults_are_true(recording):
     assert view["arg_names"] == ["input"]
     assert not {"unbiased", "correction"} & std.get("defaults", {}).keys()
     assert gelu["defaults"] == {"approximate": "none"}
-    assert norm["source"].startswith(f"{__file__}:")
+    assert "test_records.py:" in norm["source"] and not norm["source"].startswith("/")
 
 
 def test_each_input_names_the_call_that_made_it(recording):
@@ -159,10 +160,10 @@ def test_any_argument_is_recorded_or_noted_as_opaque(recording):
         )
     found = values(run.calls()["Module.Lambda.forward.0"])
     assert found["input.0"].endswith("Hostile")
-    assert (found["input.1.0"], found["input.2"], found["input.3.?"], found["big"]) == (
+    assert (found["input.1.0"], found["input.2"], found[f"input.3.{digest('?')}"], found["big"]) == (
         "list",
         "generator",
-        "?",
+        digest("?"),
         "list",
     )
     assert (found["input.4"], found["input.5"]) == (10**30, 2)

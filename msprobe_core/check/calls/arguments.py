@@ -8,6 +8,7 @@ from typing import Any
 
 from msprobe_core.check.calls.cases import Case, Unjudgeable, dtype_of, tensor_entries
 from msprobe_core.dump.records import Node, Plain, Tensor, walk
+from msprobe_core.io.free_text import is_digest
 from msprobe_core.numerics.dtypes import canonical_dtype
 from msprobe_core.ops.names import kernel_name
 from msprobe_core.ops.traits import Trait, traits_of
@@ -123,6 +124,8 @@ def _decode(node: Node, path: str, entries: dict[str, Tensor]) -> Any:
         return DType(canonical_dtype(value))
     if kind == "torch.device":
         return Device()
+    if isinstance(value, str) and is_digest(value):
+        raise Unjudgeable(f"an argument is free text, of which only a digest was recorded ({path})")
     if kind != "opaque" and isinstance(value, bool | int | float | str):
         return value
     raise Unjudgeable(f"the value of an argument was not recorded ({path})")

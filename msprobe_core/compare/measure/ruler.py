@@ -11,6 +11,7 @@ from msprobe_core.compare.measure.rows import Padding, compare_rows
 from msprobe_core.compare.pair.estimate import Difference, estimate, is_masked
 from msprobe_core.compare.pair.run import INPUTS
 from msprobe_core.dump.records import Dump, Leaf
+from msprobe_core.io.free_text import same_text
 from msprobe_core.numerics.dtypes import Array
 from msprobe_core.numerics.pairwise import PairSums, pair_sums
 
@@ -38,7 +39,7 @@ def plain_error(target: Leaf, golden: Leaf) -> float:
     if target.plain and golden.plain and not {target.plain.type, golden.plain.type} <= {"int", "float", "bool", "str"}:
         return 0.0  # the name of an object that each framework has its own class for
     is_near = isinstance(ours, float) and isinstance(theirs, float) and math.isfinite(ours - theirs)
-    return abs(ours - theirs) / max(abs(ours), abs(theirs)) if is_near else float(str(ours) != str(theirs))
+    return abs(ours - theirs) / max(abs(ours), abs(theirs)) if is_near else float(not same_text(str(ours), str(theirs)))
 
 
 class Ruler:

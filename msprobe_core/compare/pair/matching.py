@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 from msprobe_core.compare.pair.similarity import ENOUGH, Features, agree, score
 from msprobe_core.dump.records import Call
+from msprobe_core.io.portable_paths import same_place
 from msprobe_core.ops.traits import Trait, traits_of
 
 Matches = list[tuple[Call, Call]]
@@ -30,7 +31,7 @@ def match_in_step(ours: list[Call], theirs: list[Call], target: Features, golden
 
 
 def _same_line(call: Call, other: Call) -> bool:
-    return bool(call.source) and call.source == other.source
+    return bool(call.source) and same_place(call.source, other.source)
 
 
 def _same_output(call: Call, other: Call) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 from msprobe_core.dump.entries import Entry
 from msprobe_core.dump.stacks import source_lines
 from msprobe_core.io.cells import printable
+from msprobe_core.io.portable_paths import same_place
 from msprobe_core.monitor.config import CommunicationOptions
 from msprobe_core.monitor.sampling.samples import Sampler
 from msprobe_core.record.backend import Api, Args, Kwargs, PassiveObserver
@@ -48,7 +49,8 @@ class Communication(PassiveObserver):
             if self.only_lists:
                 log.warning("msprobe: %s is called at %s", api.name, printable(stack.source))
                 return None
-            if not any(site.endswith(self._lines) for site in source_lines(stack.frames)):
+            sites = source_lines(stack.frames)
+            if not any(site.endswith(line) or same_place(site, line) for site in sites for line in self._lines):
                 return None
         earlier = self._calls[api.name]
         self._calls[api.name] += 1

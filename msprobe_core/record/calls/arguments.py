@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from msprobe_core.dump.entries import encodable, number
+from msprobe_core.io.free_text import conceal, conceal_sequence
 
 _PLAIN = frozenset((bool, int, float, str, type(None)))
 _LONGEST_SETTING = 200  # characters or items; more is data, not a setting
@@ -22,7 +23,7 @@ def signature_of(func: Callable[..., Any]) -> tuple[tuple[str, ...], dict[str, A
 
 
 def plain_settings(attributes: Mapping[str, Any]) -> dict[str, Any]:
-    """The public attributes that are numbers, short text, or short sequences of those."""
+    """The public attributes that are numbers, short text, or short sequences of those. Free text is concealed."""
     settings = {}
     for name in _public(tuple(attributes)):
         value = attributes[name]
@@ -32,9 +33,9 @@ def plain_settings(attributes: Mapping[str, Any]) -> dict[str, Any]:
         elif isinstance(value, float):
             settings[name] = number(float(value))
         elif kind is str and len(value) <= _LONGEST_SETTING:
-            settings[name] = encodable(value)
+            settings[name] = conceal(encodable(value))
         elif kind in (tuple, list) and len(value) <= _LONGEST_SETTING and _PLAIN.issuperset(map(type, value)):
-            settings[name] = kind(value)
+            settings[name] = conceal_sequence(value)
     return settings
 
 

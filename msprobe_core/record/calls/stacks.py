@@ -3,11 +3,14 @@
 import itertools
 import linecache
 from dataclasses import dataclass
+from functools import cache, lru_cache
 from pathlib import Path
 from types import CodeType, FrameType
 
 from msprobe_core.dump.entries import encodable
 from msprobe_core.dump.stacks import spell_frame
+from msprobe_core.io.portable_paths import portable_path
+from msprobe_core.io.quoted_code import conceal_code
 
 # An optimizer's step is reported through context managers.
 _OWN_PACKAGES = ("msprobe_core.", "msprobe_torch.", "msprobe_mindspore.", "contextlib")
@@ -29,6 +32,7 @@ class Stack:
 class Stacks:
     def __init__(self, library_paths: tuple[str, ...]) -> None:
         self._libraries = tuple(str(Path(path) / "_")[:-1] for path in library_paths)
+        self._portable_path = cache(portable_path)
         self._numbers = itertools.count()
         self._known: dict[tuple[int, tuple[int, ...]], Stack] = {}
 
@@ -50,12 +54,17 @@ class Stacks:
             code.append(frame.f_code)
             file, line = frame.f_code.co_filename, frame.f_lineno or 0
             if not str(frame.f_globals.get("__name__")).startswith(_OWN_PACKAGES):
-                text = linecache.getline(file, line).strip()
-                frames.append(encodable(spell_frame(file, line, frame.f_code.co_name, text)))
+                path, text = self._portable_path(file), _quoted(linecache.getline(file, line))
+                frames.append(encodable(spell_frame(path, line, frame.f_code.co_name, text)))
                 if not source and not file.startswith(self._libraries):
-                    source = encodable(f"{file}:{line}")
+                    source = encodable(f"{path}:{line}")
             frame = frame.f_back
         is_direct = outer is not None and not source
         if outer is not None:
             frames, source = frames + outer.frames, source or outer.source
         return Stack(next(self._numbers), frames, source, is_direct, code)
+
+
+@lru_cache(maxsize=4096)
+def _quoted(line: str) -> str:
+    return conceal_code(line.strip())

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from msprobe_core.dump.entries import NO_STATISTICS, Entry, add_summary, encodable, number
+from msprobe_core.io.free_text import conceal, conceal_key, conceal_name, conceal_sequence, may_be_token_ids
 from msprobe_core.numerics.summary import summarise
 from msprobe_core.record.backend import Tensors
 
@@ -16,11 +17,14 @@ OnTensor = Callable[[Any, str], Any]
 """Takes a tensor and its path, such as `input.0`, and returns what stands for it."""
 
 _DEEPEST = 12  # real arguments nest three or four deep
+_MOST_FIELDS = 64  # a mapping with more keys is data, such as a vocabulary
 _LONGEST = 10_000  # items or characters; more is a data set passed as an argument
 
 
 class Encoder:
-    def __init__(self, tensors: Tensors) -> None:
+    def __init__(self, tensors: Tensors, for_operators: bool = False) -> None:
+        """An operator's arguments are replayed by the operator check, so its names and lists stay in clear."""
+        self._for_operators = for_operators
         self._tensors = tensors
         self._tensor_type = tensors.type
 
@@ -41,6 +45,8 @@ class Encoder:
         if len(around) < _DEEPEST and id(value) not in around:
             around = (*around, id(value))
             if (kind is tuple or kind is list) and len(value) <= _LONGEST:
+                if not self._for_operators and may_be_token_ids(value):
+                    return {"type": "str", "value": conceal_sequence(value)}
                 return self.encode_sequence(value, path, on_tensor, around)
             try:
                 return self._encode_rare(value, path, on_tensor, around)
@@ -60,6 +66,7 @@ class Encoder:
     def encode_items(
         self, items: Mapping[Any, Any], path: str, on_tensor: OnTensor, around: tuple[int, ...] = ()
     ) -> Entry:
+        """The keys are kept as they are: the names of arguments or of weights."""
         encoded = {}
         for key, item in items.items():
             name = key if type(key) is str and key.isascii() else _key(key)
@@ -67,6 +74,9 @@ class Encoder:
         return encoded
 
     def _encode_rare(self, value: Any, path: str, on_tensor: OnTensor, around: tuple[int, ...]) -> Any:
+        if isinstance(value, str) and not isinstance(value, enum.Enum):
+            text = encodable(value[:_LONGEST])
+            return {"type": "str", "value": conceal_name(text) if self._for_operators else conceal(text)}
         entry = self._tensors.describe_other(value) or _describe_plain(value)
         if entry is not None:
             return entry
@@ -75,7 +85,9 @@ class Encoder:
         elif dataclasses.is_dataclass(value) and not isinstance(value, type | Mapping):
             value = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
         if isinstance(value, Mapping) and len(value) <= _LONGEST:
-            return self.encode_items(value, path, on_tensor, around)
+            concealed = conceal_name if len(value) <= _MOST_FIELDS else conceal_key
+            items = {_concealed_key(key, concealed): item for key, item in value.items()}
+            return self.encode_items(items, path, on_tensor, around)
         if isinstance(value, list | tuple) and len(value) <= _LONGEST:
             return self.encode(list(value), path, on_tensor, around)
         return _opaque(value)
@@ -90,8 +102,6 @@ def numbered(path: str, count: int) -> tuple[str, ...]:
 def _describe_plain(value: Any) -> Entry | None:
     if isinstance(value, enum.Enum):
         return {"type": type(value).__name__, "value": value.name}
-    if isinstance(value, str):
-        return {"type": "str", "value": encodable(value[:_LONGEST])}
     if isinstance(value, complex | np.complexfloating):
         return {"type": "complex", "value": [number(float(value.real)), number(float(value.imag))]}
     if isinstance(value, np.bool_ | np.number):
@@ -121,6 +131,10 @@ def _key(key: Any) -> str:
     """The text of other objects may hold an address, which differs from run to run, or a whole tensor."""
     plain = isinstance(key, str | int | float | tuple | enum.Enum | None)
     return encodable(str(key) if plain else type(key).__qualname__)
+
+
+def _concealed_key(key: Any, concealed: Callable[[str], str]) -> str:
+    return _key(key) if isinstance(key, int | float | enum.Enum) else concealed(_key(key))
 
 
 def _opaque(value: Any) -> Entry:

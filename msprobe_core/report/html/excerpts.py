@@ -2,11 +2,11 @@
 
 import json
 from collections.abc import Mapping
-from pathlib import Path
 
 import msgspec
 
 from msprobe_core.dump.records import Dump
+from msprobe_core.io.portable_paths import portable_path
 from msprobe_core.report.html.cause_details import Context
 
 Place = tuple[int, int]
@@ -46,7 +46,7 @@ def label(dump: Dump) -> Label:
     folder = dump.folder.parent.parent if dump.folder.parent.name.startswith("step") else dump.folder
     recording = (dump.header.task, dump.level and f"level {dump.level}")
     return Label(
-        str(folder).removeprefix(f"{Path.cwd()}/"),
+        portable_path(folder),
         _FRAMEWORKS.get(dump.framework, dump.framework),
         ", ".join(str(word) for word in recording if word),
     )

@@ -76,7 +76,7 @@ def test_samples_may_stand_on_the_second_axis(tmp_path):
 def test_an_undivided_loss_is_found_though_each_batch_may_have_a_factor(golden, tmp_path):
     cause = compare(train(tmp_path, SAMPLES.split(2), divisor=80), golden).causes[0]
     assert (cause.rule, cause.step, cause.evidence["factor"]) == ("sum_for_mean", 0, 3)
-    assert cause.source.startswith(__file__)
+    assert "test_one_process.py:" in cause.source
 
 
 def test_runs_of_one_shape_with_other_data_are_compared_as_they_are(golden, tmp_path):
