@@ -53,4 +53,6 @@ expandable segments instruct chat"""
 _FAMILIES = """llama qwen gpt bert roberta bart mistral mixtral gemma phi glm chatglm deepseek baichuan internlm
 bloom falcon opt mamba vit swin resnet unet whisper"""
 
-WORDS = frozenset(f"{_GENERAL} {_NUMBERS_AND_DEVICES} {_LAYERS} {_TRAINING} {_FAMILIES}".split())
+_LAUNCHING = """torchrun msrun accelerate mpirun launch run py sh tree ll aiv console verl trainer prepare"""
+
+WORDS = frozenset(f"{_GENERAL} {_NUMBERS_AND_DEVICES} {_LAYERS} {_TRAINING} {_FAMILIES} {_LAUNCHING}".split())
