@@ -12,8 +12,8 @@ from msprobe_core.dump.stacks import spell_frame
 from msprobe_core.io.portable_paths import portable_path
 from msprobe_core.io.quoted_code import conceal_code
 
-# An optimizer's step is reported through context managers.
-_OWN_PACKAGES = ("msprobe_core.", "msprobe_torch.", "msprobe_mindspore.", "contextlib")
+# An optimizer's step is reported through context managers, and a deprecated collective is called by its decorator.
+_OWN_PACKAGES = ("msprobe_core.", "msprobe_torch.", "msprobe_mindspore.", "contextlib", "typing_extensions", "warnings")
 
 
 @dataclass(slots=True)

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import lru_cache, partial
-from types import FrameType
 from typing import Any
 
 import torch
@@ -16,7 +15,7 @@ from msprobe_core.dump.entries import Entry
 from msprobe_core.record.backend import Api, Args, Kwargs, Observer
 from msprobe_core.record.patching import patched, patched_in_place
 from msprobe_torch import schemas
-from msprobe_torch.undispatched import C10D, npu_batch_functions
+from msprobe_torch.undispatched import npu_batch_functions
 
 _BUFFERS = ("tensor_list", "gather_list", "output", "output_tensor", "output_tensor_list", "output_tensor_lists")
 _SENDS, _RECEIVES = ("send", "isend"), ("recv", "irecv")
@@ -67,7 +66,7 @@ class Collectives:
                     undo.enter_context(patched_in_place(function, self._send_batch))
             yield
 
-    def call(self, api: Api, func: Callable[..., Any], args: Args, kwargs: Kwargs, caller: FrameType) -> Any:
+    def call(self, api: Api, func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         if schemas.qualified_name(func):
             return self._call_functional(api, func, args, kwargs)
         try:
@@ -83,7 +82,7 @@ class Collectives:
         is_filled = api.name in (*_RECEIVES, "scatter") or (api.name == "broadcast" and root != dist.get_rank())
         defaults = {**api.defaults, "op": str(dist.ReduceOp.SUM)} if "op" in given else api.defaults
         receives = (*_BUFFERS, "tensor") if is_filled else _BUFFERS
-        api = replace(api, name=_name_as_called(api.name, caller), defaults=defaults, receives=receives)
+        api = replace(api, defaults=defaults, receives=receives)
         group = given.get("group") or dist.group.WORLD
         queued = _queue_length(group)
         result, finish = self._observer.call_collective(api, func, args, kwargs, notes)
@@ -167,9 +166,3 @@ def _named_rank(given: dict[str, Any], group_ranks: list[int]) -> Any:
         if given.get(f"group_{name}") is not None:
             return group_ranks[given[f"group_{name}"]]
     return None
-
-
-def _name_as_called(name: str, caller: FrameType) -> str:
-    """The older names of the calls on one flat tensor only pass the call on to the newer."""
-    is_alias = name.endswith("_single") and caller.f_globals.get("__name__") == C10D
-    return caller.f_code.co_name if is_alias and caller.f_code.co_name.endswith(("_tensor", "_base")) else name

@@ -1,6 +1,5 @@
 """Everything that is changed in PyTorch while one observer watches it, and how all of that is undone."""
 
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -124,7 +123,7 @@ class Interception:
         if is_tracing() or mode is None or not (mode.is_on() and torch._C._is_torch_function_mode_enabled()):
             return original(*args, **kwargs)
         with mode.turned_off():
-            return self._collectives.call(api, original, args, kwargs, sys._getframe())
+            return self._collectives.call(api, original, args, kwargs)
 
     def _apply_function(self, original: Callable[..., Any], cls: type, /, *args: Any, **kwargs: Any) -> Any:
         api = None if is_tracing() or self._mode is None or not self._mode.is_on() else _function_api(cls)

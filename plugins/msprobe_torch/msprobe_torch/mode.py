@@ -61,7 +61,7 @@ class ApiMode(TorchFunctionMode):
         usage, clips, _ = self._usages.get(key) or self._add_usage(key, function, frame, args, kwargs)
         written = usage.written(args, kwargs) if usage.moved or usage.unwritten else None
         if usage.api.prefix == "Distributed":
-            return self._collectives.call(usage.api, func, *(written or (args, kwargs)), frame)
+            return self._collectives.call(usage.api, func, *(written or (args, kwargs)))
         if clips:
             with self._observer.region("clip_grad"):
                 return self._observer.call_api(usage.api, func, args, kwargs, written)

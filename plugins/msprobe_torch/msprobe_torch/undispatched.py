@@ -1,4 +1,4 @@
-"""The collectives that may not hand their calls to a function mode: most before PyTorch 2.12, and torch_npu's own.
+"""The collectives that may not hand their calls to a function mode: all in PyTorch 2.6, most before 2.12, torch_npu's.
 
 They are watched in the same way on every release, so that the tests of one cover the others.
 """
@@ -17,7 +17,9 @@ C10D, NPU_C10D = "torch.distributed.distributed_c10d", "torch_npu.distributed.di
 _COLLECTIVES = {
     C10D: (
         *("send", "recv", "isend", "irecv", "broadcast", "reduce", "scatter", "gather", "reduce_scatter"),
-        *("all_to_all", "all_reduce_coalesced", "all_gather_coalesced"),
+        *("all_reduce", "all_gather", "all_to_all", "all_to_all_single"),
+        *("all_gather_into_tensor", "_all_gather_base", "reduce_scatter_tensor", "_reduce_scatter_base"),
+        *("all_reduce_coalesced", "all_gather_coalesced"),
     ),
     NPU_C10D: ("gather", "_gather", "_all_gather_into_tensor_uneven", "_reduce_scatter_tensor_uneven"),
 }
@@ -36,9 +38,15 @@ def npu_batch_functions() -> list[FunctionType]:
 @cache
 def _undispatched_in(module: ModuleType) -> list[tuple[FunctionType, Api]]:
     return [
-        (function, Api("Distributed", function.__name__.removeprefix("_"), *signature_of(function)))
+        (function, Api("Distributed", _public_name(function), *signature_of(function)))
         for function in _defined_in(module, _COLLECTIVES[module.__name__])
     ]
+
+
+def _public_name(function: FunctionType) -> str:
+    """torch_npu publishes its `_gather` as `gather`."""
+    is_npu = function.__module__ == NPU_C10D
+    return function.__name__.removeprefix("_") if is_npu else function.__name__
 
 
 @cache
