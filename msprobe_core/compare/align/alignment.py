@@ -17,6 +17,7 @@ from msprobe_core.compare.align.merge.merger import Merged, Merger
 from msprobe_core.compare.align.merge.updates import merge_updates, merge_weight_gradients
 from msprobe_core.compare.align.structure.outline import Outline
 from msprobe_core.compare.align.structure.run import Run
+from msprobe_core.compare.align.whole_results import WholeResults
 from msprobe_core.compare.pair.pairing import Overrides
 from msprobe_core.compare.pair.run import Side
 from msprobe_core.compare.verdict import Layout
@@ -73,7 +74,8 @@ def align(
         merge_updates(merger)
     elif not doubts and target.contributions and golden.contributions:
         merge_weight_gradients(merger)
-    doubts += unchecked_results(merger)
+    whole = WholeResults(merger)
+    doubts += unchecked_results(merger, whole)
     dumps = [
         builder.dump([problem for one in builder.run.outlines for problem in one.problems])
         for builder in merger.builders
@@ -84,7 +86,8 @@ def align(
         for module, call in calls.items()
     }
     layout = describe(merger, experts)
-    return Alignment(dumps[0], dumps[1], layout, merger, Overrides(partners, merger.rows), doubts, list(notes(merger)))
+    overrides = Overrides(partners, merger.rows)
+    return Alignment(dumps[0], dumps[1], layout, merger, overrides, doubts, list(notes(merger, whole)))
 
 
 def _are_whole_models(merger: Merger) -> bool:

@@ -9,6 +9,7 @@ from msprobe_core.compare.align.match.sequences import TokenMap
 from msprobe_core.compare.align.merge.merger import Merger
 from msprobe_core.compare.align.structure.outline import is_output
 from msprobe_core.compare.align.structure.run import Run
+from msprobe_core.compare.align.whole_results import WholeResults
 
 _SAME_DATA = "give both the same data"
 
@@ -26,7 +27,7 @@ def missing_work(merger: Merger) -> Iterator[Doubt]:
         yield Doubt("no_update", message, "record the optimizer's step too")
 
 
-def unchecked_results(merger: Merger) -> Iterator[Doubt]:
+def unchecked_results(merger: Merger, whole: WholeResults) -> Iterator[Doubt]:
     trained = [run for run in merger.runs if run.has_gradients and any(one.updated for one in merger.runs)]
     for run in trained if len(trained) == 2 else ():
         if idle := [outline.rank for outline in run.outlines if not outline.updates]:
@@ -37,10 +38,24 @@ def unchecked_results(merger: Merger) -> Iterator[Doubt]:
             yield Doubt("several_updates", message, "call step() after each update")
     if names := list(dict.fromkeys(merger.unassembled)):
         yield Doubt("not_assembled", f"the pieces of {_some(names)} do not make up a weight that both runs have")
+    if _has_weight_gradients(merger):  # they judge the outputs, and all code after the model
+        return
     main = sorted(_outputs(merger), key=lambda output: output.is_loss)[:1]
-    if not _has_weight_gradients(merger) and not any(output.is_compared for output in main):
+    if not any(output.is_compared for output in main):
         message = f"the output of {merger.outermost.path or 'the model'} could not be assembled from its pieces"
         yield Doubt("not_assembled", message)
+    yield from whole.doubts
+    if not whole.has_proof:
+        yield from _dropped_last_tokens(merger.tokens)
+
+
+def _dropped_last_tokens(tokens: TokenMap) -> Iterator[Doubt]:
+    """Only a run that decodes, with or without a cache, may lack them: it never feeds its last token."""
+    sides = tokens.target, tokens.golden
+    for name, side, other in zip(("target", "golden"), sides, reversed(sides)):
+        if side.leftovers.last and not (other.steps or other.leftovers.repeated):
+            message = f"only the {name} run has the last token of {side.leftovers.last.total():,} of the sequences"
+            yield Doubt("other_tokens", message, _SAME_DATA)
 
 
 class _Output(NamedTuple):
@@ -61,13 +76,13 @@ def _has_weight_gradients(merger: Merger) -> bool:
     return any(merged.place.startswith("gradients") for merged in merger.merged.values())
 
 
-def notes(merger: Merger) -> Iterator[str]:
+def notes(merger: Merger, whole: WholeResults) -> Iterator[str]:
     tokens = merger.tokens
     ours, theirs = tokens.target.leftovers, tokens.golden.leftovers
     if have_parted(ours, theirs):
         yield f"the runs went on with other tokens, as sampling does: the common {tokens.count:,} were compared"
-    if _Output(is_loss=True, is_compared=False) in _outputs(merger) and not _has_weight_gradients(merger):
-        yield "the loss was not compared, since it is over other batches in each run"
+    if not _has_weight_gradients(merger):
+        yield from whole.notes
     for run, other, left in zip(merger.runs, merger.runs[::-1], (ours, theirs)):
         if left.repeated:
             yield f"the {run.name} run passes {left.repeated:,} {tokens.unit}s again: each was compared once"

@@ -1,20 +1,18 @@
 """Whether two dumps show the same work, and all of it. If not, finding no cause is no all-clear."""
 
 import math
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 
 from msprobe_core.account import Doubt
 from msprobe_core.compare.blame.bound import result_bound
 from msprobe_core.compare.combine.diagnosis import Diagnosis
-from msprobe_core.compare.graph.ends import loose_ends
-from msprobe_core.compare.graph.nodes import Observation
+from msprobe_core.compare.combine.unpaired_results import unpaired_results
 from msprobe_core.compare.pair.leaves import gradient_of
 from msprobe_core.compare.pair.run import INPUTS, Side, value_of
 from msprobe_core.dump.records import Call, Dump, Leaf
 from msprobe_core.ops.traits import Trait
 
 _ENOUGH_COVERED = 0.5  # of one run's calls; the other run may have made extra passes
-_FARTHEST = 50  # calls that are followed back from a value
 _SAME_WORK = "record the same work in both"
 
 
@@ -41,10 +39,7 @@ def missing_work(diagnosis: Diagnosis) -> list[Doubt]:
         elif _steps(other) and not _steps(side) and side.has_backward and side.is_whole and side.dump.header.format:
             message = f"the {name} makes no optimizer step, so the update is unchecked"
             found.append(Doubt("no_update", message, _SAME_WORK))
-    if found:
-        return found
-    unpaired = [Doubt("unpaired_result", message, _SAME_WORK) for message in _unchecked_results(diagnosis)]
-    return unpaired[:1] or _unchecked_gradients(diagnosis)
+    return found or unpaired_results(diagnosis) or _unchecked_gradients(diagnosis)
 
 
 def _raised(side: Side) -> Call | None:
@@ -65,28 +60,6 @@ def _prepares_gradients(side: Side, other: Side) -> bool:
 
 def _steps(side: Side) -> bool:
     return any(call.kind == "optimizer" and not call.form.skipped for call in side.dump.calls)
-
-
-def _unchecked_results(diagnosis: Diagnosis) -> Iterator[str]:
-    pairing = diagnosis.pairing
-    if not all(side.is_whole for side in pairing.sides):
-        return
-    for side, paired, values in zip(pairing.sides, (pairing.partner, pairing.reverse), diagnosis.graph.values):
-        is_golden = side is pairing.golden
-        name = "golden run" if is_golden else "target"
-        for call in side.children.get(None, ()):
-            outputs = side.last_inside(call).tensors("output") if call.kind == "module" and not call.module else []
-            # An extra pass of the target, such as a warm-up, leaves all that the golden run computes as it is.
-            is_needed = is_golden or call.backward or side.last_inside(call).backward
-            if outputs and is_needed and not _has_partner(side, call, paired):
-                yield f"{call.name} is in the {name} only, so its result is unchecked"
-            nothing = {leaf.path for leaf in paired[call].nulls} if is_golden and call in paired else ()
-            for leaf in (leaf for leaf in outputs if leaf.path in nothing):
-                yield f"{call.name} returns a tensor as {leaf.path} in the golden run, and None here"
-        for leaf in loose_ends(side, paired) if not any(one.has_backward for one in pairing.sides) else ():
-            is_compared = type(values.get(value_of(leaf))) is Observation
-            if leaf.size > 1 and not is_compared and _follows_model(side, leaf.call):
-                yield f"only the {name} ends in {leaf.call.name}, which is unchecked"
 
 
 def _unchecked_gradients(diagnosis: Diagnosis) -> list[Doubt]:
@@ -128,20 +101,6 @@ def _weight_gradients(side: Side) -> Iterator[Leaf]:
         elif side.dump.level == "L1" and record.forward and Trait.CAST not in side.traits(record):
             weights = {leaf.path for leaf in record.forward.tensors(*INPUTS) if side.is_weight(leaf)}
             yield from (leaf for leaf in record.tensors("output") if gradient_of(leaf) in weights)
-
-
-def _has_partner(side: Side, call: Call, paired: Container[Call]) -> bool:
-    """Whether the call has one, or any call inside it."""
-    return call in paired or any(_has_partner(side, child, paired) for child in side.children.get(call, ()))
-
-
-def _follows_model(side: Side, call: Call) -> bool:
-    """Whether a call computes from what the model returns, and not only from the data."""
-    chain = [call]
-    for link in chain:
-        makers = (side.producers.get(value_of(leaf)) for leaf in link.tensors(*INPUTS))
-        chain += [made.call for made in makers if made and made.call not in chain and len(chain) < _FARTHEST]
-    return any(link.parent is not None or link.kind == "module" for link in chain)
 
 
 def _why_nothing(*dumps: Dump) -> str:

@@ -15,8 +15,9 @@ from msprobe_core.compare.graph.nodes import (
     Unrecorded,
 )
 from msprobe_core.compare.measure.ruler import plain_error
+from msprobe_core.compare.pair.ends import is_used_later
 from msprobe_core.compare.pair.estimate import Difference
-from msprobe_core.compare.pair.run import INPUTS, RESULTS, STATE, Side, value_of
+from msprobe_core.compare.pair.run import INPUTS, RESULTS, STATE, value_of
 from msprobe_core.dump.records import Call, Leaf
 from msprobe_core.ops.traits import Trait
 
@@ -67,7 +68,7 @@ class ForwardPass:
             if leaf.section != "output" or (leaf.plain == other.plain and leaf.shape == other.shape):
                 continue
             if leaf.is_tensor:
-                is_used = any(map(_is_used_later, self._pairing.sides, (leaf, other)))
+                is_used = any(map(is_used_later, self._pairing.sides, (leaf, other)))
                 difference = Difference(float(leaf.size > 1 and not is_used), "statistics", "shape")
             else:
                 difference = Difference(plain_error(leaf, other), "tensors")
@@ -178,9 +179,3 @@ class ForwardPass:
             if type(known) is not Observation or made.error < known.error:
                 nodes[value] = made
         return made
-
-
-def _is_used_later(side: Side, output: Leaf) -> bool:
-    """Then the calls that use it show whether its shape matters."""
-    later = (call for call in side.children[None] if call.index > output.call.index)
-    return any(value_of(leaf) == value_of(output) for call in later for leaf in call.tensors(*INPUTS))

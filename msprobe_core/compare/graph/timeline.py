@@ -4,10 +4,10 @@ import math
 from statistics import median_low
 
 from msprobe_core.compare.graph.backward import BackwardPass
-from msprobe_core.compare.graph.ends import paired_ends
 from msprobe_core.compare.graph.forward import ForwardPass
 from msprobe_core.compare.graph.nodes import Graph, Scope
 from msprobe_core.compare.measure.ruler import Ruler
+from msprobe_core.compare.pair.ends import paired_ends
 from msprobe_core.compare.pair.pairing import Pairing
 from msprobe_core.compare.pair.run import Side
 from msprobe_core.dump.records import Call

@@ -71,7 +71,7 @@ def _pair_group(mine: list[Leaf], yours: list[Leaf], ours: Vocabulary, theirs: V
         label = ours.label(leaf)
         other = named.get(label)
         # A bare position says little of a tensor when the two calls are written differently.
-        is_named = label != leaf.path or leaf.call.kind == "debug"
+        is_named = label != leaf.path or leaf.call.kind == "debug" or not label.rpartition(".")[2].isdigit()
         if other is not None and (not leaf.is_tensor or (is_named and _same_kind(leaf, other))):
             partners[leaf] = named.pop(label)
     taken = set(partners.values())
@@ -83,6 +83,10 @@ def _pair_group(mine: list[Leaf], yours: list[Leaf], ours: Vocabulary, theirs: V
     # The first tensors are the main ones, and partners even if their sizes have come apart.
     if yours and mine[0] not in partners and yours[0] not in partners.values() and _same_kind(mine[0], yours[0]):
         partners[mine[0]] = yours[0]
+    if mine[0].section == "output" and mine[0].call.parent is None and len(mine) == len(yours):
+        # So are the program's results in one place, whatever their sizes.
+        free = {leaf.path: leaf for leaf in yours if leaf not in partners.values()}
+        partners.update({leaf: free[leaf.path] for leaf in mine if leaf not in partners and leaf.path in free})
     return partners
 
 

@@ -126,7 +126,7 @@ class WithLoss(nn.Linear):
 
 
 @pytest.mark.parametrize(
-    ("columns", "agrees", "note"), [(4, True, "the loss was not compared"), (3, False, "could not be assembled")]
+    ("columns", "agrees", "note"), [(4, True, "only its range was compared"), (3, False, "could not be assembled")]
 )
 def test_the_main_output_must_be_compared(columns, agrees, note, tmp_path):
     model = WithLoss(8, 4)
@@ -153,3 +153,35 @@ def test_tokens_that_move_within_their_sequence_are_other_data(ids, rows, parts,
             for batch in batches:
                 model(batch)
     assert compare(tmp_path / "target", tmp_path / "golden").verdict == ("diverged" if parts == 1 else "inconclusive")
+
+
+def evaluate(folder, compute):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(50, 8), nn.Linear(8, 50))
+    with torch.no_grad(), PrecisionDebugger(dump_path=str(folder), level="mix", model=model):
+        compute(model)
+    return folder
+
+
+def loss(model, ids, **options):
+    return nn.functional.cross_entropy(model(ids)[:, :-1].flatten(0, 1), ids[:, 1:].flatten(), **options)
+
+
+@pytest.mark.parametrize(
+    ("target", "golden", "reason"),
+    [
+        (lambda m: m(IDS[:, :-1]), lambda m: m(IDS), "other_tokens"),
+        (lambda m: m(IDS[:, :-1]).sum(1), lambda m: m(IDS).sum(1), "result_differs"),
+        (lambda m: m(IDS[:, :-1]).square().sum(), lambda m: m(IDS)[:, :-1].square().sum(), None),
+        (lambda m: sum(loss(m, ids) for ids in IDS.chunk(2)), lambda m: loss(m, IDS), "result_differs"),
+        (lambda m: sum(loss(m, ids) for ids in IDS.chunk(2)) / 2, lambda m: loss(m, IDS), None),
+        (lambda m: [loss(m, ids).item() for ids in IDS.split(3)], lambda m: loss(m, IDS), None),
+        (lambda m: [loss(m, ids, reduction="sum") for ids in IDS.chunk(2)], lambda m: loss(m, IDS), "result_differs"),
+        (lambda m: [m(ids).softmax(-1) for ids in IDS.chunk(2)], lambda m: m(IDS).softmax(-1), None),
+        (lambda m: [m(ids).softmax(1) for ids in IDS.chunk(2)], lambda m: m(IDS).softmax(-1), "result_differs"),
+        (lambda m: [m(ids) for ids in IDS.chunk(2)], lambda m: m(IDS).softmax(-1), "unpaired_result"),
+    ],
+)
+def test_what_an_evaluation_computes_from_the_outputs_counts(target, golden, reason, tmp_path):
+    result = compare(evaluate(tmp_path / "target", target), evaluate(tmp_path / "golden", golden))
+    assert (bool(result), [doubt.reason for doubt in result.doubts[:1]]) == (reason is None, [reason] if reason else [])

@@ -3,9 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from msprobe_core.compare.align.structure.pieces import Piece
+from msprobe_core.compare.pair.ends import last_values
 from msprobe_core.compare.pair.leaves import gradient_of
 from msprobe_core.compare.pair.run import Side
 from msprobe_core.compare.pair.vocabulary import Vocabulary
@@ -59,6 +60,14 @@ class Update:
     """By the parameter's path, then by section."""
 
 
+class End(NamedTuple):
+    """A value that the program computes from the model's outputs, and from which it computes nothing."""
+
+    op: str
+    source: str
+    piece: Piece
+
+
 @dataclass
 class Outline:
     """One rank, over the steps that are compared as one."""
@@ -70,6 +79,7 @@ class Outline:
     updates: list[Update] = field(default_factory=list)
     contributions: dict[str, list[Piece]] = field(default_factory=lambda: defaultdict(list))
     """By the parameter's path, what each backward pass gave to its gradient."""
+    ends: list[End] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
 
     @property
@@ -97,6 +107,9 @@ class _Reader:
         outline = self._outline
         outline.problems += self._dump.problems
         outline.calls += map(self._module_call, self._children[None])
+        for leaf in last_values(Side(self._dump, Vocabulary(()))):
+            if leaf.is_float:
+                outline.ends.append(End(leaf.call.op, leaf.call.source, self._piece(leaf)))
         for call in self._dump.calls:
             if call.kind == "optimizer":
                 weights: dict[str, dict[str, Piece]] = defaultdict(dict)
