@@ -4,6 +4,7 @@ import dataclasses
 import enum
 from collections.abc import Callable, Mapping
 from functools import lru_cache
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ OnTensor = Callable[[Any, str], Any]
 
 _DEEPEST = 12  # real arguments nest three or four deep
 _MOST_FIELDS = 64  # a mapping with more keys is data, such as a vocabulary
+_DEEPEST_OBJECT = 3  # a transformed distribution holds an independent one, which holds a normal one
 _LONGEST = 10_000  # items or characters; more is a data set passed as an argument
 
 
@@ -90,7 +92,20 @@ class Encoder:
             return self.encode_items(items, path, on_tensor, around)
         if isinstance(value, list | tuple) and len(value) <= _LONGEST:
             return self.encode(list(value), path, on_tensor, around)
+        if path.startswith("output") and (attributes := self._tensor_attributes(value, _DEEPEST_OBJECT)):
+            return self.encode_items(attributes, path, on_tensor, around)
         return _opaque(value)
+
+    def _tensor_attributes(self, value: Any, depth: int) -> dict[str, Any]:
+        """The public tensors of a result that is an object of the user's own, or a distribution."""
+        if not depth or callable(value) or isinstance(value, ModuleType):
+            return {}
+        return {
+            name: item
+            for name, item in getattr(value, "__dict__", {}).items()
+            if not name.startswith("_")
+            and (issubclass(type(item), self._tensor_type) or self._tensor_attributes(item, depth - 1))
+        }
 
 
 @lru_cache(maxsize=256)
