@@ -2,21 +2,22 @@
 
 import atexit
 import logging
-import math
 import os
 import re
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, ClassVar
 
-from msprobe_core.config_check.pack import add_members, static_members
-from msprobe_core.config_check.scripts import parse_flags
+import msgspec
+
+from msprobe_core.config_check.arguments import as_first_packed, parse_flags
+from msprobe_core.config_check.pack import DYNAMIC, add_members, static_members
+from msprobe_core.config_check.tensors import PackedValue, describe
 from msprobe_core.errors import MsprobeError
 from msprobe_core.io import PathLike
-from msprobe_core.numerics.summary import Summary
 from msprobe_core.plugins import Plugins
 from msprobe_core.record.backend import Args, HookManager, Kwargs, PassiveObserver, count_ranks
 from msprobe_core.record.calls.module_tree import as_models, named_modules
@@ -121,7 +122,7 @@ class ConfigChecker(PassiveObserver):
                 for op, stacks in calls.counts.items()
             }
         if rank == 0:
-            members |= {**self._static, "hyperparameters/hyperparameters_dynamic.json": _arguments()}
+            members |= self._static | _arguments()
 
         def is_stale(name: str) -> bool:
             owner = int(match[1]) if (match := re.search(r"rank(\d+)", name)) else 0
@@ -132,36 +133,37 @@ class ConfigChecker(PassiveObserver):
     def _pack_step(self, step: int, args: Args, kwargs: Kwargs) -> None:
         if step == 0:
             self._pack_run()
-        weights = {
-            f"{path}.{name}".lstrip("."): parameter
-            for root, model in self._models.items()
-            for path, module in named_modules(self._hooks, model, root if len(self._models) > 1 else "")
-            for name, parameter in self._hooks.parameters(module).items()
-        }
+        weights, buffers = self._named(self._hooks.parameters), self._named(self._hooks.buffers)
         place = f"step{step}/rank{self._hooks.rank()}"
         members: dict[str, Any] = {}
-        inputs = {"args": args, "kwargs": kwargs}
-        for name, values in ((f"dataset/{place}/dataset.json", inputs), (f"weights/{place}/weight.json", weights)):
-            members[name] = self._describe(values, "", members.setdefault(f"fingerprints/{name}", {}))
+        contents: dict[str, dict[str, Any]] = {
+            f"dataset/{place}/dataset.json": {"args": dict(enumerate(args)), "kwargs": kwargs},
+            f"weights/{place}/weight.json": weights | buffers,
+        }
+        for name, values in contents.items():
+            details: dict[str, PackedValue] = {}
+            members[name] = describe(self._hooks.tensors, values, "", details)
+            for tag in details.keys() & buffers:
+                details[tag].is_buffer = True
+            members[f"fingerprints/{name}"] = msgspec.to_builtins(details)
         add_members(self._path, members)
 
-    def _describe(self, value: Any, tag: str, fingerprints: dict[str, Any]) -> Any:
-        """Statistics do not see the order of elements, so a fingerprint of each tensor is kept apart."""
-        if isinstance(value, Mapping | list | tuple):
-            items = value.items() if isinstance(value, Mapping) else enumerate(value)
-            return {str(key): self._describe(item, f"{tag}.{key}".lstrip("."), fingerprints) for key, item in items}
-        tensors = self._hooks.tensors
-        if not isinstance(value, tensors.type) or (summary := tensors.summarise(value)) is None:
-            return ""
-        summary = summary if isinstance(summary, Summary) else tensors.fetch([summary])[0]
-        entry = tensors.describe(value)
-        fingerprints[tag] = {"dtype": entry["dtype"], "shape": entry["shape"], "fingerprint": summary.fingerprint.hex()}
-        return dict(zip(("max", "min", "mean", "norm"), map(float, summary.overall(math.prod(entry["shape"])))))
+    def _named(self, own_tensors: Callable[[Any], Any]) -> dict[str, Any]:
+        return {
+            f"{path}.{name}".lstrip("."): tensor
+            for root, model in self._models.items()
+            for path, module in named_modules(self._hooks, model, root if len(self._models) > 1 else "")
+            for name, tensor in own_tensors(module).items()
+        }
 
 
 def _arguments() -> dict[str, Any]:
-    """Megatron's arguments if it has parsed them, else the program's command line."""
+    """The members for Megatron's arguments if it has parsed them, else for the program's command line."""
+    settings = parse_flags(sys.argv[1:])
+    as_written = as_first_packed(settings)
     with suppress(KeyError, AttributeError, AssertionError, MsprobeError):
         arguments = vars(sys.modules["megatron.training"].get_args())
-        return {key: value for key, value in arguments.items() if " at 0x" not in repr(value)}
-    return parse_flags(sys.argv[1:])
+        as_written = {key: value for key, value in arguments.items() if " at 0x" not in repr(value)}
+        # A function or another object is known by its name, without its address.
+        settings = {key: re.sub(r" at 0x\w+", "", repr(value)) for key, value in arguments.items()} | as_written
+    return {DYNAMIC: settings, f"as_written/{DYNAMIC}": as_written}

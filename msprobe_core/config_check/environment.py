@@ -1,12 +1,12 @@
-"""The environment variables and packages that can change a run's numbers, and keeping secrets out of a pack."""
+"""The environment variables and packages that can change a run's numbers."""
 
-import os
 import re
 from collections.abc import Mapping
 from importlib.metadata import distributions
 from typing import Any
 
-REDACTED = "<redacted>"
+from msprobe_core.io.free_text import conceal, digest
+
 # A pack is sent to other people, so it holds no variable but these. Each has the value that means the same as unset.
 VARIABLES: dict[str, str | None] = {
     **dict.fromkeys(
@@ -37,21 +37,16 @@ COUNTERPARTS = [
 PACKAGES = """
     torch torch-npu mindspore msadapter numpy transformers tokenizers deepspeed megatron megatron-core mindspeed
     datasets peft accelerate apex transformer-engine flash-attn triton vllm vllm-ascend sglang verl
+    torchvision torchaudio torchao torchtitan triton-ascend transformer-engine-torch flash-attn-3 flashinfer-python
+    xformers liger-kernel bitsandbytes trl diffusers timm sentencepiece tiktoken mindformers mindspeed-llm ms-swift
+    llamafactory lightning pytorch-lightning pillow opencv-python scipy
+    nvidia-cublas-cu12 nvidia-cudnn-cu12 nvidia-nccl-cu12 nvidia-cublas nvidia-cudnn-cu13 nvidia-nccl-cu13
 """.split()
-
-# `pad_token` and `input_key` are settings; `hf_token` and `api_key` are not.
-_SECRET = re.compile(
-    r"secret|passw(or)?d|credential|(api|access|private|auth|wandb|license)[-_]?key|webhook"
-    r"|(^|\.|(hf|hub|auth|api|access|session|bearer|github|gitlab|wandb|swanlab|modelscope)[-_])token$",
-    re.IGNORECASE,
-)
-_SECRET_VARIABLE = re.compile(r"(^|_)(TOKEN|KEY|PASS|PAT|AUTH|AK|SK)(_|$)", re.IGNORECASE)
-_IN_TEXT = re.compile(r"(?<=://)[^/\s@]+(?=@)|\b(hf_|sk-|ghp_)[\w-]{20,}")
-_SHORTEST_SECRET = 8
+_VERSION = re.compile(r"\d{1,4}(\.\d{1,8}){0,4}(\.?(a|b|rc|post|dev)\d{0,8}){0,3}(\+(cpu|npu|(cu|rocm)[\d.]{1,5}))?")
 
 
 def numeric_variables(environment: Mapping[str, Any]) -> dict[str, str]:
-    return {name: str(environment[name]) for name in VARIABLES if name in environment}
+    return {name: conceal(str(environment[name])) for name in VARIABLES if name in environment}
 
 
 def installed_packages() -> str:
@@ -59,24 +54,12 @@ def installed_packages() -> str:
     return "".join(f"{name}={version}\n" for name, version in sorted(versions.items(), key=str) if name)
 
 
-def is_secret_variable(name: str) -> bool:
-    return bool(_SECRET.search(name) or _SECRET_VARIABLE.search(name))
-
-
-def without_secrets(content: Any) -> Any:
-    """JSON data without the values of settings named like secrets, and without any secret of the environment."""
-    known = [value for name, value in os.environ.items() if is_secret_variable(name) and len(value) >= _SHORTEST_SECRET]
-
-    def clean(key: str, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {str(name): clean(str(name), item) for name, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [clean(key, item) for item in value]
-        if isinstance(value, bool | float | None) or (isinstance(value, int) and not _SECRET.search(key)):
-            return value
-        text = REDACTED if value and _SECRET.search(key) else _IN_TEXT.sub(REDACTED, str(value))
-        for secret in known:
-            text = text.replace(secret, REDACTED)
-        return text
-
-    return clean("", content)
+def read_packages(listing: str) -> dict[str, str]:
+    """From `name=version` lines. A label such as a private build's, after the `+`, becomes a digest."""
+    versions = {}
+    for name, version in re.findall(r"(?m)^([\w.-]+)=+(\S+)", listing):
+        public, _, label = version.partition("+")
+        if not _VERSION.fullmatch(version):
+            version = f"{public}+{digest(label)}" if _VERSION.fullmatch(public) else digest(version)
+        versions[name.lower().replace("_", "-")] = version
+    return versions

@@ -3,15 +3,16 @@
 import ast
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from msprobe_core.config_check.environment import without_secrets
-from msprobe_core.config_check.scripts import flatten, read_hyperparameters
-from msprobe_core.config_check.settings import Difference, can_change_numbers, meaning
-from msprobe_core.config_check.verdict import Verdict
+from msprobe_core.account import Doubt
+from msprobe_core.config_check.harmless import can_change_numbers
+from msprobe_core.config_check.scripts import flatten, read_settings
+from msprobe_core.config_check.values import conceal_setting, meaning
+from msprobe_core.config_check.verdict import SettingDifference, SettingsVerdict, some_of
 from msprobe_core.errors import MsprobeError
 from msprobe_core.io.atomic import write_file
 from msprobe_core.io.cells import text_cell
@@ -22,7 +23,12 @@ Settings = dict[str, Any]
 
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _OPENING = "{'actor_rollout_ref':"
-_ARGUMENT = re.compile(r"(?m)(?<!\S)(\w+)[ \xa0]\.{2,}[ \xa0]?(.*?)\s*$")
+_RAY_PREFIX = re.compile(r"\((?:[\w.:-]+ ){0,3}pid=\d+(?:, [^()\n]*)?\) ")
+_REPEATED = re.compile(r"\s*\[repeated \d+x across cluster\].*")
+# Megatron fills a name up to 48 characters with dots, so a long one has few or none.
+_ARGUMENT = re.compile(r"(?m)(?<!\S)(?:(\w+)[ \xa0]\.{2,}|(\w{47,})[ \xa0]\.?)[ \xa0]?(.*?)[^\S\n]*$")
+# The settings of profilers and of Ray's cluster, but not of the environment that Ray gives its workers.
+_LEFT_OUT = re.compile(r"(.*/)?\w*profiler/.*|(ray_kwargs|ray_init)/(?!(.*/)?runtime_env/).*")
 _LONGEST_DICTIONARY = 20_000  # lines
 # What makes two runs of verl comparable.
 _RULES: Settings = {
@@ -47,9 +53,25 @@ _RULES: Settings = {
 }
 
 
+def _read_log(path: Path) -> str:
+    """Ray may glue one worker's line onto the end of another's, so each of its prefixes begins a line here."""
+    text = _RAY_PREFIX.sub(r"\n\g<0>", _COLOUR.sub("", read_text(path)))
+    return _REPEATED.sub("", text).replace("\n\n", "\n")
+
+
+def _literal(text: str) -> Any:
+    """As `ast.literal_eval`, which does not know `inf` and `nan`."""
+
+    class NamedFloats(ast.NodeTransformer):
+        def visit_Name(self, node: ast.Name) -> ast.Constant:
+            return ast.Constant(float(node.id))
+
+    return ast.literal_eval(NamedFloats().visit(ast.parse(text, mode="eval")))
+
+
 def read_verl(path: Path) -> Settings:
     """The last dictionary that was printed. Its lines have one prefix, and other output lies between them."""
-    before, opening, after = _COLOUR.sub("", read_text(path)).rpartition(_OPENING)
+    before, opening, after = _read_log(path).rpartition(_OPENING)
     if not opening:
         raise MsprobeError(f"{path} has no line with {_OPENING}. Give the log of a verl run from its start.")
     prefix = re.escape(before.rpartition("\n")[2].rstrip())
@@ -59,65 +81,79 @@ def read_verl(path: Path) -> Settings:
     first, *rest = (opening + after).split("\n", _LONGEST_DICTIONARY)[:_LONGEST_DICTIONARY]
     lines: list[str] = []
     for line in [first, *(match[1] for match in map(own_line.fullmatch, rest) if match)]:
-        lines.append(re.sub(r"\s*\[repeated \d+x across cluster\].*", "", line).rstrip())
+        lines.append(line.rstrip())
         if lines[-1].endswith("}"):
             with suppress(SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
-                return without_secrets(dict(ast.literal_eval("\n".join(lines))))
+                return conceal_setting(dict(_literal("\n".join(lines))))
     raise MsprobeError(f"{path}: the settings after the last {_OPENING} are cut short or garbled. Give the whole log.")
 
 
 def read_slime(path: Path) -> Settings:
-    blocks = re.findall(r"(?s)--\sarguments\s--(.*?)--\send\sof\sarguments\s--", _COLOUR.sub("", read_text(path)))
+    blocks = re.findall(r"(?s)--\sarguments\s--(.*?)--\send\sof\sarguments\s--", _read_log(path))
     if not blocks or not (found := _ARGUMENT.findall(blocks[-1])):
         raise MsprobeError(f"{path} has no whole list of Megatron's arguments. Give the log of a slime run.")
-    return without_secrets({name: _typed(text) for name, text in found})
+    return conceal_setting({name or long_name: _typed(text) for name, long_name, text in found})
 
 
-def compare_logs(read: Callable[[Path], Settings], npu: Path, bench: Path, output: Path) -> Verdict:
+def compare_logs(read: Callable[[Path], Settings], npu: Path, bench: Path, output: Path) -> SettingsVerdict:
     settings = {"NPU": read(npu), "bench": read(bench)}
-    ignored = re.compile("profile" if read is read_slime else "profiler/|(?<![a-z])ray_")
     for side, nested in settings.items():
         write_file(output / f"{side}_config.json", json.dumps(nested, indent=2, ensure_ascii=False))
     ours, theirs = (flatten(nested, "/") for nested in settings.values())
-    keys = [key for key in {**ours, **theirs} if not ignored.search(key)]
+    keys = [key for key in {**ours, **theirs} if not _is_left_out(key)]
     header = ["超参名称", "NPU生效值", "bench生效值", "是否一致"]
-    return _table(output / "hyper_params_compare.csv", header, keys, {"on the NPU": ours, "in bench": theirs})
+    sides = {"on the NPU": ours, "in bench": theirs}
+    verdict = SettingsVerdict(output / "hyper_params_compare.csv")
+    for key, line in _write_rows(verdict.result, header, keys, sides).items():
+        values = [side[key] for side in sides.values() if key in side]
+        verdict.differences.append(SettingDifference(line, can_change_numbers(key, *values)))
+    if left_out := len({**ours, **theirs}) - len(keys):
+        verdict.notes.append(f"Left out: {left_out} settings of profilers and of Ray's cluster.")
+    return verdict
 
 
-def verify_log(log: Path, rules_file: Path | None, output: Path) -> Verdict:
-    """A setting that the log does not have breaks no rule."""
+def _is_left_out(key: str) -> bool:
+    return bool(_LEFT_OUT.fullmatch(key)) or (key.startswith("profile") and not can_change_numbers(key))
+
+
+def verify_log(log: Path, rules_file: Path | None, output: Path) -> SettingsVerdict:
     rules = _RULES
     if rules_file is not None:
-        rules = {key.replace(".", "/"): value for key, value in read_hyperparameters([rules_file]).items()}
+        written = read_settings(rules_file).settings
+        rules = {key.replace(".", "/"): conceal_setting(value) for key, value in written.items()}
     nested = read_verl(log)
     write_file(output / "tgt_config.json", json.dumps(nested, indent=2, ensure_ascii=False))
     flat = flatten(nested, "/")
     # A variable is set under Ray's `env_vars`, or nowhere.
     found = {key.rpartition("/")[2]: value for key, value in flat.items() if "env_vars/" in key} | flat
-    absent = rules.keys() - found
+    absent = [key for key in rules if key not in found]
     if len(absent) == len(rules):
         raise MsprobeError(f"{log} has none of the settings that the rules name. Check the rules' keys.")
     header = ["关键参数名称", "bench生效值", "target生效值", "是否一致"]
-    sides = {"by the rule": rules, "in the log": found}
-    verdict = _table(output / "hyper_params_verify.csv", header, list(rules), sides, frozenset(absent))
-    verdict.notes += [f"Not in the log, and so not checked: {len(absent)} of {len(rules)} rules."] * bool(absent)
+    verdict = SettingsVerdict(output / "hyper_params_verify.csv")
+    broken = _write_rows(verdict.result, header, list(rules), {"by the rule": rules, "in the log": found}, absent)
+    verdict.differences = [SettingDifference(line) for line in broken.values()]
+    if rules_file is not None:
+        verdict.doubts = [Doubt("absent_setting", f"the log has no {key}", "check the rule's key") for key in absent]
+    elif absent:  # the built-in rules cover several versions and backends of verl
+        verdict.notes.append(f"Not in the log, and so not checked: {some_of(absent)}.")
     return verdict
 
 
-def _table(
-    path: Path, header: list[str], keys: list[str], sides: Mapping[str, Settings], skipped: frozenset[str] = frozenset()
-) -> Verdict:
-    rows, differences = [], []
+def _write_rows(
+    path: Path, header: list[str], keys: list[str], sides: Mapping[str, Settings], skipped: Collection[str] = ()
+) -> dict[str, str]:
+    """Returns a line for each key that differs."""
+    rows, lines = [], {}
     for key in sorted(keys):
         shown = [repr(side[key]) if key in side else "NA" for side in sides.values()]
-        first, second = (meaning(side[key]) if key in side else None for side in sides.values())
+        first, second = ([meaning(side[key])] if key in side else [] for side in sides.values())
         cells = [text if re.fullmatch(r"[-+\d.e]+", text) else text_cell(text) for text in (key, *shown)]
         rows.append([*cells, "NA" if key in skipped else "是" if first == second else "否"])
         if rows[-1][-1] == "否":
-            values = " and ".join(f"{value} {where}" for value, where in zip(shown, sides))
-            differences.append(Difference(f"{key} is {values}", can_change_numbers(key)))
+            lines[key] = f"{key} is " + " and ".join(f"{value} {where}" for value, where in zip(shown, sides))
     write_table(path, header, rows)
-    return Verdict(differences, path)
+    return lines
 
 
 def _typed(text: str) -> Any:

@@ -1,99 +1,125 @@
-"""Read hyper-parameters from launch scripts and configuration files. A script is parsed, and never run."""
+"""Read the settings of a launch script or a configuration file."""
 
+import os
+import posixpath
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from msprobe_core.config_check.environment import REDACTED, VARIABLES, is_secret_variable
+from msprobe_core.config_check.arguments import LAUNCHER, PYTHON, as_first_packed, parse_flags, parse_launch
+from msprobe_core.config_check.environment import VARIABLES
+from msprobe_core.config_check.shell.commands import commands_as_written, commands_of
+from msprobe_core.config_check.shell.interpreter import ShellCommand
+from msprobe_core.config_check.shell.words import LONGEST_TEXT, TooLongError
 from msprobe_core.errors import MsprobeError
 from msprobe_core.io.documents import read_document
 from msprobe_core.io.text import read_text
 
-_LONGEST = 1 << 20  # characters of a script, and of a variable's value
-# shlex takes the `#` of `$#` for a comment, and knows neither arrays nor `$(...)`.
-_WORD = r"""(?:"(?:\\.|[^"\\])*"|'[^']*'|\$\([^\n)]*\)+|`[^`]*`|\\.|[^\s;&|()<>"'\\])+"""
-_TOKEN = re.compile(
-    rf"#[^\n]*|\d*[<>]+&?[ \t]*(?:{_WORD})?|(?P<array>\w+\+?=\((?:\$\([^)]*\)|#[^\n]*|[^)#])*\))|(?P<word>{_WORD})"
-    r"|(?P<end>[\n;&|()])",
-    re.DOTALL,
-)
-_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=(.*)", re.DOTALL)
-_REFERENCE = re.compile(r"\$(\w+)|\$\{(\w+)(?:\[[@*]\])?(?::?[-=]([^}]*))?\}")
-_LAUNCHER = re.compile(r"(.*/)?(torchrun|msrun|deepspeed|accelerate|mpirun|torch\.distributed\.(launch|run))")
-_PYTHON = re.compile(r"(.*/)?python[\d.]*|.*\.py")
-_FLAG = re.compile(r"(?:--|-(?=[A-Za-z]\b|[A-Za-z_]{2}))([\w.-]+)(?:=(.*))?", re.DOTALL)
-_OVERRIDE = re.compile(r"\+{0,2}([A-Za-z_][\w.]*)=(.*)", re.DOTALL)
+UNREAD = "source: (arguments)"
+"""The key that names a sourced file which could not be read."""
+_STEPS = ("cd", "source", "write", "unparsed")  # the commands that cannot be the training
 
 
-def read_hyperparameters(paths: Iterable[Path]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for path in paths:
-        if path.suffix.lower() not in (".yaml", ".yml", ".json"):
-            found |= _from_script(path)
-        elif isinstance(document := read_document(path), dict):
-            found |= flatten(document, ".")
-        else:
-            raise MsprobeError(f"{path} must hold keys with values, such as `lr: 0.001`.")
-    return found
+class FileSettings(NamedTuple):
+    settings: dict[str, Any]
+    as_written: dict[str, Any]
+    """What a pack without `files.json` would hold of the file. Such packs followed no branch and no `source`."""
+
+
+def is_document(name: str) -> bool:
+    return name.lower().endswith((".yaml", ".yml", ".json"))
+
+
+def read_settings(path: Path) -> FileSettings:
+    if not is_document(path.name):
+        return _from_script(path)
+    document = read_document(path)
+    if not isinstance(document, dict):
+        raise MsprobeError(f"{path} must hold keys with values, such as `lr: 0.001`.")
+    settings = flatten(document, ".")
+    return FileSettings(settings, settings)
 
 
 def flatten(nested: Mapping[Any, Any], joint: str, prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in nested.items():
         name = f"{prefix}{key}"
-        flat |= flatten(value, joint, name + joint) if isinstance(value, dict) and value else {name: value}
+        inner = flatten(value, joint, name + joint) if isinstance(value, dict) and value else {name: value}
+        for shared in [inner_key for inner_key in inner if inner_key in flat]:  # `a.b: 1` beside `a: {b: 2}`
+            flat[f"{shared} (earlier)"] = flat[shared]
+        flat |= inner
     return flat
 
 
-def parse_flags(words: Sequence[str]) -> dict[str, Any]:
-    """`--key value`, `--key=value` and Hydra's `key=value`. A flag without a value is true."""
-    values: dict[str, list[str]] = {}
-    current: list[str] = []
-    for word in words:
-        if match := _FLAG.fullmatch(word) or _OVERRIDE.fullmatch(word):
-            values[match[1]] = [] if match[2] is None else [match[2]]
-            is_open = match[2] is None or sum(map(match[2].count, "[{")) > sum(map(match[2].count, "]}"))
-            current = values[match[1]] if is_open else []
-        elif word.endswith(".py"):
-            current = []
-        else:
-            current.append(word)
-    # `-m` and `-u` are options of Python itself.
-    return {key: " ".join(items) if items else True for key, items in values.items() if key not in ("m", "u")}
-
-
-def _from_script(path: Path) -> dict[str, Any]:
+def _from_script(path: Path) -> FileSettings:
     text = read_text(path)
-    if len(text) > _LONGEST:
-        raise MsprobeError(f"{path} is longer than {_LONGEST:,} characters. Check that it is the launch script.")
-    variables: dict[str, str] = {}
-    commands: list[list[str]] = [[]]
-    for token in _TOKEN.finditer(re.sub(r"\\[ \t]*\n", " ", text)):
-        word = token["word"] or (token["array"] and re.sub(r"(?m)(?<![^\s(])#.*|(?<==)\(|\)\Z", "", token["array"]))
-        if token["end"]:
-            commands.append([])
-        elif word and (match := _ASSIGNMENT.fullmatch(word)) and not commands[-1]:
-            value = variables.get(match[1], "") + " " if match[2] else ""
-            variables[match[1]] = (
-                REDACTED if is_secret_variable(match[1]) else value + _expand(match[3], variables, path)
-            )
-        elif word and (commands[-1] or word not in ("export", "local", "then", "else", "do", "declare", "-a")):
-            commands[-1] += _expand(word, variables, path).split()
+    if len(text) > LONGEST_TEXT:
+        raise MsprobeError(f"{path} is longer than {LONGEST_TEXT:,} characters. Check that it is the launch script.")
+    try:
+        commands = commands_of(text, path, os.environ)
+        as_written = _as_written(text, path)
+    except TooLongError:
+        raise MsprobeError(
+            f"{path} has a variable of more than {LONGEST_TEXT:,} characters, or loops without end. Check the script."
+        ) from None
+    except RecursionError:
+        raise MsprobeError(f"{path} calls itself or nests too deeply to be read. Check the script.") from None
+    main = _training(commands)
+    if main is None:
+        raise MsprobeError(f"{path} starts no training: it has no command with arguments. Give the script that has.")
+    settings = _of_command(main)
+    counts: Counter[str] = Counter()
+    for command in commands:
+        name = _label(command)
+        counts[name] += 1
+        if command is not main:
+            label = name if counts[name] == 1 else f"{name} #{counts[name]}"
+            settings |= {f"{label}: {key}": value for key, value in _of_other(command, main).items()}
+    return FileSettings(settings, as_written)
+
+
+def _training(commands: list[ShellCommand]) -> ShellCommand | None:
+    """Of several programs, the one with the most settings is the training, and the others prepare it."""
+    programs = [command for command in commands if command.words[0] not in _STEPS]
+    for kind in (LAUNCHER, PYTHON):
+        if candidates := [command for command in programs if any(map(kind.fullmatch, command.words))]:
+            return max(candidates, key=lambda command: len(parse_flags(command.words)))
+    candidates = [command for command in programs or commands if len(command.words) > 1]
+    return max(candidates, key=lambda command: len(command.words), default=None)
+
+
+def _label(command: ShellCommand) -> str:
+    name = re.sub(r"^python[\d.]*$", "python", posixpath.basename(command.words[0]))
+    return name if re.fullmatch(r"[a-z][a-z_-]*", name) else "command"
+
+
+def _of_command(command: ShellCommand) -> dict[str, Any]:
+    name, *arguments = command.words
+    settings: dict[str, Any] = {"(arguments)": arguments} if name in _STEPS else parse_launch(command.words)
+    settings |= {f"export {variable}": value for variable, value in command.exports.items()}
+    if command.condition:
+        settings["(condition)"] = command.condition
+    if command.input:
+        settings["(input)"] = command.input
+    return settings
+
+
+def _of_other(command: ShellCommand, training: ShellCommand) -> dict[str, Any]:
+    """Without the variables that the training has too, so that each is listed once."""
+    shared = {f"export {name}" for name, value in command.exports.items() if training.exports.get(name) == value}
+    return {key: value for key, value in _of_command(command).items() if key not in shared}
+
+
+def _as_written(text: str, path: Path) -> dict[str, Any]:
+    commands, variables = commands_as_written(text, path)
+    commands = [re.sub("[\"']", "", " ".join(words)).split() for words in commands]
     commands = [words for words in commands if words and words[0] not in ("echo", "printf", "pkill", "pip", "which")]
-    for program in (_LAUNCHER, _PYTHON):
-        # Of several programs, the one with the most settings is the training, and the others prepare it.
-        starts = ((words, [bool(program.fullmatch(word)) for word in words]) for words in commands)
-        if candidates := [parse_flags(words[marks.index(True) + 1 :]) for words, marks in starts if any(marks)]:
-            return max(candidates, key=len) | {name: variables[name] for name in VARIABLES if name in variables}
-    raise MsprobeError(f"{path} starts no training: it has no torchrun, msrun or python. Give the script that has.")
-
-
-def _expand(word: str, variables: Mapping[str, str], path: Path) -> str:
-    """Without quotes, and with the script's own variables filled in. Those of the environment may be secret."""
-    if sum(len(variables.get(match[1] or match[2], "")) for match in _REFERENCE.finditer(word)) > _LONGEST:
-        raise MsprobeError(f"{path} has a variable of more than {_LONGEST:,} characters. Check that it is right.")
-    filled = _REFERENCE.sub(
-        lambda match: variables.get(match[1] or match[2], match[0] if match[3] is None else match[3]), word
-    )
-    return re.sub(r"""\\?["']""", "", filled)
+    for kind in (LAUNCHER, PYTHON):
+        starts = ((words, [bool(kind.fullmatch(word)) for word in words]) for words in commands)
+        launches = [parse_launch(words[marks.index(True) :]) for words, marks in starts if any(marks)]
+        if launches:
+            settings = max(map(as_first_packed, launches), key=len)
+            return settings | {f"export {name}": variables[name] for name in VARIABLES if name in variables}
+    return {}

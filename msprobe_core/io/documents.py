@@ -6,13 +6,21 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import hjson
+
 from msprobe_core.errors import MsprobeError
 from msprobe_core.io.text import read_text
 
-# The json5 package takes a third of a second for 20 KB, and does not know `#` comments.
-_STRING = r'"(?:[^"\\\n]|\\.)*"'
-_COMMENT = re.compile(rf"({_STRING})|//[^\n]*|#[^\n]*|/\*.*?\*/", re.DOTALL)
-_TRAILING_COMMA = re.compile(rf"({_STRING})|,(?=\s*[\]}}])")
+_BARE_VALUE = re.compile(r"[^\s,\]}#/]*")
+
+
+class _CommentedJson(hjson.HjsonDecoder):
+    """Hjson whose bare values are JSON's. Its own would make text of `NaN,` and `True,`, and an integer of `1.0`."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(object_pairs_hook=partial(_unique_keys, path))
+        self.parse_tfnns = _bare_value
+        self.scan_once, self.scan_object_once = hjson.decoder.make_scanner(self)
 
 
 def read_document(path: Path) -> Any:
@@ -21,16 +29,27 @@ def read_document(path: Path) -> Any:
         from msprobe_core.io.yaml_files import load_yaml
 
         return load_yaml(read_text(path), path)
-    # Line breaks inside a comment stay, so that an error points at the right line.
-    text = _COMMENT.sub(lambda match: match[1] or "\n" * match[0].count("\n"), read_text(path))
-    text = _TRAILING_COMMA.sub(lambda match: match[1] or "", text)
+    text = read_text(path)
+    if not text.strip():
+        raise MsprobeError(f"{path} is not valid JSON. The file is empty.")
     try:
-        return json.loads(text, object_pairs_hook=partial(_unique_keys, path))
-    except json.JSONDecodeError as error:
-        hint = _hint(text[error.pos : error.pos + 1]) if text.strip() else " The file is empty."
-        raise MsprobeError(f"{path}, line {error.lineno}: this is not valid JSON ({error.msg}).{hint}") from None
+        return _CommentedJson(path).decode(text)
+    except hjson.HjsonDecodeError as error:
+        reason = error.msg.partition(" %")[0]  # some have a placeholder that hjson does not fill
+        hint = _hint(reason, text[error.pos : error.pos + 1])
+        raise MsprobeError(f"{path}, line {error.lineno}: this is not valid JSON ({reason}).{hint}") from None
+    except IndexError:
+        raise MsprobeError(f"{path} is not valid JSON: it ends inside a comment or a text.") from None
     except RecursionError:
         raise MsprobeError(f"{path} is nested too deeply to read. Check that it is the right file.") from None
+
+
+def _bare_value(decoder: object, text: str, start: int) -> tuple[Any, int]:
+    token = next(_BARE_VALUE.finditer(text, start))[0]
+    try:
+        return json.loads(token), start + len(token)
+    except ValueError as error:
+        raise hjson.HjsonDecodeError("Expecting a value", text, start + getattr(error, "pos", 0)) from None
 
 
 def _unique_keys(path: Path, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -41,7 +60,7 @@ def _unique_keys(path: Path, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return unique
 
 
-def _hint(found: str) -> str:
-    if found == "\\":
+def _hint(reason: str, found: str) -> str:
+    if "escape" in reason:
         return " Write a path with / or with doubled backslashes."
     return "" if found.isascii() else f" It has {found!r} where plain ASCII punctuation belongs."

@@ -13,7 +13,8 @@ def read_text(path: Path) -> str:
         raw = path.read_bytes()
     except OSError as error:
         raise MsprobeError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    # charset-normalizer 3.5 takes short UTF-16 files for the other byte order, and rejects some JSON in GBK.
+    # Guessing by statistics loses files: charset-normalizer 3.5 takes the UTF-8 of a few signs for GBK, and both it and
+    # chardet 7 refuse a coloured log in GBK and misjudge short files in UTF-16.
     for encoding in (json.detect_encoding(raw), "gb18030"):
         with suppress(UnicodeDecodeError):
             return raw.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")

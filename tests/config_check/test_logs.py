@@ -5,6 +5,7 @@ import pprint
 import pytest
 
 from msprobe_core.cli import main
+from msprobe_core.io.free_text import digest
 
 
 def verl(lr, shuffle=False, prefix="\x1b[36m(TaskRunner pid=12)\x1b[0m ", **more):
@@ -16,7 +17,7 @@ def verl(lr, shuffle=False, prefix="\x1b[36m(TaskRunner pid=12)\x1b[0m ", **more
 
 
 def slime(lr):
-    lines = ["------ arguments ------", f"  lr ........ {lr}", "  bf16 ... True", f"  profile_x .. {lr}"]
+    lines = ["------ arguments ------", f"  lr ........ {lr}", "  bf16 ... True", f"  profile_step_end .. {lr}"]
     return "\n".join(f"(Actor pid=3) {line}" for line in [*lines, "------ end of arguments ------"])
 
 
@@ -37,12 +38,37 @@ def run(tmp_path, capsys):
 
 @pytest.mark.parametrize("prefix", ["", "(TaskRunner pid=12, ip=127.0.0.1) "])
 def test_verl(run, tmp_path, prefix):
-    rows = run("-vc", verl(1e-6, prefix=prefix, epochs="2", hf_token="abc"), verl(2e-6, epochs=2, hf_token="def"))
+    rows = run("-vc", verl(1e-6, prefix=prefix, epochs="2", hf_token="abc"), verl(2e-6, epochs=2, hf_token="abc"))
     assert {key: row for key, row in rows.items() if row[2] != "是"} == {
         "actor_rollout_ref/actor/optim/lr": ["1e-06", "2e-06", "否"]
     }
     saved = json.loads((tmp_path / "out/NPU_config.json").read_text())
-    assert saved["actor_rollout_ref"]["path"] == "/a b" * 40 and saved["trainer"]["hf_token"] == "<redacted>"
+    assert saved["actor_rollout_ref"]["path"] == digest("/a b" * 40) and saved["trainer"]["hf_token"] == digest("abc")
+
+
+@pytest.mark.parametrize("glued", ["{}(WorkerDict_0:0 WorkerDict pid=65) Loading 'x', {{", "Loading: 3%|{}"])
+def test_ray_glues_the_lines_of_two_workers(run, glued):
+    lines = verl(2e-6, limit=float("inf")).split("\n")
+    log = "\n".join(glued.format(line) if "'lr'" in line or "'trainer'" in line else line for line in lines)
+    rows = run("-vc", verl(1e-6, limit=float("inf")), log)
+    assert [key for key, row in rows.items() if row[2] != "是"] == ["actor_rollout_ref/actor/optim/lr"]
+
+
+def test_the_variables_that_ray_gives_its_workers_are_compared(run):
+    def log(nz, cpus):
+        ray_init = {"num_cpus": cpus, "runtime_env": {"env_vars": {"VLLM_ASCEND_ENABLE_NZ": nz}}}
+        return pprint.pformat({"actor_rollout_ref": {"lr": 1}, "ray_kwargs": {"ray_init": ray_init}})
+
+    run("-vc", log("0", 8), log("0", 16), status=0)
+    rows = run("-vc", log("0", 8), log("1", 8))
+    assert rows["ray_kwargs/ray_init/runtime_env/env_vars/VLLM_ASCEND_ENABLE_NZ"] == ["'0'", "'1'", "否"]
+
+
+@pytest.mark.parametrize("length", [46, 47, 48, 60])
+def test_megatron_prints_a_long_name_with_few_dots(run, length):
+    name = ("overlap_" * 8)[: length - 1] + "x"
+    logs = [slime(1).replace("bf16 ... True", f"{name} {'.' * (48 - length)} {value}") for value in (1, 2)]
+    assert run("-sc", *logs)[name] == ["1", "2", "否"]
 
 
 def test_slime(run):
@@ -57,6 +83,7 @@ def test_rules(run):
     assert run("-vv", verl(1), status=0)["data/shuffle"] == ["False", "NA", "NA"]
     assert run("-vv", verl(1, shuffle=True))["actor_rollout_ref/actor/shuffle"] == ["False", "True", "否"]
     assert run("-vv", "# rules\ntrainer:\n  epochs: 3", verl(1, epochs=2)) == {"trainer/epochs": ["3", "2", "否"]}
+    assert run("-vv", "# rules\ntrainer: {epochs: 2, misspelt: 1}", verl(1, epochs=2))["trainer/misspelt"][2] == "NA"
     assert "none of the settings" in run("-vv", "# rules\nepoch: 3", verl(1), status=2)
 
 

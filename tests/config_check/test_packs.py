@@ -1,7 +1,9 @@
 import json
 import random
+import re
 import sys
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import openpyxl
@@ -11,7 +13,6 @@ import torch
 from msprobe.core.config_check import ConfigChecker
 from msprobe_core.cli import main
 from msprobe_core.config_check import pack as packs
-from msprobe_core.config_check.scripts import read_hyperparameters
 
 TOKEN = "s3cr3t-value-0123456789"
 BATCH = torch.arange(12.0).reshape(4, 3)
@@ -25,7 +26,7 @@ def here(tmp_path, monkeypatch):
 
 
 def train(name, seed=0, batch=BATCH, flags="--lr 1e-4", draws=1):
-    (script := packs.Path(f"{name}.sh")).write_text(f"python train.py {flags}\n")
+    (script := Path(f"{name}.sh")).write_text(f"python train.py {flags}\n")
     ConfigChecker.apply_patches("pytorch")
     torch.manual_seed(0)
     model = torch.nn.Linear(3, 2)
@@ -118,6 +119,82 @@ def test_a_token_is_in_no_file_that_is_written(capsys, monkeypatch, tmp_path):
     assert TOKEN.encode() not in everything and TOKEN[::-1].encode() not in everything
 
 
+PLANTED = {
+    "train.sh": """export WANDB_API_KEY=PLANTED01 OTHER=PLANTED02
+source /home/PLANTED03/env.sh
+huggingface-cli login --token hf_PLANTED04
+/home/PLANTED05/bin/tool PLANTED06
+echo PLANTED07 > key.txt
+if [ -f x ]; then A=PLANTED08; fi
+torchrun /home/PLANTED09/train.py PLANTED10 --mlflow-tracking-token PLANTED11 --openai_key PLANTED12 --a $A \\
+  --data 'https://example.org/a?token=PLANTED13' --b aPLANTED14== --c -xPLANTED15y --d $FROM_OUTSIDE --pin 73914682 \\
+  "e={k: PLANTED16}" --eos $EOS_TOKEN_ID""",
+    "run.yaml": "prompt: Say PLANTED17\npin: 73914682\nblend: {/data/PLANTED18: 0.5}\nlist: [{k: PLANTED19}]",
+}
+
+
+def test_nothing_that_is_planted_reaches_a_pack(capsys, monkeypatch, tmp_path):
+    for name, text in PLANTED.items():
+        Path(name).write_text(text)
+    for item in {"FROM_OUTSIDE": "PLANTED20", "HCCL_ALGO": "PLANTED21", "EOS_TOKEN_ID": "2"}.items():
+        monkeypatch.setenv(*item)
+    monkeypatch.setattr(packs, "installed_packages", lambda: "torch=2.7.1+PLANTED22\nown=/home/PLANTED23\n")
+    monkeypatch.setattr(sys, "argv", ["train.py", "PLANTED24", "--key", "PLANTED25"])
+
+    class Model(torch.nn.Module):
+        def forward(self, ids, prompt):
+            return ids
+
+    ConfigChecker.apply_patches("pytorch")
+    random.seed("PLANTED26")
+    checker = ConfigChecker(model := Model(), [tmp_path / name for name in PLANTED], "a.zip")
+    model(torch.tensor([5, 9, 7]), prompt="PLANTED27")
+    checker.close()
+    archive = zipfile.ZipFile("a.zip")
+    everything = b"".join(map(archive.read, archive.namelist())).decode()
+    assert not re.findall(rf".*(?:PLANTED|73914682|{tmp_path}|{Path(__file__).parent}).*", everything)
+    assert '"eos": "2"' in everything and "test_packs.py, line" in everything
+    assert not re.search("[0-9a-f]{128}", everything), "sixteen projections give three token ids away"
+
+
+def run_job(name, model, *args, **kwargs):
+    checker = ConfigChecker(model, None, f"{name}.zip")
+    model(*args, **kwargs)
+    checker.close()
+
+
+def test_running_statistics_are_compared(capsys):
+    for shift, name in enumerate("ab"):
+        model = torch.nn.BatchNorm1d(3).eval()
+        model.running_mean += shift
+        run_job(name, model, BATCH)
+    assert "running_mean has other values" in check(capsys, 1)
+
+
+def test_one_token_of_many_is_compared(capsys):
+    ids = torch.randint(150_000, (8, 2048), generator=torch.Generator().manual_seed(0))
+    run_job("a", torch.nn.Identity(), ids), run_job("b", torch.nn.Identity(), ids.int())
+    check(capsys, 0)
+    ids[0, 0] += 1
+    run_job("b", torch.nn.Identity(), ids)
+    assert "args.0 has the same statistics, but its elements differ" in check(capsys, 1)
+
+
+def test_arguments_that_are_not_tensors_are_compared(capsys):
+    model = torch.nn.MultiheadAttention(3, 1)
+    run_job("a", model, BATCH, BATCH, BATCH, need_weights=True)
+    run_job("b", model, BATCH, BATCH, BATCH, need_weights=False)
+    assert "kwargs.need_weights is True in bench and False in cmp" in check(capsys, 1)
+
+
+def test_what_only_one_pack_holds_is_a_doubt(capsys):
+    train("a")
+    assert main(["config_check", "-d", "a.sh", "-o", "b.zip"]) == 0
+    assert "cannot pass: 1\n  only bench holds dataset, weights, random" in check(capsys, 1)
+    assert main(["config_check", "-d", "-o", "a.zip"]) == 0
+    assert "only cmp holds the settings of scripts" in check(capsys, 1)
+
+
 def test_ranks_share_a_pack(monkeypatch):
     for world, ranks in ((3, (2,)), (2, (1, 0))):
         for rank in ranks:
@@ -144,13 +221,13 @@ def test_mindspore_against_pytorch(capsys):
 
 
 def test_foreign_and_hostile_zips(capsys, tmp_path, monkeypatch):
-    train("a", flags="--name =1+1")
+    train("a", flags="--name =add")
     (tmp_path / "b.zip").write_bytes((tmp_path / "a.zip").read_bytes()[:-30])
     assert "b.zip is not a whole zip file" in check(capsys, 2)
     for members, status, said in (
         ({"../escaped": "x"}, 2, "b.zip is not a pack"),
         ({"env": "[1"}, 2, "b.zip: its member env is damaged"),
-        ({"../escaped": "x", "hyperparameters/hyperparameters_static.json": "{}"}, 1, "name is =1+1"),
+        ({"../escaped": "x", "hyperparameters/hyperparameters_static.json": "{}"}, 1, "name is =add"),
     ):
         with zipfile.ZipFile("b.zip", "w") as archive:
             for item in members.items():
@@ -160,52 +237,3 @@ def test_foreign_and_hostile_zips(capsys, tmp_path, monkeypatch):
     assert openpyxl.load_workbook("out/result.xlsx")["hyperparameters"]["D2"].data_type == "s"
     monkeypatch.setattr(packs, "LARGEST_PACK", 100)
     assert "a.zip unpacks to more than" in check(capsys, 2)
-
-
-SCRIPT = """#!/bin/bash
-# it's a comment: torchrun --not this
-export NCCL_ALGO=Ring; TP=${1:-2} SEQ=4096
-LR=${LR:-3e-4}
-touch ran $(touch ran)
-python tools/prepare.py --input x
-MODEL_ARGS=(
-    --num-layers 12  # don't
-    --seq-length "$SEQ"
-)
-MODEL_ARGS+=(--swiglu)
-OPTIMIZER_ARGS="
-    --lr ${LR} \\
-    --min-lr -1
-"
-if [ $# -gt 1 ]; then echo "it's torchrun"; fi
-OTHER=0 %s train.py "${MODEL_ARGS[@]}" $OPTIMIZER_ARGS \\
-    --tp=$TP --data $DATA actor.lr=1e-6 +model.sizes='[1, 2]' --bf16 2>&1 | tee "log $(date +%%s).txt"
-"""
-
-
-@pytest.mark.parametrize("launcher", ["python3 -u", "torchrun", "python -m torch.distributed.launch", "msrun"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n"])
-def test_a_script_is_parsed_and_not_run(tmp_path, launcher, newline):
-    (tmp_path / "run.sh").write_text(SCRIPT % launcher, newline=newline)
-    assert read_hyperparameters([tmp_path / "run.sh"]) == {
-        "num-layers": "12",
-        "seq-length": "4096",
-        "swiglu": True,
-        "lr": "3e-4",
-        "min-lr": "-1",
-        "tp": "2",
-        "data": "$DATA",
-        "actor.lr": "1e-6",
-        "model.sizes": "[1, 2]",
-        "bf16": True,
-        "NCCL_ALGO": "Ring",
-    }
-    assert not (tmp_path / "ran").exists()
-
-
-@pytest.mark.parametrize(
-    ("text", "said"), [("ls", "starts no training"), ("A=xx\n" + "A=$A$A\n" * 60, "a variable of")]
-)
-def test_a_bad_script_is_named(tmp_path, capsys, text, said):
-    (tmp_path / "run.sh").write_text(text)
-    assert main(["config_check", "-d", "run.sh"]) == 2 and said in capsys.readouterr().err
