@@ -32,10 +32,15 @@ class Boundary(msgspec.Struct, kw_only=True, omit_defaults=True):
     sharers: list[str] = []
     """For a tied weight, the paths of the other modules that use it."""
     terms: int = 0
-    """For the gradient of a vector or an embedding: how many terms each element sums, at most."""
+    """For the gradient of a vector or an embedding: how many terms each element sums, at most.
+
+    It is 0 where an experiment has shown that the length of the sum does not explain the error.
+    """
     isolated: bool = True
     """False if the maker also had an input that differs and could not be replaced, such as a mask."""
     error: float
+    rms: tuple[float, float] = (0.0, 0.0)
+    """The root mean square of this run's value and of the golden one."""
     floor: float | None = None
     """The error that the golden model shows here when its inputs and weights are rounded, if that was measured."""
     accumulated: float | None = None

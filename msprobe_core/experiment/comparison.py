@@ -10,20 +10,26 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from msprobe_core.compare.verdict import Verdict
 from msprobe_core.errors import MsprobeError
 from msprobe_core.experiment.conclusion import conclude
 from msprobe_core.experiment.crash import explaining_a_crash
 from msprobe_core.experiment.models import Frameworks
 from msprobe_core.experiment.programs import Program
+from msprobe_core.experiment.state.interrupts import deferring_interrupts
 from msprobe_core.experiment.trial import Trial
 from msprobe_core.experiment.weights import WeightMapping, transfer
 from msprobe_core.io.settings import choose
+from msprobe_core.plugins import Plugins
 from msprobe_core.workflow import Comparison, carry_out
 from msprobe_core.workflow.request import PathLike, Request
 
 Function = Callable[..., Any]
 PerModel = Function | tuple[Function | None, Function | None] | None
+
+_INFERENCE_ONLY = "a model was built in inference mode and can have no gradients, so only the forward pass was compared"
 
 
 def compare_models(
@@ -56,18 +62,37 @@ def compare_models(
     given = frameworks.inputs(inputs)
     options = zip(models, _per_model(call, "call"), _per_model(loss, "loss"))
     programs = [Program(model, given, call, loss) for model, call, loss in options]
-    if isinstance(copy_weights, Mapping) or copy_weights:
-        runs = tuple(program.run for program in programs)
-        transfer(*models, frameworks.plugins, runs, copy_weights if isinstance(copy_weights, Mapping) else {})
-        programs[0].weights_changed()
+    has_graph = all(model.experiments.can_differentiate(weight) for model in models for weight in model.parameters())
+    notes = [_INFERENCE_ONLY] if gradients and not has_graph else []
+    gradients = bool(gradients) and has_graph
+
+    def compare() -> Comparison:
+        if isinstance(copy_weights, Mapping) or copy_weights:
+            runs = tuple(program.run for program in programs)
+            transfer(*models, frameworks.plugins, runs, copy_weights if isinstance(copy_weights, Mapping) else {})
+            programs[0].weights_changed()
+        return _compare(programs, frameworks.plugins, out, level, gradients, notes)
+
+    with deferring_interrupts() as interrupts, ExitStack() as undo:
+        for program in programs:
+            undo.enter_context(program.model.experiments.preserving(program.model.module))
+            undo.callback(program.restore)  # each pass does so too, unless an exception strikes just then
+            if gradients:
+                undo.enter_context(program.model.experiments.tracking())
+        return interrupts.allowing(compare)
+
+
+def _compare(
+    programs: list[Program], plugins: Plugins, out: PathLike | None, level: str, gradients: bool, notes: list[str]
+) -> Comparison:
     with ExitStack() as on_failure:
         folder = Path(tempfile.mkdtemp(prefix="msprobe-"))
         on_failure.callback(shutil.rmtree, folder, ignore_errors=True)
         with explaining_a_crash(programs[0], programs[1], folder, level):
-            trial = Trial(programs[0], programs[1], frameworks.plugins, folder, level, bool(gradients))
+            trial = Trial(programs[0], programs[1], plugins, folder, level, gradients)
         output = None if out is None else Path(out)
         request = Request(target=folder / "target", golden=folder / "golden", output=output, workers=1)
-        result = carry_out(replace(request, amend=partial(conclude, trial)))
+        result = carry_out(replace(request, amend=partial(conclude, trial, notes)))
         trial.remove_tensors()
         result = replace(result, _request=replace(request, amend=partial(_same, result.details)))
         weakref.finalize(result, on_failure.pop_all().close)  # `rows` reads the dumps again
@@ -76,7 +101,7 @@ def compare_models(
 
 def _same(verdict: Verdict, _: Verdict) -> Verdict:
     """For comparing the dumps again, without the models."""
-    return verdict
+    return msgspec.structs.replace(verdict, notes=verdict.remarks())
 
 
 def _per_model(option: PerModel, name: str) -> tuple[Function | None, ...]:

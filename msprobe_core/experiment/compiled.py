@@ -3,16 +3,18 @@
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple, get_args
 
+from msprobe_core.compare.blame.constants import LARGEST_OUTPUT_ERROR
 from msprobe_core.compare.combine.isolation import Rounding
 from msprobe_core.experiment.models import LiveModel
-from msprobe_core.experiment.programs import Arrays, projection, random_seeds, read_all
+from msprobe_core.experiment.results.leaves import LeafFinder
+from msprobe_core.experiment.results.outputs import output_error
+from msprobe_core.experiment.results.seeds import Arrays, projection, random_seeds
 from msprobe_core.experiment.rounding import round_weights
 from msprobe_core.numerics.dtypes import roundoff
 from msprobe_core.record.backend import Args, Kwargs
 from msprobe_core.record.calls.module_tree import ModulePath, ModuleTree
 from msprobe_core.record.experiments import Compiler, SavedCall, Stage
 from msprobe_core.record.isolation import nested
-from msprobe_core.record.isolation.arrays import relative_error
 from msprobe_core.record.isolation.golden import GRADIENT
 from msprobe_core.record.isolation.observers import AroundModules
 
@@ -67,39 +69,48 @@ class Replay:
         self._floors = {path: _error(noisy, self.eager, path) for path in self.eager}
 
     def run(self, function: Callable[..., Any], is_rounded: bool = False) -> Arrays:
+        model = self._model
+        with model.restoring(self._snapshot) as interrupts, model.experiments.without_dropout(), self._call() as call:
+            return interrupts.allowing(self._run, function, *call, is_rounded)
+
+    def _run(self, function: Callable[..., Any], args: Args, kwargs: Kwargs, is_rounded: bool) -> Arrays:
         model, results = self._model, Arrays()
         kind = model.hooks.tensors.type
-        with model.restoring(self._snapshot), self._call() as (args, kwargs):
-            tensors = nested.argument_tensors(args, kwargs, kind)
-            self.shapes = [tuple(tensor.shape) for tensor in tensors.values()]
-            if is_rounded:
-                given = [(tensors[path], values) for path, values in read_all(model, tensors).items()]
-                round_weights(model, [*self._snapshot, *given], self._precision)
-            tracked = {
-                id(one): path for path, one in tensors.items() if model.hooks.tensors.describe(one)["requires_grad"]
-            }
-            weights = {id(one.tensor): one for one in model.weights() if not one.is_buffer}.values()
+        tensors = nested.argument_tensors(args, kwargs, kind)
+        self.shapes = [tuple(tensor.shape) for tensor in tensors.values()]
+        if is_rounded:
+            given = [(tensors[path], values) for path, values in model.read_all(tensors).items()]
+            held = self._snapshot.values_of(weight.tensor for weight in model.weights())
+            round_weights(model, [*held, *given], self._precision)
+        tracked = {id(one): path for path, one in tensors.items() if model.hooks.tensors.describe(one)["requires_grad"]}
+        parameters = model.named_parameters()
 
-            def forward(*given: Any) -> Any:
-                swaps = dict(zip(tracked, given))
-                call = nested.map_arguments(args, kwargs, kind, lambda _, tensor: swaps.get(id(tensor), tensor))
-                outputs = nested.output_tensors(function(*call[0], **call[1]), kind)
-                results.update(read_all(model, outputs))
-                self.seeds = self.seeds or random_seeds(results)
-                return projection(model, outputs, self.seeds) if self._gradients else None
+        def forward(*given: Any) -> Any:
+            swaps = dict(zip(tracked, given))
+            call = nested.map_arguments(args, kwargs, kind, lambda _, tensor: swaps.get(id(tensor), tensor))
+            finder = LeafFinder(model.hooks)
+            finder.add_output(function(*call[0], **call[1]))
+            results.update((path, leaf.values) for path, leaf in finder.read().items() if leaf.values is not None)
+            outputs = finder.tensors()
+            self.seeds = self.seeds or random_seeds({path: results[path] for path in outputs if path in results})
+            return projection(model, outputs, self.seeds) if self._gradients else None
 
-            inputs = [tensors[path] for path in tracked.values()]
-            gradients = model.experiments.differentiate(forward, inputs, [one.tensor for one in weights])
-            names = (f"{name}{GRADIENT}" for name in (*tracked.values(), *(one.name for one in weights)))
-            return results | read_all(model, dict(zip(names, gradients)))
+        inputs = [tensors[path] for path in tracked.values()]
+        gradients = model.experiments.differentiate(forward, inputs, list(parameters.values()))
+        names = (f"{name}{GRADIENT}" for name in (*tracked.values(), *parameters))
+        return results | model.read_all(dict(zip(names, gradients)))
 
     def differences(self, compiled: Arrays) -> list[Difference]:
         """A code generator has its own approximations of exp and tanh, as another platform has."""
         rounding = Rounding(roundoff(self._precision), same_platform=False)
-        return [
-            Difference(path, _error(compiled, self.eager, path), rounding.bound(floor, path.endswith(GRADIENT)))
-            for path, floor in self._floors.items()
-        ]
+        found = []
+        for path, floor in self._floors.items():
+            is_gradient = path.endswith(GRADIENT)
+            bound = rounding.bound(floor, is_gradient)
+            if not is_gradient:
+                bound = min(bound, LARGEST_OUTPUT_ERROR)
+            found.append(Difference(path, _error(compiled, self.eager, path), bound))
+        return found
 
     def children(self, compiler: Compiler) -> list["Replay"]:
         """The calls of modules that this one makes directly."""
@@ -135,4 +146,4 @@ def _error(ours: Arrays, eager: Arrays, path: str) -> float:
     """A gradient that is absent is zero."""
     if path not in ours or ours[path].shape != eager[path].shape:
         return float(path in ours or not path.endswith(GRADIENT) or eager[path].any())
-    return relative_error(ours[path], eager[path])
+    return output_error(ours[path], eager[path])

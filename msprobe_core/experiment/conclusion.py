@@ -7,9 +7,10 @@ from functools import partial
 from msprobe_core.account import Doubt
 from msprobe_core.compare.combine.isolation import REARRANGED
 from msprobe_core.compare.combine.outcomes import BEYOND_BOUND
-from msprobe_core.compare.verdict import Cause, Result, Verdict
+from msprobe_core.compare.verdict import Cause, Verdict
 from msprobe_core.experiment.compiled import CallSaver, Departure, Replay, departures
 from msprobe_core.experiment.programs import Hidden, unhidden
+from msprobe_core.experiment.results.checks import Check, worst_beyond, worst_results
 from msprobe_core.experiment.trial import Trial
 from msprobe_core.record.backend import HookManager
 from msprobe_core.record.calls.module_tree import ModuleTree
@@ -18,35 +19,75 @@ from msprobe_core.workflow import carry_out
 from msprobe_core.workflow.request import Request
 
 _UNRELATED = 0.5
-_NO_OUTPUTS = Doubt(
-    "unpaired_output", "no output of the target fits one of the golden model", "make both return the same, with `call=`"
-)
+_OF_SETUP = ("setting", "weight")  # rules that do not rest on the values of one pass
+_FOLLOWING_GAIN = 3.0  # a result that the dumps lack may be this much farther off than those that they have
+_MOST_NAMED = 3
 
 
-def conclude(trial: Trial, verdict: Verdict) -> Verdict:
+def conclude(trial: Trial, remarks: list[str], verdict: Verdict) -> Verdict:
     """The results become those of a plain run, since an isolated run ends in the golden ones."""
-    verdict.results = trial.results()
+    checks = trial.checks()
+    verdict.results = worst_results(checks)
     for part in verdict.parts:
         part.results = verdict.results
-        part.differs |= any(result.error for result in verdict.results.values())
+        part.differs |= any(check.error for check in checks)
         part.largest_error = max((one.error for kind, one in part.results.items() if kind != "gradients"), default=0.0)
-    notes = _set_aside_harmless(trial, verdict)
-    if not trial.outputs:
-        verdict.doubts.insert(0, _NO_OUTPUTS)
-    elif verdict.causes:
-        notes.append(_try_mending(trial, verdict))
-    elif _beyond(verdict.results):
-        notes += _diagnose_plain_run(trial, verdict)
+    verdict.doubts[:0] = trial.forward.doubts
+    notes = _judge_results(trial, checks, verdict) if _check_repeated(trial, verdict) else []
     if sum(cause.rule == "weight" and cause.output_error > _UNRELATED for cause in verdict.causes) > 1:
         notes.insert(0, "the models have different weights: `copy_weights=True` gives the target the golden ones")
     notes += _check_compiled(trial, verdict)
-    verdict.notes[:0] = [*notes, "dropout was turned off in both models for the comparison"]
+    if trial.unpaired_weights and not verdict.causes:
+        names = ", ".join(trial.unpaired_weights[:_MOST_NAMED])
+        notes.append(f"weights such as {names} have no counterpart in the other model, and so no gradient to compare")
+    notes += [*trial.forward.notes, *remarks, "dropout was turned off in both models for the comparison"]
+    verdict.notes[:0] = notes
     return verdict
+
+
+def _check_repeated(trial: Trial, verdict: Verdict) -> bool:
+    """Whether the golden model repeats its outputs. If not, no error that was measured against them is a cause."""
+    paths = trial.unrepeated_outputs()
+    for role, path in zip(("target", "golden"), paths):
+        if path is not None:
+            message = f"the {role} model gives another {path} each time that it runs from the same state"
+            remedy = "look for a global, a closure's variable or an iterator that it changes, and reset that in `call=`"
+            verdict.doubts.insert(0, Doubt("not_repeatable", message, remedy))
+    if paths[1] is not None:
+        verdict.causes = [cause for cause in verdict.causes if cause.rule in _OF_SETUP]
+    return paths[1] is None
+
+
+def _judge_results(trial: Trial, checks: list[Check], verdict: Verdict) -> list[str]:
+    differences = trial.forward.differences + _unseen_differences(trial, checks)
+    is_beyond = worst_beyond(checks) is not None
+    notes = [] if is_beyond or differences else _set_aside_harmless(trial, verdict)
+    if differences and not any(cause.phase == "forward" for cause in verdict.causes):
+        # Outputs that differ are given different gradients, so the root's backward pass shows nothing of its own.
+        inner = [cause for cause in verdict.causes if cause.module]
+        verdict.causes = inner + [_output_cause(trial, difference) for difference in differences[:_MOST_NAMED]]
+    elif trial.forward.differences:
+        notes += trial.forward.differences[:_MOST_NAMED]
+    elif verdict.causes and trial.forward.outputs:
+        notes.append(_try_mending(trial, verdict))
+    elif is_beyond and not verdict.causes:
+        notes += _diagnose_plain_run(trial, checks, verdict)
+    return notes
+
+
+def _unseen_differences(trial: Trial, checks: list[Check]) -> list[str]:
+    """Of the results that lie on no module's boundary, if all others agree and so cannot have led to them."""
+    beyond = [check for check in checks if check.kind != "gradients" and check.is_beyond]
+    if any(trial.is_on_boundary(check) for check in beyond):
+        return []
+    # In half precision an index may be one of a tie.
+    certain = (check for check in beyond if not (check.is_discrete and trial.rounding.is_coarse))
+    return [str(check) for check in certain if check.error > _FOLLOWING_GAIN * check.bound]
 
 
 def _set_aside_harmless(trial: Trial, verdict: Verdict) -> list[str]:
     """Of two unlike modules, an output that is far off while float32 results agree is another quantity."""
-    if trial.rounding.is_coarse or not trial.outputs or _beyond(verdict.results):
+    if trial.rounding.is_coarse or not trial.forward.outputs or trial.forward.doubts:
         return []
     far = (one for one in verdict.causes if one.rule == "own_error" and one.output_error > REARRANGED)
     harmless = [one for one in far if one.phase == "forward" and one.record != one.golden_record]
@@ -55,28 +96,47 @@ def _set_aside_harmless(trial: Trial, verdict: Verdict) -> list[str]:
 
 
 def _try_mending(trial: Trial, verdict: Verdict) -> str:
-    remaining = _beyond(trial.results(frozenset(cause.module for cause in verdict.causes)))
-    verdict.complete = not remaining
+    remaining = worst_beyond(trial.checks_after_mending(frozenset(cause.module for cause in verdict.causes)))
+    verdict.complete = remaining is None
     outcome = "the results are within rounding, so the list is whole"
-    if remaining:
+    if remaining is not None:
         outcome = f"{remaining}, so there is another cause: mend these and compare again"
     return f"with the golden outputs in place of these causes, {outcome}"
 
 
-def _diagnose_plain_run(trial: Trial, verdict: Verdict) -> list[str]:
+def _diagnose_plain_run(trial: Trial, checks: list[Check], verdict: Verdict) -> list[str]:
     """Each module is right alone and the whole is not, as when one writes to a tensor that another holds."""
     plain = carry_out(Request(target=trial.record_plain_run(), golden=trial.folder / "golden", workers=1))
     if plain.causes:
         verdict.causes = plain.causes
         return ["no module is wrong on the golden inputs, so these causes are from a plain run"]
-    # The comparison knows where gradients jump, and how far that may take them.
-    judged = {kind: one for kind, one in verdict.results.items() if kind != "gradients" or plain.verdict != "close"}
-    if remaining := _beyond(judged):
+    if plain.verdict == "close" and "gradients" in plain.details.results:
+        # The comparison knows where gradients jump, and how far that may take them.
+        explained = _FOLLOWING_GAIN * max((check.error for check in checks if check.is_recorded), default=0.0)
+        checks = [check for check in checks if check.kind != "gradients" or check.error > explained]
+    if (remaining := worst_beyond(checks)) is not None:
         message = f"no module is wrong on the golden inputs, yet {remaining}"
         verdict.doubts.insert(0, Doubt(BEYOND_BOUND, message, "layers() shows where the error grows"))
-        return []
-    verdict.results |= {kind: one for kind, one in plain.details.results.items() if kind == "gradients"}
+    else:
+        verdict.results["gradients"] = plain.details.results["gradients"]
     return []
+
+
+def _output_cause(trial: Trial, difference: str) -> Cause:
+    call = [call for call in trial.dump.calls if call.kind == "module" and call.parent is None][-1:]
+    return Cause(
+        phase="forward",
+        module="",
+        record=call[0].name if call else "",
+        golden_record=None,
+        source=call[0].source if call else "",
+        input_error=0.0,
+        output_error=1.0,
+        method="tensors",
+        message=difference,
+        rule="returned_value",
+        confirmed=True,
+    )
 
 
 def _check_compiled(trial: Trial, verdict: Verdict) -> list[str]:
@@ -84,20 +144,20 @@ def _check_compiled(trial: Trial, verdict: Verdict) -> list[str]:
     tree = ModuleTree(model.hooks)
     tree.add(model.module)
     with model.experiments.uncompiled(model.module) as compiled:
-        for module, compiler in compiled:
-            saver = CallSaver(tree, compiler, {id(module)})
-            trial.target.run(partial(_saving, model.hooks, saver))
-            for saved in saver.saved.values():
-                with model.experiments.without_dropout(), model.naming_failures("That was in its compiled form."):
-                    replay = Replay(model, *saved, trial.precision, trial.target.has_gradients)
-                    found, error = departures(replay, compiler)
-                verdict.causes += [_compiler_cause(trial, one) for one in found]
-                if found:
-                    verdict.complete = None
-                for part in verdict.parts:
-                    part.differs |= bool(error)
-                    part.largest_error = max(part.largest_error, error)
-                notes = ["the target ran eagerly, and its compiled form was then compared with its eager form"]
+        savers = [(CallSaver(tree, compiler, {id(module)}), compiler) for module, compiler in compiled]
+    for saver, compiler in savers:
+        trial.target.execute(partial(_saving, model.hooks, saver))
+        for saved in saver.saved.values():
+            with model.experiments.uncompiled(model.module), model.naming_failures("That was in its compiled form."):
+                replay = Replay(model, *saved, trial.precision, trial.target.has_gradients)
+                found, error = departures(replay, compiler)
+            verdict.causes += [_compiler_cause(trial, one) for one in found]
+            if found:
+                verdict.complete = None
+            for part in verdict.parts:
+                part.differs |= bool(error)
+                part.largest_error = max(part.largest_error, error)
+            notes = ["the target ran eagerly, and its compiled form was then compared with its eager form"]
     return notes
 
 
@@ -124,17 +184,4 @@ def _compiler_cause(trial: Trial, departure: Departure) -> Cause:
         rule="compiler",
         evidence={"error": error, "bound": bound, "stage": stage},
         confirmed=True,
-    )
-
-
-def _beyond(results: dict[str, Result]) -> str:
-    """What is said of the first result that rounding does not explain; empty if there is none."""
-    subjects = {"loss": "the loss differs", "outputs": "the outputs differ", "gradients": "a gradient differs"}
-    return next(
-        (
-            f"{subjects[kind]} by {one.error:.1e}, where rounding explains {one.bound:.1e}"
-            for kind, one in results.items()
-            if one.error > one.bound
-        ),
-        "",
     )

@@ -1,8 +1,7 @@
 """A model in memory, whichever framework it is written in."""
 
-import random
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -10,13 +9,18 @@ import ml_dtypes
 import numpy as np
 
 from msprobe_core.errors import MsprobeError
-from msprobe_core.numerics.dtypes import Array, canonical_dtype, numpy_dtype
+from msprobe_core.experiment.inputs import Inputs as Inputs
+from msprobe_core.experiment.state.interrupts import Interrupts, deferring_interrupts
+from msprobe_core.experiment.state.snapshot import Snapshot
+from msprobe_core.numerics.dtypes import Array, canonical_dtype, numpy_dtype, roundoff
+from msprobe_core.numerics.masks import FILL
 from msprobe_core.plugins import Plugins
 from msprobe_core.record.backend import Args, HookManager, Kwargs
 from msprobe_core.record.calls.module_tree import named_modules
 from msprobe_core.record.detection import is_mindtorch
 from msprobe_core.record.isolation.isolator import experiments_of
-from msprobe_core.record.isolation.nested import map_arguments
+
+_COARSE_STEP = 0.25  # a position or a timestep that a cast moves this far is another one
 
 
 class Weight(NamedTuple):
@@ -26,13 +30,6 @@ class Weight(NamedTuple):
     tensor: Any
     module: Any
     is_buffer: bool
-
-
-class Inputs(NamedTuple):
-    """The arguments of a call, with arrays for tensors."""
-
-    args: Args
-    kwargs: Kwargs
 
 
 class Frameworks:
@@ -54,19 +51,7 @@ class Frameworks:
         return LiveModel(hooks, module, role)
 
     def inputs(self, inputs: Any) -> Inputs:
-        """From a tuple of positional arguments, a mapping of keywords, or the only argument."""
-        args = () if isinstance(inputs, Mapping) else tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)
-        kwargs = dict(inputs) if isinstance(inputs, Mapping) else {}
-        for hooks in self._hooks:
-
-            def to_array(path: str, tensor: Any, hooks: HookManager = hooks) -> Array:
-                values = hooks.tensors.to_numpy(tensor)
-                if values is None:
-                    raise MsprobeError(f"The tensor {path} of `inputs` has no values to read. Give a plain tensor.")
-                return values
-
-            args, kwargs = map_arguments(args, kwargs, hooks.tensors.type, to_array)
-        return Inputs(args, kwargs)
+        return Inputs(inputs, self._hooks)
 
 
 class LiveModel:
@@ -85,51 +70,67 @@ class LiveModel:
                     found[name] = Weight(name, tensor, module, bool(is_buffer))
         return list(found.values())
 
+    def named_parameters(self) -> dict[str, Any]:
+        """Each under the first of its names."""
+        first: dict[int, Weight] = {}
+        for weight in self.weights():
+            if not weight.is_buffer:
+                first.setdefault(id(weight.tensor), weight)
+        return {weight.name: weight.tensor for weight in first.values()}
+
     def parameters(self) -> list[Any]:
-        return list({id(weight.tensor): weight.tensor for weight in self.weights() if not weight.is_buffer}.values())
+        return list(self.named_parameters().values())
 
     def read(self, tensor: Any) -> Array | None:
         return self.hooks.tensors.to_numpy(tensor)
+
+    def read_all(self, tensors: Mapping[str, Any]) -> dict[str, Array]:
+        """Copies of the values of those that have any."""
+        arrays = {path: self.read(tensor) for path, tensor in tensors.items() if tensor is not None}
+        return {path: values.copy() for path, values in arrays.items() if values is not None and values.size}
 
     def dtype_of(self, tensor: Any) -> str:
         return canonical_dtype(self.hooks.tensors.describe(tensor)["dtype"])
 
     def arguments(self, inputs: Inputs) -> tuple[Args, Kwargs]:
-        """As new tensors of this framework, beside the model's first weight and, if floating, in its dtype."""
+        return inputs.filled(self.input_tensors(inputs))
+
+    def input_tensors(self, inputs: Inputs, keeps_large: bool = False) -> dict[int, Any]:
+        """As new tensors of this framework, beside the model's first weight and, if floating, in its dtype.
+
+        With `keeps_large`, those that the dtype is too coarse for are in float32.
+        """
+        first, tensors = self._first_weight(), {}
+        for key, given in inputs.tensors.items():
+            values = given.values
+            if first is not None and "float" in values.dtype.name:
+                dtype = self.dtype_of(first)
+                values = cast(values, "float32" if keeps_large and _is_too_large(values, dtype) else dtype)
+            tensor = self.experiments.tensor(values, first)
+            tensors[key] = self.experiments.laid_out(tensor, given.strides, given.original)
+        return tensors
+
+    def has_large_inputs(self, inputs: Inputs) -> bool:
+        first = self._first_weight()
+        floating = (given.values for given in inputs.tensors.values() if "float" in given.values.dtype.name)
+        return first is not None and any(_is_too_large(values, self.dtype_of(first)) for values in floating)
+
+    def _first_weight(self) -> Any:
         floating = [tensor for tensor in self.parameters() if "float" in self.dtype_of(tensor)]
-        first = next((tensor for tensor in floating if len(tensor.shape) > 1), next(iter(floating), None))
-        made: dict[int, Any] = {}
+        matrices = (tensor for tensor in floating if len(self.hooks.tensors.describe(tensor)["shape"]) > 1)
+        return next(matrices, next(iter(floating), None))
 
-        def convert(path: str, values: Array) -> Any:
-            if values.dtype.kind in "OSU":
-                return values
-            if id(values) not in made:
-                is_cast = first is not None and "float" in values.dtype.name
-                made[id(values)] = self.experiments.tensor(
-                    cast(values, self.dtype_of(first)) if is_cast else values, first
-                )
-            return made[id(values)]
-
-        return map_arguments(*inputs, np.ndarray, convert)
-
-    def snapshot(self) -> list[tuple[Any, Array]]:
-        tensors = {id(weight.tensor): weight.tensor for weight in self.weights()}.values()
-        return [(tensor, values.copy()) for tensor in tensors if (values := self.read(tensor)) is not None]
+    def snapshot(self) -> Snapshot:
+        return Snapshot(self.hooks, [self.module])
 
     @contextmanager
-    def restoring(self, snapshot: Sequence[tuple[Any, Array]]) -> Iterator[None]:
-        """Leaving it brings back the snapshot's values, the modes and the random state."""
-        states = random.getstate(), np.random.get_state()
-        try:
-            with self.experiments.preserving(self.module):
-                yield
-        finally:
-            random.setstate(states[0])
-            np.random.set_state(states[1])
-            for tensor, values in snapshot:
-                now = self.read(tensor)
-                if now is not None and now.shape == values.shape and not np.array_equal(_bits(now), _bits(values)):
-                    self.experiments.write(tensor, values)
+    def restoring(self, snapshot: Snapshot) -> Iterator[Interrupts]:
+        """Leaving it restores the snapshot and the framework's random state. Ctrl-C waits for that."""
+        with deferring_interrupts() as interrupts, self.experiments.preserving(self.module):
+            try:
+                yield interrupts
+            finally:
+                snapshot.restore()
 
     @contextmanager
     def naming_failures(self, advice: str) -> Iterator[None]:
@@ -159,5 +160,8 @@ def cast(values: Array, dtype: str) -> Array:
     return result
 
 
-def _bits(values: Array) -> Array:
-    return values.view(f"u{values.itemsize}") if values.itemsize <= 8 else values
+def _is_too_large(values: Array, dtype: str) -> bool:
+    if roundoff(dtype) <= roundoff("float32"):
+        return False
+    ordinary = values[np.isfinite(values) & (values > FILL)].astype(np.float32)
+    return bool((np.abs(cast(ordinary, dtype).astype(np.float32) - ordinary) >= _COARSE_STEP).any())

@@ -1,6 +1,6 @@
 """The passes of an experiment: recorded ones, and ones that only measure against the golden pass."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ from msprobe_core.dump.locations import find_dumps
 from msprobe_core.dump.reader import read_dump
 from msprobe_core.dump.records import Dump
 from msprobe_core.errors import MsprobeError
-from msprobe_core.experiment.programs import Arrays, Hidden, Program
+from msprobe_core.experiment.programs import Hidden, PassResults, Program
 from msprobe_core.record.calls.module_tree import ModuleTree
 from msprobe_core.record.collectors import Record
 from msprobe_core.record.config import load_config
@@ -26,7 +26,12 @@ from msprobe_core.record.tasks import Statistics
 class Measured(NamedTuple):
     errors: dict[str, float]
     """By row."""
-    outputs: Arrays
+    results: PassResults
+
+
+class RecordedPass(NamedTuple):
+    dump: Dump
+    results: PassResults
 
 
 class _BoundaryTensors(Statistics):
@@ -45,7 +50,7 @@ class _BoundaryTensors(Statistics):
 
 def record(
     program: Program, folder: Path, level: str, keeps_tensors: bool = False, isolate: GoldenRun | None = None
-) -> Dump:
+) -> RecordedPass:
     collector = _BoundaryTensors if keeps_tensors else Statistics
     config = load_config(None, {"dump_path": folder, "level": level}, {"statistics": collector.Options})
     session = Session(config, program.model.hooks, collector)
@@ -61,17 +66,23 @@ def record(
         finally:
             session.close()
 
-    program.run(recording)
-    return read_dump(find_dumps(folder)[0].path)
+    results = program.execute(recording)
+    return RecordedPass(read_dump(find_dumps(folder)[0].path), results)
 
 
 def measure(
-    program: Program, golden: GoldenRun, matches: dict[str, Match], replace: Replace, precision: str | None = None
+    program: Program,
+    golden: GoldenRun,
+    matches: dict[str, Match],
+    replace: Replace,
+    precision: str | None = None,
+    weights: Collection[str] = (),
 ) -> Measured:
-    """Run with `replace` at each of these rows, and with the weights rounded to `precision`."""
+    """Run with `replace` at each of these rows. `precision` and `weights` are as for `Program.execute`."""
     hooks, failures = program.model.hooks, list[Exception]()
     guard = Guard(hooks, failures.append, active=True)
-    isolator, tree = Isolator(hooks, golden, Plan(matches), guard.run, replace), ModuleTree(hooks)
+    isolator = Isolator(hooks, golden, Plan(matches), guard.run, replace, loss_scale=1.0)
+    tree = ModuleTree(hooks)
     tree.add(program.model.module)
 
     @contextmanager
@@ -82,10 +93,10 @@ def measure(
         finally:
             isolator.stop_watching()
 
-    outputs = program.run(isolating, precision)
+    results = program.execute(isolating, precision, weights)
     if failures:
         raise failures[0]
-    return Measured({boundary.row: boundary.error for boundary in isolator.isolation().boundaries}, outputs)
+    return Measured({boundary.row: boundary.error for boundary in isolator.isolation().boundaries}, results)
 
 
 def target_matches(boundaries: list[Boundary]) -> dict[str, Match]:

@@ -1,33 +1,50 @@
 """A model with its inputs, its call and its loss: one side of an experiment, which can be run many times."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
-import numpy as np
-
-from msprobe_core.experiment.models import Inputs, LiveModel
+from msprobe_core.errors import MsprobeError
+from msprobe_core.experiment.inputs import Inputs
+from msprobe_core.experiment.models import LiveModel
+from msprobe_core.experiment.results.leaves import LeafFinder, Leaves
+from msprobe_core.experiment.results.seeds import Arrays, outputs_behind_loss, projection
 from msprobe_core.experiment.rounding import round_weights
-from msprobe_core.numerics.dtypes import Array, numpy_dtype
-from msprobe_core.record.isolation import nested
-from msprobe_core.record.isolation.arrays import arranged, best_layout, same_axes
+from msprobe_core.experiment.state.snapshot import Snapshot, same_bits
+from msprobe_core.numerics.dtypes import is_float
+from msprobe_core.record.backend import Args, Kwargs
+from msprobe_core.record.calls.module_tree import named_modules
+from msprobe_core.record.isolation.nested import output_tensors
 
-Arrays = dict[str, Array]
 Hidden = Callable[..., Any]
 """Runs `action(*args)` out of a recorder's sight."""
 Observing = Callable[[], AbstractContextManager[Hidden]]
 
-_AGREE = 0.5  # outputs of different shapes are the same output if they are this close; unrelated ones are √2 apart
-
-
-class OutputPair(NamedTuple):
-    path: str
-    golden_path: str
-    axes: tuple[int, ...]
-
 
 def unhidden(action: Callable[..., Any], *args: Any) -> Any:
     return action(*args)
+
+
+def unobserved() -> AbstractContextManager[Hidden]:
+    return nullcontext(unhidden)
+
+
+@dataclass
+class PassResults:
+    outputs: Leaves = field(default_factory=dict)
+    """What the call returned, and the user's loss."""
+    arguments: Leaves = field(default_factory=dict)
+    """As the call left them."""
+    state: Leaves = field(default_factory=dict)
+    """The floating tensors other than parameters that the modules hold after the call."""
+    changed: set[str] = field(default_factory=set)
+    """The paths of the arguments and the state that the call changed."""
+    gradients: Arrays = field(default_factory=dict)
+    """Of the inputs by their paths, and of the wanted parameters by their names."""
+    behind_loss: frozenset[str] = frozenset()
+    replaceable: Collection[str] = ()
+    """The paths of the loss and of the outputs that isolation can replace: those in plain containers."""
 
 
 class Program:
@@ -40,115 +57,140 @@ class Program:
         self.has_gradients = False
         self._inputs, self._loss = inputs, loss
         self._call = call or (lambda module, /, *args, **kwargs: module(*args, **kwargs))
-        self._snapshot = model.snapshot()
+        self._keeps_large = model.has_large_inputs(inputs)
+        self._has_run = False
+        self.weights_changed()
 
     def weights_changed(self) -> None:
-        self._snapshot = self.model.snapshot()
+        roots = self.model.module, self._call, self._loss, *self._inputs.shared.values()
+        self._snapshot = Snapshot(self.model.hooks, roots)
+
+    def restore(self) -> None:
+        self._snapshot.restore()
+
+    def run(self, observing: Observing = unobserved) -> Arrays:
+        """One pass. Returns the numbers among the outputs by path, and the loss."""
+        outputs = self.execute(observing).outputs
+        return {path: leaf.values for path, leaf in outputs.items() if leaf.values is not None and leaf.values.size}
+
+    def survey(self) -> PassResults:
+        """A forward pass that also finds what the call changes, and which outputs have gradients."""
+        return self.execute(is_survey=True)
+
+    def execute(
+        self,
+        observing: Observing = unobserved,
+        precision: str | None = None,
+        weights: Collection[str] = (),
+        is_survey: bool = False,
+    ) -> PassResults:
+        """One pass, forward and back, with the weights rounded to `precision`. The model is then as before.
+
+        The results have the gradients of the inputs and of the named `weights`.
+        """
+        if self._keeps_large and not self._has_run:
+            self._has_run = True
+            try:
+                self.survey()
+            except MsprobeError:  # it needs all its inputs in its own dtype
+                self._keeps_large = False
+        with self.model.restoring(self._snapshot) as interrupts, self._prepared(precision):
+            tensors = self.model.input_tensors(self._inputs, self._keeps_large)
+            with observing() as hidden:
+                return interrupts.allowing(self._pass, tensors, hidden, weights, is_survey)
 
     @contextmanager
-    def _prepared(self, precision: str | None = None) -> Iterator[None]:
-        """Without dropout and compilers, and with weights rounded to `precision`. Leaving it restores the model."""
+    def _prepared(self, precision: str | None) -> Iterator[None]:
         model = self.model
         with ExitStack() as undo:
-            undo.enter_context(model.restoring(self._snapshot))
             undo.enter_context(model.experiments.without_dropout())
             undo.enter_context(model.experiments.uncompiled(model.module))
             if precision is not None:
-                round_weights(model, self._snapshot, precision)
+                round_weights(model, self._snapshot.values_of(weight.tensor for weight in model.weights()), precision)
             yield
 
-    def run(self, observing: Observing = lambda: nullcontext(unhidden), precision: str | None = None) -> Arrays:
-        """One pass, forward and back. Returns the outputs by path, and the loss."""
-        model, kind = self.model, self.model.hooks.tensors.type
-        results: Arrays = {}
-        args, kwargs = model.arguments(self._inputs)
-        data = [tensor for tensor in nested.argument_tensors(args, kwargs, kind).values() if self._is_data(tensor)]
-        data = list({id(tensor): tensor for tensor in data}.values()) if self.has_gradients else []
+    def _pass(self, tensors: dict[int, Any], hidden: Hidden, weights: Collection[str], is_survey: bool) -> PassResults:
+        model, results = self.model, PassResults()
+        tracked = [key for key, given in self._inputs.tensors.items() if given.has_gradient and self.has_gradients]
+        paths: dict[int, str] = {}
 
-        def forward(*tracked: Any) -> Any:
-            swaps = dict(zip(map(id, data), tracked))
-            given = nested.map_arguments(args, kwargs, kind, lambda _, tensor: swaps.get(id(tensor), tensor))
-            with model.naming_failures(
-                "Check that `inputs` are what it takes, or make the call yourself with `call=`."
-            ):
-                output = self._call(model.module, *given[0], **given[1])
-            tensors = nested.output_tensors(output, kind)
-            if self._loss is not None:
-                with model.naming_failures(
-                    "That was in `loss`, which takes what the model returns and gives a scalar."
-                ):
-                    tensors["loss"] = self._loss(output)
-                    if not isinstance(tensors["loss"], kind) or any(size != 1 for size in tensors["loss"].shape):
-                        raise TypeError("the loss is not a tensor of one element")
-            results.update(hidden(read_all, model, tensors) or {})
-            return tensors["loss"] if self._loss is not None else hidden(projection, model, tensors, self.seeds)
+        def forward(*copies: Any) -> Any:
+            args, kwargs = self._inputs.filled(tensors | dict(zip(tracked, copies)))
+            places = {id(tensor): path for path, tensor in (hidden(self._argument_tensors, args, kwargs) or {}).items()}
+            paths.update((key, places[id(tensor)]) for key, tensor in zip(tracked, copies) if id(tensor) in places)
+            before = self._held(args, kwargs) if is_survey else ({}, {})
+            output, loss = self._forward(args, kwargs)
+            scalar = hidden(self._read, results, output, loss, args, kwargs, is_survey)
+            if is_survey:
+                results.changed = _changed(before[0] | before[1], results.arguments | results.state)
+                return None
+            return scalar
 
-        with self._prepared(precision), observing() as hidden:
-            if not self.has_gradients:
-                forward()
-            else:
-                with model.naming_failures("That was in the backward pass, which `gradients=False` leaves out."):
-                    model.experiments.differentiate(forward, data, model.parameters())
+        if not self.has_gradients:
+            forward()
+            return results
+        parameters = model.named_parameters()
+        with model.naming_failures("That was in the backward pass, which `gradients=False` leaves out."):
+            found = model.experiments.differentiate(forward, [tensors[key] for key in tracked], [*parameters.values()])
+        names = [*map(paths.get, tracked), *(name if name in weights else None for name in parameters)]
+        results.gradients = hidden(model.read_all, {name: got for name, got in zip(names, found) if name}) or {}
         return results
 
-    def _is_data(self, tensor: Any) -> bool:
-        """Floats that are all whole numbers are masks, labels or positions, and get no gradient."""
-        values = self.model.read(tensor)
-        return values is not None and "float" in values.dtype.name and not np.array_equal(values, np.rint(values))
+    def _forward(self, args: Args, kwargs: Kwargs) -> tuple[Any, Any]:
+        """The output, and the user's loss."""
+        model = self.model
+        with model.naming_failures("Check that `inputs` are what it takes, or make the call yourself with `call=`."):
+            output = self._call(model.module, *args, **kwargs)
+        if self._loss is None:
+            return output, None
+        with model.naming_failures("That was in `loss`, which takes what the model returns and gives a scalar."):
+            loss = self._loss(output)
+            if not isinstance(loss, model.hooks.tensors.type) or any(size != 1 for size in loss.shape):
+                raise TypeError("the loss is not a tensor of one element")
+        return output, loss
+
+    def _read(self, results: PassResults, output: Any, loss: Any, args: Args, kwargs: Kwargs, is_survey: bool) -> Any:
+        """Returns the scalar to differentiate."""
+        finder = LeafFinder(self.model.hooks)
+        finder.add_output(output)
+        finder.add(loss, "loss")
+        results.outputs = finder.read(with_gradients=is_survey and self.has_gradients)
+        replaceable = {id(loss), *map(id, output_tensors(output, self.model.hooks.tensors.type).values())}
+        results.replaceable = {path for path, tensor in finder.tensors().items() if id(tensor) in replaceable}
+        results.arguments, results.state = self._held(args, kwargs)
+        if is_survey and self.has_gradients:
+            results.behind_loss = outputs_behind_loss(self.model, finder.tensors())
+        return projection(self.model, finder.tensors(), self.seeds) if loss is None else loss
+
+    def _argument_finder(self, args: Args, kwargs: Kwargs) -> LeafFinder:
+        finder = LeafFinder(self.model.hooks, self._inputs.shared.values())
+        for place, argument in enumerate(args):
+            finder.add(argument, f"input.{place}")
+        finder.add(kwargs, "kwargs")
+        return finder
+
+    def _argument_tensors(self, args: Args, kwargs: Kwargs) -> dict[str, Any]:
+        return self._argument_finder(args, kwargs).tensors()
+
+    def _held(self, args: Args, kwargs: Kwargs) -> tuple[Leaves, Leaves]:
+        """What the arguments and the modules hold now."""
+        model = self.model
+        finder = LeafFinder(model.hooks, model.named_parameters().values())
+        for path, module in named_modules(model.hooks, model.module):
+            buffers = model.hooks.buffers(module)
+            attributes = {name: value for name, value in vars(module).items() if _may_be_state(model, value)}
+            finder.add({**attributes, **buffers}, f"model.{path}".rstrip("."))
+        finder.found = {path: tensor for path, tensor in finder.tensors().items() if is_float(model.dtype_of(tensor))}
+        return self._argument_finder(args, kwargs).read(), finder.read()
 
 
-def read_all(model: LiveModel, tensors: Mapping[str, Any]) -> Arrays:
-    arrays = {path: model.read(tensor) for path, tensor in tensors.items() if tensor is not None}
-    return {path: values.copy() for path, values in arrays.items() if values is not None and values.size}
+def _may_be_state(model: LiveModel, value: Any) -> bool:
+    return isinstance(value, (model.hooks.tensors.type, tuple, list))
 
 
-def projection(model: LiveModel, tensors: Mapping[str, Any], seeds: Arrays) -> Any:
-    """A scalar whose gradients for the outputs are the seeds."""
-    terms = []
-    for path, seed in seeds.items():
-        if path in tensors and tuple(tensors[path].shape) == seed.shape:
-            weights = model.experiments.tensor(seed.astype(numpy_dtype(model.dtype_of(tensors[path]))), tensors[path])
-            terms.append((tensors[path] * weights).sum())
-    return sum(terms[1:], terms[0]) if terms else None
+def _changed(before: Leaves, after: Leaves) -> set[str]:
+    def is_same(path: str) -> bool:
+        old, new = before[path], after[path]
+        return same_bits(new.values, old.values) if old.values is not None else bool(new.plain == old.plain)
 
-
-def random_seeds(outputs: Arrays) -> Arrays:
-    """A gradient for each output, or for the loss if that comes first.
-
-    Random, since a plain sum has no gradient through a softmax or a normalisation. The scale suits float16.
-    """
-    floating = {path: values for path, values in outputs.items() if "float" in values.dtype.name}
-    for path, values in list(floating.items())[:1]:
-        if values.size == 1:
-            return {path: np.ones(values.shape, np.float32)}
-    generator = np.random.default_rng(0)
-    return {
-        path: np.asarray(generator.standard_normal(values.shape, np.float32) * values.size**-0.25, np.float32)
-        for path, values in floating.items()
-    }
-
-
-def pair_outputs(ours: Arrays, theirs: Arrays) -> list[OutputPair]:
-    """By path if both return the same structure, else each with the closest one of its size."""
-    alike = [(path, values.shape) for path, values in ours.items()] == [(p, v.shape) for p, v in theirs.items()]
-    if alike:
-        return [OutputPair(path, path, ()) for path in ours]
-    pairs, free = [], dict(theirs)
-    for path, values in ours.items():
-        rivals = [(*best_layout(values, other), key) for key, other in free.items() if other.size == values.size]
-        error, axes, key = min(rivals, default=(0.0, (), ""))
-        if key and (error < _AGREE or same_axes(values.shape, free[key].shape)):
-            pairs.append(OutputPair(path, key, axes))
-            del free[key]
-    return pairs
-
-
-def share_seeds(target: Program, golden: Program, ours: Arrays, theirs: Arrays, pairs: list[OutputPair]) -> None:
-    """Give both models the same gradients, for the outputs that both have."""
-    shared = {pair.golden_path for pair in pairs}
-    golden.seeds = random_seeds({path: values for path, values in theirs.items() if path in shared})
-    target.seeds = {
-        pair.path: arranged(golden.seeds[pair.golden_path], pair.axes, ours[pair.path].shape)
-        for pair in pairs
-        if pair.golden_path in golden.seeds
-    }
+    return (before.keys() ^ after.keys()) | {path for path in before.keys() & after.keys() if not is_same(path)}

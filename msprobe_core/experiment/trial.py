@@ -5,30 +5,24 @@ import shutil
 from functools import cached_property
 from pathlib import Path
 
-import numpy as np
-
 from msprobe_core.compare.combine.isolation import Rounding, innermost, module_of
 from msprobe_core.compare.pair.run import Side
 from msprobe_core.compare.pair.vocabulary import Vocabulary
-from msprobe_core.compare.verdict import Result
 from msprobe_core.dump.isolation import Isolation, read_isolation, write_isolation
 from msprobe_core.dump.tensors.store import TENSOR_FOLDER
 from msprobe_core.experiment import passes
-from msprobe_core.experiment.programs import OutputPair, Program, pair_outputs, share_seeds
+from msprobe_core.experiment.programs import PassResults, Program
+from msprobe_core.experiment.results.checks import Check, ResultKind, bounded
+from msprobe_core.experiment.results.forward import ForwardResults
+from msprobe_core.experiment.results.gradients import other_parameters, pair_gradients, weight_names
 from msprobe_core.experiment.rounding import rounded
+from msprobe_core.experiment.short_sums import wrong_in_short_sums
 from msprobe_core.numerics.dtypes import Array, roundoff
 from msprobe_core.plugins import Plugins
-from msprobe_core.record.isolation.arrays import arranged, relative_error
 from msprobe_core.record.isolation.golden import GRADIENT, GoldenRun
 from msprobe_core.record.isolation.isolator import Replace
 
-Errors = dict[str, dict[str, float]]
-"""Of a whole pass: for `loss`, `outputs` and `gradients`, each one's error by its golden path or row."""
-
-_DRIFT_GAIN = 2.0  # the rounded golden model rounds at the boundaries only, and the target after every op
-_ALL_NOISE = 0.5
 _VANISHING = 1e-5  # of a layer's largest gradient: some hundred roundings of float32
-_USUAL = 90  # percentile: one sample of a tensor's drift may be small by chance, where that of its like is not
 
 
 class Trial:
@@ -38,41 +32,57 @@ class Trial:
         self, target: Program, golden: Program, plugins: Plugins, folder: Path, level: str, gradients: bool
     ) -> None:
         self.target, self._golden, self.folder, self._level = target, golden, folder, level
-        ours, self._expected = target.run(), golden.run()
-        self.outputs = pair_outputs(ours, self._expected)
-        share_seeds(target, golden, ours, self._expected, self.outputs)
-        target.has_gradients = golden.has_gradients = gradients and bool(golden.seeds)
-        self._run = GoldenRun(passes.record(golden, folder / "golden", level, keeps_tensors=True))
-        self.dump = passes.record(target, folder / "target", level, isolate=self._run)
+        target.has_gradients = golden.has_gradients = gradients
+        self.forward = ForwardResults(target.survey(), golden.survey())
+        target.seeds, golden.seeds = self.forward.seeds()
+        golden_dump, self._expected = passes.record(golden, folder / "golden", level, keeps_tensors=True)
+        self._run = GoldenRun(golden_dump)
+        self.dump = passes.record(target, folder / "target", level, isolate=self._run).dump
         isolation = read_isolation(self.dump.folder) or Isolation()
         self._boundaries = isolation.boundaries
-        sides = [Side(dump, Vocabulary(plugins.api_registries(dump.framework))) for dump in (self.dump, self._run.dump)]
+        sides = [Side(dump, Vocabulary(plugins.api_registries(dump.framework))) for dump in (self.dump, golden_dump)]
         self.rounding = Rounding.of(*sides)
         self.precision = max((dtype for side in sides for dtype in side.precision), key=roundoff)
         """The coarsest dtype that the models work in."""
         if self.rounding.roundoff > roundoff(self.precision):
             self.precision = "float16"  # TF32 has its significand
+        self._weight_gradients = [boundary for boundary in self._boundaries if boundary.kind == "weight gradient"]
+        names = [weight_names(boundary) for boundary in self._weight_gradients]
+        self._other_weights = (
+            other_parameters(target.model, (ours for ours, _ in names)),
+            other_parameters(golden.model, (theirs for _, theirs in names)),
+        )
         self._plain = self._measure_target(set())
-        # The golden model, isolated like the target and given rounded values, shows what rounding does at each place.
-        floors = self._measure_golden(lambda row, own, golden: rounded(golden, self.precision)).errors
-        for boundary in self._boundaries:
-            boundary.floor = floors.get(boundary.golden_row)
-            boundary.accumulated = self._plain.errors.get(boundary.row)
+        self._pair_other_gradients()
+        self._measure_floors()
+        for boundary in wrong_in_short_sums((target, golden), self._run, self._boundaries, self.rounding, sides[0]):
+            boundary.terms = 0
         write_isolation(self.dump.folder, isolation)
 
-    def results(self, causes: frozenset[str] = frozenset()) -> dict[str, Result]:
-        """The worst result of each kind in a plain run, or in one with golden values in place of these modules' own."""
-        makers = {module_of(one.maker) for one in self._boundaries}
+    def unrepeated_outputs(self) -> tuple[str | None, str | None]:
+        """For the target and the golden model: an output that differs between two passes from the same state."""
+        return (
+            self.forward.unrepeated(self._plain.results, self.rounding, is_golden=False),
+            self.forward.unrepeated(self._expected, self.rounding, is_golden=True),
+        )
+
+    def checks(self) -> list[Check]:
+        """Of every result of a plain run."""
+        checks = self.forward.checks(self._plain.results, self.rounding) + self._recorded_checks(self._plain, set())
+        return self._bounded(checks + self._other_checks(self._plain.results, is_golden=False))
+
+    def checks_after_mending(self, causes: frozenset[str]) -> list[Check]:
+        """In a run with golden values in place of these modules' own. It has the results that lie on a boundary."""
+        makers = {module_of(boundary.maker) for boundary in self._boundaries}
         mended = {innermost(module, makers) for module in causes}
-        measured = self._measure_target(mended) if mended else self._plain
-        weights = (one for one in self._boundaries if one.kind == "weight gradient")
-        weights = (one for one in weights if one.golden_row not in self._vanishing)
-        rows = {one.row: one.golden_row for one in weights if mended.isdisjoint((module_of(one.maker), *one.sharers))}
-        errors = self._errors(measured, self.outputs, rows)
-        results = {kind: self._worst(kind, found, {}) for kind, found in errors.items()}
-        if any(one.error > one.bound for one in results.values()):
-            return {kind: self._worst(kind, found, self._drift.get(kind, {})) for kind, found in errors.items()}
-        return results
+        measured = self._measure_target(mended)
+        outputs = self.forward.checks(measured.results, self.rounding)
+        outputs = [check for check in outputs if self.is_on_boundary(check)]
+        return self._bounded(outputs + self._recorded_checks(measured, mended))
+
+    def is_on_boundary(self, check: Check) -> bool:
+        """Whether a forward result is a tensor that isolation sees, unlike a number or one inside an object."""
+        return check.name in self._expected.replaceable
 
     def record_plain_run(self) -> Path:
         passes.record(self.target, self.folder / "plain", self._level)
@@ -80,6 +90,24 @@ class Trial:
 
     def remove_tensors(self) -> None:
         shutil.rmtree(self._run.dump.folder / TENSOR_FOLDER, ignore_errors=True)
+
+    def _pair_other_gradients(self) -> None:
+        model, wanted = self._golden.model, self._other_weights[1]
+        parameters = (tensor for name, tensor in model.named_parameters().items() if name in wanted)
+        is_trained = any(model.hooks.tensors.describe(tensor).get("requires_grad", True) for tensor in parameters)
+        if is_trained and self._golden.has_gradients:
+            self._expected.gradients = self._golden.execute(weights=wanted).gradients
+        found = self._plain.results.gradients, self._expected.gradients
+        self._other_gradients, self.unpaired_weights = pair_gradients(
+            self.target.model, model, self._other_weights, found
+        )
+
+    def _measure_floors(self) -> None:
+        """Isolated like the target and given rounded values, the golden model shows what rounding does."""
+        floors = self._measure_golden(lambda row, own, golden: rounded(golden, self.precision)).errors
+        for boundary in self._boundaries:
+            boundary.floor = floors.get(boundary.golden_row)
+            boundary.accumulated = self._plain.errors.get(boundary.row)
 
     def _measure_target(self, mended: set[str]) -> passes.Measured:
         rows = {one.row for one in self._boundaries if module_of(one.maker) in mended and not one.discrete}
@@ -89,11 +117,34 @@ class Trial:
                 return golden
             return own if row + GRADIENT in rows else None  # a gradient can be replaced only where its tensor was
 
-        return passes.measure(self.target, self._run, passes.target_matches(self._boundaries), replace)
+        matches = passes.target_matches(self._boundaries)
+        return passes.measure(self.target, self._run, matches, replace, weights=self._other_weights[0])
 
     def _measure_golden(self, replace: Replace) -> passes.Measured:
         matches = passes.golden_matches(self._boundaries)
-        return passes.measure(self._golden, self._run, matches, replace, self.precision)
+        return passes.measure(self._golden, self._run, matches, replace, self.precision, self._other_weights[1])
+
+    def _recorded_checks(self, measured: passes.Measured, mended: set[str], is_golden: bool = False) -> list[Check]:
+        checks = []
+        for boundary in self._weight_gradients:
+            users = module_of(boundary.maker), *boundary.sharers
+            if boundary.golden_row not in self._vanishing and mended.isdisjoint(users):
+                error = measured.errors.get(boundary.golden_row if is_golden else boundary.row, 1.0)
+                checks.append(Check("gradients", boundary.golden_row, error, is_recorded=True, terms=boundary.terms))
+        return checks
+
+    def _other_checks(self, results: PassResults, is_golden: bool) -> list[Check]:
+        longest = max((math.prod(leaf.shape[:-1]) for leaf in self._run.leaves.values()), default=0)
+        checks = []
+        for pair in self._other_gradients:
+            error = (pair.in_golden() if is_golden else pair).error(results.gradients, self._expected.gradients)
+            checks.append(Check("gradients", pair.label, error, terms=longest if pair.is_vector else 0))
+        return checks
+
+    def _bounded(self, checks: list[Check]) -> list[Check]:
+        """The drift costs a pass, so it is measured only if a result needs it."""
+        tight = bounded(checks, self.rounding, {})
+        return bounded(checks, self.rounding, self._drift) if any(check.is_beyond for check in tight) else tight
 
     @cached_property
     def _vanishing(self) -> set[str]:
@@ -102,35 +153,12 @@ class Trial:
         return {one.row for own in layers for one in own if one.norm < _VANISHING * max(leaf.norm for leaf in own)}
 
     @cached_property
-    def _drift(self) -> Errors:
+    def _drift(self) -> dict[tuple[ResultKind, str], float]:
         """What rounding alone does to the results: the golden model, with all that crosses a boundary rounded."""
         measured = self._measure_golden(lambda row, own, golden: rounded(own, self.precision))
-        rows = {one.golden_row: one.golden_row for one in self._boundaries if one.kind == "weight gradient"}
-        return self._errors(measured, [OutputPair(path, path, ()) for path in self._expected], rows)
-
-    def _errors(self, measured: passes.Measured, outputs: list[OutputPair], gradients: dict[str, str]) -> Errors:
-        errors: Errors = {}
-        for path, golden_path, axes in outputs:
-            values, golden = measured.outputs.get(path), self._expected[golden_path]
-            error = 1.0
-            if values is not None and values.size == golden.size:
-                error = relative_error(values, arranged(golden, axes, values.shape))
-            errors.setdefault("loss" if golden.size == 1 else "outputs", {})[golden_path] = error
-        for row, golden_row in gradients.items():
-            errors.setdefault("gradients", {})[golden_row] = measured.errors.get(row, 1.0)
-        return errors
-
-    def _worst(self, kind: str, errors: dict[str, float], drift: dict[str, float]) -> Result:
-        # A gradient that rounding alone changes wholly shows nothing.
-        errors = {key: error for key, error in errors.items() if drift.get(key, 0.0) < _ALL_NOISE} or errors
-        known = [drift[key] for key in errors if key in drift]
-        usual = float(np.percentile(known, _USUAL, method="lower")) if known else 0.0
-
-        terms = {one.golden_row: one.terms for one in self._boundaries}
-
-        def bound(key: str) -> float:
-            floor = _DRIFT_GAIN * max(drift.get(key, 0.0), usual)
-            return self.rounding.bound(floor, kind == "gradients") + self.rounding.summation(terms.get(key, 0))
-
-        worst = max(errors, key=lambda key: errors[key] / (bound(key) or math.inf))
-        return Result(errors[worst], bound(worst))
+        checks = [
+            *self.forward.checks(measured.results, self.rounding, is_golden=True),
+            *self._recorded_checks(measured, set(), is_golden=True),
+            *self._other_checks(measured.results, is_golden=True),
+        ]
+        return {check.key: check.error for check in checks}

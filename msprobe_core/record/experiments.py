@@ -29,6 +29,9 @@ class Compiler(ABC):
 class Experiments(ABC):
     """Arrays may be read-only, strided and of any dtype; a tensor that is made of one has its own memory."""
 
+    generator_types: tuple[type, ...] = ()
+    """The framework's random generators. Each has `get_state` and `set_state`."""
+
     @abstractmethod
     def tensor(self, values: Array, beside: Any = None) -> Any:
         """A tensor of the array's dtype, on the device of the tensor `beside`."""
@@ -59,8 +62,28 @@ class Experiments(ABC):
         tensor.copy_(source)
 
     def preserving(self, model: Any) -> AbstractContextManager[Any]:
-        """Leaving it restores the random state, the modes, and which tensors are the model's buffers."""
+        """Leaving it restores the framework's own state, such as its global random generators."""
         return nullcontext()
+
+    def hold(self, tensor: Any) -> Callable[[], None]:
+        """A function that restores all of the tensor but its values, such as its shape and its gradient."""
+        return lambda: None
+
+    def is_writable(self, tensor: Any) -> bool:
+        """Whether `write` can give it any values. A sparse or an expanded tensor cannot take them."""
+        return True
+
+    def laid_out(self, tensor: Any, strides: Sequence[int], original: Any) -> Any:
+        """A contiguous tensor's values, laid out like `original`: an array or any tensor, with these strides."""
+        return tensor
+
+    def tracking(self) -> AbstractContextManager[Any]:
+        """Meanwhile gradients are tracked, even if the program has turned them off."""
+        return nullcontext()
+
+    def can_differentiate(self, parameter: Any) -> bool:
+        """False for a parameter that was made for inference only, so that no graph may hold it."""
+        return True
 
     def seed(self, seed: int) -> None:
         """Seed the framework's generators."""

@@ -63,9 +63,9 @@ def test_small_faults_behind_a_large_one_are_all_named_and_nothing_else_is():
 
 
 def test_a_model_with_other_names_and_nesting_is_isolated_too():
-    assert compare_models(Renamed(), Transformer(), IDS, copy_weights=True).verdict == "close"
+    assert compare_models(Renamed(), Transformer().eval(), IDS, copy_weights=True).verdict == "close"
     target = distort(distort(Renamed(), "stack.0.keys", 0.8), "stack.1.shrink", 0.001)
-    result = compare_models(target, Transformer(), IDS, copy_weights=True)
+    result = compare_models(target, Transformer().eval(), IDS, copy_weights=True)
     assert named(result) == forward("stack.0.keys", "stack.1.shrink")
 
 

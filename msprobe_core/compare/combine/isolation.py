@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from msprobe_core.account import Doubt
 from msprobe_core.compare.blame import constants as c
-from msprobe_core.compare.blame.bound import Computation, jump_bound, rounding
+from msprobe_core.compare.blame.bound import Computation, jump_bound, result_bound, rounding
 from msprobe_core.compare.blame.conditioning import rms
 from msprobe_core.compare.blame.precision import reduced_ops
 from msprobe_core.compare.combine.diagnosis import Diagnosis
@@ -59,6 +59,15 @@ class Rounding(NamedTuple):
         smooth = max(own, _UNMEASURED_ROUNDINGS * self.roundoff) if floor is None else _FLOOR_GAIN * floor + own
         return max(smooth, jump_bound(_JUMP_ROUNDINGS * self.roundoff, 0, 0.0) * has_jumps)
 
+    @property
+    def result_ceiling(self) -> float:
+        """The most that a measured floor explains of an output. A model that magnifies rounding more hides faults."""
+        return min(max(c.MAGNIFIED_GAIN * result_bound(self.roundoff), self.bound(0.0)), c.LARGEST_OUTPUT_ERROR)
+
+    def is_negligible(self, rms: tuple[float, float], scale: float) -> bool:
+        """Whether a value and the golden one are zero but for rounding, beside values of the size `scale`."""
+        return rms[0] <= math.sqrt(self.roundoff) * scale and rms[1] <= c.SUMMATION * c.FLOAT32 * scale
+
     def summation(self, terms: int) -> float:
         """Of a sum that is rounded after each term, as some kernels' gradients of norms and embeddings are.
 
@@ -83,6 +92,8 @@ class IsolatedRun:
         self._golden_calls = {call.name: call for call in diagnosis.golden.calls}
         self._paired = {one.record for one in self.boundaries if one.kind == "output"}
         self._modules = set(map(module_of, self._paired))
+        self._scale = max((one.rms[1] for one in self.boundaries if not (one.is_gradient or one.discrete)), default=0.0)
+        self._gradient_scale = max((one.rms[1] for one in self.boundaries if one.is_gradient), default=0.0)
         self._traits: dict[str, Trait] = {}
         self._softmaxes = {maker: self._softmax(maker) for maker in {one.maker for one in self.boundaries}}
         beyond = [one for one in self.boundaries if one.isolated and one.error > self._bound(one)]
@@ -127,7 +138,7 @@ class IsolatedRun:
             self.notes.append(f"in {cause.module or 'the model'}, with no effect on these inputs: {cause.message}")
             return False
         alike = [one for one in made if one.is_gradient == (cause.phase == "backward") and one.isolated]
-        bounds = [self._rounding.bound(one.floor or 0.0) + self._rounding.summation(one.terms) for one in alike]
+        bounds = [self._capped(one, self._rounding.bound(one.floor or 0.0)) for one in alike]
         if self.has_floors and bounds and not is_certain and cause.output_error <= max(bounds):
             return False
         # The comparison sees inside the module, where a fault shows before a residual sum has diluted it.
@@ -161,10 +172,24 @@ class IsolatedRun:
         floor = boundary.floor and boundary.floor * (_ATTENTION_GAIN if has_softmax and boundary.is_gradient else 1.0)
         bound = self._rounding.bound(floor, has_jumps) + _TRAINED_GAIN * self._weight_drift(boundary.maker)
         bound += self._rounding.roundoff * max(0.0, scores - c.SIZES_PREDICT)
-        if boundary.kind != "weight gradient":
-            return bound
-        if boundary.floor is None:  # it may be zero but for rounding
-            return math.inf
+        if boundary.floor is None:  # the gradient of a weight may be zero but for rounding
+            return math.inf if boundary.kind == "weight gradient" else bound
+        return self._capped(boundary, bound)
+
+    def _capped(self, boundary: Boundary, bound: float) -> float:
+        """A bound from a measured floor, under its ceiling and with what a long sum adds.
+
+        Where rounding alone changes a value by much, the floor would let any fault pass.
+        """
+        if boundary.is_gradient:
+            ceiling = c.UNSEEN_JUMPS
+            is_negligible = max(boundary.rms) <= math.sqrt(self._rounding.roundoff) * self._gradient_scale
+        else:
+            ceiling = c.LARGEST_OUTPUT_ERROR
+            is_negligible = self._rounding.is_negligible(boundary.rms, self._scale)
+        # An error that the plain run lacks comes from isolation itself, as where a module keeps what it returns.
+        if not is_negligible and (boundary.accumulated or 0.0) > ceiling:
+            bound = min(bound, ceiling)
         return bound + self._rounding.summation(boundary.terms)
 
     def _softmax(self, maker: str) -> tuple[bool, float]:
@@ -195,7 +220,10 @@ class IsolatedRun:
         }[fault.kind]
         given = "gradients" if fault.is_gradient else "inputs"
         message = f"given the golden {given}, {subject} is off by {fault.error:.1e}"
-        message += f", where rounding explains {self._bound(fault):.1e}"
+        if fault.floor and not fault.is_gradient and fault.error <= self._rounding.bound(fault.floor):
+            message += f", and it is too sensitive for this precision: rounding alone moves it by {fault.floor:.1e}"
+        else:
+            message += f", where rounding explains {self._bound(fault):.1e}"
         evidence = {"error": fault.error, "bound": self._bound(fault)}
         ours, theirs = _leaf(call, fault.row), _leaf(golden, fault.golden_row)
         if fault.kind == "output" and ours and theirs and (factor := constant_factor(ours, theirs, fault.error)):

@@ -1,6 +1,7 @@
 """Lay a golden array out like this run's, and tell how far apart the two are."""
 
 import math
+import sys
 from itertools import permutations
 
 import numpy as np
@@ -14,9 +15,15 @@ _MOST_AXES = 5  # more have too many orders to try
 
 def relative_error(values: Array, golden: Array) -> float:
     """‖values - golden‖ over the larger norm; 1 if NaN or Inf is in only one of them."""
+    return error_and_rms(values, golden)[0]
+
+
+def error_and_rms(values: Array, golden: Array) -> tuple[float, tuple[float, float]]:
+    """`relative_error`, and the root mean square of each array's finite elements."""
     sums = pair_sums(values, golden)
     error = math.sqrt(sums.dd / (max(sums.aa, sums.bb) or 1.0))
-    return 1.0 if sums.mismatched or not math.isfinite(error) else error
+    ours, theirs = (math.sqrt(min(total, sys.float_info.max) / max(values.size, 1)) for total in (sums.aa, sums.bb))
+    return 1.0 if sums.mismatched or not math.isfinite(error) else error, (ours, theirs)
 
 
 def arranged(golden: Array, axes: tuple[int, ...], shape: tuple[int, ...]) -> Array:

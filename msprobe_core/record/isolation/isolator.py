@@ -24,7 +24,7 @@ from msprobe_core.record.backend import Args, HookManager, Kwargs
 from msprobe_core.record.calls.module_tree import ModulePath
 from msprobe_core.record.experiments import Experiments
 from msprobe_core.record.isolation import nested
-from msprobe_core.record.isolation.arrays import arranged, pattern, relative_error
+from msprobe_core.record.isolation.arrays import arranged, error_and_rms, pattern
 from msprobe_core.record.isolation.calls import ModuleCall
 from msprobe_core.record.isolation.golden import GRADIENT, GoldenRun, Match
 from msprobe_core.record.isolation.matching import Plan, weight_row
@@ -64,8 +64,12 @@ class Isolator:
         plan: Plan,
         hidden: Callable[..., Any],
         replace: Replace = lambda row, values, golden: golden,
+        loss_scale: float | None = None,
     ) -> None:
-        """`hidden(action, *args)` runs the isolator's own work out of a recorder's sight, and may return None."""
+        """`hidden(action, *args)` runs the isolator's own work out of a recorder's sight, and may return None.
+
+        Without a `loss_scale`, the first gradient tells it.
+        """
         self._hooks, self._experiments = hooks, experiments_of(hooks)
         self._golden, self._plan, self._hidden, self._replace = golden, plan, hidden, replace
         self._stack = _Stack()
@@ -76,7 +80,7 @@ class Isolator:
         self._users: dict[int, list[ModuleCall]] = {}
         self._passes: Counter[int] = Counter()
         self._watches = ExitStack()
-        self._loss_scale: float | None = None
+        self._loss_scale = loss_scale
 
     def call(self, place: ModulePath, func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         """Make a module call in isolation."""
@@ -265,6 +269,7 @@ class Isolator:
     def _measure(
         self, call: ModuleCall, kind: Kind, row: str, match: Match, values: Array, golden: Array, weight: Any = None
     ) -> None:
+        error, rms = error_and_rms(values, golden)
         boundary = Boundary(
             kind=kind,
             record=call.name,
@@ -273,7 +278,8 @@ class Isolator:
             golden_row=match.row,
             axes=match.axes,
             discrete=not is_float(values.dtype.name),
-            error=relative_error(values, golden),
+            error=error,
+            rms=rms,
         )
         if kind == "weight gradient" and (values.ndim < 2 or not call.takes_floats):
             boundary.terms = call.output_size // math.prod(values.shape[-1:])

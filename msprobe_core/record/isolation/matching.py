@@ -244,7 +244,8 @@ class Matcher(Plan):
         modules = dict(named_modules(self._hooks, call.place.module(), call.place.path))
         sizes = dict.fromkeys(modules, 0)
         for path, module in modules.items():
-            own = sum(math.prod(parameter.shape) for parameter in self._hooks.parameters(module).values())
+            parameters = self._hooks.parameters(module).values()
+            own = sum(math.prod(self._hooks.tensors.describe(parameter)["shape"]) for parameter in parameters)
             for around in {path, *(path[:place] for place, letter in enumerate(path) if letter == "."), ""}:
                 if around in sizes:
                     sizes[around] += own

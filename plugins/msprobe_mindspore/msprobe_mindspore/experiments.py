@@ -11,7 +11,7 @@ from mindspore.common._grad_function import _Function
 from msprobe_core.numerics.dtypes import Array
 from msprobe_core.record.experiments import Experiments, OnGradient
 from msprobe_mindspore import cells, seeding
-from msprobe_mindspore.internals import executor, tracking
+from msprobe_mindspore.internals import NativeTensor, executor, tracking
 
 
 class _Replacement:
@@ -35,6 +35,8 @@ class _Substitute(_Function):
 
 class RuntimeExperiments(Experiments):
     """What MindSpore and MindTorch have in common."""
+
+    generator_types = (ms.Generator,)
 
     def tensor(self, values: Array, beside: Any = None) -> Any:
         return _tensor(values, ms.bfloat16 if values.dtype.name == "bfloat16" else None)
@@ -65,6 +67,27 @@ class RuntimeExperiments(Experiments):
         by_id = dict(zip(map(id, trained), of_trained))
         return [*(of_inputs[1:] if inputs else ()), *(by_id.get(id(parameter)) for parameter in parameters)]
 
+    @contextmanager
+    def preserving(self, model: Any) -> Iterator[None]:
+        state = ms.get_rng_state()
+        try:
+            yield
+        finally:
+            ms.set_rng_state(state)
+
+    def laid_out(self, tensor: Any, strides: Sequence[int], original: Any) -> Any:
+        """MindSpore has no general view, so this keeps the order of the axes, and not the gaps of a slice."""
+        if isinstance(original, NativeTensor):
+            strides = NativeTensor.stride(original)
+        order = sorted(range(len(strides)), key=lambda axis: -strides[axis])
+        if order == sorted(order) or min(strides) <= 0:
+            return tensor
+        stored = ms.mint.permute(tensor, tuple(order)).contiguous()
+        return ms.mint.permute(stored, tuple(np.argsort(order).tolist()))
+
+    def tracking(self) -> AbstractContextManager[Any]:
+        return tracking(True)
+
     def seed(self, seed: int) -> None:
         seeding.seed_generators(seed)
 
@@ -83,32 +106,11 @@ class MindSporeExperiments(RuntimeExperiments):
         executor.end_graph(module, output, *args, **kwargs)
         return output
 
-    @contextmanager
-    def preserving(self, model: Any) -> Iterator[None]:
-        state, modes = ms.get_rng_state(), [(cell, cell.training) for _, cell in model.cells_and_names()]
-        try:
-            yield
-        finally:
-            ms.set_rng_state(state)
-            for cell, training in modes:
-                if cell.training != training:
-                    cell.add_flags(training=training)
-
     def constants(self, module: Any) -> Collection[str]:
         return cells.other_state(module).keys() - (module._buffers.keys() - module._non_persistent_buffers_set)
 
 
 class MindTorchExperiments(RuntimeExperiments):
-    @contextmanager
-    def preserving(self, model: Any) -> Iterator[None]:
-        state, modes = ms.get_rng_state(), [(module, module.training) for module in model.modules()]
-        try:
-            yield
-        finally:
-            ms.set_rng_state(state)
-            for module, training in modes:
-                module.training = training
-
     def constants(self, module: Any) -> Collection[str]:
         return module._non_persistent_buffers_set
 

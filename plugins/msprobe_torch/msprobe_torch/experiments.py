@@ -10,6 +10,7 @@ import torch
 from msprobe_core.numerics.dtypes import Array
 from msprobe_core.record.experiments import Experiments, OnGradient
 from msprobe_torch import compiler, seeding
+from msprobe_torch.strides import has_plain_memory, strided, strided_like
 from msprobe_torch.unwrapping import unobserved
 
 
@@ -28,6 +29,8 @@ class _Substitute(torch.autograd.Function):
 
 
 class TorchExperiments(Experiments):
+    generator_types = (torch.Generator,)
+
     def tensor(self, values: Array, beside: Any = None) -> Any:
         return _on_host(values).to("cpu" if beside is None else beside.device, copy=True)
 
@@ -35,18 +38,19 @@ class TorchExperiments(Experiments):
         return _Substitute.apply(tensor, values, on_gradient)
 
     def write(self, weight: Any, values: Array) -> None:
-        weight.data.copy_(_on_host(values))  # past the version counter: a graph that the user holds stays valid
+        with torch.inference_mode(weight.is_inference()):
+            weight.data.copy_(_on_host(values))  # past the version counter: a graph that the user holds stays valid
 
     def differentiate(
         self, run: Callable[..., Any], inputs: Sequence[Any], parameters: Sequence[Any]
     ) -> Sequence[Any | None]:
-        leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+        with torch._C.DisableTorchFunction():
+            leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+            copies = list(map(_writable_copy, leaves))
         held = [parameter.grad for parameter in parameters]
         try:
             for parameter in parameters:
                 parameter.grad = None
-            with torch._C.DisableTorchFunction():
-                copies = [leaf.clone() for leaf in leaves]  # a model may write to its input, but not to a leaf
             loss = run(*copies)
             if loss is not None and loss.requires_grad:
                 loss.backward()  # `autograd.grad` would fail on reentrant checkpoints
@@ -57,17 +61,56 @@ class TorchExperiments(Experiments):
 
     @contextmanager
     def preserving(self, model: Any) -> Iterator[None]:
-        held = [(module, module.training, dict(module._buffers)) for module in model.modules()]
         devices = {tensor.device for tensor in model.parameters() if tensor.device.type not in ("cpu", "meta")}
         device_type = next((device.type for device in devices), "cpu")
-        try:
-            with torch.random.fork_rng(list(devices), device_type=device_type):
-                yield
-        finally:
-            for module, training, buffers in held:
-                module.training = training
-                module._buffers.clear()
-                module._buffers.update(buffers)
+        is_tracking = torch.is_grad_enabled()  # Ctrl-C may strike between the two halves of a `no_grad`
+        with torch.random.fork_rng(list(devices), device_type=device_type), torch.set_grad_enabled(is_tracking):
+            yield
+
+    def hold(self, tensor: Any) -> Callable[[], None]:
+        kind, is_leaf, is_tracked = type(tensor), tensor.is_leaf, tensor.requires_grad
+        gradient: Any = tensor.grad if is_leaf else None
+        is_accumulated = gradient is not None and not isinstance(tensor, torch.nn.Parameter)
+        values = gradient.clone() if is_accumulated else None  # `differentiate` sets those of parameters aside
+        memory = tensor.data if has_plain_memory(tensor) or torch.nn.parameter.is_lazy(tensor) else None
+
+        def restore() -> None:
+            if memory is not None and _place(tensor.data) != _place(memory):
+                tensor.data = memory
+            if type(tensor) is not kind:  # a lazy parameter
+                tensor.__class__ = kind
+            if is_leaf and not tensor.is_leaf and tensor._base is None:  # a write has tied it to the pass's graph
+                tensor.detach_()
+            if is_leaf and tensor.is_leaf:
+                if tensor.requires_grad != is_tracked:
+                    tensor.requires_grad = is_tracked
+                if tensor.grad is not gradient:
+                    tensor.grad = gradient
+                if values is not None:
+                    gradient.data.copy_(values)
+
+        return restore
+
+    def is_writable(self, tensor: Any) -> bool:
+        if torch.nn.parameter.is_lazy(tensor) or tensor.layout is not torch.strided or tensor.is_nested:
+            return False
+        return not tensor.is_quantized and all(step or size < 2 for size, step in zip(tensor.shape, tensor.stride()))
+
+    def laid_out(self, tensor: Any, strides: Sequence[int], original: Any) -> Any:
+        if not isinstance(original, torch.Tensor):
+            return strided(tensor, strides)
+        if original.is_nested or original.is_quantized or original.layout is not torch.strided:
+            dtype = original.dtype if original.is_quantized else tensor.dtype
+            return original.detach().to(tensor.device, dtype, copy=True)
+        return strided_like(tensor, original)
+
+    @contextmanager
+    def tracking(self) -> Iterator[None]:
+        with torch.inference_mode(False), torch.enable_grad():
+            yield
+
+    def can_differentiate(self, parameter: Any) -> bool:
+        return not parameter.data.is_inference()
 
     def seed(self, seed: int) -> None:
         seeding.seed_generators(seed)
@@ -94,4 +137,17 @@ def _on_host(values: Array) -> Any:
 def _like(tensor: Any, values: Array) -> Any:
     """With the tensor's strides, which decide what kernels run and what views can be taken."""
     with unobserved():
-        return torch.empty_like(tensor).copy_(_on_host(values))
+        return strided_like(torch.empty_like(tensor).copy_(_on_host(values)), tensor)
+
+
+def _writable_copy(leaf: Any) -> Any:
+    """A model may write to its input, but not to a leaf."""
+    if not has_plain_memory(leaf):
+        return leaf.clone()
+    if 0 in leaf.stride():  # it is expanded, so nothing can write to it
+        return leaf
+    return strided_like(leaf.detach().clone(), leaf).copy_(leaf)
+
+
+def _place(tensor: Any) -> tuple[Any, ...]:
+    return tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype

@@ -15,6 +15,7 @@ import torch
 from msprobe_core.errors import MsprobeError
 from msprobe_core.experiment.compiled import CallSaver, Difference, Replay
 from msprobe_core.experiment.models import LiveModel
+from msprobe_core.experiment.state.snapshot import Snapshot
 from msprobe_core.io.atomic import write_file
 from msprobe_core.io.cells import as_text, printable
 from msprobe_core.io.tables import format_rows
@@ -128,8 +129,8 @@ class PrecisionChecker:
 
         def run(twin: Any) -> float:
             autocast = nullcontext() if self.cast_dtype is None else torch.autocast(device, self.cast_dtype)
-            with live.restoring([]), live.experiments.without_dropout(), autocast:
-                return _number(fn(twin))
+            with live.restoring(Snapshot(self._hooks, ())) as interrupts, live.experiments.without_dropout(), autocast:
+                return _number(interrupts.allowing(fn, twin))
 
         eager = math.nan if self.single_pass else run(copy.deepcopy(model))
         twin, chosen = copy.deepcopy((model, chosen))
@@ -206,7 +207,7 @@ class _Installation(ExitStack):
             if module not in calls:
                 diff.note = "it was not called, or only inside another chosen module"
                 continue
-            with self._model.experiments.without_dropout(), torch.enable_grad():
+            with torch.enable_grad():
                 self._fill(diff, Replay(self._model, *calls[module], precision, gradients=True))
         return diffs
 
