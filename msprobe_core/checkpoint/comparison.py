@@ -1,220 +1,151 @@
-"""Pair the weights of two checkpoints by name, then by content, and relate each pair."""
+"""The account of two checkpoints: each entry and file is compared, left out for a reason, or a doubt."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator
-from difflib import SequenceMatcher
-from functools import cache
-from itertools import groupby
-from typing import Any, NamedTuple
+import filecmp
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
 
-import numpy as np
+from msprobe_core.account import Doubt, Outcome, outcome_of
+from msprobe_core.checkpoint.contents import Checkpoint
+from msprobe_core.checkpoint.findings import Finding
+from msprobe_core.checkpoint.measures import difference
+from msprobe_core.checkpoint.names import pair_by_name
+from msprobe_core.checkpoint.one_sided import leave_out_spare, reason_to_lack
+from msprobe_core.checkpoint.pairing import pair_weights
+from msprobe_core.checkpoint.quantised import apply_scales
+from msprobe_core.checkpoint.relations import WORST_FIRST, Relation
 
-from msprobe_core.checkpoint.measures import difference, gaps, line_hashes, narrowest, profile
-from msprobe_core.checkpoint.names import numbers, pair_by_name, template
-from msprobe_core.checkpoint.relations import WORST_FIRST, Relation, relate, same_values
-from msprobe_core.checkpoint.weights import Weight
-from msprobe_core.numerics.dtypes import Array
-
-Weights = dict[str, Weight]
-
-_LARGEST_GAP = 0.02  # between the profiles of a weight and its copy: a few roundings to bfloat16
-_UNRELATED = 0.5  # the cosine below which a weight may hold another's values
-_MOST_CANDIDATES = 3
-
-
-class Finding(NamedTuple):
-    """A name is empty on the side that lacks the weight. The parts of a fused weight are joined by ` + `."""
-
-    target: str
-    golden: str
-    relation: Relation
+# Values that tell when, where and with what a file was written. A conversion changes them, and the model ignores them.
+_PROVENANCE = re.compile(
+    r"(\w*_)?(version|path|dir|dtype|time|timestamp|date|device|revision|hash|seed)|use_cache|training|inference_mode"
+    r"|architectures|model_type|gradient_checkpointing|_?attn_implementation\w*"
+)
 
 
-def compare_weights(target: Weights, golden: Weights) -> list[Finding]:
-    """A finding for every weight, worst first."""
-    findings = _Pairing(target, golden).findings()
-    for side, weights in (("target", target), ("golden", golden)):
-        for name, weight in weights.items():
-            if any(other.shape != weight.shape or not difference(other, weight).is_zero for other in weight.replicas):
-                relation = Relation("differs", f"the {side} checkpoint's shards hold different copies of it")
-                findings = [
-                    one._replace(relation=relation) if name in getattr(one, side).split(" + ") else one
-                    for one in findings
-                ]
+@dataclass
+class CheckpointComparison:
+    target: Checkpoint
+    golden: Checkpoint
+    """What is left out of each is in its `left_out`."""
+    findings: list[Finding]
+    """One for every weight, and for every value that differs. The worst comes first."""
+    doubts: dict[str, Doubt]
+    """By the name of the entry or the file."""
 
-    def severity(finding: Finding) -> tuple[int, float]:
-        status, _, measured = finding.relation
-        is_measured = status == "differs" and measured and not measured.nonfinite
-        return WORST_FIRST.index(status), -(measured.relative if measured and is_measured else float("inf"))
+    @property
+    def faults(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.is_fault]
 
-    return sorted(findings, key=severity)
-
-
-class _Pairing:
-    def __init__(self, target: Weights, golden: Weights) -> None:
-        self._target, self._golden = target, golden
-        self._profile = cache(profile)
-        self._pairs: dict[str, Finding] = {}
-        """By target name."""
-
-    def findings(self) -> list[Finding]:
-        for pair in pair_by_name(self._target, self._golden).items():
-            self._pair(*pair)
-        self._find_misplaced()
-        named = set(self._pairs)
-        self._pair_by_content(lenient=False)
-        self._pair_by_analogy(self._pairs.keys() - named)
-        self._check_order(self._pairs.keys() - named)
-        self._pair_by_content(lenient=True)
-        ours, theirs = self._unpaired()
-        found = [*self._pairs.values()]
-        found += [Finding(whole, parts, relation) for whole, parts, relation in _fusions(ours, theirs, "golden")]
-        found += [Finding(parts, whole, relation) for whole, parts, relation in _fusions(theirs, ours, "target")]
-        found += [Finding(name, "", self._one_sided(name, self._target, "extra")) for name in ours]
-        return found + [Finding("", name, self._one_sided(name, self._golden, "missing")) for name in theirs]
-
-    def _pair(self, ours: str, theirs: str, relation: Relation | None = None) -> None:
-        self._pairs[ours] = Finding(ours, theirs, relation or relate(self._target[ours], self._golden[theirs]))
-
-    def _unpaired(self) -> tuple[Weights, Weights]:
-        taken = {finding.golden for finding in self._pairs.values()}
-        ours = {name: weight for name, weight in self._target.items() if name not in self._pairs}
-        return ours, {name: weight for name, weight in self._golden.items() if name not in taken}
-
-    def _is_constant(self, weight: Weight) -> bool:
-        return self._profile(weight).high == self._profile(weight).low
-
-    def _candidate_finder(self, weights: Weights) -> Callable[[str], list[str]]:
-        """Finds for a target name those of `weights` that have its profile, the likeliest first."""
-
-        @cache
-        def of_size(size: int) -> tuple[list[str], Array]:
-            names = [name for name, weight in weights.items() if weight.size == size]
-            return names, np.reshape([self._profile(weights[name]) for name in names], (-1, 4))
-
-        def find(name: str) -> list[str]:
-            names, profiles = of_size(self._target[name].size)
-            found = gaps(self._profile(self._target[name]), profiles).round(9) if names else np.empty(0)
-            near = {names[at]: found[at] for at in np.flatnonzero(found <= _LARGEST_GAP) if names[at] in weights}
-            return sorted(near, key=lambda other: (near[other], _name_distance(name, other)))[:_MOST_CANDIDATES]
-
-        return find
-
-    def _find_misplaced(self) -> None:
-        candidates_of = self._candidate_finder(self._golden)
-        for ours, theirs, (status, _, measured) in list(self._pairs.values()):
-            weight = self._target[ours]
-            if status == "differs" and measured and (measured.cosine or 0) < _UNRELATED:
-                for other in [] if self._is_constant(weight) else candidates_of(ours):
-                    if other != theirs and relate(weight, self._golden[other]).status != "differs":
-                        self._pair(ours, theirs, Relation("misplaced", f"it holds the golden {other}", measured))
-                        break
-
-    def _pair_by_content(self, lenient: bool) -> None:
-        """`lenient` also pairs weights that are only near, and constant ones, whose values do not tell them apart."""
-        ours, theirs = self._unpaired()
-        candidates_of = self._candidate_finder(theirs)
-        for name, weight in ours.items():
-            for other in candidates_of(name) if lenient or not self._is_constant(weight) else ():
-                relation = relate(weight, theirs[other])
-                is_near = lenient and relation.measured and relation.measured.relative < 0.1
-                if relation.status != "differs" or is_near:
-                    self._pair(name, other, _renamed(relation))
-                    del theirs[other]
-                    break
-
-    def _pair_by_analogy(self, renamed: set[str]) -> None:
-        """A weight whose values have changed is renamed as the same weight of the other layers is."""
-        pairs = [(name, self._pairs[name].golden) for name in sorted(renamed)]
-        known = {template(name): template(other) for name, other in pairs if numbers(name) == numbers(other)}
-        ours, theirs = self._unpaired()
-        by_place = {(template(other), numbers(other)): other for other in theirs}
-        for name in ours:
-            if other := by_place.pop((known.get(template(name), ""), numbers(name)), None):
-                self._pair(name, other, _renamed(relate(ours[name], theirs[other])))
-
-    def _check_order(self, renamed: set[str]) -> None:
-        """Layers may be renamed and renumbered, but must keep their order."""
-        groups = defaultdict(list)
-        for name in sorted(renamed, key=numbers):
-            groups[template(name), template(self._pairs[name].golden)].append(self._pairs[name])
-        for group in groups.values():
-            for finding, due in zip(group, sorted((finding.golden for finding in group), key=numbers)):
-                if finding.golden != due:
-                    relation = Relation("misplaced", f"it holds the golden {finding.golden}")
-                    self._pair(finding.target, due, relation)
-
-    def _one_sided(self, name: str, side: Weights, status: str) -> Relation:
-        """Some formats store a tied weight, such as an embedding that is also the output layer, once."""
-        weight, is_target = side[name], status == "extra"
-        for other in [] if numbers(name) else [one.target if is_target else one.golden for one in self._pairs.values()]:
-            if _is_copy(side[other], weight) and not self._is_constant(weight):
-                return Relation("tied", f"only the {'target' if is_target else 'golden'} has this copy of {other}")
-        if is_target:
-            return Relation("extra", "the golden checkpoint lacks it")
-        return Relation("missing", "the target checkpoint lacks it")
+    @property
+    def outcome(self) -> Outcome:
+        differs = any(finding.relation.status != "equal" for finding in self.findings)
+        return outcome_of(self.faults, self.doubts, differs)
 
 
-def _fusions(wholes: Weights, parts: Weights, side: str) -> Iterator[tuple[str, str, Relation]]:
-    """Weights whose rows or columns are those of smaller ones. What it finds is taken out of both dicts."""
-    hashes = cache(line_hashes)
-
-    @cache
-    def by_first_line(width: int, dtype: np.dtype[Any]) -> dict[int, list[tuple[str, int]]]:
-        index = defaultdict(list)
-        for other, part in parts.items():
-            for along in (along for along, count in enumerate(part.shape) if part.size == count * width > 0):
-                index[int(hashes(part, dtype)[along][0])].append((other, along))
-        return index
-
-    for name, whole in list(wholes.items()):
-        dtype = narrowest(whole, *parts.values())
-        for axis, length in enumerate(whole.shape if whole.size else ()):
-            index = by_first_line(whole.size // length, dtype)
-            lines = hashes(whole, dtype)[axis].tolist() if index else []
-            owners = [""] * length
-            candidates = [candidate for line in dict.fromkeys(lines) for candidate in index.get(line, ())]
-            for other, along in sorted(candidates, key=lambda candidate: _name_distance(name, candidate[0])):
-                if other in parts and parts[other].size < whole.size and other not in owners:
-                    label = other + " (transposed)" * (along != axis)
-                    _claim(owners, lines, hashes(parts[other], dtype)[along].tolist(), label)
-            if labels := list(filter(None, dict.fromkeys(owners))):
-                names = [label.removesuffix(" (transposed)") for label in labels]
-                for used, weights in ((name, wholes), *((other, parts) for other in set(names))):
-                    del weights[used]
-                yield name, " + ".join(names), _describe_fusion(owners, labels, axis, side)
-                break
+def compare_checkpoints(target: Checkpoint, golden: Checkpoint) -> CheckpointComparison:
+    leave_out_spare(target, golden)
+    leave_out_spare(golden, target)
+    apply_scales(target, golden)
+    doubts = dict(_unread(target, golden, "target")) | dict(_unread(golden, target, "golden"))
+    doubts |= _compare_opaque_files(target, golden)
+    _leave_out_plain_files(target, golden)
+    findings = _without_excused(pair_weights(target.weights, golden.weights), target, golden)
+    findings = _with_replicas(_with_replicas(findings, target, "target"), golden, "golden")
+    findings += _compare_values(target, golden)
+    return CheckpointComparison(target, golden, sorted(findings, key=_severity), doubts)
 
 
-def _claim(owners: list[str], whole: list[int], part: list[int], label: str) -> None:
-    """Give the label to the first free lines that are those of `part` in their order, if there are such."""
-    places, remaining = [], iter(enumerate(whole))
-    for line in part:
-        if (place := next((at for at, found in remaining if found == line and not owners[at]), None)) is None:
-            return
-        places.append(place)
-    for place in places:
-        owners[place] = label
+def _unread(side: Checkpoint, other: Checkpoint, label: str) -> Iterator[tuple[str, Doubt]]:
+    for name, cause in side.unread.items():
+        message = f"the {label} checkpoint's {name} cannot be compared: {cause}"
+        yield name, Doubt("unread_entry", message, "save the whole model as plain tensors")
+    for partner in pair_by_name(side.unread, other.weights.keys() - side.weights.keys()).values():
+        other.leave_out(partner, "its counterpart cannot be read")
 
 
-def _describe_fusion(owners: list[str], labels: list[str], axis: int, side: str) -> Relation:
-    runs = [label for label, _ in groupby(owners) if label]
-    how = f"{'interleaves' if len(runs) > len(labels) else 'joins'} the {side} {', '.join(labels)} along axis {axis}"
-    if not (unknown := owners.count("")):
-        return Relation("fused", f"it {how}")
-    rest = f"{unknown} of its {len(owners)} slices along axis {axis} are in no {side} weight"
-    if len(labels) == 1:
-        return Relation("resized", f"it holds the {side} {labels[0]}, and {rest}")
-    return Relation("differs", f"it {how}, but {rest}")
+def _compare_opaque_files(target: Checkpoint, golden: Checkpoint) -> dict[str, Doubt]:
+    """A file of an unknown format can only be compared byte for byte."""
+    doubts = {}
+    for name in sorted({*target.opaque_files, *golden.opaque_files}):
+        ours, theirs = target.opaque_files.get(name), golden.opaque_files.get(name)
+        if ours is None or theirs is None:
+            how = f"only the {'golden' if ours is None else 'target'} checkpoint has it"
+        elif _has_same_bytes(ours, theirs):
+            how = ""
+        else:
+            how = "its bytes differ"
+        if how:
+            remedy = "save it as safetensors, or give the paths of the files to compare"
+            doubts[name] = Doubt("unread_file", f"the format of {name} is not known, and {how}", remedy)
+    return doubts
 
 
-def _is_copy(first: Weight, second: Weight) -> bool:
-    return first.shape == second.shape and (first.pieces == second.pieces or same_values(first, second) == "")
+def _leave_out_plain_files(target: Checkpoint, golden: Checkpoint) -> None:
+    """Saving a model again rewrites most of them, so a difference is told and is no fault."""
+    for name in sorted({*target.plain_files, *golden.plain_files}):
+        sides = [side for side in (target, golden) if name in side.plain_files]
+        differs = len(sides) == 2 and not _has_same_bytes(target.plain_files[name], golden.plain_files[name])
+        for side in sides:
+            side.leave_out(name, "not weights, but the two files differ" if differs else "not weights")
 
 
-def _renamed(relation: Relation) -> Relation:
-    return relation._replace(status="renamed") if relation.status == "equal" else relation
+def _has_same_bytes(first: Path, second: Path) -> bool:
+    filecmp.clear_cache()  # it goes by sizes and times
+    return filecmp.cmp(first, second, shallow=False)
 
 
-def _name_distance(first: str, second: str) -> tuple[bool, float]:
-    return numbers(first) != numbers(second), -SequenceMatcher(None, first, second).quick_ratio()
+def _without_excused(findings: list[Finding], target: Checkpoint, golden: Checkpoint) -> list[Finding]:
+    kept = []
+    for finding in findings:
+        side, other = (target, golden) if finding.target else (golden, target)
+        name, is_alone = finding.target or finding.golden, not (finding.target and finding.golden)
+        if is_alone and (reason := reason_to_lack(name, side.weights[name], other)):
+            side.leave_out(name, reason)
+        else:
+            kept.append(finding)
+    return kept
+
+
+def _with_replicas(findings: list[Finding], side: Checkpoint, label: str) -> list[Finding]:
+    drifted = {
+        name
+        for name, weight in side.weights.items()
+        if any(other.shape != weight.shape or not difference(other, weight).is_zero for other in weight.replicas)
+    }
+    relation = Relation("differs", f"the {label} checkpoint's shards hold different copies of it")
+    return [
+        finding._replace(relation=relation) if drifted & set(getattr(finding, label).split(" + ")) else finding
+        for finding in findings
+    ]
+
+
+def _compare_values(target: Checkpoint, golden: Checkpoint) -> Iterator[Finding]:
+    """Most formats cannot hold numbers and text, so one that only one side has is no fault."""
+    pairs = pair_by_name(target.values, golden.values)
+    for side, paired in ((target, set(pairs)), (golden, set(pairs.values()))):
+        for name in [name for name in side.values if name not in paired]:
+            side.leave_out(name, "not a tensor, and the other side lacks it")
+    for name, other in pairs.items():
+        ours, theirs = target.values[name], golden.values[other]
+        if _is_same_value(ours, theirs):
+            continue
+        if _PROVENANCE.fullmatch(re.split(r"[./]", name)[-1]):
+            target.leave_out(name, "a note of how the file was written")
+            golden.leave_out(other, "a note of how the file was written")
+        elif all(isinstance(value, int | float | None) for value in (ours, theirs)):
+            yield Finding(name, other, Relation("differs", f"it is {ours} here and {theirs} in the golden checkpoint"))
+        else:  # text may be a secret
+            yield Finding(name, other, Relation("differs", "it is not a tensor, and has another value"))
+
+
+def _is_same_value(ours: object, theirs: object) -> bool:
+    if isinstance(ours, list | tuple) and isinstance(theirs, list | tuple):
+        return len(ours) == len(theirs) and all(map(_is_same_value, ours, theirs))
+    return ours == theirs or (ours != ours and theirs != theirs)  # NaN
+
+
+def _severity(finding: Finding) -> tuple[int, float]:
+    status, _, measured = finding.relation
+    is_measured = status == "differs" and measured and not measured.nonfinite
+    return WORST_FIRST.index(status), -(measured.relative if measured and is_measured else float("inf"))

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from msprobe_core.checkpoint.weights import Piece, Weight, paired_blocks
-from msprobe_core.numerics.dtypes import Array, roundoff
-from msprobe_core.numerics.pairwise import pair_sums
+from msprobe_core.numerics.dtypes import Array, is_float, roundoff
+from msprobe_core.numerics.pairwise import PairSums, pair_sums
 from msprobe_core.numerics.summary import summarise
 
 _THREADS = 4
@@ -39,7 +39,7 @@ def difference(target: Weight, golden: Weight) -> Difference:
     if target.dtype == golden.dtype and all(_has_equal_bits(*pair) for pair in pairs):  # three times as fast
         return Difference(0.0, 0.0, 0.0, 1.0, 0, 0.0)
     with ThreadPoolExecutor(_THREADS) as threads:
-        blocks = list(threads.map(lambda pair: pair_sums(pair[0].array(), pair[1].array()), pairs))
+        blocks = list((threads.map if len(pairs) > 1 else map)(lambda pair: _pair_sums(*pair), pairs))
     aa, bb, ab, dd, nonfinite = (sum(block[index] for block in blocks) for index in range(5))
     cosine = ab / math.sqrt(aa) / math.sqrt(bb) if aa and bb else None if aa or bb else 1.0
     largest = max((block.largest_relative for block in blocks), default=0.0)
@@ -47,7 +47,13 @@ def difference(target: Weight, golden: Weight) -> Difference:
 
 
 def narrowest(*weights: Weight) -> np.dtype[Any]:
-    return max((weight.dtype for weight in weights), key=lambda dtype: roundoff(dtype.name))
+    """The dtype that they can be rounded to for comparing. Integers are never rounded."""
+    dtypes = [weight.dtype for weight in weights]
+    if not any(is_float(dtype.name) for dtype in dtypes):
+        return np.dtype(np.int64)
+    if not all(is_float(dtype.name) for dtype in dtypes):
+        return np.dtype(np.float64)
+    return max(dtypes, key=lambda dtype: roundoff(dtype.name))
 
 
 def is_rounded(target: Weight, golden: Weight, dtype: np.dtype[Any]) -> bool:
@@ -78,11 +84,12 @@ def profile(weight: Weight) -> Profile:
     )
 
 
-def gaps(one: Profile, others: Array) -> Array:
-    """For each row of profiles: about the relative error, if its weight is a rearrangement of that of `one`."""
-    extreme = max(abs(one.high), abs(one.low))
-    scales = np.maximum([one.norm, one.norm + abs(one.total), extreme, extreme], 1e-30)
-    return (abs(others - one) / scales).max(axis=1)
+def gaps(own: Profile, others: Array) -> Array:
+    """For each row of profiles: about the relative error, if its weight is a rearrangement of that of `own`."""
+    extreme = max(abs(own.high), abs(own.low))
+    # The errors of a rounding to float8 cancel in the norm, but not in the total or in one element.
+    scales = np.maximum([own.norm, 8 * own.norm + abs(own.total), 4 * extreme, 4 * extreme], 1e-30)
+    return (abs(others - own) / scales).max(axis=1)
 
 
 def unordered_hash(weight: Weight, dtype: np.dtype[Any]) -> int:
@@ -106,6 +113,14 @@ def line_hashes(weight: Weight, dtype: np.dtype[Any]) -> list[Array]:
     return hashes
 
 
+def _pair_sums(first: Piece, second: Piece) -> PairSums:
+    ours, theirs = first.array(), second.array()
+    sums = pair_sums(ours, theirs)
+    if not sums.dd and ours.dtype.kind in "iu" and theirs.dtype.kind in "iu":  # float64 rounds those above 2**53
+        return sums._replace(dd=float(np.count_nonzero(ours != theirs)))
+    return sums
+
+
 def _has_equal_bits(first: Piece, second: Piece) -> bool:
     unsigned = {1: np.uint8, 2: np.uint16, 4: np.uint32, 8: np.uint64}.get(first.dtype.itemsize, first.dtype)
     if first.strides != second.strides:
@@ -115,5 +130,10 @@ def _has_equal_bits(first: Piece, second: Piece) -> bool:
 
 def _bits(block: Piece, dtype: np.dtype[Any]) -> Array:
     with np.errstate(all="ignore"):
-        values = block.array().astype(dtype, copy=False).real.astype(np.float32) + np.float32(0)  # -0 becomes 0
-    return values.view(np.uint32).astype(np.uint64)
+        values = block.array().astype(dtype, copy=False)
+        if dtype.kind == "c":
+            values = values.real.astype(np.float64) + math.pi * values.imag
+        if values.dtype.itemsize <= 4:
+            return (values.astype(np.float32) + np.float32(0)).view(np.uint32).astype(np.uint64)  # -0 becomes 0
+    bits = (values + 0).view(np.uint64)
+    return bits ^ (bits >> np.uint64(32))  # a product keeps nothing of the high bits alone

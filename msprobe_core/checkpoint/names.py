@@ -3,11 +3,26 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Mapping
+from difflib import SequenceMatcher
+from functools import lru_cache
 
 from msprobe_core.ops.aliases import MINDSPORE
 
 _WRAPPERS = ("module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 _NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
+# Also the number in `layer_3.fc.weight` and `block3.fc.weight`, but not that in `fc1.weight`.
+_LAYER_NUMBER = re.compile(r"(?<![^./])\d+(?![^./])|\d+(?=[./][^./]+[./])")
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+")
+_FILLERS = ("proj", "projection", "linear", "lin", "dense", "to", "w")
+_SYNONYMS = {
+    **dict.fromkeys(("query", "wq"), "q"),
+    **dict.fromkeys(("key", "wk"), "k"),
+    **dict.fromkeys(("value", "wv"), "v"),
+    **dict.fromkeys(("out", "wo"), "o"),
+    **dict.fromkeys(("qkv", "wqkv"), "q k v"),
+    "kv": "k v",
+    "attn": "attention",
+}
 
 
 def pair_by_name(targets: Collection[str], goldens: Collection[str]) -> dict[str, str]:
@@ -33,8 +48,36 @@ def template(name: str) -> str:
     return _NUMBER.sub("*", name)
 
 
+@lru_cache(maxsize=1 << 18)
 def numbers(name: str) -> tuple[int, ...]:
-    return tuple(map(int, _NUMBER.findall(name)))
+    """Of its layer, its expert and so on."""
+    return tuple(map(int, _LAYER_NUMBER.findall(name)))
+
+
+@lru_cache(maxsize=1 << 18)
+def pattern(name: str, depth: int = 0) -> str:
+    """The name with `*` for the first `depth` of its `numbers`, or for all. It is the same in every layer."""
+    return _LAYER_NUMBER.sub("*", name, count=depth)
+
+
+def module_of(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def role_words(name: str) -> tuple[str, ...]:
+    """The words that tell a weight from the others of its layer, in one spelling: `q` for `to_q` and for `query`."""
+    return _role_words(pattern(name))
+
+
+@lru_cache(maxsize=1 << 12)
+def _role_words(name: str) -> tuple[str, ...]:
+    module, _, last = name.rpartition(".")
+    words = [word.lower() for word in _WORD.findall(f"{module}.{MINDSPORE.arguments.get(last, last)}")]
+    return tuple(part for word in words if word not in _FILLERS for part in _SYNONYMS.get(word, word).split())
+
+
+def name_distance(first: str, second: str) -> tuple[bool, float]:
+    return numbers(first) != numbers(second), -SequenceMatcher(None, first, second).quick_ratio()
 
 
 def _spellings(names: Iterable[str], dropped: int) -> dict[str, Hashable]:

@@ -7,10 +7,11 @@ from typing import Literal, NamedTuple, get_args
 import numpy as np
 
 from msprobe_core.checkpoint.measures import Difference, difference, is_rounded, line_hashes, narrowest, unordered_hash
+from msprobe_core.checkpoint.quantised import is_quantised_from, quantisation_of
 from msprobe_core.checkpoint.weights import Weight
-from msprobe_core.numerics.dtypes import numpy_dtype, roundoff
+from msprobe_core.numerics.dtypes import is_float, numpy_dtype, roundoff
 
-Fault = Literal["missing", "differs", "misplaced", "transposed", "permuted", "resized", "extra"]
+Fault = Literal["missing", "differs", "misplaced", "inconsistent", "transposed", "permuted", "resized", "extra"]
 Status = Fault | Literal["fused", "reshaped", "cast", "tied", "renamed", "equal"]
 FAULTS = get_args(Fault)
 WORST_FIRST = (*FAULTS, *get_args(get_args(Status)[1]))
@@ -37,15 +38,25 @@ def relate(target: Weight, golden: Weight) -> Relation:
 def same_values(target: Weight, golden: Weight, measured: Difference | None = None) -> str | None:
     """None unless two weights of one shape are equal but for a cast; then the cast in words, or nothing."""
     measured, dtype = measured or difference(target, golden), narrowest(target, golden)
-    cast = f"it is {target.dtype} here and {golden.dtype} in the golden checkpoint" * (target.dtype != golden.dtype)
-    if measured.is_zero or measured.nonfinite:
-        return cast if measured.is_zero else None
+    ours, theirs = _precision(target), _precision(golden)
+    cast = f"it is {ours} here and {theirs} in the golden checkpoint" if ours != theirs else ""
+    if measured.is_zero:
+        return cast
+    if measured.nonfinite or not (is_float(target.dtype.name) and is_float(golden.dtype.name)):
+        return None  # a rounded index is another index
+    if is_quantised_from(target, golden, measured) or is_quantised_from(golden, target, measured):
+        return cast
     if cast and measured.largest_relative <= roundoff(dtype.name):
         return cast
     for narrow in dict.fromkeys([dtype, numpy_dtype("bfloat16"), numpy_dtype("float16")]):
         if measured.relative <= 2 * roundoff(narrow.name) and is_rounded(target, golden, narrow):
             return cast if cast and narrow == dtype else f"one of the two was rounded to {narrow}"
     return None
+
+
+def _precision(weight: Weight) -> str:
+    source = quantisation_of(weight)
+    return f"{source.stored.dtype} with scales" if source else weight.dtype.name
 
 
 def _has_equal_norms(target: Weight, golden: Weight, measured: Difference) -> bool:

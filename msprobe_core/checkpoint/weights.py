@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import mmap
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,10 +19,35 @@ _BLOCK = 1 << 22  # elements that are mapped at a time
 
 
 @dataclass(frozen=True)
+class Computed(ABC):
+    """Stands in for the file of a row-major weight whose values are not stored as they are."""
+
+    row_bytes: int
+
+    @abstractmethod
+    def rows(self, start: int, count: int) -> Array: ...
+
+    def read(self, position: int, length: int) -> Array:
+        start, slack = divmod(position, self.row_bytes)
+        rows = self.rows(start, math.ceil((slack + length) / self.row_bytes))
+        return np.ascontiguousarray(rows).reshape(-1).view(np.uint8)[slack:]
+
+
+@dataclass(frozen=True, eq=False)
+class _InMemory(Computed):
+    values: Array
+
+    def rows(self, start: int, count: int) -> Array:
+        return self.values[start : start + count]
+
+    __eq__, __hash__ = object.__eq__, object.__hash__  # arrays have no single truth value
+
+
+@dataclass(frozen=True)
 class Piece:
     """Part of a weight. `position` and `strides` are in bytes, and `corner` is the index of its first element."""
 
-    file: Path
+    source: Path | Computed
     position: int
     dtype: np.dtype[Any]
     shape: Index
@@ -53,8 +79,10 @@ class Piece:
 
     def array(self) -> Array:
         """A new mapping, whose pages are given back with the array."""
+        if isinstance(self.source, Computed):
+            return np.ndarray(self.shape, self.dtype, self.source.read(self.position, self.span), 0, self.strides)
         slack = self.position % mmap.ALLOCATIONGRANULARITY
-        with self.file.open("rb") as file:
+        with self.source.open("rb") as file:
             mapped = mmap.mmap(file.fileno(), slack + self.span, access=mmap.ACCESS_READ, offset=self.position - slack)
         return np.require(np.ndarray(self.shape, self.dtype, mapped, slack, self.strides), requirements="A")
 
@@ -70,16 +98,31 @@ class Weight:
     """What other shards hold in its place, which should be equal to it."""
 
     @classmethod
-    def stored(cls, file: Path, position: int, dtype: np.dtype[Any], shape: Index, strides: Index = ()) -> Weight:
+    def stored(
+        cls, source: Path | Computed, position: int, dtype: np.dtype[Any], shape: Index, strides: Index = ()
+    ) -> Weight:
         """`strides` are in elements, and row-major by default. Raises ValueError if the file is too short."""
         shape = tuple(shape) or (1,)
-        strides = strides or tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-        piece = Piece(file, position, dtype, shape, tuple(step * dtype.itemsize for step in strides), (0,) * len(shape))
+        strides = strides or _row_major(shape)
+        steps = tuple(step * dtype.itemsize for step in strides)
+        piece = Piece(source, position, dtype, shape, steps, (0,) * len(shape))
         if min(position, *shape, *strides) < 0 or len(shape) != len(strides):
             raise ValueError("a tensor has a negative size or stride")
-        if all(shape) and position + piece.span > file.stat().st_size:
+        if all(shape) and isinstance(source, Path) and position + piece.span > source.stat().st_size:
             raise ValueError("it ends before its last tensor")
         return cls(shape, dtype, (piece,) * all(shape))
+
+    @classmethod
+    def of(cls, array: Array) -> Weight:
+        array = np.atleast_1d(array.astype(array.dtype.newbyteorder("="), copy=False))
+        return cls.stored(_InMemory(array[:1].nbytes, array), 0, array.dtype, array.shape)
+
+    def array(self) -> Array:
+        """A copy of all of it."""
+        whole = np.empty(self.shape, self.dtype)
+        for block in self.blocks():
+            whole[tuple(slice(start, start + size) for start, size in zip(block.corner, block.shape))] = block.array()
+        return whole
 
     @property
     def size(self) -> int:
@@ -114,10 +157,32 @@ class Weight:
         return self.with_axes([axis for axis, size in enumerate(self.shape) if size != 1] or [0])
 
     def reshaped(self, shape: Index) -> Weight | None:
-        """None unless it is one row-major piece."""
-        if len(self.pieces) != 1 or not self.pieces[0].array().flags.c_contiguous:
-            return None
-        return Weight.stored(self.pieces[0].file, self.pieces[0].position, self.dtype, shape)
+        """None unless each piece is a run of its elements in row-major order."""
+        steps, runs = _row_major(self.shape), []
+        for piece in self.pieces:
+            length, axes = math.prod(piece.shape), zip(piece.shape, piece.strides, steps)
+            is_in_order = all(size == 1 or stride == step * self.dtype.itemsize for size, stride, step in axes)
+            if not is_in_order or piece.span != length * self.dtype.itemsize:
+                return None
+            start = sum(index * step for index, step in zip(piece.corner, steps))
+            runs.append(replace(piece, shape=(length,), strides=(self.dtype.itemsize,), corner=(start,)))
+        return Weight((self.size,), self.dtype, tuple(runs)).unflattened(shape)
+
+    def unflattened(self, shape: Index) -> Weight:
+        """A vector's elements in row-major order. A piece that ends within a row becomes several."""
+        steps, pieces = _row_major(shape), []
+        for run in self.pieces:
+            (start,), (stride,) = run.corner, run.strides
+            stop = start + run.shape[0]
+            while start < stop:
+                axis = next(axis for axis, step in enumerate(steps) if start % step == 0 and step <= stop - start)
+                corner = tuple(start // step % size for step, size in zip(steps, shape))
+                count = min((stop - start) // steps[axis], shape[axis] - corner[axis])
+                position = run.position + (start - run.corner[0]) * stride
+                sizes, strides = (*[1] * axis, count, *shape[axis + 1 :]), tuple(step * stride for step in steps)
+                pieces.append(Piece(run.source, position, self.dtype, sizes, strides, corner))
+                start += count * steps[axis]
+        return Weight(shape, self.dtype, tuple(pieces))
 
 
 def concatenate(parts: Sequence[Weight], axis: int) -> Weight:
@@ -138,6 +203,10 @@ def paired_blocks(first: Weight, second: Weight) -> Iterator[tuple[Piece, Piece]
             ours = block.within(theirs.corner, theirs.shape)
             assert ours is not None
             yield ours, theirs
+
+
+def _row_major(shape: Index) -> Index:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def _with(index: Index, axis: int, value: int) -> Index:

@@ -3,13 +3,12 @@
 import argparse
 from pathlib import Path
 
+from msprobe_core.account import is_clear
 from msprobe_core.config_check import logs
 from msprobe_core.config_check.comparison import compare_packs
 from msprobe_core.config_check.pack import add_members, static_members
 from msprobe_core.errors import MsprobeError
-from msprobe_core.io.atomic import write_file
 from msprobe_core.io.cells import printable
-from msprobe_core.io.json_output import encode_json
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -51,17 +50,16 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _compare_checkpoints(golden_path: Path, target_path: Path, output: Path) -> bool:
-    """Returns whether they differ."""
-    from msprobe_core.checkpoint.comparison import compare_weights
+    """Returns whether they differ, or may."""
+    from msprobe_core.checkpoint.comparison import compare_checkpoints
     from msprobe_core.checkpoint.formats import open_checkpoint
-    from msprobe_core.checkpoint.output import as_json, describe, has_faults
+    from msprobe_core.checkpoint.output import write_results
 
     if output.is_dir():
         output /= "ckpt_similarity.json"
     elif output.suffix.lower() != ".json":
         raise MsprobeError(f"For checkpoints, -o is a .json file or an existing folder, and {output} is neither.")
     golden, target = open_checkpoint(golden_path), open_checkpoint(target_path)
-    findings = compare_weights(target, golden)
-    write_file(output, encode_json(as_json(findings, target, golden), indent=2))
-    print(describe(findings), printable(f"Results: {output}"), sep="\n")
-    return has_faults(findings)
+    comparison = compare_checkpoints(target, golden)
+    print(write_results(comparison, output))
+    return not is_clear(comparison.outcome)

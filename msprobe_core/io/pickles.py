@@ -18,8 +18,11 @@ class Called:
     items: Any = None
 
 
-def outline(pickled: Any) -> Any:
-    """Follow the stack of one pickle, from bytes or a file. A global is its name, and a persistent id is itself."""
+def outline(pickled: Any, persistent_ids: list[Any] | None = None) -> Any:
+    """Follow the stack of one pickle, from bytes or a file. A global is its name, and a set is a list.
+
+    A persistent id is itself, and is also appended to `persistent_ids`.
+    """
     stack: list[Any] = []
     marks: list[int] = []
     memo: dict[Any, Any] = {}
@@ -31,6 +34,8 @@ def outline(pickled: Any) -> Any:
             memo[len(memo) if argument is None else argument] = stack[-1]
         elif name.endswith("GET"):
             stack.append(memo[argument])
+        elif name == "BINPERSID" and persistent_ids is not None:
+            persistent_ids.append(stack[-1])
         elif name not in ("PROTO", "FRAME", "STOP", "BINPERSID"):
             if pickletools.markobject in opcode.stack_before:
                 start = marks.pop() - opcode.stack_before.index(pickletools.markobject)
@@ -43,20 +48,28 @@ def outline(pickled: Any) -> Any:
 def _result(name: str, taken: list[Any], argument: Any) -> Any:
     if "TUPLE" in name:
         return tuple(taken)
-    if name in ("EMPTY_LIST", "EMPTY_DICT"):
-        return [] if name == "EMPTY_LIST" else {}
+    if name in ("EMPTY_LIST", "EMPTY_SET", "LIST"):
+        return taken
+    if name in ("EMPTY_DICT", "DICT"):
+        return dict(zip(taken[::2], taken[1::2]))
+    if name == "FROZENSET":
+        return sorted(taken, key=repr)
     if name == "STACK_GLOBAL":
         return " ".join(taken)
     if name in ("REDUCE", "NEWOBJ", "NEWOBJ_EX"):
         return Called(*taken[:2])
-    if name not in ("BUILD", "SETITEM", "SETITEMS", "APPEND", "APPENDS"):
+    if name not in ("BUILD", "SETITEM", "SETITEMS", "APPEND", "APPENDS", "ADDITEMS"):
         return _CONSTANTS.get(name, argument)
     target, *given = taken
     if name == "BUILD":
         target.state = given[0]
+    elif name == "ADDITEMS":
+        target[:] = sorted(target + given, key=repr)
+    elif name.startswith("APPEND") and isinstance(target, Called):  # a deque, or a subclass of list
+        target.items = target.items or {}
+        target.items.update(enumerate(given, len(target.items)))
     elif name.startswith("APPEND"):
-        if isinstance(target, list):
-            target += given
+        target += given
     elif isinstance(target, Called):
         target.items = {**(target.items or {}), **dict(zip(given[::2], given[1::2]))}
     else:

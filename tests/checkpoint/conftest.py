@@ -9,7 +9,10 @@ from msprobe_core.cli import main
 
 @pytest.fixture
 def compare(tmp_path, capsys):
-    """Compare two checkpoints, each a path or a state dict. Gives the entries that are not equal, and the verdict."""
+    """Compare two checkpoints, each a path or a state dict. Gives the entries that are not equal.
+
+    Afterwards the function has the attributes `is_clear`, `printed` and `left_out`.
+    """
     numbers = count()
 
     def run(golden, target):
@@ -19,7 +22,9 @@ def compare(tmp_path, capsys):
                 torch.save(side, path)
         status = main(["config_check", "-c", *map(str, paths), "-o", str(tmp_path / "out.json"), "--check"])
         printed = capsys.readouterr()
-        assert status == printed.out.startswith("different"), printed.err
+        assert status == printed.out.startswith(("different", "inconclusive")), printed.err
+        run.is_clear, run.printed = status == 0, printed.out
+        run.left_out = json.loads((tmp_path / "out.left_out.json").read_text())
         entries = json.loads((tmp_path / "out.json").read_text())
         return {name: f"{at['status']}: {at['detail']}" for name, at in entries.items() if at["status"] != "equal"}
 

@@ -7,7 +7,7 @@ import zipfile
 import zlib
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -39,6 +39,18 @@ _REBUILDERS = (
 _LOCAL_HEADER = struct.Struct("<26xHH")
 _ALIGNMENT = 64
 _LONGEST_PICKLE = 1 << 16  # a tensor's description takes some 200 bytes
+
+
+class PickledTensor(NamedTuple):
+    """`offset` and `strides` are in elements."""
+
+    storage_key: str
+    dtype: np.dtype[Any]
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    is_float4: bool
+    """Whether each element is a byte that holds two 4-bit floats."""
 
 
 def write_pt(path: str | Path, array: Array) -> None:
@@ -118,7 +130,7 @@ def read_pt(path: Path) -> Array:
     try:
         with path.open("rb") as file:
             content, storages = read_archive(file, _LONGEST_PICKLE)
-        key, dtype, offset, shape, strides = find_tensor(content)
+        key, dtype, offset, shape, strides, _ = find_tensor(content)
         start, size = storages[key]
         if 0 in shape:
             return np.empty(shape, dtype)
@@ -147,17 +159,26 @@ def read_archive(file: Any, longest_pickle: int = 1 << 30) -> tuple[Any, dict[st
     return outline(file.read(min(size, longest_pickle))), places
 
 
-def find_tensor(call: Called) -> tuple[str, np.dtype[Any], int, tuple[int, ...], tuple[int, ...]]:
-    """The key of its storage, its dtype, and in elements its offset, shape and strides."""
+def find_tensor(call: Called) -> PickledTensor:
+    """Raises TypeError for a tensor that is not plain, such as a sparse or a distributed one."""
     while call.function.startswith("torch._utils _rebuild_parameter"):
         call = call.args[0]
     if call.function.startswith("torch._tensor _rebuild_from_type"):
         call = Called(call.args[0], call.args[2])
     if call.function not in _REBUILDERS:
-        raise ValueError(f"it calls {call.function}")
+        raise TypeError(f"it calls {call.function}")
     (_, storage, key, *_), offset, shape, strides = call.args[:4]
-    name = call.args[6].split()[1] if call.function.endswith("v3") else _DTYPES[storage.split()[1]]
-    dtype = numpy_dtype(name)
+    if not call.function.endswith("v3"):
+        return PickledTensor(key, storage_dtype(storage), offset, shape, strides, False)
+    name = call.args[6].split()[1]
+    is_float4 = name == "float4_e2m1fn_x2"
+    dtype = numpy_dtype("uint8" if is_float4 else name)
     if dtype.hasobject or not dtype.itemsize:
-        raise ValueError(f"its dtype is {name}")
-    return key, dtype, offset, shape, strides
+        raise TypeError(f"its dtype is {name}")
+    return PickledTensor(key, dtype, offset, shape, strides, is_float4)
+
+
+def storage_dtype(storage: str) -> np.dtype[Any]:
+    """`storage` is a class, such as `torch FloatStorage`."""
+    name = storage.split()[1]
+    return numpy_dtype("uint8" if name == "UntypedStorage" else _DTYPES[name])

@@ -1,0 +1,196 @@
+"""A conversion may rename, fuse and cast, but by one rule that holds in every layer and that the names allow."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from itertools import permutations
+from typing import TypeVar
+
+from msprobe_core.checkpoint.findings import Finding, Fusion, Weights
+from msprobe_core.checkpoint.measures import is_rounded
+from msprobe_core.checkpoint.names import module_of, numbers, pattern, role_words
+from msprobe_core.checkpoint.quantised import quantisation_of
+from msprobe_core.checkpoint.relations import Relation, relate
+from msprobe_core.checkpoint.weights import Weight
+from msprobe_core.numerics.dtypes import numpy_dtype
+
+Item = TypeVar("Item")
+_Breach = tuple[Finding, Relation]
+_ATTENTION = ["q", "k", "v"]
+
+
+def with_breaches(
+    findings: list[Finding], target: Weights, golden: Weights, is_constant: Callable[[Weight], bool]
+) -> list[Finding]:
+    """Each finding that breaks a rule becomes a fault, and is no evidence for the later rules."""
+
+    def could_be(name: str, other: str) -> bool:
+        """Whether the target weight has the shape of a golden one, and other values."""
+        ours, theirs = target[name], golden[other]
+        return ours.squeezed().shape == theirs.squeezed().shape and relate(ours, theirs).status == "differs"
+
+    def is_telling(found: Finding) -> bool:
+        """A vector of ones could have come from anywhere."""
+        weight = golden[found.golden]
+        is_named_alike = role_words(found.target) == role_words(found.golden)
+        is_in_place = is_named_alike and numbers(found.target) == numbers(found.golden)
+        return is_in_place or weight.size == 1 or not is_constant(weight)
+
+    findings = _marked(findings, _against_names(_pairs(findings), could_be))
+    findings = _marked(findings, _against_other_layers([*filter(is_telling, _pairs(findings))], could_be))
+    for rule in (_fused_out_of_order, _fused_against_names, _fused_otherwise):
+        findings = _marked(findings, rule(_fused(findings)))
+    findings = _marked(findings, _layers_out_of_order([*filter(is_telling, _pairs(findings)), *_fused(findings)]))
+    return _marked(findings, _other_forms(_pairs(findings), target, golden))
+
+
+def _pairs(findings: list[Finding]) -> list[Finding]:
+    return [found for found in findings if found.target and found.golden and not (found.is_fault or found.fusion)]
+
+
+def _fused(findings: list[Finding]) -> list[Finding]:
+    return [found for found in findings if found.fusion and not found.is_fault]
+
+
+def _marked(findings: list[Finding], breaches: Iterable[_Breach]) -> list[Finding]:
+    faults = {found[:2]: relation._replace(measured=found.relation.measured) for found, relation in breaches}
+    return [found._replace(relation=faults.get(found[:2], found.relation)) for found in findings]
+
+
+def _against_names(pairs: list[Finding], could_be: Callable[[str, str], bool]) -> Iterator[_Breach]:
+    """Two weights of a layer differ by the same words on both sides, but crosswise: `q_proj` holds `k_proj`."""
+    for layer in _groups(pairs, lambda found: (numbers(found.target), numbers(found.golden))):
+        words = {name: set(role_words(name)) for found in layer for name in found[:2]}
+        renamed = [found for found in layer if words[found.target] != words[found.golden]]
+        for first, second in permutations(renamed, 2):
+            own = words[first.target] - words[second.target]
+            is_crossed = own and own == words[second.golden] - words[first.golden]
+            if is_crossed and all(map(str.isdecimal, own)):  # one side may count from 0, and the other from 1
+                is_crossed = words[second.target] - words[first.target] == words[first.golden] - words[second.golden]
+            if is_crossed and could_be(first.target, second.golden):
+                yield first, Relation("misplaced", f"by its name it should hold the golden {second.golden}")
+
+
+def _against_other_layers(pairs: list[Finding], could_be: Callable[[str, str], bool]) -> Iterator[_Breach]:
+    """A name takes one golden weight in most layers, and here another, although the usual one is in this layer too."""
+    deepest = max((len(numbers(found.target)) for found in pairs), default=0)
+    for depth in range(1, deepest + 1):  # by layer, then by layer and expert
+        holders = {(pattern(found.golden, depth), numbers(found.golden)[:depth]): found for found in pairs}
+        by_name = defaultdict(list)
+        for found in pairs:
+            by_name[pattern(found.target, depth)].append(found)
+        for group in by_name.values():
+            sources = Counter(pattern(found.golden, depth) for found in group)
+            for found in group if len(sources) > 1 else ():
+                own = pattern(found.golden, depth)
+                for usual in (source for source in sources if source != own and sources[source] >= sources[own]):
+                    holder = holders.get((usual, numbers(found.golden)[:depth]))
+                    is_neighbour = holder and numbers(holder.target)[:depth] == numbers(found.target)[:depth]
+                    if holder and is_neighbour and could_be(found.target, holder.golden):
+                        yield found, Relation("misplaced", f"as in other layers it should hold {holder.golden}")
+
+
+def _fused_out_of_order(fused: list[Finding]) -> Iterator[_Breach]:
+    """Layers and experts may be renumbered, but keep their order."""
+    parts = [(found, found.fusion, part) for found in fused if found.fusion for part in found.fusion.parts]
+    parts.sort(key=lambda item: numbers(item[1].whole))
+    for group in _groups(parts, lambda item: (item[1].is_target, pattern(item[1].whole), pattern(item[2]))):
+        for (found, _, part), due in zip(group, sorted((item[2] for item in group), key=numbers)):
+            if part != due:
+                yield found, Relation("misplaced", f"it holds {part} in the place of {due}")
+
+
+def _fused_against_names(fused: list[Finding]) -> Iterator[_Breach]:
+    """`gate_up_proj` begins with the gate, and queries, keys and values come in this order under any name."""
+    for found in fused:
+        assert found.fusion
+        parts = list(dict.fromkeys(map(pattern, found.fusion.parts)))
+        common = set.intersection(*(set(role_words(part)) for part in parts))
+        order = [word for part in parts for word in role_words(part) if word not in common]
+        named = [word for word in dict.fromkeys(role_words(found.fusion.whole)) if word in order]
+        expected = [word for word in _ATTENTION if word in order] if set(order) <= set(_ATTENTION) else named
+        if len(order) == len(parts) == len(expected) and order != expected:
+            yield found, Relation("misplaced", f"{found.relation.detail}, not in the order {', '.join(expected)}")
+
+
+def _fused_otherwise(fused: list[Finding]) -> Iterator[_Breach]:
+    """All layers fuse alike, and a bias as its matrix. Layers of other sizes can only have the same order."""
+    items = [(found, found.fusion) for found in fused if found.fusion]
+
+    def order(fusion: Fusion) -> Hashable:
+        return fusion.axis, *dict.fromkeys((pattern(run.part), run.is_transposed) for run in fusion.runs)
+
+    def runs(fusion: Fusion) -> Hashable:
+        return tuple((pattern(module_of(run.part)), run.length) for run in fusion.runs)
+
+    def sizes(fusion: Fusion) -> Hashable:
+        lengths: Counter[str] = Counter()
+        for run in fusion.runs:
+            lengths[pattern(module_of(run.part))] += run.length
+        return pattern(module_of(fusion.whole)), frozenset(lengths.items())
+
+    groups = [(group, order) for group in _groups(items, lambda item: pattern(item[1].whole))]
+    groups += [(group, runs) for group in _groups(items, lambda item: sizes(item[1]))]
+    for group, form in groups:
+        forms = [form(fusion) for _, fusion in group]
+        usual = Counter(forms).most_common(1)[0][0]
+        example = group[forms.index(usual)][1].whole
+        for (found, _), own in zip(group, forms):
+            if own != usual:
+                yield found, Relation("inconsistent", f"it is not fused as {example} is: {found.relation.detail}")
+
+
+def _layers_out_of_order(findings: list[Finding]) -> Iterator[_Breach]:
+    """Whatever their names and forms, the weights of a later layer do not come from an earlier one."""
+    links = [(*link, found) for found in findings for link in found.links() if numbers(link[0]) and numbers(link[1])]
+    links.sort(key=lambda link: (numbers(link[0])[0], numbers(link[1])[0]))
+    for group in _groups(links, lambda link: tuple(pattern(name).partition("*")[0] for name in link[:2])):
+        furthest = group[0]
+        for link in group:
+            if numbers(link[1])[0] >= numbers(furthest[1])[0]:
+                furthest = link
+            else:
+                yield link[2], Relation("misplaced", f"the earlier {furthest[0]} holds the later {furthest[1]}")
+
+
+def _other_forms(pairs: list[Finding], target: Weights, golden: Weights) -> Iterator[_Breach]:
+    """A weight is cast or reshaped in all layers or in none."""
+
+    def form(found: Finding) -> Hashable:
+        ours, theirs = target[found.target], golden[found.golden]
+        dtypes = [source.stored.dtype if (source := quantisation_of(side)) else side.dtype for side in (ours, theirs)]
+        return *dtypes, ours.shape, found.relation.status == "cast"
+
+    def hides_rounding(found: Finding) -> bool:
+        """A weight that bfloat16 holds exactly stays equal when it is rounded."""
+        weight = golden[found.golden]
+        is_same = found.relation.status in ("equal", "renamed")
+        return is_same and any(is_rounded(weight, weight, numpy_dtype(name)) for name in ("bfloat16", "float16"))
+
+    def is_rounded_in_place(found: Finding) -> bool:
+        return found.relation.status == "cast" and target[found.target].dtype == golden[found.golden].dtype
+
+    def kind(found: Finding) -> Hashable:
+        return pattern(found.target), pattern(found.golden), golden[found.golden].shape
+
+    for group in _groups((found for found in pairs if _is_in_named_module(found.golden)), kind):
+        if len(set(map(form, group))) > 1 and any(map(is_rounded_in_place, group)):
+            group = [found for found in group if not hides_rounding(found)]
+        group.sort(key=lambda found: found.relation.status not in ("equal", "renamed"))  # these win a tie
+        usual = Counter(map(form, group)).most_common(1)[0][0]
+        for found in group:
+            if form(found) != usual:
+                status, detail, _ = found.relation
+                how = f"{status}: {detail}" if detail else "unchanged"
+                yield found, Relation("inconsistent", f"unlike in other layers, it is {how}")
+
+
+def _is_in_named_module(name: str) -> bool:
+    """In a sequence, `0.bias` and `1.bias` may be of a linear layer and of a norm, which is often kept in float32."""
+    return not module_of(name).rpartition(".")[2].isdecimal()
+
+
+def _groups(items: Iterable[Item], key: Callable[[Item], Hashable]) -> Iterable[list[Item]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return groups.values()
