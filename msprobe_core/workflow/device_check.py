@@ -43,16 +43,16 @@ class Finding(NamedTuple):
 
 
 def check_device(framework: str, trial: DeviceTrial) -> Iterator[Finding]:
-    yield _attempt("summaries on the device equal the host's", partial(_check_summaries, trial))
+    yield attempt("summaries on the device equal the host's", partial(_check_summaries, trial))
     debugger = type("PrecisionDebugger", (Debugger,), {"framework": framework})
     for model in trial.models:
         with tempfile.TemporaryDirectory(prefix="msprobe-") as folder:
             runs = _Runs(trial, model, debugger, Path(folder))
-            yield _attempt(f"recording the {model} changes no bit", runs.check_bits)
-            yield _attempt(f"the {model} is close to the CPU", runs.check_verdict)
+            yield attempt(f"recording the {model} changes no bit", runs.check_bits)
+            yield attempt(f"the {model} is close to the CPU", runs.check_verdict)
 
 
-def _attempt(claim: str, check: Callable[[], tuple[bool | None, str]]) -> Finding:
+def attempt(claim: str, check: Callable[[], tuple[bool | None, str]]) -> Finding:
     try:
         holds, evidence = check()
     except Exception as error:  # a device can fail in any way, and that is the finding

@@ -103,13 +103,15 @@ _factories.impl("empty_strided", _empty_strided, "PrivateUse1")
 
 torch_npu = sys.modules["torch_npu"] = ModuleType("torch_npu")
 torch_npu.__version__ = "0+double"
-torch_npu.npu = SimpleNamespace()
+torch_npu.npu = SimpleNamespace(matmul=SimpleNamespace(allow_hf32=False))
 for _name in ("init_dump", "set_dump", "finalize_dump", "synchronize", "manual_seed_all"):
     setattr(torch_npu.npu, _name, lambda *args, name=_name: driver_calls.append((name, *args)))
 torch_npu.npu.is_available = lambda: True
 torch_npu.get_npu_format, torch_npu.npu_format_cast = lambda tensor: tensor.format, _format_cast
 torch.npu.Event, torch.npu.current_stream = _Event, lambda device=None: state.stream
 torch.npu.synchronize = lambda device=None: waits.append("device")
+torch.npu.get_rng_state = lambda device=None: torch.get_rng_state()
+torch.npu.set_rng_state = lambda saved, device=None: torch.set_rng_state(saved)
 torch.npu.is_current_stream_capturing = lambda: state.capturing
 
 _ops = torch.library.Library("npu", "FRAGMENT")

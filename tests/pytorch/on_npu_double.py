@@ -98,7 +98,7 @@ def check_the_switches_that_override_pytorchs():
             npu_double.torch_npu.npu.matmul = types.SimpleNamespace(allow_hf32=allow_hf32, cube_math_type=choice)
             found.append(reduced_precision("npu")["tf32"])
         assert found == [allow_hf32, False, True, True, True, False]
-    del npu_double.torch_npu.npu.matmul
+    npu_double.torch_npu.npu.matmul = types.SimpleNamespace(allow_hf32=False)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.cuda, "is_initialized", lambda: True)
         for capability, override, expected in (((8, 0), "1", True), ((8, 0), "0", False), ((7, 5), "1", False)):
