@@ -38,11 +38,10 @@ def dump_points(locations: Sequence[Location], micro_as_steps: bool) -> Iterator
         dump = read_dump(location.path)
         for problem in dump.problems:
             log.warning("msprobe: %s is incomplete: %s.", location.path, problem)
-        calls = dump.calls
-        places = _micro_batches(calls) if micro_as_steps else {}
+        places = _micro_batches(dump.calls) if micro_as_steps else {}
         first = passed[location.rank] if micro_as_steps else location.step
         passed[location.rank] += 1 + max((micro for micro, _ in places.values()), default=0)
-        for call in (call for call in calls if call.kind != "debug"):
+        for call in (call for call in dump.listed if call.kind != "debug"):
             micro, number = places.get(call, (0, call.number))
             metric = "backward" if call.is_backward else "recompute" if call.is_recompute else "forward"
             metric = call.kind if call.kind == "parameters_grad" else metric

@@ -9,7 +9,12 @@ from msgspec import Struct
 
 Kind = Literal["api", "module", "parameters_grad", "debug", "optimizer"]
 
-_MODULE = re.compile(r"(Module|Cell)\.(?:(.*)\.)?([^.]+)\.(forward|backward|parameters_grad)(?:\.(\d{1,9}))?", re.S)
+ACCUMULATED = "accumulated_grad"
+"""In place of `parameters_grad`, it names the frame with the sums that a module's parameters then hold."""
+
+_MODULE = re.compile(
+    rf"(Module|Cell)\.(?:(.*)\.)?([^.]+)\.(forward|backward|parameters_grad|{ACCUMULATED})(?:\.(\d{{1,9}}))?", re.S
+)
 _API = re.compile(r"([^.]+)\.(.+)\.(\d{1,9})\.(forward|backward)", re.S)
 _DEBUG = re.compile(r"(.*)\.(\d{1,9})(?:\.debug)?", re.S)
 _OPTIMIZER = re.compile(r"Optimizer\.(.+)\.step\.(\d{1,9})")
@@ -31,7 +36,7 @@ class Name(Struct, gc=False):
 def parse_name(name: str) -> Name:
     if match := _MODULE.fullmatch(name):
         prefix, path, op, direction, number = match.groups("")
-        kind: Kind = "parameters_grad" if direction == "parameters_grad" else "module"
+        kind: Kind = "parameters_grad" if direction in ("parameters_grad", ACCUMULATED) else "module"
         return Name(kind, intern(prefix), path, intern(op), int(number or 0), direction != "forward")
     if match := _API.fullmatch(name):
         prefix, op, number, direction = match.groups()

@@ -65,7 +65,10 @@ class Parser:
 
     def record(self, name: str, body: Entry, is_variable: bool = False) -> Record:
         # The keys of these two kinds are the user's names, which may be any of a record's own.
-        if is_variable or (".parameters_grad" in name and parse_name(name).kind == "parameters_grad"):
+        has_gradients = "_grad" in name and parse_name(name).kind == "parameters_grad"
+        if has_gradients and type(body.get("position")) is int:  # a frame; a parameter of that name would have a list
+            return replace(EMPTY_RECORD, value=self._node(body.get("value"), name), position=body["position"])
+        if is_variable or has_gradients:
             return replace(EMPTY_RECORD, value=self._node(body, name))
         record = convert(body, Record, name)
         # New structs are finished in place, which is quicker than copying them.

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from msprobe_core.dump.entries import FORMAT, Entry
 from msprobe_core.dump.kernels import is_iteration, read_iteration
 from msprobe_core.dump.lines import LineReader
-from msprobe_core.dump.names import other_direction
+from msprobe_core.dump.names import ACCUMULATED, other_direction
 from msprobe_core.dump.parser import DEEPEST, Damaged, convert, decode
 from msprobe_core.dump.records import Call, Dump, Header
 from msprobe_core.dump.stacks import source_lines
@@ -106,6 +106,8 @@ def _read(path: Path, reader: LineReader) -> Dump:
     construct = cache(partial(_read_optional, path.with_name("construct.json")))
     if document.header.get("task") == "structure":
         document.calls = {"data": {name: Call.of(name) for name in _children_first(construct())}, "frames": {}}
+    frames = document.calls["frames"]
+    accumulated = [frames.pop(name) for name in list(frames) if name.split(".")[-2:-1] == [ACCUMULATED]]
     calls = _in_order(**document.calls)
     by_name = {call.name: call for call in calls}
     _link(calls, by_name, construct)
@@ -115,7 +117,7 @@ def _read(path: Path, reader: LineReader) -> Dump:
     _check(calls, header)
     if stale := stale_reason(path, header.started):
         problems.append(stale)
-    return Dump(path.parent, header, calls, problems)
+    return Dump(path.parent, header, calls, problems, accumulated=accumulated)
 
 
 def _read_document(path: Path, reader: LineReader) -> _Document:

@@ -18,6 +18,7 @@ from msprobe_core.dump.names import Kind, parse_name
 from msprobe_core.dump.schema import (
     EMPTY_RECORD,
     SECTIONS,
+    Content,
     FullTensor,
     Header,
     MaskedStatistics,
@@ -48,6 +49,8 @@ _sections = attrgetter(*SECTIONS)
 NO_TENSOR = Tensor("", "", ())
 HOLE = "\1"
 """In a call's `form`, the type of a tensor and the start of a name that were taken out."""
+_HELD_AT_LEVEL = {"L0": ("modules",), "L1": ("inner_ops", "outer_ops")}
+_HELD_OTHERWISE = ("modules", "inner_ops", "outer_ops")
 
 
 @lru_cache(maxsize=4096)
@@ -285,10 +288,27 @@ class Dump:
     calls: list[Call]
     problems: list[str] = field(default_factory=list)
     """Why the dump is incomplete; empty if it is whole."""
+    accumulated: list[Call] = field(default_factory=list, kw_only=True)
+    """What each module's parameters hold after their last gradient, where that was added to an earlier one."""
 
     framework: ClassVar[str] = _alias("header.framework")
     level: ClassVar[str] = _alias("header.level")
     environment: ClassVar[dict[str, Any]] = _alias("header.environment")
+
+    def holds(self, content: Content) -> bool:
+        stated = self.header.holds
+        return content in (_HELD_AT_LEVEL.get(self.level, _HELD_OTHERWISE) if stated is None else stated)
+
+    def is_extra(self, call: Call) -> bool:
+        """Whether it is a frame of a kind that the level leaves out. Only the diagnosis reads its values."""
+        if not call.is_frame:
+            return False
+        return call.kind in ("module", "parameters_grad") if self.level == "L1" else call.kind == "api"
+
+    @cached_property
+    def listed(self) -> list[Call]:
+        """The calls that tables show."""
+        return [call for call in self.calls if not self.is_extra(call)]
 
     def load(self, leaf: Leaf) -> Array:
         """The saved tensor of a leaf that has a `data_name`. Raises OSError or ValueError with the reason."""
@@ -333,9 +353,24 @@ class Dump:
         return None
 
     def with_sketch(self, leaf: Leaf) -> Leaf:
-        """An op's output has no sketch, but the same tensor has one where a module later takes or returns it."""
+        """An op's output has no sketch, but the same tensor has one where a module later takes or returns it.
+
+        An extra frame saves no file, and likewise takes that of the same tensor in a record.
+        """
+        if leaf.call.is_frame and not leaf.data_name and (data_name := self._files.get(leaf.tensor.origin)):
+            leaf = structs.replace(leaf, tensor=structs.replace(leaf.tensor, data_name=data_name))
         twin = self._sketched.get(leaf.tensor.origin) if leaf.tensor.sketch is None else None
-        return twin if twin and twin.tensor.shape == leaf.tensor.shape else leaf
+        if twin is None or twin.tensor.shape != leaf.tensor.shape:
+            return leaf
+        if leaf.data_name and not twin.data_name:
+            return structs.replace(twin, tensor=structs.replace(twin.tensor, data_name=leaf.data_name))
+        return twin
+
+    @cached_property
+    def _files(self) -> dict[str, str]:
+        """By origin."""
+        calls = self.calls if self.header.task == "tensor" else ()
+        return {leaf.origin: leaf.data_name for call in calls for leaf in call.leaves if leaf.data_name and leaf.origin}
 
     @cached_property
     def _sketched(self) -> dict[str, Leaf]:

@@ -7,7 +7,7 @@ line in `SECTIONS`. Equal parts of records are shared: never change them.
 # mypy: disable-error-code=misc
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeAlias
 
 from msgspec import UNSET, Meta, Struct, UnsetType, structs, to_builtins
 
@@ -27,6 +27,8 @@ SECTIONS = {
 }
 """The fields of a record that hold values, in order, each with the `section` of its leaves."""
 
+Content = Literal["modules", "inner_ops", "outer_ops", "accumulated_gradients"]
+"""What a dump may hold with its values. An outer op is one outside every module."""
 Count = Annotated[int, Meta(ge=0, le=MOST_ELEMENTS)]
 Shape = Annotated[tuple[Count, ...], Meta(max_length=64)]
 Statistic = float | int | bool | None
@@ -161,6 +163,8 @@ class Record(Struct, frozen=True, gc=False, kw_only=True):
     raised: bool = False
     skipped: bool = False
     groups: tuple[ParameterGroup, ...] = ()
+    computes_in: str | None = None
+    """The 16-bit or narrower dtype of the products in its own code, as under autocast, whatever dtype it returns."""
     margins: tuple[float, ...] | None = None
     removed_dropout: tuple[float | None, ...] = ()
     """The rates of the dropouts in its own code that were switched off. None stands for those of compiled code."""
@@ -178,6 +182,8 @@ class Header(Struct, frozen=True, kw_only=True):
     """None in mindstudio-probe's dumps."""
     task: str | None = None
     level: str = ""
+    holds: tuple[str, ...] | None = None
+    """Each `Content` of `data` and `frames` together. None where only the level tells."""
     filtered: bool = False
     isolated: bool = False
     step: int | None = None

@@ -41,6 +41,8 @@ class Api:
     """The arguments that are only written to, such as a collective's buffer: what they hold before is not recorded."""
     in_place: bool = False
     """Whether it writes to its first argument, which stands for the output if it returns nothing."""
+    at_every_level: bool = False
+    """Whether it has a record at level L0 too, as compiled code that stands for modules has."""
 
     @cached_property
     def facts(self) -> ApiFacts:
@@ -103,7 +105,8 @@ class Observer(Protocol):
     ) -> tuple[Any, Callable[[Any], None]]:
         """Also returns a function to call with the output once the communication has finished.
 
-        `notes` go into the record: `group_ranks`, and `peer` for a point-to-point call.
+        `notes` go into the record: `group_ranks`, and `peer` for a point-to-point call. A compiled region that is
+        reported in this way has `computes_in` under autocast.
         """
 
     def optimizer_step(self, optimizer: Any) -> AbstractContextManager[None]:
@@ -259,6 +262,10 @@ class Autograd(ABC):
     def watch_idle_parameter(self, parameter: Any, callback: Callable[[Any], None]) -> Callable[[], None] | None:
         """`watch_parameter` while its module is not running, when it may be a shard or an empty placeholder."""
         return self.watch_parameter(parameter, callback)
+
+    def held_gradient(self, parameter: Any, gradient: Any) -> Any | None:
+        """What the parameter holds from earlier backward passes, if `gradient` is about to be added to that."""
+        return None
 
     def older_than_module(self, mark: Any, inputs: Iterable[Hashable]) -> Callable[[Any, Any], bool]:
         """`is_older` for the walk through one module call, which may have used other threads.

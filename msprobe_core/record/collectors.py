@@ -19,7 +19,7 @@ from msprobe_core.record.values.slicing import Slicer
 class Record:
     """A record that is being made."""
 
-    __slots__ = ("allocates", "api", "body", "held", "name", "sketched")
+    __slots__ = ("allocates", "api", "body", "held", "is_extra", "name", "sketched")
 
     def __init__(self, name: str, body: Entry, api: Api | None = None) -> None:
         self.name = name
@@ -30,6 +30,8 @@ class Record:
         """Whether its outputs are memory that holds no values yet."""
         self.sketched = api is None
         """Whether its tensors get row sketches."""
+        self.is_extra = False
+        """Whether the level leaves it out of `data`. It is then a frame with summaries, which no collector sees."""
         self.held: list[tuple[str, Entry, Array]] = []
         """Copies that a collector keeps until the record ends: the row's name, its entry, and the values."""
 
@@ -55,6 +57,8 @@ class Collector:
     """False if the names and the hierarchy are enough."""
     wants_sketches: ClassVar[bool] = False
     """True to keep row sketches and the values of small tensors too, unless the configuration turns them off."""
+    wants_extra_frames: ClassVar[bool] = False
+    """True if its dumps are compared, so that they need what the level leaves out of `data` too."""
 
     observes_calls: ClassVar[bool] = True
     """False for a task that does all its work from `monitor`; `start`, `stop` and `step` then do nothing."""

@@ -30,6 +30,7 @@ from msprobe_core.record.isolation.golden import GoldenRun, GoldenSteps
 from msprobe_core.record.isolation.isolator import Isolator, experiments_of
 from msprobe_core.record.isolation.load import InputLoader
 from msprobe_core.record.isolation.observers import IsolatingObserver, isolator_for
+from msprobe_core.record.levels import Level
 from msprobe_core.record.step import StepRecording
 from msprobe_core.record.values.readings import Readings
 from msprobe_core.record.values.slicing import Slicer
@@ -160,7 +161,7 @@ class Session:
                 self.observer = observer(recording, self.tree, self._stacks, finds_models=not models)
                 self.observer.token_range = token_range
                 attached.callback(self.observer.detach)
-                attached.enter_context(self._observe(self.observer, self.config.level != "L0"))
+                attached.enter_context(self._observe(self.observer, recording.level.observes_ops))
             self._attached = attached.pop_all()
 
     def open(self, step: int) -> StepRecording | None:
@@ -203,7 +204,7 @@ class Session:
             self._published = True
             self.recording.guarded(self._note_environment, self.recording.writer)
             self.recording.publish(complete)
-            self.has_calls = self.has_calls or bool(self.recording.counts)
+            self.has_calls = self.has_calls or self.recording.has_calls
 
     def end_step(self, complete: bool = True) -> None:
         self.stop(complete)
@@ -317,6 +318,7 @@ class Session:
         return {
             "task": self.config.task,
             "level": self.config.level,
+            "holds": Level.of(self.collector).contents(),
             "framework": self.hooks.framework,
             "step": step,
             "rank": self.rank,

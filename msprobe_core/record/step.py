@@ -13,6 +13,7 @@ from msprobe_core.record.calls.scope import Scope
 from msprobe_core.record.collectors import Collector, Record
 from msprobe_core.record.gradients.graph_hooks import NamedTensors
 from msprobe_core.record.guard import Guard, WarnOnce
+from msprobe_core.record.levels import Level
 from msprobe_core.record.values.encoder import Encoder, OnTensor
 
 _MOST_UNWRITTEN = 64  # calls outside any module that may wait for the next write of the journal
@@ -33,6 +34,7 @@ class StepRecording:
         self.collector = collector
         self.scope = scope
         self.hooks = collector.context.hooks
+        self.level = Level.of(collector)
         options = collector.context.config.options
         self.inputs = collector.wants_data and options.wants("input", "output")
         self.outputs = collector.wants_data and options.wants("output", "input")
@@ -47,14 +49,16 @@ class StepRecording:
         """Under a filter, the paths of the modules with a selected call."""
         self.parameter_gradients: dict[int, Entry] = {}
         """By the id of a parameter, the entry of its latest gradient."""
-        self.op_gradients: list[Entry] | None = [] if collector.context.config.level == "L1" else None
-        """At level L1, where parameters are not watched, the entries of the gradients that ops gave."""
+        self.op_gradients: list[Entry] | None = None if self.level.reads_modules else []
+        """Where parameters are not watched, the entries of the gradients that ops gave."""
         self.when_resolved = collector.context.values.when_resolved
         self._values = collector.context.values
         self._summarises_only = collector.summarises_only
         self._warn_once = warn_once
         self._passes: dict[Hashable, list[Any]] = {}
         """By running backward pass, the keys that it has put in `unfinished`."""
+        self.has_calls = False
+        """Whether a call of the kind that the level is for has begun."""
         self.counts: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
         self.begin()
 
@@ -98,7 +102,9 @@ class StepRecording:
             use(float(value))
 
     def emit(self, record: Record, parent: str | None) -> None:
-        if self._summarises_only or self._offer(record, parent):
+        if record.is_extra:
+            self.writer.add_frame(record.name, record.body)
+        elif self._summarises_only or self._offer(record, parent):
             self.writer.add(record.name, record.body, parent)
         if parent is None and len(self.writer.unwritten) > _MOST_UNWRITTEN:
             self.checkpoint()
@@ -139,6 +145,8 @@ class StepRecording:
             found.append((path, tensor))
         row = f"{record.name}.{path}" if path else record.name
         try:
+            if record.is_extra:
+                return self._values.entry(tensor, row, produced, produced and record.allocates, record.sketched)
             return self.collector.tensor(record, tensor, row, produced)
         except Exception as error:
             return self._unreadable(tensor, row, error)

@@ -85,6 +85,7 @@ class Statistics(Collector):
 
     Options: ClassVar[type[TaskOptions]] = StatisticsOptions
     wants_sketches = True
+    wants_extra_frames = True
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)

@@ -223,7 +223,7 @@ class BackendConformance(Subject):
         module = self.module("Identity", lambda module, x: x)
         with debugger(level="L0", model=module):
             module(self.tensor(array))
-        return _read(folder).calls[0].tensors("input")[0]
+        return _read(folder).listed[0].tensors("input")[0]
 
 
 def _read(folder: Path) -> Dump:

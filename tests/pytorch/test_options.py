@@ -44,7 +44,7 @@ def test_context_manager_with_yaml(tmp_path):
         raise KeyError
     debugger.close()
     whole, cut = (read_dump(location.path) for location in find_dumps(tmp_path / "dump"))
-    assert {call.kind for call in whole.calls} == {"module", "parameters_grad"}
+    assert {call.kind for call in whole.listed} == {"module", "parameters_grad"}
     assert (steps(tmp_path / "dump"), whole.problems, cut.problems) == ([1, 2], [], ["the step was interrupted"])
 
 

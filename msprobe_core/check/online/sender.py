@@ -34,6 +34,8 @@ def open_transport(link: Link, rank: int) -> Transport:
 class Sender(Statistics):
     """The dump keeps the statistics."""
 
+    wants_extra_frames = False
+
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         if context.config.level not in ("L1", "mix"):

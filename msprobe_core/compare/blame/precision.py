@@ -40,7 +40,8 @@ class Precision:
             own = max(min(self._dtypes, max(ours, theirs)), min(ours, theirs))
             return max(own, self.of_products(self._pairing.target.traits(value.call)))
         stored = min(roundoff(leaf.dtype) for leaf in (value.target, value.golden) if leaf)
-        return max(self._dtypes, stored, self.of_products(self._pairing.target.traits(value.call)))
+        inside = min(_inside(value.scope), _inside(value.scope and self._pairing.partner.get(value.scope)))
+        return max(self._dtypes, stored, inside, self.of_products(self._pairing.target.traits(value.call)))
 
     def of_products(self, traits: Trait, is_unseen: bool = False) -> float:
         """The roundoff of ops with these traits, or of unknown ones, where the device reduces their precision."""
@@ -83,7 +84,12 @@ def reduced_ops(sides: Iterable[Side]) -> Trait:
 
 
 def _coarsest(call: Call) -> float:
-    return max(roundoff(leaf.dtype) for leaf in call.leaves if leaf.is_tensor)
+    return max(_inside(call), *(roundoff(leaf.dtype) for leaf in call.leaves if leaf.is_tensor))
+
+
+def _inside(call: Call | None) -> float:
+    """The roundoff of the low-precision products in a call's own code; 0 if it has none."""
+    return roundoff(call.form.computes_in) if call and call.form.computes_in else 0.0
 
 
 def angle_tables(graph: Graph) -> dict[Observation, Call]:

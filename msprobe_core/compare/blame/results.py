@@ -39,12 +39,11 @@ def find_results(graph: Graph) -> dict[Observation, Kind]:
             results[value] = "outputs"
         elif not is_whole or (value not in feeding and (is_collective(call) or _updates_kept_tensor(graph, value))):
             results.setdefault(value, "state")
+    has_only_ops = not side.dump.holds("modules")
     for value in graph.observations:
         if value.role == "recomputed":
             results[value] = "state"
-        elif (value in graph.weight_gradients or (value.of_weight and side.dump.level == "L1")) and _stored_alike(
-            graph, value
-        ):
+        elif (value in graph.weight_gradients or (value.of_weight and has_only_ops)) and _stored_alike(graph, value):
             results[value] = "gradients"
         elif results.get(value) == "outputs" and value.leaf.size == 1 and value.leaf.is_float:
             results[value] = "loss"
@@ -100,7 +99,7 @@ def _is_final_gradient(graph: Graph, value: Observation, is_whole: bool) -> bool
         return True
     if subject is None:
         is_layer = side.traits(value.call) & (Trait.PRODUCTS | Trait.NORMALISING)
-        return side.dump.level == "L1" and bool(is_layer)
+        return not side.dump.holds("modules") and bool(is_layer)
     is_given = subject.call.parent is None and value_of(subject) not in side.producers
     return is_given and not value.of_weight and value.golden is not None
 

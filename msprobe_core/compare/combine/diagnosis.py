@@ -16,6 +16,7 @@ from msprobe_core.compare.blame.tolerances import Floor, Tolerances
 from msprobe_core.compare.comparators import CallPair, Objection
 from msprobe_core.compare.graph.nodes import Observation
 from msprobe_core.compare.graph.timeline import build_graph
+from msprobe_core.compare.pair.common_part import common_part
 from msprobe_core.compare.pair.dropout_rates import rate_mismatches
 from msprobe_core.compare.pair.pairing import Overrides, Pairing
 from msprobe_core.compare.pair.run import Side
@@ -47,9 +48,11 @@ class Rules:
 
 
 def pair(target: Dump, golden: Dump, plugins: Plugins, overrides: Callable[[Side, Side], Overrides] | None) -> Pairing:
-    with_apis = "L0" not in (target.level, golden.level)
+    dumps = common_part(target, golden), common_part(golden, target)
+    with_apis = all(dump.holds("inner_ops") for dump in dumps)
+    with_outer_apis = all(dump.holds("outer_ops") and dump.holds("modules") for dump in dumps)
     ours, theirs = (
-        Side(dump, Vocabulary(plugins.api_registries(dump.framework)), with_apis) for dump in (target, golden)
+        Side(dump, Vocabulary(plugins.api_registries(dump.framework)), with_apis, with_outer_apis) for dump in dumps
     )
     return Pairing(ours, theirs, overrides(ours, theirs) if overrides else None)
 
@@ -65,8 +68,9 @@ class Diagnosis:
     ) -> None:
         """Give the `pairing` if it has been made already."""
         rules = rules or Rules()
-        self.target, self.golden, self.exact = target, golden, rules.exact
         self.pairing = pairing or pair(target, golden, plugins, rules.overrides)
+        target, golden = self.pairing.target.dump, self.pairing.golden.dump
+        self.target, self.golden, self.exact = target, golden, rules.exact
         self.graph = graph = build_graph(self.pairing, rules.as_loaded)
         self.ruler, self.observations = graph.ruler, graph.observations
         self.precision = Precision(graph)

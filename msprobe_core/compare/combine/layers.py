@@ -82,7 +82,7 @@ def estimated_layers(diagnosis: Diagnosis) -> list[Layer]:
         around = next(one for one in (call, *call.ancestors()) if one.kind == "module")
         return Layer(call.module, max(own, _excess(outputs, inherited)), max(outputs), kind=around.op)
 
-    kind = "api" if target.dump.level == "L1" else "module"
+    kind = "module" if target.dump.holds("modules") else "api"
     calls = (call for call in target.calls if call.kind == kind)
     inside = (call for call in calls if kind == "module" or any(one.kind == "module" for one in call.ancestors()))
     return ranked(filter(None, map(estimate, inside)))

@@ -122,8 +122,7 @@ class BackwardPass:
 
     def visit_absent_parameters(self) -> None:
         """Observe the parameters that have a gradient in one run only."""
-        records = ([call for call in side.dump.calls if call.kind == "parameters_grad"] for side in self._sides)
-        ours, theirs = ({(call.module, leaf.path): leaf for call in calls for leaf in call.leaves} for calls in records)
+        ours, theirs = (_by_parameter(side.dump.calls) for side in self._sides)
         for call in reversed(self._pairing.target.calls) if self._notices_absence else ():
             is_paired_module = call.kind == "module" and call in self._pairing.partner
             for subject, other in self._pairing.leaves(call) if is_paired_module else ():
@@ -132,6 +131,29 @@ class BackwardPass:
                     other_found = theirs.pop((other.call.module, other.label), None)
                     if not (found and other_found) and (present := found or other_found) and present.norm:
                         self._observe_parameter(found, other_found, subject, call)
+
+    def visit_accumulated(self) -> None:
+        """Observe what the parameters hold in the end, unless an optimizer's step shows that."""
+        dumps = [side.dump for side in self._sides]
+        if self._pairing.has_updates or not all(dump.holds("accumulated_gradients") for dump in dumps):
+            return
+        ours, theirs = (_by_parameter(dump.accumulated) for dump in dumps)
+        if not (ours or theirs):
+            return
+        last, other_last = (_by_parameter(dump.calls) for dump in dumps)
+        contributions: dict[tuple[str, str], list[Observation]] = defaultdict(list)
+        for made in self._graph.weight_gradients:
+            if made.target and made.golden:
+                contributions[made.target.call.module, made.target.path].append(made)
+        for key, upstream in contributions.items():
+            latest = upstream[-1]
+            assert latest.golden is not None and latest.subject is not None
+            other_key = latest.golden.call.module, latest.golden.path
+            if key in ours or other_key in theirs:
+                sums = ours.get(key, last[key]), theirs.get(other_key, other_last[other_key])
+                made = self._observe(upstream, _Gradients(*sums, latest.subject), latest.call, latest.call, latest.role)
+                made.of_weight = True
+                self._graph.weight_gradients[made] = latest.subject
 
     def _observe_parameter(self, leaf: Leaf | None, other: Leaf | None, subject: Leaf, call: Call) -> None:
         if upstream := self._shares[0].get(value_of(subject)):
@@ -242,6 +264,11 @@ class BackwardPass:
         if leaf is not None:
             graph.at[leaf] = found
         return found
+
+
+def _by_parameter(calls: list[Call]) -> dict[tuple[str, str], Leaf]:
+    """The latest gradient of each parameter, by its module and its name."""
+    return {(call.module, leaf.path): leaf for call in calls if call.kind == "parameters_grad" for leaf in call.leaves}
 
 
 def _saved(side: Side, call: Call) -> list[Leaf]:

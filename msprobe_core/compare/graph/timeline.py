@@ -41,6 +41,7 @@ def build_graph(pairing: Pairing, as_loaded: bool = True) -> Graph:
     if passes is not None:
         passes.catch_up(len(target.dump.calls))
         passes.backward.visit_absent_parameters()
+        passes.backward.visit_accumulated()
     graph.measure()
     return graph
 

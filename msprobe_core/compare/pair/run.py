@@ -60,7 +60,10 @@ class Precision(NamedTuple):
 
 
 class Side:
-    def __init__(self, dump: Dump, vocabulary: Vocabulary, with_apis: bool = True) -> None:
+    def __init__(
+        self, dump: Dump, vocabulary: Vocabulary, with_apis: bool = True, with_outer_apis: bool = False
+    ) -> None:
+        """Without `with_apis`, `with_outer_apis` still lets the ops outside every module take part."""
         self.dump = dump
         self.vocabulary = vocabulary
         self.op, self.traits = vocabulary.op, vocabulary.traits
@@ -75,7 +78,7 @@ class Side:
         for call in dump.calls:
             if call.is_backward or call.kind not in ("api", "module") or call in inner_ops:
                 continue
-            if call.kind == "api" and not with_apis:
+            if call.kind == "api" and not with_apis and not (with_outer_apis and _is_outer(call)):
                 continue
             if call.form.is_recompute:
                 recomputed.append(call)
@@ -122,7 +125,7 @@ class Side:
         return {self.last_inside(call) for call in self.children.get(None, ()) if call.kind == "module"}
 
     def last_inside(self, call: Call) -> Call:
-        """The call itself, or the last one inside it if it has no recorded tensors, as a module at level L1."""
+        """The call itself, or the last one inside it if it has no recorded tensors, as in a dump of only ops."""
         while not call.leaves and call in self.children:
             call = self.children[call][-1]
         return call
@@ -135,16 +138,16 @@ class Side:
     def precision(self) -> Precision:
         """The dtype of most matrix products and that of most weights. A minority in another dtype is a stray cast."""
         products = [call for call in self.calls if self._multiplies(call)] or self.calls
-        compute = _majority(leaf for call in products for leaf in call.tensors("output"))
-        weights = (leaf for call in products for leaf in call.tensors("parameters"))
+        compute = _majority(call.form.computes_in or leaf.dtype for call in products for leaf in call.tensors("output"))
+        weights = (leaf.dtype for call in products for leaf in call.tensors("parameters"))
         return Precision(compute, _majority(weights, compute))
 
     def is_weight(self, leaf: Leaf) -> bool:
-        """Whether a tensor is a parameter or buffer. At level L1 that is told from how an op uses it."""
+        """Whether a tensor is a parameter or buffer. In a dump without modules that is told from how an op uses it."""
         call = leaf.call
         if leaf.section in STATE:
             return True
-        if call.kind != "api" or self.dump.level != "L1" or value_of(leaf) in self.producers:
+        if call.kind != "api" or self.dump.holds("modules") or value_of(leaf) in self.producers:
             return False
         trained = bool(call.module and leaf.requires_grad) and len(leaf.shape) < 3
         named = self.vocabulary.label(leaf) in ("weight", "bias", "running_mean", "running_var")
@@ -152,7 +155,7 @@ class Side:
 
     def _multiplies(self, call: Call) -> bool:
         if call.kind == "api":
-            return Trait.PRODUCTS in self.traits(call)
+            return Trait.PRODUCTS in self.traits(call) or call.form.computes_in is not None
         matrices = any(len(leaf.shape) > 1 for leaf in call.tensors("parameters"))
         return matrices and any(leaf.is_float for leaf in call.tensors(*INPUTS))
 
@@ -180,13 +183,17 @@ def _inside_custom_functions(calls: list[Call]) -> set[Call]:
     return inner_ops
 
 
+def _is_outer(op: Call) -> bool:
+    return op.region != "optimizer" and all(around.kind != "module" for around in op.ancestors())
+
+
 def _identity(call: Call) -> Hashable:
     return call.op, call.module, *(content_of(leaf) for leaf in call.tensors(*INPUTS))
 
 
-def _majority(leaves: Iterator[Leaf], default: str = "float32") -> str:
+def _majority(dtypes: Iterator[str], default: str = "float32") -> str:
     """The least precise float dtype that more than half of the tensors have or fall short of."""
-    counts = Counter(dtype for leaf in leaves if is_float(dtype := leaf.dtype))
+    counts = Counter(filter(is_float, dtypes))
     counted = 0
     for dtype in sorted(counts, key=roundoff, reverse=True):
         counted += counts[dtype]

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from msprobe_core.ops.choices import choice_of
 from msprobe_core.ops.traits import Trait, traits_of
 
+_PRODUCTS = Trait.PRODUCTS | Trait.MATRIX_PRODUCT | Trait.CONVOLUTION | Trait.ATTENTION | Trait.RECURRENT
+
 
 @dataclass(frozen=True, slots=True)
 class ApiFacts:
@@ -15,6 +17,8 @@ class ApiFacts:
     """Whether its records have margins."""
     allocates: bool
     """Whether its outputs are memory that holds no values yet."""
+    multiplies: bool
+    """Whether autocast would run it in low precision."""
     is_compiled: bool
     """Whether it is a region of compiled code."""
 
@@ -26,5 +30,6 @@ def facts_of(prefix: str, name: str) -> ApiFacts:
         communicates=prefix.endswith("Distributed"),
         chooses=choice_of(name) is not None,
         allocates=allocates,
+        multiplies=bool(traits_of(name) & _PRODUCTS),
         is_compiled=prefix in ("Compiled", "Jit"),
     )

@@ -9,6 +9,7 @@ from types import FrameType
 from typing import Any
 
 from msprobe_core.dump.entries import Entry
+from msprobe_core.numerics.dtypes import canonical_dtype, roundoff
 from msprobe_core.record.backend import Api, Args, Kwargs, PreHookedCall
 from msprobe_core.record.calls.arguments import plain_settings
 from msprobe_core.record.calls.margins import margins_of
@@ -75,8 +76,9 @@ class ForwardRecords:
         self._autograd = recording.hooks.autograd if config.options.wants("backward", "forward") else None
         self._values = recording.collector.context.values
         self._encoder = recording.encoder
-        self._modules = config.level != "L1"
-        self._shares_readings = config.level == "mix" and config.extra_info and not self._is_filtered
+        self._level = level = recording.level
+        self._modules = level.reads_modules
+        self._shares_readings = self._modules and level.lists_ops and config.extra_info and not self._is_filtered
         self._forward = config.options.wants("forward", "backward")
         self._inputs = self._forward and recording.inputs
         self._outputs = self._forward and recording.outputs
@@ -99,9 +101,11 @@ class ForwardRecords:
         call = self._open(name, None, place.path, calls[-1] if calls else None, frame)
         call.place, call.pre_hook = place, None
         call.selected = call.selected and (self._modules or is_dumped)
+        call.is_extra = not (self._level.lists_modules or is_dumped)
+        self._recording.has_calls = True
         parameters = hooks.parameters(module)
         is_container_root = place.is_root and not parameters and any(True for _ in hooks.children(module))
-        call.is_frame = is_container_root or not call.selected
+        call.is_frame = is_container_root or call.is_extra or not call.selected
         call.body["settings"] = plain_settings(hooks.settings(module))
         given, buffers = self._read_inputs(call, args, kwargs), hooks.buffers(module)
         if call.selected:
@@ -115,6 +119,19 @@ class ForwardRecords:
             call.layer = PlainLayer(self._values, given, (*parameters.values(), *buffers.values()))
         return call
 
+    def leaves_out(self, api: Api, calls: list[OpenCall]) -> bool:
+        """At level L0, the frame of a module or of an optimizer's step stands for the ops inside it.
+
+        They are still counted, so that an op has one name at every level.
+        """
+        if self._level.lists_ops or api.at_every_level:
+            return False
+        is_inside = bool(calls) and _has_module(calls)
+        if is_inside or self._recording.thread.region == "optimizer" or not self._level.has_extra_frames:
+            self._recording.count(api.facts.label)
+            return True
+        return False
+
     def begin_api(self, api: Api, args: Args, kwargs: Kwargs, calls: list[OpenCall], frame: FrameType) -> OpenCall:
         recording, facts = self._recording, api.facts
         name = f"{facts.label}.{next(recording.counts[facts.label])}.forward"
@@ -127,6 +144,10 @@ class ForwardRecords:
         else:
             call, layer = self._open(name, api, recording.thread.backward_of, None, frame), None
             call.sketched = True
+        if self._level.lists_ops or api.at_every_level:
+            recording.has_calls = True
+        else:
+            call.is_extra = call.is_frame = True
         if self._is_filtered:
             call.selected = call.selected and self._scope.is_risky(api)
         read = () if layer is None else layer.begin_op()
@@ -169,8 +190,21 @@ class ForwardRecords:
                 records.gradient_of = watch.outputs, watch.inputs
         self._write(call)
         if call.place.is_root and watch is not None and not self._is_filtered and self._modules:
-            self.parameters.watch_remaining(list(self._tree.places.values()))
+            self.parameters.watch_remaining(list(self._tree.places.values()), not self._level.lists_modules)
         self._recording.checkpoint()
+
+    def note_product(self, output: Any, calls: list[OpenCall]) -> None:
+        """The dtype that a product returns is the one that the code around it really computes in."""
+        if isinstance(output, self._hooks.tensors.type):
+            self.note_precision(canonical_dtype(self._hooks.tensors.describe(output)["dtype"]), calls)
+
+    def note_precision(self, dtype: str, calls: list[OpenCall]) -> None:
+        """For the innermost module, and the custom functions that are open inside it."""
+        for call in reversed(calls):
+            if roundoff(dtype) > roundoff(call.body.get("computes_in", "float32")):
+                call.body["computes_in"] = dtype
+            if call.api is None:
+                break
 
     def end_raised(self, call: OpenCall) -> None:
         """A module raised. Its frame stays, so that the calls inside it keep their parent."""
@@ -240,7 +274,7 @@ class ForwardRecords:
         if parameters:
             if self._inputs:
                 call.body["parameters"] = self._read_state(call, parameters, "parameters")
-            self.parameters.watch(call.place, parameters)
+            self.parameters.watch(call.place, parameters, call.is_extra)
 
     def _read_state(self, call: OpenCall, tensors: Mapping[str, Any], section: str) -> Entry:
         return self._encoder.encode_items(tensors, section, self._recording.reader(call, None, True))

@@ -93,6 +93,8 @@ class CallObserver(PassiveObserver):
     ) -> tuple[Any, Callable[[Any], None]]:
         call, result = self._run_api(api, func, args, kwargs, (args, kwargs))
         unfinished = self._recording.unfinished
+        if "computes_in" in notes:
+            self._records.note_precision(notes["computes_in"], self._recording.thread.calls)
 
         def finish(output: Any) -> None:
             if unfinished.pop(call, None) is not None:
@@ -160,7 +162,8 @@ class CallObserver(PassiveObserver):
         call, calls = None, recording.thread.calls
         if api.facts.is_compiled and recording.thread.region is None:
             self.dropout_removed(None)
-        if not (recording.collector.finished or self.dumped_module) and (calls or self.token_range is None):
+        is_wanted = not (recording.collector.finished or self.dumped_module) and (calls or self.token_range is None)
+        if is_wanted and not self._records.leaves_out(api, calls):
             call = recording.guarded(self._records.begin_api, api, written[0], written[1], calls, sys._getframe(2))
         if call is not None and api.container:
             call.frame = sys._getframe()
@@ -172,11 +175,15 @@ class CallObserver(PassiveObserver):
                 call.frame = None
         flag.busy = not api.container
         try:
-            if call is not None and call.selected:
-                return call, recording.collector.run(call, func, args, kwargs)
-            return call, func(*args, **kwargs)
+            if call is not None and call.selected and not call.is_extra:
+                output = recording.collector.run(call, func, args, kwargs)
+            else:
+                output = func(*args, **kwargs)
         finally:
             flag.busy = False
+        if calls and api.facts.multiplies:
+            recording.guarded(self._records.note_product, output, calls)
+        return call, output
 
     def _begin_optimizer(self, optimizer: Any, frame: FrameType) -> OptimizerStep:
         source = None if self._stacks is None else self._stacks.capture(frame, None, None).source

@@ -5,7 +5,7 @@ from functools import lru_cache, partial
 from typing import Any
 
 from msprobe_core.dump.entries import Entry
-from msprobe_core.dump.names import other_direction
+from msprobe_core.dump.names import ACCUMULATED, other_direction
 from msprobe_core.record.backend import Autograd
 from msprobe_core.record.calls.module_tree import ModulePath
 from msprobe_core.record.collectors import Record
@@ -19,6 +19,7 @@ class BackwardRecords:
     __slots__ = (
         "_api",
         "_forward",
+        "_is_extra",
         "_is_frame",
         "_module",
         "_parent",
@@ -40,6 +41,7 @@ class BackwardRecords:
         self._recording, self.guarded = recording, recording.guarded
         self._forward, self._api, self._sketched = forward.name, forward.api, forward.sketched
         self._parent, self._module, self._is_frame = parent, module, is_frame
+        self._is_extra = forward.is_extra
         self._passes = 0
         self._record: Record | None = None
         self._selected = True
@@ -101,7 +103,7 @@ class BackwardRecords:
             "gradient_of": {"input": outputs, "output": inputs},
         }
         record = self._record = Record(name, body, api)
-        record.sketched = self._sketched
+        record.sketched, record.is_extra = self._sketched, self._is_extra
         return record
 
 
@@ -114,9 +116,11 @@ def _backward_of(name: str) -> str:
 class ParameterGradients:
     """Writes a `parameters_grad` record for each accumulation into one module's parameters."""
 
-    def __init__(self, recording: StepRecording, autograd: Autograd, label: str) -> None:
-        self._recording, self._autograd = recording, autograd
-        self._label = f"{label}.parameters_grad"
+    def __init__(self, recording: StepRecording, autograd: Autograd, label: str, is_extra: bool) -> None:
+        self._recording, self._autograd, self._is_extra = recording, autograd, is_extra
+        self._label, self._sums_label = f"{label}.parameters_grad", f"{label}.{ACCUMULATED}"
+        self._sums: Record | None = None
+        """What the parameters hold after their latest gradients, where those were added to earlier ones."""
         self._record: Record | None = None
         self._watched: dict[str, tuple[Any, Callable[[], None]]] = {}
         """By name: the parameter, and what ends the watch."""
@@ -143,24 +147,43 @@ class ParameterGradients:
         if self._record is not None:
             self._recording.guarded(self._finish)
         self._watched.clear()
+        if self._sums is not None and self._sums.body:
+            self._recording.writer.add_frame(self._sums.name, {"value": self._sums.body})
 
     def _arrived(self, name: str, gradient: Any) -> None:
         if self._record is not None and name in self._record.body:
             self._finish()
         if self._record is None:
             self._record = Record(f"{self._label}.{self._recording.count(self._label)}", {})
+            self._record.is_extra = self._is_extra
             if len(self._watched) > 1:
                 self._recording.until_backward_ends(self, self._finish)
         entry = self._recording.read_tensor(self._record, None, False, gradient, name)
         self._record.body[name], self._recording.parameter_gradients[id(self._watched[name][0])] = [entry], entry
+        if self._recording.level.has_extra_frames:
+            self._read_sum(name, gradient)
         if len(self._record.body) == len(self._watched):
             self._finish()
+
+    def _read_sum(self, name: str, gradient: Any) -> None:
+        held = self._autograd.held_gradient(self._watched[name][0], gradient)
+        if held is None:
+            if self._sums is not None:
+                self._sums.body.pop(name, None)
+            return
+        if self._sums is None:
+            self._sums = Record(f"{self._sums_label}.{self._recording.count(self._sums_label)}", {})
+            self._sums.is_extra = True
+        total = self._autograd.add(held, gradient)
+        self._sums.body[name] = [self._recording.read_tensor(self._sums, None, True, total, name)]
 
     def _finish(self) -> None:
         self._recording.unfinished.pop(self, None)
         record, self._record = self._record, None
         if record is not None:
             record.body = {name: record.body[name] for name in self._watched if name in record.body}
+            if record.is_extra:  # a frame has a `position`, which may also be the name of a parameter
+                record.body = {"value": record.body}
             self._recording.emit(record, None)
 
 
@@ -172,18 +195,18 @@ class ParameterHooks:
         self._autograd = autograd
         self._by_label: dict[str, ParameterGradients] = {}
 
-    def watch(self, place: ModulePath, parameters: Mapping[str, Any], is_idle: bool = False) -> None:
+    def watch(self, place: ModulePath, parameters: Mapping[str, Any], is_extra: bool, is_idle: bool = False) -> None:
         if self._autograd is not None:
             if place.label not in self._by_label:
-                self._by_label[place.label] = ParameterGradients(self._recording, self._autograd, place.label)
+                self._by_label[place.label] = ParameterGradients(self._recording, self._autograd, place.label, is_extra)
             self._by_label[place.label].watch(parameters, is_idle)
 
-    def watch_remaining(self, places: Iterable[ModulePath]) -> None:
+    def watch_remaining(self, places: Iterable[ModulePath], is_extra: bool) -> None:
         """Those of modules that were not called: compiled ones, lists of parameters, weights used directly."""
         for place in places:
             known = self._by_label.get(place.label)
             if (known is None or not known.watches_any) and (own := self._recording.hooks.parameters(place.module())):
-                self.watch(place, own, is_idle=True)
+                self.watch(place, own, is_extra, is_idle=True)
 
     def remove(self) -> None:
         for gradients in self._by_label.values():

@@ -45,7 +45,9 @@ def mode_of(target: Dump, golden: Dump) -> Mode:
     dumps = (target, golden)
     if all(dump.header.task in ("tensor", "overflow_check") for dump in dumps):
         return "tensor"
-    firsts = (next((leaf.md5 for call in dump.calls for leaf in call.leaves if leaf.is_tensor), None) for dump in dumps)
+    firsts = (
+        next((leaf.md5 for call in dump.listed for leaf in call.leaves if leaf.is_tensor), None) for dump in dumps
+    )
     return "md5" if None not in firsts else "statistics"
 
 

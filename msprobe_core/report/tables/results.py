@@ -82,11 +82,9 @@ class _Judge:
             return self._by_size(leaf, diagnosis.ruler.measure(leaf, golden), True)
         number = self.causes[observed]
         made_here = leaf.section == "output" and leaf.call.module == diagnosis.findings[number][1].module
-        return (
-            f"{_OPEN}{number}:{observed.error:.1e}"
-            if made_here or leaf is observed.target
-            else self.of_no_cause(observed)
-        )
+        # A value that was first seen in an extra frame has no row there.
+        is_first = leaf is observed.target or diagnosis.target.is_extra(observed.leaf.call)
+        return f"{_OPEN}{number}:{observed.error:.1e}" if made_here or is_first else self.of_no_cause(observed)
 
     def of_no_cause(self, observed: Observation) -> str:
         return self._by_size(observed.leaf, observed.difference, observed in self._downstream or observed.is_suspect)

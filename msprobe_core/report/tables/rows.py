@@ -21,7 +21,7 @@ class Rows:
         self._mapped = {row: theirs[other] for row, other in mapped.items() if other}
 
     def batches(self) -> Iterator[list[Row]]:
-        calls = self.pairing.target.dump.calls
+        calls = self.pairing.target.dump.listed
         for start in range(0, len(calls), _BATCH):
             rows: list[Row] = []
             for call in calls[start : start + _BATCH]:
@@ -29,7 +29,7 @@ class Rows:
             yield rows
 
     def outline(self) -> Outline:
-        return [(call.name, [leaf.section for leaf in _shown(call)]) for call in self.pairing.target.dump.calls]
+        return [(call.name, [leaf.section for leaf in _shown(call)]) for call in self.pairing.target.dump.listed]
 
     def _of(self, call: Call) -> Sequence[Row]:
         other = self.pairing.partner.get(call)

@@ -151,12 +151,14 @@ class _Calls:
             written = (args if owner is None else args[1:], kwargs)
             self._report(_name(capture.fn.__name__, owner), lambda: capture.ret, written)
 
-    def _report(self, name: str, call: Callable[[], Any], written: tuple[Args, Kwargs], warn: bool = True) -> Any:
+    def _report(
+        self, name: str, call: Callable[[], Any], written: tuple[Args, Kwargs], is_user_code: bool = True
+    ) -> Any:
         if self._compiler.running:
             return call()
-        if warn:
+        if is_user_code:
             self._compiler.warn_hidden(name)
-        return self._observer.call_api(Api("Jit", name), lambda *_, **__: call(), *written)
+        return self._observer.call_api(Api("Jit", name, at_every_level=is_user_code), lambda *_, **__: call(), *written)
 
 
 def _name(function: str, owner: Any) -> str:

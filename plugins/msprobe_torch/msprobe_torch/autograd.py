@@ -84,6 +84,14 @@ class TorchAutograd(Autograd):
         remove: Callable[[], None] = parameter.register_hook(partial(_report, callback, parameter)).remove
         return remove
 
+    def held_gradient(self, parameter: Any, gradient: Any) -> Any | None:
+        """A `main_grad` is reported as a sum already, and a wrapper may keep a shard or another dtype in `grad`."""
+        held = parameter.grad
+        if held is None or hasattr(parameter, "main_grad"):
+            return None
+        ours, theirs = ((type(item), item.shape, item.dtype, item.layout, item.device) for item in (held, gradient))
+        return held if ours == theirs else None
+
     def older_than_module(self, mark: Any, inputs: Iterable[Hashable]) -> Callable[[Any, Any], bool]:
         """Each thread numbers its own nodes. An older one of this thread leads to an input only if it is newer than
         that input. So a lower number belongs to another thread, or to a node through which the walk finds nothing."""

@@ -14,6 +14,7 @@ import torch
 
 from msprobe_core.record.backend import Api, Observer
 from msprobe_core.record.patching import ImportPatch, patched
+from msprobe_torch.precision import autocast_dtype
 
 _DYNAMO, _EVAL_FRAME = "torch._dynamo", "torch._dynamo.eval_frame"
 _is_compiling, _is_jit_tracing = torch.compiler.is_compiling, torch._C._is_tracing
@@ -86,7 +87,9 @@ class CompiledRegions:
             given = frame.f_locals
             # Like a collective, it is reported in two halves: there is no call that could be wrapped.
             api = Api("Compiled", _name(given["fn"]))
-            finish = self._observer.call_collective(api, _nothing, given["args"], given["kwargs"], {})[1]
+            dtype = autocast_dtype()
+            notes = {} if dtype is None else {"computes_in": dtype}
+            finish = self._observer.call_collective(api, _nothing, given["args"], given["kwargs"], notes)[1]
         resume = ExitStack()
         resume.enter_context(self._suspended())
         self._open[threading.get_ident()] = frame, resume, finish

@@ -12,6 +12,14 @@ _REDUCED_CUBE_MATH = (1, 2, 3)
 _AMPERE = (8, 0)
 
 
+def autocast_dtype() -> str | None:
+    """The dtype to which autocast takes matrix products now, if it is on."""
+    for device in ("cuda", "npu", "cpu") if npu.driver() else ("cuda", "cpu"):
+        if torch.is_autocast_enabled(device):
+            return str(torch.get_autocast_dtype(device)).removeprefix("torch.")
+    return None
+
+
 def reduced_precision(device: str) -> dict[str, bool]:
     """For matrix products, convolutions and recurrent layers. Only the first default to all bits on an accelerator."""
     found: tuple[Any, ...]

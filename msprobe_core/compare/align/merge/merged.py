@@ -93,7 +93,11 @@ class Builder:
             call.index = index
         files = self.run.files
         return MergedDump(
-            files.folder, replace(files.header, level="L0", loss_scale=None), calls, problems, self._sketches
+            files.folder,
+            replace(files.header, level="L0", holds=None, loss_scale=None, removed_dropout=None),
+            calls,
+            problems,
+            self._sketches,
         )
 
     def _add_forward(self, module: Module, calls: list[Call]) -> Call | None:

@@ -1,5 +1,6 @@
 """What differs before anything is computed. Such a reason is complete by itself."""
 
+from msprobe_core.compare.rules.setup.accumulated_gradient import accumulated_gradient
 from msprobe_core.compare.rules.setup.cut_gradient import cut_gradient
 from msprobe_core.compare.rules.setup.ill_conditioned import ill_conditioned
 from msprobe_core.compare.rules.setup.input_data import input_data
@@ -16,6 +17,7 @@ from msprobe_core.compare.rules.setup.weight import weight
 RULES = (
     removed_dropout,
     objection,
+    accumulated_gradient,
     recomputation,
     cut_gradient,
     weight,
