@@ -4,10 +4,10 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from msprobe_core.config_check.shell.commands import PYTHON
 from msprobe_core.config_check.shell.state import starts_unresolved
 
 LAUNCHER = re.compile(r"(.*/)?(torchrun|msrun|deepspeed|accelerate|mpirun|torch\.distributed\.(launch|run))")
-PYTHON = re.compile(r"(.*/)?python[\d.]*|.*\.py")
 _FLAG = re.compile(r"(?:--(?=\w)|-(?=[A-Za-z]\b|[A-Za-z_]{2}))([\w.-]+)(?:=(.*))?", re.DOTALL)
 _OVERRIDE = re.compile(r"\+{0,2}([A-Za-z_][\w.-]*)=(?!=)(.*)", re.DOTALL)
 _MODULE = re.compile(r"[\w.]+")

@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from msprobe_core.config_check.arguments import LAUNCHER, PYTHON, as_first_packed, parse_flags, parse_launch
+from msprobe_core.config_check.arguments import LAUNCHER, as_first_packed, parse_flags, parse_launch
 from msprobe_core.config_check.environment import VARIABLES
-from msprobe_core.config_check.shell.commands import commands_as_written, commands_of
+from msprobe_core.config_check.shell.commands import PYTHON, commands_as_written, commands_of
 from msprobe_core.config_check.shell.interpreter import ShellCommand
 from msprobe_core.config_check.shell.words import LONGEST_TEXT, TooLongError
 from msprobe_core.errors import MsprobeError

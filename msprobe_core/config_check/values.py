@@ -40,7 +40,8 @@ def meaning(value: Any) -> Hashable:
 
 def conceal_setting(value: Any) -> Any:
     """JSON data in which all that is not plainly a setting is a digest. Concealing twice changes nothing."""
-    if isinstance(value, str) and not is_setting(value):
+    # Groups of digits with spaces between them may be a card's or a telephone's number.
+    if isinstance(value, str) and not is_setting(value) and not re.fullmatch(r"[\d +]+", value):
         value = _structure(value)
     if isinstance(value, Mapping):
         return {conceal_name(str(key)): conceal_setting(item) for key, item in value.items()}
@@ -74,13 +75,21 @@ def _structure(text: str) -> Any:
         return re.split(", | |,", text)
     if re.fullmatch(r"\([^()]*,[^()]*\)", text):
         return _parsed(f"[{text[1:-1]}]", text)
-    return _parsed(text, text) if re.fullmatch(r"\[.*\]|\{.*\}", text) else text
+    return _parsed(text, text) if re.fullmatch(r"\[.*\]|\{.*\}", text, re.DOTALL) else text
 
 
 def _parsed(flow: str, text: str) -> Any:
     if re.search(r"[#&*!]", flow):  # YAML would drop comments, anchors and tags
         return text
     try:
-        return load_yaml(flow, "a value")
+        parsed = load_yaml(flow, "a value")
     except MsprobeError:
         return text
+    # YAML takes all of `{some text}` or `{key:text}` for a key without a value, and keys stay readable.
+    return parsed if _count_nulls(parsed) <= len(re.findall(r"\bnull\b", flow)) else text
+
+
+def _count_nulls(value: Any) -> int:
+    if isinstance(value, Mapping | list):
+        return sum(map(_count_nulls, value.values() if isinstance(value, Mapping) else value))
+    return int(value is None)

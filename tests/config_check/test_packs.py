@@ -128,7 +128,7 @@ echo PLANTED07 > key.txt
 if [ -f x ]; then A=PLANTED08; fi
 torchrun /home/PLANTED09/train.py PLANTED10 --mlflow-tracking-token PLANTED11 --openai_key PLANTED12 --a $A \\
   --data 'https://example.org/a?token=PLANTED13' --b aPLANTED14== --c -xPLANTED15y --d $FROM_OUTSIDE --pin 73914682 \\
-  "e={k: PLANTED16}" --eos $EOS_TOKEN_ID""",
+  "e={k: PLANTED16}" 'f={key:PLANTED28}' '{PLANTED29}' --card "4111 2222 3333 4444" --eos $EOS_TOKEN_ID""",
     "run.yaml": "prompt: Say PLANTED17\npin: 73914682\nblend: {/data/PLANTED18: 0.5}\nlist: [{k: PLANTED19}]",
 }
 
@@ -152,7 +152,7 @@ def test_nothing_that_is_planted_reaches_a_pack(capsys, monkeypatch, tmp_path):
     checker.close()
     archive = zipfile.ZipFile("a.zip")
     everything = b"".join(map(archive.read, archive.namelist())).decode()
-    assert not re.findall(rf".*(?:PLANTED|73914682|{tmp_path}|{Path(__file__).parent}).*", everything)
+    assert not re.findall(rf".*(?:PLANTED|73914682|4111\W|{tmp_path}|{Path(__file__).parent}).*", everything)
     assert '"eos": "2"' in everything and "test_packs.py, line" in everything
     assert not re.search("[0-9a-f]{128}", everything), "sixteen projections give three token ids away"
 

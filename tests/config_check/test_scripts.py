@@ -81,6 +81,8 @@ RESOLVED = [
     'D="$(cd -- "$(dirname "${BASH_SOURCE[0]}")" && pwd)"; source "$D/env.sh"; python $WARMUP $(layers 3) `layers 1`',
     ". ./env.sh; CMD=\"python --a 'x y' $WARMUP\"; eval $CMD",
     '. env.sh; A="\n --a 1 \\\n --b ${WARMUP}\n"; python $A \\\n --c 1\\\n2',
+    "A=1 B=2\npython $B\nC=3 D=4 # both stay\nif true; then python $D; fi\nE=5 F=6\n\nfor x in 1; do python $F; done",
+    "A=(1 2 3); unset 'A[0]'; A[9]=5; A[7]=4; M=1; [[ M -eq 1 && ! 1.5 =~ ^1([.]0+)?$ ]] && python ${A[@]} ${A[-1]}",
     "python a > /dev/null --lr 1 2>&1 | cat; X=1 python b && python c > /dev/null; exit 0; python never",
 ]
 
@@ -173,6 +175,13 @@ def test_a_change_of_any_token_that_reaches_the_command_is_found():
         ("A=$((10#§))\npython train.py --a $A", "1", "2", "a is"),
         ("[ ${A:-x} y z ] ]] && A=§\nif then\npython train.py --a 1", "1", "2", "unparsed: "),
         ({"train.sh": "bash env.sh §", "env.sh": "python t.py --lr $1"}, "1", "2", "lr is 1 in bench and 2 in cmp"),
+        ("python train.py --save /a §", "small", "large", "save is"),
+        ("python train.py --use-wandb §", "small", "large", "use-wandb is small"),
+        ("declare -n R=A; A=§; python train.py --a $R", "1", "2", "unparsed: "),
+        ("if [ -d x ]; then f() { A=1; }; else f() { A=§; }; fi; f; python t.py --a $A", "1", "2", "unparsed: "),
+        ("source /no/such.sh || A=§; python train.py --a $A", "1", "2", "a is"),
+        ("echo § > a.log; python train.py --a $(cat a.log)", "1", "2", "a is"),
+        ("cd /no/such || A=§; python train.py --a $A", "1", "2", "a is"),
         ("swift sft --lr §", "1", "2", "lr is 1 in bench and 2 in cmp"),
         ({"model.yaml": "§:\n  freeze: true"}, "vision", "text", "vision.freeze is True in bench and text.freeze"),
         ({"data.yaml": 'template: "§"'}, "Answer: ", "Answer:", "template is"),

@@ -98,6 +98,9 @@ def test_the_peers_configurations_load(peer_samples):
         ('{"level": "L0", "LEVEL": "L1"}', "gives 'LEVEL' twice"),
         ('{\n"level"： "L0"}', "line 2: .* has '：' where plain ASCII"),
         (r'{"dump_path": "D:\dump"}', "doubled backslashes"),
+        ('{"step": [1-3]}', "not valid JSON"),
+        ('{\n"extra_info": True,\n"level": "L0"}', "line 2: this is not valid JSON"),
+        ('{"level": "L0"} /* open', "ends inside a comment"),
         ("", "The file is empty"),
         ("[1]", "must hold keys with values"),
         ("[" * 100_000, "nested too deeply"),
@@ -110,7 +113,7 @@ def test_a_mistake_is_named(load, text, message):
 
 
 documents = st.recursive(
-    st.none() | st.integers() | st.text('ab"\\/#*,]} \n'),
+    st.none() | st.integers() | st.floats() | st.text('ab"\\/#*,]} \n'),
     lambda inner: st.lists(inner) | st.dictionaries(st.text('a"/#,'), inner),
     max_leaves=10,
 )
@@ -120,4 +123,4 @@ documents = st.recursive(
 def test_plain_json_is_read_unchanged(tmp_path_factory, document):
     file = tmp_path_factory.getbasetemp() / "document.json"
     file.write_text(json.dumps(document, indent=1))
-    assert read_document(file) == document
+    assert repr(read_document(file)) == repr(document)

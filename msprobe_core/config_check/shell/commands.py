@@ -16,7 +16,7 @@ Builtin = Callable[[Interpreter, list[str]], Status | None]
 """Takes the arguments. Returns None where it cannot follow them, and the command is then taken for a program."""
 
 # They change nothing that a training reads. What they print is still followed into variables and files.
-_WITHOUT_EFFECT = frozenset(": true mkdir sleep wait trap ulimit umask shopt sync kill pkill killall chmod".split())
+_WITHOUT_EFFECT = frozenset(": true mkdir sleep wait ulimit umask sync kill pkill killall chmod".split())
 _ONLY_LOOKING = frozenset(
     """
     date hostname nproc whoami uname which type hash ls ps df du free grep egrep wc cut tr head tail sort uniq bc
@@ -24,7 +24,8 @@ _ONLY_LOOKING = frozenset(
     """.split()
 )
 _WRAPPERS = frozenset(("nohup", "exec", "time", "command", "builtin"))
-_PYTHON = re.compile(r"(.*/)?python[\d.]*|.*\.py", re.DOTALL)
+_HIDDEN_IN_FIRST_PACKS = re.compile(r"(^|_)(TOKEN|KEY|PASS|PAT|AUTH|AK|SK)(_|$)", re.IGNORECASE)
+PYTHON = re.compile(r"(.*/)?python[\d.]*|.*\.py")
 
 
 def commands_of(text: str, script: Path, environment: Mapping[str, str]) -> list[ShellCommand]:
@@ -43,8 +44,8 @@ def commands_as_written(text: str, script: Path) -> tuple[list[list[str]], dict[
             head, cut, _ = text_of(node).partition("))")
             if cut and node.children[-1].type == "array" and "$((" in head:
                 shell.run_text(head.rpartition("$((")[0] + ")")
-            else:
-                shell.assign(node)
+            elif _HIDDEN_IN_FIRST_PACKS.search(name := shell.assign(node)):
+                shell.state.set(name, "<redacted>")
         elif node.type == "command":
             found.append(shell.arguments(words_of(node, node.children)))
     return found, {name: shell.state.text(name) for name in shell.state.variables}
@@ -70,13 +71,14 @@ def _call(shell: Interpreter, words: list[str]) -> Status:
 
 
 def _program(shell: Interpreter, words: list[str]) -> Status:
-    is_python = any(map(_PYTHON.fullmatch, words))
+    is_python = any(map(PYTHON.fullmatch, words))
     only_looks = words[0] in _ONLY_LOOKING or words[:2] == ["command", "-v"]
     if not only_looks and (is_python or not shell.is_substituting):
         shell.record(words, shell.state.exports())
     if only_looks or shell.is_substituting:
         files = [shell.read(word) for word in words[1:]]
-        shell.print(result := unresolved(words, files, shell.input))
+        exports = [item for item in shell.state.exports().items() if item[0] in " ".join(words)]
+        shell.print(result := unresolved(words, files, exports, shell.input))
         return result
     return unresolved("status", posixpath.basename(words[0]))
 
@@ -86,8 +88,8 @@ def _jump(shell: Interpreter, kind: str, arguments: list[str]) -> Status:
         return False  # a check of arguments or variables that we lack, and that the real run has passed
     if kind in ("break", "continue") and arguments:
         shell.record([kind, *arguments])
-    if not is_resolved(*arguments):
-        raise ShellJump(kind, arguments[0])
+    if arguments not in ([], ["0"], ["1"]):
+        raise ShellJump(kind, unresolved("status", arguments))
     raise ShellJump(kind, arguments == ["0"] if arguments else shell.status)
 
 
@@ -120,7 +122,7 @@ def _source(shell: Interpreter, arguments: list[str]) -> Status | None:
     texts = shell.read(arguments[0]) if arguments else []
     if not texts:
         shell.record(["source", *arguments])
-        return True
+        return unresolved("status", "source")
     if len(texts) > 1:
         shell.record(["source", unresolved(texts)])
     outer = shell.state.get("BASH_SOURCE")
@@ -281,6 +283,7 @@ _BUILTINS: dict[str, Builtin] = {
     "printf": _printf,
     "tee": _tee,
     "echo": _echo,
+    "shopt": lambda shell, arguments: shell.give_up() if "nocasematch" in arguments else True,
     "false": lambda shell, arguments: False,
     "test": lambda shell, arguments: conditions.evaluate_test([conditions.Operand(text) for text in arguments]),
     "pwd": _printing(lambda shell, arguments: shell.state.text("PWD") + "\n"),

@@ -3,12 +3,13 @@
 import operator
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from msprobe_core.config_check.shell.state import Status, is_resolved, unresolved
 
-_COMPARISONS: dict[str, Callable[[int, int], bool]] = {
+COMPARISONS: dict[str, Callable[[int, int], bool]] = {
     f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")
 }
 
@@ -17,6 +18,8 @@ class Operand(NamedTuple):
     text: str
     pattern: str | None = None
     """Inside `[[ ]]`, the word as a pattern."""
+    is_plain: bool = False
+    """Whether Python reads it as the same regular expression as bash does."""
 
 
 def negated(status: Status) -> Status:
@@ -64,6 +67,9 @@ def evaluate_test(words: list[Operand]) -> Status:
             pattern = words[2].pattern
             is_equal = left == right if pattern is None else matches(left, pattern)
             return negated(is_equal) if sign == "!=" else is_equal
-        case [left, sign, right] if sign in _COMPARISONS and re.fullmatch(r"-?\d{1,19} -?\d{1,19}", f"{left} {right}"):
-            return _COMPARISONS[sign](int(left), int(right))
+        case [text, "=~", expression] if words[2].is_plain:
+            with suppress(re.error):
+                return re.search(expression, text) is not None
+        case [left, sign, right] if sign in COMPARISONS and re.fullmatch(r"-?\d{1,19} -?\d{1,19}", f"{left} {right}"):
+            return COMPARISONS[sign](int(left), int(right))
     return unresolved(texts)

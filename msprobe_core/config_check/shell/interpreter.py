@@ -69,14 +69,24 @@ class Interpreter(Expander):
         self._output: list[str] = []
         self.conditions: list[str] = []
         """The tokens of the open branches that may or may not be taken."""
+        self._roots: list[Node] = []
+        self._written: dict[str, str] = {}
         self._statements = 0
         self._open_jumps = 0
 
     def run_text(self, text: str) -> Status:
         root = parse(text)
+        self._roots.append(root)
         if root.has_error:
-            self.record(["unparsed", self.state.depending_on(code_of(root))])
+            self.give_up()
         return self.run_all(root.children)
+
+    def give_up(self) -> str:
+        """For what we cannot follow and what may affect anything: all code so far is compared as text too."""
+        token = self.state.depending_on("\n".join(map(code_of, self._roots)))
+        if not any(command.words == ["unparsed", token] for command in self.commands):
+            self.record(["unparsed", token])
+        return token
 
     def run_all(self, nodes: Iterable[Node]) -> Status:
         status: Status = True
@@ -102,6 +112,8 @@ class Interpreter(Expander):
 
     def write(self, name: str, text: str) -> None:
         """A file that the script writes may be the configuration of what it starts."""
+        if name != "/dev/null":
+            self._written[self.path(name)] = unresolved(self._written.get(self.path(name)), text)
         if text and not _LOG.fullmatch(name):
             self.record(["write", name, text])
 
@@ -109,7 +121,8 @@ class Interpreter(Expander):
         return absolute(self.state.text("PWD"), name)
 
     def read(self, name: str) -> list[str]:
-        return read_named(self.path(name), self._script)
+        path = self.path(name)
+        return [self._written[path]] if path in self._written else read_named(path, self._script)
 
     def content(self, name: str) -> str:
         texts = self.read(name)
@@ -150,6 +163,9 @@ class Interpreter(Expander):
             finally:
                 self.conditions.pop()
         if len(states) == 2:
+            functions = [state.functions for state in states]
+            if any(functions[1].get(name, body) != body for name, body in functions[0].items()):
+                self.give_up()
             self.state = states[0].merged(status, states[1])
         else:
             self.state = states[0] if states else before
@@ -172,8 +188,7 @@ class Interpreter(Expander):
             self._output, self.input = outer
 
     def _run_unknown(self, node: Node) -> Status:
-        token = self.state.depending_on(code_of(node))
-        self.record(["unparsed", token])
+        token = self.give_up()
         if node.type == "ERROR":
             self.run_all(child for child in node.children if hasattr(self, f"_run_{child.type}"))
         return token
@@ -222,7 +237,8 @@ class Interpreter(Expander):
             kept = None
         if target.type == "subscript" or isinstance(old, dict):
             index = self.index(name, inside(target, len(name) + 1, 1)) if target.type == "subscript" else "0"
-            self.state.set(name, as_array(old) | {index: as_array(kept).get(index, "") + text})
+            array = as_array(old) | {index: as_array(kept).get(index, "") + text}
+            self.state.set(name, dict(sorted(array.items(), key=lambda item: (len(item[0]), item[0]))))
         else:
             self.state.set(name, as_array(kept).get("0", "") + text)
         return name
@@ -263,7 +279,7 @@ class Interpreter(Expander):
                     if sign or (self.hidden and keyword == "local"):
                         self.state.set(name, value if sign else None)
         if set(options) - set("-aAgirx"):  # references to other variables, and changes of case
-            self._run_unknown(node)
+            self.give_up()
         return True
 
     def _declare(self, keyword: str, options: str, name: str) -> None:
@@ -280,8 +296,11 @@ class Interpreter(Expander):
         for name in self.arguments(words_of(node, node.children[1:])):
             if name.isidentifier():
                 self.state.set(name, None)
+            elif match := re.fullmatch(r"(\w+)\[(\d+)\]", name):
+                items = as_array(self.state.get(match[1])).items()
+                self.state.set(match[1], {index: item for index, item in items if index != match[2]})
             elif name != "-v":
-                self.record(["unset", name])
+                self.give_up()
         return True
 
     def _run_function_definition(self, node: Node) -> Status:
@@ -372,6 +391,8 @@ class Interpreter(Expander):
         run_right = partial(run_last or self.run, node.children[-1])
         if any(child.type == "&&" for child in node.children):
             return self.branch(status, run_right, lambda: False)
+        if status is True and re.match(r"(cd|mkdir|chmod)\s", text_of(node)):  # elsewhere we take these to succeed
+            status = unresolved("status")
         return self.branch(status, lambda: True, run_right)
 
     def _run_negated_command(self, node: Node) -> Status:
@@ -393,7 +414,13 @@ class Interpreter(Expander):
         words = words_of(node, leaves(node.children[1:-1]))
         if node.children[0].type == "[":
             return conditions.evaluate_test([conditions.Operand(text) for text in self.arguments(words)])
-        status = conditions.evaluate_test([conditions.Operand(self.text(word), self.pattern(word)) for word in words])
+        operands = []
+        for place, word in enumerate(words):
+            is_number = any(other.text in conditions.COMPARISONS for other in words[max(place - 1, 0) : place + 2])
+            text = self.number(word) if is_number and word.text.isidentifier() else self.text(word)
+            is_plain = not re.search(r"""["'\\]|\[:""", word.text + text)
+            operands.append(conditions.Operand(text, self.pattern(word), is_plain))
+        status = conditions.evaluate_test(operands)
         if "=~" in text_of(node):
             self.state.set("BASH_REMATCH", self.state.depending_on(text_of(node)))
         return status

@@ -1,5 +1,6 @@
 """Parse bash with tree-sitter, and group its nodes into words."""
 
+import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
 
 _BASH = Language(tree_sitter_bash.language())
+_LINE_END = re.compile(rb"[ \t]*\n|[ \t]+#")
 # The nodes that have a meaning of their own inside a word. The rest of a word is taken from the source.
 _WORD_PARTS = frozenset(
     "string raw_string ansi_c_string expansion command_substitution arithmetic_expansion process_substitution".split()
@@ -23,7 +25,7 @@ class Span(NamedTuple):
     @property
     def text(self) -> str:
         offset = self.node.start_byte
-        return (self.node.text or b"")[self.start - offset : self.end - offset].decode()
+        return (self.node.text or b"")[self.start - offset : self.end - offset].decode(errors="replace")
 
     def parts(self) -> Iterator[Node]:
         """The quotations and expansions directly inside the range."""
@@ -33,11 +35,23 @@ class Span(NamedTuple):
 
 
 def parse(text: str) -> Node:
-    return Parser(_BASH).parse(f"{text}\n".encode(errors="replace")).root_node
+    source = f"{text}\n".encode(errors="replace")
+    root = Parser(_BASH).parse(source).root_node
+    # tree-sitter joins a line such as `A=1 B=2` to the next one, unless a semicolon ends it.
+    ends = [node.end_byte for node in descendants(root) if _ends_line_of_assignments(node, source)]
+    for end in reversed(ends):
+        source = source[:end] + b";" + source[end:]
+    return Parser(_BASH).parse(source).root_node if ends else root
+
+
+def _ends_line_of_assignments(node: Node, source: bytes) -> bool:
+    if node.type != "variable_assignment" or node.parent is None or node.parent.type not in ("command", "ERROR"):
+        return False
+    return _LINE_END.match(source, node.end_byte) is not None
 
 
 def text_of(node: Node) -> str:
-    return (node.text or b"").decode()
+    return (node.text or b"").decode(errors="replace")
 
 
 def code_of(node: Node) -> str:

@@ -156,8 +156,10 @@ class Expander(ABC):
         if subscript.text == "*":
             return as_array(self.state.variables.get("IFS")).get("0", " ")[:1].join(array.values())
         index = self.index(name, subscript)
-        if not is_resolved(index, *array, *array.values()) or index.startswith("-"):
+        if not is_resolved(index, *array, *array.values()):
             return unresolved(array, index)
+        if re.fullmatch(r"-\d+", index) and all(map(str.isdecimal, array)):
+            index = str(max(map(int, array), default=0) + 1 + int(index))
         return array.get(index, "")
 
     def _expansion(self, whole: Span, is_quoted: bool) -> list[Piece]:
