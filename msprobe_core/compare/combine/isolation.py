@@ -183,6 +183,9 @@ class IsolatedRun:
         """
         if boundary.is_gradient:
             ceiling = c.UNSEEN_JUMPS
+            if boundary.kind != "weight gradient":
+                # A dump lacks the share that comes through a tensor inside an object, and the floor shows that share.
+                ceiling += boundary.floor or 0.0
             is_negligible = max(boundary.rms) <= math.sqrt(self._rounding.roundoff) * self._gradient_scale
         else:
             ceiling = c.LARGEST_OUTPUT_ERROR

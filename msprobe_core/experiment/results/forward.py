@@ -36,6 +36,8 @@ class ForwardResults:
         """The same gradients for the target and the golden model, at the tensors that both return."""
         ours, theirs = self._ours.outputs, self._theirs.outputs
         pairs = [pair for pair in self.outputs if ours[pair.path].is_tensor and theirs[pair.golden_path].is_tensor]
+        # A cache's values reach the other outputs, and get their gradients from those.
+        pairs = [pair for pair in pairs if not theirs[pair.golden_path].in_cache] or pairs
         shared = {pair.golden_path for pair in pairs}
         arrays = {path: leaf.values for path, leaf in theirs.items() if path in shared and leaf.values is not None}
         golden = random_seeds(arrays, self._theirs.behind_loss)

@@ -13,6 +13,8 @@ from msprobe_torch import compiler, seeding
 from msprobe_torch.strides import has_plain_memory, strided, strided_like
 from msprobe_torch.unwrapping import unobserved
 
+_SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
+
 
 class _Substitute(torch.autograd.Function):
     @staticmethod
@@ -72,7 +74,8 @@ class TorchExperiments(Experiments):
         gradient: Any = tensor.grad if is_leaf else None
         is_accumulated = gradient is not None and not isinstance(tensor, torch.nn.Parameter)
         values = gradient.clone() if is_accumulated else None  # `differentiate` sets those of parameters aside
-        memory = tensor.data if has_plain_memory(tensor) or torch.nn.parameter.is_lazy(tensor) else None
+        with torch._C.DisableTorchFunction():
+            memory = tensor.data if has_plain_memory(tensor) or torch.nn.parameter.is_lazy(tensor) else None
 
         def restore() -> None:
             if memory is not None and _place(tensor.data) != _place(memory):
@@ -137,6 +140,8 @@ def _on_host(values: Array) -> Any:
 def _like(tensor: Any, values: Array) -> Any:
     """With the tensor's strides, which decide what kernels run and what views can be taken."""
     with unobserved():
+        if tensor.layout in _SPARSE:
+            return _on_host(values).to(tensor.device, tensor.dtype).to_sparse(layout=tensor.layout)
         return strided_like(torch.empty_like(tensor).copy_(_on_host(values)), tensor)
 
 
@@ -150,4 +155,5 @@ def _writable_copy(leaf: Any) -> Any:
 
 
 def _place(tensor: Any) -> tuple[Any, ...]:
-    return tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+    with torch._C.DisableTorchFunction():  # a lazy tensor refuses to tell
+        return tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.size(), tensor.stride(), tensor.dtype
