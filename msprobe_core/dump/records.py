@@ -36,7 +36,8 @@ from msprobe_core.dump.schema import (
 from msprobe_core.dump.tensors.blocks import BlockReader
 from msprobe_core.dump.tensors.store import read_tensor
 from msprobe_core.numerics.dtypes import Array, canonical_dtype, is_float, numpy_dtype
-from msprobe_core.numerics.row_format import stored_length
+from msprobe_core.numerics.numbering import NUMBER, numbers_of, tally_of
+from msprobe_core.numerics.row_format import STORED_ROW, leading_shape, stored_length
 from msprobe_core.numerics.row_sketch import RowSketch, stored_sketch
 
 __all__ = [
@@ -327,10 +328,36 @@ class Dump:
                 return self.load(leaf).reshape(tensor.shape)
         return None
 
+    def numbers(self, leaf: Leaf) -> Array | None:
+        """Of integers, each one's number in the order of first appearance. None if the dump does not tell."""
+        if (offset := leaf.tensor.numbers) is not None and (
+            block := self._blocks.read(offset, leaf.size * NUMBER.itemsize)
+        ):
+            return np.frombuffer(block, NUMBER).reshape(leaf.tensor.shape)
+        values = self.values(leaf)
+        return None if values is None else numbers_of(values)
+
+    def tally(self, leaf: Leaf) -> bytes | None:
+        """Of integers: the stored one, or one made of their `values`."""
+        if leaf.tensor.tally is not None:
+            return leaf.tensor.tally
+        values = None if leaf.is_float else self.values(leaf)
+        return None if values is None else tally_of(values)
+
+    def folded_sketch(self, leaf: Leaf) -> RowSketch | None:
+        """Of a vocabulary's table, for which the dump has the sketch of all its rows as one."""
+        offset = leaf.tensor.folded
+        block = None if offset is None else self._blocks.read(offset, STORED_ROW.itemsize)
+        if not block:
+            return None
+        return RowSketch.from_stored(block, (leaf.size,)).in_first_row(leading_shape(leaf.tensor.shape))
+
     def has_sketch(self, leaf: Leaf) -> bool:
         """Whether the record names a row sketch, or values to make one of."""
         tensor = leaf.tensor
-        return tensor.sketch is not None or tensor.values is not None or bool(tensor.data_name)
+        return any(offset is not None for offset in (tensor.sketch, tensor.values, tensor.row_sizes)) or bool(
+            tensor.data_name
+        )
 
     def sketch(self, leaf: Leaf) -> RowSketch | None:
         """The tensor's row sketch: the stored one, or one made of its `values`. None if the dump has neither."""
@@ -345,7 +372,8 @@ class Dump:
         return RowSketch.from_stored(b"".join(blocks), shape, (len(leaves),)) if len(blocks) == len(leaves) else None
 
     def _stored_sketch(self, leaf: Leaf, length: int) -> bytes | None:
-        if (offset := leaf.tensor.sketch) is not None and (block := self._blocks.read(offset, length)):
+        offset = leaf.tensor.row_sizes if leaf.tensor.sketch is None else leaf.tensor.sketch
+        if offset is not None and (block := self._blocks.read(offset, length)):
             return block
         if (values := self.values(leaf)) is not None:
             with suppress(ValueError):

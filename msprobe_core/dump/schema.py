@@ -87,6 +87,10 @@ class Tensor(Struct, frozen=True, gc=False, omit_defaults=True, forbid_unknown_f
 
     masked: ClassVar[MaskedStatistics | None] = None
     values: ClassVar[int | None] = None
+    tally: ClassVar[bytes | None] = None
+    numbers: ClassVar[int | None] = None
+    folded: ClassVar[int | None] = None
+    row_sizes: ClassVar[int | None] = None
     nonfinite: ClassVar[NonfiniteCounts | None] = None
     finite: ClassVar[Statistics | None] = None
     md5: ClassVar[str | float | None] = None
@@ -101,6 +105,11 @@ class Tensor(Struct, frozen=True, gc=False, omit_defaults=True, forbid_unknown_f
 class FullTensor(Tensor, frozen=True, forbid_unknown_fields=False):
     masked: MaskedStatistics | None = None
     values: Count | None = None
+    # What stands in for a fingerprint, for values and for a sketch that would give token ids away.
+    tally: Fingerprint | None = None
+    numbers: Count | None = None
+    folded: Count | None = None
+    row_sizes: Count | None = None
     nonfinite: NonfiniteCounts | None = None
     finite: Statistics | None = None
     md5: str | float | None = None

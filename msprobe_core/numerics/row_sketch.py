@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from msprobe_core.numerics.dtypes import Array
-from msprobe_core.numerics.row_format import STORED_ROW, leading_shape, sketch_width, waves_at
+from msprobe_core.numerics.row_format import STORED_ROW, RowSums, leading_shape, sketch_width, waves_at
 from msprobe_core.numerics.summary import summarise_with_sketch
 
 __all__ = ["RESOLUTION", "RowSketch", "leading_shape"]
@@ -140,6 +140,24 @@ class RowSketch:
     def flattened(self) -> RowSketch:
         """The whole tensor as one row."""
         return self.merged(len(self.shape))
+
+    def in_first_row(self, shape: Sequence[int]) -> RowSketch:
+        """Rows of `shape` that flatten as these do: the first stands for them all, and the others are 0."""
+        whole, rows = self.flattened(), math.prod(shape)
+        norms, sums, waves = np.zeros(rows), np.zeros(rows), np.zeros((rows, 2), complex)
+        norms[0], sums[0], waves[0] = whole.norms, whole.sums, whole.waves
+        return RowSketch(whole.width // rows, norms, sums, waves, self.exact_norms).reshape(*shape)
+
+    def without_waves(self) -> RowSketch:
+        """Only each row's norm and sum, which no order of the columns changes."""
+        return replace(self, waves=np.zeros_like(self.waves))
+
+    def stored(self) -> bytes | None:
+        """As `from_stored` takes it; None if a sum has overflowed."""
+        sums = RowSums(self.rows * self.width, self.width)
+        waves = np.ascontiguousarray(self.waves.reshape(-1, 2)).view(np.float64)
+        sums.add(0, self.norms.ravel(), np.column_stack([waves, self.sums.ravel()]))
+        return sums.stored()
 
     def alike(self, other: RowSketch) -> tuple[RowSketch, RowSketch]:
         """Both, with the narrower merged until they are of one width. Raises ValueError if they never are."""

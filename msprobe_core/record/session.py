@@ -303,7 +303,8 @@ class Session:
 
     def _new_collector(self) -> Collector:
         store = TensorStore(self.hooks.tensors.file_suffix, self._report_lost_file)
-        context = Context(self.config, self.hooks, Readings(self.hooks.tensors), store, self.rank, self.slicer)
+        values = Readings(self.hooks.tensors, hides_tokens=self.config.task != "tensor")  # whose files hold them
+        context = Context(self.config, self.hooks, values, store, self.rank, self.slicer)
         try:
             return self._collector_class(context)
         except OSError as error:

@@ -9,6 +9,7 @@ from typing import Any
 
 from msprobe_core.dump.entries import Entry
 from msprobe_core.dump.writer import StepWriter
+from msprobe_core.io.free_text import describe_error
 from msprobe_core.record.calls.scope import Scope
 from msprobe_core.record.collectors import Collector, Record
 from msprobe_core.record.gradients.graph_hooks import NamedTensors
@@ -80,7 +81,7 @@ class StepRecording:
     def report_failure(self, what: str, error: Exception) -> None:
         """Note a failure in the dump, and log each kind of failure once in a run."""
         cause = f"{type(error).__name__}: {error}"
-        self.writer.lose(f"{what}: {cause}")
+        self.writer.lose(f"{what}: {describe_error(error)}")
         self._warn_once(
             f"{type(error).__name__} {getattr(error, 'errno', '')}",
             f"could not record {what} ({cause}). Training goes on, and the dump in {self.writer.folder} is incomplete.",

@@ -113,7 +113,7 @@ class BackendConformance(Subject):
     def test_statistics_and_fingerprints_are_those_of_the_format(
         self, debugger: Open, tmp_path: Path, dtype: str
     ) -> None:
-        leaf = self._recorded(debugger, tmp_path, _SAMPLE.astype(dtype))
+        leaf = self._recorded(debugger, tmp_path, _SAMPLE.astype(dtype), task="tensor")
         assert (leaf.dtype, list(leaf.shape)) == (dtype, [7, 11, 13])
         assert leaf.statistics == pytest.approx(_STATISTICS, rel=1e-12)
         assert leaf.fingerprint == b64decode(_FINGERPRINT)
@@ -127,7 +127,8 @@ class BackendConformance(Subject):
 
     @pytest.mark.parametrize("array", [_SAMPLE, _SAMPLE > 0, np.array([0.1, np.inf], np.float32)])
     def test_small_tensors_are_kept_whole(self, debugger: Open, tmp_path: Path, array: Array) -> None:
-        leaf = self._recorded(debugger, tmp_path, array)
+        leaf = self._recorded(debugger, tmp_path, array, task="tensor")
+        assert leaf.tensor.values is not None
         values = _read(tmp_path).values(leaf)
         assert values is not None and values.dtype == array.dtype and np.array_equal(values, array)
 
@@ -219,9 +220,10 @@ class BackendConformance(Subject):
         np.testing.assert_allclose(of_input, np.ones((3, 4)) @ SECOND * GAIN, rtol=1e-5)
         np.testing.assert_allclose(of_weight, INPUT.T @ np.ones((3, 4)) * GAIN, rtol=1e-5)
 
-    def _recorded(self, debugger: Open, folder: Path, array: Array) -> Leaf:
+    def _recorded(self, debugger: Open, folder: Path, array: Array, task: str = "statistics") -> Leaf:
+        """Only the task `tensor` keeps the values and the fingerprint of integers that may be token ids."""
         module = self.module("Identity", lambda module, x: x)
-        with debugger(level="L0", model=module):
+        with debugger(level="L0", model=module, task=task):
             module(self.tensor(array))
         return _read(folder).listed[0].tensors("input")[0]
 

@@ -112,7 +112,7 @@ def check_the_wrappers_of_transfer_to_npu_are_no_source():
     exec(compile("ones = lambda: torch.ones(2)", "/packages/torch_npu/contrib/transfer_to_npu.py", "exec"), wrappers)
     with PrecisionDebugger(dump_path="transfer"):
         wrappers["ones"]()
-    assert dump("transfer").calls[0].source.startswith(__file__)
+    assert "on_npu_double.py:" in dump("transfer").calls[0].source
 
 
 def check_mindspeed_ops_and_seeding():

@@ -34,7 +34,7 @@ def test_boundaries_weights_and_calls_outside_modules_have_true_sketches(recordi
     leaves, references = tensors(dump), tensors(saved)
     for row, leaf in leaves.items():
         sketch = dump.sketch(leaf)
-        assert sketch is not None or leaf.call.op in ("sin", "cos"), row
+        assert sketch is not None or leaf.call.op in ("sin", "cos") or leaf.tensor.shape in (IDS.shape, (50, 24)), row
         if sketch is not None:
             expected = RowSketch.of(saved.load(references[row]))
             assert sketch.distance(expected) <= RESOLUTION * expected.norm, row
@@ -42,15 +42,16 @@ def test_boundaries_weights_and_calls_outside_modules_have_true_sketches(recordi
     assert leaves["Module.head.Linear.forward.0.input.0"].origin == "Tensor.cos.0.forward.output.0"
 
 
-def test_ids_and_the_loss_are_kept_whole_and_each_content_once(recording):
+def test_ids_are_numbered_the_loss_is_kept_whole_and_each_content_once(recording):
     dump = train(recording())
     leaves = tensors(dump)
     ids, loss = leaves["Functional.embedding.0.forward.input.0"], leaves["Tensor.mean.0.forward.output.0"]
-    assert dump.values(ids).tolist() == IDS.tolist() and dump.values(loss) == loss.tensor.max
+    assert dump.values(ids) is None and dump.numbers(ids).ravel().tolist() == list(range(30))
+    assert dump.values(loss) == loss.tensor.max
     assert dump.values(leaves["Tensor.tanh.0.forward.output.0"]) is None
     blocks = {(leaf.fingerprint, leaf.norm, leaf.tensor.sketch) for leaf in leaves.values() if leaf.tensor.sketch}
     assert len(blocks) == len({block[:2] for block in blocks})
-    assert pickle.loads(pickle.dumps(dump._blocks)).read(ids.tensor.values, IDS.nbytes) == IDS.numpy().tobytes()
+    assert pickle.loads(pickle.dumps(dump._blocks)).read(ids.tensor.numbers, 60) == dump.numbers(ids).tobytes()
 
 
 def test_a_write_that_no_statistic_shows_is_seen_in_a_small_tensor(recording):

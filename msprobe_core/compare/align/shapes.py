@@ -18,9 +18,12 @@ def other_shape(target: Dump, golden: Dump, same_ranks: bool, same_steps: bool) 
     worlds = [dump.environment.get("world_size") or 1 for dump in (target, golden)]
     if worlds[0] != worlds[1] and (not same_ranks or _shapes(target) != _shapes(golden)):
         return OtherShape(True)
-    fewer, more = sorted((_inputs(target), _inputs(golden)), key=len)
+    ours, theirs = _inputs(target), _inputs(golden)
+    fewer, more, dumps = (
+        (ours, theirs, (target, golden)) if len(ours) <= len(theirs) else (theirs, ours, (golden, target))
+    )
     rest = iter(more)
-    if not all(any(_is_equal(_data(one), leaf) for other in rest for leaf in other) for one in fewer):
+    if not all(any(_is_equal(_data(one), leaf, dumps) for other in rest for leaf in other) for one in fewer):
         sizes = {leaf.size for other in more for leaf in other}
         return OtherShape(any(_data(one).size not in sizes for one in fewer))
     if (not same_steps and 0 < len(fewer) < len(more)) or (min(worlds) > 1 and _shapes(target) != _shapes(golden)):
@@ -44,7 +47,11 @@ def _data(inputs: list[Leaf]) -> Leaf:
     return next((leaf for leaf in inputs if "input" in leaf.path), inputs[0])
 
 
-def _is_equal(leaf: Leaf, other: Leaf) -> bool:
+def _is_equal(leaf: Leaf, other: Leaf, dumps: tuple[Dump, Dump]) -> bool:
+    if leaf.tensor.tally or other.tensor.tally:
+        tally, other_tally = dumps[0].tally(leaf), dumps[1].tally(other)
+        if tally and other_tally:
+            return (leaf.size, tally, leaf.tensor.max) == (other.size, other_tally, other.tensor.max)
     if is_float(leaf.dtype) or not (leaf.fingerprint and other.fingerprint):
         return agree(leaf, other)
     return (leaf.size, leaf.fingerprint, leaf.tensor.max) == (other.size, other.fingerprint, other.tensor.max)

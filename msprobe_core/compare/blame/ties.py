@@ -7,6 +7,7 @@ from msprobe_core.compare.blame.bound import jump_bound
 from msprobe_core.compare.blame.conditioning import rms
 from msprobe_core.compare.graph.code import code_of
 from msprobe_core.compare.graph.nodes import Graph, Observation, Unpaired
+from msprobe_core.compare.measure.integers import Mismatch
 from msprobe_core.compare.pair.run import INPUTS
 from msprobe_core.dump.records import Call
 from msprobe_core.numerics.dtypes import roundoff
@@ -24,15 +25,21 @@ def is_tie(graph: Graph, value: Observation, inherited: float) -> bool:
     calls = code.calls + [(graph.pairing.target, up.call) for up in earlier if up.role == "output" and up.error]
     choices = [call for side, call in calls if side.traits(call) & Trait.CHOOSING]
     if choices and all(call.margins is not None for call in choices):
-        unequal, rows = graph.ruler.unequal(value.target, value.golden), 1
-        if unequal is not None and unequal.ndim > 1:
-            rows = min(int(unequal.any(axis).sum()) for axis in range(unequal.ndim))
-        elif unequal is not None and len(choices[0].tensors(*INPUTS)[0].shape) > 1:
-            rows = int(unequal.sum())
+        mismatch = graph.ruler.mismatch(value.target, value.golden)
+        rows = 1 if mismatch is None else _rows_that_differ(mismatch, choices[0])
         return any(_tied_rows(call, perturbation) >= rows for call in choices)
     if choices and perturbation * size > c.UNLIKELY:  # the dump has no margins, so the bound on the results must do
         return True
     return value.error <= jump_bound(perturbation, size, math.sqrt(2 / size))
+
+
+def _rows_that_differ(mismatch: Mismatch, choice: Call) -> float:
+    """At least so many of the choice's rows. A count that is not exact may be twice too high."""
+    places = mismatch.places
+    count = mismatch.differing if mismatch.is_exact else mismatch.differing / 2
+    if places.ndim > 1:
+        return max(1, count / max(places.shape), min(int(places.any(axis).sum()) for axis in range(places.ndim)))
+    return max(1, count, int(places.sum())) if len(choice.tensors(*INPUTS)[0].shape) > 1 else 1
 
 
 def _tied_rows(call: Call, perturbation: float) -> float:

@@ -4,9 +4,9 @@ import math
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
-import numpy as np
 from msgspec.structs import replace
 
+from msprobe_core.compare.measure.integers import Mismatch, mismatch_of
 from msprobe_core.compare.measure.rows import Padding, compare_rows
 from msprobe_core.compare.pair.estimate import Difference, estimate, is_masked
 from msprobe_core.compare.pair.run import INPUTS
@@ -29,6 +29,7 @@ class _Stack(NamedTuple):
     members: list[tuple[int, Leaf, Leaf]]
     scale: float
     valid: Array | None
+    has_waves: bool
 
 
 def plain_error(target: Leaf, golden: Leaf) -> float:
@@ -66,9 +67,10 @@ class Ruler:
             if by_rows and self._target.has_sketch(target) and self._golden.has_sketch(golden):
                 valid = self._paddings[0].of(target)
                 valid = self._paddings[1].of(golden) if valid is None else valid
-                key = target.tensor.shape, golden.tensor.shape, scale, id(valid)
+                has_waves = target.tensor.row_sizes is None and golden.tensor.row_sizes is None
+                key = target.tensor.shape, golden.tensor.shape, scale, id(valid), has_waves
                 if key not in stacks:
-                    stacks[key] = _Stack([], scale, valid)
+                    stacks[key] = _Stack([], scale, valid, has_waves)
                 stacks[key].members.append((len(differences), target, golden))
             differences.append(difference)
         for stack in stacks.values():
@@ -84,6 +86,8 @@ class Ruler:
             return difference, False
         if tensor.data_name and not (is_masked(target) and is_masked(golden)):
             difference = self._from_files(target, golden, scale) or difference
+        if bool(tensor.tally) != bool(golden.tensor.tally) and not (target.is_float or golden.is_float):
+            return self._of_integers(target, golden, difference), False  # the statistics alone are blind to order
         if difference.relation == "nonfinite" or not (difference.error or difference.relation):
             return difference, False
         if not (target.is_float or golden.is_float):
@@ -102,6 +106,8 @@ class Ruler:
         theirs = None if ours is None else self._golden.stacked_sketch(goldens)
         if ours is not None and theirs is not None:
             ours = ours * (1 / stack.scale) if stack.scale != 1 else ours
+            if not stack.has_waves:
+                ours, theirs = ours.without_waves(), theirs.without_waves()
             wholes = [differences[place] for place in places]
             for place, refined in zip(places, compare_rows(ours, theirs, wholes, stack.valid)):
                 differences[place] = refined
@@ -109,17 +115,14 @@ class Ruler:
             for member in stack.members:
                 self._refine(differences, stack._replace(members=[member]))
 
-    def unequal(self, target: Leaf, golden: Leaf) -> Array | None:
-        """Which elements differ, where both dumps keep the tensor whole."""
-        ours, theirs = self._target.values(target), self._golden.values(golden)
-        if ours is None or theirs is None or ours.size != theirs.size:
-            return None
-        return np.atleast_1d(ours != theirs.reshape(ours.shape))
+    def mismatch(self, target: Leaf, golden: Leaf) -> Mismatch | None:
+        return mismatch_of(self._target, target, self._golden, golden)
 
     def _of_integers(self, target: Leaf, golden: Leaf, difference: Difference) -> Difference:
         """An integer that is off by one is wholly wrong, so the error is the root of the share that differs."""
-        if (unequal := self.unequal(target, golden)) is not None:
-            return Difference(math.sqrt(unequal.mean()) if unequal.size else 0.0, "tensors")
+        if (mismatch := self.mismatch(target, golden)) is not None:
+            error = math.sqrt(mismatch.differing / (target.size or 1))
+            return Difference(error, "fingerprints" if target.tensor.tally or golden.tensor.tally else "tensors")
         spread = math.sqrt(max(golden.norm**2 - golden.size * (golden.tensor.mean or 0.0) ** 2, 1.0))
         return replace(difference, error=min(1.0, difference.error * max(1.0, golden.norm / spread)))
 

@@ -8,6 +8,7 @@ from msgspec import Struct
 from msprobe_core.dump.records import Leaf
 from msprobe_core.numerics import fingerprint
 from msprobe_core.numerics.masks import FILL
+from msprobe_core.numerics.numbering import estimate_differing
 
 Method = Literal["tensors", "sketches", "fingerprints", "statistics"]
 Relation = Literal["", "layout", "shape", "nonfinite", "mask", "unknown"]
@@ -73,6 +74,9 @@ def estimate(target: Leaf, golden: Leaf, scale: float = 1.0) -> Difference:
     ordinary = low > FILL and other_low > FILL and a.max < math.inf and b.max < math.inf
     if not ordinary and (special := _special(target, golden, scale)) is not None:
         return special
+    if a.tally and b.tally and (same_shape or a.tally == b.tally or _axes(target) == _axes(golden)):
+        differing = max(estimate_differing(a.tally, b.tally), float((a.max, a.min) != (b.max, b.min)))
+        return Difference(min(math.sqrt(differing / target.size), 1.0), "fingerprints")
     ours, theirs = a.fingerprint, b.fingerprint
     if not ours or not theirs:
         return _from_statistics(target, golden, scale)

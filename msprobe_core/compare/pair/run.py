@@ -39,7 +39,7 @@ def changes_nothing(record: Call) -> bool:
         return False
     given, made = leaves[0], leaves[-1]
     a, b = given.tensor, made.tensor
-    alike = (a.shape, a.fingerprint, given.is_tensor) == (b.shape, b.fingerprint, made.is_tensor)
+    alike = (a.shape, a.fingerprint, a.tally, given.is_tensor) == (b.shape, b.fingerprint, b.tally, made.is_tensor)
     alike = alike and a.max == b.max and a.norm == b.norm  # not in the tuples, where NaN would equal itself
     return alike and given.section in INPUTS and made.section == "output"
 

@@ -8,8 +8,9 @@ from functools import partial
 from types import FrameType
 from typing import Any
 
-from msprobe_core.dump.entries import Entry
+from msprobe_core.dump.entries import Entry, exact_type
 from msprobe_core.numerics.dtypes import canonical_dtype, roundoff
+from msprobe_core.ops.names import kernel_name
 from msprobe_core.record.backend import Api, Args, Kwargs, PreHookedCall
 from msprobe_core.record.calls.arguments import plain_settings
 from msprobe_core.record.calls.margins import margins_of
@@ -20,7 +21,10 @@ from msprobe_core.record.collectors import Record
 from msprobe_core.record.gradients.backward_records import BackwardRecords, ParameterHooks
 from msprobe_core.record.gradients.graph_hooks import GradientWatch, NamedTensors
 from msprobe_core.record.step import StepRecording
-from msprobe_core.record.values.encoder import OnTensor
+from msprobe_core.record.values.encoder import Encoder, OnTensor
+
+_CONSTRUCTORS = frozenset(("tensor", "astensor", "newtensor", "asarray", "longtensor", "inttensor"))
+"""Their argument is data, such as a list of token ids."""
 
 
 class OpenCall(Record):
@@ -29,6 +33,7 @@ class OpenCall(Record):
     __slots__ = (
         "frame",
         "given",
+        "ids_shape",
         "is_frame",
         "layer",
         "listed",
@@ -51,6 +56,8 @@ class OpenCall(Record):
     """Its tensor arguments, if it is an op with a layer."""
     place: ModulePath
     """Only of a module, like `pre_hook`."""
+    ids_shape: tuple[int, ...] | None
+    """Of a module with weights, the shape of its first tensor if that holds integers."""
     pre_hook: Any
     """The handle of the hook that is to read its parameters."""
     parent: str | None
@@ -76,6 +83,7 @@ class ForwardRecords:
         self._autograd = recording.hooks.autograd if config.options.wants("backward", "forward") else None
         self._values = recording.collector.context.values
         self._encoder = recording.encoder
+        self._operator_encoder = Encoder(recording.hooks.tensors, for_operators=True)
         self._level = level = recording.level
         self._modules = level.reads_modules
         self._shares_readings = self._modules and level.lists_ops and config.extra_info and not self._is_filtered
@@ -84,6 +92,8 @@ class ForwardRecords:
         self._outputs = self._forward and recording.outputs
         self.parameters = ParameterHooks(recording, self._autograd if recording.collector.wants_data else None)
         self.is_evaluating = False
+        self._known_modules = 0
+        self._note_vocabulary()
 
     def begin_module(
         self,
@@ -104,6 +114,11 @@ class ForwardRecords:
         call.is_extra = not (self._level.lists_modules or is_dumped)
         self._recording.has_calls = True
         parameters = hooks.parameters(module)
+        if place.is_root:
+            self._note_vocabulary()
+        call.ids_shape = self._ids_shape(args, kwargs) if parameters else None
+        if call.ids_shape is not None:
+            self._values.vocabulary.note_lookup(call.ids_shape, parameters)
         is_container_root = place.is_root and not parameters and any(True for _ in hooks.children(module))
         call.is_frame = is_container_root or call.is_extra or not call.selected
         call.body["settings"] = plain_settings(hooks.settings(module))
@@ -250,13 +265,30 @@ class ForwardRecords:
         on_tensor = self._recording.reader(call, found, wanted)
         if wanted and call.api is not None and call.api.receives:
             on_tensor = self._skipping_buffers(call.api, on_tensor)
-        encoded_args = self._encoder.encode_sequence(args, "input", on_tensor)
-        encoded_kwargs = self._encoder.encode_items(kwargs, "kwargs", on_tensor) if kwargs else {}
+        is_operator = call.api is not None and kernel_name(call.api.name) not in _CONSTRUCTORS
+        encoder = self._operator_encoder if is_operator else self._encoder
+        encoded_args = encoder.encode_sequence(args, "input", on_tensor)
+        encoded_kwargs = encoder.encode_items(kwargs, "kwargs", on_tensor) if kwargs else {}
         if wanted:
             call.body["input_args"], call.body["input_kwargs"] = encoded_args, encoded_kwargs
         if self._autograd is not None and (mark := self._autograd.mark()) is not None:
             call.watch = GradientWatch(self._autograd, mark, found)
         return found
+
+    def _note_vocabulary(self) -> None:
+        """Before any weight of a model is read."""
+        places = list(self._tree.places.values())
+        if len(places) != self._known_modules:
+            self._known_modules = len(places)
+            modules = [module for place in places if (module := place.module()) is not None]
+            self._values.vocabulary.note_model((module, self._hooks.parameters(module)) for module in modules)
+
+    def _ids_shape(self, args: Args, kwargs: Kwargs) -> tuple[int, ...] | None:
+        tensors = self._hooks.tensors
+        for given in (*args, *kwargs.values()):
+            if isinstance(given, tensors.type):
+                return tuple(given.shape) if exact_type(str(given.dtype)) is int else None
+        return None
 
     def _skipping_buffers(self, api: Api, on_tensor: OnTensor) -> OnTensor:
         positions = {f"input.{at}" for at, name in enumerate(api.arg_names) if name in api.receives}
@@ -272,6 +304,8 @@ class ForwardRecords:
 
     def _read_parameters(self, call: OpenCall, parameters: Mapping[str, Any]) -> None:
         if parameters:
+            if call.ids_shape is not None:  # a hook may only now have gathered the table from its shards
+                self._values.vocabulary.note_lookup(call.ids_shape, parameters)
             if self._inputs:
                 call.body["parameters"] = self._read_state(call, parameters, "parameters")
             self.parameters.watch(call.place, parameters, call.is_extra)

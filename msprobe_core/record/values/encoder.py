@@ -13,6 +13,7 @@ from msprobe_core.dump.entries import NO_STATISTICS, Entry, add_summary, encodab
 from msprobe_core.io.free_text import conceal, conceal_key, conceal_name, conceal_sequence, may_be_token_ids
 from msprobe_core.numerics.summary import summarise
 from msprobe_core.record.backend import Tensors
+from msprobe_core.record.values.token_guard import replace_fingerprint
 
 OnTensor = Callable[[Any, str], Any]
 """Takes a tensor and its path, such as `input.0`, and returns what stands for it."""
@@ -138,6 +139,8 @@ def _describe_plain(value: Any) -> Entry | None:
         if not value.size:
             return entry | NO_STATISTICS
         add_summary(entry, summarise(value), value.dtype.name)
+        if value.dtype.kind in "iu":
+            replace_fingerprint(entry, value)
         return entry
     return None
 

@@ -16,6 +16,8 @@ from msprobe_core.dump.tensors.blocks import BlockWriter
 from msprobe_core.numerics.native import warn_of_missing_kernels
 from msprobe_core.numerics.summary import Detail, Summary
 from msprobe_core.record.backend import Tensors
+from msprobe_core.record.values.token_guard import TokenGuard, blocks_of
+from msprobe_core.record.values.vocabulary import VocabularySizes
 
 try:
     from msprobe_core.record.values import _readings
@@ -24,6 +26,8 @@ except ImportError:
 
 UNSET = "uninitialised"
 """The key that marks an entry whose memory holds no values yet. It has no statistics."""
+
+Reader = Callable[[Any, Detail], tuple[Entry, Any]]
 
 _MOST_PENDING = 4096  # summaries fetched from an accelerator at once: a handful of waits in a large step
 _MOST_PENDING_BYTES = 128 << 20  # of the accelerator's memory
@@ -51,11 +55,19 @@ class _Pending:
     fetched: Summary | None = None
 
 
+class _Watched(Summary):
+    """That of a tensor that may give token ids away. The C reader hands it back, as it does all other types."""
+
+    __slots__ = ()
+
+
 class Readings:
     """It keeps no tensor alive."""
 
-    def __init__(self, tensors: Tensors) -> None:
+    def __init__(self, tensors: Tensors, hides_tokens: bool = True) -> None:
         self._tensors = tensors
+        self._guard = TokenGuard() if hides_tokens else None
+        self.vocabulary = VocabularySizes() if self._guard is None else self._guard.vocabulary
         self._latest: dict[int, _Reading] = {}
         """By a tensor's id."""
         self._unchanged: dict[int, int] = {}
@@ -71,9 +83,8 @@ class Readings:
         self._blocks, self._fetched = blocks, time.monotonic()
         self._details = (Detail.NONE, Detail.NONE) if blocks is None else (Detail.VALUES, Detail.ROWS)
         """Without a sketch and with one."""
-        self._read: Callable[[Any, Detail], tuple[Entry, Any]] = (
-            (lambda tensor, _: self._tensors.read(tensor)) if blocks is None else self._tensors.read_in_detail
-        )
+        read = self._read_briefly if blocks is None else self._tensors.read_in_detail
+        self._read: Reader = read if self._guard is None else partial(_read_watching, read, self._guard)
 
     def clear(self) -> None:
         self._latest.clear()
@@ -166,11 +177,18 @@ class Readings:
                 del self.pending[: len(pending)], self._followers[: len(followers)]
                 self._pending_bytes, self._fetched = 0, time.monotonic()
 
+    def _read_briefly(self, tensor: Any, _: Detail) -> tuple[Entry, Any]:
+        """Integers are read with their values even so, for their tally."""
+        description, summary = self._tensors.read(tensor)
+        if summary is not None and exact_type(description["dtype"]) is int:
+            return self._tensors.read_in_detail(tensor, Detail.VALUES)
+        return description, summary
+
     def _note(
         self, description: Entry, summary: Any, detail: Detail, before: _Reading | None, row: str, unset: bool
     ) -> _Reading:
         entry = {**description, "origin": row, **({UNSET: True} if unset else {})}
-        if summary is not None and type(summary) is not Summary:
+        if summary is not None and not isinstance(summary, Summary):
             entry.update(NO_STATISTICS)
             self.pending.append(pending := _Pending(summary, entry, before))
             self._pending_bytes += getattr(summary, "nbytes", 0)
@@ -183,17 +201,23 @@ class Readings:
 
     def _complete(self, entry: Entry, summary: Summary | None, same: _Reading | None) -> None:
         """`same` is the reading before it, if that had the same values."""
+        row = entry["origin"]
         if same is not None and same.entry["shape"] == entry["shape"] and same.entry["dtype"] == entry["dtype"]:
             entry.update((key, same.entry[key]) for key in ("origin", UNSET) if key in same.entry)
         if summary is None or UNSET in entry:
             entry.update(NO_STATISTICS)
             return
         add_summary(entry, summary, entry["dtype"])
+        blocks = blocks_of(summary) if self._guard is None else self._guard.conceal(entry, summary, row)
         if self._blocks is not None:
-            if summary.sketch is not None:
-                entry["sketch"] = self._blocks.add(summary.sketch)
-            if summary.values is not None:
-                entry["values"] = self._blocks.add(summary.values)
+            entry.update((key, self._blocks.add(block)) for key, block in blocks.items() if block is not None)
+
+
+def _read_watching(read: Reader, guard: TokenGuard, tensor: Any, detail: Detail) -> tuple[Entry, Any]:
+    description, summary = read(tensor, detail)
+    if type(summary) is Summary and guard.watches(description, summary):
+        summary = _Watched(*summary)
+    return description, summary
 
 
 def _content(summary: Summary | None) -> tuple[Any, bytes | None]:

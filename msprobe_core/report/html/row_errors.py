@@ -47,6 +47,8 @@ def row_errors(diagnosis: Diagnosis, blamed: Observation) -> RowErrors | None:
     for leaf, other, value in _candidates(diagnosis, blamed):
         if any(one.tensor.sketch is None and one.size > LARGEST_DRAWN for one in (leaf, other)):
             continue
+        if leaf.tensor.row_sizes is not None or other.tensor.row_sizes is not None:
+            continue
         ours, theirs = diagnosis.target.sketch(leaf), diagnosis.golden.sketch(other)
         if ours is None or theirs is None or (ours.rows, ours.width) != (theirs.rows, theirs.width) or ours.rows < 2:
             continue

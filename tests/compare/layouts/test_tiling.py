@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from msprobe_core.compare.align.match.leftovers import Leftovers, have_parted
-from msprobe_core.compare.align.match.streams import NONE, Stream, symbols_of
+from msprobe_core.compare.align.match.streams import NONE, Stream
+from msprobe_core.compare.align.match.symbols import symbols_of
 from msprobe_core.compare.align.match.tiling import tile
 from msprobe_core.compare.align.structure.batches import Batch
 from msprobe_core.compare.align.structure.tokens import Tokens
@@ -50,7 +51,7 @@ def streams(*runs):
         ]
         sides.append([Tokens(batch, grid[..., 0], grid[..., 1] != NONE, grid[..., 2]) for batch, grid in grids])
         truths.append([grid[..., 1] for _, grid in grids])
-    symbols = symbols_of(sides[0] + sides[1])
+    symbols = symbols_of(*sides)
     ours, theirs = Stream(sides[0], symbols[: len(sides[0])]), Stream(sides[1], symbols[len(sides[0]) :])
     tile(ours, theirs)
     return ours, theirs, truths

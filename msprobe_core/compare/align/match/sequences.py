@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from msprobe_core.compare.align.match.leftovers import Leftovers, have_parted
-from msprobe_core.compare.align.match.streams import NONE, Stream, symbols_of
+from msprobe_core.compare.align.match.streams import NONE, Stream
+from msprobe_core.compare.align.match.symbols import symbols_of
 from msprobe_core.compare.align.match.tiling import tile
 from msprobe_core.compare.align.structure.batches import Batch
 from msprobe_core.compare.align.structure.run import Module, Run
@@ -96,7 +97,7 @@ def map_tokens(target: Run, golden: Run) -> TokenMap:
 
 def _map_tokens(*sides: tuple[list[Tokens], Module | None]) -> TokenMap:
     (batches, taker), (other_batches, other_taker) = sides
-    symbols = symbols_of(batches + other_batches)
+    symbols = symbols_of(batches, other_batches)
     ours, theirs = Stream(batches, symbols[: len(batches)]), Stream(other_batches, symbols[len(batches) :])
     tile(ours, theirs)
     there = np.flatnonzero(theirs.partner != NONE)

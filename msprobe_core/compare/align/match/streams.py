@@ -8,10 +8,7 @@ import numpy as np
 from msprobe_core.compare.align.structure.tokens import Tokens
 from msprobe_core.numerics.dtypes import Array
 
-SAME_DATA = 0.02
-"""Rows this close are one row, cast to bfloat16 at worst. Two unrelated rows' sketches are so once in 10⁷."""
 NONE = -1
-_BLOCK = 1 << 22  # distances worked out at once
 
 
 class _Segment(NamedTuple):
@@ -79,32 +76,3 @@ def _lanes(batches: list[Tokens]) -> list[list[_Segment]]:
             lane += segments
             open_lanes[replica, time, rows, row] = lane
     return lanes
-
-
-def symbols_of(batches: list[Tokens]) -> list[Array]:
-    """A number from 0 for each token of the batches of both runs. It is equal where their contents are."""
-    ids = [one.content.ravel() for one in batches if one.are_ids]
-    known, numbers = np.unique(np.concatenate([np.zeros(0, int), *ids]), return_inverse=True)
-    samples = [one.content.reshape(one.real.size, -1) for one in batches if not one.are_ids]
-    kinds = {True: numbers, False: len(known) + _clusters(np.concatenate(samples)) if samples else numbers}
-    symbols = []
-    for one in batches:
-        symbols.append(kinds[one.are_ids][: one.real.size].reshape(one.real.shape))
-        kinds[one.are_ids] = kinds[one.are_ids][one.real.size :]
-    return symbols
-
-
-def _clusters(features: Array) -> Array:
-    """A row that occurs once is joined with its nearest, if each is the other's: the runs may differ in dtype."""
-    distinct, numbers, counts = np.unique(features, axis=0, return_inverse=True, return_counts=True)
-    joined = np.arange(len(distinct))
-    if len(distinct) > 1 and (counts == 1).any():
-        squares = (distinct**2).sum(1)
-        nearest = np.zeros(len(distinct), int)
-        for rows in np.array_split(joined, len(distinct) ** 2 // _BLOCK + 1):
-            distances = squares - 2 * distinct[rows] @ distinct.T
-            distances[np.arange(len(rows)), rows] = np.inf
-            nearest[rows] = distances.argmin(1)
-        near = ((distinct - distinct[nearest]) ** 2).sum(1) <= SAME_DATA**2 * squares
-        joined = np.where(near & near[nearest] & (nearest[nearest] == joined), np.minimum(joined, nearest), joined)
-    return np.asarray(joined[numbers.ravel()])

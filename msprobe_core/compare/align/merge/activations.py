@@ -11,6 +11,7 @@ from msprobe_core.compare.align.match.sequences import TokenMap
 from msprobe_core.compare.align.match.shards import Split, common_split, splits
 from msprobe_core.compare.align.match.streams import NONE
 from msprobe_core.compare.align.merge.assembly import Assembly, Pair, Share, versions_of
+from msprobe_core.compare.align.merge.numbered import compare_numbered
 from msprobe_core.compare.align.structure.pieces import Piece, copy_classes
 from msprobe_core.compare.align.structure.run import Coordinates, Pieces, Run
 from msprobe_core.numerics.dtypes import Array
@@ -34,6 +35,10 @@ class Activations:
         held = [piece for side in (ours, theirs) for pieces in side.values() for piece in pieces]
         if any(piece.row_axes < 0 or piece.tensor.masked or not piece.size for piece in held):
             return None
+        pair = self._by_tokens(ours, theirs, is_positional, is_gradient)
+        return compare_numbered(pair) if pair and any(piece.is_numbered for piece in held) else pair
+
+    def _by_tokens(self, ours: Pieces, theirs: Pieces, is_positional: bool, is_gradient: bool) -> Pair | None:
         for reading, other in self._readings(ours, theirs):
             if is_gradient and (reading.is_shared or other.is_shared):  # it is a sum over the batch
                 break
@@ -95,7 +100,7 @@ class Activations:
                         slots.append(((number, column), share))
             unordered = is_joined and width in self.interleaved
             assemblies.append(Assembly((len(common), width), len(common), versions_of(slots), is_unordered=unordered))
-        return Pair(assemblies[0], assemblies[1], common)
+        return Pair.alike(assemblies[0], assemblies[1], common)
 
     def _as_they_are(self, ours: Pieces, theirs: Pieces) -> Pair | None:
         """A tensor without an axis of tokens, such as a loss, is comparable if each run has all tokens in one batch."""
@@ -111,7 +116,7 @@ class Activations:
         rows = np.arange(math.prod(first.shape[: len(axes)]))
         whole = Assembly(first.shape, len(rows), [])
         target, golden = (replace(whole, versions=[[Share(one, axes, rows, rows)] for one in side]) for side in sides)
-        return Pair(target, golden)
+        return Pair.alike(target, golden)
 
 
 def _splits(reading: Reading) -> list[Split]:

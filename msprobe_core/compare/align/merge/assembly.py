@@ -40,6 +40,10 @@ class Assembly:
     """Whether the order of the columns is unknown, so that only each row's sum and norm count."""
     factors: Array | None = None
     """For each row."""
+    is_folded: bool = False
+    """Whether the first row stands for all, as a dump describes a vocabulary's table."""
+    stand_in: RowSketch | None = None
+    """For integers of which the dumps have only the numbers."""
 
     @property
     def width(self) -> int:
@@ -61,6 +65,8 @@ class Assembly:
         return self.join(self.versions[self.chosen])
 
     def join(self, shares: Iterable[Share]) -> RowSketch:
+        if self.stand_in is not None:
+            return self.stand_in
         norms, sums, waves = np.zeros(self.rows), np.zeros(self.rows), np.zeros((self.rows, 2), complex)
         for piece, axes, taken, rows, column, factor in shares:
             part = piece.rows(axes)
@@ -70,6 +76,7 @@ class Assembly:
                 waves[rows] += part.waves[taken] * (waves_at(column) * factor if column else factor)
         whole = RowSketch(self.width, norms, sums, waves)
         whole = whole if self.factors is None else whole * self.factors
+        whole = whole.in_first_row(whole.shape) if self.is_folded else whole
         return whole + whole * 0.0 if self.has_terms else whole  # which estimates the norms anew
 
     def distinct_versions(self) -> list[int]:
@@ -94,6 +101,17 @@ class Pair(NamedTuple):
     golden: Assembly
     tokens: Array | None = None
     """The token of each row, for an activation."""
+
+    @classmethod
+    def alike(cls, target: Assembly, golden: Assembly, tokens: Array | None = None) -> "Pair":
+        """Both with no more detail than every piece has. Columns cannot be joined once rows have been folded."""
+        shares = [share for side in (target, golden) for version in side.versions for share in version]
+        is_folded = any(share.piece.is_folded for share in shares)
+        is_unordered = target.is_unordered or any(
+            share.piece.lacks_waves or (is_folded and share.axes and share.column) for share in shares
+        )
+        ours, theirs = (replace(side, is_folded=is_folded, is_unordered=is_unordered) for side in (target, golden))
+        return cls(ours, theirs, tokens)
 
     def sketches(self) -> tuple[RowSketch, RowSketch]:
         ours, theirs = self.target.sketch, self.golden.sketch

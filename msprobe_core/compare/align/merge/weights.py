@@ -61,7 +61,7 @@ class WeightLayout:
         if self.order is not None and not unordered:
             versions = [[share._replace(rows=self.order[share.rows]) for share in one] for one in target.versions]
             target = replace(target, versions=versions)
-        return Pair(target, golden)
+        return Pair.alike(target, golden)
 
     def _shape(self, piece: Piece) -> tuple[int, ...]:
         return (piece.size,) if self.is_flat else piece.shape
@@ -108,7 +108,8 @@ def lay_out(runs: tuple[Run, Run], sides: tuple[Sections, Sections], is_fused: b
         return layout
     if _hold_the_same(target, golden):
         return replace(layout, is_unordered=True, keeps_rows=True)
-    order = row_order(target, golden) if len(layout.shape) > 1 and target.rows == layout.shape[0] else None
+    has_rows = len(layout.shape) > 1 and target.rows == layout.shape[0] and not pair.target.is_folded
+    order = row_order(target, golden) if has_rows else None
     if order is not None:
         return replace(layout, order=order) if np.any(np.diff(order) != 1) else layout
     return replace(layout, is_unordered=_hold_the_same(target.flattened(), golden.flattened()))

@@ -68,7 +68,26 @@ class Piece:
         """Equal for tensors of equal bits, on any rank."""
         if self.parts:
             return tuple(part.content for part in self.parts)
-        return self.size, repr((self.tensor.mean, self.tensor.norm)), self.tensor.fingerprint
+        return self.size, repr((self.tensor.mean, self.tensor.norm)), self.tensor.fingerprint or self.tensor.tally
+
+    @property
+    def totals(self) -> tuple[int, float, float]:
+        """The number of its elements, their sum and the sum of their squares."""
+        return self.size, (self.tensor.mean or 0.0) * self.size, (self.tensor.norm or 0.0) ** 2
+
+    @property
+    def is_folded(self) -> bool:
+        """Whether its sketch describes all its rows as one."""
+        return any(part.tensor.folded is not None for part in self.parts or [self])
+
+    @property
+    def lacks_waves(self) -> bool:
+        return any(part.tensor.row_sizes is not None for part in self.parts or [self])
+
+    @property
+    def is_numbered(self) -> bool:
+        """Whether the dump has the numbers of its integers in place of their values."""
+        return self.tensor.numbers is not None
 
     @property
     def row_axes(self) -> int:
@@ -76,12 +95,20 @@ class Piece:
         if self.parts:
             return min(part.row_axes for part in self.parts)
         tensor = self.tensor
-        if self.size and tensor.sketch is None and tensor.values is None and not tensor.data_name:
+        if self.is_numbered:
+            return len(self.shape)
+        if self.size and tensor.folded is None and not self.files.has_sketch(self._leaf):
             return -1
         return len(leading_shape(self.shape) if self.is_float or tensor.values is None else self.shape)
 
     def values(self) -> Array | None:
         return self._opened().values(self._leaf)
+
+    def numbers(self) -> Array | None:
+        return self._opened().numbers(self._leaf)
+
+    def tally(self) -> bytes | None:
+        return self._opened().tally(self._leaf)
 
     def rows(self, axes: Sequence[int] = ()) -> RowSketch:
         """A row for each index of `axes`, in that order. The other axes make up the row."""
@@ -96,6 +123,8 @@ class Piece:
         """Whether two ranks hold the same tensor, but for the order of their sums."""
         if self.shape != other.shape or not self.size or self.content == other.content:
             return self.shape == other.shape
+        if self.is_numbered or other.is_numbered:
+            return False
         norms = self.tensor.norm or 0.0, other.tensor.norm or 0.0
         if abs(norms[0] - norms[1]) > math.sqrt(self.roundoff) * max(norms):
             return False
@@ -121,7 +150,8 @@ class Piece:
         if not self.is_float and self.tensor.values is not None and (values := self.values()) is not None:
             numbers = values.astype(np.float64)
             return RowSketch(1, abs(numbers), numbers, numbers[..., None] * np.ones(2, complex))
-        if (sketch := self._opened().sketch(self._leaf)) is None:
+        files = self._opened()
+        if (sketch := files.folded_sketch(self._leaf) or files.sketch(self._leaf)) is None:
             raise CannotAlign(f"{self.files.folder} has no row sketch for {self.record}: record the run again")
         return sketch
 

@@ -18,14 +18,30 @@ class Tokens:
 
     batch: Batch
     content: Array
-    """Token ids; or, on a third axis, the features of the sketch of each sample or embedded token."""
+    """Token ids or their numbers; or, on a third axis, the features of the sketch of each sample or embedded token."""
     real: Array
     """False where a mask marks padding."""
     positions: Array | None = None
+    is_numbered: bool = False
+    """Whether the ids are numbered by first appearance, afresh in each batch."""
+    is_transposed: bool = False
 
     @property
     def are_ids(self) -> bool:
         return self.content.ndim == 2
+
+    @property
+    def data(self) -> Piece:
+        return self.batch.passes[0].data
+
+    @property
+    def as_recorded(self) -> Array:
+        """The ids in the shape of the model's input."""
+        return (self.content.T if self.is_transposed else self.content).reshape(self.data.shape)
+
+    def arranged(self, recorded: Array) -> Array:
+        """The reverse of `as_recorded`."""
+        return recorded.T if self.is_transposed else recorded.reshape(self.content.shape)
 
 
 def read_tokens(run: Run, sequence_first: bool) -> tuple[list[Tokens], Module | None]:
@@ -54,16 +70,18 @@ def _tokens(batch: Batch, sequence_first: bool) -> Tokens:
         features = data.rows(axes).features.reshape(*grid, -1)
         features = features.swapaxes(0, 1) if sequence_first else features
         return Tokens(batch, features, np.ones(features.shape[:2], bool))
-    if (values := data.values()) is None:
+    if (values := data.numbers() if data.is_numbered else data.values()) is None:
         raise CannotAlign(
             f"{data.files.folder} lacks the token ids of {data.record}, as an older dump without row sketches does, or"
             " one of a very large batch: record it again"
         )
     ids = np.atleast_2d(values).astype(np.int64)
-    ids = ids.T if sequence_first and len(data.shape) == 2 else ids.reshape(len(ids), -1)
+    is_transposed = sequence_first and len(data.shape) == 2
+    ids = ids.T if is_transposed else ids.reshape(len(ids), -1)
     inputs = batch.passes[0].calls[0].inputs
     masks = (_mask(place, piece, ids) for place, piece in inputs.items() if piece is not data)
-    return Tokens(batch, ids, next((mask for mask in masks if mask is not None), np.ones(ids.shape, bool)))
+    real = next((mask for mask in masks if mask is not None), np.ones(ids.shape, bool))
+    return Tokens(batch, ids, real, is_numbered=data.is_numbered, is_transposed=is_transposed)
 
 
 def _mask(place: str, piece: Piece, ids: Array) -> Array | None:
@@ -90,5 +108,5 @@ def _grid(piece: Piece, tokens: Tokens) -> Array | None:
 
 def _counts_up(grid: Array, tokens: Tokens) -> bool:
     steps = np.diff(grid)[tokens.real[:, 1:] & tokens.real[:, :-1]]
-    is_data = tokens.are_ids and not np.ptp(grid - tokens.content)
+    is_data = tokens.are_ids and not tokens.is_numbered and not np.ptp(grid - tokens.content)
     return 2 * np.count_nonzero(steps == 1) > len(steps) > 1 and not is_data

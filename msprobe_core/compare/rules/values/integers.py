@@ -8,10 +8,12 @@ def integers(case: Case) -> Reason | None:
     target, golden = case.value.target, case.value.golden
     if target is None or golden is None or is_float(target.dtype) or is_float(golden.dtype):
         return None
-    unequal = case.graph.ruler.unequal(target, golden)
+    mismatch = case.graph.ruler.mismatch(target, golden)
     kind = "booleans" if target.dtype == "bool" else "integers"
-    if unequal is None:
+    if mismatch is None:
         return Reason(f"{case.what} holds other {kind}")
-    count, first = int(unequal.sum()), [int(place[0]) for place in unequal.nonzero() if len(place)]
-    message = f"{count} of the {unequal.size} {kind} in {case.what} differ, the first at position {first}"
-    return Reason(message, {"differing": count, "first": first})
+    count, differ = mismatch.differing, f"of the {target.size} {kind} in {case.what} differ"
+    if not mismatch.is_exact:
+        return Reason(f"about {count} {differ}", {"differing": count})
+    first = [int(place[0]) for place in mismatch.places.nonzero() if len(place)]
+    return Reason(f"{count} {differ}, the first at position {first}", {"differing": count, "first": first})
