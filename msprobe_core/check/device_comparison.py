@@ -59,6 +59,7 @@ def compare_details(tested: Path, trusted: Path, out: Path, standard: str) -> tu
     if not ours.keys() & theirs.keys():
         raise MsprobeError(f"{tested} and {trusted} have no call in common. Check the same dump on both devices.")
     outcomes = {name: _compare(name, details, theirs.get(name), standard) for name, details in ours.items()}
+    outcomes |= {name: _Outcome("SKIP", "the tested device's file lacks it") for name in theirs if name not in ours}
     by_call: defaultdict[str, dict[str, _Outcome]] = defaultdict(dict)
     for name, outcome in outcomes.items():
         by_call[call_of(name)][name.removeprefix(f"{call_of(name)}.")] = outcome
@@ -77,6 +78,8 @@ def _compare(name: str, ours: _Details, theirs: _Details | None, chosen: str) ->
         return _Outcome("SKIP", "the trusted device's file lacks it")
     if not ours.metrics and ours.status == "error":
         return _Outcome("error", ours.message)
+    if ours.status == "skip":
+        return _Outcome("SKIP", ours.message or "the tested device skipped it")
     if ours.dtype != theirs.dtype and ours.metrics and theirs.metrics:
         return _Outcome("SKIP", f"the devices used different dtypes ({ours.dtype}, {theirs.dtype})")
     if ours.dtype == "float64":

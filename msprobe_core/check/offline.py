@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from msprobe_core.check.calls.cases import Case, cases_of
+from msprobe_core.check.calls.cases import Case, Excuse, cases_of
 from msprobe_core.check.criteria.verdicts import Verdict
 from msprobe_core.check.output.result_files import RESULT_STEM, ResultFiles
 from msprobe_core.check.workers.pool import WorkerPool
@@ -36,7 +36,7 @@ def check_cases(
     left = [case for case in cases if case.name not in files.rows]
     for case, first, verdict in verdicts_of(left, pool, scripts, by_values):
         if first is not case and not by_values:
-            verdict = Verdict("SKIP", message=f"it differs from an earlier call only in its values ({first.name})")
+            verdict = Verdict("SKIP", message=f"{Excuse.FILTERED.value} ({first.name})")
         files.add(case.name, verdict)
         advance()
 

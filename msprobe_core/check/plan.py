@@ -3,7 +3,8 @@
 import os
 from dataclasses import dataclass, field
 
-from msprobe_core.check.calls.cases import Case, tensor_entries
+from msprobe_core.check.calls.cases import Case, Excuse, tensor_entries
+from msprobe_core.dump.records import walk
 from msprobe_core.ops.names import is_collective, kernel_name, normal_name
 from msprobe_core.ops.traits import Trait, traits_of
 
@@ -33,19 +34,21 @@ class Plan:
     def reason_to_skip(self, case: Case) -> str:
         """Why a call is skipped without being run; empty if it is not."""
         if is_listed(case, self.black_list):
-            return "it is in `black_list`"
+            return Excuse.BLACK_LISTED.value
         if self.white_list and not is_listed(case, self.white_list):
-            return "it is not in `white_list`"
+            return Excuse.NOT_WHITE_LISTED.value
         if is_collective(case.prefix):
-            return "it communicates with other ranks"
+            return Excuse.COLLECTIVE.value
         if Trait.ALLOCATING in traits_of(case.op):
-            return "it computes nothing, and only takes memory"
+            return Excuse.ALLOCATION.value
         if kernel_name(case.op) in ("asstrided", "asstridedscatter"):
-            return "it depends on the layout in memory, which is not recorded"
+            return Excuse.STRIDED_VIEW.value
         if case.forward.output is None and not self.replay:
             return "its results were not recorded (see `data_mode`)"
-        if case.has_results and not self.replay and not tensor_entries(case.forward.output):
-            return "it returns no tensor"
+        # A record without any result may be of `x[i] = y`, which a replay can judge.
+        is_known = any(item is not None for _, item in walk(case.forward.output or ()))
+        if (is_known or (case.has_results and not self.replay)) and not tensor_entries(case.forward.output):
+            return Excuse.NO_TENSOR.value
         return ""
 
 

@@ -5,16 +5,19 @@ import re
 import sys
 from pathlib import Path
 
+from msprobe_core.account import Doubt
 from msprobe_core.check.calls.cases import Case
 from msprobe_core.check.criteria.standards import STANDARDS
 from msprobe_core.check.offline import check_cases, checkable_cases, scripts_folder
-from msprobe_core.check.output.result_files import RESULT_STEM, ResultFiles, new_result_path
-from msprobe_core.check.output.summary import is_all_clear, summarise
+from msprobe_core.check.output.account import is_all_clear
+from msprobe_core.check.output.result_files import RESULT_STEM, ResultFiles, new_result_path, tie_to_dump
+from msprobe_core.check.output.summary import summarise
 from msprobe_core.check.plan import Plan, is_listed, usual_workers
 from msprobe_core.check.settings import CheckSettings, read_settings
 from msprobe_core.check.workers.pool import WorkerPool
 from msprobe_core.dump.locations import Location, find_dumps
 from msprobe_core.dump.reader import read_dump
+from msprobe_core.dump.records import Dump
 from msprobe_core.errors import MsprobeError, did_you_mean
 from msprobe_core.io.cells import printable
 from msprobe_core.report.progress import progress_bar
@@ -28,7 +31,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("-o", "--out_path", type=Path, default=Path(), metavar="OUT", help="the folder for the results (default: here)")
     add("-config", "--config_path", type=Path, metavar="FILE", help="white and black lists, or an online check")
     add("--replay", action="store_true", help="run each call again, even where its results were saved")
-    add("--check", action="store_true", help="exit with 1 if a call fails or none is judged")
+    add("--check", action="store_true", help="exit with 1 if a call fails or cannot be judged")
     standards = ["rounding", "operator", *STANDARDS]
     add("--standard", type=str.lower, choices=standards, default="rounding", help="`operator` lets each op choose")
     add("-csv_path", "--result_csv_path", type=Path, metavar="FILE", help="resume the check with this result file")
@@ -96,9 +99,11 @@ def _check_dump(
 ) -> bool:
     dump = read_dump(location.path)
     cases = checkable_cases(dump)
-    for warning in [f"the dump is incomplete: {why}." for why in dump.problems] + _unmatched(settings, cases):
+    for warning in _unmatched(settings, cases):
         print("msprobe:", printable(warning), file=sys.stderr)
-    files = ResultFiles(_result_path(args, args.out_path / place), dump.framework)
+    result = _result_path(args, args.out_path / place)
+    tie_to_dump(result, location.path)
+    files = ResultFiles(result, dump.framework)
     scripts = scripts_folder(files.path, Path(settings.error_data_path, place) if settings.error_data_path else None)
     try:
         with progress_bar("Checking calls", len(cases), len(files.rows)) as advance:
@@ -109,8 +114,20 @@ def _check_dump(
     if pool.replayed_on:
         recorded = f" (recorded on {device})" if (device := dump.environment.get("device")) else ""
         print(printable(f"Replayed on {', '.join(pool.replayed_on)}{recorded}."))
-    print(summarise(files.rows, {case.name: case.source for case in cases}, files.path, scripts))
-    return is_all_clear(files.rows)
+    doubts = [Doubt("incomplete", f"the dump is incomplete: {why}") for why in dump.problems]
+    if pool.plan.devices == ["auto"]:
+        doubts += _other_device(dump, pool.replayed_on)
+    print(summarise(files.rows, {case.name: case.source for case in cases}, files.path, scripts, doubts))
+    return is_all_clear(files.rows, doubts)
+
+
+def _other_device(dump: Dump, replayed_on: list[str]) -> list[Doubt]:
+    """A replay on the CPU says nothing of the kernels of an accelerator that this machine lacks."""
+    recorded = str(dump.environment.get("device") or "cpu")
+    if replayed_on != ["cpu"] or recorded.lower().startswith("cpu"):
+        return []
+    message = f"the calls were replayed on the CPU, so the kernels of {recorded} were not tested"
+    return [Doubt("other_device", message, "check on that device, or record with the task `tensor`")]
 
 
 def _result_path(args: argparse.Namespace, folder: Path) -> Path:

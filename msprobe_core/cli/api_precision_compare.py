@@ -5,7 +5,8 @@ from pathlib import Path
 
 from msprobe_core.check.criteria.standards import STANDARDS
 from msprobe_core.check.device_comparison import compare_details
-from msprobe_core.check.output.summary import is_all_clear, summarise
+from msprobe_core.check.output.account import is_all_clear
+from msprobe_core.check.output.summary import summarise
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -16,7 +17,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("-gpu", "--gpu_csv_path", type=Path, required=True, metavar="FILE", help="the details file of the trusted one")
     add("-o", "--out_path", type=Path, default=Path(), metavar="OUT", help="the folder for the results (default: here)")
     add("--standard", type=str.lower, choices=["operator", *STANDARDS], default="operator", help="use one for all ops")
-    add("--check", action="store_true", help="exit with 1 if a call fails or none is judged")
+    add("--check", action="store_true", help="exit with 1 if a call fails or cannot be judged")
 
 
 def run(args: argparse.Namespace) -> int:

@@ -8,10 +8,11 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from msprobe_core.compare.combine.nonfinite import Origin, trace_nonfinite
-from msprobe_core.dump.locations import find_dumps
+from msprobe_core.account import Doubt, is_clear, outcome_of
+from msprobe_core.compare.combine.nonfinite import Origin, trace_nonfinite, unseen_values
+from msprobe_core.dump.locations import Location, find_dumps
 from msprobe_core.dump.reader import read_dump
-from msprobe_core.dump.records import as_json
+from msprobe_core.dump.records import Dump, as_json
 from msprobe_core.dump.stacks import source_lines
 from msprobe_core.io.atomic import write_file
 from msprobe_core.io.cells import printable
@@ -22,26 +23,39 @@ _MOST_SHOWN = 3
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-i", "--input_path", type=Path, required=True, help="a dump, or one of its step folders")
     parser.add_argument("-o", "--output_path", type=Path, default=Path("output"), help="default: ./output")
-    parser.add_argument("--check", action="store_true", help="exit with 1 if NaN or Inf is found")
+    parser.add_argument(
+        "--check", action="store_true", help="exit with 1 if NaN or Inf is found, or values are missing"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
     origins: list[Origin] = []
+    doubts: list[Doubt] = []
+
+    def read(place: Location) -> tuple[int, Dump]:
+        dump = read_dump(place.path)
+        doubts.extend(unseen_values(dump, place.step, place.rank))
+        return place.rank, dump
+
     for step, places in groupby(find_dumps(args.input_path), lambda place: place.step):
-        origins = trace_nonfinite((place.rank, read_dump(place.path)) for place in places)
+        origins = trace_nonfinite(map(read, places))
         for origin in origins[:_MOST_SHOWN]:
             _print(origin, step)
         if origins:
             break
-    else:
+    if not origins and doubts:
+        print("Inconclusive: the dump does not show that the run is free of NaN and Inf.")
+    elif not origins:
         print("No NaN or Inf in the recorded calls, other than in masks and uninitialised memory.")
+    for doubt in doubts[:_MOST_SHOWN]:
+        print(printable(f"Doubt: {doubt}."))
     by_rank = defaultdict(list)
     for origin in origins:
         by_rank[f"rank_{origin.rank}"].append(_described(origin))
     path = args.output_path / f"anomaly_analyze_{time.time_ns()}.json"
     write_file(path, json.dumps(by_rank, indent=1))
     print(f"Written to {path}")
-    return int(args.check and bool(origins))
+    return int(args.check and not is_clear(outcome_of(origins, doubts, differs=False)))
 
 
 def _print(origin: Origin, step: int) -> None:

@@ -130,10 +130,21 @@ def test_lists_unknown_ops_and_lost_files_are_skipped_with_their_reasons(npu_dum
     (dump / "dump.json").write_text(json.dumps(document))
     (dump / "dump_tensor_data" / "Torch.addmm.0.forward.input.0.pt").unlink()
     (tmp_path / "config.json").write_text('{"task": "run_ut", "run_ut": {"black_list": ["GELU", "tanhh"]}}')
-    done = cli("acc_check", "-api_info", dump, "-config", "config.json", "-n", "1", "--check")
+    done = cli("acc_check", "-api_info", dump, "-config", "config.json", "-n", "1", "--check", status=1)
     skipped = {name: row[2] for name, row in rows_of(tmp_path).items() if row[0] == "SKIP"}
     assert skipped.keys() == {"Torch.save.0", "Torch.addmm.0", "Functional.gelu.0"}
     assert "no reference" in skipped["Torch.save.0"] and not (tmp_path / "written").exists()
     assert "the file is missing" in skipped["Torch.addmm.0"]
-    assert "Skipped: 3" in done.stdout
+    assert "Skipped: 3" in done.stdout and "inconclusive" in done.stdout
+    doubts = done.stdout.partition("Doubts:")[2]
+    assert "Torch.save.0" in doubts and "Torch.addmm.0" in doubts and "gelu" not in doubts
     assert "Did you mean 'tanh'?" in done.stderr
+
+
+def test_a_call_that_only_the_trusted_device_ran_is_a_doubt(checked, cli, tmp_path):
+    whole = next(checked[0].glob("step0/rank0/*details*"))
+    lines = whole.read_text("utf-8").splitlines(keepends=True)
+    (tmp_path / "cut.csv").write_text("".join(line for line in lines if "tanh.0.backward" not in line), "utf-8")
+    cli("api_precision_compare", "-npu", whole, "-gpu", whole, "--check")
+    done = cli("api_precision_compare", "-npu", "cut.csv", "-gpu", whole, "--check", status=1)
+    assert "Torch.tanh.0" in done.stdout.partition("Doubts:")[2]

@@ -1,11 +1,13 @@
 import json
 import math
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 
+from msprobe_core.cli import main
 from msprobe_core.compare.combine.nonfinite import first_nonfinite
 from msprobe_core.dump.reader import read_dump
 from tests.compare.test_tolerances import sandwich
@@ -70,3 +72,38 @@ def test_nan_is_followed_back_through_an_all_reduce(tmp_path, python, cli, made,
     (path,) = (tmp_path / "out").iterdir()
     found = {rank: [one["op_name"] for one in calls] for rank, calls in json.loads(path.read_text()).items()}
     assert found == {"rank_1": [first]}
+
+
+@pytest.fixture
+def nan_in_empty_memory():
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.parametrize("taken", [128, 160])
+def test_the_unwritten_part_of_a_buffer_counts_only_if_it_is_used(record, nan_in_empty_memory, taken):
+    """As in DeepSpeed, which fills a bucket through views and scales it with its padding."""
+    older = torch.empty(500)
+
+    def through_a_bucket(x):
+        bucket = torch.empty(160)
+        for half in range(2):
+            bucket.narrow(0, 64 * half, 64).copy_(x.detach().view(2, -1)[half])
+            older.narrow(0, 64 * half, 64).copy_(x.detach().view(2, -1)[half])
+        total = torch.cat([bucket, torch.empty(3)]).div_(2)[:taken].sum()
+        return x + torch.where(total.isinf(), torch.full_like(total, math.nan), total)
+
+    assert bool(origins(record(sandwich(through_a_bucket), torch.randn(4, 32)))) == (taken > 128)
+
+
+def test_an_input_with_nan_that_is_first_only_moved_is_found(record):
+    earlier = torch.full((128,), math.nan)
+    assert origins(record(sandwich(lambda x: x + earlier.view(4, 32)), torch.randn(4, 32))) == ["Tensor.view.0.forward"]
+
+
+def test_a_dump_that_cannot_show_nan_is_no_all_clear(tmp_path, capsys):
+    killed = Path(__file__).parent.parent / "data" / "format1" / "killed"
+    for dump, status in ((killed, 1), (killed.with_name("pytorch_structure"), 1), (killed.with_name("pytorch_md5"), 0)):
+        assert main(["overflow_check", "-i", str(dump), "-o", str(tmp_path), "--check"]) == status
+        assert ("Inconclusive" in capsys.readouterr().out) == bool(status)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from enum import Enum
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import xxhash
 
 from msprobe_core.check.calls.serialisation import read_array
@@ -15,6 +17,21 @@ from msprobe_core.dump.tensors.store import TENSOR_FOLDER, read_tensor
 from msprobe_core.numerics.dtypes import Array, canonical_dtype, numpy_dtype
 
 UNKNOWN_OP = "unknown op"
+INNER_DROPOUT = "it has dropout inside, whose mask is not recorded: --replay checks it without dropout"
+
+
+class Excuse(Enum):
+    """The reasons to leave a call out that do not rule out an all-clear. Any other reason is a doubt."""
+
+    BLACK_LISTED = "it is in `black_list`"
+    NOT_WHITE_LISTED = "it is not in `white_list`"
+    FILTERED = "it differs from an earlier call only in its values"
+    COLLECTIVE = "it communicates with other ranks"
+    ALLOCATION = "it computes nothing, and only takes memory"
+    STRIDED_VIEW = "it depends on the layout in memory, which is not recorded"
+    NO_TENSOR = "it returns no tensor"
+    REPLAYED_WITHOUT_DROPOUT = "it was replayed and judged without its dropout, whose mask is not recorded"
+    TIE = "it chose among equal values"
 
 
 class Unjudgeable(Exception):
@@ -59,14 +76,17 @@ class Case:
     @property
     def has_inputs(self) -> bool:
         """Whether the values of its inputs were saved, and not just their statistics."""
-        return all(entry.data_name for entry in tensor_entries((self.forward.input_args, self.forward.input_kwargs)))
+        entries = tensor_entries((self.forward.input_args, self.forward.input_kwargs))
+        return all(entry.data_name or entry.uninitialised for entry in entries)
 
     @property
     def has_results(self) -> bool:
         return self.has_inputs and all(entry.data_name for entry in tensor_entries(self.forward.output))
 
     def load(self, entry: Tensor) -> Array:
-        """The saved values of one of its tensors."""
+        """The saved values of one of its tensors. Zeros stand for memory that held none yet."""
+        if entry.uninitialised:
+            return np.zeros(entry.shape, numpy_dtype(dtype_of(entry)))
         if not (name := entry.data_name):
             raise Unjudgeable("one of its tensors was not saved")
         try:

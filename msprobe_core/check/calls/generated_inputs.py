@@ -57,8 +57,8 @@ def generate(entry: Tensor, stream: int, seed: int = 1234) -> Array:
     high = finite.max if entry.max_except_inf_nan is None else entry.max_except_inf_nan
     low = finite.min if entry.min_except_inf_nan is None else entry.min_except_inf_nan
     mean, norm = finite.mean, finite.norm
-    if not size:
-        return np.empty(shape, dtype)
+    if not size or entry.uninitialised:
+        return np.zeros(shape, dtype)
     if high is None or low is None:
         raise Unjudgeable("the statistics of one of its tensors were not recorded")
     if dtype.kind == "b":

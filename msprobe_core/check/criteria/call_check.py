@@ -1,13 +1,14 @@
 """Judge the recorded outputs and gradients of one call against its reference."""
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from msprobe_core.check.calls.arguments import Slot, decode, result_entries
-from msprobe_core.check.calls.cases import Case, Unjudgeable
+from msprobe_core.check.calls.cases import INNER_DROPOUT, Case, Excuse, Unjudgeable
 from msprobe_core.check.calls.generated_inputs import inputs_for
 from msprobe_core.check.calls.gradients import Pass, nearest, read_pass
 from msprobe_core.check.criteria import randomness
@@ -16,7 +17,7 @@ from msprobe_core.check.criteria.tensor_check import Comparison
 from msprobe_core.check.criteria.verdicts import Finding, Verdict
 from msprobe_core.check.output.reproduce import save_evidence
 from msprobe_core.check.reference.lookup import References
-from msprobe_core.check.reference.operators import Operators, Results, Trial
+from msprobe_core.check.reference.operators import Function, Operators, Results, Trial
 from msprobe_core.dump.records import Tensor
 from msprobe_core.numerics.dtypes import Array
 from msprobe_core.ops.names import kernel_name
@@ -28,12 +29,16 @@ def judge(case: Case, references: References, standard: str, evidence: Path) -> 
     """`standard` is `rounding`, `operator` or a standard's name. A failure's tensors are saved in `evidence`."""
     func, arguments = references.find(case), decode(case)
     if randomness.has_inner_dropout(case.op, arguments):
-        raise Unjudgeable("it has dropout inside, whose mask is not recorded: --replay checks it without dropout")
-    if kernel_name(case.op) == "topk" and not arguments.get(4, "sorted", default=True):
-        raise Unjudgeable("the order of its results is not defined")
-    trial = Trial(func, arguments, inputs_for(case, arguments))
+        raise Unjudgeable(INNER_DROPOUT)
+    inputs = inputs_for(case, arguments)
     results = enumerate(result_entries(case))
     outputs = {index: case.load(entry) for index, (_, entry) in results if isinstance(entry, Tensor)}
+    if kernel_name(case.op) == "topk" and not arguments.get(4, "sorted", default=True):
+        if 1 not in outputs:
+            raise Unjudgeable("the order of its results is not defined")
+        positions = references.operators.tensor(outputs[1], "int64")
+        func = partial(_topk_in_order, func, positions, arguments.get(2, "dim", "axis", default=-1))
+    trial = Trial(func, arguments, inputs)
     check = _CallCheck(case, references.operators, standard, evidence, trial, outputs)
     for record in case.backward:
         try:
@@ -47,6 +52,17 @@ def judge(case: Case, references: References, standard: str, evidence: Path) -> 
     if case.script_for:
         save_evidence(evidence, trial.inputs, check.incoming, **check.expected)
     return Verdict.of(check.findings)
+
+
+def _topk_in_order(topk: Function, positions: Any, axis: int | None, given: Any, *args: Any, **kwargs: Any) -> Any:
+    """An unsorted `topk` may give any order. This one takes the recorded `positions`, if they are a right answer."""
+    axis = -1 if axis is None else axis
+    values, indices = topk(given, *args, **kwargs)
+    if positions.shape == indices.shape and ((positions >= 0) & (positions < given.shape[axis])).all():
+        chosen, are_distinct = given.gather(axis, positions), positions.sort(axis).values.diff(dim=axis).all()
+        if are_distinct and chosen.sort(axis).values.equal(values.sort(axis).values):
+            return chosen, positions
+    return values, indices
 
 
 def reason_of(error: Exception) -> str:
@@ -80,7 +96,7 @@ class _CallCheck:
                 self._judge_output(reference, index)
             self.has_outputs = True
         if gradients.produced and (reference.is_random or self._tied):
-            raise Unjudgeable("it chose among equal values" if self._tied else "it is random")
+            raise Unjudgeable(Excuse.TIE.value if self._tied else "it is random")
         for index, slot, entry in gradients.produced:
             self._judge_gradient(reference, index, slot, self.case.load(entry))
 
@@ -107,8 +123,23 @@ class _CallCheck:
             raise Unjudgeable("its index was not recorded in full")
         if (rows := count_valid_rows(op, self._keyword)) is not None and tested.shape == expected.shape != ():
             tested = np.concatenate([tested[:rows], expected[rows:].astype(tested.dtype)])
+        if not reference.is_random:
+            tested = self._without_unwritten(tested, expected, pick)
         label = "the output" if len(self.outputs) == 1 else f"output {index}"
         self._judge(Finding("forward", index, "pass"), label, reference, pick, tested)
+
+    def _without_unwritten(self, tested: Array, expected: Array, pick: Pick) -> Array:
+        """`tested`, with the expected values where a result shows an input that was uninitialised memory."""
+        trial = self.trial
+        unset = [path for path, entry in trial.arguments.entries.items() if entry.uninitialised]
+        if not unset or tested.shape != expected.shape:
+            return tested
+
+        def result_with(value: int) -> Array | None:
+            filled = {path: np.full_like(trial.inputs[path], value) for path in unset}
+            return pick(replace(trial, inputs=trial.inputs | filled).run(self.operators))
+
+        return np.where(result_with(0) == result_with(1), tested, expected.astype(tested.dtype))
 
     def _keyword(self, name: str) -> Any:
         value = self.trial.arguments.kwargs.get(name)

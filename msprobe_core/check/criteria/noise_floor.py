@@ -98,6 +98,17 @@ class Reference:
             )
             yield replace(noise, variance=known + np.minimum(changes, most))
 
+    def shared_rounding(self, dtype: str) -> float:
+        """The factor that all elements may share: two constants are rounded, or two operands are truncated."""
+        return 2 * max(self._work, roundoff(dtype))
+
+    def correct_results(self, pick: Pick) -> list[Array]:
+        """One result of the runs that `noises` has made."""
+        expected = pick(self.results)
+        assert expected is not None
+        found = [pick(results) for results in (self.native, *self._perturbed) if results is not None]
+        return [other for other in found if other is not None and other.shape == expected.shape]
+
     def _perturb(self, draw: int, amount: float) -> Results | None:
         """The reference again, with each float input and incoming gradient moved by a random share of itself."""
         generator = np.random.default_rng(draw)

@@ -6,6 +6,7 @@ import numpy as np
 
 from msprobe_core.check.calls.arguments import Slot
 from msprobe_core.check.criteria import randomness
+from msprobe_core.check.criteria.common_factor import common_factor, rough_excess
 from msprobe_core.check.criteria.metrics import measure
 from msprobe_core.check.criteria.noise_floor import Pick, Reference
 from msprobe_core.check.criteria.standards import STANDARDS, Measured, objection, standard_for
@@ -51,9 +52,12 @@ class Comparison:
             finding.metrics = measure(tested, expected, applied)
         if not is_float(finding.dtype):
             return self._inequality(finding)
-        finding.excess = self._excess(finding.phase == "backward" or is_gradient(self.op))
+        of_gradient = finding.phase == "backward" or is_gradient(self.op)
+        finding.excess = self._excess(of_gradient)
         if standard == "rounding" or not finding.metrics:
-            return _describe(finding.excess, tested.shape) if finding.excess else ""
+            if finding.excess:
+                return _describe(finding.excess, tested.shape)
+            return self._factor_objection(finding, of_gradient)
         trusted = measure(self._native().astype(tested.dtype), expected, applied)
         return objection(applied, STANDARDS[applied].apply(Measured(self.op, finding.dtype, finding.metrics, trusted)))
 
@@ -83,6 +87,20 @@ class Comparison:
             if (excess := worst_excess(tested, self.expected, noise)).score <= 1:
                 return None
         return excess
+
+    def _factor_objection(self, finding: Finding, of_gradient: bool) -> str:
+        tested, expected, reference = self.tested, self.expected, self.reference
+        shared = reference.shared_rounding(finding.dtype)
+        if tested.dtype.kind == "c" or abs(rough_excess(tested, expected)) <= shared:
+            return ""
+        *_, noise = reference.noises(self.pick, tested, of_gradient)
+        factor = common_factor(tested, expected, noise, shared, reference.correct_results(self.pick))
+        if not (score := abs(factor.excess) / factor.limit) > 1:
+            return ""
+        whole = worst_excess(tested, expected, noise, as_whole=True)
+        finding.excess = whole._replace(score=score, limit=whole.error / score)
+        amount = f"{100 * abs(factor.excess):.3g}% too {'large' if factor.excess > 0 else 'small'}"
+        return f"is {amount} throughout, {score:.1f} times what rounding explains"
 
     def _inequality(self, finding: Finding) -> str:
         tested, expected = self.tested, self.expected

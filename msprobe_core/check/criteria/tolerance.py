@@ -45,7 +45,7 @@ class Noise:
     """The square of each element's further part."""
 
 
-def _smallest_step(dtype: np.dtype[np.generic]) -> float:
+def smallest_step(dtype: np.dtype[np.generic]) -> float:
     """What underflow may cost. Devices flush subnormal numbers to zero, except those of the narrow-range dtypes."""
     info = ml_dtypes.finfo(dtype)
     return float(info.smallest_subnormal if info.nexp < 8 else info.smallest_normal)
@@ -67,7 +67,7 @@ def differences(tested: Array, reference: Array) -> Array:
 def worst_excess(tested: Array, reference: Array, noise: Noise, as_whole: bool = False) -> Excess:
     """Judge a float tensor against a reference of its shape: by elements, by rows and whole, or only `as_whole`."""
     width = _row_width(tested.shape)
-    floor = max(_smallest_step(tested.dtype), _SMALLEST_NOISE)
+    floor = max(smallest_step(tested.dtype), _SMALLEST_NOISE)
     flat = [array.reshape(-1) for array in (tested, reference, noise.variance) if array is not None]
     element, row, totals = Excess(0.0), Excess(0.0), np.zeros(4)
     with np.errstate(all="ignore"):

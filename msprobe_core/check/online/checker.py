@@ -14,7 +14,8 @@ from msprobe_core.check.online.folder import heartbeat
 from msprobe_core.check.online.messages import inbox, waiting_files
 from msprobe_core.check.online.rank_progress import RankProgress
 from msprobe_core.check.online.settings import CHECKER_STATE
-from msprobe_core.check.output.summary import is_all_clear, summarise
+from msprobe_core.check.output.account import is_all_clear
+from msprobe_core.check.output.summary import summarise
 from msprobe_core.check.plan import Plan
 from msprobe_core.check.settings import CheckSettings
 from msprobe_core.check.workers.pool import WorkerPool

@@ -2,12 +2,16 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
+
+import xxhash
 
 from msprobe_core.check.criteria.metrics import COLUMNS
 from msprobe_core.check.criteria.verdicts import Finding, Verdict
 from msprobe_core.errors import MsprobeError
+from msprobe_core.io.atomic import write_file
 from msprobe_core.io.cells import as_text, from_text
 from msprobe_core.io.tables import format_rows, parse_table, write_table
 from msprobe_core.io.text import read_text
@@ -28,9 +32,26 @@ def timestamp() -> str:
 
 
 def new_result_path(folder: Path, stem: str = RESULT_STEM) -> Path:
-    while (path := folder / f"{stem}{timestamp()}.csv").exists():
+    """Makes the file, so that a check that begins in the same second takes another name."""
+    folder.mkdir(parents=True, exist_ok=True)
+    while True:
+        path = folder / f"{stem}{timestamp()}.csv"
+        with suppress(FileExistsError):
+            path.touch(exist_ok=False)
+            return path
         time.sleep(0.2)
-    return path
+
+
+def tie_to_dump(result: Path, dump_file: Path) -> None:
+    """Note which dump a result file is of. Another run of the same program has calls of the same names."""
+    note = result.with_name(f".checked_{result.stem.removeprefix(RESULT_STEM)}")
+    if not dump_file.is_file():  # a step that was killed has only its journal
+        return
+    digest = xxhash.xxh3_128_hexdigest(dump_file.read_bytes())
+    if not note.exists():
+        write_file(note, digest)
+    elif read_text(note) != digest:
+        raise MsprobeError(f"{result} is from another dump than {dump_file}. Start a new check.")
 
 
 def details_path(result: Path) -> Path:
@@ -73,7 +94,10 @@ def call_of(row: str) -> str:
 
 
 def number_cell(value: float | None) -> str:
-    return " " if value is None else f"{value:.14f}"
+    """With 14 decimals as in mindstudio-probe, unless those would lose the digits of a small error."""
+    if value is None:
+        return " "
+    return f"{value:.14e}" if 0 < abs(value) < 1e-6 else f"{value:.14f}"
 
 
 def _append(path: Path, rows: list[list[str]]) -> None:
@@ -82,7 +106,7 @@ def _append(path: Path, rows: list[list[str]]) -> None:
 
 
 def _complete_rows(path: Path, header: Sequence[str]) -> list[list[str]]:
-    if not path.exists():
+    if not path.exists() or not path.stat().st_size:
         return []
     text = read_text(path)
     found, *rows = parse_table(text, header[0], path) or [[]]

@@ -2,9 +2,11 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
+from msprobe_core.account import Doubt
+from msprobe_core.check.output.account import doubts_of, failures, is_excused, left_out
 from msprobe_core.check.output.result_files import Row
 from msprobe_core.io.cells import printable
 
@@ -12,21 +14,25 @@ _MOST_OPS = 15
 _SCORE = re.compile(r"([\d,.]+) times")
 
 
-def _failures(rows: Mapping[str, Row]) -> list[str]:
-    return [name for name, row in rows.items() if "error" in row[:2]]
-
-
-def is_all_clear(rows: Mapping[str, Row]) -> bool:
-    """Judging nothing is no all-clear."""
-    return not _failures(rows) and any(row.forward == "pass" for row in rows.values())
-
-
-def summarise(rows: Mapping[str, Row], sources: Mapping[str, str], result: Path, scripts: Path | None) -> str:
-    """`sources` gives the line that made each call."""
-    failed = _failures(rows)
-    skipped = {name: row for name, row in rows.items() if row.forward == "SKIP"}
+def summarise(
+    rows: Mapping[str, Row],
+    sources: Mapping[str, str],
+    result: Path,
+    scripts: Path | None,
+    doubts: Sequence[Doubt] = (),
+) -> str:
+    """`sources` gives the line that made each call, and `doubts` are those that concern no single call."""
+    failed, of_calls = failures(rows), doubts_of(rows)
+    skipped = {name for name, row in rows.items() if row.forward == "SKIP"}
     judged = len(rows) - len(skipped)
-    outcome = f"{len(failed)} failed" if failed else "none failed" if judged else "nothing is known of the ops"
+    if failed:
+        outcome = f"{len(failed)} failed"
+    elif not judged:
+        outcome = "nothing is known of the ops"
+    elif doubts or of_calls:
+        outcome = "inconclusive. No judged call failed, but see the doubts below"
+    else:
+        outcome = "none failed"
     lines = [f"{judged} of {len(rows)} calls judged: {outcome}."]
     by_op = _grouped(failed, _op)
     totals = Counter(_op(name) for name in rows if name not in skipped)
@@ -37,22 +43,20 @@ def summarise(rows: Mapping[str, Row], sources: Mapping[str, str], result: Path,
         lines += [f"    called at {place}" for place, _ in places.most_common(3)]
     if len(by_op) > _MOST_OPS:
         lines += ["", f"  and {len(by_op) - _MOST_OPS} more ops"]
-    partly = {name: row for name, row in rows.items() if row.forward == "pass" and row.backward == "SKIP"}
-    for title, group in (("Skipped", skipped), ("Judged forward only", partly)):
-        lines += ["", f"{title}: {len(group)}", *_reasons(group)] if group else []
+    excused = {reason: names for reason, names in left_out(rows).items() if is_excused(reason)}
+    if skipped:
+        lines += ["", f"Skipped: {len(skipped)}"]
+    if excused:
+        lines += ["", "Left out in whole or in part, with no doubt:"]
+    for reason, names in excused.items():
+        ops = list(_grouped(names, _op))
+        lines.append(f"  {len(names):>5}  {reason} ({', '.join(ops[:3])}{', ...' if ops[3:] else ''})")
+    if doubts or of_calls:
+        lines += ["", "Doubts:", *(f"  {doubt}" for doubt in (*doubts, *of_calls))]
     lines += ["", f"Results: {result}"]
     if failed and scripts is not None and scripts.is_dir():
         lines.append(f"Scripts that reproduce the failures: {scripts}")
     return "\n".join(map(printable, lines))
-
-
-def _reasons(rows: Mapping[str, Row]) -> list[str]:
-    names = _grouped(rows, lambda name: rows[name].message.partition(" (")[0])
-    lines = []
-    for reason, group in sorted(names.items(), key=lambda item: -len(item[1])):
-        ops = list(_grouped(group, _op))
-        lines.append(f"  {len(group):>5}  {reason} ({', '.join(ops[:3])}{', ...' * (len(ops) > 3)})")
-    return lines
 
 
 def _grouped(names: Iterable[str], key: Callable[[str], str]) -> dict[str, list[str]]:

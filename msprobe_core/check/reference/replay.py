@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import structs
 
 from msprobe_core.check.calls.arguments import decode, is_cast, result_entries
-from msprobe_core.check.calls.cases import UNKNOWN_OP, Case, Unjudgeable, dtype_of
+from msprobe_core.check.calls.cases import UNKNOWN_OP, Case, Excuse, Unjudgeable, dtype_of
 from msprobe_core.check.calls.generated_inputs import generate, inputs_for
 from msprobe_core.check.calls.gradients import read_pass
 from msprobe_core.check.calls.serialisation import Packed
@@ -59,7 +59,7 @@ def _record(case: Case, trial: Trial, incoming: dict[int, Array], results: Resul
 
     def saved(path: str, item: Tensor | Plain) -> Tensor | Plain:
         if isinstance(item, Tensor) and (made := entry(path, trial.inputs.get(path))):
-            return structs.replace(item, dtype=made.dtype, shape=made.shape, data_name=path)
+            return structs.replace(made, type=item.type, requires_grad=item.requires_grad)
         return item
 
     args = map_values(case.forward.input_args, saved, "input")
@@ -73,6 +73,6 @@ def _record(case: Case, trial: Trial, incoming: dict[int, Array], results: Resul
         gradient_of={"input": [f"output.{index}" for index in incoming], "output": [*produced]},
     )
     if not any(outputs):
-        raise Unjudgeable("it returns no tensor")
+        raise Unjudgeable(Excuse.NO_TENSOR.value)
     Packed(None, arrays).write(store)
     return replace(case, forward=forward, backward=[backward] if produced else [], stores=[str(store)])

@@ -15,11 +15,12 @@ from typing import Any
 
 import msgspec
 
-from msprobe_core.check.calls.cases import Case, Unjudgeable
+from msprobe_core.check.calls.cases import INNER_DROPOUT, Case, Excuse, Unjudgeable
 from msprobe_core.check.criteria.verdicts import Verdict
 from msprobe_core.check.output.reproduce import Scripts
 from msprobe_core.check.plan import Plan
 from msprobe_core.check.reference.lookup import REFERENCE_FRAMEWORK
+from msprobe_core.check.reference.operators import parse_device
 from msprobe_core.check.workers.supervisor import Worker, WorkerLost
 
 _TORCH_PYTHON = "MSPROBE_TORCH_PYTHON"
@@ -93,9 +94,23 @@ class _Slot:
 
     def check(self, case: Case) -> tuple[Case, Verdict]:
         """The record that was judged, and its verdict."""
+        judged, verdict = self._check(case, replays=self._plan.replay or not case.has_results)
+        if verdict.message == INNER_DROPOUT and self._has_device_of(case):
+            judged, verdict = self._check(case, replays=True)
+            verdict.message = verdict.message or Excuse.REPLAYED_WITHOUT_DROPOUT.value
+        return judged, verdict
+
+    def _has_device_of(self, case: Case) -> bool:
+        if case.framework != REFERENCE_FRAMEWORK:  # another framework need not be installed here
+            return False
+        replayer = self._replayer(case.framework)
+        replayer.start()
+        return parse_device(replayer.device)[0] == parse_device(str(case.environment.get("device")))[0]
+
+    def _check(self, case: Case, replays: bool) -> tuple[Case, Verdict]:
         judge = self.judge
         try:
-            if self._plan.replay or not case.has_results:
+            if replays:
                 replayer = self._replayer(case.framework)
                 judge = replayer if case.framework == REFERENCE_FRAMEWORK else judge
                 self._ask(judge, "find", case, self.evidence)  # only a name that has a reference is ever run
