@@ -16,7 +16,7 @@ from msprobe_core.check.output.result_files import (
     number_cell,
 )
 from msprobe_core.errors import MsprobeError
-from msprobe_core.io.cells import as_text, from_text
+from msprobe_core.io.cells import as_text, from_text, number_or
 from msprobe_core.io.tables import parse_table, write_table
 from msprobe_core.io.text import read_text
 from msprobe_core.numerics.dtypes import canonical_dtype
@@ -120,17 +120,10 @@ def _read_details(path: Path) -> dict[str, _Details]:
     details = {}
     for row in rows:
         cells = defaultdict(str, zip(titles, row))
-        numbers = {key: _number(cells[title.lower()]) for key, title in COLUMNS.items()}
+        numbers = {key: number_or(cells[title.lower()], None) for key, title in COLUMNS.items()}
         metrics = {key: value for key, value in numbers.items() if value is not None}
         entry = _Details(
             canonical_dtype(cells["device dtype"]), metrics, cells["status"].lower(), from_text(cells["message"])
         )
         details[from_text(cells["api name"])] = entry
     return {name: entry for name, entry in details.items() if ".output." in name}  # not a row of totals or notes
-
-
-def _number(cell: str) -> float | None:
-    try:
-        return float(cell)
-    except ValueError:
-        return None

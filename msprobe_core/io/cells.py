@@ -1,5 +1,9 @@
 """Keep users' text as text in a spreadsheet and in the terminal."""
 
+from typing import TypeVar
+
+Fallback = TypeVar("Fallback")
+
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
@@ -16,6 +20,13 @@ def text_cell(text: str) -> str:
 def from_text(cell: str) -> str:
     """Undo `as_text`."""
     return cell[1:] if cell.startswith("'") and as_text(cell[1:]) == cell else cell
+
+
+def number_or(cell: str, fallback: Fallback) -> float | Fallback:
+    try:
+        return float(cell)
+    except ValueError:
+        return fallback
 
 
 def printable(text: str) -> str:

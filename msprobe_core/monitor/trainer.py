@@ -19,7 +19,7 @@ from msprobe_core.monitor.output.events import require_tensorboard
 from msprobe_core.monitor.rules import Rule
 from msprobe_core.monitor.sampling.samples import Sample
 from msprobe_core.monitor.sampling.selection import Model
-from msprobe_core.monitor.schedule import Schedule
+from msprobe_core.monitor.supervisor import Supervisor
 from msprobe_core.plugins import Plugins
 from msprobe_core.record.calls.module_tree import as_models
 
@@ -55,7 +55,7 @@ class Monitor(ABC):
         self._is_dynamic = os.environ.get("DYNAMIC_MONITOR", "").strip().lower() in ("true", "1")
         self._optimizer: Any = None
         self._job: Job | None = None
-        self._schedule: Schedule | None = None
+        self._supervisor: Supervisor | None = None
         self._attached = ExitStack()
         self._pid = os.getpid()
         self._step = self._first_step = 0
@@ -93,15 +93,15 @@ class Monitor(ABC):
         )
         self._job = Job(self._hooks, self._framework, watched, access, groups, self._config, int(start_iteration))
         self._step = self._first_step = int(start_iteration)
-        self._schedule = (
-            None if self._is_dynamic else Schedule(self._job, self._config, self._rules, self._config.start_step)
+        self._supervisor = (
+            None if self._is_dynamic else Supervisor(self._job, self._config, self._rules, self._config.start_step)
         )
         if self._is_dynamic:  # or an earlier run would pass for this one, if it is never switched on
             self._job.write_manifest(self._config)
         self._attached.enter_context(access.steps(self._before_update, self._after_update))
         atexit.register(self.close)
-        if self._schedule is not None:
-            self._schedule.begin_step(self._step)
+        if self._supervisor is not None:
+            self._supervisor.begin_step(self._step)
 
     monitor_gnorm_with_ad = set_monitor
 
@@ -112,8 +112,8 @@ class Monitor(ABC):
     def reload_xy(self, xy_distribution: bool = False) -> None:
         """Switch the sampling of activations on or off."""
         self._config.xy_distribution = xy_distribution
-        if self._schedule is not None:
-            self._schedule.watch_activations(xy_distribution)
+        if self._supervisor is not None:
+            self._supervisor.watch_activations(xy_distribution)
 
     def generate_xy_metrics(self) -> tuple[Metrics, Metrics]:
         """The activations and their gradients: of the present step once it has any, else of the last recorded one."""
@@ -121,8 +121,8 @@ class Monitor(ABC):
 
     def generate_wgrad_metrics(self, post_grad_dict: Any = None) -> tuple[Metrics, Metrics]:
         """The reduced and the unreduced gradients: of the present step once it has any, else of the last recorded."""
-        if self._schedule is not None and (self._schedule.sampler.rows or not self._schedule.latest):
-            self._schedule.sampler.guarded(self._schedule.weights.take_gradients)
+        if self._supervisor is not None and (self._supervisor.sampler.rows or not self._supervisor.latest):
+            self._supervisor.sampler.guarded(self._supervisor.weights.take_gradients)
         return self._metrics(("post_grad",), ("acc_grad", "pre_grad"))
 
     def adhoc_check(
@@ -134,9 +134,9 @@ class Monitor(ABC):
         ops_list: Iterable[str] | None = None,
     ) -> None:
         """Add a tensor to this step's table `other`, on the listed ranks, with `ops_list` beside the usual ops."""
-        if self._schedule is not None and self._job is not None and (not rank_list or self._job.rank in rank_list):
-            sampler, name = self._schedule.sampler, f"{module_name}.{tensor_name}"
-            ops = known_ops([*self._schedule.config.ops, *(ops_list or ())])
+        if self._supervisor is not None and self._job is not None and (not rank_list or self._job.rank in rank_list):
+            sampler, name = self._supervisor.sampler, f"{module_name}.{tensor_name}"
+            ops = known_ops([*self._supervisor.config.ops, *(ops_list or ())])
             sampler.guarded(lambda: sampler.keep([sampler.take("adhoc", 0, name, target_tensor, ops=ops)]))
 
     def close(self) -> None:
@@ -144,13 +144,13 @@ class Monitor(ABC):
         atexit.unregister(self.close)
         if self._job is not None and self._pid == os.getpid():
             self._attached.close()
-            if self._schedule is not None:
-                self._schedule.close(self._step)
+            if self._supervisor is not None:
+                self._supervisor.close(self._step)
             if self._step == self._first_step:
                 log.warning(
                     "msprobe: nothing was monitored, since the optimizer made no step outside a compiled graph."
                 )
-            elif self._schedule is not None and not self._schedule.recorded:
+            elif self._supervisor is not None and not self._supervisor.recorded:
                 log.warning("msprobe: nothing was monitored: the run ended at step %d. See `start_step`.", self._step)
             self._job = None
 
@@ -161,20 +161,20 @@ class Monitor(ABC):
         return config, create_rules(config.alert.rules, self._plugins.alert_rules())
 
     def _before_update(self) -> None:
-        if self._schedule is not None:
-            self._schedule.before_update()
+        if self._supervisor is not None:
+            self._supervisor.before_update()
 
     def _after_update(self) -> None:
         self._step += 1
-        if self._schedule is not None:
-            self._schedule.end_step(self._step - 1)
+        if self._supervisor is not None:
+            self._supervisor.end_step(self._step - 1)
         if self._is_dynamic and self._job is not None:
             self._follow_edits(self._job)
-        if self._schedule is not None:
-            self._schedule.begin_step(self._step)
+        if self._supervisor is not None:
+            self._supervisor.begin_step(self._step)
 
     def _follow_edits(self, job: Job) -> None:
-        if self._schedule is not None and self._schedule.is_finished:
+        if self._supervisor is not None and self._supervisor.is_finished:
             self._switch(None)
             with job.writing(), suppress(MsprobeError):
                 self._file.switch_off()
@@ -184,17 +184,17 @@ class Monitor(ABC):
             except MsprobeError as error:
                 log.warning("msprobe: keeping the earlier configuration. %s", error)
             else:
-                self._switch(Schedule(job, config, rules, self._step) if config.dynamic_on else None)
+                self._switch(Supervisor(job, config, rules, self._step) if config.dynamic_on else None)
 
-    def _switch(self, schedule: Schedule | None) -> None:
-        if self._schedule is not None:
-            self._schedule.close(self._step)
-        self._schedule = schedule
+    def _switch(self, supervisor: Supervisor | None) -> None:
+        if self._supervisor is not None:
+            self._supervisor.close(self._step)
+        self._supervisor = supervisor
 
     def _metrics(self, first: tuple[str, ...], second: tuple[str, ...]) -> tuple[Metrics, Metrics]:
-        if self._schedule is None:
+        if self._supervisor is None:
             return {}, {}
-        rows = [row for row in self._schedule.rows_so_far() if row.kind in first + second] or self._schedule.latest
+        rows = [row for row in self._supervisor.rows_so_far() if row.kind in first + second] or self._supervisor.latest
         return _by_tag(rows, first, self._hooks.rank()), _by_tag(rows, second, self._hooks.rank())
 
 

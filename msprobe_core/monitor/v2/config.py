@@ -52,6 +52,3 @@ class V2Config(msgspec.Struct, kw_only=True):
     async_write: bool = False
     patch_optimizer_step: bool = True
     monitors: Monitors = msgspec.field(default_factory=Monitors)
-
-    def selects(self, step: int) -> bool:
-        return step in range(self.start_step, self.stop_step, self.step_interval)[: self.collect_times]

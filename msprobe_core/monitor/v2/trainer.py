@@ -3,6 +3,7 @@
 import logging
 import os
 from abc import ABC, abstractmethod
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -19,11 +20,10 @@ from msprobe_core.io.tables import format_rows
 from msprobe_core.monitor.access import Framework, OnGradient, StatefulAccess
 from msprobe_core.monitor.config import CommunicationOptions, MonitorConfig
 from msprobe_core.monitor.output.appending import append
-from msprobe_core.monitor.sampling.activations import Activations
-from msprobe_core.monitor.sampling.communication import Communication
 from msprobe_core.monitor.sampling.samples import Sampler
 from msprobe_core.monitor.sampling.selection import Model
 from msprobe_core.monitor.sampling.weights import Weights
+from msprobe_core.monitor.schedule import Schedule
 from msprobe_core.monitor.v2.config import ALL_OPS, Options, V2Config
 from msprobe_core.monitor.v2.tables import FILES, KEYS, place_of
 from msprobe_core.plugins import Plugins
@@ -51,7 +51,7 @@ class MonitorV2(ABC):
         self._hooks = Plugins().hook_manager(self._framework.name)
         self._sampler = Sampler(self._hooks, self._framework, ALL_OPS, 0)
         self._root = Path(self._config.output_dir).expanduser().absolute()
-        self._attached, self._observing = ExitStack(), ExitStack()
+        self._attached = ExitStack()
         self._folder: RunFolder | None = None
         self._is_manual = False
         self._step = 0
@@ -62,7 +62,7 @@ class MonitorV2(ABC):
     def start(self, model: Any = None, optimizer: Any = None, **context: Any) -> None:
         """`context` may give `grad_acc_steps` or `micro_batch_number`."""
         self.stop()
-        on, sampler = defaultdict(Options, self._monitors), self._sampler
+        on, sampler, config = defaultdict(Options, self._monitors), self._sampler, self._config
         access = self._framework.optimizer(optimizer, self._hooks)
         needs_optimizer = sorted(self._monitors.keys() - {"module", "cc"})
         if access is None and (needs_optimizer or optimizer is not None):
@@ -78,24 +78,31 @@ class MonitorV2(ABC):
         targets = [part.path for part in watched.modules if any(word in f"{part.stage}:{part.path}" for word in words)]
         if words and not targets:
             log.warning("msprobe: `targets` %s match no module of the model.", words)
-        is_sampled = "module" in self._monitors and bool(targets or not words)
-        self._activations = Activations(sampler, watched, MonitorConfig(targets=targets, xy_distribution=is_sampled))
         of_weights = MonitorConfig(
             wg_distribution="weight_grad" in self._monitors,
             monitor_mbs_grad=gradients.monitor_mbs_grad,
             param_distribution="param" in self._monitors and on["param"].param_distribution,
             checks=[],
         )
-        self._weights = Weights(sampler, watched, of_weights, self._access, lambda _: False, False)
+        weights = Weights(sampler, watched, of_weights, self._access, lambda _: False, False)
         calls = CommunicationOptions(
             "cc" in self._monitors, on["cc"].cc_codeline, on["cc"].cc_pre_hook, on["cc"].cc_log_only
         )
-        self._communication = Communication(sampler, calls)
+        steps = range(config.start_step, config.stop_step, config.step_interval)[: config.collect_times]
+        of_calls = MonitorConfig(
+            targets=targets,
+            xy_distribution="module" in self._monitors and bool(targets or not words),
+            cc_distribution=calls,
+            module_ranks=config.rank,
+            step_interval=steps.step,
+            collect_times=len(steps) - bisect_left(steps, self._step),
+        )
+        self._schedule = Schedule(sampler, watched, weights, of_calls, steps.start)
         self._is_manual = access is None or not self._config.patch_optimizer_step
         if access is not None:
-            self._attached.enter_context(access.steps(self._before_update, self._after_update))
-        self._attached.callback(self._weights.detach)
-        self._begin_step()
+            self._attached.enter_context(access.steps(self._schedule.before_update, self._after_update))
+        self._attached.callback(self._schedule.detach)
+        self._schedule.begin_step(self._step)
 
     def step(self) -> None:
         """End the step, unless the optimizer's step does."""
@@ -105,30 +112,11 @@ class MonitorV2(ABC):
     def stop(self) -> None:
         """Write what the present step has, and remove every hook."""
         self._sampler.guarded(self._write)
-        self._sampler.guard.active = self._is_manual = False
-        self._observing.close()
+        self._is_manual = False
         self._attached.close()
 
-    def _begin_step(self) -> None:
-        sampler, ranks = self._sampler, self._config.rank
-        sampler.guard.active = self._config.selects(self._step) and (not ranks or self._hooks.rank() in ranks)
-        self._observing.close()
-        if not sampler.guard.active:
-            self._weights.detach()
-            return
-        for part in (sampler, self._activations, self._communication):
-            part.begin_step()
-        sampler.guarded(self._weights.begin_step)
-        if self._activations.is_needed:
-            self._observing.enter_context(self._hooks.observe(self._activations, apis=False))
-        if "cc" in self._monitors:
-            self._observing.enter_context(self._hooks.observe(self._communication, apis=True))
-
-    def _before_update(self) -> None:
-        self._sampler.guarded(self._weights.before_update)
-
     def _after_update(self) -> None:
-        self._sampler.guarded(self._weights.after_update)
+        self._sampler.guarded(self._schedule.weights.after_update)
         if "optimizer" in self._monitors and self._monitors["optimizer"].mv_distribution:
             self._sampler.guarded(self._take_moments)
         if not self._is_manual:
@@ -136,17 +124,17 @@ class MonitorV2(ABC):
 
     def _take_moments(self) -> None:
         for kind in ("exp_avg", "exp_avg_sq"):
-            moments = ((part, self._access.state(part.value).get(kind)) for part in self._weights.parts)
+            moments = ((part, self._access.state(part.value).get(kind)) for part in self._schedule.weights.parts)
             self._sampler.keep(self._sampler.take(kind, part.stage, part.name, moment) for part, moment in moments)
 
     def _end_step(self) -> None:
         self._sampler.guarded(self._write)
+        self._schedule.end_step(self._step)
         self._step += 1
-        self._begin_step()
+        self._schedule.begin_step(self._step)
 
     def _write(self) -> None:
-        samples = sorted(self._sampler.rows.values(), key=lambda sample: sample.call_id)
-        self._sampler.resolve(samples)
+        samples = sorted(self._schedule.rows_so_far(), key=lambda sample: sample.call_id)
         tables = defaultdict(list)
         for sample in (sample for sample in samples if sample.summary is not None):
             monitor, name, scope = place_of(sample)

@@ -8,7 +8,7 @@ import msgspec
 import pandas as pd
 
 from msprobe_core.compare.combine.layers import Layer
-from msprobe_core.io.cells import from_text
+from msprobe_core.io.cells import from_text, number_or
 from msprobe_core.report.tables.columns import METRICS, SUMMARIES
 from msprobe_core.report.tables.table import read_rows
 
@@ -41,7 +41,4 @@ def layers_frame(layers: Sequence[Layer]) -> pd.DataFrame:
 
 
 def _number(cell: str) -> float:
-    try:
-        return float(cell.removesuffix("%"))
-    except ValueError:
-        return {"True": 1.0, "False": 0.0}.get(cell, math.nan)
+    return number_or(cell.removesuffix("%"), {"True": 1.0, "False": 0.0}.get(cell, math.nan))

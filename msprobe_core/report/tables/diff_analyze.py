@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from msprobe_core.compare.verdict import Cause
+from msprobe_core.io.cells import number_or
 from msprobe_core.report.tables.columns import ABSENT, SUMMARIES
 from msprobe_core.report.tables.rows import Outline
 from msprobe_core.report.tables.table import read_rows
@@ -44,20 +45,13 @@ def _records(table: Path, outline: Outline) -> Iterator[tuple[str, Items]]:
     for record, sections in outline:
         items: Items = [dict(zip(header, row)) for row in islice(rows, len(sections))]
         for item, section in zip(items, sections):
-            item.update({name: _number(item[name]) for name in SUMMARIES if name in item})
+            item.update({name: number_or(item[name], item[name]) for name in SUMMARIES if name in item})
             item["Requires_grad Consistent"] = item["Requires_grad Consistent"] == "True"
             stack = item.get("NPU_Stack_Info", ABSENT)
             item["NPU_Stack_Info"] = None if stack == ABSENT else ast.literal_eval(stack)
             item["state"], item["api_origin_name"] = "input" if section == "kwargs" else section, record
         if items:
             yield record, items
-
-
-def _number(cell: str) -> float | str:
-    try:
-        return float(cell)
-    except ValueError:
-        return cell
 
 
 def _entry(cause: Cause, items: Items) -> dict[str, Any]:
