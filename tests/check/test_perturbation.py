@@ -88,6 +88,12 @@ def test_an_ill_conditioned_op_ranks_first(perturbed, caplog, mode, stage):
     assert (row["pert_mode"], row["stage"], row["dtype"], row["shape"]) == (mode, stage, "float32", "(16, 16)")
 
 
+def test_an_op_that_only_passes_a_change_on_is_not_called_unstable(perturbed, caplog):
+    x = torch.linspace(-3, 3, 64).bfloat16()
+    assert perturbed(lambda: F.gelu(x), pert_mode="bit_noise")[1]
+    assert "0 unstable" in caplog.text and "1 more exceed the limit" in caplog.text
+
+
 def test_no_change_finds_an_op_that_does_not_repeat(perturbed):
     noise = np.random.default_rng(0)
 

@@ -23,11 +23,22 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 from msprobe.pytorch import PrecisionDebugger
+from msprobe_core.compare.combine.nonfinite import trace_nonfinite
+from msprobe_core.dump.reader import read_dump
 from tests.libraries import recorded
 
 
 def zero(stage):
-    recorded.check(f"recorded_zero{stage}", lambda model: (model, on_cpu.with_deepspeed(model, stage)[1]))
+    def wrap(model):
+        return model, on_cpu.with_deepspeed(model, stage)[1]
+
+    recorded.check(f"recorded_zero{stage}", wrap)
+    torch.use_deterministic_algorithms(True)  # which fills the buffers from `torch.empty` with NaN
+    recorded.losses(wrap, "mix", folder=f"buffers_zero{stage}")
+    torch.use_deterministic_algorithms(False)
+    dist.barrier()
+    for step in Path(f"buffers_zero{stage}").glob("step*"):
+        assert not trace_nonfinite((rank, read_dump(step / f"rank{rank}/dump.json")) for rank in range(2))
 
 
 def zero_3_with_a_weight_that_its_module_never_uses():

@@ -184,3 +184,16 @@ def test_causal_order_follows_the_pipeline():
         for step, micro, kind, vpp, pp, call in places
     ]
     assert in_causal_order(reversed(anomalies)) == anomalies
+
+
+@pytest.mark.parametrize(("steps", "used", "reported"), [(10, "experts", 0), (101, "experts", 2), (10, "dense", 4)])
+def test_an_expert_may_idle_while_others_work(watch, out, steps, used, reported):
+    model = nn.ModuleDict({"dense": nn.Linear(6, 2), "experts": nn.ModuleList(nn.Linear(6, 2) for _ in range(2))})
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    watch({}, model, optimizer)
+    for step in range(steps):
+        optimizer.zero_grad()
+        hidden = model["dense"](batch(step))
+        (hidden + model["experts"][0](batch(step)) if used == "experts" else hidden).square().mean().backward()
+        optimizer.step()
+    assert len(analyse(out).anomalies) == reported

@@ -15,6 +15,9 @@ from msprobe_core.io.locks import take_lock
 
 _FILE = "free_benchmark.csv"
 _MOST_LINES = 10
+# In these modes a sound op moves by about one rounding, which can take single elements near zero over the limit.
+_ROUNDING_MODES = ("improve_precision", "add_noise", "bit_noise")
+_MOST_PASSED_ON = 4  # times the input's change, or one rounding
 
 
 class Findings:
@@ -27,11 +30,12 @@ class Findings:
         self._header = ["rank", mode_title, "stage", "step", "api_name", "max_rel", "dtype", "shape", "output_index"]
         self._worst: dict[tuple[str, str, str], tuple[float, str]] = {}
         self._counts: Counter[tuple[str, str, str]] = Counter()
+        self._passed_on = 0
         self._set_aside_earlier_rows()
 
     @property
     def found(self) -> bool:
-        return bool(self._counts)
+        return bool(self._counts or self._passed_on)
 
     def add(self, name: str, source: str, stage: str, step: int, readings: list[Reading]) -> None:
         """Note the unstable results of one call."""
@@ -41,6 +45,9 @@ class Findings:
                 row = [self._rank, self._mode, stage, step, as_text(name), size, before.dtype, before.shape, position]
                 csv.writer(file).writerow(row)
         worst = max(readings, key=lambda reading: reading.amplification)
+        if self._mode in _ROUNDING_MODES and worst.amplification <= _MOST_PASSED_ON:
+            self._passed_on += 1
+            return
         effect = f"changes by {100 * worst.change.relative:.3g}%, an amplification of {worst.amplification:,.1f}"
         effect = effect if math.isfinite(worst.amplification) else "has NaN or Inf in only one of the two runs"
         key = (name.rsplit(".", 2)[0], stage, source)
@@ -55,7 +62,12 @@ class Findings:
             op, stage, source = key
             where = f" at {source}" if source else ""
             lines.append(f"  {place}. {op}, {stage}{where} (x{self._counts[key]}): {self._worst[key][1]}")
-        lines += [f"  Every unstable call is in {self._path}."] * bool(ranked)
+        if self._passed_on:
+            lines.append(
+                f"  {self._passed_on} more exceed the limit in single elements, but as a whole only by rounding."
+            )
+        if self.found:
+            lines.append(f"  Every call over the limit is in {self._path}.")
         lines += [f"  Could not be run again: {', '.join(self.failures)}."] * bool(self.failures)
         return "\n".join(map(printable, lines))
 

@@ -59,7 +59,7 @@ def _record(case: Case, trial: Trial, incoming: dict[int, Array], results: Resul
 
     def saved(path: str, item: Tensor | Plain) -> Tensor | Plain:
         if isinstance(item, Tensor) and (made := entry(path, trial.inputs.get(path))):
-            return structs.replace(made, type=item.type, requires_grad=item.requires_grad)
+            return structs.replace(item, dtype=made.dtype, shape=made.shape, data_name=path)
         return item
 
     args = map_values(case.forward.input_args, saved, "input")

@@ -10,10 +10,10 @@ from msprobe_core.monitor.sampling.weights import WeightStep
 from msprobe_core.numerics.dtypes import canonical_dtype, roundoff
 from msprobe_core.numerics.summary import Summary
 
-# A symptom must last this many recorded steps, since healthy runs show it briefly. An expert may get
-# no token, and behind two zero-initialised layers (adaLN-Zero) the gradient is zero for two steps.
+# A symptom must last this many recorded steps, since healthy runs show it briefly:
+# behind two zero-initialised layers (adaLN-Zero) the gradient is zero for two steps.
 _SHORT_PATIENCE = 3
-# An update too small for the weight's dtype is normal early in a warm-up.
+# An update too small for the weight's dtype is normal early in a warm-up, and a router may pass an expert over.
 _LONG_PATIENCE = 100
 # Momentum and clipping make an update smaller than the rate times the gradient, but not this many times.
 _MARGIN = 16
@@ -55,6 +55,7 @@ class Progress:
         # A loss scaler skips a step with NaN or Inf, and a warm-up may begin at a rate of zero.
         idle = not all(summary.finite for summary in gradients) or {step.rate for step in steps} - {None} == {0}
         largest = max(map(_magnitude, gradients), default=0.0)
+        is_routing = any(_is_expert(step.part) and _has_gradient(step) for step in steps)
         for step in reversed(steps):  # the layer nearest to the loss is the one that cut off the others
             part, now = step.part, step.master.summary if step.master else None
             moved = now is not None and (now != self._last.get(part) or not now.finite)
@@ -67,6 +68,8 @@ class Progress:
             if symptom is None or symptom.kind not in self._kinds:
                 self._streaks.pop(part, None)
                 continue
+            if symptom.kind == "no_grad" and step.trainable and is_routing and _is_expert(part):
+                symptom = symptom._replace(patience=_LONG_PATIENCE)
             finding = Finding(symptom.kind, part, number, f"{part.name} {symptom.message}.")
             streak = self._streaks.setdefault(part, _Streak(finding, symptom.patience))
             streak.length += 1
@@ -134,6 +137,14 @@ class Ties:
             if a.summary != b.summary:
                 self._pairs.remove((first, second))
                 yield Finding("untied", second, number, f"{second.name} was tied to {first.name}, and now differs.")
+
+
+def _is_expert(part: Part) -> bool:
+    return "expert" in part.path.lower()
+
+
+def _has_gradient(step: WeightStep) -> bool:
+    return step.gradient is not None and step.gradient.summary is not None and _magnitude(step.gradient.summary) > 0
 
 
 def _magnitude(summary: Summary) -> float:
