@@ -72,7 +72,7 @@ def _bound(check: Check, rounding: Rounding, drift: float, usual: float) -> floa
     bound = rounding.bound(_DRIFT_GAIN * max(drift, usual), is_gradient)
     if not is_gradient:
         return min(bound, rounding.result_ceiling)
-    return (bound if rounding.is_coarse else min(bound, c.UNSEEN_JUMPS)) + rounding.summation(check.terms)
+    return min(bound, max(drift, usual) + c.UNSEEN_JUMPS) + rounding.summation(check.terms)
 
 
 def worst_results(checks: Iterable[Check]) -> dict[str, Result]:
