@@ -121,6 +121,9 @@ class Observer(Protocol):
     def loss_scale_updated(self) -> None:
         """A scaler has ended a step of training, whether or not it let the optimizer run."""
 
+    def backward_pass(self) -> AbstractContextManager[None]:
+        """Entered on the thread that waits for a backward pass, which the framework may run on threads of its own."""
+
     def dropout_removed(self, rate: float) -> None:
         """A dropout that is switched off would have run at this rate."""
 
@@ -153,6 +156,9 @@ class PassiveObserver:
 
     def loss_scale_updated(self) -> None:
         return
+
+    def backward_pass(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def dropout_removed(self, rate: float) -> None:
         return

@@ -98,7 +98,7 @@ def _weight_gradients(side: Side) -> Iterator[Leaf]:
     for record in side.dump.calls:
         if record.kind == "parameters_grad":
             yield from record.tensors("output")
-        elif side.dump.level == "L1" and record.forward and Trait.CAST not in side.traits(record):
+        elif not side.dump.holds("modules") and record.forward and Trait.CAST not in side.traits(record):
             weights = {leaf.path for leaf in record.forward.tensors(*INPUTS) if side.is_weight(leaf)}
             yield from (leaf for leaf in record.tensors("output") if gradient_of(leaf) in weights)
 

@@ -71,6 +71,9 @@ class Relay(PassiveObserver):
     def loss_scaled(self, scale: Any) -> None:
         self.target.loss_scaled(scale)
 
+    def backward_pass(self) -> AbstractContextManager[None]:
+        return self.target.backward_pass()
+
     def dropout_removed(self, rate: float) -> None:
         self.target.dropout_removed(rate)
 
@@ -101,6 +104,9 @@ class _OnlyApis(PassiveObserver):
         self, api: Api, func: Callable[..., Any], args: Args, kwargs: Kwargs, notes: Entry
     ) -> tuple[Any, Callable[[Any], None]]:
         return self._observer.call_collective(api, func, args, kwargs, notes)
+
+    def backward_pass(self) -> AbstractContextManager[None]:
+        return self._observer.backward_pass()
 
     def region(self, name: str) -> AbstractContextManager[None]:
         return self._observer.region(name)

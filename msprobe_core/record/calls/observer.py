@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -12,6 +12,7 @@ from typing import Any
 from msprobe_core.dump.entries import Entry
 from msprobe_core.record import dropout
 from msprobe_core.record.backend import Api, Args, Kwargs, PassiveObserver
+from msprobe_core.record.calls.backward_threads import BackwardThreads
 from msprobe_core.record.calls.forward_records import ForwardRecords, OpenCall
 from msprobe_core.record.calls.module_tree import ModulePath, ModuleTree
 from msprobe_core.record.calls.optimizer_steps import OptimizerStep
@@ -26,6 +27,7 @@ class CallObserver(PassiveObserver):
         self._stacks = stacks if recording.collector.context.config.extra_info else None
         self._finds_models = finds_models
         self._records = ForwardRecords(recording, tree, self._stacks)
+        self._threads = BackwardThreads(recording, self._stacks)
         self._optimizer_step: OptimizerStep | None = None
         self.model_calls = 0
         """How many times the outermost module has been called."""
@@ -55,7 +57,7 @@ class CallObserver(PassiveObserver):
         recording = self._recording
         if recording.guard.thread.busy:
             return func(*args, **kwargs)
-        calls = recording.thread.calls
+        calls = self._threads.open_calls()
         call = recording.guarded(self._begin_module, module, func, args, kwargs, calls, sys._getframe(1))
         if call is None:
             return func(*args, **kwargs)
@@ -131,6 +133,9 @@ class CallObserver(PassiveObserver):
         recording = self._recording
         recording.guarded(recording.read_number, scale, partial(recording.writer.header.__setitem__, "loss_scale"))
 
+    def backward_pass(self) -> AbstractContextManager[None]:
+        return self._threads.waited_for(sys._getframe(1))
+
     def dropout_removed(self, rate: float | None) -> None:
         """None stands for the unknown rates of compiled code."""
         recording = self._recording
@@ -159,7 +164,7 @@ class CallObserver(PassiveObserver):
         flag = recording.guard.thread
         if flag.busy:
             return None, func(*args, **kwargs)
-        call, calls = None, recording.thread.calls
+        call, calls = None, self._threads.open_calls()
         if api.facts.is_compiled and recording.thread.region is None:
             self.dropout_removed(None)
         is_wanted = not (recording.collector.finished or self.dumped_module) and (calls or self.token_range is None)

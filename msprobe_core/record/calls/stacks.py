@@ -5,6 +5,7 @@ import linecache
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from pathlib import Path
+from threading import get_ident
 from types import CodeType, FrameType
 
 from msprobe_core.dump.entries import encodable
@@ -35,6 +36,8 @@ class Stacks:
         self._portable_path = cache(portable_path)
         self._numbers = itertools.count()
         self._known: dict[tuple[int, tuple[int, ...]], Stack] = {}
+        self.waiting: dict[int, Stack] = {}
+        """By the id of a thread that works for another: the stack of that other, with which its own goes on."""
 
     def capture(self, frame: FrameType, outer: Stack | None, outer_frame: FrameType | None) -> Stack:
         """The stack from `frame` outwards. `outer` is the known stack from `outer_frame` outwards."""
@@ -44,7 +47,7 @@ class Stacks:
             places += id(current.f_code), current.f_lasti
             current = current.f_back
         if current is None:
-            outer = outer_frame = None
+            outer, outer_frame = self.waiting.get(get_ident()), None
         key = -1 if outer is None else outer.number, tuple(places)
         return self._known.get(key) or self._known.setdefault(key, self._format(frame, outer, outer_frame))
 

@@ -89,7 +89,7 @@ class Interception:
             for function, api in undispatched_collectives():
                 patch(patched_in_place(function, partial(self._call_collective, api)))
             if hasattr(torch.autograd, ENGINE_ENTRY):
-                patch(patched(torch.autograd, ENGINE_ENTRY, self._with_mode))
+                patch(patched(torch.autograd, ENGINE_ENTRY, self._run_backward))
             patch(extensions_reported_to(self._observer))
 
     def _call_module(self, original: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -110,8 +110,12 @@ class Interception:
             call = PreHookedCall(call, module.register_forward_pre_hook)
         return self._observer.call_module(inner, call, args, kwargs)
 
+    def _run_backward(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """`backward` is itself a call during which PyTorch turns the mode off."""
+        with self._observer.backward_pass():
+            return self._with_mode(original, *args, **kwargs)
+
     def _with_mode(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Also for the backward pass: `backward` is itself a call during which PyTorch turns the mode off."""
         if self._mode is None or self._mode.is_on():
             return call(*args, **kwargs)
         with self._mode.turned_on():

@@ -13,6 +13,7 @@ from msprobe_core.dump.entries import Entry
 from msprobe_core.record import dropout
 from msprobe_core.record.backend import Observer, PreHookedCall, Update, Weight, WeightGroup
 from msprobe_core.record.patching import patched, subclasses
+from msprobe_mindspore.autograd import MindSporeAutograd
 from msprobe_mindspore.experiments import MindTorchExperiments
 from msprobe_mindspore.hooks import RuntimeHooks
 from msprobe_mindspore.internals import await_graph, dispatching_inline
@@ -31,6 +32,12 @@ class MindTorchTensors(MindSporeTensors):
         return super().describe_other(value)
 
 
+class MindTorchAutograd(MindSporeAutograd):
+    def held_gradient(self, parameter: Any, gradient: Any) -> Any | None:
+        held = parameter.grad
+        return held if held is not None and (held.shape, held.dtype) == (gradient.shape, gradient.dtype) else None
+
+
 class MindTorchHooks(RuntimeHooks):
     framework = "mindtorch"
     data_packages = ("msadapter.utils.data",)
@@ -38,6 +45,7 @@ class MindTorchHooks(RuntimeHooks):
     def __init__(self) -> None:
         super().__init__()
         self.tensors = MindTorchTensors()
+        self.autograd = self.autograd and MindTorchAutograd()
         self.experiments = MindTorchExperiments()
 
     @contextmanager
