@@ -119,3 +119,19 @@ def test_msprobe_run_detects_mindtorch(cli, tmp_path):
     dump = read(tmp_path / "dump")
     assert dump.framework == "mindtorch"
     assert [call.name for call in dump.calls] == ["Functional.linear.0.forward", "Module.Linear.forward.0"]
+
+
+@pytest.mark.parametrize("level", ["L0", "L1"])
+def test_a_missing_zero_grad_is_found(tmp_path, level):
+    model = nn.Sequential(nn.Linear(4, 4), nn.ReLU())
+    for run, zeroes in (("golden", True), ("healthy", True), ("target", False)):
+        debugger = msprobe.pytorch.PrecisionDebugger(dump_path=tmp_path / run, level=level, model=model)
+        for step in range(2):
+            for weight in model.parameters() if zeroes or step == 0 else ():
+                weight.grad = None
+            with debugger:
+                model(torch.tensor(VALUES)).sum().backward()
+        debugger.close()
+    assert msprobe.compare(tmp_path / "healthy", tmp_path / "golden", workers=1).verdict == "identical"
+    (cause,) = msprobe.compare(tmp_path / "target", tmp_path / "golden", workers=1).causes
+    assert (cause.step, cause.rule) == (1, "accumulated_gradient")
