@@ -90,3 +90,14 @@ def test_compiled_code_tells_no_rates_and_is_not_held_to_any():
 
     forward(build)
     expect(CLEAR)
+
+
+@pytest.mark.parametrize(("rate", "verdicts"), [(0.1, CLEAR), (0.3, DIVERGED)])
+def test_runs_of_different_shape(rate, verdicts):
+    def run(folder, is_target):
+        model = around(nn.Dropout(rate if is_target else 0.1))
+        with torch.no_grad():
+            return torch.cat(record(folder, model, lambda: [model(x) for x in X.chunk(1 + is_target)]))
+
+    assert torch.allclose(*both(run), atol=1e-6)
+    expect(verdicts, says="rate 0.3 here and runs at rate 0.1")

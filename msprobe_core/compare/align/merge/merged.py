@@ -91,10 +91,12 @@ class Builder:
         calls += self._optimizer_step()
         for index, call in enumerate(calls):
             call.index = index
-        files = self.run.files
+        files, rates = self.run.files, None
+        if files.header.removed_dropout is not None:  # how often each ran depends on the layout, so each counts once
+            rates = tuple({rate for outline in self.run.outlines for rate in outline.dropout_rates})
         return MergedDump(
             files.folder,
-            replace(files.header, level="L0", holds=None, loss_scale=None, removed_dropout=None),
+            replace(files.header, level="L0", holds=None, loss_scale=None, removed_dropout=rates),
             calls,
             problems,
             self._sketches,

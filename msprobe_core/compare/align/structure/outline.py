@@ -81,6 +81,8 @@ class Outline:
     """By the parameter's path, what each backward pass gave to its gradient."""
     ends: list[End] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
+    dropout_rates: set[float | None] = field(default_factory=set)
+    """Those of the dropouts that were switched off, anywhere in the rank."""
 
     @property
     def updates_twice(self) -> bool:
@@ -106,6 +108,8 @@ class _Reader:
     def read(self) -> None:
         outline = self._outline
         outline.problems += self._dump.problems
+        outline.dropout_rates.update(self._dump.header.removed_dropout or ())
+        outline.dropout_rates.update(rate for call in self._dump.calls for rate in call.form.removed_dropout)
         outline.calls += map(self._module_call, self._children[None])
         for leaf in last_values(Side(self._dump, Vocabulary(()))):
             if leaf.is_float:
