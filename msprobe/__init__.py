@@ -10,9 +10,19 @@ if TYPE_CHECKING:
     from msprobe_core.experiment.comparison import compare_models
     from msprobe_core.experiment.weights import copy_weights
     from msprobe_core.monitor.grad_probe.similarity import GradComparator
+    from msprobe_core.record.building.builder import DumpBuilder
     from msprobe_core.workflow import Comparison, compare
 
-__all__ = ["Comparison", "GradComparator", "MsprobeError", "__version__", "compare", "compare_models", "copy_weights"]
+__all__ = [
+    "Comparison",
+    "DumpBuilder",
+    "GradComparator",
+    "MsprobeError",
+    "__version__",
+    "compare",
+    "compare_models",
+    "copy_weights",
+]
 
 # Imported on first use, so that a training script does not pay for the comparison.
 _HOMES = {
@@ -20,6 +30,7 @@ _HOMES = {
     "copy_weights": "experiment.weights",
     "compare": "workflow",
     "Comparison": "workflow",
+    "DumpBuilder": "record.building.builder",
     "GradComparator": "monitor.grad_probe.similarity",
 }
 

@@ -12,9 +12,10 @@ Kind = Literal["api", "module", "parameters_grad", "debug", "optimizer"]
 ACCUMULATED = "accumulated_grad"
 """In place of `parameters_grad`, it names the frame with the sums that a module's parameters then hold."""
 
-_MODULE = re.compile(
-    rf"(Module|Cell)\.(?:(.*)\.)?([^.]+)\.(forward|backward|parameters_grad|{ACCUMULATED})(?:\.(\d{{1,9}}))?", re.S
-)
+# A name's ending gives its kind, whatever its prefix: `forward.0` for a module, and `0.forward` for an API.
+_ENDING = rf"(forward|backward|parameters_grad|{ACCUMULATED})"
+_MODULE = re.compile(rf"([^.]+)\.(?:(.*)\.)?([^.]+)\.{_ENDING}\.(\d{{1,9}})", re.S)
+_UNNUMBERED_MODULE = re.compile(rf"(Module|Cell)\.(?:(.*)\.)?([^.]+)\.{_ENDING}()", re.S)  # of mindstudio-probe
 _API = re.compile(r"([^.]+)\.(.+)\.(\d{1,9})\.(forward|backward)", re.S)
 _DEBUG = re.compile(r"(.*)\.(\d{1,9})(?:\.debug)?", re.S)
 _OPTIMIZER = re.compile(r"Optimizer\.(.+)\.step\.(\d{1,9})")
@@ -34,7 +35,7 @@ class Name(Struct, gc=False):
 
 
 def parse_name(name: str) -> Name:
-    if match := _MODULE.fullmatch(name):
+    if match := _MODULE.fullmatch(name) or _UNNUMBERED_MODULE.fullmatch(name):
         prefix, path, op, direction, number = match.groups("")
         kind: Kind = "parameters_grad" if direction in ("parameters_grad", ACCUMULATED) else "module"
         return Name(kind, intern(prefix), path, intern(op), int(number or 0), direction != "forward")

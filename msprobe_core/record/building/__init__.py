@@ -1,0 +1,1 @@
+"""Dumps that are built from arrays, for a runtime without live modules or an autograd graph."""
