@@ -1,5 +1,6 @@
 """`compare_models`: one call on two models."""
 
+import os
 import shutil
 import tempfile
 import weakref
@@ -67,11 +68,13 @@ def compare_models(
     gradients = bool(gradients) and has_graph
 
     def compare() -> Comparison:
+        sources = {}
         if isinstance(copy_weights, Mapping) or copy_weights:
             runs = tuple(program.run for program in programs)
-            transfer(*models, frameworks.plugins, runs, copy_weights if isinstance(copy_weights, Mapping) else {})
+            mapping = copy_weights if isinstance(copy_weights, Mapping | str | os.PathLike) else {}
+            sources = transfer(*models, frameworks.plugins, runs, mapping).modules
             programs[0].weights_changed()
-        return _compare(programs, frameworks.plugins, out, level, gradients, notes)
+        return _compare(programs, frameworks.plugins, out, level, gradients, notes, sources)
 
     with deferring_interrupts() as interrupts, ExitStack() as undo:
         for program in programs:
@@ -83,15 +86,22 @@ def compare_models(
 
 
 def _compare(
-    programs: list[Program], plugins: Plugins, out: PathLike | None, level: str, gradients: bool, notes: list[str]
+    programs: list[Program],
+    plugins: Plugins,
+    out: PathLike | None,
+    level: str,
+    gradients: bool,
+    notes: list[str],
+    sources: Mapping[str, set[str]],
 ) -> Comparison:
     with ExitStack() as on_failure:
         folder = Path(tempfile.mkdtemp(prefix="msprobe-"))
         on_failure.callback(shutil.rmtree, folder, ignore_errors=True)
         with explaining_a_crash(programs[0], programs[1], folder, level):
-            trial = Trial(programs[0], programs[1], plugins, folder, level, gradients)
+            trial = Trial(programs[0], programs[1], plugins, folder, level, gradients, sources)
         output = None if out is None else Path(out)
         request = Request(target=folder / "target", golden=folder / "golden", output=output, workers=1)
+        request = replace(request, unpaired_layers=trial.fused_or_split)
         result = carry_out(replace(request, amend=partial(conclude, trial, notes)))
         trial.remove_tensors()
         result = replace(result, _request=replace(request, amend=partial(_same, result.details)))

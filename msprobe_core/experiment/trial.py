@@ -2,6 +2,8 @@
 
 import math
 import shutil
+from collections import Counter
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 
@@ -29,14 +31,24 @@ class Trial:
     """Making one records the golden model, and the target in isolation, into `golden` and `target` in the folder."""
 
     def __init__(
-        self, target: Program, golden: Program, plugins: Plugins, folder: Path, level: str, gradients: bool
+        self,
+        target: Program,
+        golden: Program,
+        plugins: Plugins,
+        folder: Path,
+        level: str,
+        gradients: bool,
+        sources: Mapping[str, set[str]],
     ) -> None:
         self.target, self._golden, self.folder, self._level = target, golden, folder, level
+        uses = Counter(path for paths in sources.values() for path in paths)
+        self.fused_or_split = [own for own, paths in sources.items() if sum(uses[path] for path in paths) > 1]
+        """The paths of the target's layers that have no one golden partner."""
         target.has_gradients = golden.has_gradients = gradients
         self.forward = ForwardResults(target.survey(), golden.survey())
         target.seeds, golden.seeds = self.forward.seeds()
         golden_dump, self._expected = passes.record(golden, folder / "golden", level, keeps_tensors=True)
-        self._run = GoldenRun(golden_dump)
+        self._run = GoldenRun(golden_dump, sources)
         self.dump = passes.record(target, folder / "target", level, isolate=self._run).dump
         isolation = read_isolation(self.dump.folder) or Isolation()
         self._boundaries = isolation.boundaries

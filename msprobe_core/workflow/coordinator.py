@@ -144,11 +144,11 @@ def _order(request: Request, mappings: "Mappings | None", stage: Staging | None,
 
 def _mappings(request: Request) -> "Mappings | None":
     sources = request.data_mapping, request.cell_mapping, request.layer_mapping, request.api_mapping
-    if all(source is None for source in sources):
+    if all(source is None for source in sources) and not request.unpaired_layers:
         return None
     from msprobe_core.compare.pair.mapping.files import read_mappings
 
-    return read_mappings(*sources)
+    return replace(read_mappings(*sources), unpaired_layers=frozenset(request.unpaired_layers))
 
 
 def _gather(runner: Runner, tasks: Sequence[Callable[[], Result]], doing: str) -> list[Result | MsprobeError]:

@@ -27,6 +27,8 @@ class Request:
     cell_mapping: PathLike | None = None
     layer_mapping: PathLike | None = None
     api_mapping: PathLike | None = None
+    unpaired_layers: Sequence[str] = ()
+    """For an experiment: the paths of the target's layers that are fused or split, and so have no golden partner."""
     write_mapping: Path | None = None
     config: Path | None = None
     xlsx: bool = False

@@ -1,7 +1,7 @@
 """The golden run's module calls, and the saved tensors at their boundaries."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -31,8 +31,9 @@ class Match(NamedTuple):
 class GoldenRun:
     """One step of one rank."""
 
-    def __init__(self, dump: Dump) -> None:
-        self.dump = dump
+    def __init__(self, dump: Dump, sources: Mapping[str, Iterable[str]] | None = None) -> None:
+        """`sources` has, by the path of a module of the other run, the golden modules that its weights came from."""
+        self.dump, self._sources = dump, sources or {}
         self.calls = list(_modules([call for call in dump.calls if call.parent is None]))
         """In the order of their beginnings."""
         self.leaves: dict[str, Leaf] = {}
@@ -82,6 +83,10 @@ class GoldenRun:
         """Whether an output is one of its call's inputs, unchanged."""
         leaf = self.leaves[row]
         return any(given.origin == leaf.origin for given in leaf.call.tensors(*INPUTS))
+
+    def holds_sources(self, call: Call, path: str) -> bool:
+        """False if the other run's module was filled with weights from outside this call's module."""
+        return not call.module or all(f"{own}.".startswith(f"{call.module}.") for own in self._sources.get(path, ()))
 
     def modules_inside(self, call: Call) -> list[Call]:
         return [child for child in call.children if child.kind == "module"]

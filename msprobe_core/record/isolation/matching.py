@@ -120,13 +120,13 @@ class Matcher(Plan):
         first = self._first_position(call)
         places = self._by_path.get(call.place.path, [])
         namesakes = (self._golden.calls[position] for position in places[bisect_left(places, first) :])
-        named = next((other for other in namesakes if other not in self._taken), None)
+        named = next((other for other in namesakes if self._is_open_to(other, call)), None)
         if named is not None and call.parent is not None and self._has_same_siblings(named):
             self._named.add(call)
             return [named]
         size = self._modules[call.place.path][1]
         near = self._golden.calls[max(first, self._latest - _WINDOW) : max(first, self._latest) + _WINDOW]
-        near = [other for other in dict.fromkeys([named, *near]) if other is not None and other not in self._taken]
+        near = [other for other in dict.fromkeys([named, *near]) if other and self._is_open_to(other, call)]
         alike = [other for other in near if bool(self._golden_size(other)) == bool(size) or other is named]
         errors: dict[tuple[str, str], bool] = {}
         fitting = [other for other in alike if self._has_same_input(inputs, other, errors)]
@@ -142,6 +142,9 @@ class Matcher(Plan):
         later = (other for other in alike if self._position[other] > self._latest or not self._taken)
         heavy = (other for other in later if self._golden_size(other) == size > 0)
         return [other for other in heavy if sizes & {leaf.size for leaf in other.tensors(*INPUTS)}][:1]
+
+    def _is_open_to(self, other: Call, call: ModuleCall) -> bool:
+        return other not in self._taken and self._golden.holds_sources(other, call.place.path)
 
     def _first_position(self, call: ModuleCall) -> int:
         """A partner lies within that of the call around it."""

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -47,6 +47,8 @@ class Mappings:
     apis: list[ApiRule] = field(default_factory=list)
     ranks: dict[str, list[int]] = field(default_factory=dict)
     """For `target` and `golden`, the order in which the ranks hold shards."""
+    unpaired_layers: Collection[str] = ()
+    """The paths of the target's layers that are to have no partner."""
 
 
 def read_mappings(

@@ -34,6 +34,10 @@ class Mapper:
             if self._found(api.rule, "API", ours, theirs):
                 for call, other in self._link(ours[api.rule.target], theirs[api.rule.golden]):
                     self._map_slots(api, call, other)
+        for call in target.dump.calls:
+            is_layer = call.kind == "module" and all(child.kind != "module" for child in call.children)
+            if is_layer and not call.is_backward and call.module in self._mappings.unpaired_layers:
+                self._calls.setdefault(call, None)
         return Overrides(self._calls, self.rows)
 
     def _link(self, ours: list[Call], theirs: list[Call]) -> list[tuple[Call, Call]]:
