@@ -1,6 +1,7 @@
 """Find the smallest module whose compiled form departs from its eager form, and the stage that brings that about."""
 
-from collections.abc import Callable, Collection
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable
 from typing import Any, NamedTuple, get_args
 
 from msprobe_core.compare.blame.constants import LARGEST_OUTPUT_ERROR
@@ -15,6 +16,7 @@ from msprobe_core.record.backend import Args, Kwargs
 from msprobe_core.record.calls.module_tree import ModulePath, ModuleTree
 from msprobe_core.record.experiments import Compiler, SavedCall, Stage
 from msprobe_core.record.isolation import nested
+from msprobe_core.record.isolation.arrays import error_and_rms
 from msprobe_core.record.isolation.golden import GRADIENT
 from msprobe_core.record.isolation.observers import AroundModules
 
@@ -39,17 +41,26 @@ class Departure(NamedTuple):
 
 
 class CallSaver(AroundModules):
-    """Saves the first call of the `chosen` modules, or without them of the outermost ones."""
+    """Saves the first call of the `chosen` modules, or without them of the outermost ones.
 
-    def __init__(self, tree: ModuleTree, compiler: Compiler, chosen: Collection[int] | None = None) -> None:
+    With `most_calls`, also later calls whose inputs have other shapes, since those are compiled anew.
+    """
+
+    def __init__(
+        self, tree: ModuleTree, compiler: Compiler, chosen: Collection[int] | None = None, most_calls: int = 1
+    ) -> None:
         super().__init__(tree, self.save)
-        self.saved: dict[str, tuple[ModulePath, SavedCall]] = {}
-        self._compiler, self._chosen = compiler, chosen
+        self.saved: dict[Hashable, tuple[ModulePath, SavedCall]] = {}
+        self._compiler, self._chosen, self._most_calls = compiler, chosen, most_calls
+        self._counts: Counter[str] = Counter()
 
     def save(self, place: ModulePath, func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         is_wanted = self.depth == 1 if self._chosen is None else id(place.module()) in self._chosen
-        if is_wanted and place.path not in self.saved:
-            self.saved[place.path] = place, self._compiler.save_call(args, kwargs)
+        if is_wanted and self._counts[place.path] < self._most_calls:
+            key = place.path, *(getattr(value, "shape", None) for value in (*args, *kwargs.values()))
+            if key not in self.saved:
+                self._counts[place.path] += 1
+                self.saved[key] = place, self._compiler.save_call(args, kwargs)
         return func(*args, **kwargs)
 
 
@@ -103,11 +114,18 @@ class Replay:
     def differences(self, compiled: Arrays) -> list[Difference]:
         """A code generator has its own approximations of exp and tanh, as another platform has."""
         rounding = Rounding(roundoff(self._precision), same_platform=False)
-        found = []
+        sizes = {
+            path: error_and_rms(compiled[path], values)[1]
+            for path, values in self.eager.items()
+            if not path.endswith(GRADIENT) and path in compiled and compiled[path].shape == values.shape and values.size
+        }
+        scale = max((eager for _, eager in sizes.values()), default=0.0)
+        found = [
+            Difference(path, _error(self.eager, compiled, path), 0.0) for path in compiled if path not in self.eager
+        ]
         for path, floor in self._floors.items():
-            is_gradient = path.endswith(GRADIENT)
-            bound = rounding.bound(floor, is_gradient)
-            if not is_gradient:
+            bound = rounding.bound(floor, path.endswith(GRADIENT))
+            if not path.endswith(GRADIENT) and not (path in sizes and rounding.is_negligible(sizes[path], scale)):
                 bound = min(bound, LARGEST_OUTPUT_ERROR)
             found.append(Difference(path, _error(compiled, self.eager, path), bound))
         return found

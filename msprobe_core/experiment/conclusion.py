@@ -22,6 +22,7 @@ _UNRELATED = 0.5
 _OF_SETUP = ("setting", "weight")  # rules that do not rest on the values of one pass
 _FOLLOWING_GAIN = 3.0  # a result that the dumps lack may be this much farther off than those that they have
 _MOST_NAMED = 3
+_MOST_SHAPES = 3  # of a compiled module's inputs: a prompt, a single token and one more
 
 
 def conclude(trial: Trial, remarks: list[str], verdict: Verdict) -> Verdict:
@@ -144,14 +145,15 @@ def _check_compiled(trial: Trial, verdict: Verdict) -> list[str]:
     tree = ModuleTree(model.hooks)
     tree.add(model.module)
     with model.experiments.uncompiled(model.module) as compiled:
-        savers = [(CallSaver(tree, compiler, {id(module)}), compiler) for module, compiler in compiled]
+        savers = [(CallSaver(tree, compiler, {id(module)}, _MOST_SHAPES), compiler) for module, compiler in compiled]
     for saver, compiler in savers:
         trial.target.execute(partial(_saving, model.hooks, saver))
         for saved in saver.saved.values():
             with model.experiments.uncompiled(model.module), model.naming_failures("That was in its compiled form."):
                 replay = Replay(model, *saved, trial.precision, trial.target.has_gradients)
                 found, error = departures(replay, compiler)
-            verdict.causes += [_compiler_cause(trial, one) for one in found]
+            blamed = {cause.module for cause in verdict.causes if cause.rule == "compiler"}
+            verdict.causes += [_compiler_cause(trial, one) for one in found if one.place.path not in blamed]
             if found:
                 verdict.complete = None
             for part in verdict.parts:

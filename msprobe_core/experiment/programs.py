@@ -59,6 +59,7 @@ class Program:
         self._call = call or (lambda module, /, *args, **kwargs: module(*args, **kwargs))
         self._keeps_large = model.has_large_inputs(inputs)
         self._has_run = False
+        self._tracks_inputs = True
         self.weights_changed()
 
     def weights_changed(self) -> None:
@@ -75,6 +76,12 @@ class Program:
 
     def survey(self) -> PassResults:
         """A forward pass that also finds what the call changes, and which outputs have gradients."""
+        try:
+            return self.execute(is_survey=True)
+        except MsprobeError:
+            if not self._tracked():
+                raise
+        self._tracks_inputs = False  # the model may hand an input to NumPy, which refuses one that has a gradient
         return self.execute(is_survey=True)
 
     def execute(
@@ -91,7 +98,7 @@ class Program:
         if self._keeps_large and not self._has_run:
             self._has_run = True
             try:
-                self.survey()
+                self.execute(is_survey=True)
             except MsprobeError:  # it needs all its inputs in its own dtype
                 self._keeps_large = False
         with self.model.restoring(self._snapshot) as interrupts, self._prepared(precision):
@@ -109,9 +116,14 @@ class Program:
                 round_weights(model, self._snapshot.values_of(weight.tensor for weight in model.weights()), precision)
             yield
 
+    def _tracked(self) -> list[int]:
+        """The inputs that get gradients."""
+        tracks = self.has_gradients and self._tracks_inputs
+        return [key for key, given in self._inputs.tensors.items() if tracks and given.has_gradient]
+
     def _pass(self, tensors: dict[int, Any], hidden: Hidden, weights: Collection[str], is_survey: bool) -> PassResults:
         model, results = self.model, PassResults()
-        tracked = [key for key, given in self._inputs.tensors.items() if given.has_gradient and self.has_gradients]
+        tracked = self._tracked()
         paths: dict[int, str] = {}
 
         def forward(*copies: Any) -> Any:

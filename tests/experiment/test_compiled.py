@@ -98,3 +98,13 @@ def test_the_precision_checker_in_a_training_loop(model):
     assert len(result.diffs[0].grad_parameters) == 2
     with pytest.raises(MsprobeError, match=r"Call install\(model\)"):
         checker.collect()
+
+
+def test_a_later_call_with_another_shape_is_compiled_too():
+    class Decoding(nn.Module):
+        def forward(self, x):
+            return x * (2 if torch.compiler.is_compiling() and len(x) == 1 else 3)
+
+    model = nn.Sequential(Decoding())
+    result = compare_models(torch.compile(model, backend="eager"), model, X, call=lambda m, x: (m(x), m(x[:1])))
+    assert found(result) == [("0", "forward", "graph capture")]

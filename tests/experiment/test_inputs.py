@@ -116,3 +116,11 @@ def test_a_sparse_and_a_complex_input():
 
     inputs = torch.eye(8).to_sparse(), (X + 1j).numpy().astype(np.complex64)
     assert compared(lambda _: Layer(forward, fc=linear()), inputs).verdict == "identical"
+
+
+def test_a_model_that_hands_its_input_to_numpy():
+    def through_numpy(self, x):
+        return self.fc(torch.from_numpy(x.numpy()))
+
+    assert compared(lambda _: Layer(through_numpy, fc=linear())).verdict == "identical"
+    assert not compared(lambda is_target: Layer(through_numpy if is_target else lambda s, x: s.fc(x), fc=linear()))

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 Shape = tuple[int, ...]
@@ -84,5 +85,8 @@ class VocabularySizes:
 
 
 def _matrices(parameters: Mapping[str, Any]) -> list[Shape]:
-    shapes = (tuple(getattr(parameter, "shape", ())) for parameter in parameters.values())
+    shapes = []
+    for parameter in parameters.values():
+        with suppress(RuntimeError):  # a lazy module's parameter has no shape yet
+            shapes.append(tuple(getattr(parameter, "shape", ())))
     return [shape for shape in shapes if len(shape) == 2]

@@ -6,7 +6,9 @@ from msprobe_core.compare.rules.case import Case, Reason
 
 def order(case: Case) -> Reason | None:
     target, golden = case.value.target, case.value.golden
-    if target is None or golden is None or not patterns.is_permutation(target, golden, case.value.error, case.noise):
+    if target is None or golden is None or not target.is_tensor:
+        return None
+    if not patterns.is_permutation(target, golden, case.value.error, case.noise):
         return None
     if patterns.is_transposed(target, golden, case.graph.ruler, case.noise):
         return Reason(f"{case.what} is transposed")
