@@ -25,12 +25,14 @@ def diagnose_round(
 ) -> AlignedDiagnosis:
     ours = _outlines(dumps.target, "target", read, mappings)
 
-    def aligned_with(places: Places) -> Alignment:
+    def aligned_with(places: Places, noise: Alignment | None = None) -> Alignment:
         mapping = None if mappings is None else lambda *sides: Mapper(mappings)(*sides)
-        return align(ours, _outlines(places, "golden", read, mappings), plugins, mapping)
+        return align(ours, _outlines(places, "golden", read, mappings), plugins, mapping, noise)
 
-    noise, reference = (aligned_with(places).golden if places else None for places in (dumps.noise, dumps.reference))
-    return AlignedDiagnosis(aligned_with(dumps.golden), plugins, replace(rules, noise=noise, reference=reference))
+    noise = aligned_with(dumps.noise) if dumps.noise else None
+    reference = aligned_with(dumps.reference).golden if dumps.reference else None
+    rules = replace(rules, noise=noise.golden if noise else None, reference=reference)
+    return AlignedDiagnosis(aligned_with(dumps.golden, noise), plugins, rules)
 
 
 def _outlines(places: Places, run: str, read: Reader, mappings: Mappings | None) -> list[Outline]:

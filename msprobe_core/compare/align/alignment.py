@@ -36,6 +36,8 @@ class Alignment:
     doubts: list[Doubt]
     """Why finding no cause would not be an all-clear."""
     notes: list[str]
+    magnitudes: dict[str, float]
+    """Of the golden results that have no rows, such as a loss."""
 
     @property
     def is_needed(self) -> bool:
@@ -56,7 +58,11 @@ class Alignment:
 
 
 def align(
-    ours: list[Outline], theirs: list[Outline], plugins: Plugins, mapping: Callable[[Side, Side], Overrides] | None
+    ours: list[Outline],
+    theirs: list[Outline],
+    plugins: Plugins,
+    mapping: Callable[[Side, Side], Overrides] | None,
+    noise: "Alignment | None" = None,
 ) -> Alignment:
     """Raises CannotAlign if the runs have no data in common, or a dump lacks what is needed."""
     target, golden = runs = Run("target", ours), Run("golden", theirs)
@@ -74,7 +80,7 @@ def align(
         merge_updates(merger)
     elif not doubts and target.contributions and golden.contributions:
         merge_weight_gradients(merger)
-    whole = WholeResults(merger)
+    whole = WholeResults(merger, {} if noise is None else noise.magnitudes)
     doubts += unchecked_results(merger, whole)
     dumps = [
         builder.dump([problem for one in builder.run.outlines for problem in one.problems])
@@ -87,7 +93,9 @@ def align(
     }
     layout = describe(merger, experts)
     overrides = Overrides(partners, merger.rows)
-    return Alignment(dumps[0], dumps[1], layout, merger, overrides, doubts, list(notes(merger, whole)))
+    return Alignment(
+        dumps[0], dumps[1], layout, merger, overrides, doubts, list(notes(merger, whole)), whole.magnitudes
+    )
 
 
 def _are_whole_models(merger: Merger) -> bool:

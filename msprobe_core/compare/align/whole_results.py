@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from msprobe_core.account import Doubt
@@ -52,15 +52,19 @@ class _WholeResult(NamedTuple):
 class WholeResults:
     """For runs whose weights' gradients were not compared. Those would judge all code after the model."""
 
-    def __init__(self, merger: Merger) -> None:
-        self._merger = merger
+    def __init__(self, merger: Merger, noise: Mapping[str, float]) -> None:
+        """`noise` has the `magnitudes` of a second golden run, whose differences from the first are no fault."""
+        self._merger, self._noise = merger, noise
+        self.magnitudes: dict[str, float] = {}
+        """Of the golden results, by the names of the target's."""
         self._sides = merger.tokens.target, merger.tokens.golden
         self.doubts: list[Doubt] = []
         self.notes: list[str] = []
         self.has_proof = False
         """Whether a result over all tokens agrees, which shows that the tokens of one run only have no effect."""
         activations = (piece for run in merger.runs for module in run.walk() for piece in module.calls[0].outputs)
-        self._limit = _GAIN * math.sqrt(max(roundoff("float32"), *(piece.roundoff for piece in activations)))
+        self._rounding = _GAIN * math.sqrt(max(roundoff("float32"), *(piece.roundoff for piece in activations)))
+        self._limit = self._rounding
         for ours, theirs in self._unassembled_outputs():
             self._check(ours, theirs)
         self._check_ends()
@@ -97,6 +101,9 @@ class WholeResults:
                     self.doubts.append(Doubt("unpaired_result", message, _SAME_WORK))
 
     def _check(self, ours: _WholeResult, theirs: _WholeResult) -> None:
+        first = self.magnitudes[ours.name] = abs(theirs.total) if theirs.is_number else theirs.norm
+        second = self._noise.get(ours.name, first)
+        self._limit = max(self._rounding, _GAIN * abs(first - second) / (max(first, second) or 1.0))
         if self._agree(ours, theirs):
             self.has_proof = self.has_proof or not ours.is_number or ours.size == theirs.size == 1
             if ours.is_number and not self._are_shares(ours, theirs):

@@ -118,6 +118,8 @@ def test_a_second_golden_run_measures_the_noise(golden, tmp_path):
     noise = train(tmp_path / "noise", [SAMPLES], learns=None, gain=1.02)
     assert compare(target, golden, steps=0).verdict == "diverged"
     assert compare(target, golden, steps=0, noise=noise).verdict == "close"
+    doubled = train(tmp_path / "doubled", SAMPLES.split(2), learns=None, divisor=120)
+    assert not compare(doubled, golden, steps=0, noise=noise)
 
 
 class WithLoss(nn.Linear):
