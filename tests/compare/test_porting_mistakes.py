@@ -133,7 +133,7 @@ def test_a_difference_of_spelling_neither_hides_a_later_fault_nor_takes_its_blam
     golden = model(lambda self, x: F.linear(x, self.fc.weight, self.fc.bias))
     module, message = only_cause(diagnose(golden, batch(), change, level="L1"))
     assert module == "2"
-    assert message.startswith("mul is given a tensor that the model keeps, or input data, and that differs")
+    assert message.startswith("mul is given a tensor that the model keeps, and that differs")
 
 
 @LEVELS
