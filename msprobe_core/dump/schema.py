@@ -14,6 +14,8 @@ from msgspec import UNSET, Meta, Struct, UnsetType, structs, to_builtins
 from msprobe_core.dump.entries import NO_STATISTICS
 
 MOST_ELEMENTS = 1 << 62
+UNOBSERVED_UPDATE = "Unobserved"
+"""In place of an optimizer's class, in the frame of the weights that changed while no optimizer's step was seen."""
 SECTIONS = {
     "input_args": "input",
     "input_kwargs": "kwargs",
@@ -21,6 +23,7 @@ SECTIONS = {
     "parameters": "parameters",
     "buffers": "buffers",
     "gradients": "gradients",
+    "optimizer_state": "optimizer_state",
     "output": "output",
     "buffers_after": "buffers_after",
     "parameters_after": "parameters_after",
@@ -155,6 +158,7 @@ class Record(Struct, frozen=True, gc=False, kw_only=True):
     output: Node = None
     buffers_after: Node = None
     gradients: Node = None
+    optimizer_state: Node = None
     parameters_after: Node = None
     value: Node = None
     """All that a saved variable holds, or a module's gradients by parameter."""
@@ -202,6 +206,8 @@ class Header(Struct, frozen=True, kw_only=True):
     """The steps and the ranks that the user selected, such as `0, 2-5`; empty for all."""
     started: float | None = None
     loss_scale: float | None = None
+    watches_weights: bool = False
+    """Whether a weight that changed in the step is in an optimizer's frame, also if no optimizer's step was seen."""
     removed_dropout: tuple[float | None, ...] | None = None
     """As a record has it, for the code outside every module. None unless dropout was switched off."""
     evaluation: bool = False

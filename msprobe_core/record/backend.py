@@ -68,6 +68,8 @@ class Weight(NamedTuple):
     gradient: Any | None
     stands_for: Any
     """The model's parameter: `value` itself, or the one that `value` is a master copy or a shard of."""
+    state: Mapping[str, Any] | None = None
+    """The tensors that the optimizer keeps for it, such as its moments, by name. None if they are not known."""
 
 
 class WeightGroup(NamedTuple):
@@ -346,6 +348,10 @@ class HookManager(ABC):
     def pending_update(self, optimizer: Any) -> Update | None:
         """Asked as a step begins and after its closure; None until gradients exist."""
         return None
+
+    def may_train(self) -> bool:
+        """False where a recording that begins now is of inference, so that no weight need be watched for a change."""
+        return True
 
     def is_on_host(self, tensor: Any) -> bool:
         """Whether `to_numpy` needs no wait for an accelerator."""

@@ -22,6 +22,7 @@ from megatron.core.transformer import TransformerConfig
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 
+from msprobe import compare
 from msprobe.pytorch import PrecisionDebugger
 from msprobe_core.compare.combine.nonfinite import trace_nonfinite
 from msprobe_core.dump.reader import read_dump
@@ -85,12 +86,35 @@ def megatron_tensor_parallel():
     assert all(torch.equal(results[0], other) for other in results[1:])
 
 
+def loss_scales(name, wrap):
+    """Two runs in float16 whose scales are a factor of 2 apart, as dynamic ones are after one overflow."""
+    for level in ("L0", "mix"):
+        for scale in (512, 1024):
+            model, train = wrap(recorded.network().half(), scale)
+            with PrecisionDebugger(dump_path=f"{name}_{level}_{scale}", level=level, model=model):
+                train(lambda model: model(recorded.batch(dist.get_rank()).half()).float().square().mean())
+        dist.barrier()
+        assert read_dump(Path(f"{name}_{level}_512/step0/rank0/dump.json")).header.loss_scale == 512
+        if dist.get_rank() == 0:
+            result = compare(f"{name}_{level}_1024", f"{name}_{level}_512", workers=1)
+            assert result, (level, result)
+
+
+def deepspeed_loss_scales(stage):
+    loss_scales(f"scaled{stage}", lambda model, scale: (model, on_cpu.with_deepspeed(model, stage, False, scale)[1]))
+
+
+def megatron_loss_scales():
+    loss_scales("scaled", lambda layers, scale: on_cpu.with_megatron(layers, False, loss_scale=scale)[::2])
+
+
 def scenarios():
     from tests.libraries import monitored  # it reads its rank as it is imported
 
     return {
         **{f"recorded_zero_{stage}": partial(zero, stage) for stage in (1, 2, 3)},
         "recorded_zero_3_attention": zero_3_with_a_weight_that_its_module_never_uses,
+        **{f"loss_scales_zero_{stage}": partial(deepspeed_loss_scales, stage) for stage in (2, 3)},
         "recorded_fsdp2": fsdp2,
         **{f"monitored_zero_{stage}": partial(monitored.deepspeed, stage) for stage in (1, 2, 3)},
         "monitored_deepspeed_copies": partial(monitored.deepspeed, 0, bfloat16=True),
@@ -98,6 +122,7 @@ def scenarios():
         "megatron_on_cpu": on_cpu.point_megatron_at_the_cpu,
         "recorded_megatron": partial(megatron, sharded=False),
         "recorded_megatron_sharded": partial(megatron, sharded=True),
+        "loss_scales_megatron": megatron_loss_scales,
         "monitored_megatron": partial(monitored.megatron, "whole32", False, torch.float32),
         "monitored_megatron_half": partial(monitored.megatron, "whole16", False, torch.bfloat16),
         "monitored_megatron_sharded": partial(monitored.megatron, "parts32", True, torch.float32),

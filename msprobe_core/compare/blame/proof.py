@@ -25,6 +25,7 @@ class Proof(NamedTuple):
 def proofs(graph: Graph, objections: Mapping[Call, list[Objection]]) -> Iterator[Proof]:
     pairing = graph.pairing
     decisive = [call for call, found in objections.items() if any(one.decisive for one in found)]
+    decisive = [call for call in decisive if call not in graph.scaling_calls]
     differing_constants = Counter(call.parent for call in decisive if call.kind == "api")
 
     @cache

@@ -116,6 +116,8 @@ def check_results(
     """The error and the bound of each kind of result, and a sentence for each that is beyond its bound."""
     bounds: dict[Kind, dict[Observation, float]] = defaultdict(dict)
     for value, kind in results.items():
+        if value.call in graph.update_ops:
+            continue  # the weights that they leave are judged instead
         if not value.is_hidden or value.difference.relation == "layout":
             bounds[kind][value] = 0.0 if exact else _bound(value, kind, precision, is_measured)
     has_ties = any(getattr(node, "is_tie", False) or getattr(node, "rerouted", 0) for node in graph.nodes)

@@ -111,9 +111,9 @@ class Search:
 
     def _is_judged(self, value: Observation) -> bool:
         """Updates are judged by the weights. Adam makes a full step of noise, so only equal inputs prove anything."""
-        if value.call.region is None:
-            return True
         is_plain_op = value.role == "output" and not value.inherited
+        if value.call.region is None:
+            return value.call not in self._graph.update_ops
         return not self._graph.pairing.has_updates and (value.call.region != "optimizer" or is_plain_op)
 
     def _reaches_result(self, suspect: Observation, noise: float, by_rows: bool = False) -> bool:

@@ -9,7 +9,7 @@ from msprobe_core.compare.blame import constants as c
 from msprobe_core.compare.blame.weights import Snapshot, Weight
 from msprobe_core.compare.verdict import Result
 
-Stage = Literal["settings", "gradient", "update", "between"]
+Stage = Literal["settings", "gradient", "state", "update", "between"]
 """`between` is the time from one compared step to the next."""
 
 
@@ -55,7 +55,7 @@ def blame_step(weights: Collection[Weight], rounding: float, exact: bool) -> tup
     received = [
         Deviation(one, "gradient", step.error, bound, step.norms[0] / step.norms[1] if step.norms[1] else math.inf)
         for one, step in stepped
-        if _same_layout(one.before) or not all(step.norms)
+        if step.is_observed and (one.before.has_same_layout or not all(step.norms))
         # Clipping divides by the norm of all gradients, and so hands each the error of the others.
         for inherited in [max(one.gradient_error, typical)]
         for bound in [0.0 if exact and not inherited else c.GAIN * inherited + rounding]
@@ -65,7 +65,16 @@ def blame_step(weights: Collection[Weight], rounding: float, exact: bool) -> tup
     if moves:
         error = math.hypot(*(move.error * move.length for move in moves)) / (total or 1.0)
         result = Result(error, math.hypot(*(min(move.bound, 2.0) * move.length for move in moves)) / (total or 1.0))
-    return _gathered(settings, len(stepped)) or _wrong(received, rounding) or _wrong(moves, rounding), result
+    earliest = _gathered(settings, len(stepped)) or _wrong(received, rounding) or _without_state(moves)
+    return earliest or _wrong(moves, rounding), result
+
+
+def _without_state(moves: list[Deviation]) -> list[Deviation]:
+    """Whether one optimizer begins anew where the other goes on. For a single weight, zeros may be mere chance."""
+    states = [(move, step.state) for move in moves if (step := move.weight.step) and step.state]
+    kept = [(move, state) for move, state in states if any(state.norms)]
+    lost = [move._replace(stage="state") for move, state in kept if not all(state.norms) and move.error]
+    return _gathered(lost, 0) if 2 * len(lost) > len(kept) else []
 
 
 def blame_between(
@@ -85,10 +94,6 @@ def blame_between(
     return _wrong(moves, 0.0)
 
 
-def _same_layout(snapshot: Snapshot) -> bool:
-    return len(snapshot.ours) > 1 and snapshot.difference.error < c.UNSEEN_JUMPS and not snapshot.difference.relation
-
-
 def _move(
     weight: Weight, stage: Stage, start: Snapshot, end: Snapshot, noise: float, is_undisturbed: bool, exact: bool
 ) -> Deviation:
@@ -96,7 +101,7 @@ def _move(
     ours, theirs = ([b - a for a, b in zip(*pair)] for pair in ((start.ours, end.ours), (start.theirs, end.theirs)))
     length, other_length = math.hypot(*ours), math.hypot(*theirs)
     longest = max(length, other_length)
-    apart = math.dist(ours, theirs) if _same_layout(start) else abs(length - other_length)
+    apart = math.dist(ours, theirs) if start.has_same_layout else abs(length - other_length)
     move = Deviation(
         weight, stage, apart / (longest or 1.0), math.inf, length / other_length if other_length else math.inf, longest
     )
@@ -113,8 +118,8 @@ def _move(
     if min(length, other_length) + end.resolution < longest / 10 and noise < c.LARGEST_OUTPUT_ERROR:
         return move._replace(bound=blur)  # one run moves it and the other does not
     bound = 0.01 + c.SIGN_GAIN * math.sqrt(noise) + blur
-    is_matrix = len(weight.shape) > 1 and _same_layout(start)
-    if weight.step is not None and not weight.step.is_adaptive and _same_layout(start):
+    is_matrix = len(weight.shape) > 1 and start.has_same_layout
+    if weight.step is not None and not weight.step.is_adaptive and start.has_same_layout:
         return move._replace(bound=bound)
     if not is_matrix:
         return move

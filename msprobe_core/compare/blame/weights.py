@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from msprobe_core.compare.blame import constants as c
-from msprobe_core.compare.blame.precision import Precision
+from msprobe_core.compare.blame.held_weights import HeldWeight, held_weights
 from msprobe_core.compare.comparators import SettingDifference, setting_differences
 from msprobe_core.compare.graph.nodes import Graph, Observation
 from msprobe_core.compare.pair.estimate import Difference
@@ -25,6 +25,20 @@ class Snapshot(NamedTuple):
     resolution: float
     """The length of an update that storage and fingerprints would blur."""
 
+    @property
+    def has_same_layout(self) -> bool:
+        """Whether the two runs' projections are of the same elements."""
+        return len(self.ours) > 1 and self.difference.error < c.UNSEEN_JUMPS and not self.difference.relation
+
+
+class StateDifference(NamedTuple):
+    """One of the tensors that both optimizers keep for a weight, such as a moment, before the step."""
+
+    name: str
+    error: float
+    norms: tuple[float, float]
+    """0 where an optimizer has none yet."""
+
 
 class Step(NamedTuple):
     """What the optimizers do with a weight."""
@@ -40,6 +54,12 @@ class Step(NamedTuple):
     is_adaptive: bool
     held: tuple[bool, bool]
     """Whether an optimizer of each run holds the weight."""
+    is_observed: bool = True
+    """False if no hook saw one run's update. `error` is then that of the gradients which the backward passes gave."""
+    other_code: tuple[bool, bool] = False, False
+    """Whether, in each run, code that no hook saw has changed the weight."""
+    state: StateDifference | None = None
+    """The part of the state that differs most; None if there is none to compare."""
 
 
 class Weight(NamedTuple):
@@ -58,19 +78,11 @@ class Weight(NamedTuple):
     before: Snapshot
     step: Step | None = None
     after: Snapshot | None = None
+    pooled: tuple[tuple[str, ...], tuple[str, ...]] | None = None
+    """If it stands for weights that each run stores in its own way, such as fused ones: their paths in each run."""
 
 
-class _Held(NamedTuple):
-    """A parameter in one run's optimizer step."""
-
-    call: Call
-    before: Leaf
-    gradient: Leaf | None
-    after: Leaf | None
-    settings: dict[str, tuple[str, Any]]
-
-
-def weights_of(graph: Graph, precision: Precision) -> dict[tuple[str, str], Weight]:
+def weights_of(graph: Graph) -> dict[tuple[str, str], Weight]:
     gradients: dict[Hashable, float] = {}
     for value in graph.observations:
         if value.subject is not None and value.of_weight:
@@ -78,10 +90,8 @@ def weights_of(graph: Graph, precision: Precision) -> dict[tuple[str, str], Weig
             gradients[key] = max(gradients.get(key, 0.0), value.error)
     for value, subject in graph.weight_gradients.items():
         gradients[value_of(subject)] = max(gradients.get(value_of(subject), 0.0), value.error)
-    unknown = max((one.drift for one in graph.observations), default=0.0) * c.GRADIENT_GAIN
-    ours, theirs = (
-        _held(side) if graph.pairing.has_updates else {} for side in (graph.pairing.target, graph.pairing.golden)
-    )
+    unknown = unknown_gradient_error(graph)
+    ours, theirs = (_Untaken(side, graph.pairing.has_updates) for side in graph.pairing.sides)
     weights: dict[tuple[str, str], Weight] = {}
     for value in graph.observations:
         leaf, other = value.target, value.golden
@@ -92,59 +102,68 @@ def weights_of(graph: Graph, precision: Precision) -> dict[tuple[str, str], Weig
         error = math.inf if unknown and not is_trained else gradients.get(value_of(leaf), unknown)
         names = value.call.module, leaf.label, value.call.name, other.call.name, value.call.source
         weight = Weight(*names, leaf.shape, is_trained, error, _snapshot(graph, leaf, other, value))
-        held = _take(ours, leaf), _take(theirs, other)
-        weights.setdefault(weight[:2], _with_step(graph, weight, *held) if any(held) else weight)
-    # The optimizer also holds the weights of layers that are never called, and all of them at level L1.
-    for path in [path for path in ours if isinstance(path, tuple) and path in theirs]:
-        one, other_one = ours[path], theirs[path]
-        module, _, label = one.before.label.rpartition(".")
-        if one.before.shape == other_one.before.shape:
-            names = module, label, one.call.name, other_one.call.name, one.call.source
-            error = gradients.get(value_of(one.before), math.inf if unknown else 0.0)
-            weight = Weight(*names, one.before.shape, True, error, _snapshot(graph, one.before, other_one.before))
-            weights.setdefault(weight[:2], _with_step(graph, weight, one, other_one))
+        held, other_held = ours.take(leaf), theirs.take(other)
+        if held and not held.is_observed and not other_held:
+            other_held = theirs.unchanged(other)
+        elif other_held and not other_held.is_observed and not held:
+            held = ours.unchanged(leaf)
+        weights.setdefault(weight[:2], _with_step(graph, weight, held, other_held) if held or other_held else weight)
+    # The optimizer also holds the weights of layers that are never called.
+    for path, held in ours.by_path.items():
+        other_held = theirs.by_path.get(path)
+        if other_held is not None and held.before.shape == other_held.before.shape:
+            module, _, label = path.rpartition(".")
+            names = module, label, held.call.name, other_held.call.name, held.call.source
+            error = gradients.get(value_of(held.before), math.inf if unknown else 0.0)
+            weight = Weight(*names, held.before.shape, True, error, _snapshot(graph, held.before, other_held.before))
+            weights.setdefault(weight[:2], _with_step(graph, weight, held, other_held))
     return weights
 
 
-def _held(side: Side) -> dict[Hashable, _Held]:
-    """By the value before the first step, and by the path in a tuple."""
-    held: dict[Hashable, _Held] = {}
-    for call in (call for call in side.dump.calls if call.kind == "optimizer"):
-        settings = [side.vocabulary.canonical(call, group.settings) for group in call.groups]
-        by_path = {path: own for group, own in zip(call.groups, settings) for path in group.parameters}
-        gradients, after = (
-            {leaf.label: leaf for leaf in call.tensors(part)} for part in ("gradients", "parameters_after")
-        )
-        for leaf in call.tensors("parameters"):
-            one = _Held(call, leaf, gradients.get(leaf.label), after.get(leaf.label), by_path.get(leaf.label, {}))
-            first = held.get((leaf.label,), one)
-            held[(leaf.label,)] = held[value_of(first.before)] = first._replace(after=one.after)
-    return held
+def unknown_gradient_error(graph: Graph) -> float:
+    """What rounding gives a gradient that was not measured."""
+    return max((value.drift for value in graph.observations), default=0.0) * c.GRADIENT_GAIN
 
 
-def _take(held: dict[Hashable, _Held], leaf: Leaf) -> _Held | None:
-    """By its origin, or by its path where the optimizer holds a master copy."""
-    one = held.get(value_of(leaf)) or held.get((f"{leaf.call.module}.{leaf.label}".lstrip("."),))
-    if one is not None:
-        held.pop((one.before.label,), None)
-    return one
+def path_of(parameter: Leaf) -> str:
+    return f"{parameter.call.module}.{parameter.label}".lstrip(".")
 
 
-def _with_step(graph: Graph, weight: Weight, ours: _Held | None, theirs: _Held | None) -> Weight:
-    calls = [
-        one.call if one else next(call for call in side.dump.calls if call.kind == "optimizer")
-        for one, side in ((ours, graph.pairing.target), (theirs, graph.pairing.golden))
-    ]
-    scales = [float(call.settings.get("grad_scale") or 1.0) for call in calls]
-    gradients = [one and one.gradient for one in (ours, theirs)]
-    norms = [leaf.norm / scale if leaf else 0.0 for leaf, scale in zip(gradients, scales)]
-    error = float(any(norms))
-    if gradients[0] and gradients[1]:
-        error = graph.ruler.measure(gradients[0], gradients[1], scales[0] / scales[1]).error
-    found = setting_differences(ours.settings, theirs.settings, 0) if ours and theirs and any(norms) else []
-    is_adaptive = any("eps" in one.settings or not one.settings for one in (ours, theirs) if one)
-    where = calls[0].name, calls[1].name, calls[0].source, calls[1].source
-    step = Step(*where, (norms[0], norms[1]), error, found, is_adaptive, (ours is not None, theirs is not None))
+class _Untaken:
+    """The weights in one run's optimizer frames that no call has been seen to use yet."""
+
+    def __init__(self, side: Side, has_updates: bool) -> None:
+        self._side = side
+        self.by_path = held_weights(side) if has_updates else {}
+        self._by_value = {value_of(held.before): held for held in self.by_path.values()}
+
+    def take(self, leaf: Leaf) -> HeldWeight | None:
+        """By its origin, or by its path where the optimizer holds a master copy."""
+        held = self._by_value.get(value_of(leaf)) or self.by_path.get(path_of(leaf))
+        if held is not None:
+            self.by_path.pop(held.before.label, None)
+        return held
+
+    def unchanged(self, leaf: Leaf) -> HeldWeight | None:
+        """A weight that is in no frame has stayed as it was, if the recorder has looked."""
+        if not self._side.dump.header.watches_weights:
+            return None
+        return HeldWeight(_first_frame(self._side), leaf, None, leaf, {})
+
+
+def _first_frame(side: Side) -> Call:
+    return next(call for call in side.dump.calls if call.kind == "optimizer")
+
+
+def _with_step(graph: Graph, weight: Weight, ours: HeldWeight | None, theirs: HeldWeight | None) -> Weight:
+    step = step_of(graph, ours, theirs)
+    if not step.is_observed:
+        step = step._replace(error=weight.gradient_error)
+    elif ours and theirs and ours.gradient and theirs.gradient:
+        scale = ours.gradient_scale / theirs.gradient_scale
+        step = step._replace(error=graph.ruler.measure(ours.gradient, theirs.gradient, scale).error)
+    if ours and theirs:
+        step = step._replace(state=_state_difference(graph, ours, theirs))
     if not (ours and theirs and ours.after and theirs.after):
         return weight._replace(step=step)
     if ours.before.size != theirs.before.size:  # each rank of one run updates only its shard
@@ -153,11 +172,57 @@ def _with_step(graph: Graph, weight: Weight, ours: _Held | None, theirs: _Held |
     return weight._replace(step=step, before=before, after=after)
 
 
+def step_of(graph: Graph, ours: HeldWeight | None, theirs: HeldWeight | None) -> Step:
+    """All that needs no measuring. Its `error` is that of a gradient which one run lacks."""
+    call = ours.call if ours else _first_frame(graph.pairing.target)
+    golden_call = theirs.call if theirs else _first_frame(graph.pairing.golden)
+    norms = _received_norm(ours), _received_norm(theirs)
+    present = [held for held in (ours, theirs) if held]
+    observed = [held for held in present if held.is_observed]
+    return Step(
+        call=call.name,
+        golden_call=golden_call.name,
+        source=call.source,
+        golden_source=golden_call.source,
+        norms=norms,
+        error=float(any(norms)),
+        settings=setting_differences(ours.settings, theirs.settings, 0) if ours and theirs and any(norms) else [],
+        is_adaptive=not observed or any("eps" in held.settings or not held.settings for held in observed),
+        held=(ours is not None, theirs is not None),
+        is_observed=len(observed) == len(present),
+        other_code=(bool(ours and ours.has_other_code), bool(theirs and theirs.has_other_code)),
+    )
+
+
+def _received_norm(held: HeldWeight | None) -> float:
+    return held.gradient.norm / held.gradient_scale if held and held.gradient else 0.0
+
+
+def _state_difference(graph: Graph, ours: HeldWeight, theirs: HeldWeight) -> StateDifference | None:
+    """Optimizers of two classes may keep different things, so only the names that both have count there."""
+    if ours.state is None or theirs.state is None:
+        return None
+    is_same_class = ours.call.op == theirs.call.op and len({side.dump.framework for side in graph.pairing.sides}) == 1
+    found = []
+    for name in {**ours.state, **theirs.state}:
+        leaf, other = ours.state.get(name), theirs.state.get(name)
+        norms = leaf.norm if leaf else 0.0, other.norm if other else 0.0
+        if leaf and other and leaf.shape == other.shape:
+            found.append(StateDifference(name, graph.ruler.measure(leaf, other).error, norms))
+        elif is_same_class and not (leaf and other):
+            found.append(StateDifference(name, float(any(norms)), norms))
+    return max(found, key=lambda difference: (difference.error, difference.name != "step"), default=None)
+
+
 def _snapshot(graph: Graph, leaf: Leaf, other: Leaf, value: Observation | None = None) -> Snapshot:
     both = leaf.fingerprint and other.fingerprint
     ours, theirs = (
         fingerprint.unpack(one.fingerprint or b"", one.norm) if both else [one.norm] for one in (leaf, other)
     )
-    blur = 2 * max(roundoff(leaf.dtype), roundoff(other.dtype), c.REGION_ROUNDINGS * c.FLOAT32)
     difference = graph.ruler.measure(leaf, other) if value is None else value.difference
-    return Snapshot(ours, theirs, difference, blur * max(leaf.norm, other.norm))
+    return Snapshot(ours, theirs, difference, storage_blur(leaf, other) * max(leaf.norm, other.norm))
+
+
+def storage_blur(*leaves: Leaf) -> float:
+    """The share of a weight's norm that its dtype and its summary leave open."""
+    return 2 * max(*(roundoff(leaf.dtype) for leaf in leaves), c.REGION_ROUNDINGS * c.FLOAT32)

@@ -10,6 +10,7 @@ from msprobe_core.compare.combine.unpaired_results import unpaired_results
 from msprobe_core.compare.pair.leaves import gradient_of
 from msprobe_core.compare.pair.run import INPUTS, Side, value_of
 from msprobe_core.dump.records import Call, Dump, Leaf
+from msprobe_core.dump.schema import UNOBSERVED_UPDATE
 from msprobe_core.ops.traits import Trait
 
 _ENOUGH_COVERED = 0.5  # of one run's calls; the other run may have made extra passes
@@ -33,10 +34,12 @@ def missing_work(diagnosis: Diagnosis) -> list[Doubt]:
         if (raised := _raised(side)) and not _raised(other):
             message = f"{raised.name} raised an exception in the {name}, which cut the step short"
             found.append(Doubt("raised", message, "record it again"))
+        elif diagnosis.pairing.has_updates and not _has_optimizer(side):
+            continue  # as with `torch.func`: its gradients show in how its weights move
         elif other.has_backward and not side.has_backward and side.is_whole and _prepares_gradients(side, other):
             message = f"the {name} has no backward pass, so the gradients are unchecked"
             found.append(Doubt("no_backward_pass", message, _SAME_WORK))
-        elif _steps(other) and not _steps(side) and side.has_backward and side.is_whole and side.dump.header.format:
+        elif _lacks_update(side, other) and side.has_backward and side.is_whole and side.dump.header.format:
             message = f"the {name} makes no optimizer step, so the update is unchecked"
             found.append(Doubt("no_update", message, _SAME_WORK))
     return found or unpaired_results(diagnosis) or _unchecked_gradients(diagnosis)
@@ -58,8 +61,18 @@ def _prepares_gradients(side: Side, other: Side) -> bool:
     )
 
 
-def _steps(side: Side) -> bool:
-    return any(call.kind == "optimizer" and not call.form.skipped for call in side.dump.calls)
+def _updates(side: Side) -> list[Call]:
+    return [call for call in side.dump.calls if call.kind == "optimizer" and not call.form.skipped]
+
+
+def _has_optimizer(side: Side) -> bool:
+    return any(call.op != UNOBSERVED_UPDATE for call in _updates(side))
+
+
+def _lacks_update(side: Side, other: Side) -> bool:
+    """A dump that did not watch its weights cannot show an update by hand."""
+    is_expected = _has_optimizer(other) or (bool(_updates(other)) and side.dump.header.watches_weights)
+    return is_expected and not _updates(side)
 
 
 def _unchecked_gradients(diagnosis: Diagnosis) -> list[Doubt]:
@@ -71,6 +84,8 @@ def _unchecked_gradients(diagnosis: Diagnosis) -> list[Doubt]:
     ):
         return []
     gradients = [{value_of(leaf): leaf for leaf in _weight_gradients(side)} for side in sides]
+    if diagnosis.pairing.has_updates and not all(gradients):
+        return []  # `autograd.grad` accumulates into no weight, and the update is judged instead
     pairs = [
         (one.target, one.golden)
         for one in diagnosis.observations
@@ -122,5 +137,7 @@ def _covered(diagnosis: Diagnosis) -> float:
             if (call in paired and call.leaves) or (call.parent in covered and not call.form.parameters):
                 covered.add(call)
         with_data = [call for call in side.calls if call.leaves]
+        # Ops around a model, as those of a loss scale, may outnumber its modules.
+        with_data = [call for call in with_data if call.kind == "module" or call.parent is not None] or with_data
         shares.append(sum(call in covered for call in with_data) / len(with_data) if with_data else 1.0)
     return max(shares)

@@ -9,6 +9,7 @@ import msgspec
 
 from msprobe_core.account import Doubt
 from msprobe_core.compare.align.exchanges import Exchange, contributions, exchanges
+from msprobe_core.compare.blame.pooled_weights import pooled_weights
 from msprobe_core.compare.blame.updates import blame_step
 from msprobe_core.compare.blame.weights import Weight, weights_of
 from msprobe_core.compare.combine.completeness import missing_work
@@ -16,6 +17,7 @@ from msprobe_core.compare.combine.diagnosis import Diagnosis
 from msprobe_core.compare.combine.isolation import IsolatedRun
 from msprobe_core.compare.combine.layers import Layer, estimated_layers, isolated_layers
 from msprobe_core.compare.combine.outcomes import BEYOND_BOUND
+from msprobe_core.compare.graph.loss_scale import clipped_norm
 from msprobe_core.compare.graph.nodes import Observation
 from msprobe_core.compare.pair.run import Side, content_of
 from msprobe_core.compare.rules.explain import explain_update
@@ -70,8 +72,9 @@ def condense(diagnosis: Diagnosis, step: int, rank: int, with_weights: bool = Tr
     """The weights are needed only where another step is compared too."""
     pairing, precision = diagnosis.pairing, diagnosis.precision
     ours, theirs = pairing.unpaired()
-    weights = weights_of(diagnosis.graph, precision) if with_weights or pairing.has_updates else {}
-    deviations, update = blame_step(weights.values(), precision.rounding, diagnosis.exact)
+    weights = weights_of(diagnosis.graph) if with_weights or pairing.has_updates else {}
+    pooled = pooled_weights(diagnosis.graph, precision.rounding)
+    deviations, update = blame_step([*weights.values(), *pooled], precision.rounding, diagnosis.exact)
     results = diagnosis.errors | ({"update": update} if update else {})
     skips_update = _skips(pairing.target) != _skips(pairing.golden)
     doubts = [*diagnosis.doubts, *([_SKIPPED] if skips_update else missing_work(diagnosis))]
@@ -90,7 +93,7 @@ def condense(diagnosis: Diagnosis, step: int, rank: int, with_weights: bool = Tr
     )
     met, hints = exchanges(diagnosis.target, rank), _update_hints(diagnosis)
     found = [one for one in _candidates(diagnosis, met) if not (skips_update and one.cause.phase != "forward")]
-    clipped = _clipped_norm(pairing.target), _clipped_norm(pairing.golden)
+    clipped = clipped_norm(pairing.target), clipped_norm(pairing.golden)
     for deviation in deviations:
         cause = explain_update(UpdateCase(deviation, hints, diagnosis.graph.loss_scale, clipped), doubts)
         if deviation.stage == "settings" or all(one.drifted for one in found if one.cause.phase != "optimizer"):
@@ -184,17 +187,6 @@ def _update_hints(diagnosis: Diagnosis) -> list[str]:
     if "clip_grad" in ours ^ theirs:
         hints.append(f"only {'this' if 'clip_grad' in ours else 'the golden'} run clips its gradients")
     return hints
-
-
-def _clipped_norm(side: Side) -> float | None:
-    """The largest single number that the clipping computes from the gradients is the norm of them all."""
-    made = (
-        leaf
-        for call in side.calls
-        if call.region == "clip_grad" and "norm" in side.op(call)
-        for leaf in call.tensors("output")
-    )
-    return max((leaf.norm for leaf in made), default=None)
 
 
 def _setup_differences(target: Side, golden: Side) -> dict[str, tuple[Any, Any]]:

@@ -123,6 +123,8 @@ class BackwardPass:
     def visit_absent_parameters(self) -> None:
         """Observe the parameters that have a gradient in one run only."""
         ours, theirs = (_by_parameter(side.dump.calls) for side in self._sides)
+        if self._pairing.has_updates and not (ours and theirs):
+            return  # `autograd.grad` accumulates into no parameter, and the update is judged instead
         for call in reversed(self._pairing.target.calls) if self._notices_absence else ():
             is_paired_module = call.kind == "module" and call in self._pairing.partner
             for subject, other in self._pairing.leaves(call) if is_paired_module else ():

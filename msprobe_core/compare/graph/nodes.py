@@ -6,6 +6,8 @@ import math
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Literal
 
+from msprobe_core.compare.graph.loss_scale import carried_scale
+from msprobe_core.compare.graph.update_ops import update_ops
 from msprobe_core.compare.measure.ruler import Pair, Ruler
 from msprobe_core.compare.pair.estimate import Difference
 from msprobe_core.compare.pair.pairing import Pairing
@@ -156,11 +158,20 @@ class Graph:
         """The values in which the runs end, where no pair of calls makes them."""
         self.loss_scale = 1.0
         """The factor by which loss scaling makes the target's gradients exceed the golden ones."""
+        self.update_ops = update_ops(pairing)
+        self.scaling_calls: set[Call] = set()
+        """The ops outside the model that apply or remove the loss scale, whose constants differ for that reason."""
         self._unmeasured: dict[Observation, Pair] = {}
 
     def observe(self, made: Observation, scale: float = 1.0) -> None:
         """Add one whose difference `measure` will fill in. `scale` divides the target's value."""
         assert made.target and made.golden
+        call = made.call
+        if self.loss_scale != 1 and call.kind == "api" and call.parent is None and not call.module:
+            if made.phase != "backward" or made.leaf.size == 1:
+                scale = carried_scale(made.target, made.golden, self.loss_scale, scale)
+            if made.phase != "backward" and scale != 1:
+                self.scaling_calls.add(call)
         self._unmeasured[made] = made.target, made.golden, scale
         self.nodes.append(made)
         self.observations.append(made)

@@ -1,18 +1,14 @@
 """Build the graph of a step in the target's order, with each backward pass where it ran."""
 
-import math
-from statistics import median_low
-
 from msprobe_core.compare.graph.backward import BackwardPass
 from msprobe_core.compare.graph.forward import ForwardPass
+from msprobe_core.compare.graph.loss_scale import find_loss_scale
 from msprobe_core.compare.graph.nodes import Graph, Scope
 from msprobe_core.compare.measure.ruler import Ruler
 from msprobe_core.compare.pair.ends import paired_ends
 from msprobe_core.compare.pair.pairing import Pairing
 from msprobe_core.compare.pair.run import Side
 from msprobe_core.dump.records import Call
-
-_SMALLEST_LOSS_SCALE = 7  # as a power of two; no one accumulates over 128 batches and forgets it by exactly that
 
 
 def build_graph(pairing: Pairing, as_loaded: bool = True) -> Graph:
@@ -46,29 +42,11 @@ def build_graph(pairing: Pairing, as_loaded: bool = True) -> Graph:
     return graph
 
 
-def _loss_scale(pairing: Pairing) -> float:
-    """As the dumps state it. Else a large power of two between the gradients, if a run works in half precision."""
-    sides = pairing.target, pairing.golden
-    ours, theirs = (side.dump.header.loss_scale for side in sides)
-    if ours or theirs:
-        return (ours or 1.0) / (theirs or 1.0)
-    ratios = [
-        math.log2(leaf.norm / other.norm)
-        for call in [call for call in pairing.target.calls if call.backward][-200:]
-        if call.backward[0] in pairing.partner
-        for leaf, other in pairing.leaves(call.backward[0])
-        if leaf.norm and other.norm
-    ]
-    middle = median_low(ratios or [0.0])
-    is_scale = abs(middle) >= _SMALLEST_LOSS_SCALE - 0.1 and abs(middle - round(middle)) < 0.1
-    return 2.0 ** round(middle) if is_scale and any("float16" in side.precision.compute for side in sides) else 1.0
-
-
 class _Passes:
     """The outermost calls whose gradients are still to come. A pipeline keeps several batches waiting."""
 
     def __init__(self, graph: Graph) -> None:
-        graph.loss_scale = _loss_scale(graph.pairing)
+        graph.loss_scale = find_loss_scale(graph.pairing)
         self.backward = BackwardPass(graph)
         self._graph = graph
         self._waiting: list[tuple[int, Call]] = []

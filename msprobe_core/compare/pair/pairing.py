@@ -9,6 +9,7 @@ from msprobe_core.compare.pair.leaves import LeafPairs, pair_gradients, pair_lea
 from msprobe_core.compare.pair.run import Side
 from msprobe_core.compare.pair.similarity import Features
 from msprobe_core.dump.records import Call
+from msprobe_core.dump.schema import UNOBSERVED_UPDATE
 
 
 @dataclass(frozen=True)
@@ -174,4 +175,6 @@ def _wrapped(call: Call, side: Side) -> list[Call]:
 
 
 def _follower_key(call: Call, module: str) -> Hashable:
+    if call.kind == "optimizer":
+        return call.kind, call.op == UNOBSERVED_UPDATE
     return call.kind, {"parameters_grad": module, "debug": call.op}.get(call.kind)

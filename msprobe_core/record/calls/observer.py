@@ -17,6 +17,7 @@ from msprobe_core.record.calls.forward_records import ForwardRecords, OpenCall
 from msprobe_core.record.calls.module_tree import ModulePath, ModuleTree
 from msprobe_core.record.calls.optimizer_steps import OptimizerStep
 from msprobe_core.record.calls.stacks import Stacks
+from msprobe_core.record.calls.unobserved_updates import UnobservedUpdates
 from msprobe_core.record.step import StepRecording
 
 
@@ -29,6 +30,8 @@ class CallObserver(PassiveObserver):
         self._records = ForwardRecords(recording, tree, self._stacks)
         self._threads = BackwardThreads(recording, self._stacks)
         self._optimizer_step: OptimizerStep | None = None
+        self._updates = UnobservedUpdates(recording, tree)
+        recording.guarded(self._updates.read_new_weights)
         self.model_calls = 0
         """How many times the outermost module has been called."""
         self.token_range: range | None = None
@@ -40,6 +43,7 @@ class CallObserver(PassiveObserver):
 
     def add_model(self, model: Any) -> None:
         self._tree.add_model(model)
+        self._recording.guarded(self._updates.read_new_weights)
 
     def begin_pass(self, is_evaluation: bool) -> None:
         """Say whether the calls from here on only evaluate a model that the program trains."""
@@ -51,6 +55,7 @@ class CallObserver(PassiveObserver):
         self._records.is_evaluating = False
 
     def detach(self) -> None:
+        self._recording.guarded(self._updates.end)
         self._records.parameters.remove()
 
     def call_module(self, module: Any, func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
@@ -73,6 +78,8 @@ class CallObserver(PassiveObserver):
             call.frame = None
             if call.pre_hook is not None:
                 call.pre_hook.remove()
+        if call.place is not None and "parameters" in call.body:
+            self._updates.note_use(call.place.path, call.body["parameters"])
         recording.guarded(self._records.end_module, call, output)
         return output
 
@@ -192,7 +199,9 @@ class CallObserver(PassiveObserver):
 
     def _begin_optimizer(self, optimizer: Any, frame: FrameType) -> OptimizerStep:
         source = None if self._stacks is None else self._stacks.capture(frame, None, None).source
-        return OptimizerStep(self._recording, self._tree, optimizer, source)
+        step = OptimizerStep(self._recording, self._tree, optimizer, source)
+        self._updates.note_step(step)
+        return step
 
     def _begin_module(
         self, module: Any, func: Any, args: Args, kwargs: Kwargs, calls: list[OpenCall], frame: FrameType
@@ -200,6 +209,8 @@ class CallObserver(PassiveObserver):
         outermost = not calls or (calls[0].api is not None and all(call.api is not None for call in calls))
         if self._finds_models and outermost and id(module) not in self._tree.places:
             self._tree.add_found(module, frame)
+            if id(module) in self._tree.places:
+                self._updates.read_new_weights()
         is_dumped = self.dumped_module is not None and self.dumped_module.module() is module
         place = self.dumped_module if is_dumped else self._tree.places.get(id(module))
         if place is None or self._recording.collector.finished:

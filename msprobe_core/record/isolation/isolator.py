@@ -18,6 +18,7 @@ import numpy as np
 from msprobe_core.dump.isolation import Boundary, Isolation, Kind
 from msprobe_core.errors import MsprobeError
 from msprobe_core.numerics.dtypes import Array, is_float
+from msprobe_core.numerics.loss_scale import guess_loss_scale, stated_loss_scale
 from msprobe_core.numerics.masks import FILL
 from msprobe_core.numerics.summary import summarise
 from msprobe_core.record.backend import Args, HookManager, Kwargs
@@ -31,8 +32,6 @@ from msprobe_core.record.isolation.matching import Plan, weight_row
 
 Replace = Callable[[str, Array, Array], Array | None]
 """Takes a row, the run's values and the golden ones. Returns those to go on with; None leaves the tensor alone."""
-
-_LEAST_LOSS_SCALE = 64  # a smaller factor on the gradients is a mistake, such as a sum for a mean
 
 
 def experiments_of(hooks: HookManager, task: str = "substitute values or write weights") -> Experiments:
@@ -80,6 +79,8 @@ class Isolator:
         self._users: dict[int, list[ModuleCall]] = {}
         self._passes: Counter[int] = Counter()
         self._watches = ExitStack()
+        self.stated_loss_scale: float | None = None
+        """This run's, if its scaler has reported it."""
         self._loss_scale = loss_scale
 
     def call(self, place: ModulePath, func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
@@ -238,12 +239,11 @@ class Isolator:
         return self._replace(matched[0], values, golden)
 
     def _scaled(self, golden: Array, values: Array) -> Array:
-        """With this run's loss scale, which shows in the first gradient."""
+        """With this run's loss scale, which shows in the first gradient if no scaler states it."""
         if self._loss_scale is None:
             ours, theirs = (float(np.linalg.norm(one.astype(np.float64))) for one in (values, golden))
-            power = 2.0 ** round(math.log2(ours / theirs)) if 0 < ours < math.inf and theirs else 1.0
-            is_scale = max(power, 1 / power) >= _LEAST_LOSS_SCALE and math.isclose(ours, power * theirs, rel_tol=0.1)
-            self._loss_scale = power if is_scale else 1.0
+            stated = stated_loss_scale(self.stated_loss_scale, self._golden.dump.header.loss_scale)
+            self._loss_scale = stated or guess_loss_scale(ours / theirs if theirs else 1.0)
         return golden if self._loss_scale == 1 else golden.astype(np.float32) * self._loss_scale
 
     def _watch_weights(self, call: ModuleCall) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from msprobe_core.dump.isolation import write_isolation
-from msprobe_core.record.backend import Args, Kwargs, PassiveObserver
+from msprobe_core.record.backend import Args, Kwargs, PassiveObserver, Tensors
 from msprobe_core.record.calls.module_tree import ModulePath, ModuleTree
 from msprobe_core.record.calls.observer import CallObserver
 from msprobe_core.record.calls.stacks import Stacks
@@ -57,10 +57,20 @@ class IsolatingObserver(CallObserver):
             module, lambda *args, **kwargs: record(module, func, args, kwargs), args, kwargs
         )
 
+    def loss_scaled(self, scale: Any) -> None:
+        super().loss_scaled(scale)
+        self._isolator.stated_loss_scale = self._recording.guarded(_number, scale, self._recording.hooks.tensors)
+
     def detach(self) -> None:
         super().detach()
         self._isolator.stop_watching()
         self._recording.guarded(write_isolation, self._recording.writer.folder, self._isolator.isolation())
+
+
+def _number(scale: Any, tensors: Tensors) -> float:
+    """An isolated run waits for its device anyway."""
+    values = tensors.to_numpy(scale) if isinstance(scale, tensors.type) else None
+    return float(scale if values is None else values.item())
 
 
 def isolator_for(recording: StepRecording, golden: GoldenRun) -> Isolator:

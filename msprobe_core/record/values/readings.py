@@ -110,6 +110,12 @@ class Readings:
         self._latest[key] = reading
         return reading.entry
 
+    def entry_aside(self, tensor: Any, row: str, sketched: bool) -> Entry:
+        """An entry that no later one takes for its origin. Unless it is `sketched`, it holds only the summary."""
+        detail = self._details[True] if sketched else Detail.NONE
+        description, summary = self._read(tensor, detail)
+        return self._note(description, summary, detail, self._latest.get(id(tensor)), row, unset=False).entry
+
     def native_reader(self, fail: Callable[[Any, str, Exception], Entry]) -> Callable[..., Entry] | None:
         """For this step, `StepRecording.read_tensor` through `entry`, in C. None where that could not be built."""
         if _readings is None:

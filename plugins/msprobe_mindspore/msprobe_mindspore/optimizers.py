@@ -14,6 +14,12 @@ _SETTINGS = (
     "learning_rate", "momentum", "dampening", "weight_decay", "nesterov", "use_nesterov", "eps", "epsilon",
     "use_amsgrad", "loss_scale",
 )  # fmt: skip
+_STATE_NAMES = {
+    "moment1": "exp_avg", "moments1": "exp_avg", "exp_avg": "exp_avg",
+    "moment2": "exp_avg_sq", "moments2": "exp_avg_sq", "exp_avg_sq": "exp_avg_sq",
+    "moments": "momentum_buffer", "accum": "accum",
+}  # fmt: skip
+"""The attributes that hold a tensor for each parameter, with PyTorch's name where they mean the same."""
 
 
 def settings(optimizer: Any) -> dict[str, Any]:
@@ -27,7 +33,11 @@ def settings(optimizer: Any) -> dict[str, Any]:
 
 def pending_update(optimizer: Any, gradients: Sequence[Any]) -> Update:
     """`gradients` are the argument of the optimizer's call, in the order of its `parameters`."""
-    weights = [Weight(parameter, gradient, parameter) for parameter, gradient in zip(optimizer.parameters, gradients)]
+    kept = _kept_state(optimizer)
+    weights = [
+        Weight(parameter, gradient, parameter, {name: tensors[place] for name, tensors in kept.items()} or None)
+        for place, (parameter, gradient) in enumerate(zip(optimizer.parameters, gradients))
+    ]
     if isinstance(optimizer, optim.Optimizer):
         by_id = {id(weight.value): weight for weight in weights}
         return Update(
@@ -46,6 +56,18 @@ def pending_update(optimizer: Any, gradients: Sequence[Any]) -> Update:
         for (_, decay), (rate, held) in members.items()
     ]
     return Update(groups, optimizer.loss_scale if optimizer.need_scale else None)
+
+
+def _kept_state(optimizer: Any) -> dict[str, Sequence[Any]]:
+    found = {
+        name: getattr(optimizer, attribute, None)
+        for attribute, name in _STATE_NAMES.items()
+        if hasattr(optimizer, attribute)
+    }
+    count = len(optimizer.parameters)
+    return {
+        name: tensors for name, tensors in found.items() if isinstance(tensors, tuple | list) and len(tensors) == count
+    }
 
 
 def _numbers(values: dict[str, Any]) -> dict[str, Any]:

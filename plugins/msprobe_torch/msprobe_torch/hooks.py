@@ -65,6 +65,9 @@ class TorchHooks(HookManager):
     def pending_update(self, optimizer: Any) -> Update | None:
         return self._optimizers.pending_update(optimizer)
 
+    def may_train(self) -> bool:
+        return torch.is_grad_enabled()
+
     def is_on_host(self, tensor: Any) -> bool:
         return bool(tensor.is_cpu)
 

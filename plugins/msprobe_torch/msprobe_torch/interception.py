@@ -21,6 +21,7 @@ from msprobe_torch.extensions import extensions_reported_to
 from msprobe_torch.loss_scaling import scalers_reported_to
 from msprobe_torch.mode import ApiMode, FunctionCache, has_foreign_torch_function
 from msprobe_torch.optimizers import OptimizerSteps
+from msprobe_torch.transforms import transforms_reported_to
 from msprobe_torch.undispatched import undispatched_collectives
 
 # In evaluation these run one fused kernel, unless they find a mode.
@@ -91,6 +92,7 @@ class Interception:
             if hasattr(torch.autograd, ENGINE_ENTRY):
                 patch(patched(torch.autograd, ENGINE_ENTRY, self._run_backward))
             patch(extensions_reported_to(self._observer))
+            patch(transforms_reported_to(self._observer))
 
     def _call_module(self, original: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any:
         if is_tracing():

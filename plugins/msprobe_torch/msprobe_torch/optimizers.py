@@ -9,6 +9,7 @@ from functools import partial
 from types import FrameType
 from typing import Any
 
+import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from msprobe_core.record.backend import Args, Kwargs, Observer, Update, Weight, WeightGroup
@@ -55,7 +56,7 @@ class OptimizerSteps:
             return None
         masters = _masters_around(optimizer)
         groups = [
-            WeightGroup(group, [weight for tensor in group["params"] for weight in _weights_in(tensor, masters)])
+            WeightGroup(group, [weight for held in group["params"] for weight in _weights_in(optimizer, held, masters)])
             for group in optimizer.param_groups
         ]
         # GradScaler leaves both to a fused optimizer: to divide by the scale, and to skip the step after an overflow.
@@ -111,12 +112,22 @@ def _masters_around(optimizer: Any) -> dict[int, list[Master]]:
     return by_holder
 
 
-def _weights_in(tensor: Any, masters: dict[int, list[Master]]) -> list[Weight]:
-    gradient = tensor.grad
-    return [
-        Weight(master.part_of(tensor), None if gradient is None else master.part_of(gradient), master.parameter)
-        for master in masters.get(id(tensor), ())
-    ] or [Weight(tensor, gradient, tensor)]
+def _weights_in(optimizer: Any, held: Any, masters: dict[int, list[Master]]) -> list[Weight]:
+    gradient, state = held.grad, _state_of(optimizer, held)
+    if id(held) not in masters:
+        return [Weight(held, gradient, held, state)]
+    weights = []
+    for master in masters[id(held)]:
+        own_gradient = None if gradient is None else master.part_of(gradient)
+        own_state = {name: master.part_of(kept) if kept.shape == held.shape else kept for name, kept in state.items()}
+        weights.append(Weight(master.part_of(held), own_gradient, master.parameter, own_state))
+    return weights
+
+
+def _state_of(optimizer: Any, held: Any) -> dict[str, Any]:
+    state = optimizer.state.get(held)
+    kept = state.items() if isinstance(state, dict) else ()
+    return {name: value for name, value in kept if isinstance(value, torch.Tensor) and str(name).isidentifier()}
 
 
 def _is_running(wanted: FrameType) -> bool:

@@ -72,6 +72,9 @@ def _merge_update(merger: Merger, parameter: _Parameter, ours: Sections, theirs:
                 _trace(merger, parameter, merged)
         else:
             merger.unassembled += parameter.names[0]
+    is_received = "gradients" in ours and "gradients" in theirs
+    if not is_received and module is not None and (computed := _computed(merger, parameter)):
+        _add_computed(merger, parameter, computed, "computed")
 
 
 def _trace(merger: Merger, parameter: _Parameter, received: Merged) -> None:

@@ -11,6 +11,7 @@ from msprobe_core.compare.pair.leaves import gradient_of
 from msprobe_core.compare.pair.run import Side
 from msprobe_core.compare.pair.vocabulary import Vocabulary
 from msprobe_core.dump.records import Call, Dump, Leaf, ParameterGroup
+from msprobe_core.dump.schema import UNOBSERVED_UPDATE
 
 UPDATE_SECTIONS = ("parameters", "gradients", "parameters_after")
 _OTHER_END = {"input": "output", "output": "input"}
@@ -119,7 +120,10 @@ class _Reader:
                 weights: dict[str, dict[str, Piece]] = defaultdict(dict)
                 for leaf in call.tensors(*UPDATE_SECTIONS):
                     weights[leaf.path.partition(".")[2]][leaf.section] = self._piece(leaf)
-                outline.updates.append(Update(call.name, call.source, call.settings, call.groups, weights))
+                if call.op == UNOBSERVED_UPDATE and outline.updates:
+                    _extend_update(outline.updates, weights)
+                else:
+                    outline.updates.append(Update(call.name, call.source, call.settings, call.groups, weights))
             elif call.kind == "parameters_grad":
                 for leaf in call.tensors("output"):
                     outline.contributions[dotted(call.module, leaf.path)].append(self._piece(leaf))
@@ -149,6 +153,13 @@ class _Reader:
 
     def _piece(self, leaf: Leaf) -> Piece:
         return Piece(self._outline.rank, leaf.call.name, leaf.tensor, self._files)
+
+
+def _extend_update(updates: list[Update], changed: dict[str, dict[str, Piece]]) -> None:
+    """What other code does to a weight beside the optimizer's step is part of that weight's update."""
+    for path, sections in changed.items():
+        update = next((update for update in updates if path in update.weights), updates[-1])
+        update.weights.setdefault(path, {}).update(sections)
 
 
 def dotted(*parts: str) -> str:

@@ -2,6 +2,7 @@
 
 import math
 
+from msprobe_core.compare.blame.weights import Step
 from msprobe_core.compare.rules.case import Reason
 from msprobe_core.compare.rules.update.case import UpdateCase
 
@@ -24,10 +25,25 @@ def weight_update(case: UpdateCase) -> Reason | None:
         )
     if deviation.stage == "between" and weight.after is not None:
         return Reason(f"code after the optimizer's step, and before the next step, moves {case.what} {how}", evidence)
-    is_recorded = deviation.stage == "update"
-    advice = "look at the optimizer, and at the zeroing, reduction and clipping of gradients"
-    if is_recorded:
-        advice = "its settings agree too, so look at the optimizer's state, such as its moments, and at its kernel"
+    update, advice = _update_and_advice(weight.step if deviation.stage == "update" else None)
     advice = "; ".join(case.hints) or advice
-    update = "the optimizer's step" if is_recorded else "the update after this step"
     return Reason(f"{update} moves {case.what} {how}, and the recorded gradients do not explain it: {advice}", evidence)
+
+
+def _update_and_advice(step: Step | None) -> tuple[str, str]:
+    if step is None:
+        return (
+            "the update after this step",
+            "look at the optimizer, and at the zeroing, reduction and clipping of gradients",
+        )
+    where = {(True, False): "here", (False, True): "in the golden run"}.get(step.other_code, "in both runs")
+    if not step.is_observed:
+        return "the update", f"it is compiled or written by hand {where}, so look at its rate and its formula"
+    if any(step.other_code):
+        return "the update", f"code outside the optimizer's step also changes the weights {where}"
+    if step.state is not None:
+        return "the optimizer's step", "neither do its settings and its state, so look at its formula and its kernel"
+    return (
+        "the optimizer's step",
+        "its settings agree too, so look at the optimizer's state, such as its moments, and at its kernel",
+    )
