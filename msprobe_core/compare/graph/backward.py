@@ -147,15 +147,21 @@ class BackwardPass:
         for made in self._graph.weight_gradients:
             if made.target and made.golden:
                 contributions[made.target.call.module, made.target.path].append(made)
+        lone_sums: list[Observation] = []
         for key, upstream in contributions.items():
             latest = upstream[-1]
             assert latest.golden is not None and latest.subject is not None
             other_key = latest.golden.call.module, latest.golden.path
             if key in ours or other_key in theirs:
                 sums = ours.get(key, last[key]), theirs.get(other_key, other_last[other_key])
+                is_lone = (key in ours) != (other_key in theirs)
+                if is_lone:  # one call of zero_grad stands for all weights, so the later ones follow from the first
+                    upstream += lone_sums[-1:]
                 made = self._observe(upstream, _Gradients(*sums, latest.subject), latest.call, latest.call, latest.role)
                 made.of_weight = True
                 self._graph.weight_gradients[made] = latest.subject
+                if is_lone:
+                    lone_sums.append(made)
 
     def _observe_parameter(self, leaf: Leaf | None, other: Leaf | None, subject: Leaf, call: Call) -> None:
         if upstream := self._shares[0].get(value_of(subject)):

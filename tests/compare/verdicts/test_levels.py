@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from msprobe import compare
+from msprobe import compare, compare_models
 from msprobe.pytorch import PrecisionDebugger
 from tests.compare.verdicts.models import Apply, chain, mlp
 from tests.compare.verdicts.runs import CLEAR, DIVERGED, X, Y, apart, both, data, expect, forward, record, tokens
@@ -37,12 +37,18 @@ def two_passes(level, zero, model=mlp):
 @EVERY_LEVEL
 def test_gradients_that_are_never_zeroed(level):
     assert two_passes(level, lambda model, is_target: is_target or model.zero_grad()) > 0.3
-    assert expect(DIVERGED, says="earlier one only here.*zero_grad").causes[0].step == 1
+    assert [cause.step for cause in expect(DIVERGED, says="earlier one only here.*zero_grad").causes] == [1]
 
 
 def test_gradients_that_are_zeroed_in_the_middle_of_an_accumulation():
     assert two_passes("L1", lambda model, is_target: is_target and model.zero_grad()) > 0.3
     expect(DIVERGED, says="earlier one only in the golden run")
+
+
+def test_gradients_that_a_live_model_holds_from_before_are_no_fault():
+    target, golden = both(lambda *_: mlp())
+    target(X).sum().backward()
+    assert compare_models(target, golden, X).verdict == "identical"
 
 
 @pytest.mark.parametrize("zero", [lambda model, is_target: model.zero_grad(set_to_none=is_target), lambda *_: None])
