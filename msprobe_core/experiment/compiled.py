@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Callable, Collection, Hashable
 from typing import Any, NamedTuple, get_args
 
-from msprobe_core.compare.blame.constants import LARGEST_OUTPUT_ERROR
 from msprobe_core.compare.combine.isolation import Rounding
+from msprobe_core.compare.predict.constants import LARGEST_OUTPUT_ERROR
 from msprobe_core.experiment.models import LiveModel
 from msprobe_core.experiment.results.leaves import LeafFinder
 from msprobe_core.experiment.results.outputs import output_error

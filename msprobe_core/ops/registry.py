@@ -18,6 +18,8 @@ class ApiRegistry:
     """The canonical name of each argument, setting, parameter or buffer, such as `gamma`: `weight`."""
     conventions: Mapping[str, Callable[[dict[str, Any]], dict[str, Any]]] = field(default_factory=dict)
     """By an op's own name, else its canonical one: restates its settings, once renamed, in PyTorch's convention."""
+    families: Mapping[str, Callable[[Any], Any]] = field(default_factory=dict)
+    """By an op's canonical name: predicts its error. It takes an `Operation` and gives a `Prediction` (bound.md)."""
     references: Callable[[], Mapping[str, Callable[..., Any]]] | None = None
     """Loads the definitions that ops are judged against, by `Prefix.name` or by bare name.
 

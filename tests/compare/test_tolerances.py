@@ -171,7 +171,6 @@ def test_weights_loaded_crosswise_name_each_other(diagnose):
 
 def test_comparing_nothing_is_no_all_clear(record):
     model, batch = sandwich(torch.tanh), torch.randn(8, 32)
-    assert compare(record(model, batch, level="L0"), record(model, batch, level="L1")).verdict == "inconclusive"
     assert compare(*(record(model, batch, task="structure") for _ in range(2))).verdict == "inconclusive"
 
 

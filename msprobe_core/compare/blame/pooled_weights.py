@@ -11,7 +11,7 @@ from functools import partial
 
 import numpy as np
 
-from msprobe_core.compare.blame import constants as c
+from msprobe_core.compare.predict import constants as c
 from msprobe_core.compare.blame.held_weights import HeldWeight, held_weights
 from msprobe_core.compare.blame.weights import (
     Snapshot,

@@ -4,11 +4,11 @@ import math
 from collections import defaultdict
 from typing import Literal
 
-from msprobe_core.compare.blame import constants as c
-from msprobe_core.compare.blame.bound import jump_bound, result_bound
-from msprobe_core.compare.blame.precision import Precision
 from msprobe_core.compare.graph.nodes import Graph, Node, Observation, Unpaired
 from msprobe_core.compare.pair.run import INPUTS, is_collective, value_of
+from msprobe_core.compare.predict import constants as c
+from msprobe_core.compare.predict.precision import Precision
+from msprobe_core.compare.predict.rounding import jump_bound, result_bound
 from msprobe_core.compare.verdict import Result
 from msprobe_core.dump.records import Call, Leaf
 from msprobe_core.ops.traits import Trait

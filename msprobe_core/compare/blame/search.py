@@ -6,15 +6,15 @@ from collections.abc import Container, Iterable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from msprobe_core.compare.blame import constants as c
-from msprobe_core.compare.blame.bound import result_bound
-from msprobe_core.compare.blame.conditioning import excess, rms
-from msprobe_core.compare.blame.precision import Precision
 from msprobe_core.compare.blame.proof import Proof
-from msprobe_core.compare.blame.ties import is_tie
 from msprobe_core.compare.graph.nodes import Graph, Node, Observation, Unpaired, Unrecorded
 from msprobe_core.compare.measure.patterns import is_permutation
 from msprobe_core.compare.pair.run import value_of
+from msprobe_core.compare.predict import constants as c
+from msprobe_core.compare.predict.operation import excess, rms
+from msprobe_core.compare.predict.precision import Precision
+from msprobe_core.compare.predict.rounding import result_bound
+from msprobe_core.compare.predict.ties import is_tie
 from msprobe_core.dump.records import Call
 from msprobe_core.numerics.dtypes import is_float
 from msprobe_core.ops.traits import Trait
@@ -96,7 +96,7 @@ class Search:
         if not value.is_suspect:
             return None
         conditioning = value.allowed / value.tolerated if 0 < value.tolerated < value.allowed < math.inf else 1.0
-        if max(value.error, value.worst_row * (value.error <= value.allowed)) <= c.ECHO * brought * conditioning:
+        if max(value.error, 0.0 if value.is_beyond_bound else value.worst_row) <= c.ECHO * brought * conditioning:
             return None
         # A parameter is a fault even where this batch does not feel it, unless it is stored in another way.
         is_parameter = value.role == "weight" and value.leaf.section != "buffers" and is_float(value.leaf.dtype)
@@ -104,7 +104,7 @@ class Search:
             return Finding(value, True)
         if self._exact and value.role == "output" and not (value.inherited or value.difference.relation):
             return Finding(value)
-        if value.error > value.allowed and self._reaches_result(value, value.tolerated):
+        if value.is_beyond_bound and self._reaches_result(value, value.tolerated):
             return Finding(value, value.role == "weight")
         is_in_rows = value.worst_row > value.row_allowed and self._reaches_result(value, value.row_allowed, True)
         return Finding(value) if is_in_rows else None

@@ -5,8 +5,8 @@ from collections.abc import Collection, Mapping
 from statistics import median
 from typing import Literal, NamedTuple
 
-from msprobe_core.compare.blame import constants as c
 from msprobe_core.compare.blame.weights import Snapshot, Weight
+from msprobe_core.compare.predict import constants as c
 from msprobe_core.compare.verdict import Result
 
 Stage = Literal["settings", "gradient", "state", "update", "between"]

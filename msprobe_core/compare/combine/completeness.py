@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterator
 
 from msprobe_core.account import Doubt
-from msprobe_core.compare.blame.bound import result_bound
 from msprobe_core.compare.combine.diagnosis import Diagnosis
 from msprobe_core.compare.combine.unpaired_results import unpaired_results
 from msprobe_core.compare.pair.leaves import gradient_of
 from msprobe_core.compare.pair.run import INPUTS, Side, value_of
+from msprobe_core.compare.predict.rounding import result_bound
 from msprobe_core.dump.records import Call, Dump, Leaf
 from msprobe_core.dump.schema import UNOBSERVED_UPDATE
 from msprobe_core.ops.traits import Trait

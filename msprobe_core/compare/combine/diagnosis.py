@@ -5,14 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from msprobe_core.account import Doubt
-from msprobe_core.compare.blame.floors import NoiseFloor, ReferenceFloor
-from msprobe_core.compare.blame.precision import Precision
 from msprobe_core.compare.blame.proof import proofs
 from msprobe_core.compare.blame.replaced import replaced_values
 from msprobe_core.compare.blame.results import check_results, find_results
 from msprobe_core.compare.blame.search import Finding, Search
 from msprobe_core.compare.blame.site import locate
-from msprobe_core.compare.blame.tolerances import Floor, Tolerances
 from msprobe_core.compare.comparators import CallPair, Objection
 from msprobe_core.compare.graph.nodes import Observation
 from msprobe_core.compare.graph.timeline import build_graph
@@ -21,6 +18,9 @@ from msprobe_core.compare.pair.dropout_rates import rate_mismatches
 from msprobe_core.compare.pair.pairing import Overrides, Pairing
 from msprobe_core.compare.pair.run import Side
 from msprobe_core.compare.pair.vocabulary import Vocabulary
+from msprobe_core.compare.predict.error_model import ErrorModel, Floor
+from msprobe_core.compare.predict.floors import NoiseFloor, ReferenceFloor
+from msprobe_core.compare.predict.precision import Precision
 from msprobe_core.compare.rules.case import Case
 from msprobe_core.compare.rules.explain import explain
 from msprobe_core.compare.rules.setup.removed_dropout import DropoutObjection
@@ -81,9 +81,9 @@ class Diagnosis:
             )
         if rules.noise is not None:
             floors.append(NoiseFloor(build_graph(pair(golden, rules.noise, plugins, None), rules.as_loaded)))
-        tolerances = Tolerances(graph, self.precision, rules.exact, floors)
-        tolerances.apply()
-        self.doubtful_gradients = [] if floors else tolerances.doubts
+        model = ErrorModel(graph, self.precision, rules.exact, floors)
+        model.apply()
+        self.doubtful_gradients = [] if floors else model.doubtful_gradients
         self.results = find_results(graph)
         self.errors, self.unexplained = check_results(graph, self.results, self.precision, rules.exact, bool(floors))
         """Of each kind of result, and a sentence for each that is beyond its bound."""

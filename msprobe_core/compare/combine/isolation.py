@@ -6,13 +6,13 @@ from collections.abc import Container, Iterator
 from typing import NamedTuple
 
 from msprobe_core.account import Doubt
-from msprobe_core.compare.blame import constants as c
-from msprobe_core.compare.blame.bound import Computation, jump_bound, result_bound, rounding
-from msprobe_core.compare.blame.conditioning import rms
-from msprobe_core.compare.blame.precision import reduced_ops
 from msprobe_core.compare.combine.diagnosis import Diagnosis
 from msprobe_core.compare.measure.patterns import constant_factor
 from msprobe_core.compare.pair.run import INPUTS, Side, value_of
+from msprobe_core.compare.predict import constants as c
+from msprobe_core.compare.predict.operation import rms
+from msprobe_core.compare.predict.precision import reduced_ops
+from msprobe_core.compare.predict.rounding import Computation, jump_bound, result_bound, rounding
 from msprobe_core.compare.verdict import Cause
 from msprobe_core.dump.isolation import ISOLATION, Boundary, read_isolation
 from msprobe_core.dump.names import other_direction, parse_name

@@ -4,13 +4,13 @@ from collections.abc import Container, Iterator
 from functools import cached_property
 
 from msprobe_core.account import Doubt
-from msprobe_core.compare.blame.bound import jump_bound, result_bound
-from msprobe_core.compare.blame.conditioning import incoming_norm
 from msprobe_core.compare.combine.diagnosis import Diagnosis
 from msprobe_core.compare.graph.nodes import Observation
 from msprobe_core.compare.pair.ends import is_used_later, last_values
 from msprobe_core.compare.pair.estimate import estimate
 from msprobe_core.compare.pair.run import INPUTS, Side, value_of
+from msprobe_core.compare.predict.gradients import incoming_norm
+from msprobe_core.compare.predict.rounding import jump_bound, result_bound
 from msprobe_core.dump.records import Call, Leaf
 
 _MOST_CANDIDATES = 200  # of the other run's last values, among which a result's equal is sought

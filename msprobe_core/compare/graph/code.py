@@ -8,6 +8,7 @@ from msprobe_core.dump.records import Call
 from msprobe_core.ops.traits import Trait
 
 _SIMPLE = Trait.REARRANGING | Trait.CAST | Trait.ADDITIVE | Trait.SELECTING
+_FEW_STEPS = 16  # unknown code is taken to have as many
 _MOST_SIMPLE = 32  # ops; more of them in a row make a long sum
 
 
@@ -25,6 +26,8 @@ class Code(NamedTuple):
     """Whether it is, or may be one run's own spelling of, a function that libraries approximate."""
     is_gathered: bool
     """Whether it is a weight's or a broadcast operand's gradient: a sum whose errors may add up as its terms cancel."""
+    steps: int | None
+    """The ops in it that round, or the gradients that are summed; None if some of it was not recorded."""
 
 
 def code_of(graph: Graph, value: Observation) -> Code:
@@ -54,7 +57,12 @@ def code_of(graph: Graph, value: Observation) -> Code:
         unpaired and (traits | near) & Trait.TWO_FORMULAS
     )
     is_gathered = value.of_weight or _is_broadcast(value)
-    return Code(gap, calls, traits, is_unseen, is_simple and not is_gathered, is_approximated, is_gathered)
+    steps = None
+    if is_simple and value.role == "passed" and value.phase != "backward":
+        steps = sum(not own & Trait.REARRANGING for own in each)
+    elif (count := max(len(value.upstream) if value.role != "output" else 0, len(calls))) > _FEW_STEPS:
+        steps = count
+    return Code(gap, calls, traits, is_unseen, is_simple and not is_gathered, is_approximated, is_gathered, steps)
 
 
 def _is_broadcast(gradient: Observation) -> bool:

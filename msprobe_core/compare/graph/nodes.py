@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msprobe_core.compare.graph.loss_scale import carried_scale
 from msprobe_core.compare.graph.update_ops import update_ops
@@ -24,10 +24,56 @@ UNMEASURED = Difference(1.0, "statistics", "shape")
 """That of a value which one run lacks, and of any other until it is measured."""
 
 
-class Node:
-    """A point of the dataflow. `blame.tolerances` fills in the four levels of error."""
+class Terms(NamedTuple):
+    """The parts of a value's bound, each relative to its norm."""
 
-    __slots__ = ("carried", "downstream", "drift", "inherited", "magnified", "upstream")
+    inherited: float = 0.0
+    rounding: float = 0.0
+    cancellation: float = 0.0
+    """What is added to both because the terms of a sum are larger than the sum, or a function is steep."""
+    jump: float = 0.0
+    underflow: float = 0.0
+    """From terms that are too small to register: beside the dtype's range, or beside a running sum."""
+    measured: float = 0.0
+    """What a second golden run or a reference shows. It stands in place of the others, or beside them."""
+
+    def named(self) -> dict[str, float]:
+        """Those that are not 0. No error exceeds 2."""
+        return {name: min(term, 2.0) for name, term in self._asdict().items() if term}
+
+    @property
+    def smooth(self) -> float:
+        """The bound for a function without jumps."""
+        return self.inherited + self.rounding + self.cancellation + self.underflow
+
+
+_NO_TERMS = Terms()
+
+
+class Departure(NamedTuple):
+    """A part of an error that rounding does not explain, though the error as a whole may be within its bound."""
+
+    kind: str
+    """A common `factor`, a common `offset`, or another `extreme` element."""
+    size: float
+    bound: float
+
+
+class Node:
+    """A point of the dataflow. `predict.error_model` fills in its errors."""
+
+    __slots__ = (
+        "bias",
+        "carried",
+        "downstream",
+        "drift",
+        "follows_jump",
+        "inherited",
+        "magnified",
+        "row_error",
+        "row_peak",
+        "upstream",
+    )
 
     def __init__(self, upstream: Sequence[Node]) -> None:
         self.upstream = tuple(upstream)
@@ -47,6 +93,30 @@ class Node:
         """The largest rounding error on the way here. One large element can hide that for a while."""
         self.magnified = 0.0
         """The largest error on the way here that a cancellation or a jump explains."""
+        self.follows_jump = False
+        """Whether single elements on the way here may have fallen on the other side of a jump, or of a tie."""
+        self.bias = 0.0
+        """The part of the error that it hands on which is a common factor or offset."""
+        self.row_error = self.row_peak = 0.0
+        """The errors that it hands on in a typical row, and in its worst."""
+
+    def inherit(self) -> None:
+        """Take the largest of each kind of error from the values that it is computed from."""
+        for source in self.upstream:
+            if source.carried > self.inherited:
+                self.inherited = source.carried
+            if source.drift > self.drift:
+                self.drift = source.drift
+            if source.magnified > self.magnified:
+                self.magnified = source.magnified
+            if source.bias > self.bias:
+                self.bias = source.bias
+            if source.row_error > self.row_error:
+                self.row_error = source.row_error
+            if source.row_peak > self.row_peak:
+                self.row_peak = source.row_peak
+            self.follows_jump |= source.follows_jump
+        self.carried = self.inherited
 
 
 class Unrecorded(Node):
@@ -74,8 +144,8 @@ class Observation(Node):
     """A value of the target run beside the same value of the golden run, where the two first appear together."""
 
     __slots__ = (
-        "allowed", "call", "difference", "error", "golden", "is_hidden", "is_tie", "leaf", "of_weight", "phase",
-        "role", "row_allowed", "scope", "subject", "target", "tolerated",
+        "allowed", "call", "departure", "difference", "error", "golden", "is_hidden", "is_tie", "leaf", "of_weight",
+        "phase", "role", "row_allowed", "scope", "subject", "target", "terms", "tolerated",
     )  # fmt: skip
 
     def __init__(
@@ -103,6 +173,8 @@ class Observation(Node):
         """For a gradient, the target's forward tensor that it belongs to."""
         self.of_weight = False
         """Whether it is the gradient of a parameter, or one call's share of that."""
+        self.terms = _NO_TERMS
+        self.departure: Departure | None = None
         self.tolerated = 0.0
         """The bound for a well-conditioned call."""
         self.allowed = 0.0
@@ -120,8 +192,21 @@ class Observation(Node):
 
     @property
     def is_suspect(self) -> bool:
-        rows = self.difference.rows
-        return self.error > self.allowed or (rows is not None and rows.worst > self.row_allowed)
+        return self.is_beyond_bound or self.worst_row > self.row_allowed
+
+    @property
+    def is_beyond_bound(self) -> bool:
+        """As a whole, in its size or in its direction."""
+        return self.error > self.allowed or self.departure is not None
+
+    def set_terms(self, terms: Terms, are_noise: bool = False) -> None:
+        """Terms that are known to be independent noise add in squares."""
+        self.terms = terms
+        smooth = terms.smooth
+        if are_noise:
+            smooth = math.hypot(terms.inherited + terms.cancellation, terms.rounding) + terms.underflow
+        self.tolerated = min(smooth, terms.inherited + terms.rounding + terms.underflow)
+        self.allowed = max(smooth, terms.jump)
 
     def gap(self) -> list[Node]:
         """The unpaired calls and unrecorded code between it and the nearest observations before it, nearest first."""

@@ -1,5 +1,8 @@
 """Measure two tensors row by row, from their sketches, leaving out the positions that are only padding."""
 
+import math
+from itertools import repeat
+
 import numpy as np
 
 from msprobe_core.compare.pair.estimate import Difference, Rows
@@ -10,6 +13,7 @@ from msprobe_core.numerics.row_sketch import RowSketch
 
 _STANDS_OUT = 4  # times the error of the real positions; padding that differs less has only its own rounding
 _FEWEST_ROWS = 4  # for one of them to stand out from the typical one
+_MANY_ROWS = 16
 _NARROWEST = 8  # elements; the error of a shorter row scatters too much to be held to a bound of its own
 
 
@@ -56,14 +60,23 @@ def _worst_rows(squared: Array, sizes: Array, shape: tuple[int, ...], padding_di
     distinct = list(zip(*(axis.tolist() for axis in np.unravel_index(worst_rows, shape))))
     places = map(distinct.__getitem__, at.tolist())
     counts = np.count_nonzero(errors > worst[:, None] / 10, axis=1)
-    return list(map(Rows, worst.tolist(), _medians(errors).tolist(), places, counts.tolist(), padding_differs.tolist()))
+    gross = np.sqrt(squared / np.maximum(sizes, _or(sizes.mean(1), 1.0)[:, None])).max(1)
+    typical, are_many = _medians(errors).tolist(), repeat(errors.shape[1] >= _MANY_ROWS)
+    return list(
+        map(Rows, worst.tolist(), typical, places, counts.tolist(), padding_differs.tolist(), gross.tolist(), are_many)
+    )
 
 
 def _refined(whole: Difference, error: float, rows: Rows) -> Difference:
     if rows.padding_differs or whole.method == "statistics" or whole.relation == "unknown":
         return Difference(error if rows.padding_differs else max(error, whole.error), "sketches", "", rows)
-    is_larger = whole.method == "fingerprints" and error > whole.error  # each estimate has its blind spots
-    return Difference(error if is_larger else whole.error, whole.method, whole.relation, rows)
+    if whole.method != "fingerprints":
+        error = whole.error
+    elif rows.are_many:  # each estimate has its blind spots, and the mean of their squares scatters least
+        error = math.hypot(error, whole.error) / math.sqrt(2)
+    else:
+        error = max(error, whole.error)
+    return Difference(error, whole.method, whole.relation, rows)
 
 
 def _ratios(squared: Array, sizes: Array) -> Array:

@@ -96,8 +96,7 @@ class Ruler:
             return difference, False
         if difference.method == "statistics":
             return difference, True
-        # A weight has many rows, and they are no tokens.
-        is_activation = target.section in _ACTIVATIONS and target.call.kind != "parameters_grad"
+        is_activation = target.section in _ACTIVATIONS  # or a gradient; a weight's rows were only stored
         return difference, is_activation and not difference.error**2 * math.prod(tensor.shape[:-1]) < _NEGLIGIBLE**2
 
     def _refine(self, differences: list[Difference], stack: _Stack) -> None:

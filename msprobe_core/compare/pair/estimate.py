@@ -30,6 +30,10 @@ class Rows(Struct, frozen=True, gc=False):
     """How many come near the worst."""
     padding_differs: bool
     """Whether padded positions differ, and were left out of every error."""
+    gross: float = 0.0
+    """The worst, if small rows are held against the mean row and not the typical one, which may be near zero."""
+    are_many: bool = False
+    """Whether there are enough rows for their errors together to scatter little."""
 
 
 class Difference(Struct, frozen=True, gc=False):

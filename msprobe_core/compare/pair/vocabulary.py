@@ -17,10 +17,14 @@ class Vocabulary:
         self._ops: dict[str, str] = {}
         self._arguments: dict[str, str] = {}
         self._conventions: dict[str, Any] = {}
+        self._families: dict[str, Any] = {}
         for registry in registries:
+            self._families.update(registry.families)
             self._ops.update(registry.ops)
             self._arguments.update(registry.arguments)
             self._conventions.update(registry.conventions)
+        self.family = self._families.get
+        """A plugin's prediction of the error, by an op's canonical name."""
         self._known: dict[str, str] = {}
         self._traits: dict[str, Trait] = {}
 

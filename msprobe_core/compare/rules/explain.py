@@ -30,7 +30,7 @@ def explain(case: Case, doubts: list[Doubt]) -> Cause:
         golden_row=value.golden.row if value.golden else "",
         message=reason.message + "; this is in the clipping of gradients" * (site.call.region == "clip_grad"),
         rule=reason.rule,
-        evidence={"bound": min(value.allowed, 2.0), **reason.evidence},
+        evidence={"bound": min(value.allowed, 2.0), "terms": value.terms.named(), **reason.evidence},
     )
 
 

@@ -18,6 +18,8 @@ def number(value: float, digits: int = 6) -> str:
 def evidence_text(value: Any) -> str:
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(evidence_text, value))}]"
+    if isinstance(value, dict):
+        return ", ".join(f"{name} {evidence_text(item)}" for name, item in value.items())
     return number(value, 4) if isinstance(value, float) else str(value)
 
 

@@ -1,6 +1,6 @@
 """What the optimizer keeps from earlier steps differs, as after a resume that did not load it."""
 
-from msprobe_core.compare.blame import constants as c
+from msprobe_core.compare.predict import constants as c
 from msprobe_core.compare.rules.case import Reason
 from msprobe_core.compare.rules.update.case import UpdateCase
 

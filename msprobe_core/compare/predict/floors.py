@@ -1,8 +1,8 @@
 """Bounds that are measured: from a second golden run, or from one in higher precision."""
 
-from msprobe_core.compare.blame import constants as c
-from msprobe_core.compare.graph.nodes import Graph, Observation
+from msprobe_core.compare.graph.nodes import Graph, Observation, Terms
 from msprobe_core.compare.measure.ruler import Ruler
+from msprobe_core.compare.predict import constants as c
 from msprobe_core.dump.records import Leaf
 
 
@@ -13,6 +13,9 @@ class NoiseFloor:
 
     def __call__(self, value: Observation) -> None:
         if value.golden is not None and (noise := self._second.at.get(value.golden)):
+            if value.departure and value.departure.size <= value.departure.bound + c.NOISE_GAIN * noise.error:
+                value.departure = None
+            value.terms = value.terms._replace(measured=c.NOISE_GAIN * noise.error)
             value.allowed += c.NOISE_GAIN * noise.error
             value.tolerated += c.NOISE_GAIN * noise.error
             value.magnified = max(value.magnified, noise.error)
@@ -47,5 +50,7 @@ class ReferenceFloor:
         # Scaling the golden run's error up to a coarser dtype is an estimate again, so it only widens the bound.
         is_comparable = self._coarser == 1 and value.role in ("output", "passed") and not value.is_tie
         value.allowed = measured if is_comparable else max(measured, value.allowed)
+        if is_comparable:
+            value.terms, value.departure = Terms(measured=measured), None
         value.tolerated = min(value.tolerated, value.allowed)
         value.magnified = max(value.magnified, floor) if ours <= limit else value.magnified

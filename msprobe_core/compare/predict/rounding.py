@@ -1,10 +1,10 @@
-"""The error that a value may have: a pure function of how it was computed, and of its inputs' errors."""
+"""The terms that need no look at an op: what rounding adds, the gain of unknown code, jumps, and a run's results."""
 
 import math
 from functools import lru_cache
 from typing import NamedTuple
 
-from msprobe_core.compare.blame import constants as c
+from msprobe_core.compare.predict import constants as c
 
 
 class Computation(NamedTuple):
@@ -15,36 +15,40 @@ class Computation(NamedTuple):
     """What its error was measured from."""
     is_region: bool = False
     """Whether it is several ops, or code that was not recorded."""
-    steps: int = 1
-    """The ops in a row, or the gradients that are summed one by one."""
+    steps: int | None = None
+    """The ops that round in a row, or the gradients that are summed one by one; None if unknown."""
     is_simple: bool = False
     """Whether it only moves, adds or scales elements."""
     sums: bool = True
     """False if it is known to sum nothing long."""
-    is_directed: bool = False
-    """Whether the difference is known to have a direction, which rounding has not."""
     is_approximated: bool = False
     scatters: bool = False
-    magnification: float = 1.0
-    """How much larger its terms are than it."""
-    lost: float = 0.0
-    """The error from terms that are too small to register: beside the dtype's range, or beside a running sum."""
 
 
 @lru_cache(maxsize=256)
 def rounding(how: Computation) -> float:
     """What the computation adds to exact inputs."""
-    roundings = max(c.REGION_ROUNDINGS, how.steps / c.REGION_ROUNDINGS) if how.is_region else c.OP_ROUNDINGS
-    own = roundings * how.roundoff + c.SUMMATION * min(how.roundoff, c.FLOAT32) * how.sums
-    library = c.LIBRARY * min(1.0, how.roundoff / c.FLOAT32) * how.is_approximated
-    return max(own, library, c.RESOLUTION * (how.method != "tensors"))
+    roundings = c.OP_ROUNDINGS
+    if how.is_region:
+        steps = c.REGION_ROUNDINGS**2 if how.steps is None else how.steps
+        roundings = max(roundings, min(math.sqrt(2 * steps), c.REGION_ROUNDINGS), steps / c.REGION_ROUNDINGS)
+    own = roundings * how.roundoff
+    if how.sums:
+        own += c.SUMMATION * min(how.roundoff, c.FLOAT32)
+    if how.is_approximated:
+        own = max(own, c.LIBRARY * min(1.0, how.roundoff / c.FLOAT32))
+    return own if how.method == "tensors" else max(own, c.RESOLUTION)
 
 
-def bound(how: Computation, inherited: float, drift: float) -> float:
-    """For a smooth function."""
-    gain = c.SIMPLE_GAIN if how.is_simple or how.is_directed else c.GAIN * (c.REGION_GAIN if how.is_region else 1.0)
-    gain *= (c.SCATTER_GAIN if how.scatters else 1.0) * (c.STATISTICS_GAIN if how.method == "statistics" else 1.0)
-    return (gain * max(inherited, c.DRIFT_SHARE * drift) + rounding(how)) * how.magnification + how.lost
+@lru_cache(maxsize=256)
+def general_gain(how: Computation) -> float:
+    """On the largest inherited error, where no family predicts the result's."""
+    gain = c.SIMPLE_GAIN if how.is_simple else c.GAIN
+    if how.is_region and not how.is_simple:
+        gain *= c.REGION_GAIN
+    if how.scatters:
+        gain *= c.SCATTER_GAIN
+    return gain * c.STATISTICS_GAIN if how.method == "statistics" else gain
 
 
 def jump_bound(perturbation: float, size: int, largest: float) -> float:

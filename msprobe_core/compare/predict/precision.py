@@ -3,12 +3,12 @@
 import math
 from collections.abc import Iterable
 
-from msprobe_core.compare.blame import constants as c
-from msprobe_core.compare.blame.bound import Computation, rounding
 from msprobe_core.compare.graph.nodes import Graph, Observation
 from msprobe_core.compare.measure.patterns import fits
 from msprobe_core.compare.pair.run import Side
-from msprobe_core.dump.records import Call, Leaf
+from msprobe_core.compare.predict import constants as c
+from msprobe_core.compare.predict.rounding import Computation, rounding
+from msprobe_core.dump.records import Call
 from msprobe_core.numerics.dtypes import roundoff
 from msprobe_core.ops.traits import Trait
 
@@ -90,20 +90,3 @@ def _coarsest(call: Call) -> float:
 def _inside(call: Call | None) -> float:
     """The roundoff of the low-precision products in a call's own code; 0 if it has none."""
     return roundoff(call.form.computes_in) if call and call.form.computes_in else 0.0
-
-
-def angle_tables(graph: Graph) -> dict[Observation, Call]:
-    """The outputs of modules that turn stored frequencies into cosines and sines, known by cos² + sin² = 1."""
-    tables: dict[Observation, Call] = {}
-    for call in graph.pairing.target.calls:
-        if call.form.buffers and not call.form.parameters and _are_waves(outputs := call.tensors("output")):
-            tables.update({graph.at[leaf]: call for leaf in outputs if leaf in graph.at})
-    return tables
-
-
-def _are_waves(outputs: list[Leaf]) -> bool:
-    if len(outputs) != 2 or outputs[0].shape != outputs[1].shape or any(leaf.requires_grad for leaf in outputs):
-        return False
-    peak = max(leaf.statistics[0] or 0.0 for leaf in outputs)  # 1, unless the table is scaled
-    squares = sum(leaf.norm**2 for leaf in outputs)
-    return peak > 0 and math.isclose(squares, outputs[0].size * peak**2, rel_tol=3 * roundoff("bfloat16"))

@@ -22,7 +22,30 @@ LIBRARY = 1e-4
 RESOLUTION = 1e-6
 """Fingerprints and sketches are stored in float32."""
 
-# What a call makes of the error that it is given
+# How far a healthy error may exceed its family's prediction
+MARGIN = 2.2
+"""Measured: the largest ratio on pretrained models is about 1.7."""
+FINGERPRINT_MARGIN = 3.0
+"""In its place, where one of the two errors is known from sixteen projections only."""
+
+# Directions
+FACTOR_SHARE = 0.55
+OFFSET_SHARE = 0.3
+"""Measured: the most of its error that shows in a healthy value's norm, and in its mean."""
+CHANCE_GAIN = 2.0
+"""Further, on the share that the mean of n independent errors has: one over the root of n."""
+ROUNDED_MEAN = 0.1
+"""Of an op's rounding, the most that shows in the mean of values that are centred on zero."""
+BIAS_GAIN = 2.0
+"""On the common factor or offset that a value inherits. Those of two operands add, and a square doubles it."""
+GROSS_ERROR = 0.6
+"""Of one row of a gradient, or of a tensor's largest element: no smooth function of small errors gives this."""
+CHANNEL_GAIN = 2.3
+"""Measured: a norm over channels magnifies the errors in those that vary little."""
+WORST_ROW_GAIN = 3.5
+"""Measured: the worst row over the worst that it is computed from."""
+
+# What a call makes of the error that it is given, where no family predicts that
 GAIN = 5.0
 """Measured: well-conditioned calls use about half of it."""
 SIMPLE_GAIN = 3.0

@@ -2,13 +2,13 @@
 
 import math
 
-from msprobe_core.compare.blame import constants as c
-from msprobe_core.compare.blame.bound import jump_bound
-from msprobe_core.compare.blame.conditioning import rms
 from msprobe_core.compare.graph.code import code_of
 from msprobe_core.compare.graph.nodes import Graph, Observation, Unpaired
 from msprobe_core.compare.measure.integers import Mismatch
 from msprobe_core.compare.pair.run import INPUTS
+from msprobe_core.compare.predict import constants as c
+from msprobe_core.compare.predict.operation import rms
+from msprobe_core.compare.predict.rounding import jump_bound
 from msprobe_core.dump.records import Call
 from msprobe_core.numerics.dtypes import roundoff
 from msprobe_core.ops.traits import Trait

@@ -1,0 +1,98 @@
+"""A fault has a direction, and noise has none. Norms and means are exact, so they show one far below the noise."""
+
+import math
+from typing import NamedTuple
+
+from msprobe_core.compare.graph.nodes import Departure, Observation
+from msprobe_core.compare.pair.estimate import is_masked, unmasked_norm
+from msprobe_core.compare.predict import constants as c
+from msprobe_core.compare.predict.forward import Forecast
+from msprobe_core.compare.predict.rounding import Computation, general_gain, rounding
+
+
+class Direction(NamedTuple):
+    """The parts of a value's error that all its elements share. Each is relative to the larger norm, as errors are."""
+
+    factor: float = 0.0
+    """How far the two norms are apart."""
+    shift: float = 0.0
+    """How far the two means are apart."""
+    offset: float = 0.0
+    """As much of `shift` as the factor does not explain."""
+    chance: float = 1.0
+    """The share of any noise that may seem to have a direction: much, if few elements hold the norm."""
+    mean: float = 0.0
+    """The golden value's mean over its root mean square."""
+    extreme: float = 0.0
+    """How far the two largest magnitudes are apart, relative to the larger."""
+
+
+def direction_of(value: Observation, loss_scale: float) -> Direction:
+    target, golden = value.target, value.golden
+    if target is None or golden is None or not value.leaf.is_tensor or not value.leaf.size:
+        return Direction()
+    scale = loss_scale if value.phase == "backward" and value.role != "recomputed" else 1.0
+    ours, theirs = unmasked_norm(target) / scale, unmasked_norm(golden)
+    norm = max(ours, theirs)
+    if not norm:
+        return Direction()
+    factor = abs(ours - theirs) / norm
+    if is_masked(golden) or is_masked(target):
+        return Direction(factor)
+    high, low, golden_mean, _ = (number or 0.0 for number in golden.statistics)
+    mean, size = (target.statistics[2] or 0.0) / scale, norm / math.sqrt(value.leaf.size)
+    shift = abs(mean - golden_mean) / size
+    offset = min(shift, abs(mean - golden_mean * ours / theirs) / size) if theirs else shift
+    peak, own_peak = max(abs(high), abs(low)), max(abs(number or 0.0) for number in target.statistics[:2]) / scale
+    extreme = abs(peak - own_peak) / max(peak, own_peak) if peak and own_peak else 0.0  # assembled tensors have none
+    return Direction(factor, shift, offset, peak / norm, abs(golden_mean) / size, extreme)
+
+
+def bias_of(value: Observation, direction: Direction) -> float:
+    """What it hands on of a direction. The whole error of a few numbers is shared by all that they are applied to."""
+    if value.leaf.size < c.FEW_ELEMENTS:
+        return value.error
+    return min(value.error, max(direction.factor, direction.shift))
+
+
+def offset_or_factor(value: Observation, direction: Direction, found: Forecast, how: Computation) -> Departure | None:
+    """Hold both to those of the operands, and to the share that noise has by chance."""
+    noise = min(value.error, found.prediction.error or 0.0)
+    own = value.terms.rounding * found.prediction.magnification + value.terms.underflow
+    # A weight's rounding errors are the same for each token, so only the features average them away.
+    by_chance = c.CHANCE_GAIN / math.sqrt(_features(value))
+    factor_bound = (c.FACTOR_SHARE + by_chance) * noise + direction.chance * value.allowed + own + value.error**2 / 2
+    # Rounding to the nearest number moves a mean far less than it moves an element.
+    offset_bound = own * (c.ROUNDED_MEAN * (1 + direction.mean) + c.CHANCE_GAIN / math.sqrt(value.leaf.size))
+    offset_bound += rounding(how._replace(roundoff=min(how.roundoff, c.FLOAT32))) + value.terms.underflow
+    if not found.prediction.is_sum:
+        offset_bound += (c.OFFSET_SHARE + by_chance) * noise
+    for kind, size, bound in (("offset", direction.offset, offset_bound), ("factor", direction.factor, factor_bound)):
+        if size > bound and size > (bound := bound + c.BIAS_GAIN * found.bias()):
+            return Departure(kind, size, bound)
+    return None
+
+
+def _features(value: Observation) -> int:
+    """The length of the axis along which weights vary: the last one, or the channels of an image."""
+    shape = value.leaf.tensor.shape
+    if len(shape) > 2 and any(name in value.call.op.lower() for name in ("conv", "batch")):
+        return min(shape[1], shape[-1]) if len(shape) == 3 else shape[1]
+    return max(shape[1], shape[-1]) if len(shape) > 3 else math.prod(shape[-1:])
+
+
+def other_norm(value: Observation, direction: Direction, how: Computation) -> Departure | None:
+    """For code of which little is known. Noise turns a vector and keeps its length, also at a jump."""
+    gain = general_gain(how._replace(is_simple=True))
+    noise = gain * max(value.inherited, c.DRIFT_SHARE * value.drift) + value.terms.rounding + value.terms.underflow
+    jumps = min(value.error, value.terms.jump)
+    bound = min(noise + jumps**2 + jumps * direction.chance, c.LARGEST_STRETCH + c.SIMPLE_GAIN * value.bias)
+    return Departure("factor", direction.factor, bound) if direction.factor > bound else None
+
+
+def other_extreme(value: Observation, direction: Direction) -> Departure | None:
+    """A few gross elements vanish in the norm of a large tensor, and not in its largest magnitude."""
+    bound = max(c.GROSS_ERROR, c.SIMPLE_GAIN * max(value.allowed, value.row_peak))
+    if direction.extreme > bound and not value.follows_jump:
+        return Departure("extreme", direction.extreme, bound)
+    return None

@@ -1,0 +1,153 @@
+"""Predict the error of a forward value: find the op that made it and its operands, and ask that op's family."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from msprobe_core.compare.graph.nodes import Graph, Node, Observation, Unpaired
+from msprobe_core.compare.pair.run import INPUTS, Side, value_of
+from msprobe_core.compare.predict.families import family_of, moving
+from msprobe_core.compare.predict.operation import Family, Operand, Operation, Prediction, excess, rms
+from msprobe_core.dump.records import Call, Leaf
+from msprobe_core.ops.traits import Trait
+
+_MOVES = Trait.REARRANGING | Trait.CAST
+_MOMENTUM = 0.1  # the usual share of a batch in a running mean
+_Nodes = Sequence[Node | None]
+"""Those of a call's float operands."""
+
+
+class Forecast(NamedTuple):
+    """A prediction, with what it was made from."""
+
+    prediction: Prediction
+    family: Family | None = None
+    operation: Operation | None = None
+    is_sketched: bool = False
+    """Whether the result and its main operand were measured from many rows, which scatters little."""
+
+    def bias(self) -> float:
+        """The common factor or offset that the operands' own give the result."""
+        assert self.family is not None and self.operation is not None
+        operands = [
+            operand._replace(error=operand.bias, row_error=0.0, worst_row=0.0) for operand in self.operation.operands
+        ]
+        return self.family(self.operation._replace(operands=operands)).error or 0.0
+
+
+GENERAL = Forecast(Prediction())
+
+
+def forecast(graph: Graph, value: Observation) -> Forecast:
+    """From the larger of the two tensors, so that a wrong one of zeros is not taken for a cancellation."""
+    assert value.target is not None and value.golden is not None
+    size = max(rms(value.target), rms(value.golden))
+    if value.role != "passed":
+        return _of_own_call(graph, value, size)
+    found = _of_shorter_spelling(graph, value, size)
+    if found is GENERAL and value.scope is value.call:  # a layer that the table knows, spelt out in one run
+        return Forecast(Prediction(None, magnification_of(graph.pairing.target, value.call, value.target, size)))
+    return found
+
+
+def _of_own_call(graph: Graph, value: Observation, size: float) -> Forecast:
+    call, side = value.call, graph.pairing.target
+    leaves = _floats(call)
+    if value.leaf.section == "buffers_after" and leaves:  # a running mean of values that are centred on zero
+        return Forecast(Prediction(None, excess(_MOMENTUM * rms(leaves[0]), size)))
+    nodes = [graph.at.get(leaf) for leaf in leaves]
+    found = _ask(side, call, value.leaf, size, nodes)
+    is_one_op = side.op(call) == graph.pairing.golden.op(graph.pairing.partner[call])
+    is_main = value.leaf.path == "output.0" or found.family is moving
+    if not (is_one_op and is_main and are_measured(value, nodes)):
+        return Forecast(Prediction(None, found.prediction.magnification))
+    return found._replace(is_sketched=_has_rows(value) and _has_rows(nodes[-2 if side.op(call) == "addmm" else 0]))
+
+
+def _of_shorter_spelling(graph: Graph, value: Observation, size: float) -> Forecast:
+    """Two spellings of one function magnify error alike. If one of them is a single op, its family tells how much."""
+    for which, leaf in enumerate((value.target, value.golden)):
+        assert leaf is not None
+        tip = next((node for node in value.upstream if _holds(node, leaf, which == 0)), None)
+        source = _before_moves(graph, tip)
+        if isinstance(source, Observation) and source.target is not None and are_measured(value, [source]):
+            operation = Operation("", [operand_of(source.target, source, "")], _result(leaf, size))
+            prediction = moving(operation)._replace(is_elementwise=source.target.shape == leaf.shape)
+            return Forecast(prediction, moving, operation)
+        if isinstance(source, Unpaired) and source.call.kind == "api" and source.leaf.path == "output.0":
+            given = [graph.values[which].get(value_of(operand)) for operand in _floats(source.call)]
+            found = _ask(graph.pairing.sides[which], source.call, leaf, size, given)
+            measured = [_before_moves(graph, node) for node in given]
+            if found.prediction.error is not None and are_measured(value, measured):
+                return found
+    return GENERAL
+
+
+def _holds(node: Node, leaf: Leaf, in_target: bool) -> bool:
+    """Whether the node is that of a run's tensor."""
+    if isinstance(node, Unpaired):
+        return node.in_target == in_target and value_of(node.leaf) == value_of(leaf)
+    own = (node.target if in_target else node.golden) if isinstance(node, Observation) else None
+    return own is not None and value_of(own) == value_of(leaf)
+
+
+def _before_moves(graph: Graph, node: Node | None) -> Node | None:
+    while isinstance(node, Unpaired) and len(node.upstream) == 1:
+        if not graph.pairing.sides[not node.in_target].traits(node.call) & _MOVES:
+            break
+        node = node.upstream[0]
+    return node
+
+
+def are_measured(value: Observation, operands: _Nodes) -> bool:
+    """Whether the operands' errors are known well, and no other error, such as that of an index, reaches the value."""
+    measured = [node for node in operands if isinstance(node, Observation) and _is_measured(node)]
+    if len(measured) < len(operands) or not measured or not _is_measured(value):
+        return False
+    return value.role == "passed" or value.inherited <= max(node.carried for node in measured)
+
+
+def _is_measured(value: Observation) -> bool:
+    difference = value.difference
+    return not (value.is_hidden or difference.relation) and difference.method != "statistics"
+
+
+def _has_rows(value: Node | None) -> bool:
+    if not isinstance(value, Observation):
+        return False
+    return value.difference.method == "tensors" or bool(value.difference.rows and value.difference.rows.are_many)
+
+
+def magnification_of(side: Side, call: Call, result: Leaf, size: float) -> float:
+    """That of a call in one run alone. `size` is the root mean square of its result."""
+    return _ask(side, call, result, size).prediction.magnification
+
+
+def _ask(side: Side, call: Call, result: Leaf, size: float, nodes: _Nodes = ()) -> Forecast:
+    op = side.op(call)
+    family = side.vocabulary.family(op) or family_of(op, side.traits(call))
+    if family is None or not size:
+        return GENERAL
+    operation = operation_of(side, call, result, size, nodes)
+    return Forecast(family(operation), family, operation) if operation.operands else GENERAL
+
+
+def operation_of(side: Side, call: Call, result: Leaf, size: float, nodes: _Nodes = ()) -> Operation:
+    leaves = _floats(call)
+    names = ("input" if leaf is call.leaves[0] else side.vocabulary.label(leaf) for leaf in leaves)
+    operands = list(map(operand_of, leaves, nodes or [None] * len(leaves), names))
+    return Operation(side.op(call), operands, _result(result, size))
+
+
+def operand_of(leaf: Leaf, node: Node | None, name: str) -> Operand:
+    shape, size, mean = leaf.tensor.shape, rms(leaf), leaf.statistics[2] or 0.0
+    if node is None:
+        return Operand(shape, size, mean, name=name)
+    return Operand(shape, size, mean, node.carried, node.row_error, node.row_peak, node.bias, name)
+
+
+def _result(leaf: Leaf, size: float) -> Operand:
+    return Operand(leaf.tensor.shape, size)
+
+
+def _floats(call: Call) -> list[Leaf]:
+    return [leaf for leaf in call.tensors(*INPUTS, "parameters") if leaf.is_float and leaf.size]

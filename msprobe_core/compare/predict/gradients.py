@@ -1,0 +1,82 @@
+"""Predict the error of a gradient. One that is far below its natural size is what a cancellation left."""
+
+import math
+
+from msprobe_core.compare.graph.nodes import Graph, Observation
+from msprobe_core.compare.pair.estimate import is_masked
+from msprobe_core.compare.pair.run import Side
+from msprobe_core.compare.predict.constants import SIZES_PREDICT
+from msprobe_core.compare.predict.families import adding, factors
+from msprobe_core.compare.predict.forward import (
+    GENERAL,
+    Forecast,
+    are_measured,
+    magnification_of,
+    operand_of,
+    operation_of,
+)
+from msprobe_core.compare.predict.operation import Operand, Operation, Prediction, excess, rms
+from msprobe_core.dump.records import Call, Leaf
+from msprobe_core.ops.traits import Trait
+
+_STEEP = Trait.EXPONENTIAL | Trait.ATTENTION | Trait.PERIODIC | Trait.DISTANCES
+
+
+def gradient_forecast(graph: Graph, gradient: Observation) -> Forecast:
+    """Only the sum of what a value's users sent back is predicted. An op's own gradients keep the general gain."""
+    assert gradient.target is not None and gradient.golden is not None
+    norm = max(gradient.target.norm, gradient.golden.norm * graph.loss_scale)
+    shares = [(node.target, node) for node in gradient.upstream if isinstance(node, Observation) and node.target]
+    if gradient.role != "output" and len(shares) == len(gradient.upstream):
+        magnification = excess(SIZES_PREDICT * math.hypot(*(leaf.norm for leaf, _ in shares)), norm)
+        is_whole = all(leaf.size == gradient.leaf.size and node.phase == "backward" for leaf, node in shares)
+        if not (norm and is_whole and are_measured(gradient, gradient.upstream)):
+            return Forecast(Prediction(None, magnification))
+        result = Operand(gradient.leaf.tensor.shape, norm / math.sqrt(gradient.leaf.size))
+        operation = Operation("add", [operand_of(leaf, node, "") for leaf, node in shares], result)
+        return Forecast(adding(operation)._replace(magnification=magnification), adding, operation)
+    if gradient.scope is not gradient.call:
+        return GENERAL
+    return Forecast(
+        Prediction(None, backward_magnification(graph.pairing.target, gradient.call, gradient.subject, norm))
+    )
+
+
+def backward_magnification(side: Side, call: Call, subject: Leaf | None, norm: float) -> float:
+    """For the gradient of `subject`, which has that `norm`."""
+    output = next(iter(call.tensors("output")), None)
+    if subject is None or output is None or len(subject.shape) < 2:  # a sum of incoming gradients, as a bias has
+        gain = SIZES_PREDICT
+    else:
+        gain = _natural_gain(side, call, subject, output)
+    magnification = excess(gain * incoming_norm(call), norm)
+    if output is not None and side.traits(call) & _STEEP:
+        return max(magnification, magnification_of(side, call, output, rms(output)))
+    return magnification
+
+
+def _natural_gain(side: Side, call: Call, subject: Leaf, output: Leaf) -> float:
+    """The norm of the subject's gradient over that of the output's, if no terms cancel."""
+    traits = side.traits(call)
+    if traits & Trait.PRODUCTS and len((operation := operation_of(side, call, output, 0.0)).operands) > 1:
+        first, second, terms = factors(operation)
+        is_first = (first.shape, first.rms) == (subject.tensor.shape, rms(subject))
+        return (second if is_first else first).rms * math.sqrt(terms)
+    if traits & Trait.REARRANGING:
+        return min(1.0, math.sqrt(subject.size / (output.size or 1)))
+    if traits & Trait.ADDITIVE or not rms(subject):
+        return 1.0
+    # Exact for a call that is linear in `subject`. A curved one has a steeper secant at its extremes, and a tangent
+    # that is steeper again by about as much.
+    usual, extreme = rms(output) / rms(subject), _peak(output) / _peak(subject)
+    return extreme**2 / usual if extreme > usual > 0 else usual
+
+
+def incoming_norm(call: Call) -> float:
+    return max((leaf.norm for record in call.backward for leaf in record.tensors("input")), default=0.0)
+
+
+def _peak(leaf: Leaf) -> float:
+    if is_masked(leaf):
+        return rms(leaf)
+    return max(rms(leaf), *(abs(extreme or 0.0) for extreme in leaf.statistics[:2]))
