@@ -11,7 +11,6 @@ from functools import partial
 
 import numpy as np
 
-from msprobe_core.compare.predict import constants as c
 from msprobe_core.compare.blame.held_weights import HeldWeight, held_weights
 from msprobe_core.compare.blame.weights import (
     Snapshot,
@@ -25,6 +24,7 @@ from msprobe_core.compare.blame.weights import (
 from msprobe_core.compare.graph.nodes import Graph
 from msprobe_core.compare.pair.estimate import Difference
 from msprobe_core.compare.pair.run import Side, value_of
+from msprobe_core.compare.predict import constants as c
 from msprobe_core.dump.records import Call, Leaf
 from msprobe_core.numerics.dtypes import Array
 

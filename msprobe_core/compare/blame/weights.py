@@ -4,14 +4,12 @@ import math
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from msprobe_core.compare.predict import constants as c
 from msprobe_core.compare.blame.held_weights import HeldWeight, held_weights
 from msprobe_core.compare.comparators import SettingDifference, setting_differences
 from msprobe_core.compare.graph.nodes import Graph, Observation
 from msprobe_core.compare.pair.estimate import Difference
 from msprobe_core.compare.pair.run import Side, value_of
 from msprobe_core.compare.predict import constants as c
-from msprobe_core.compare.predict.precision import Precision
 from msprobe_core.dump.records import Call, Leaf
 from msprobe_core.numerics import fingerprint
 from msprobe_core.numerics.dtypes import roundoff

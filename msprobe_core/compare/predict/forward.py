@@ -70,9 +70,9 @@ def _of_shorter_spelling(graph: Graph, value: Observation, size: float) -> Forec
         tip = next((node for node in value.upstream if _holds(node, leaf, which == 0)), None)
         source = _before_moves(graph, tip)
         if isinstance(source, Observation) and source.target is not None and are_measured(value, [source]):
-            operation = Operation("", [operand_of(source.target, source, "")], _result(leaf, size))
-            prediction = moving(operation)._replace(is_elementwise=source.target.shape == leaf.shape)
-            return Forecast(prediction, moving, operation)
+            operand, is_in_place = operand_of(source.target, source, ""), source is tip
+            operation = Operation("", [operand if is_in_place else _steadied(operand, source)], _result(leaf, size))
+            return Forecast(moving(operation)._replace(is_elementwise=is_in_place), moving, operation)
         if isinstance(source, Unpaired) and source.call.kind == "api" and source.leaf.path == "output.0":
             given = [graph.values[which].get(value_of(operand)) for operand in _floats(source.call)]
             found = _ask(graph.pairing.sides[which], source.call, leaf, size, given)
@@ -128,7 +128,20 @@ def _ask(side: Side, call: Call, result: Leaf, size: float, nodes: _Nodes = ()) 
     if family is None or not size:
         return GENERAL
     operation = operation_of(side, call, result, size, nodes)
-    return Forecast(family(operation), family, operation) if operation.operands else GENERAL
+    if not operation.operands:
+        return GENERAL
+    prediction = family(operation)
+    if prediction.error is not None and not prediction.is_elementwise and nodes:
+        operation = operation._replace(operands=list(map(_steadied, operation.operands, nodes)))
+        prediction = family(operation)
+    return Forecast(prediction, family, operation)
+
+
+def _steadied(operand: Operand, node: Node | None) -> Operand:
+    """A fingerprint can show half of an error by chance. The rows before it then tell more."""
+    if _has_rows(node):
+        return operand
+    return operand._replace(error=max(operand.error, min(operand.row_error, 2 * operand.error)))
 
 
 def operation_of(side: Side, call: Call, result: Leaf, size: float, nodes: _Nodes = ()) -> Operation:

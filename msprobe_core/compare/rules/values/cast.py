@@ -14,6 +14,9 @@ def cast(case: Case) -> Reason | None:
     scope = case.value.scope
     scopes = scope, scope and case.graph.pairing.partner.get(scope)
     ours, theirs = map(_coarsest_dtype, (target, golden), case.unpaired, scopes)
+    coarser = max((ours, theirs), key=roundoff)
+    if roundoff(coarser) <= case.graph.pairing.sides[coarser != ours].precision.roundoff:
+        return None  # that whole run computes in it, so the bound allows for it
     error = max(case.value.error, case.value.worst_row)
     if ours == theirs or error > _ROUNDINGS * max(roundoff(ours), roundoff(theirs)):
         return None
