@@ -7,6 +7,7 @@ from typing import Any
 
 from msprobe_core.dump.entries import encodable
 from msprobe_core.errors import MsprobeError
+from msprobe_core.io.portable_paths import portable_path
 from msprobe_core.record.building.arrays import ArrayHooks
 from msprobe_core.record.building.records import AddedCall, BuiltStep, Named
 from msprobe_core.record.collectors import Record
@@ -117,7 +118,7 @@ class DumpBuilder:
         """A step of an optimizer, such as `AdamW`. The weights and gradients are keyed like `blocks.0.fc.weight`."""
         if (step := self._open()) is not None:
             sections = {"parameters": before, "gradients": gradients, "parameters_after": after}
-            step.add_update(encodable(optimizer), sections, settings, encodable(source))
+            step.add_update(encodable(optimizer), sections, settings, encodable(portable_path(source)))
 
     def step(self, complete: bool = True) -> None:
         """Write this step's files, and go on with the next step."""
@@ -158,7 +159,7 @@ class DumpBuilder:
         step = self._open()
         if step is None or not (is_module or self.wants_ops):
             return AddedCall(Record("", {}), path)
-        body = {"source": encodable(source), "settings": settings}
+        body = {"source": encodable(portable_path(source)), "settings": settings}
         if computes_in is not None:
             body["computes_in"] = computes_in
         return step.add_forward(path, encodable(op), is_module, inputs, outputs, state, body)
