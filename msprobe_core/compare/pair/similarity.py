@@ -59,7 +59,7 @@ class Features:
     def _parameters(self, call: Call) -> list[Leaf]:
         if call.leaves:
             return call.tensors("parameters")
-        # Level L1 records no module's tensors. Its weights are what its ops take that no call has made.
+        # In a dump of only ops, a module's weights are what its ops take that no call has made.
         own = (child for child in self.side.children.get(call, ()) if child.kind == "api")
         given = {value_of(leaf): leaf for child in own for leaf in child.tensors(*INPUTS) if self.side.is_weight(leaf)}
         return list(given.values())
