@@ -107,7 +107,8 @@ def _try_mending(trial: Trial, verdict: Verdict) -> str:
 
 def _diagnose_plain_run(trial: Trial, checks: list[Check], verdict: Verdict) -> list[str]:
     """Each module is right alone and the whole is not, as when one writes to a tensor that another holds."""
-    plain = carry_out(Request(target=trial.record_plain_run(), golden=trial.folder / "golden", workers=1))
+    runs = trial.record_plain_run(), trial.folder / "golden"
+    plain = carry_out(Request(target=runs[0], golden=runs[1], unpaired_layers=trial.fused_or_split, workers=1))
     if plain.causes:
         verdict.causes = plain.causes
         return ["no module is wrong on the golden inputs, so these causes are from a plain run"]

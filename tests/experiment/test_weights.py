@@ -253,7 +253,7 @@ def test_a_swapped_gate_is_not_hidden_by_swapping_the_weights(caplog):
     assert torch.equal(port.gate_proj.weight, golden.gate.weight) and "uses up_proj.weight like gate" in caplog.text
     loaded = Formula(gated, "b a", **linears("a b"))
     loaded.load_state_dict(dict(zip(loaded.state_dict(), golden.state_dict().values())))
-    assert assert_refused(loaded, golden, "already holds", X)["a.weight"] == "gate.weight"
+    assert_refused(loaded, golden, "a.weight .* already holds gate.weight, but is used like up.weight", X)
     fused, original = Decoder(Design(gate_up=(("gate", "up"), 1), faults=("gate",))), Decoder(Design())
     copy_weights(fused, original, decoders.IDS)
     assert error_once_mended(fused, original) < 1e-5
@@ -395,3 +395,31 @@ def test_a_healthy_port_that_fuses_or_splits_is_close(is_target_fused):
     port, golden = (Decoder(design, 1) for design in ((fused, apart) if is_target_fused else (apart, fused)))
     result = compare_models(port, golden, decoders.IDS, copy_weights=True)
     assert result.verdict in ("close", "identical"), str(result)
+
+
+def test_without_inputs_a_fused_layout_is_offered_and_not_taken():
+    port, golden = Decoder(Design(qkv=("qkv", 1))), Decoder(Design(gate_up=(("gate", "up"), 1)))
+    mapping = assert_refused(port, golden, "in blocks or by head")
+    assert mapping["layers.*.qkv.bias"] == [f"layers.*.{name}.bias" for name in "qkv"]
+    copy_weights(port, golden, mapping=mapping)
+    assert error_once_mended(port, golden) < 1e-5
+
+
+def test_any_words_that_two_layers_share_with_each_others_partner_show_a_swap():
+    def sample(x, mean, std):
+        return mean(x) + x * std(x).exp()
+
+    golden = Formula(sample, "mean std", **linears("mean std"))
+    port = Formula(sample, "fc_std fc_mean", **linears("fc_mean fc_std"))
+    mapping = assert_refused(port, golden, "fc_mean.weight .* is named like mean.weight", X)
+    assert compare_models(port, golden, X, copy_weights=mapping).verdict == "diverged"
+
+
+def test_without_inputs_layers_pair_if_their_classes_and_sizes_leave_one_way():
+    def layers(names):
+        parts = nn.Linear(16, 32), nn.LayerNorm(32), nn.Linear(32, 16), nn.PReLU(12), nn.BatchNorm1d(12)
+        return randomised(nn.ModuleDict(dict(zip(names, parts))))
+
+    golden, port = layers("abcde"), layers("fghij")
+    copy_weights(port, golden)
+    torch.testing.assert_close(list(state(port).values()), list(state(golden).values()))

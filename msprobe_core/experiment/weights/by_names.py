@@ -3,9 +3,10 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
+from itertools import permutations
 
 from msprobe_core.experiment.weights.proposal import Proposal, distinct
-from msprobe_core.experiment.weights.slots import Slot, grouped
+from msprobe_core.experiment.weights.slots import Slot, grouped, words_of
 
 
 def namesakes(ours: Sequence[Slot], theirs: Sequence[Slot]) -> dict[Slot, Slot]:
@@ -46,6 +47,8 @@ def pair_lists(proposal: Proposal) -> None:
     keys: list[Callable[[Slot], Hashable]] = [
         lambda slot: (slot.label, slot.roles) if slot.roles else slot,
         lambda slot: (slot.label, slot.local_name) if not re.search(r"\d", slot.local_name) else slot,
+        _sizes_in_and_out,
+        lambda slot: (slot.label, slot.kind) if slot.output_axis is not None else slot,
         lambda slot: slot.label,
         lambda slot: None,
     ]
@@ -54,6 +57,12 @@ def pair_lists(proposal: Proposal) -> None:
         count = len(proposal.recipes)
         for key in keys:
             _pair_groups(proposal, key, is_required=True)
+
+
+def _sizes_in_and_out(slot: Slot) -> Hashable:
+    if slot.output_axis is None or len(slot.axes) != 2 or slot.is_square:
+        return slot
+    return slot.axes[::-1] if slot.output_axis else slot.axes
 
 
 def _pair_groups(proposal: Proposal, key: Callable[[Slot], Hashable], is_required: bool) -> None:
@@ -97,7 +106,16 @@ def crossed_names(proposal: Proposal) -> dict[Slot, Slot]:
         if len(ours) == len(slots) and ours.keys() == theirs.keys():
             wrong = {slot: theirs[name] for name, slot in ours.items() if theirs[name] is not partners[slot]}
             crossed |= {slot: other for slot, other in wrong.items() if fits(slot, other)}
+        for slot, mate in permutations(slots, 2):
+            if _has_word_of(slot, mate, partners) and _has_word_of(mate, slot, partners) and fits(slot, partners[mate]):
+                crossed.setdefault(slot, partners[mate])
     return crossed
+
+
+def _has_word_of(slot: Slot, mate: Slot, partners: dict[Slot, Slot]) -> bool:
+    """Whether its name fits its mate's partner and not its own, as `fc_mean` fits `mean` and not `std`."""
+    words, shared, own, other = (set(words_of(s.local_name)) for s in (slot, mate, partners[slot], partners[mate]))
+    return bool((words - shared) & (other - own)) and not (words - shared) & own
 
 
 def _numbered(path: str) -> list[tuple[str, str]]:

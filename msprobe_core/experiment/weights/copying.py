@@ -142,13 +142,14 @@ def _add_doubts(
     own = proposal.recipes
     for slot, other in crossed_names(proposal).items():
         problem = f"is named like {other.name}, but is used like {describe(own[slot])}"
-        refusal.add(slot, problem, plain_recipe(slot, other))
+        refusal.add(slot, f"{problem}: the mapping below keeps that mistake in sight", plain_recipe(slot, other))
     # Only whole weights count: a fresh fused matrix equals its parts in a row if both models come from one seed.
     whole = proposal.partners()
     for changes in rivals.beaten:
         if all(slot in whole and _holds(target, slot, recipe, arrays) for slot, recipe in changes.items()):
             for slot, recipe in _real_changes(proposal, changes, arrays):
-                refusal.add(slot, f"already holds {describe(recipe)}, but is used like {describe(own[slot])}", recipe)
+                problem = f"already holds {describe(recipe)}, but is used like {describe(own[slot])}"
+                refusal.add(slot, f"{problem}: if you loaded it so, the two layers are swapped", own[slot])
     for changes in rivals.ties:
         for slot, recipe in _real_changes(proposal, changes, arrays):
             problem = f"could take {describe(own[slot])} or {describe(recipe)}: the values do not tell"

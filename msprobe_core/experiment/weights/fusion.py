@@ -84,6 +84,24 @@ def fused_recipes(fused: Slot, parts: Unit, groups: int, is_target_fused: bool, 
     return {slot: Recipe((fused.name,), sizes, part, groups, fused_axis, is_turned) for part, slot in enumerate(parts)}
 
 
+def guess_by_roles(ours: list[Slot], theirs: list[Slot]) -> dict[Slot, Recipe]:
+    """What names such as `qkv` suggest, for a mapping that the user checks. Only a run tells blocks from heads."""
+    recipes = {}
+    for is_target_fused, (slots, others) in ((True, (ours, theirs)), (False, (theirs, ours))):
+        waiting = grouped(others, lambda slot: (slot.roles, slot.label))
+        for fused in (slot for slot in slots if len(slot.roles) > 1):
+            queues = [waiting[(role,), fused.label] for role in fused.roles]
+            parts = [queue.pop(0) for queue in queues if queue]
+            sizes = tuple(part.shape[0] for part in parts if part.shape and part.shape[1:] == fused.shape[1:])
+            if len(sizes) < len(queues) or (sum(sizes),) != fused.shape[:1]:
+                continue
+            if is_target_fused:
+                recipes[fused] = Recipe(tuple(part.name for part in parts))
+            else:
+                recipes |= {slot: Recipe((fused.name,), sizes, part) for part, slot in enumerate(parts)}
+    return recipes
+
+
 def _outputs(parts: Sequence[Slot], flow: Dataflow) -> tuple[int, ...]:
     return tuple(_oriented(slot, flow)[0] for slot in parts)
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from msprobe_core.errors import MsprobeError
 from msprobe_core.experiment.weights.by_names import fits
+from msprobe_core.experiment.weights.fusion import guess_by_roles
 from msprobe_core.experiment.weights.mapping import as_mapping
 from msprobe_core.experiment.weights.proposal import Proposal, distinct
 from msprobe_core.experiment.weights.recipes import Recipe, plain_recipe
@@ -33,6 +34,11 @@ class Refusal:
 
     def add_unpaired(self, proposal: Proposal) -> None:
         ours, theirs = ([slot for slot in distinct(side) if slot.is_required] for side in proposal.free())
+        guesses = guess_by_roles(ours, theirs)
+        for slot, recipe in guesses.items():
+            self.add(slot, f"may be {describe(recipe)}, in blocks or by head", recipe)
+        guessed = {name for recipe in guesses.values() for name in recipe.golden}
+        ours, theirs = [slot for slot in ours if slot not in guesses], [s for s in theirs if s.name not in guessed]
         unused, mentioned = list(theirs), set[Slot]()
         modules = {slot.path: other.path for slot, other in proposal.partners().items()}
         for slot in ours:

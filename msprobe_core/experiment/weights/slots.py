@@ -20,7 +20,7 @@ INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
 """A place in a list of modules, as in `layers.3.norm`."""
 
 _STATISTICS = ("running_mean", "running_var")
-_LABELS = {"scale": "weight", "gain": "weight", "shift": "bias", "offset": "bias"}
+_LABELS = dict.fromkeys(("gamma", "scale", "gain"), "weight") | dict.fromkeys(("beta", "shift", "offset"), "bias")
 _ROLES = {"query": "q", "queries": "q", "key": "k", "keys": "k", "value": "v", "values": "v"}
 _ROLES |= {word: word for word in ("gate", "up", "down")}
 _INITIALS = re.compile(r"w?([qkv]{1,3})(proj)?")
@@ -111,8 +111,9 @@ def slots_of(model: LiveModel, plugins: Plugins) -> list[Slot]:
             continue
         kind, label = normal_name(type(weight.module).__name__), labels.get(own, own)
         shape = tuple(model.hooks.tensors.describe(weight.tensor)["shape"])
-        if len(shape) < 2 and not weight.is_buffer:
-            label = _LABELS.get(own, label)
+        if own in _LABELS and len(shape) < 2 and not weight.is_buffer:
+            mates = [_LABELS.get(name, name) for name in model.hooks.parameters(weight.module)]
+            label = _LABELS[own] if mates.count(_LABELS[own]) == 1 else own
         output_axis = _output_axis(type(weight.module), libraries) if "weight" in label else None
         is_in_sequence = "Sequential" in type(modules.get(path.rpartition(".")[0])).__name__
         is_floating = is_float(model.dtype_of(weight.tensor))
@@ -134,6 +135,10 @@ def grouped(items: Iterable[Item], key: Callable[[Item], Hashable]) -> defaultdi
     return groups
 
 
+def words_of(name: str) -> list[str]:
+    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)]
+
+
 def _output_axis(layer: type, libraries: tuple[str, ...]) -> int | None:
     """The frameworks' own layers put the outputs first. Their containers and base classes say nothing."""
     for base in layer.__mro__:
@@ -147,7 +152,7 @@ def _output_axis(layer: type, libraries: tuple[str, ...]) -> int | None:
 
 def _roles(name: str) -> tuple[str, ...]:
     roles: list[str] = []
-    for word in map(str.lower, re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)):
+    for word in words_of(name):
         if word in _ROLES:
             roles.append(_ROLES[word])
         elif initials := _INITIALS.fullmatch(word):
