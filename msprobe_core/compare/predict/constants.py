@@ -27,6 +27,12 @@ MARGIN = 2.2
 """Measured: the largest ratio on pretrained models is about 1.7."""
 FINGERPRINT_MARGIN = 3.0
 """In its place, where one of the two errors is known from sixteen projections only."""
+LEAST_GAIN = 0.8
+"""On a relative error that passes a weight. Trained weights magnify a few features, errors included."""
+USUAL_CREST = 4.0
+"""The largest magnitude among a few thousand normal numbers, over their root mean square."""
+ATTENTION_ROW_GAIN = 1.5
+"""Measured: a query whose scores are large has more error than the others."""
 
 # Directions
 FACTOR_SHARE = 0.55

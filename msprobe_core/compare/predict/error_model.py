@@ -156,6 +156,7 @@ class ErrorModel:
             elif not is_free:
                 value.departure = other_norm(value, direction, how)
             value.departure = value.departure or other_extreme(value, direction)
+        value.row_peak *= prediction.row_gain
         if value.difference.rows:
             row_bound = self._rows.bound(value, prediction.error is not None) * prediction.magnification
             value.row_allowed = max(row_bound, value.allowed)

@@ -43,7 +43,8 @@ def multiplying(operation: Operation) -> Prediction:
     if any(operand.shape[-1:] == (1,) != result.shape[-1:] for operand in operands):  # a factor for each row
         return Prediction(math.hypot(*(max(operand.error, operand.row_error) for operand in operands)))
     natural = math.prod(operand.rms for operand in operands)
-    return Prediction(_together(operands) * max(1.0, natural / result.rms), is_elementwise=True)
+    row_gain = max(map(_row_gain, operands))
+    return Prediction(_together(operands) * max(1.0, natural / result.rms), is_elementwise=True, row_gain=row_gain)
 
 
 def dividing(operation: Operation) -> Prediction:
@@ -54,7 +55,7 @@ def dividing(operation: Operation) -> Prediction:
 
 
 def matrix_product(operation: Operation) -> Prediction:
-    """Noise passes at the mean gain. Where the signal passes at a higher one, so does some of the inherited error."""
+    """Noise passes at the mean gain. Where the signal passes at a higher one, so may the inherited error."""
     operands, result = operation.operands, operation.result
     if len(operands) < 2:
         return Prediction()
@@ -63,9 +64,10 @@ def matrix_product(operation: Operation) -> Prediction:
     magnification = excess(gain, 1.0)
     if operation.op in ("einsum", "convtranspose2d") or len(operands) > 3:  # their shapes do not give the sums' length
         return Prediction(None, magnification)
-    noise = _together((first, second)) * max(gain, math.sqrt(gain))
+    noise = _together((first, second)) * max(gain, c.LEAST_GAIN)
     added = (operand.error * operand.rms / result.rms for operand in operands if operand not in (first, second))
-    return Prediction(math.hypot(max(noise, first.bias + second.bias), *added), magnification)
+    error = math.hypot(max(noise, first.bias + second.bias), *added)
+    return Prediction(error, magnification, row_gain=math.sqrt(_row_gain(first)))
 
 
 def factors(operation: Operation) -> tuple[Operand, Operand, int]:
@@ -86,7 +88,7 @@ def normalising(operation: Operation) -> Prediction:
         return Prediction(c.CHANNEL_GAIN * noise * magnification, magnification, is_elementwise=True)
     weight = next((operand.rms for operand in others if operand.name == "weight"), operation.result.rms)
     gain = weight / operation.result.rms
-    noise = max(given.error, given.row_error) * magnification * max(gain, math.sqrt(gain))
+    noise = max(given.error, given.row_error) * magnification * max(gain, c.LEAST_GAIN)
     return Prediction(math.hypot(noise, _together(others)), magnification)
 
 
@@ -108,7 +110,9 @@ def attention(operation: Operation) -> Prediction:
         return Prediction(None, excess(scores, 1.0))
     in_weights = _together((queries, keys)) * max(1.0, math.sqrt(scores), scores / c.SIZES_PREDICT)
     averaging = math.sqrt(max(1.0, values.rms / c.SIZES_PREDICT / operation.result.rms))
-    return Prediction(math.hypot(in_weights, values.error) * averaging, excess(scores, 1.0))
+    return Prediction(
+        math.hypot(in_weights, values.error) * averaging, excess(scores, 1.0), row_gain=c.ATTENTION_ROW_GAIN
+    )
 
 
 def steep(operation: Operation) -> Prediction:
@@ -133,6 +137,11 @@ def distance(operation: Operation) -> Prediction:
     """A loss subtracts two tensors that training has made alike."""
     actual = math.sqrt(operation.result.rms) if operation.op == "mseloss" else operation.result.rms
     return Prediction(None, excess(c.SIZES_PREDICT * operation.operands[0].rms, actual))
+
+
+def _row_gain(operand: Operand) -> float:
+    """In one row, a large element may meet a factor that is near zero, or a weight that is large."""
+    return max(1.0, math.sqrt(operand.crest / c.USUAL_CREST))
 
 
 def _together(operands: Sequence[Operand]) -> float:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from msprobe_core.compare.graph.nodes import Graph, Node, Observation, Unpaired
 from msprobe_core.compare.pair.run import INPUTS, Side, value_of
 from msprobe_core.compare.predict.families import family_of, moving
-from msprobe_core.compare.predict.operation import Family, Operand, Operation, Prediction, excess, rms
+from msprobe_core.compare.predict.operation import Family, Operand, Operation, Prediction, crest, excess, rms
 from msprobe_core.dump.records import Call, Leaf
 from msprobe_core.ops.traits import Trait
 
@@ -155,7 +155,7 @@ def operand_of(leaf: Leaf, node: Node | None, name: str) -> Operand:
     shape, size, mean = leaf.tensor.shape, rms(leaf), leaf.statistics[2] or 0.0
     if node is None:
         return Operand(shape, size, mean, name=name)
-    return Operand(shape, size, mean, node.carried, node.row_error, node.row_peak, node.bias, name)
+    return Operand(shape, size, mean, node.carried, node.row_error, node.row_peak, node.bias, name, crest(leaf))
 
 
 def _result(leaf: Leaf, size: float) -> Operand:

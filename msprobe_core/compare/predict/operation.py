@@ -22,6 +22,8 @@ class Operand(NamedTuple):
     bias: float = 0.0
     """The part of `error` that has a direction: a common factor or offset."""
     name: str = ""
+    crest: float = 1.0
+    """Its largest magnitude over its root mean square."""
 
     @property
     def size(self) -> int:
@@ -45,6 +47,8 @@ class Prediction(NamedTuple):
     """Whether each element keeps its place, so that the errors going in and coming out are measured alike."""
     is_sum: bool = False
     """Whether the result's mean is the sum of the operands' means."""
+    row_gain: float = 1.0
+    """How much more than usual the error of a single row can grow."""
 
 
 Family = Callable[[Operation], Prediction]
@@ -52,6 +56,11 @@ Family = Callable[[Operation], Prediction]
 
 def rms(leaf: Leaf) -> float:
     return unmasked_norm(leaf) / math.sqrt(leaf.size or 1)
+
+
+def crest(leaf: Leaf) -> float:
+    peak = max(abs(extreme or 0.0) for extreme in leaf.statistics[:2])
+    return max(1.0, peak / (rms(leaf) or 1.0))
 
 
 def excess(natural: float, actual: float) -> float:

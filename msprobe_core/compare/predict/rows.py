@@ -4,8 +4,7 @@ import math
 
 from msprobe_core.compare.graph.nodes import Node, Observation
 from msprobe_core.compare.predict import constants as c
-from msprobe_core.compare.predict.operation import rms
-from msprobe_core.dump.records import Leaf
+from msprobe_core.compare.predict.operation import crest
 
 
 class RowModel:
@@ -54,13 +53,7 @@ class RowModel:
             node.row_error, node.row_peak = rows.typical, rows.worst
             return
         if isinstance(node, Observation) and not node.is_hidden:
-            hidden = node.error * _crest(node.leaf)  # a large element can hide that much in the other rows
+            hidden = node.error * crest(node.leaf)  # a large element can hide that much in the other rows
             node.row_error = min(node.row_error, hidden)
             node.row_peak = min(node.row_peak, hidden * math.sqrt(math.prod(node.leaf.tensor.shape[:-1])))
         node.row_error, node.row_peak = max(node.row_error, node.carried), max(node.row_peak, node.carried)
-
-
-def _crest(leaf: Leaf) -> float:
-    """Its largest magnitude over its root mean square."""
-    peak = max(abs(extreme or 0.0) for extreme in leaf.statistics[:2])
-    return max(1.0, peak / (rms(leaf) or 1.0))
