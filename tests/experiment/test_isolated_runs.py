@@ -28,7 +28,6 @@ model(x).pow(3).mean().backward()
 def record(model, folder, ids=IDS, scale=1.0, **options):
     scaler = torch.amp.GradScaler("cpu", scale, enabled=scale != 1)
     model.zero_grad()
-    model.zero_grad()
     with PrecisionDebugger(dump_path=folder, model=model.eval(), **{"level": "mix", **options}) as debugger:
         output = model(ids)
         logits = output["logits"] if isinstance(output, dict) else output

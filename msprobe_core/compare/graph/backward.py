@@ -148,7 +148,6 @@ class BackwardPass:
             if made.target and made.golden:
                 contributions[made.target.call.module, made.target.path].append(made)
         lone_sums: list[Observation] = []
-        lone_sums: list[Observation] = []
         for key, upstream in contributions.items():
             latest = upstream[-1]
             assert latest.golden is not None and latest.subject is not None
@@ -158,14 +157,9 @@ class BackwardPass:
                 is_lone = (key in ours) != (other_key in theirs)
                 if is_lone:  # one call of zero_grad stands for all weights, so the later ones follow from the first
                     upstream += lone_sums[-1:]
-                is_lone = (key in ours) != (other_key in theirs)
-                if is_lone:  # one call of zero_grad stands for all weights, so the later ones follow from the first
-                    upstream += lone_sums[-1:]
                 made = self._observe(upstream, _Gradients(*sums, latest.subject), latest.call, latest.call, latest.role)
                 made.of_weight = True
                 self._graph.weight_gradients[made] = latest.subject
-                if is_lone:
-                    lone_sums.append(made)
                 if is_lone:
                     lone_sums.append(made)
 
