@@ -72,7 +72,8 @@ def test_several_optimizers_make_one_step(run):
                 optimizer.step()
     """)
     assert updates(dumps) == [["SGD", "Adam"]] * 2
-    assert [leaf.label for leaf in dumps[1, 0].calls[-1].leaves] == ["0.bias"] * 3
+    labels = {leaf.label for leaf in dumps[1, 0].calls[-1].leaves}
+    assert labels == {"0.bias", "0.bias.step", "0.bias.exp_avg", "0.bias.exp_avg_sq"}
 
 
 @pytest.mark.parametrize("kind", ["SGD", "LBFGS"])
@@ -87,7 +88,8 @@ def test_steps_that_begin_in_a_closure(run, kind):
             optimizer.step(closure)
     """)
     assert updates(dumps) == [[kind]] * 3
-    assert [len(dump.calls[-1].leaves) for dump in dumps.values()] == [6] * 3
+    sections = "parameters", "gradients", "parameters_after"
+    assert [len(dump.calls[-1].tensors(*sections)) for dump in dumps.values()] == [6] * 3
 
 
 def test_evaluation_passes_are_marked_and_keep_the_numbers_of_the_steps(run):

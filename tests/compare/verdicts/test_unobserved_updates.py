@@ -45,8 +45,13 @@ def with_transform(model, rate):
     return step
 
 
+def compiled(step):
+    torch.compiler.reset()  # after eight compilations of one function, it would run as it is
+    return torch.compile(step, backend="eager")
+
+
 UPDATES = {
-    "compiled": partial(with_optimizer, wrap=partial(torch.compile, backend="eager")),
+    "compiled": partial(with_optimizer, wrap=compiled),
     "by_hand": by_hand,
     "transform": with_transform,
 }
