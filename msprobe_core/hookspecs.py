@@ -6,7 +6,9 @@ its framework: `msprobe compare` loads every plugin and no framework.
 Each stage defines the objects that it takes, and this module lies below all stages. So a docstring names their class.
 """
 
+import sys
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,17 +28,30 @@ class Backend:
     """Its name in dumps, such as `pytorch`."""
     package: str
     """The package whose import shows that a script uses it, such as `torch`."""
-    create: Callable[[], Any]
-    """Imports the framework and returns a new `record.backend.HookManager`."""
+    create: Callable[[], Any] | None = None
+    """Imports the framework and returns a new `record.backend.HookManager`. None if it only builds dumps."""
     device_trial: Callable[[str], Any] | None = None
     """For `msprobe doctor --device`: takes a device or `auto`, and returns a `workflow.device_check.DeviceTrial`."""
+    watch: Callable[[Any], AbstractContextManager[Any]] | None = None
+    """For `msprobe run`, in place of `create`: entered with a `record.automatic.reported.ReportedSteps`."""
+    runner: Callable[[Any], Any] | None = None
+    """For `compare_models`: takes any object, and returns an `experiment.runner.Runner` for one of its models."""
+    monitor: Callable[[], Any] | None = None
+    """Returns what the training monitor needs besides the hook manager: a `monitor.access.Framework`."""
+    is_imitated: Callable[[], bool] = lambda: False
+    """Whether the imported `package` is really another framework under its name, which has a backend of its own."""
+    serves_another: Callable[[], bool] = lambda: False
+    """Whether the program uses it through another framework, so that its ops alone begin no step."""
+
+    def is_imported(self) -> bool:
+        return self.package in sys.modules and not self.is_imitated()
 
 
 @hookspec
 def msprobe_hook_managers() -> Iterable[Backend]:
-    """Offer hook managers, which observe the calls of one framework and describe its tensors.
+    """Offer backends. Each observes the calls of one framework, or builds dumps of them.
 
-    Called when a debugger or monitor is created, and by `msprobe run` and `msprobe doctor`.
+    Called when a debugger or monitor is created, and by `compare_models`, `msprobe run` and `msprobe doctor`.
     """
     raise NotImplementedError
 

@@ -53,13 +53,11 @@ class Plugins:
 
     def hook_manager(self, framework: str) -> Any:
         """A new hook manager for `framework`. This imports the framework."""
-        backends = self.backends()
-        if framework not in backends:
-            raise MsprobeError(
-                f"No backend for {framework!r} is installed.{did_you_mean(framework, backends)}"
-                " Run `msprobe doctor` to see the installed ones."
-            )
-        return backends[framework].create()
+        return self._create(framework, "create", "record live modules")
+
+    def monitor_access(self, framework: str) -> Any:
+        """A new `monitor.access.Framework`. This imports the framework."""
+        return self._create(framework, "monitor", "monitor training")
 
     def collectors(self) -> dict[str, type[Any]]:
         return dict(self.offers("msprobe_data_collectors"))
@@ -85,6 +83,17 @@ class Plugins:
                 yield from list(offer.items() if isinstance(offer, Mapping) else offer)
             except Exception as error:
                 self._skip(implementation.plugin_name, error)
+
+    def _create(self, framework: str, part: str, task: str) -> Any:
+        backends = self.backends()
+        if framework not in backends:
+            raise MsprobeError(
+                f"No backend for {framework!r} is installed.{did_you_mean(framework, backends)}"
+                " Run `msprobe doctor` to see the installed ones."
+            )
+        if (create := getattr(backends[framework], part)) is None:
+            raise MsprobeError(f"The {framework} backend cannot {task}. Use `msprobe run` or `compare_models`.")
+        return create()
 
     def _skip(self, name: str, error: Exception) -> None:
         if self._manager.has_plugin(name):

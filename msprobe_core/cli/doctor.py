@@ -2,7 +2,7 @@
 
 import argparse
 import platform
-from importlib import metadata
+from importlib import import_module, metadata
 from importlib.util import find_spec
 
 import msprobe_core
@@ -64,6 +64,8 @@ def _check_device(plugins: Plugins, device: str) -> int:
 
 def _probe(backend: Backend) -> str:
     try:
+        if backend.create is None:
+            return f"{backend.package} {getattr(import_module(backend.package), '__version__', '')}".strip()
         hooks = backend.create()
         version = hooks.environment().get("version", "")
         return f"{backend.package} {version}, devices: {', '.join(hooks.devices())}"

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from msprobe_core.compare.pair.pairing import Pairing
 from msprobe_core.compare.pair.vocabulary import Settings
+from msprobe_core.dump.names import UNKNOWN_CLASS
 from msprobe_core.dump.records import Call, Leaf
 from msprobe_core.io.free_text import conceal_sequence, same_text
 from msprobe_core.numerics.dtypes import Array, roundoff
@@ -74,7 +75,8 @@ class SettingsComparator:
                 one if not one.decisive or _is_read(pair, one) else replace(one, decisive=False)
                 for one in setting_differences(ours, theirs, rank)
             ]
-        if target.kind != "api" and pairing.target.op(target) != pairing.golden.op(golden) and not _has_modules(target):
+        are_classes = target.kind != "api" and UNKNOWN_CLASS not in (target.op, golden.op)
+        if are_classes and pairing.target.op(target) != pairing.golden.op(golden) and not _has_modules(target):
             found.append(Objection(f"it is {target.op} here and {golden.op} in the golden run", decisive=False))
         return found
 

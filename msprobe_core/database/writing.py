@@ -19,6 +19,7 @@ from msprobe_core.monitor.output.tables import MAIN_TYPES
 
 # SQLite would store NaN as NULL, and the plugin's JSON cannot hold an infinity.
 _INFINITY, _NAN = 1e9 + 1, 1e9 + 2
+_MODULE_ROW = re.compile(r"\.(forward|backward|parameters_grad)\.\d+\.(?!debug)")
 _LAYER = re.compile(r"[^.]+\.\d+(?![^.])")
 _NAMES = """
 CREATE TABLE monitoring_targets (target_id INTEGER PRIMARY KEY AUTOINCREMENT, target_name TEXT NOT NULL,
@@ -157,10 +158,10 @@ def _stored(value: float | None) -> float | None:
 def _dump_tags(name: str) -> list[tuple[str, str]]:
     parts = name.split(".")
     tags = [(".".join(parts[-2:]), "index")]
-    if parts[0] not in ("Module", "Cell"):
+    if parts[0] not in ("Module", "Cell") and not _MODULE_ROW.search(name):
         return [*tags, (".".join(parts[:-2]), "function")]
     path = ".".join(parts[1:-2])
-    tags += [(part, "default") for part in (parts[0], *parts[-2:-1]) if part in ("Module", "Cell", "parameters")]
+    tags += [(part, "default") for part in (parts[0], *parts[-2:-1]) if part in (parts[0], "parameters")]
     tags += [(layer, "layer") for layer in _LAYER.findall(path)]
     return tags + [(module, "module") for module in [_LAYER.sub("", path).replace("..", ".").strip(".")] if module]
 

@@ -11,6 +11,8 @@ Kind = Literal["api", "module", "parameters_grad", "debug", "optimizer"]
 
 ACCUMULATED = "accumulated_grad"
 """In place of `parameters_grad`, it names the frame with the sums that a module's parameters then hold."""
+UNKNOWN_CLASS = "Unknown"
+"""Stands for the class of a module where the runtime does not tell it."""
 
 # A name's ending gives its kind, whatever its prefix: `forward.0` for a module, and `0.forward` for an API.
 _ENDING = rf"(forward|backward|parameters_grad|{ACCUMULATED})"

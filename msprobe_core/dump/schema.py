@@ -30,7 +30,7 @@ SECTIONS = {
 }
 """The fields of a record that hold values, in order, each with the `section` of its leaves."""
 
-Content = Literal["modules", "inner_ops", "outer_ops", "accumulated_gradients"]
+Content = Literal["modules", "inner_ops", "outer_ops", "accumulated_gradients", "gradients_of_modules_only"]
 """What a dump may hold with its values. An outer op is one outside every module."""
 Count = Annotated[int, Meta(ge=0, le=MOST_ELEMENTS)]
 Shape = Annotated[tuple[Count, ...], Meta(max_length=64)]

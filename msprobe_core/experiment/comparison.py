@@ -1,9 +1,6 @@
 """`compare_models`: one call on two models."""
 
 import os
-import shutil
-import tempfile
-import weakref
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
@@ -11,26 +8,28 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
-from msprobe_core.compare.verdict import Verdict
 from msprobe_core.errors import MsprobeError
 from msprobe_core.experiment.conclusion import conclude
 from msprobe_core.experiment.crash import explaining_a_crash
-from msprobe_core.experiment.models import Frameworks
+from msprobe_core.experiment.inputs import Inputs
+from msprobe_core.experiment.models import Frameworks, LiveModel
 from msprobe_core.experiment.programs import Program
+from msprobe_core.experiment.runner import Runner
+from msprobe_core.experiment.runner_trial import RunnerTrial
 from msprobe_core.experiment.state.interrupts import deferring_interrupts
+from msprobe_core.experiment.temporary_dumps import record_and_compare
 from msprobe_core.experiment.trial import Trial
 from msprobe_core.experiment.weights import WeightMapping, transfer
 from msprobe_core.io.settings import choose
 from msprobe_core.plugins import Plugins
-from msprobe_core.workflow import Comparison, carry_out
+from msprobe_core.workflow import Comparison
 from msprobe_core.workflow.request import PathLike, Request
 
 Function = Callable[..., Any]
 PerModel = Function | tuple[Function | None, Function | None] | None
 
 _INFERENCE_ONLY = "a model was built in inference mode and can have no gradients, so only the forward pass was compared"
+_NO_BACKWARD = "a model's backend gives no gradients, so only the forward pass was compared"
 
 
 def compare_models(
@@ -47,6 +46,8 @@ def compare_models(
 ) -> Comparison:
     """Run two models on the same inputs, and name each module of the target that is wrong on the golden inputs.
 
+    Either model may be one that a backend has a `Runner` for, or a `Runner` itself.
+
     `inputs` is a tuple of positional arguments or a dict of keywords. Tensors and NumPy arrays are converted for each
     model, floating ones to its dtype. Dropout is off meanwhile, and the models are left as they were.
 
@@ -59,20 +60,33 @@ def compare_models(
     """
     level = choose(level, ("L0", "mix"), "level")
     frameworks = Frameworks()
-    models = frameworks.model(target, "target"), frameworks.model(golden, "golden")
     given = frameworks.inputs(inputs)
-    options = zip(models, _per_model(call, "call"), _per_model(loss, "loss"))
-    programs = [Program(model, given, call, loss) for model, call, loss in options]
-    has_graph = all(model.experiments.can_differentiate(weight) for model in models for weight in model.parameters())
-    notes = [_INFERENCE_ONLY] if gradients and not has_graph else []
-    gradients = bool(gradients) and has_graph
+    options = zip((target, golden), ("target", "golden"), _per_model(call, "call"), _per_model(loss, "loss"))
+    sides = [_side(frameworks, given, *option) for option in options]
+    programs = [side for side in sides if isinstance(side, Program)]
+    runners = [side for side in sides if isinstance(side, Runner)]
+    if runners and (loss is not None or copy_weights is not False):
+        raise MsprobeError(f"A model of {runners[0].framework} takes no `loss` and no `copy_weights`. Leave them out.")
+    models = [program.model for program in programs]
+    notes = []
+    if gradients and not all(runner.has_gradients for runner in runners):
+        notes.append(_NO_BACKWARD)
+    elif gradients and not all(map(_can_differentiate, models)):
+        notes.append(_INFERENCE_ONLY)
+    gradients = bool(gradients) and not notes
+
+    def record_runners(folder: Path, request: Request) -> Request:
+        trial = RunnerTrial(sides, given, frameworks.plugins, folder, level, gradients)
+        return replace(request, amend=partial(trial.conclude, notes))
 
     def compare() -> Comparison:
+        if runners:
+            return record_and_compare(record_runners, out)
         sources = {}
         if isinstance(copy_weights, Mapping) or copy_weights:
             runs = tuple(program.run for program in programs)
             mapping = copy_weights if isinstance(copy_weights, Mapping | str | os.PathLike) else {}
-            sources = transfer(*models, frameworks.plugins, runs, mapping).modules
+            sources = transfer(models[0], models[1], frameworks.plugins, runs, mapping).modules
             programs[0].weights_changed()
         return _compare(programs, frameworks.plugins, out, level, gradients, notes, sources)
 
@@ -94,24 +108,28 @@ def _compare(
     notes: list[str],
     sources: Mapping[str, set[str]],
 ) -> Comparison:
-    with ExitStack() as on_failure:
-        folder = Path(tempfile.mkdtemp(prefix="msprobe-"))
-        on_failure.callback(shutil.rmtree, folder, ignore_errors=True)
+    def record(folder: Path, request: Request) -> Request:
         with explaining_a_crash(programs[0], programs[1], folder, level):
             trial = Trial(programs[0], programs[1], plugins, folder, level, gradients, sources)
-        output = None if out is None else Path(out)
-        request = Request(target=folder / "target", golden=folder / "golden", output=output, workers=1)
         request = replace(request, unpaired_layers=trial.fused_or_split)
-        result = carry_out(replace(request, amend=partial(conclude, trial, notes)))
-        trial.remove_tensors()
-        result = replace(result, _request=replace(request, amend=partial(_same, result.details)))
-        weakref.finalize(result, on_failure.pop_all().close)  # `rows` reads the dumps again
-    return result
+        return replace(request, amend=partial(conclude, trial, notes))
+
+    return record_and_compare(record, out)
 
 
-def _same(verdict: Verdict, _: Verdict) -> Verdict:
-    """For comparing the dumps again, without the models."""
-    return msgspec.structs.replace(verdict, notes=verdict.remarks())
+def _side(
+    frameworks: Frameworks, inputs: Inputs, model: Any, role: str, call: Function | None, loss: Function | None
+) -> Program | Runner:
+    runner = frameworks.runner(model)
+    if runner is None:
+        return Program(frameworks.model(model, role), inputs, call, loss)
+    if call is not None:
+        raise MsprobeError(f"The {role} model is run by its backend. Give `call` as a pair, with None in its place.")
+    return runner
+
+
+def _can_differentiate(model: LiveModel) -> bool:
+    return all(map(model.experiments.can_differentiate, model.parameters()))
 
 
 def _per_model(option: PerModel, name: str) -> tuple[Function | None, ...]:

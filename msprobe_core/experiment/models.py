@@ -1,6 +1,5 @@
 """A model in memory, whichever framework it is written in."""
 
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -10,6 +9,7 @@ import numpy as np
 
 from msprobe_core.errors import MsprobeError
 from msprobe_core.experiment.inputs import Inputs as Inputs
+from msprobe_core.experiment.runner import Runner
 from msprobe_core.experiment.state.interrupts import Interrupts, deferring_interrupts
 from msprobe_core.experiment.state.snapshot import Snapshot
 from msprobe_core.numerics.dtypes import Array, canonical_dtype, numpy_dtype, roundoff
@@ -17,7 +17,6 @@ from msprobe_core.numerics.masks import FILL
 from msprobe_core.plugins import Plugins
 from msprobe_core.record.backend import Args, HookManager, Kwargs
 from msprobe_core.record.calls.module_tree import named_modules
-from msprobe_core.record.detection import is_mindtorch
 from msprobe_core.record.isolation.isolator import experiments_of
 
 _COARSE_STEP = 0.25  # a position or a timestep that a cast moves this far is another one
@@ -37,9 +36,16 @@ class Frameworks:
 
     def __init__(self) -> None:
         self.plugins = Plugins()
-        packages = sys.modules.keys() - ({"torch"} if is_mindtorch() else set())
-        backends = self.plugins.backends().values()
-        self._hooks: list[HookManager] = [backend.create() for backend in backends if backend.package in packages]
+        self._backends = list(self.plugins.backends().values())
+        imported = (backend for backend in self._backends if backend.is_imported())
+        self._hooks: list[HookManager] = [backend.create() for backend in imported if backend.create is not None]
+
+    def runner(self, model: Any) -> Runner | None:
+        """None unless it is a runner, or a backend has one for it."""
+        if isinstance(model, Runner):
+            return model
+        offers = (backend.runner(model) for backend in self._backends if backend.runner is not None)
+        return next((runner for runner in offers if runner is not None), None)
 
     def model(self, module: Any, role: str) -> "LiveModel":
         hooks = next((hooks for hooks in self._hooks if hooks.is_module(module)), None)

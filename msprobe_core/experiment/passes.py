@@ -34,7 +34,7 @@ class RecordedPass(NamedTuple):
     results: PassResults
 
 
-class _BoundaryTensors(Statistics):
+class BoundaryTensors(Statistics):
     """Saves what isolation needs: no op's tensors, and no weights."""
 
     _is_wanted = False
@@ -51,7 +51,7 @@ class _BoundaryTensors(Statistics):
 def record(
     program: Program, folder: Path, level: str, keeps_tensors: bool = False, isolate: GoldenRun | None = None
 ) -> RecordedPass:
-    collector = _BoundaryTensors if keeps_tensors else Statistics
+    collector = BoundaryTensors if keeps_tensors else Statistics
     config = load_config(None, {"dump_path": folder, "level": level}, {"statistics": collector.Options})
     session = Session(config, program.model.hooks, collector)
     session.rank_id, session.golden = 0, lambda step, rank: isolate

@@ -1,7 +1,6 @@
 """The passes of one experiment, and what they measure."""
 
 import math
-import shutil
 from collections import Counter
 from collections.abc import Mapping
 from functools import cached_property
@@ -11,7 +10,6 @@ from msprobe_core.compare.combine.isolation import Rounding, innermost, module_o
 from msprobe_core.compare.pair.run import Side
 from msprobe_core.compare.pair.vocabulary import Vocabulary
 from msprobe_core.dump.isolation import Isolation, read_isolation, write_isolation
-from msprobe_core.dump.tensors.store import TENSOR_FOLDER
 from msprobe_core.experiment import passes
 from msprobe_core.experiment.programs import PassResults, Program
 from msprobe_core.experiment.results.checks import Check, ResultKind, bounded
@@ -99,9 +97,6 @@ class Trial:
     def record_plain_run(self) -> Path:
         passes.record(self.target, self.folder / "plain", self._level)
         return self.folder / "plain"
-
-    def remove_tensors(self) -> None:
-        shutil.rmtree(self._run.dump.folder / TENSOR_FOLDER, ignore_errors=True)
 
     def _pair_other_gradients(self) -> None:
         model, wanted = self._golden.model, self._other_weights[1]

@@ -79,8 +79,6 @@ class StatefulAccess(OptimizerAccess):
 class Framework(ABC):
     """The rest of what differs between frameworks."""
 
-    name: str
-    """The name of its hook manager."""
     math: Any
     """A namespace with PyTorch's `cumsum`, `div`, `log`, `ones_like`, `sign`, `sin`, `softmax`, `tril`, `where`."""
 

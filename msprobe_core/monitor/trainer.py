@@ -1,11 +1,10 @@
-"""`TrainerMon`, the monitor's public class. A backend derives from it and supplies its `Framework`."""
+"""`TrainerMon`, the monitor's public class. A backend derives from it and names its framework."""
 
 from __future__ import annotations
 
 import atexit
 import logging
 import os
-from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -29,13 +28,15 @@ Metrics = dict[str, dict[str, Any]]
 """By tag, the value of each op, with `shape` and `dtype`."""
 
 
-class Monitor(ABC):
+class Monitor:
     """Watches a training run as its configuration file says. A step ends with the optimizer's step.
 
     >>> TrainerMon("monitor.json").set_monitor(model, optimizer)
 
     `process_group` is the pipeline group. `params_have_main_grad` and `opt_ty` are accepted and not needed.
     """
+
+    framework: str
 
     def __init__(
         self,
@@ -47,8 +48,8 @@ class Monitor(ABC):
         plugins: Plugins | None = None,
     ) -> None:
         self._plugins = plugins or Plugins()
-        self._framework = self._create_framework()
-        self._hooks = self._plugins.hook_manager(self._framework.name)
+        self._framework: Framework = self._plugins.monitor_access(self.framework)
+        self._hooks = self._plugins.hook_manager(self.framework)
         self._file = ConfigFile(config_file_path)
         self._config, self._rules = self._read()
         self._pipeline_group = process_group
@@ -59,9 +60,6 @@ class Monitor(ABC):
         self._attached = ExitStack()
         self._pid = os.getpid()
         self._step = self._first_step = 0
-
-    @abstractmethod
-    def _create_framework(self) -> Framework: ...
 
     def set_monitor(
         self,

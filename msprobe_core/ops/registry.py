@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from msprobe_core.ops.traits import Trait
+
 
 @dataclass(frozen=True)
 class ApiRegistry:
@@ -32,3 +34,5 @@ class ApiRegistry:
     """Imports the framework and returns the `Operators` that run its ops on a device, such as `cpu` or `npu:1`."""
     script: Path | None = None
     """A template that extends `reproduce.py.jinja` with this framework's spelling of a call."""
+    traits: Mapping[str, Trait] = field(default_factory=dict)
+    """By canonical name: what an op or a module class does to errors, beyond what `ops/traits.py` says of it."""

@@ -20,6 +20,7 @@ class Trait(Flag):
     MATRIX_PRODUCT = auto()  # is held to the `ulp` standard, and may run in TF32
     SINGLE_SUM = auto()  # each element is one sum, which a correct kernel accumulates in float32 or better
     NORMALISING = auto()
+    CENTRING = auto()  # subtracts the mean of its input, which cancels where that is large
     EXPONENTIAL = auto()  # an absolute error in its input becomes a relative one in its output
     DISTANCES = auto()  # subtracts two tensors that training has made alike
     ATTENTION = auto()
@@ -75,7 +76,8 @@ _TABLE = (
     (Trait.MATRIX_PRODUCT | Trait.SINGLE_SUM, "matmul mm bmm mv addmm addbmm baddbmm linear hspmm smm sspaddmm"),
     (Trait.SINGLE_SUM, "conv1d conv2d conv3d convtranspose1d convtranspose2d convtranspose3d"),
     (Trait.SINGLE_SUM, "addmv dot sum mean npulinear dense batchmatmul reducesum reducemean"),
-    (Trait.NORMALISING, "layernorm groupnorm batchnorm instancenorm"),
+    (Trait.NORMALISING, "layernorm groupnorm batchnorm instancenorm rmsnorm"),
+    (Trait.CENTRING, "layernorm groupnorm batchnorm instancenorm std var stdmean varmean"),
     (Trait.EXPONENTIAL | Trait.APPROXIMATED, "softmax logsoftmax exp sigmoid logsumexp tanh"),
     (Trait.EXPONENTIAL | Trait.APPROXIMATED, "crossentropy binarycrossentropywithlogits"),
     (Trait.DISTANCES, "mseloss l1loss smoothl1loss huberloss dist cdist"),

@@ -310,6 +310,10 @@ class HookManager(ABC):
     module_prefix = "Module"
     data_packages: tuple[str, ...] = ()
     """Those that load data. The calls that they make, and the processes that they start, begin no step."""
+    optimizer_takes_gradients = False
+    """Whether gradients are the arguments of an optimizer's call, and no parameter holds one."""
+    mixes_devices = False
+    """Whether one process can run an op on the processor as well as on its accelerator."""
     tensors: Tensors
     autograd: Autograd | None = None
     experiments: Experiments | None = None

@@ -2,8 +2,9 @@
 
 import pytest
 
-pytest.register_assert_rewrite("msprobe_core.testing.conformance")
+pytest.register_assert_rewrite("msprobe_core.testing.conformance", "msprobe_core.testing.runner_conformance")
 
 from msprobe_core.testing.conformance import BackendConformance  # noqa: E402
+from msprobe_core.testing.runner_conformance import RunnerConformance  # noqa: E402
 
-__all__ = ["BackendConformance"]
+__all__ = ["BackendConformance", "RunnerConformance"]

@@ -27,7 +27,7 @@ def test_an_installed_backend_records_conforms_and_adds_its_comparator(python, c
 
 def test_the_tutorial_shows_the_examples_own_code():
     tutorial = (ROOT / "docs" / "backends.md").read_text()
-    code = "".join(path.read_text() for pattern in ("*.py", "*.toml") for path in sorted(EXAMPLE.rglob(pattern)))
+    code = "".join(path.read_text() for pattern in ("*.py", "*.toml") for path in sorted(EXAMPLE.parent.rglob(pattern)))
     blocks = [block.partition("\n")[2] for block in tutorial.split("```")[1::2] if block.startswith(("python", "toml"))]
     assert len(blocks) >= 6
     for block in blocks:

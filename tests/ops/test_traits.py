@@ -7,7 +7,7 @@ from msprobe_core.ops.traits import Trait, traits_of
 
 @pytest.mark.parametrize("op", ["layer_norm", "LayerNorm", "norm.LayerNorm", "FSDPLayerNorm"])
 def test_every_spelling_has_the_same_traits(op):
-    assert traits_of(op) == Trait.NORMALISING
+    assert traits_of(op) == Trait.NORMALISING | Trait.CENTRING
 
 
 def test_variants_share_a_kernel_but_not_a_name():

@@ -5,8 +5,12 @@ import pytest
 
 import msprobe
 from msprobe import DumpBuilder, MsprobeError
+from msprobe_core.compare.pair.vocabulary import Vocabulary
 from msprobe_core.dump.locations import find_dumps
 from msprobe_core.dump.reader import read_dump
+from msprobe_core.dump.records import Call
+from msprobe_core.ops.registry import ApiRegistry
+from msprobe_core.ops.traits import Trait
 
 RANDOM = np.random.default_rng(0)
 X, FIRST, SECOND = (RANDOM.normal(size=shape).astype(np.float32) for shape in ((6, 8), (8, 8), (8, 8)))
@@ -127,10 +131,26 @@ def test_an_exception_or_an_unreadable_array_gives_no_all_clear(tmp_path):
         (lambda dump, call: dump.add_call("fc", "Linear", X, X, [FIRST]), "must be a dictionary"),
         (lambda dump, call: dump.add_gradients(call, X.T, X), "has no output.0 of shape"),
         (lambda dump, call: dump.add_gradients(call, X, {"x": X}), "no input named 'x'"),
-        (lambda dump, call: dump.add_gradients(call, parameters={"bias": X}), "has no parameters.bias"),
+        (lambda dump, call: dump.add_gradients(call, X, X, {"bias": X}), "has no parameters.bias"),
         (lambda dump, call: dump.close() or dump.add_call("fc", "Linear", X, X), "is closed"),
     ],
 )
 def test_misuse_is_named(tmp_path, misuse, message):
     with DumpBuilder(tmp_path) as dump, pytest.raises(MsprobeError, match=message):
         misuse(dump, dump.add_call("fc", "Linear", X, X + 1))
+
+
+def test_any_module_prefix_gives_a_dump_that_compares(tmp_path):
+    for name, fault in (("golden", None), ("target", "forward")):
+        for path in train(tmp_path / name, ops=True, fault=fault).glob("*/*/*.json"):
+            path.write_text(path.read_text().replace('"Module.', '"Layer.'))
+    (cause,) = msprobe.compare(tmp_path / "target", tmp_path / "golden").causes
+    assert cause.module == "block.act"
+    kinds = {call.kind for call in read(tmp_path / "target").calls if call.prefix == "Layer"}
+    assert kinds == {"module", "parameters_grad"}
+
+
+def test_a_plugin_adds_traits_to_those_that_are_known():
+    added = ApiRegistry(("numpy",), ops={"simplenorm": "rmsnorm"}, traits={"rmsnorm": Trait.APPROXIMATED})
+    traits = Vocabulary([added]).traits(Call.of("Op.SimpleNorm.0.forward"))
+    assert traits == Trait.NORMALISING | Trait.APPROXIMATED

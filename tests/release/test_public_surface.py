@@ -16,7 +16,7 @@ MODULES = {
     "msprobe.mindspore.common.utils": "MsprobeStep MsprobeInitStep seed_all",
     "msprobe.pytorch.common.utils": "seed_all",
     "msprobe.pytorch.common": "seed_all",
-    "msprobe": "compare compare_models copy_weights Comparison GradComparator MsprobeError __version__",
+    "msprobe": "compare compare_models copy_weights Comparison DumpBuilder GradComparator MsprobeError __version__",
     "msprobe.pytorch": "PrecisionDebugger seed_all module_dump module_dump_end TrainerMon compare compare_distributed"
     " random_save AclGraphDumper",
     "msprobe.mindspore": "PrecisionDebugger seed_all module_dump module_dump_end TrainerMon MsprobeStep MsprobeInitStep"
@@ -34,7 +34,8 @@ MODULES = {
     "msprobe_core.record.experiments": "Compiler Experiments",
     "msprobe_core.record.patching": "patched",
     "msprobe_core.registry": "ApiRegistry",
-    "msprobe_core.testing": "BackendConformance",
+    "msprobe_core.testing": "BackendConformance RunnerConformance",
+    "msprobe_core.experiment.runner": "ModuleOutput Runner",
 }
 
 

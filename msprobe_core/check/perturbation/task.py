@@ -62,10 +62,10 @@ class Perturbation(Collector):
             raise MsprobeError(
                 f"`free_benchmark` perturbs API calls, and level {context.config.level} has none. Use L1."
             )
-        if framework != "pytorch" and (options.pert_mode == "to_cpu" or options.if_preheat):
+        if not context.hooks.mixes_devices and (options.pert_mode == "to_cpu" or options.if_preheat):
             raise MsprobeError(f"to_cpu and if_preheat need a second device in one process, which {framework} lacks.")
         self._operators_on = cache(partial(load_operators, Plugins(), framework))
-        self._host = self._operators_on("cpu" if framework == "pytorch" else "auto")
+        self._host = self._operators_on("cpu" if context.hooks.mixes_devices else "auto")
         self._findings = Findings(context.config.dump_path, context.rank, options.pert_mode, framework)
         self._preheat = Preheat(options.preheat_step, options.max_sample) if options.if_preheat else None
         self._awaiting: dict[str, tuple[Probe, Record]] = {}

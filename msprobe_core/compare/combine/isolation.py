@@ -257,7 +257,8 @@ class IsolatedRun:
         if maker not in self._traits:
             call = self._calls.get(maker)
             ops = [] if call is None else list(self._own_ops(call))
-            traits = Trait.KINKED if call and call.children and self._target.dump.level == "L0" else Trait.NONE
+            hides_ops = call and call.children and not self._target.dump.holds("inner_ops")
+            traits = Trait.KINKED if hides_ops else Trait.NONE
             for op in ops if len(ops) > 1 else ():  # one op alone has the golden inputs themselves
                 own = self._target.traits(op)
                 traits |= own & Trait.KINKED

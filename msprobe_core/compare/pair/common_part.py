@@ -1,4 +1,4 @@
-"""Compare a dump that has only ops with the same part of another, so that both know their weights in one way."""
+"""Where one dump holds less than the other, compare it with the same part of the other."""
 
 from dataclasses import replace
 
@@ -8,25 +8,33 @@ from msprobe_core.dump.records import SECTIONS, Call, Dump
 
 
 def common_part(dump: Dump, other: Dump) -> Dump:
-    """`dump` without the values of its extra module frames, if the other one has no modules to hold them against."""
+    if other.holds("gradients_of_modules_only"):  # those of the ops inside a module all end in the module's own
+        calls = [call for call in dump.calls if not (call.kind == "api" and call.is_backward)]
+        dump = replace(dump, calls=_linked({call: _copy(call) for call in calls}))
     if other.holds("modules") or dump.level != "L1" or not dump.holds("modules"):
         return dump
-    copies = {call: _copy(call, dump) for call in dump.calls if not (dump.is_extra(call) and call.is_backward)}
+    # Without the values of the extra module frames, both dumps know their weights in one way.
+    calls = [call for call in dump.calls if not (dump.is_extra(call) and call.is_backward)]
+    copies = {call: _emptied(call) if dump.is_extra(call) else _copy(call) for call in calls}
+    header = structs.replace(dump.header, holds=("inner_ops", "outer_ops"))
+    return replace(dump, header=header, calls=_linked(copies), accumulated=[])
+
+
+def _linked(copies: dict[Call, Call]) -> list[Call]:
     for index, (call, copy) in enumerate(copies.items()):
         copy.index = index
         copy.parent = copies[call.parent] if call.parent else None
         copy.forward = copies[call.forward] if call.forward else None
         copy.children = tuple(copies[child] for child in call.children)
         copy.backward = tuple(copies[record] for record in call.backward if record in copies)
-    header = structs.replace(dump.header, holds=("inner_ops", "outer_ops"))
-    return replace(dump, header=header, calls=list(copies.values()), accumulated=[])
+    return list(copies.values())
 
 
-def _copy(call: Call, dump: Dump) -> Call:
-    if dump.is_extra(call):
-        return structs.replace(
-            call, form=structs.replace(call.form, **dict.fromkeys(SECTIONS)), leaves=(), has_nulls=False
-        )
+def _emptied(call: Call) -> Call:
+    return structs.replace(call, form=structs.replace(call.form, **dict.fromkeys(SECTIONS)), leaves=(), has_nulls=False)
+
+
+def _copy(call: Call) -> Call:
     copy = structs.replace(call)
     copy.leaves = tuple(structs.replace(leaf, call=copy) for leaf in call.leaves)
     return copy

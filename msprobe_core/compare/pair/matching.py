@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from msprobe_core.compare.pair.similarity import ENOUGH, Features, agree, score
 from msprobe_core.dump.records import Call
 from msprobe_core.io.portable_paths import same_place
-from msprobe_core.ops.traits import Trait, traits_of
+from msprobe_core.ops.traits import Trait
 
 Matches = list[tuple[Call, Call]]
 Matcher = Callable[[list[Call], list[Call], Features, Features], Matches]
@@ -85,7 +85,7 @@ def match_by_order(ours: list[Call], theirs: list[Call], target: Features, golde
 
 def _moves_indices(call: Call, features: Features) -> bool:
     """Tokens, labels and positions share one size, and no fault in the arithmetic makes them disagree."""
-    rearranges = call.kind == "api" and Trait.REARRANGING in traits_of(features.side.op(call))
+    rearranges = call.kind == "api" and Trait.REARRANGING in features.side.traits(call)
     return rearranges and not any(leaf.is_float for leaf in call.tensors("output"))
 
 

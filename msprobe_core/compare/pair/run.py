@@ -67,7 +67,7 @@ class Side:
         self.dump = dump
         self.vocabulary = vocabulary
         self.op, self.traits = vocabulary.op, vocabulary.traits
-        self.sees_every_op = with_apis and bool(dump.header.format) and dump.level in ("L1", "mix") and self.is_whole
+        self.sees_every_op = with_apis and bool(dump.header.format) and dump.holds("inner_ops") and self.is_whole
         """Whether nothing is computed between the recorded calls."""
         self.calls: list[Call] = []
         """The forward calls that take part, in the order of their ends."""

@@ -18,8 +18,11 @@ class Vocabulary:
         self._arguments: dict[str, str] = {}
         self._conventions: dict[str, Any] = {}
         self._families: dict[str, Any] = {}
+        self._added_traits: dict[str, Trait] = {}
         for registry in registries:
             self._families.update(registry.families)
+            for op, traits in registry.traits.items():
+                self._added_traits[op] = self._added_traits.get(op, Trait.NONE) | traits
             self._ops.update(registry.ops)
             self._arguments.update(registry.arguments)
             self._conventions.update(registry.conventions)
@@ -40,7 +43,8 @@ class Vocabulary:
         try:
             return self._traits[call.op]
         except KeyError:
-            return self._traits.setdefault(call.op, traits_of(self.op(call)))
+            op = self.op(call)
+            return self._traits.setdefault(call.op, traits_of(op) | self._added_traits.get(op, Trait.NONE))
 
     def label(self, leaf: Leaf) -> str:
         label = leaf.label

@@ -81,7 +81,7 @@ def factors(operation: Operation) -> tuple[Operand, Operand, int]:
 def normalising(operation: Operation) -> Prediction:
     """Each row keeps its relative error, less its mean, and the weight acts at its mean gain."""
     given, *others = operation.operands
-    spread = given.rms if operation.op == "rmsnorm" else math.sqrt(max(given.rms**2 - given.mean**2, 0.0))
+    spread = given.rms if operation.op == "rmsnorm" else _spread(given)
     magnification = excess(c.SIZES_PREDICT * given.rms, spread)
     if operation.op not in ("layernorm", "rmsnorm"):
         noise = math.hypot(max(given.error, given.row_error), _together(others))
@@ -90,6 +90,12 @@ def normalising(operation: Operation) -> Prediction:
     gain = weight / operation.result.rms
     noise = max(given.error, given.row_error) * magnification * max(gain, c.LEAST_GAIN)
     return Prediction(math.hypot(noise, _together(others)), magnification)
+
+
+def spreading(operation: Operation) -> Prediction:
+    """`std` and `var` subtract the mean, which cancels where it is large beside the spread."""
+    given = operation.operands[0]
+    return Prediction(None, excess(c.SIZES_PREDICT * given.rms, _spread(given)))
 
 
 def activation(operation: Operation) -> Prediction:
@@ -144,6 +150,10 @@ def _row_gain(operand: Operand) -> float:
     return max(1.0, math.sqrt(operand.crest / c.USUAL_CREST))
 
 
+def _spread(operand: Operand) -> float:
+    return math.sqrt(max(operand.rms**2 - operand.mean**2, 0.0))
+
+
 def _together(operands: Sequence[Operand]) -> float:
     return math.hypot(*(operand.error for operand in operands))
 
@@ -161,6 +171,7 @@ _BY_TRAIT: tuple[tuple[Trait, Family], ...] = (
     (Trait.REDUCING, reducing),
     (Trait.DISTANCES, distance),
     (Trait.NORMALISING, normalising),
+    (Trait.CENTRING, spreading),
     (Trait.LOGARITHM, logarithm),
     (Trait.ACTIVATION, activation),
     (Trait.EXPONENTIAL | Trait.PERIODIC, steep),

@@ -65,7 +65,7 @@ class Precision:
 
     def swamping(self, value: Observation, traits: Trait) -> float:
         """A CPU sums the gradient of a norm's weight row by row in that weight's dtype, which loses the later rows."""
-        if not (self._has_cpu and value.of_weight and traits & Trait.NORMALISING):
+        if not (self._has_cpu and value.of_weight and Trait.NORMALISING | Trait.CENTRING in traits):
             return 0.0
         rows = max((leaf.size for leaf in value.call.tensors("output")), default=0) / (value.leaf.size or 1)
         return min(self.of(value) * rows / c.REGION_ROUNDINGS, c.LARGEST_STRETCH)

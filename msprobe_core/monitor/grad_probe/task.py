@@ -66,8 +66,8 @@ class GradProbe(Collector, PassiveObserver):
                 self._probe(zip(parameters, gradients))
 
             self._attached.enter_context(around(target, "__call__", before, lambda: None))
-        elif hooks.framework == "mindspore":
-            raise MsprobeError("In MindSpore the gradients are the optimizer's arguments: call monitor(optimizer).")
+        elif hooks.optimizer_takes_gradients:
+            raise MsprobeError("Here the gradients are the optimizer's arguments: call monitor(optimizer).")
         else:
             model = Model(hooks, list(as_models(hooks, target).values()), squash=False)
             prefix = "{}." if len(model.stages) > 1 else ""

@@ -1,6 +1,6 @@
 """The keys of `TrainerMonitorV2`."""
 
-from typing import Literal
+from typing import Literal, get_args
 
 import msgspec
 
@@ -8,6 +8,8 @@ from msprobe_core.monitor.config import Count, Positive
 
 Op = Literal["min", "max", "mean", "norm", "nans"]
 ALL_OPS: list[Op] = ["min", "max", "mean", "norm", "nans"]
+FrameworkName = Literal["pytorch", "pt", "torch", "mindspore", "ms"]
+FRAMEWORKS: tuple[str, ...] = get_args(FrameworkName)
 
 
 class Options(msgspec.Struct, kw_only=True):
@@ -40,7 +42,7 @@ class Monitors(msgspec.Struct):
 
 
 class V2Config(msgspec.Struct, kw_only=True):
-    framework: Literal["pytorch", "pt", "torch", "mindspore", "ms"] = "pytorch"
+    framework: FrameworkName = "pytorch"
     output_dir: str = "./"
     rank: list[Count] = []
     start_step: Count = 0

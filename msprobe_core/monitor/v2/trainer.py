@@ -24,7 +24,7 @@ from msprobe_core.monitor.sampling.samples import Sampler
 from msprobe_core.monitor.sampling.selection import Model
 from msprobe_core.monitor.sampling.weights import Weights
 from msprobe_core.monitor.schedule import Schedule
-from msprobe_core.monitor.v2.config import ALL_OPS, Options, V2Config
+from msprobe_core.monitor.v2.config import ALL_OPS, FRAMEWORKS, Options, V2Config
 from msprobe_core.monitor.v2.tables import FILES, KEYS, place_of
 from msprobe_core.plugins import Plugins
 from msprobe_core.record.calls.module_tree import as_models
@@ -46,9 +46,10 @@ class MonitorV2(ABC):
         self._monitors = self._config.monitors.enabled()
         if not self._monitors:
             raise MsprobeError(f'{config_path} enables no monitor. Add "monitors": {{"module": {{"enabled": true}}}}.')
-        name = choose(fr or self._config.framework, ("pytorch", "pt", "torch", "mindspore", "ms"), "fr")
-        self._framework = self._create_framework("mindspore" if name in ("mindspore", "ms") else "pytorch")
-        self._hooks = Plugins().hook_manager(self._framework.name)
+        plugins = Plugins()
+        name = self._backend_for(choose(fr or self._config.framework, FRAMEWORKS, "fr"))
+        self._framework: Framework = plugins.monitor_access(name)
+        self._hooks = plugins.hook_manager(name)
         self._sampler = Sampler(self._hooks, self._framework, ALL_OPS, 0)
         self._root = Path(self._config.output_dir).expanduser().absolute()
         self._attached = ExitStack()
@@ -57,7 +58,8 @@ class MonitorV2(ABC):
         self._step = 0
 
     @abstractmethod
-    def _create_framework(self, name: str) -> Framework: ...
+    def _backend_for(self, name: str) -> str:
+        """The framework that one of mindstudio-probe's names stands for."""
 
     def start(self, model: Any = None, optimizer: Any = None, **context: Any) -> None:
         """`context` may give `grad_acc_steps` or `micro_batch_number`."""

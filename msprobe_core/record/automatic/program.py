@@ -9,12 +9,13 @@ from multiprocessing.process import BaseProcess
 from multiprocessing.queues import SimpleQueue
 from typing import Any
 
+from msprobe_core.hookspecs import Backend
 from msprobe_core.plugins import Plugins
 from msprobe_core.record.automatic.callers import is_inside
+from msprobe_core.record.automatic.reported import ReportedSteps
 from msprobe_core.record.automatic.settings import RunSettings
 from msprobe_core.record.automatic.stepper import Stepper
 from msprobe_core.record.backend import count_ranks, has_launcher
-from msprobe_core.record.detection import is_mindtorch
 from msprobe_core.record.isolation.isolator import experiments_of
 from msprobe_core.record.patching import ImportPatch, patched
 from msprobe_core.record.seeding import seed_host
@@ -27,7 +28,9 @@ class AutomaticRun:
         self._settings, self._plugins = settings, plugins
         self._waiting = {name: backend for name, backend in plugins.backends().items() if name in settings.frameworks}
         self._steppers: list[Stepper] = []
-        self._chosen: Stepper | None = None
+        self._reporters: list[ReportedSteps] = []
+        self._chosen: object = None
+        """The stepper or the reporter that records."""
         self._undo = ExitStack()
         self._importing = 0
         self._next_rank = 0
@@ -51,19 +54,21 @@ class AutomaticRun:
         # torch.multiprocessing turns a child's exception into an exit status.
         is_exit = isinstance(error, SystemExit) and (self._settings.child_rank is None or not error.code)
         with self._undo:
+            for reporter in self._reporters:
+                reporter.close(complete=error is None or is_exit)
             for stepper in self._steppers:
                 stepper.provisional.end(complete=error is None or is_exit)
                 stepper.debugger.close(complete=error is None or is_exit)
 
-    def may_record(self, stepper: Stepper) -> bool:
+    def may_record(self, recorder: object) -> bool:
         """A forked process, such as a data loader's worker, has the hooks of its parent and must not use them."""
-        return self._chosen in (None, stepper) and self._pid == os.getpid()
+        return self._chosen in (None, recorder) and self._pid == os.getpid()
 
-    def choose(self, stepper: Stepper) -> None:
-        self._chosen = stepper
+    def choose(self, recorder: object) -> None:
+        self._chosen = recorder
         for other in self._steppers:
             other.provisional.drop()
-            if other is not stepper:
+            if other is not recorder:
                 other.end_early_observation()
         if self._own_rank is None and self._settings.model_mark.exists():
             self._own_rank = self._next_rank
@@ -71,8 +76,9 @@ class AutomaticRun:
         with suppress(OSError):
             self._settings.model_mark.touch()
 
-    def rank_for(self, stepper: Stepper) -> int | None:
-        return None if has_launcher() or count_ranks(stepper.hooks) > 1 else self._own_rank
+    def rank_for(self, stepper: Stepper | None) -> int | None:
+        is_in_group = stepper is not None and count_ranks(stepper.hooks) > 1
+        return None if has_launcher() or is_in_group else self._own_rank
 
     def _start_process(self, original: Callable[[Any], None], process: Any) -> None:
         helpers = ("multiprocessing.managers", *(name for s in self._steppers for name in s.hooks.data_packages))
@@ -90,7 +96,7 @@ class AutomaticRun:
     def _hand_over(self, original: Callable[..., None], /, *args: Any) -> None:
         """A pool kills its workers once it has their results, so the step is written before a result leaves."""
         is_result = sys._getframe(2).f_globals.get("__name__") == "multiprocessing.pool"
-        if is_result and self._chosen is not None and self.may_record(self._chosen):
+        if is_result and isinstance(self._chosen, Stepper) and self.may_record(self._chosen):
             self._chosen.debugger.stop()
         original(*args)
 
@@ -100,21 +106,27 @@ class AutomaticRun:
             execute(module)
         finally:
             self._importing -= 1
-        if not self._importing:  # MindTorch imports MindSpore, and is whole only after that
+        if not self._importing:  # a framework that is built on another is whole only after both
             self._watch_imported()
 
     def _watch_imported(self) -> None:
         for name, backend in list(self._waiting.items()):
-            imported = backend.package in sys.modules and not (backend.package == "torch" and is_mindtorch())
-            if imported and self._waiting.pop(name, None) is not None:
-                stepper = Stepper(name, self._settings, self._plugins, self)
-                if self._settings.seed is not None:
-                    experiments_of(stepper.hooks, "be seeded").seed(self._settings.seed)
-                if not self._settings.dropout:
-                    self._undo.enter_context(experiments_of(stepper.hooks, "turn dropout off").without_dropout())
-                stepper.is_early = self._chosen is None and not (backend.package == "mindspore" and is_mindtorch())
-                self._steppers.append(stepper)
-                self._undo.enter_context(stepper.installed())
+            if backend.is_imported() and self._waiting.pop(name, None) is not None:
+                if backend.watch is not None:
+                    self._reporters.append(ReportedSteps(name, self._settings, self))
+                    self._undo.enter_context(backend.watch(self._reporters[-1]))
+                elif backend.create is not None:
+                    self._install_stepper(backend)
+
+    def _install_stepper(self, backend: Backend) -> None:
+        stepper = Stepper(backend.framework, self._settings, self._plugins, self)
+        if self._settings.seed is not None:
+            experiments_of(stepper.hooks, "be seeded").seed(self._settings.seed)
+        if not self._settings.dropout:
+            self._undo.enter_context(experiments_of(stepper.hooks, "turn dropout off").without_dropout())
+        stepper.is_early = self._chosen is None and not backend.serves_another()
+        self._steppers.append(stepper)
+        self._undo.enter_context(stepper.installed())
 
 
 class _FollowedRun:

@@ -10,7 +10,7 @@ from msprobe_core.errors import MsprobeError
 from msprobe_core.io.portable_paths import portable_path
 from msprobe_core.record.building.arrays import ArrayHooks
 from msprobe_core.record.building.records import AddedCall, BuiltStep, Named
-from msprobe_core.record.collectors import Record
+from msprobe_core.record.collectors import Collector, Record
 from msprobe_core.record.config import Config, load_config
 from msprobe_core.record.session import Session
 from msprobe_core.record.tasks import Statistics, Tensor
@@ -34,16 +34,20 @@ class DumpBuilder:
         task: str = "statistics",
         rank: int | None = None,
         environment: Mapping[str, Any] = _NONE,
+        collector: type[Collector] | None = None,
     ) -> None:
-        """`framework` selects the vocabulary. `environment` has versions, the device and `world_size`."""
+        """`framework` selects the vocabulary. `environment` has versions, the device and `world_size`.
+
+        msprobe's own callers give a whole `Config` for the path, and a `collector` in place of the task's.
+        """
         if isinstance(dump_path, Config):
             config = dump_path
         else:
-            options = {name: collector.Options for name, collector in _TASKS.items()}
+            options = {name: kind.Options for name, kind in _TASKS.items()}
             config = load_config(None, {"dump_path": dump_path, "level": "mix", "task": task}, options)
         _check(config, framework)
         self.environment = dict(environment)
-        self._session = Session(config, ArrayHooks(framework, self.environment), _TASKS[config.task])
+        self._session = Session(config, ArrayHooks(framework, self.environment), collector or _TASKS[config.task])
         self._session.rank_id = rank
         self._session.mark_older_dump()
         self._number, self._is_closed = 0, False
@@ -94,14 +98,14 @@ class DumpBuilder:
         """An op in the own code of the module at `path`, or outside the model if that is None. Add all ops or none."""
         return self._add(path, op, False, inputs, outputs, {"parameters": parameters}, source, settings, computes_in)
 
-    def add_gradients(self, call: AddedCall, outputs: Any = (), inputs: Any = (), parameters: Named = _NONE) -> None:
+    def add_gradients(self, call: AddedCall, outputs: Any, inputs: Any, parameters: Named = _NONE) -> None:
         """The gradients of the call's arrays, each in its array's place. Those of the inputs are this call's share.
 
-        Add them in the order of the backward pass. A module that ran twice gets the sums for its parameters once.
+        Add all that exist, in the order of the backward pass: None says that no gradient arrived.
+        A module that ran twice gets the sums for its parameters once.
         """
         if call.record.name and (step := self._open()) is not None:
-            if not (isinstance(outputs, tuple) and isinstance(inputs, tuple) and not outputs and not inputs):
-                step.add_backward(call, outputs, inputs)
+            step.add_backward(call, outputs, inputs)
             if parameters:
                 step.add_parameter_gradients(call, parameters)
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from msprobe_core.dump.entries import Entry, encodable
-from msprobe_core.dump.names import other_direction
+from msprobe_core.dump.names import UNKNOWN_CLASS, other_direction
 from msprobe_core.dump.schema import Content
 from msprobe_core.errors import MsprobeError
 from msprobe_core.record.backend import Api
@@ -48,6 +48,7 @@ class BuiltStep:
         self._recording, self._writer = recording, recording.writer
         self._origins = ArrayOrigins()
         self._outermost: list[AddedCall] = []
+        self._has_op_gradients = False
         self._writer.header.update(level="L0", holds=[])
 
     def add_forward(
@@ -95,12 +96,16 @@ class BuiltStep:
             inputs = [inputs.get(name) for name in names]
         incoming = self._gradients(call, "output", _several(outputs))
         outgoing = self._gradients(call, "input", _several(inputs))
+        if not (incoming or outgoing):
+            return
         body: Entry = {"forward": call.record.name, "gradient_of": {"input": [*incoming], "output": [*outgoing]}}
         backward = AddedCall(Record(other_direction(call.record.name, "backward"), body, call.record.api), call.path)
         backward.record.sketched, call.has_gradients = call.record.sketched, True
         body["input"] = self._encode(backward, "input", [*incoming.values()])
         body["output"] = self._encode(backward, "output", [*outgoing.values()], () if call.record.api else None)
         self._writer.add(backward.record.name, body)
+        self._has_op_gradients |= call.record.api is not None
+        self._holds("gradients_of_modules_only", is_held=not self._has_op_gradients)
 
     def add_parameter_gradients(self, call: AddedCall, gradients: Named) -> None:
         if call.record.api is not None:
@@ -126,7 +131,7 @@ class BuiltStep:
         self._recording.has_calls = True
         if is_module:
             self._holds("modules")
-            label = ".".join(filter(None, ("Module", path, op.rpartition(".")[2] or "Module")))
+            label = ".".join(filter(None, ("Module", path, op.rpartition(".")[2] or UNKNOWN_CLASS)))
             return Record(f"{label}.forward.{self._recording.count(label)}", body)
         self._holds("inner_ops", "outer_ops")
         self._writer.header["level"] = "mix"
@@ -135,8 +140,9 @@ class BuiltStep:
         record.sketched = not path
         return record
 
-    def _holds(self, *contents: Content) -> None:
-        self._writer.header["holds"] = sorted({*self._writer.header["holds"], *contents})
+    def _holds(self, *contents: Content, is_held: bool = True) -> None:
+        held = set(self._writer.header["holds"])
+        self._writer.header["holds"] = sorted(held.union(contents) if is_held else held.difference(contents))
 
     def _adopt(self, module: AddedCall) -> list[AddedCall]:
         """The calls inside a module are those below its path that no other call has taken."""

@@ -287,7 +287,8 @@ class ForwardRecords:
         tensors = self._hooks.tensors
         for given in (*args, *kwargs.values()):
             if isinstance(given, tensors.type):
-                return tuple(given.shape) if exact_type(str(given.dtype)) is int else None
+                described = tensors.describe(given)
+                return tuple(described["shape"]) if exact_type(described["dtype"]) is int else None
         return None
 
     def _skipping_buffers(self, api: Api, on_tensor: OnTensor) -> OnTensor:

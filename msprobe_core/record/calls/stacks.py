@@ -14,7 +14,7 @@ from msprobe_core.io.portable_paths import portable_path
 from msprobe_core.io.quoted_code import conceal_code
 
 # An optimizer's step is reported through context managers, and a deprecated collective is called by its decorator.
-_OWN_PACKAGES = ("msprobe_core.", "msprobe_torch.", "msprobe_mindspore.", "contextlib", "typing_extensions", "warnings")
+_HIDDEN_MODULES = ("msprobe_core.", "contextlib", "typing_extensions", "warnings")
 
 
 @dataclass(slots=True)
@@ -56,7 +56,9 @@ class Stacks:
         while frame is not None and frame is not outer_frame:
             code.append(frame.f_code)
             file, line = frame.f_code.co_filename, frame.f_lineno or 0
-            if not str(frame.f_globals.get("__name__")).startswith(_OWN_PACKAGES):
+            module = str(frame.f_globals.get("__name__"))
+            is_backend = module.startswith("msprobe_") and file.startswith(self._libraries)
+            if not (is_backend or module.startswith(_HIDDEN_MODULES)):
                 path, text = self._portable_path(file), _quoted(linecache.getline(file, line))
                 frames.append(encodable(spell_frame(path, line, frame.f_code.co_name, text)))
                 if not source and not file.startswith(self._libraries):

@@ -115,7 +115,7 @@ class GoldenRun:
         mixed = {leaf.origin for leaf in inputs} & {leaf.origin for leaf in outputs}
         if len(outputs) > 1:
             used = {leaf.origin for child in call.children for leaf in child.tensors(*INPUTS)}
-            mixed |= {leaf.origin for leaf in outputs if leaf.origin in used or self.dump.level == "L0"}
+            mixed |= {leaf.origin for leaf in outputs if leaf.origin in used or not self.dump.holds("inner_ops")}
         for leaf in (*inputs, *outputs):
             if leaf.path in gradients and leaf.origin not in mixed:
                 self.leaves[leaf.row + GRADIENT] = gradients[leaf.path]

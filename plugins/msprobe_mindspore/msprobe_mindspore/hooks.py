@@ -83,6 +83,7 @@ class RuntimeHooks(HookManager):
 class MindSporeHooks(RuntimeHooks):
     framework = "mindspore"
     module_prefix = "Cell"
+    optimizer_takes_gradients = True
     data_packages = ("mindspore.dataset",)
 
     def __init__(self) -> None:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from msprobe_core.hookspecs import Backend, hookimpl
 from msprobe_core.ops.registry import ApiRegistry
+from msprobe_core.record.detection import is_mindtorch
 
 if TYPE_CHECKING:
     from msprobe_core.check.reference.operators import Operators
@@ -27,6 +28,12 @@ def _create_mindtorch() -> HookManager:
     return MindTorchHooks()
 
 
+def _monitor() -> Any:
+    from msprobe_mindspore.monitor.framework import MindSporeFramework
+
+    return MindSporeFramework()
+
+
 def _operators(framework: str, device: str) -> Operators:
     from msprobe_mindspore.check.operators import MindSporeOperators
 
@@ -41,7 +48,10 @@ def _definitions() -> Mapping[str, Callable[..., Any]]:
 
 @hookimpl
 def msprobe_hook_managers() -> list[Backend]:
-    return [Backend("mindspore", "mindspore", _create), Backend("mindtorch", "msadapter", _create_mindtorch)]
+    return [
+        Backend("mindspore", "mindspore", _create, monitor=_monitor, serves_another=is_mindtorch),
+        Backend("mindtorch", "msadapter", _create_mindtorch, monitor=_monitor),
+    ]
 
 
 @hookimpl

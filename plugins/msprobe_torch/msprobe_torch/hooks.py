@@ -27,6 +27,7 @@ from msprobe_torch.tensors import TorchTensors
 
 class TorchHooks(HookManager):
     framework = "pytorch"
+    mixes_devices = True
     data_packages = ("torch.utils.data",)
     tensors: TorchTensors
     autograd: TorchAutograd

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from msprobe_core.hookspecs import Backend, hookimpl
 from msprobe_core.ops.registry import ApiRegistry
+from msprobe_core.record.detection import is_mindtorch
 
 if TYPE_CHECKING:
     from msprobe_core.check.reference.operators import Operators
@@ -18,6 +19,12 @@ def _create() -> HookManager:
     from msprobe_torch.hooks import TorchHooks
 
     return TorchHooks()
+
+
+def _monitor() -> Any:
+    from msprobe_torch.monitor.framework import TorchFramework
+
+    return TorchFramework()
 
 
 def _device_trial(device: str) -> Any:
@@ -40,7 +47,7 @@ def _fused_ops() -> Mapping[str, Callable[..., Any]]:
 
 @hookimpl
 def msprobe_hook_managers() -> list[Backend]:
-    return [Backend("pytorch", "torch", _create, _device_trial)]
+    return [Backend("pytorch", "torch", _create, _device_trial, monitor=_monitor, is_imitated=is_mindtorch)]
 
 
 @hookimpl

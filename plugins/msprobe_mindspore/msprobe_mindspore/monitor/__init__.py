@@ -1,10 +1,10 @@
 """The training monitor for MindSpore and MindTorch."""
 
-from msprobe_core.monitor.access import Framework
 from msprobe_core.monitor.trainer import Monitor
-from msprobe_mindspore.monitor.framework import MindSporeFramework
+from msprobe_core.record.detection import is_mindtorch
 
 
 class TrainerMon(Monitor):
-    def _create_framework(self) -> Framework:
-        return MindSporeFramework()
+    @property
+    def framework(self) -> str:  # type: ignore[override]
+        return "mindtorch" if is_mindtorch() else "mindspore"

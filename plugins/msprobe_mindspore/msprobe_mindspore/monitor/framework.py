@@ -17,9 +17,6 @@ from msprobe_mindspore.optimizers import OPTIMIZERS
 class MindSporeFramework(Framework):
     math = ops
 
-    def __init__(self) -> None:
-        self.name = "mindtorch" if is_mindtorch() else "mindspore"
-
     def optimizer(self, optimizer: Any, hooks: HookManager) -> OptimizerAccess | None:
         if isinstance(optimizer, OPTIMIZERS):
             return CellAccess(optimizer, hooks)
@@ -35,4 +32,4 @@ class MindSporeFramework(Framework):
 
     def is_training(self, module: Any) -> bool:
         """A new Cell is in evaluation mode, and many scripts train it so."""
-        return bool(module.training or (self.name == "mindspore" and executor.requires_grad()))
+        return bool(module.training or (not is_mindtorch() and executor.requires_grad()))

@@ -15,7 +15,6 @@ from msprobe_torch.monitor.optimizers import TorchAccess
 
 
 class TorchFramework(Framework):
-    name = "pytorch"
     math = torch
 
     def optimizer(self, optimizer: Any, hooks: HookManager) -> OptimizerAccess | None:

@@ -1,0 +1,37 @@
+"""Compare the two dumps of an experiment, which lie in a temporary folder for as long as its result lives."""
+
+import shutil
+import tempfile
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import msgspec
+
+from msprobe_core.compare.verdict import Verdict
+from msprobe_core.dump.tensors.store import TENSOR_FOLDER
+from msprobe_core.workflow import Comparison, carry_out
+from msprobe_core.workflow.request import PathLike, Request
+
+
+def record_and_compare(record: Callable[[Path, Request], Request], out: PathLike | None) -> Comparison:
+    """`record` writes `target` and `golden` into the folder, and returns the request with what it has to add."""
+    with ExitStack() as on_failure:
+        folder = Path(tempfile.mkdtemp(prefix="msprobe-"))
+        on_failure.callback(shutil.rmtree, folder, ignore_errors=True)
+        output = None if out is None else Path(out)
+        request = record(folder, Request(target=folder / "target", golden=folder / "golden", output=output, workers=1))
+        result = carry_out(request)
+        for tensors in folder.glob(f"*/*/*/{TENSOR_FOLDER}"):
+            shutil.rmtree(tensors, ignore_errors=True)
+        result = replace(result, _request=replace(request, amend=partial(_same, result.details)))
+        weakref.finalize(result, on_failure.pop_all().close)  # `rows` reads the dumps again
+    return result
+
+
+def _same(verdict: Verdict, _: Verdict) -> Verdict:
+    """For comparing the dumps again, without the models."""
+    return msgspec.structs.replace(verdict, notes=verdict.remarks())
