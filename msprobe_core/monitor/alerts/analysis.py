@@ -91,6 +91,8 @@ def _rank_doubts(
         return Doubt(reason, f"on rank {folder.rank}, {message}", remedy, rank=folder.rank)
 
     doubts = [doubt("lost_values", loss) for loss in watched.losses] if watched else []
+    manifest = folder.manifest()
+    had_nan_rule = manifest is not None and "anomalynan" in map(str.lower, manifest.rules)
     recorded: Iterable[int]
     if watched is not None and not watched.steps:
         if watched.ranks and folder.rank not in watched.ranks:
@@ -101,7 +103,7 @@ def _rank_doubts(
         recorded = stored.steps
     elif watched is not None:
         recorded = range(watched.first_step, watched.last_step + 1)
-    elif stored is not None:
+    elif stored is not None and not (had_nan_rule and any(folder.path.glob("events.out.tfevents.*"))):
         return [doubt("nothing_monitored", "no CSV file shows that anything was monitored", "monitor the run again")]
     else:
         return doubts
@@ -109,8 +111,6 @@ def _rank_doubts(
         doubts.append(doubt("missing_steps", "none of the chosen steps was monitored", "choose others with -s"))
     if watched is not None and watched.skipped == watched.steps:
         doubts.append(doubt("all_skipped", "the gradients overflowed in every monitored step", "monitor more steps"))
-    if watched is not None and not watched.checked_finite and stored is not None and not stored.steps:
-        manifest = folder.manifest()
-        if manifest is not None and "anomalynan" not in map(str.lower, manifest.rules):
-            doubts.append(doubt("not_checked", "nothing looked for NaN or Inf", "add `finite` to `checks`"))
+    if watched is not None and not (watched.checked_finite or had_nan_rule) and stored is not None and not stored.steps:
+        doubts.append(doubt("not_checked", "nothing looked for NaN or Inf", "add `finite` to `checks`"))
     return doubts

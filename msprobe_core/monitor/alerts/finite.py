@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 
 from msprobe_core.monitor.sampling.samples import Sample
+from msprobe_core.numerics.dtypes import canonical_dtype
 
 _WEIGHTS = ("param_origin", "param_updated", "master")
 _GRADIENTS = ("actv_grad", "acc_grad", "pre_grad", "post_grad")
@@ -29,7 +30,7 @@ class FiniteCheck:
         gradients = [sample for sample in suspects if sample.kind in _GRADIENTS]
         if gradients and not values:
             gradients = _not_discarded(gradients, measured)
-        is_scaled = has_scaler or any((sample.dtype or "").lower().endswith(".float16") for sample in measured)
+        is_scaled = has_scaler or any(canonical_dtype(sample.dtype or "") == "float16" for sample in measured)
         self.was_skipped = bool(gradients) and not values and is_scaled
         if not self.was_skipped:
             self._skips, self._patience = 0, _MOST_SKIPS
