@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from msprobe_core.errors import MsprobeError
-from msprobe_core.experiment.inputs import Inputs as Inputs
+from msprobe_core.experiment.inputs import Inputs
 from msprobe_core.experiment.runner import Runner
 from msprobe_core.experiment.state.interrupts import Interrupts, deferring_interrupts
 from msprobe_core.experiment.state.snapshot import Snapshot
