@@ -152,7 +152,7 @@ def test_programs_without_weights(run):
 
 def test_a_model_without_weights(run):
     (dump,) = run("nn.Sequential(nn.ReLU(), nn.MaxPool1d(2))(x)", "--level", "L0").values()
-    assert [(call.module, call.op) for call in dump.calls] == [("0", "ReLU"), ("1", "MaxPool1d"), ("", "Sequential")]
+    assert [(call.module, call.op) for call in dump.listed] == [("0", "ReLU"), ("1", "MaxPool1d"), ("", "Sequential")]
 
 
 def test_training_without_modules(run):
