@@ -20,8 +20,6 @@ class ApiRegistry:
     """The canonical name of each argument, setting, parameter or buffer, such as `gamma`: `weight`."""
     conventions: Mapping[str, Callable[[dict[str, Any]], dict[str, Any]]] = field(default_factory=dict)
     """By an op's own name, else its canonical one: restates its settings, once renamed, in PyTorch's convention."""
-    families: Mapping[str, Callable[[Any], Any]] = field(default_factory=dict)
-    """By an op's canonical name: predicts its error. It takes an `Operation` and gives a `Prediction` (bound.md)."""
     references: Callable[[], Mapping[str, Callable[..., Any]]] | None = None
     """Loads the definitions that ops are judged against, by `Prefix.name` or by bare name.
 
@@ -36,3 +34,5 @@ class ApiRegistry:
     """A template that extends `reproduce.py.jinja` with this framework's spelling of a call."""
     traits: Mapping[str, Trait] = field(default_factory=dict)
     """By canonical name: what an op or a module class does to errors, beyond what `ops/traits.py` says of it."""
+    families: Mapping[str, Callable[[Any], Any]] = field(default_factory=dict)
+    """By an op's canonical name: predicts its error. It takes an `Operation` and gives a `Prediction` (bound.md)."""

@@ -115,13 +115,14 @@ def test_steps_and_ranks_belong_to_one_run(tmp_path):
 
 
 def test_an_exception_or_an_unreadable_array_gives_no_all_clear(tmp_path):
-    with pytest.raises(ZeroDivisionError), DumpBuilder(tmp_path / "raised") as dump:
-        dump.add_call("fc", "Linear", X, X + 1)
-        raise ZeroDivisionError
-    with DumpBuilder(tmp_path / "unreadable") as dump:
-        dump.add_call("fc", "Linear", X, [X + 1, np.array([object()])])
+    for run in ("target", "golden"):
+        with pytest.raises(ZeroDivisionError), DumpBuilder(tmp_path / "raised" / run) as dump:
+            dump.add_call("fc", "Linear", X, X + 1)
+            raise ZeroDivisionError
+        with DumpBuilder(tmp_path / "unreadable" / run) as dump:
+            dump.add_call("fc", "Linear", X, [X + 1, np.array([object()])])
     for name in ("raised", "unreadable"):
-        assert msprobe.compare(tmp_path / name, tmp_path / name).verdict == "inconclusive"
+        assert msprobe.compare(tmp_path / name / "target", tmp_path / name / "golden").verdict == "inconclusive"
 
 
 @pytest.mark.parametrize(
