@@ -62,7 +62,7 @@ def check_tensors_are_saved_and_an_uncounted_write_is_seen():
         model(x)
         x.host[1] = 9
         model(x)
-    leaves = [call.leaves[0] for call in dump("saved").calls]
+    leaves = [call.leaves[0] for call in dump("saved").calls if call.kind == "module"]
     assert [(leaf.entry["Max"], dump("saved").load(leaf).max()) for leaf in leaves] == [(0, 0), (9, 9)]
 
 

@@ -70,7 +70,9 @@ class ErrorModel:
     def _judge(self, value: Observation) -> None:
         mixes_padding = self._rows.mixes_padding(value)
         value.is_hidden = value.difference.relation in ("layout", "unknown") or mixes_padding
-        direction = direction_of(value, self._graph.loss_scale) if value.error else Direction()
+        # The common factor of an op that applies or removes the loss scale is that scale.
+        has_direction = value.error and value.call not in self._graph.scaling_calls
+        direction = direction_of(value, self._graph.loss_scale) if has_direction else Direction()
         magnification = 1.0
         if (fixed := self._fixed_terms(value)) is not None:
             value.set_terms(fixed)
