@@ -55,6 +55,7 @@ ENDS = {
     "mean square": lambda x: x.square().mean(),
     "mean magnitude": lambda x: x.abs().mean(),
 }
+ONLY_LOGGING = ({"nothing", "mean square"}, {"nothing", "mean magnitude"})
 LOSSES = {
     "mse": lambda x: F.mse_loss(x, torch.ones_like(x)),
     "huber": lambda x: F.huber_loss(x, torch.ones_like(x), delta=0.1),
@@ -127,7 +128,9 @@ def edited(program, draw: random.Random):
     field = draw.choice([*lists, *choices])
     old = getattr(program, field)
     if field in choices:
-        new = draw.choice([choice for choice in choices[field] if choice != old])
+        # A number that only one run computes from the outputs is taken for logging, as docs/diagnosis.md says.
+        others = [choice for choice in choices[field] if choice != old and {choice, old} not in ONLY_LOGGING]
+        new = draw.choice(others)
     else:
         statements = list(old)
         edit = draw.choice(("change", "drop", "add")) if old else "add"

@@ -25,12 +25,17 @@ class Jumps:
     def term(self, value: Observation, code: Code) -> float:
         perturbation, size = max(value.inherited, value.drift), value.leaf.size or 1
         if value.phase != "backward":
-            return jump_bound(perturbation, size, 2 / math.sqrt(size)) if code.traits & Trait.STEPPED else 0.0
+            return jump_bound(perturbation, size, 2 / math.sqrt(size)) if self._both_step(value, code) else 0.0
         if code.traits & Trait.KINKED:
             return self._of_gradient(value, perturbation, size)
         if code.is_unseen and not self._is_handed_on(value):
             return min(self._of_gradient(value, perturbation, size), c.UNSEEN_JUMPS)
         return 0.0
+
+    def _both_step(self, value: Observation, code: Code) -> bool:
+        """Rounding to integers that only one run does is a fault, and no excuse."""
+        stepping = {side for side, call in code.calls if side.traits(call) & Trait.STEPPED}
+        return len(stepping) == 2 or (bool(stepping) and value.role != "passed")
 
     def _of_gradient(self, gradient: Observation, perturbation: float, size: int) -> float:
         assert gradient.target is not None and gradient.golden is not None

@@ -94,7 +94,8 @@ class Encoder:
         if isinstance(value, list | tuple) and len(value) <= _LONGEST:
             return self.encode(list(value), path, on_tensor, around)
         if path.startswith("output") and (attributes := self._tensor_attributes(value, _DEEPEST_OBJECT)):
-            return self.encode_items(attributes, path, on_tensor, around)
+            unset = {name: None for name, item in vars(value).items() if item is None and not name.startswith("_")}
+            return self.encode_items(attributes | unset, path, on_tensor, around)
         return _opaque(value)
 
     def _tensor_attributes(self, value: Any, depth: int) -> dict[str, Any]:

@@ -9,13 +9,14 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from benchmarks import edits
 from msprobe import compare
 from msprobe_core.compare.comparators import SettingsComparator
 from msprobe_core.compare.rules import setup
 from tests.compare.verdicts.models import mlp
 from tests.compare.verdicts.runs import CLEAR, DIVERGED, NOT_CLEAR, X, Y, both, expect, forward, record
 
-EVERY_LEVEL = pytest.mark.parametrize("level", ["mix"])
+EVERY_LEVEL = pytest.mark.parametrize("level", ["L0", "L1", "mix"])
 
 
 def test_only_a_clear_result_is_true():
@@ -106,3 +107,8 @@ def test_what_the_program_computes_from_the_outputs_counts(target, golden, verdi
 
     both(run)
     expect(verdicts)
+
+
+@pytest.mark.parametrize("seed", [*range(10), *range(12, 21), 319, 474])
+def test_one_edit_of_a_program_is_never_clear_and_its_twin_is(seed, tmp_path):
+    assert not edits.trial(seed, tmp_path)
