@@ -1,82 +1,86 @@
-"""The public surface may grow, and may not change. To add to it: python -m tests.release.test_public_surface"""
+"""What the docs show keeps working. `public_surface.txt` lists it, and is edited by hand.
+
+A line is a command with its flags, or a name with its arguments. The code may have more of both.
+"""
 
 import argparse
+import ast
 import inspect
+import re
 from importlib import import_module
 from pathlib import Path
+from pkgutil import resolve_name
+
+import pytest
 
 from msprobe_core import cli
 
-PINNED = Path(__file__).with_name("public_surface.txt")
-MODULES = {
-    "msprobe.core": "SingleSave SingleComparator",
-    "msprobe.core.config_check": "ConfigChecker",
-    "msprobe.core.monitor.csv2db": "csv2db CSV2DBConfig",
-    "msprobe.core.monitor_v2.trainer": "TrainerMonitorV2",
-    "msprobe.mindspore.common.utils": "MsprobeStep MsprobeInitStep seed_all",
-    "msprobe.pytorch.common.utils": "seed_all",
-    "msprobe.pytorch.common": "seed_all",
-    "msprobe": "compare compare_models copy_weights Comparison DumpBuilder GradComparator MsprobeError __version__",
-    "msprobe.pytorch": "PrecisionDebugger seed_all module_dump module_dump_end TrainerMon compare compare_distributed"
-    " random_save AclGraphDumper",
-    "msprobe.mindspore": "PrecisionDebugger seed_all module_dump module_dump_end TrainerMon MsprobeStep MsprobeInitStep"
-    " save save_grad step",
-    "msprobe.pytorch.compare.pt_diff_analyze": "pt_diff_analyze",
-    "msprobe.pytorch.compile_accuracy_checker.precision_checker": "PrecisionChecker",
-    "msprobe.pytorch.monitor.csv2tb": "csv2tensorboard_by_step",
-    "msprobe_core.compare.comparators": "CallPair Objection",
-    "msprobe_core.hookspecs": "hookimpl Backend msprobe_hook_managers msprobe_data_collectors msprobe_api_registries"
-    " msprobe_comparators msprobe_alert_rules msprobe_metric_columns",
-    "msprobe_core.record.backend": "Api Autograd Edge HookManager Observer Tensors PreHookedCall Update Weight"
-    " WeightGroup",
-    "msprobe_core.record.collectors": "Collector",
-    "msprobe_core.record.debugger": "Debugger",
-    "msprobe_core.record.experiments": "Compiler Experiments",
-    "msprobe_core.record.patching": "patched",
-    "msprobe_core.registry": "ApiRegistry",
-    "msprobe_core.testing": "BackendConformance RunnerConformance",
-    "msprobe_core.experiment.runner": "ModuleOutput Runner",
-}
+ROOT = Path(__file__).parents[2]
+PINNED = Path(__file__).with_name("public_surface.txt").read_text().splitlines()
+COMMANDS = [line for line in PINNED if line.startswith("msprobe ")]
+NAMES = [line for line in PINNED if line not in COMMANDS]
+DOCS = "\n".join(path.read_text() for path in (ROOT / "README.md", *ROOT.glob("docs/**/*.md")))
 
 
-def arguments(name, function):
-    """A line for each argument, so that a new one adds a line and changes none."""
-    for place, parameter in enumerate(inspect.signature(function).parameters.values()):
-        position = "*" if parameter.kind is parameter.KEYWORD_ONLY else place
-        plain = isinstance(parameter.default, bool | int | float | str | None)
-        yield f"{name}({position}: {parameter.name}{f'={parameter.default!r}' if plain else ''})"
+def parameters_of(value):
+    """In order: the name of each argument, its default, and whether it can be given by position."""
+    return [
+        (parameter.name, parameter.default, parameter.kind is not parameter.KEYWORD_ONLY)
+        for parameter in inspect.signature(value).parameters.values()
+        if parameter.name not in ("self", "cls")
+    ]
 
 
-def described(name, value):
-    yield name
-    if inspect.isfunction(value):
-        yield from arguments(name, value)
-    elif inspect.isclass(value):
-        for owner in (one for one in value.__mro__ if one.__module__.startswith("msprobe")):
-            for key, member in vars(owner).items():
-                if key == "__init__" or not key.startswith(("_", "test_", "framework")):
-                    yield from described(f"{name}.{key}", getattr(member, "_method", member))
+def resolve(name):
+    """A debugger's methods may also be called on its class, through a descriptor that hides their arguments."""
+    module, _, path = name.partition(":")
+    owner, _, member = path.rpartition(".")
+    value = resolve_name(name)
+    if owner:
+        return getattr(inspect.getattr_static(resolve_name(f"{module}:{owner}"), member), "_method", value)
+    return value
 
 
-def surface():
-    for module, names in MODULES.items():
-        for name in names.split():
-            yield from described(f"{module}.{name}", getattr(import_module(module), name))
-    for command, (module, _) in cli._COMMANDS.items():
-        parser = argparse.ArgumentParser(add_help=False)
-        import_module(f"msprobe_core.cli.{module}").configure(parser)
-        yield from (f"msprobe {command} {flag}" for flag in ["--help", *parser._option_string_actions])
-    yield from (f"msprobe {command}" for command in cli._OLDER_NAMES)
+def check_name(line):
+    call = ast.parse(line.replace(":", ".", 1)).body[0].value
+    value = resolve(line.partition("(")[0])
+    if not isinstance(call, ast.Call):
+        return
+    parameters = parameters_of(value)
+    positional = [name for name, _, is_positional in parameters if is_positional]
+    assert positional[: len(call.args)] == [argument.id for argument in call.args], line
+    defaults = {name: default for name, default, _ in parameters}
+    for keyword in call.keywords:
+        assert keyword.arg in defaults, line
+        default = ast.literal_eval(keyword.value)
+        assert default is ... or default == defaults[keyword.arg], line
 
 
-def test_nothing_public_has_gone_or_changed():
-    assert sorted(set(PINNED.read_text().splitlines()) - set(surface())) == []
+def test_each_name_keeps_its_arguments():
+    """`f(a, b, b=1, c=...)` takes `a` and `b` in this order, `b` defaults to 1, and there is a keyword `c`."""
+    for line in NAMES:
+        check_name(line)
 
 
-def test_everything_public_is_pinned():
-    assert sorted(set(surface()) - set(PINNED.read_text().splitlines())) == []
+@pytest.mark.parametrize("line", COMMANDS, ids=lambda line: line.split()[1])
+def test_each_command_keeps_its_flags(line):
+    _, command, *flags = line.split()
+    assert set(flags) <= set(flags_of(command))
 
 
-if __name__ == "__main__":
-    earlier = PINNED.read_text().splitlines() if PINNED.exists() else []
-    PINNED.write_text("".join(f"{line}\n" for line in sorted({*earlier, *surface()})))
+def flags_of(command):
+    module, _ = cli._COMMANDS[cli._OLDER_NAMES.get(command, command)]
+    parser = argparse.ArgumentParser(add_help=False)
+    import_module(f"msprobe_core.cli.{module}").configure(parser)
+    return parser._option_string_actions
+
+
+def test_only_what_the_docs_show_is_pinned():
+    shown = set(re.findall(r"\w+", DOCS))
+    assert [line for line in NAMES if re.split("[:.]", line.partition("(")[0])[-1] not in shown] == []
+
+
+def test_each_import_in_the_docs_is_pinned():
+    pinned = {line.partition("(")[0] for line in NAMES}
+    for module, names in re.findall(r"^ *from (msprobe(?:_core)?(?:\.[\w.]+)?) import ([\w, ]+)", DOCS, re.MULTILINE):
+        assert {f"{module}:{name.strip()}" for name in names.split(",")} <= pinned

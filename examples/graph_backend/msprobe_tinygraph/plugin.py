@@ -1,6 +1,6 @@
 from msprobe_core.hookspecs import Backend, hookimpl
-from msprobe_core.ops.registry import ApiRegistry
 from msprobe_core.ops.traits import Trait
+from msprobe_core.registry import ApiRegistry
 
 
 def runner(model):
