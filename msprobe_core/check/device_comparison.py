@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from msprobe_core.check.criteria.metrics import COLUMNS, Metrics
-from msprobe_core.check.criteria.standards import STANDARDS, Criterion, Measured, objection, standard_for
+from msprobe_core.check.criteria.standards import STANDARDS, Criterion, MeasuredTensor, objection, standard_for
 from msprobe_core.check.criteria.verdicts import Status, overall
 from msprobe_core.check.output.result_files import (
     RESULT_COLUMNS,
-    Row,
+    ResultRow,
     call_of,
     details_path,
     new_result_path,
@@ -53,7 +53,7 @@ class _Outcome(NamedTuple):
     criteria: tuple[Criterion, ...] = ()
 
 
-def compare_details(tested: Path, trusted: Path, out: Path, standard: str) -> tuple[dict[str, Row], Path]:
+def compare_details(tested: Path, trusted: Path, out: Path, standard: str) -> tuple[dict[str, ResultRow], Path]:
     """Write the two files of the comparison. Returns the rows of the result file, and its path."""
     ours, theirs = _read_details(tested), _read_details(trusted)
     if not ours.keys() & theirs.keys():
@@ -88,7 +88,7 @@ def _compare(name: str, ours: _Details, theirs: _Details | None, chosen: str) ->
     # Release 26 of mindstudio-probe measures most ops for the benchmark standard only.
     for standard in (standard_for(op, ours.dtype, chosen), *["benchmark"] * (chosen not in STANDARDS)):
         try:
-            criteria = STANDARDS[standard].apply(Measured(op, ours.dtype, ours.metrics, theirs.metrics))
+            criteria = STANDARDS[standard].apply(MeasuredTensor(op, ours.dtype, ours.metrics, theirs.metrics))
         except KeyError:
             continue
         problem = objection(standard, criteria)
@@ -96,13 +96,13 @@ def _compare(name: str, ours: _Details, theirs: _Details | None, chosen: str) ->
     return _Outcome("SKIP", "it was not measured for this standard")
 
 
-def _row(parts: dict[str, _Outcome]) -> Row:
+def _row(parts: dict[str, _Outcome]) -> ResultRow:
     forward, backward = (
         overall(outcome.status for name, outcome in parts.items() if name.startswith(phase))
         for phase in ("forward", "backward")
     )
     errors = [f"{name} {outcome.message}" for name, outcome in parts.items() if outcome.status == "error"]
-    return Row(
+    return ResultRow(
         forward, backward, "; ".join(errors or dict.fromkeys(filter(None, (part.message for part in parts.values()))))
     )
 

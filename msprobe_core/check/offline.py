@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from msprobe_core.check.calls.cases import Case, Excuse, cases_of
-from msprobe_core.check.criteria.verdicts import Verdict
+from msprobe_core.check.calls.cases import Excuse, RecordedCall, cases_of
+from msprobe_core.check.criteria.verdicts import CallVerdict
 from msprobe_core.check.output.result_files import RESULT_STEM, ResultFiles
 from msprobe_core.check.workers.pool import WorkerPool
 from msprobe_core.dump.names import file_name
@@ -13,7 +13,7 @@ from msprobe_core.dump.records import Dump
 from msprobe_core.errors import MsprobeError
 
 
-def checkable_cases(dump: Dump) -> list[Case]:
+def checkable_cases(dump: Dump) -> list[RecordedCall]:
     cases = cases_of(dump)
     if not cases:
         raise MsprobeError(
@@ -28,7 +28,12 @@ def scripts_folder(result: Path, root: Path | None = None) -> Path:
 
 
 def check_cases(
-    cases: list[Case], pool: WorkerPool, files: ResultFiles, scripts: Path, by_values: bool, advance: Callable[[], None]
+    cases: list[RecordedCall],
+    pool: WorkerPool,
+    files: ResultFiles,
+    scripts: Path,
+    by_values: bool,
+    advance: Callable[[], None],
 ) -> None:
     """Add the calls that the result file lacks. Without `by_values`, calls of equal shapes count as one."""
     if unknown := files.rows.keys() - {case.name for case in cases}:
@@ -36,14 +41,14 @@ def check_cases(
     left = [case for case in cases if case.name not in files.rows]
     for case, first, verdict in verdicts_of(left, pool, scripts, by_values):
         if first is not case and not by_values:
-            verdict = Verdict("SKIP", message=f"{Excuse.FILTERED.value} ({first.name})")
+            verdict = CallVerdict("SKIP", message=f"{Excuse.FILTERED.value} ({first.name})")
         files.add(case.name, verdict)
         advance()
 
 
 def verdicts_of(
-    cases: list[Case], pool: WorkerPool, scripts: Path | None, by_values: bool = True
-) -> Iterator[tuple[Case, Case, Verdict]]:
+    cases: list[RecordedCall], pool: WorkerPool, scripts: Path | None, by_values: bool = True
+) -> Iterator[tuple[RecordedCall, RecordedCall, CallVerdict]]:
     """Each call in order, the first call that is identical to it, and their verdict."""
     threads = ThreadPoolExecutor(pool.plan.workers)
     try:
@@ -58,5 +63,5 @@ def verdicts_of(
         threads.shutdown(wait=False, cancel_futures=True)
 
 
-def _key(case: Case, pool: WorkerPool, by_values: bool) -> str:
+def _key(case: RecordedCall, pool: WorkerPool, by_values: bool) -> str:
     return case.name if pool.plan.reason_to_skip(case) else case.identity(by_values)

@@ -8,9 +8,9 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from msprobe_core.check.calls.cases import Case
+from msprobe_core.check.calls.cases import RecordedCall
 from msprobe_core.check.offline import checkable_cases
-from msprobe_core.check.plan import Plan
+from msprobe_core.check.plan import CheckPlan
 from msprobe_core.check.workers.pool import WorkerPool
 from msprobe_core.dump.locations import find_dumps
 from msprobe_core.dump.names import file_name
@@ -41,7 +41,10 @@ def generate_script(settings: GenerationSettings, output: Path) -> Path:
     forward, *backward = records if settings.data_mode == "real_data" else map(_without_files, records)
     case = replace(case, forward=forward, backward=backward, seed=settings.random_seed, script_for=phase)
     script = output / file_name(f"{case.name}.{phase}", ".py")
-    with tempfile.TemporaryDirectory() as scratch, WorkerPool(Plan(replay=True, repeats=settings.iter_times)) as pool:
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        WorkerPool(CheckPlan(replay=True, repeats=settings.iter_times)) as pool,
+    ):
         made = Path(scratch, "script")
         verdict = pool.check(case, made)
         if not (made / "reproduce.py").exists():
@@ -52,7 +55,7 @@ def generate_script(settings: GenerationSettings, output: Path) -> Path:
     return script
 
 
-def _find_case(settings: GenerationSettings) -> Case:
+def _find_case(settings: GenerationSettings) -> RecordedCall:
     """From the dump, or else from the file to which an earlier run extracted it."""
     extract = Path(settings.extract_api_path)
     if not settings.dump_json_path:
@@ -71,10 +74,10 @@ def _find_case(settings: GenerationSettings) -> Case:
     return cases[name]
 
 
-def _read_extract(path: Path, advice: str) -> Case:
+def _read_extract(path: Path, advice: str) -> RecordedCall:
     fields = read_document(path)
     try:
-        return Case.from_json(msgspec.convert(fields, dict[str, object]))
+        return RecordedCall.from_json(msgspec.convert(fields, dict[str, object]))
     except (ValueError, TypeError, KeyError, msgspec.ValidationError):
         raise MsprobeError(f"{path} was not written by msprobe's op_generate. {advice}") from None
 

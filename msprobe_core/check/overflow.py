@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from msprobe_core.check.criteria.verdicts import Verdict
+from msprobe_core.check.criteria.verdicts import CallVerdict
 from msprobe_core.check.offline import checkable_cases, verdicts_of
 from msprobe_core.check.workers.pool import WorkerPool
 from msprobe_core.dump.records import Call, Dump
@@ -24,7 +24,7 @@ def _is_given_nonfinite(call: Call) -> bool:
     return any(leaf.nonfinite for part in (call, *call.backward) for leaf in part.tensors("input", "kwargs"))
 
 
-def _explain(verdict: Verdict, inherited: bool) -> str:
+def _explain(verdict: CallVerdict, inherited: bool) -> str:
     if verdict.forward == "SKIP":
         return f"not replayed: {verdict.message}"
     if verdict.failed:

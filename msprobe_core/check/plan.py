@@ -3,14 +3,14 @@
 import os
 from dataclasses import dataclass, field
 
-from msprobe_core.check.calls.cases import Case, Excuse, tensor_entries
+from msprobe_core.check.calls.cases import Excuse, RecordedCall, tensor_entries
 from msprobe_core.dump.records import walk
 from msprobe_core.ops.names import is_collective, kernel_name, normal_name
 from msprobe_core.ops.traits import Trait, traits_of
 
 
 @dataclass
-class Plan:
+class CheckPlan:
     """How calls are checked."""
 
     replay: bool = False
@@ -31,7 +31,7 @@ class Plan:
         """Each worker's share of the cores."""
         return max(1, _cores() // self.workers)
 
-    def reason_to_skip(self, case: Case) -> str:
+    def reason_to_skip(self, case: RecordedCall) -> str:
         """Why a call is skipped without being run; empty if it is not."""
         if is_listed(case, self.black_list):
             return Excuse.BLACK_LISTED.value
@@ -52,7 +52,7 @@ class Plan:
         return ""
 
 
-def is_listed(case: Case, words: list[str]) -> bool:
+def is_listed(case: RecordedCall, words: list[str]) -> bool:
     spellings = {case.op.lower(), kernel_name(case.op), f"{case.prefix}.{case.op}".lower(), case.name.lower()}
     given = {word.strip().lower() for word in words}
     # `layer_norm` names every variant of that op, and `add_` only the one that works in place.

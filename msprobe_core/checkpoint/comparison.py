@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msprobe_core.account import Doubt, Outcome, outcome_of
 from msprobe_core.checkpoint.contents import Checkpoint
-from msprobe_core.checkpoint.findings import Finding
+from msprobe_core.checkpoint.findings import WeightFinding
 from msprobe_core.checkpoint.measures import difference
 from msprobe_core.checkpoint.names import pair_by_name
 from msprobe_core.checkpoint.one_sided import leave_out_spare, reason_to_lack
@@ -28,13 +28,13 @@ class CheckpointComparison:
     target: Checkpoint
     golden: Checkpoint
     """What is left out of each is in its `left_out`."""
-    findings: list[Finding]
+    findings: list[WeightFinding]
     """One for every weight, and for every value that differs. The worst comes first."""
     doubts: dict[str, Doubt]
     """By the name of the entry or the file."""
 
     @property
-    def faults(self) -> list[Finding]:
+    def faults(self) -> list[WeightFinding]:
         return [finding for finding in self.findings if finding.is_fault]
 
     @property
@@ -95,7 +95,7 @@ def _has_same_bytes(first: Path, second: Path) -> bool:
     return filecmp.cmp(first, second, shallow=False)
 
 
-def _without_excused(findings: list[Finding], target: Checkpoint, golden: Checkpoint) -> list[Finding]:
+def _without_excused(findings: list[WeightFinding], target: Checkpoint, golden: Checkpoint) -> list[WeightFinding]:
     kept = []
     for finding in findings:
         side, other = (target, golden) if finding.target else (golden, target)
@@ -107,7 +107,7 @@ def _without_excused(findings: list[Finding], target: Checkpoint, golden: Checkp
     return kept
 
 
-def _with_replicas(findings: list[Finding], side: Checkpoint, label: str) -> list[Finding]:
+def _with_replicas(findings: list[WeightFinding], side: Checkpoint, label: str) -> list[WeightFinding]:
     drifted = {
         name
         for name, weight in side.weights.items()
@@ -120,7 +120,7 @@ def _with_replicas(findings: list[Finding], side: Checkpoint, label: str) -> lis
     ]
 
 
-def _compare_values(target: Checkpoint, golden: Checkpoint) -> Iterator[Finding]:
+def _compare_values(target: Checkpoint, golden: Checkpoint) -> Iterator[WeightFinding]:
     """Most formats cannot hold numbers and text, so one that only one side has is no fault."""
     pairs = pair_by_name(target.values, golden.values)
     for side, paired in ((target, set(pairs)), (golden, set(pairs.values()))):
@@ -134,9 +134,11 @@ def _compare_values(target: Checkpoint, golden: Checkpoint) -> Iterator[Finding]
             target.leave_out(name, "a note of how the file was written")
             golden.leave_out(other, "a note of how the file was written")
         elif all(isinstance(value, int | float | None) for value in (ours, theirs)):
-            yield Finding(name, other, Relation("differs", f"it is {ours} here and {theirs} in the golden checkpoint"))
+            yield WeightFinding(
+                name, other, Relation("differs", f"it is {ours} here and {theirs} in the golden checkpoint")
+            )
         else:  # text may be a secret
-            yield Finding(name, other, Relation("differs", "it is not a tensor, and has another value"))
+            yield WeightFinding(name, other, Relation("differs", "it is not a tensor, and has another value"))
 
 
 def _is_same_value(ours: object, theirs: object) -> bool:
@@ -145,7 +147,7 @@ def _is_same_value(ours: object, theirs: object) -> bool:
     return ours == theirs or (ours != ours and theirs != theirs)  # NaN
 
 
-def _severity(finding: Finding) -> tuple[int, float]:
+def _severity(finding: WeightFinding) -> tuple[int, float]:
     status, _, measured = finding.relation
     is_measured = status == "differs" and measured and not measured.nonfinite
     return WORST_FIRST.index(status), -(measured.relative if measured and is_measured else float("inf"))

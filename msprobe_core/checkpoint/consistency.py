@@ -5,22 +5,22 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from itertools import permutations
 from typing import TypeVar
 
-from msprobe_core.checkpoint.findings import Finding, Fusion, Weights
+from msprobe_core.checkpoint.findings import Fusion, WeightFinding, Weights
 from msprobe_core.checkpoint.measures import is_rounded
 from msprobe_core.checkpoint.names import module_of, numbers, pattern, role_words
 from msprobe_core.checkpoint.quantised import quantisation_of
 from msprobe_core.checkpoint.relations import Relation, relate
-from msprobe_core.checkpoint.weights import Weight
+from msprobe_core.checkpoint.weights import StoredWeight
 from msprobe_core.numerics.dtypes import numpy_dtype
 
 Item = TypeVar("Item")
-_Breach = tuple[Finding, Relation]
+_Breach = tuple[WeightFinding, Relation]
 _ATTENTION = ["q", "k", "v"]
 
 
 def with_breaches(
-    findings: list[Finding], target: Weights, golden: Weights, is_constant: Callable[[Weight], bool]
-) -> list[Finding]:
+    findings: list[WeightFinding], target: Weights, golden: Weights, is_constant: Callable[[StoredWeight], bool]
+) -> list[WeightFinding]:
     """Each finding that breaks a rule becomes a fault, and is no evidence for the later rules."""
 
     def could_be(name: str, other: str) -> bool:
@@ -28,7 +28,7 @@ def with_breaches(
         ours, theirs = target[name], golden[other]
         return ours.squeezed().shape == theirs.squeezed().shape and relate(ours, theirs).status == "differs"
 
-    def is_telling(found: Finding) -> bool:
+    def is_telling(found: WeightFinding) -> bool:
         """A vector of ones could have come from anywhere."""
         weight = golden[found.golden]
         is_named_alike = role_words(found.target) == role_words(found.golden)
@@ -43,20 +43,20 @@ def with_breaches(
     return _marked(findings, _other_forms(_pairs(findings), target, golden))
 
 
-def _pairs(findings: list[Finding]) -> list[Finding]:
+def _pairs(findings: list[WeightFinding]) -> list[WeightFinding]:
     return [found for found in findings if found.target and found.golden and not (found.is_fault or found.fusion)]
 
 
-def _fused(findings: list[Finding]) -> list[Finding]:
+def _fused(findings: list[WeightFinding]) -> list[WeightFinding]:
     return [found for found in findings if found.fusion and not found.is_fault]
 
 
-def _marked(findings: list[Finding], breaches: Iterable[_Breach]) -> list[Finding]:
+def _marked(findings: list[WeightFinding], breaches: Iterable[_Breach]) -> list[WeightFinding]:
     faults = {found[:2]: relation._replace(measured=found.relation.measured) for found, relation in breaches}
     return [found._replace(relation=faults.get(found[:2], found.relation)) for found in findings]
 
 
-def _against_names(pairs: list[Finding], could_be: Callable[[str, str], bool]) -> Iterator[_Breach]:
+def _against_names(pairs: list[WeightFinding], could_be: Callable[[str, str], bool]) -> Iterator[_Breach]:
     """Two weights of a layer differ by the same words on both sides, but crosswise: `q_proj` holds `k_proj`."""
     for layer in _groups(pairs, lambda found: (numbers(found.target), numbers(found.golden))):
         words = {name: set(role_words(name)) for found in layer for name in found[:2]}
@@ -70,7 +70,7 @@ def _against_names(pairs: list[Finding], could_be: Callable[[str, str], bool]) -
                 yield first, Relation("misplaced", f"by its name it should hold the golden {second.golden}")
 
 
-def _against_other_layers(pairs: list[Finding], could_be: Callable[[str, str], bool]) -> Iterator[_Breach]:
+def _against_other_layers(pairs: list[WeightFinding], could_be: Callable[[str, str], bool]) -> Iterator[_Breach]:
     """A name takes one golden weight in most layers, and here another, although the usual one is in this layer too."""
     deepest = max((len(numbers(found.target)) for found in pairs), default=0)
     for depth in range(1, deepest + 1):  # by layer, then by layer and expert
@@ -89,7 +89,7 @@ def _against_other_layers(pairs: list[Finding], could_be: Callable[[str, str], b
                         yield found, Relation("misplaced", f"as in other layers it should hold {holder.golden}")
 
 
-def _fused_out_of_order(fused: list[Finding]) -> Iterator[_Breach]:
+def _fused_out_of_order(fused: list[WeightFinding]) -> Iterator[_Breach]:
     """Layers and experts may be renumbered, but keep their order."""
     parts = [(found, found.fusion, part) for found in fused if found.fusion for part in found.fusion.parts]
     parts.sort(key=lambda item: numbers(item[1].whole))
@@ -99,7 +99,7 @@ def _fused_out_of_order(fused: list[Finding]) -> Iterator[_Breach]:
                 yield found, Relation("misplaced", f"it holds {part} in the place of {due}")
 
 
-def _fused_against_names(fused: list[Finding]) -> Iterator[_Breach]:
+def _fused_against_names(fused: list[WeightFinding]) -> Iterator[_Breach]:
     """`gate_up_proj` begins with the gate, and queries, keys and values come in this order under any name."""
     for found in fused:
         assert found.fusion
@@ -112,7 +112,7 @@ def _fused_against_names(fused: list[Finding]) -> Iterator[_Breach]:
             yield found, Relation("misplaced", f"{found.relation.detail}, not in the order {', '.join(expected)}")
 
 
-def _fused_otherwise(fused: list[Finding]) -> Iterator[_Breach]:
+def _fused_otherwise(fused: list[WeightFinding]) -> Iterator[_Breach]:
     """All layers fuse alike, and a bias as its matrix. Layers of other sizes can only have the same order."""
     items = [(found, found.fusion) for found in fused if found.fusion]
 
@@ -139,7 +139,7 @@ def _fused_otherwise(fused: list[Finding]) -> Iterator[_Breach]:
                 yield found, Relation("inconsistent", f"it is not fused as {example} is: {found.relation.detail}")
 
 
-def _layers_out_of_order(findings: list[Finding]) -> Iterator[_Breach]:
+def _layers_out_of_order(findings: list[WeightFinding]) -> Iterator[_Breach]:
     """Whatever their names and forms, the weights of a later layer do not come from an earlier one."""
     links = [(*link, found) for found in findings for link in found.links() if numbers(link[0]) and numbers(link[1])]
     links.sort(key=lambda link: (numbers(link[0])[0], numbers(link[1])[0]))
@@ -152,24 +152,24 @@ def _layers_out_of_order(findings: list[Finding]) -> Iterator[_Breach]:
                 yield link[2], Relation("misplaced", f"the earlier {furthest[0]} holds the later {furthest[1]}")
 
 
-def _other_forms(pairs: list[Finding], target: Weights, golden: Weights) -> Iterator[_Breach]:
+def _other_forms(pairs: list[WeightFinding], target: Weights, golden: Weights) -> Iterator[_Breach]:
     """A weight is cast or reshaped in all layers or in none."""
 
-    def form(found: Finding) -> Hashable:
+    def form(found: WeightFinding) -> Hashable:
         ours, theirs = target[found.target], golden[found.golden]
         dtypes = [source.stored.dtype if (source := quantisation_of(side)) else side.dtype for side in (ours, theirs)]
         return *dtypes, ours.shape, found.relation.status == "cast"
 
-    def hides_rounding(found: Finding) -> bool:
+    def hides_rounding(found: WeightFinding) -> bool:
         """A weight that bfloat16 holds exactly stays equal when it is rounded."""
         weight = golden[found.golden]
         is_same = found.relation.status in ("equal", "renamed")
         return is_same and any(is_rounded(weight, weight, numpy_dtype(name)) for name in ("bfloat16", "float16"))
 
-    def is_rounded_in_place(found: Finding) -> bool:
+    def is_rounded_in_place(found: WeightFinding) -> bool:
         return found.relation.status == "cast" and target[found.target].dtype == golden[found.golden].dtype
 
-    def kind(found: Finding) -> Hashable:
+    def kind(found: WeightFinding) -> Hashable:
         return pattern(found.target), pattern(found.golden), golden[found.golden].shape
 
     for group in _groups((found for found in pairs if _is_in_named_module(found.golden)), kind):

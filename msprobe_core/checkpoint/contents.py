@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from msprobe_core.checkpoint.weights import Weight
+from msprobe_core.checkpoint.weights import StoredWeight
 
 Item = TypeVar("Item")
 
@@ -16,7 +16,7 @@ Item = TypeVar("Item")
 class Checkpoint:
     """Each entry and each file that was not opened is in one of the dicts, by name."""
 
-    weights: dict[str, Weight] = field(default_factory=dict)
+    weights: dict[str, StoredWeight] = field(default_factory=dict)
     values: dict[str, Any] = field(default_factory=dict)
     """Numbers, text and lists of them."""
     opaque_files: dict[str, Path] = field(default_factory=dict)

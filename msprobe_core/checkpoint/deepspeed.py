@@ -8,7 +8,7 @@ from typing import Any
 from msprobe_core.checkpoint.contents import Checkpoint
 from msprobe_core.checkpoint.pytorch import Saved, items_of, read_state_dict
 from msprobe_core.checkpoint.training_state import PROGRESS
-from msprobe_core.checkpoint.weights import Weight, concatenate
+from msprobe_core.checkpoint.weights import StoredWeight, concatenate
 
 ZERO3_FILE = re.compile(r"zero_pp_rank_(\d+)_(mp_rank_\d+)_model_states\.pt")
 _BOOKKEEPING = re.compile(
@@ -65,12 +65,12 @@ def _open_rank(folder: Path, rank: int, ending: str) -> Saved:
     raise ValueError(f"ZeRO-3 spreads each weight over the files of all ranks, and {name} is missing")
 
 
-def _flat_weights(saved: Saved) -> Weight:
+def _flat_weights(saved: Saved) -> StoredWeight:
     groups = items_of(items_of(saved.content)["optimizer_state_dict"])["fp32_flat_groups"]
     return concatenate([saved.weight(group) for group in groups], 0)
 
 
-def _join(slices: list[Weight], size: Any) -> Weight:
+def _join(slices: list[StoredWeight], size: Any) -> StoredWeight:
     """`size` is a pickled `torch.Size`. The last slices are padded."""
     shape = tuple(size.args[0]) or (1,)
     return concatenate(slices, 0).narrow(0, 0, math.prod(shape)).unflattened(shape)

@@ -14,7 +14,7 @@ from msprobe_core.checkpoint.float4 import unpacked
 from msprobe_core.checkpoint.mindspore import read_ckpt
 from msprobe_core.checkpoint.pytorch import Saved, is_torch_file, read_state_dict
 from msprobe_core.checkpoint.training_state import leave_out_training_state
-from msprobe_core.checkpoint.weights import Weight
+from msprobe_core.checkpoint.weights import StoredWeight
 from msprobe_core.numerics.dtypes import numpy_dtype
 
 _DTYPES = {"BOOL": "bool", "BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn", "F8_E8M0": "float8_e8m0fnu"}
@@ -65,13 +65,13 @@ def _read_safetensors(path: Path) -> Checkpoint:
     found, position = Checkpoint(), path.stat().st_size - sum(sizes.values())
     for name, (code, shape) in forms.items():
         if code == "F4" and shape[-1] % 2 == 0:
-            packed = Weight.stored(path, position, np.dtype(np.uint8), (*shape[:-1], shape[-1] // 2))
+            packed = StoredWeight.stored(path, position, np.dtype(np.uint8), (*shape[:-1], shape[-1] // 2))
             found.weights[name] = unpacked(packed)
         elif _bits(code) < 8:
             found.unread[name] = f"its rows of {code} do not fill whole bytes"
         else:
             dtype = numpy_dtype(_DTYPES.get(code) or _KINDS[code[0]] + code[1:].lower())
-            found.weights[name] = Weight.stored(path, position, dtype, shape)
+            found.weights[name] = StoredWeight.stored(path, position, dtype, shape)
         position += sizes[name]
     return found
 
@@ -90,7 +90,7 @@ def _read_numpy(path: Path) -> Checkpoint:
     found = Checkpoint()
     for name, array in arrays.items():
         if array.dtype.kind in "biufc":
-            found.weights[name] = Weight.of(array)
+            found.weights[name] = StoredWeight.of(array)
         else:
             found.values[name] = array.tolist()
     return found

@@ -3,12 +3,12 @@
 from typing import NamedTuple
 
 from msprobe_core.checkpoint.relations import FAULTS, Relation
-from msprobe_core.checkpoint.weights import Weight
+from msprobe_core.checkpoint.weights import StoredWeight
 
-Weights = dict[str, Weight]
+Weights = dict[str, StoredWeight]
 
 
-class Run(NamedTuple):
+class FusedRun(NamedTuple):
     """Neighbouring slices of a fused weight that come from one part. `part` is empty if they are in none."""
 
     part: str
@@ -21,14 +21,14 @@ class Fusion(NamedTuple):
     is_target: bool
     """Whether the whole is the target's, and the parts are golden."""
     axis: int
-    runs: tuple[Run, ...]
+    runs: tuple[FusedRun, ...]
 
     @property
     def parts(self) -> list[str]:
         return list(dict.fromkeys(run.part for run in self.runs if run.part))
 
 
-class Finding(NamedTuple):
+class WeightFinding(NamedTuple):
     """A name is empty on the side that lacks the weight. The parts of a fused weight are joined by ` + `."""
 
     target: str

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from msprobe_core.checkpoint.findings import Finding, Fusion, Run, Weights
+from msprobe_core.checkpoint.findings import FusedRun, Fusion, WeightFinding, Weights
 from msprobe_core.checkpoint.measures import line_hashes, narrowest
 from msprobe_core.checkpoint.names import module_of, name_distance
 from msprobe_core.checkpoint.relations import Relation
-from msprobe_core.checkpoint.weights import Weight
+from msprobe_core.checkpoint.weights import StoredWeight
 
 _Owner = tuple[str, bool]
 """A part, and whether it is transposed."""
@@ -22,8 +22,8 @@ _NOBODY: _Owner = ("", False)
 
 
 def find_fusions(
-    wholes: Weights, parts: Weights, is_target: bool, is_deferred: Callable[[Weight], bool]
-) -> Iterator[Finding]:
+    wholes: Weights, parts: Weights, is_target: bool, is_deferred: Callable[[StoredWeight], bool]
+) -> Iterator[WeightFinding]:
     """What it finds is taken out of both dicts. `is_target` tells whether `wholes` are the target's.
 
     A whole that `is_deferred` is only taken if it is fused as the matrix of its module is.
@@ -37,12 +37,14 @@ def find_fusions(
             axis, owners = search.owners(name, whole)
         if owners:
             matrices.setdefault(module_of(name), owners)
-            fusion = Fusion(name, is_target, axis, tuple(Run(*owner, len([*run])) for owner, run in groupby(owners)))
+            fusion = Fusion(
+                name, is_target, axis, tuple(FusedRun(*owner, len([*run])) for owner, run in groupby(owners))
+            )
             del wholes[name]
             for part in fusion.parts:
                 del parts[part]
             joined = " + ".join(fusion.parts)
-            yield Finding(*((name, joined) if is_target else (joined, name)), _describe(fusion), fusion)
+            yield WeightFinding(*((name, joined) if is_target else (joined, name)), _describe(fusion), fusion)
 
 
 class _FusionSearch:
@@ -56,7 +58,7 @@ class _FusionSearch:
         for name in parts:
             self._by_module[module_of(name)].append(name)
 
-    def owners(self, name: str, whole: Weight) -> tuple[int, list[_Owner]]:
+    def owners(self, name: str, whole: StoredWeight) -> tuple[int, list[_Owner]]:
         """An axis, and the owner of each slice across it; no owners if it holds no part."""
         views = [(axis, whole) for axis in range(len(whole.shape))] if whole.size else []
         if len(whole.shape) == 3 and (rows := whole.reshaped((math.prod(whole.shape[:2]), whole.shape[2]))):
@@ -70,7 +72,7 @@ class _FusionSearch:
                 found = axis, owners
         return found
 
-    def like_matrix(self, whole: Weight, matrix_owners: list[_Owner]) -> list[_Owner]:
+    def like_matrix(self, whole: StoredWeight, matrix_owners: list[_Owner]) -> list[_Owner]:
         """The owners of a vector if it is fused as the matrix of its module is. Its values alone may repeat."""
         if whole.shape != (len(matrix_owners),):
             return []
@@ -86,14 +88,14 @@ class _FusionSearch:
                 owners[place] = (names[0], False)
         return owners
 
-    def _is_at(self, name: str, whole: Weight, places: list[int]) -> bool:
+    def _is_at(self, name: str, whole: StoredWeight, places: list[int]) -> bool:
         part = self._parts.get(name)
         if part is None or part.shape != (len(places),):
             return False
         dtype = narrowest(whole, part)
         return np.array_equal(self._hashes(whole, dtype)[0][places], self._hashes(part, dtype)[0])
 
-    def _owners_along(self, name: str, whole: Weight, axis: int) -> list[_Owner]:
+    def _owners_along(self, name: str, whole: StoredWeight, axis: int) -> list[_Owner]:
         owners = [_NOBODY] * whole.shape[axis]
         claimed = set()
         for sample in self._samples:

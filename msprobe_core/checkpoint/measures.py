@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from msprobe_core.checkpoint.weights import Piece, Weight, paired_blocks
+from msprobe_core.checkpoint.weights import StoredPiece, StoredWeight, paired_blocks
 from msprobe_core.numerics.dtypes import Array, is_float, roundoff
 from msprobe_core.numerics.pairwise import PairSums, pair_sums
 from msprobe_core.numerics.summary import summarise
@@ -14,7 +14,7 @@ from msprobe_core.numerics.summary import summarise
 _THREADS = 4
 
 
-class Difference(NamedTuple):
+class WeightDifference(NamedTuple):
     """Norms and distance leave out the elements that are not finite. Of weights with equal bits, all are 0."""
 
     target_norm: float
@@ -34,19 +34,19 @@ class Difference(NamedTuple):
         return self.distance / (self.golden_norm or self.target_norm or 1)
 
 
-def difference(target: Weight, golden: Weight) -> Difference:
+def difference(target: StoredWeight, golden: StoredWeight) -> WeightDifference:
     pairs = list(paired_blocks(target, golden))
     if target.dtype == golden.dtype and all(_has_equal_bits(*pair) for pair in pairs):  # three times as fast
-        return Difference(0.0, 0.0, 0.0, 1.0, 0, 0.0)
+        return WeightDifference(0.0, 0.0, 0.0, 1.0, 0, 0.0)
     with ThreadPoolExecutor(_THREADS) as threads:
         blocks = list((threads.map if len(pairs) > 1 else map)(lambda pair: _pair_sums(*pair), pairs))
     aa, bb, ab, dd, nonfinite = (sum(block[index] for block in blocks) for index in range(5))
     cosine = ab / math.sqrt(aa) / math.sqrt(bb) if aa and bb else None if aa or bb else 1.0
     largest = max((block.largest_relative for block in blocks), default=0.0)
-    return Difference(math.sqrt(aa), math.sqrt(bb), math.sqrt(dd), cosine, int(nonfinite), largest)
+    return WeightDifference(math.sqrt(aa), math.sqrt(bb), math.sqrt(dd), cosine, int(nonfinite), largest)
 
 
-def narrowest(*weights: Weight) -> np.dtype[Any]:
+def narrowest(*weights: StoredWeight) -> np.dtype[Any]:
     """The dtype that they can be rounded to for comparing. Integers are never rounded."""
     dtypes = [weight.dtype for weight in weights]
     if not any(is_float(dtype.name) for dtype in dtypes):
@@ -56,7 +56,7 @@ def narrowest(*weights: Weight) -> np.dtype[Any]:
     return max(dtypes, key=lambda dtype: roundoff(dtype.name))
 
 
-def is_rounded(target: Weight, golden: Weight, dtype: np.dtype[Any]) -> bool:
+def is_rounded(target: StoredWeight, golden: StoredWeight, dtype: np.dtype[Any]) -> bool:
     """Whether one is the other rounded to `dtype`, element for element."""
     with np.errstate(all="ignore"):
         return any(
@@ -74,7 +74,7 @@ class Profile(NamedTuple):
     low: float
 
 
-def profile(weight: Weight) -> Profile:
+def profile(weight: StoredWeight) -> Profile:
     blocks = [(summarise(block.array()), math.prod(block.shape)) for block in weight.blocks()]
     return Profile(
         math.hypot(*(summary.norm for summary, _ in blocks)),
@@ -92,13 +92,13 @@ def gaps(own: Profile, others: Array) -> Array:
     return (abs(others - own) / scales).max(axis=1)
 
 
-def unordered_hash(weight: Weight, dtype: np.dtype[Any]) -> int:
+def unordered_hash(weight: StoredWeight, dtype: np.dtype[Any]) -> int:
     """Equal for weights that hold the same elements in any order, after rounding to `dtype`."""
     mixed = (_bits(block, dtype) * np.uint64(0x9E3779B97F4A7C15) for block in weight.blocks())
     return sum(int((bits ^ (bits >> np.uint64(29))).sum()) for bits in mixed) % (1 << 64)
 
 
-def line_hashes(weight: Weight, dtype: np.dtype[Any]) -> list[Array]:
+def line_hashes(weight: StoredWeight, dtype: np.dtype[Any]) -> list[Array]:
     """For each axis, a hash of each slice across it, after rounding to `dtype`. The hashes of blocks add up."""
     factors = [np.random.default_rng(0).integers(1 << 64, size=size, dtype=np.uint64) | 1 for size in weight.shape]
     hashes = [np.zeros(size, np.uint64) for size in weight.shape]
@@ -113,7 +113,7 @@ def line_hashes(weight: Weight, dtype: np.dtype[Any]) -> list[Array]:
     return hashes
 
 
-def _pair_sums(first: Piece, second: Piece) -> PairSums:
+def _pair_sums(first: StoredPiece, second: StoredPiece) -> PairSums:
     ours, theirs = first.array(), second.array()
     sums = pair_sums(ours, theirs)
     if not sums.dd and ours.dtype.kind in "iu" and theirs.dtype.kind in "iu":  # float64 rounds those above 2**53
@@ -121,14 +121,14 @@ def _pair_sums(first: Piece, second: Piece) -> PairSums:
     return sums
 
 
-def _has_equal_bits(first: Piece, second: Piece) -> bool:
+def _has_equal_bits(first: StoredPiece, second: StoredPiece) -> bool:
     unsigned = {1: np.uint8, 2: np.uint16, 4: np.uint32, 8: np.uint64}.get(first.dtype.itemsize, first.dtype)
     if first.strides != second.strides:
         return False
     return np.array_equal(first.array().view(unsigned), second.array().view(unsigned))
 
 
-def _bits(block: Piece, dtype: np.dtype[Any]) -> Array:
+def _bits(block: StoredPiece, dtype: np.dtype[Any]) -> Array:
     with np.errstate(all="ignore"):
         values = block.array().astype(dtype, copy=False)
         if dtype.kind == "c":

@@ -11,10 +11,10 @@ from msprobe_core.checkpoint.contents import Checkpoint, put
 from msprobe_core.checkpoint.measures import difference
 from msprobe_core.checkpoint.pytorch import Saved, items_of
 from msprobe_core.checkpoint.training_state import leave_out_training_state
-from msprobe_core.checkpoint.weights import Weight, concatenate
+from msprobe_core.checkpoint.weights import StoredWeight, concatenate
 
-_Weights = dict[str, Weight]
-_Shards = dict[str, dict[int, list[Weight]]]
+_Weights = dict[str, StoredWeight]
+_Shards = dict[str, dict[int, list[StoredWeight]]]
 """By name and tensor rank: what each stage and expert rank that has the name holds."""
 
 _SHARD = re.compile(r"mp_rank_(\d+)((?:_\d+){0,2})")
@@ -150,7 +150,7 @@ def _renumbered(chunks: dict[tuple[int, int], dict[tuple[int, int], _Weights]]) 
     return shards
 
 
-def _join(name: str, shards: _Shards) -> Weight:
+def _join(name: str, shards: _Shards) -> StoredWeight:
     versions = []
     for parts in zip(*shards[name].values(), strict=True):  # one for each expert rank or stage that holds the name
         if _ROW_PARALLEL.search(name):
@@ -170,7 +170,7 @@ def _is_gated(name: str, shards: _Shards) -> bool:
     return second != name and second in shards and shards[name][0][0].shape[0] == 2 * shards[second][0][0].shape[1]
 
 
-def _is_cut_by_rows(name: str, parts: tuple[Weight, ...], shards: _Shards) -> bool:
+def _is_cut_by_rows(name: str, parts: tuple[StoredWeight, ...], shards: _Shards) -> bool:
     if _COLUMN_PARALLEL.search(name):
         return True
     if _REPLICATED.search(name):

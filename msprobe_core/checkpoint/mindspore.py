@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from msprobe_core.checkpoint.contents import Checkpoint
-from msprobe_core.checkpoint.weights import Weight, concatenate
+from msprobe_core.checkpoint.weights import StoredWeight, concatenate
 from msprobe_core.numerics.dtypes import canonical_dtype, numpy_dtype
 
 _CRC_TRAILER = 17  # bytes, beginning with `crc_num`
@@ -17,7 +17,7 @@ _CRC_TRAILER = 17  # bytes, beginning with `crc_num`
 def read_ckpt(path: Path) -> Checkpoint:
     """A value is a tag (1) and a tensor (2): dims (1), type (2) and content (3). A large tensor has several values."""
     found = Checkpoint()
-    runs: dict[str, list[Weight]] = defaultdict(list)
+    runs: dict[str, list[StoredWeight]] = defaultdict(list)
     shapes = {}
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         end = len(data) - (_CRC_TRAILER if data[-_CRC_TRAILER:].startswith(b"crc_num") else 0)
@@ -31,7 +31,7 @@ def read_ckpt(path: Path) -> Checkpoint:
                 dtype, dims = numpy_dtype(canonical_dtype(kind)), tuple(size for key, size in fields if key == 1)
                 count = (content.stop - content.start) // dtype.itemsize
                 shapes[name] = (1,) if dims in ((), (0,)) and count else dims
-                runs[name].append(Weight.stored(path, content.start, dtype, (count,)))
+                runs[name].append(StoredWeight.stored(path, content.start, dtype, (count,)))
     for name, shape in shapes.items():
         flat = concatenate(runs[name], 0)
         if flat.size != math.prod(shape):

@@ -9,7 +9,7 @@ import numpy as np
 from msprobe_core.checkpoint.contents import Checkpoint
 from msprobe_core.checkpoint.measures import narrowest, unordered_hash
 from msprobe_core.checkpoint.training_state import PROGRESS, is_counter
-from msprobe_core.checkpoint.weights import Weight
+from msprobe_core.checkpoint.weights import StoredWeight
 
 _AVERAGE = re.compile(r"(\w+_)?(ema|swa)(_\w+)?")
 _OTHER_RUNTIME = re.compile(
@@ -43,7 +43,7 @@ def leave_out_spare(side: Checkpoint, other: Checkpoint) -> None:
                 side.leave_out(name, "a second copy of the model, which the other side lacks")
 
 
-def reason_to_lack(name: str, weight: Weight, other: Checkpoint) -> str | None:
+def reason_to_lack(name: str, weight: StoredWeight, other: Checkpoint) -> str | None:
     """After pairing: an entry that no model loads, if the other side has none of its kind in any layer."""
     last = name.rpartition(".")[2]
     reason = _derived(name, last, weight)
@@ -53,7 +53,7 @@ def reason_to_lack(name: str, weight: Weight, other: Checkpoint) -> str | None:
     return None
 
 
-def _derived(name: str, last: str, weight: Weight) -> str | None:
+def _derived(name: str, last: str, weight: StoredWeight) -> str | None:
     if last == "num_batches_tracked":
         return "a batch norm's count of batches"
     if "_extra_state" in name:
@@ -80,7 +80,7 @@ def _is_second_copy(names: list[str], side: Checkpoint) -> bool:
         return False
     hashed, sizes = cache(unordered_hash), Counter(weight.size for weight in rest)
 
-    def is_copy(weight: Weight) -> bool:
+    def is_copy(weight: StoredWeight) -> bool:
         alike = (other for other in rest if other.size == weight.size)
         return any(hashed(weight, dtype := narrowest(weight, other)) == hashed(other, dtype) for other in alike)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from msprobe_core.checkpoint.comparison import CheckpointComparison
-from msprobe_core.checkpoint.findings import Finding
+from msprobe_core.checkpoint.findings import WeightFinding
 from msprobe_core.checkpoint.names import pair_by_name, template
 from msprobe_core.io.atomic import write_file
 from msprobe_core.io.cells import printable
@@ -94,15 +94,15 @@ def _left_out(comparison: CheckpointComparison) -> list[str]:
     return lines
 
 
-def _change(finding: Finding) -> str:
+def _change(finding: WeightFinding) -> str:
     ours, theirs, relation, _ = finding
     if relation.status == "cast" and pair_by_name([ours], [theirs]):
         return f"  {'cast':<13}{relation.detail}"
     detail = " ".join(template(word) if "." in word else word for word in relation.detail.split())
-    return _line(Finding(template(ours), template(theirs), relation._replace(detail=detail)))
+    return _line(WeightFinding(template(ours), template(theirs), relation._replace(detail=detail)))
 
 
-def _line(finding: Finding) -> str:
+def _line(finding: WeightFinding) -> str:
     ours, theirs, (status, detail, _), _ = finding
     names = " <- ".join(name for name in dict.fromkeys((ours, theirs)) if name and " + " not in name)
     return f"  {status:<13}{names}: {detail}" if detail else f"  {status:<13}{names}"

@@ -7,12 +7,12 @@ from functools import cache
 import numpy as np
 
 from msprobe_core.checkpoint.consistency import with_breaches
-from msprobe_core.checkpoint.findings import Finding, Weights
+from msprobe_core.checkpoint.findings import WeightFinding, Weights
 from msprobe_core.checkpoint.fusions import find_fusions
 from msprobe_core.checkpoint.measures import gaps, profile
 from msprobe_core.checkpoint.names import name_distance, numbers, pair_by_name, pattern
 from msprobe_core.checkpoint.relations import Relation, relate, same_values
-from msprobe_core.checkpoint.weights import Weight
+from msprobe_core.checkpoint.weights import StoredWeight
 from msprobe_core.numerics.dtypes import Array
 
 _LARGEST_GAP = 0.02  # between the profiles of a weight and its copy: a few roundings to bfloat16
@@ -20,7 +20,7 @@ _UNRELATED = 0.5  # the cosine below which a weight may hold another's values
 _MOST_CANDIDATES = 3
 
 
-def pair_weights(target: Weights, golden: Weights) -> list[Finding]:
+def pair_weights(target: Weights, golden: Weights) -> list[WeightFinding]:
     """A finding for every weight."""
     return _Pairing(target, golden).findings()
 
@@ -29,11 +29,11 @@ class _Pairing:
     def __init__(self, target: Weights, golden: Weights) -> None:
         self._target, self._golden = target, golden
         self._profile = cache(profile)
-        self._pairs: dict[str, Finding] = {}
+        self._pairs: dict[str, WeightFinding] = {}
         """By target name."""
-        self._fused: list[Finding] = []
+        self._fused: list[WeightFinding] = []
 
-    def findings(self) -> list[Finding]:
+    def findings(self) -> list[WeightFinding]:
         for pair in pair_by_name(self._target, self._golden).items():
             self._pair(*pair)
         self._find_misplaced()
@@ -47,14 +47,14 @@ class _Pairing:
         self._fuse(is_deferred=lambda weight: not self._is_constant(weight))
         ours, theirs = self._unpaired()
         found = [*self._pairs.values(), *self._fused]
-        found += [Finding(name, "", self._one_sided(name, self._target, "extra")) for name in ours]
-        found += [Finding("", name, self._one_sided(name, self._golden, "missing")) for name in theirs]
+        found += [WeightFinding(name, "", self._one_sided(name, self._target, "extra")) for name in ours]
+        found += [WeightFinding("", name, self._one_sided(name, self._golden, "missing")) for name in theirs]
         return with_breaches(found, self._target, self._golden, self._is_constant)
 
     def _pair(self, ours: str, theirs: str, relation: Relation | None = None) -> None:
-        self._pairs[ours] = Finding(ours, theirs, relation or relate(self._target[ours], self._golden[theirs]))
+        self._pairs[ours] = WeightFinding(ours, theirs, relation or relate(self._target[ours], self._golden[theirs]))
 
-    def _fuse(self, is_deferred: Callable[[Weight], bool]) -> None:
+    def _fuse(self, is_deferred: Callable[[StoredWeight], bool]) -> None:
         ours, theirs = self._unpaired()
         if ours and theirs:
             self._fused += find_fusions(ours, theirs, is_target=True, is_deferred=is_deferred)
@@ -66,7 +66,7 @@ class _Pairing:
         ours = {name: weight for name, weight in self._target.items() if name not in our_taken}
         return ours, {name: weight for name, weight in self._golden.items() if name not in their_taken}
 
-    def _is_constant(self, weight: Weight) -> bool:
+    def _is_constant(self, weight: StoredWeight) -> bool:
         return self._profile(weight).high == self._profile(weight).low
 
     def _candidate_finder(self, weights: Weights) -> Callable[[str], list[str]]:
@@ -143,7 +143,7 @@ class _Pairing:
         return Relation("missing", "the target checkpoint lacks it")
 
 
-def _is_copy(first: Weight, second: Weight) -> bool:
+def _is_copy(first: StoredWeight, second: StoredWeight) -> bool:
     return first.shape == second.shape and (first.pieces == second.pieces or same_values(first, second) == "")
 
 

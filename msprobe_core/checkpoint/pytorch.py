@@ -11,7 +11,7 @@ import numpy as np
 from msprobe_core.checkpoint.contents import Checkpoint, put
 from msprobe_core.checkpoint.float4 import unpacked
 from msprobe_core.checkpoint.training_state import MODEL_KEYS, OPTIMIZER, is_optimizer_state, leave_out_training_state
-from msprobe_core.checkpoint.weights import Weight
+from msprobe_core.checkpoint.weights import StoredWeight
 from msprobe_core.dump.tensors.pt import find_tensor, read_archive, storage_dtype
 from msprobe_core.io.pickles import Called, outline
 
@@ -41,7 +41,7 @@ class Saved:
                 elif _is_tensor(leaf):
                     put(found.weights, inner or "tensor", self.weight(leaf))
                 elif _is_array(leaf):
-                    put(found.weights, inner or "tensor", Weight.of(_array(leaf)))
+                    put(found.weights, inner or "tensor", StoredWeight.of(_array(leaf)))
                 elif _is_storage(leaf):
                     found.unread[inner] = "it is a storage without a shape"
                 else:
@@ -52,10 +52,10 @@ class Saved:
             found.unread["constants"] = "TorchScript keeps them in its code"
         return found
 
-    def weight(self, tensor: Called) -> Weight:
+    def weight(self, tensor: Called) -> StoredWeight:
         key, dtype, offset, shape, strides, is_float4 = find_tensor(tensor)
         start, size = self._storages[key]
-        weight = Weight.stored(self._path, self._base + start + offset * dtype.itemsize, dtype, shape, strides)
+        weight = StoredWeight.stored(self._path, self._base + start + offset * dtype.itemsize, dtype, shape, strides)
         if any(offset * dtype.itemsize + piece.span > size for piece in weight.pieces):
             raise ValueError("a tensor reaches beyond its storage")
         return unpacked(weight) if is_float4 else weight
@@ -100,7 +100,7 @@ def read_distributed(folder: Path) -> tuple[Checkpoint, set[Path]]:
     return found, {folder / ".metadata", *(chunk[1] for of_entry in chunks.values() for chunk in of_entry)}
 
 
-def _assemble(name: str, shape: tuple[int, ...], chunks: list[tuple[Any, Path, int, int]]) -> Weight:
+def _assemble(name: str, shape: tuple[int, ...], chunks: list[tuple[Any, Path, int, int]]) -> StoredWeight:
     pieces: list[Any] = []
     for corner, file, start, stop in chunks:
         saved = Saved(file, start, stop)
@@ -108,7 +108,7 @@ def _assemble(name: str, shape: tuple[int, ...], chunks: list[tuple[Any, Path, i
         pieces += part.moved(corner.args[0] or (0,))
     if sum(math.prod(piece.shape) for piece in pieces) != math.prod(shape):
         raise ValueError(f"the shards of {name} do not cover it")
-    return Weight(shape, part.dtype, tuple(pieces))
+    return StoredWeight(shape, part.dtype, tuple(pieces))
 
 
 def items_of(node: Any) -> Mapping[Any, Any]:

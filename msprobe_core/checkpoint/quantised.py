@@ -7,8 +7,8 @@ import ml_dtypes
 import numpy as np
 
 from msprobe_core.checkpoint.contents import Checkpoint
-from msprobe_core.checkpoint.measures import Difference
-from msprobe_core.checkpoint.weights import Computed, Weight, paired_blocks
+from msprobe_core.checkpoint.measures import WeightDifference
+from msprobe_core.checkpoint.weights import Computed, StoredWeight, paired_blocks
 from msprobe_core.numerics.dtypes import Array, roundoff
 
 _SCALES = ("_scale_inv", "_scale")  # despite the name, both multiply
@@ -17,8 +17,8 @@ _SLACK = 2 * roundoff("bfloat16")  # a quantiser may divide in bfloat16, and sto
 
 @dataclass(frozen=True)
 class Dequantised(Computed):
-    stored: Weight
-    scales: Weight
+    stored: StoredWeight
+    scales: StoredWeight
     """With as many axes as `stored`."""
 
     def rows(self, start: int, count: int) -> Array:
@@ -40,12 +40,12 @@ def apply_scales(checkpoint: Checkpoint, other: Checkpoint) -> None:
                 _dequantise(side, name, scale_name)
 
 
-def quantisation_of(weight: Weight) -> Dequantised | None:
+def quantisation_of(weight: StoredWeight) -> Dequantised | None:
     source = weight.pieces[0].source if weight.pieces else None
     return source if isinstance(source, Dequantised) else None
 
 
-def is_quantised_from(quantised: Weight, original: Weight, measured: Difference) -> bool:
+def is_quantised_from(quantised: StoredWeight, original: StoredWeight, measured: WeightDifference) -> bool:
     """Whether each element is within half a step of the grid, and the errors have no common factor."""
     source = quantisation_of(quantised)
     if source is None or quantisation_of(original) is not None:
@@ -80,8 +80,8 @@ def _dequantise(checkpoint: Checkpoint, name: str, scale_name: str) -> None:
         checkpoint.unread[name] = f"its scales, of shape {list(scales.shape)}, do not divide it into blocks"
     else:
         row_bytes = 4 * math.prod(stored.shape[1:])
-        source = Dequantised(row_bytes, stored, Weight.of(scales.array().reshape(shape)))
-        checkpoint.weights[name] = Weight.stored(source, 0, np.dtype(np.float32), stored.shape)
+        source = Dequantised(row_bytes, stored, StoredWeight.of(scales.array().reshape(shape)))
+        checkpoint.weights[name] = StoredWeight.stored(source, 0, np.dtype(np.float32), stored.shape)
     checkpoint.leave_out(scale_name, "a scale that was applied to its weight")
     if (input_scale := name.removesuffix("weight") + "input_scale") in checkpoint.weights:
         checkpoint.leave_out(input_scale, "a scale of activations, which the unquantised model lacks")

@@ -6,9 +6,16 @@ from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 
-from msprobe_core.checkpoint.measures import Difference, difference, is_rounded, line_hashes, narrowest, unordered_hash
+from msprobe_core.checkpoint.measures import (
+    WeightDifference,
+    difference,
+    is_rounded,
+    line_hashes,
+    narrowest,
+    unordered_hash,
+)
 from msprobe_core.checkpoint.quantised import is_quantised_from, quantisation_of
-from msprobe_core.checkpoint.weights import Weight
+from msprobe_core.checkpoint.weights import StoredWeight
 from msprobe_core.numerics.dtypes import is_float, numpy_dtype, roundoff
 
 Fault = Literal["missing", "differs", "misplaced", "inconsistent", "transposed", "permuted", "resized", "extra"]
@@ -22,11 +29,11 @@ _MOST_AXES = 5  # whose orders are all tried
 class Relation(NamedTuple):
     status: Status
     detail: str = ""
-    measured: Difference | None = None
+    measured: WeightDifference | None = None
     """Of the two as they are stored; None if their shapes differ."""
 
 
-def relate(target: Weight, golden: Weight) -> Relation:
+def relate(target: StoredWeight, golden: StoredWeight) -> Relation:
     measured = difference(target, golden) if target.shape == golden.shape else None
     if measured and (cast := same_values(target, golden, measured)) is not None:
         return Relation("cast" if cast else "equal", cast, measured)
@@ -35,7 +42,7 @@ def relate(target: Weight, golden: Weight) -> Relation:
     return Relation(status, detail, measured)
 
 
-def same_values(target: Weight, golden: Weight, measured: Difference | None = None) -> str | None:
+def same_values(target: StoredWeight, golden: StoredWeight, measured: WeightDifference | None = None) -> str | None:
     """None unless two weights of one shape are equal but for a cast; then the cast in words, or nothing."""
     measured, dtype = measured or difference(target, golden), narrowest(target, golden)
     ours, theirs = _precision(target), _precision(golden)
@@ -54,17 +61,17 @@ def same_values(target: Weight, golden: Weight, measured: Difference | None = No
     return None
 
 
-def _precision(weight: Weight) -> str:
+def _precision(weight: StoredWeight) -> str:
     source = quantisation_of(weight)
     return f"{source.stored.dtype} with scales" if source else weight.dtype.name
 
 
-def _has_equal_norms(target: Weight, golden: Weight, measured: Difference) -> bool:
+def _has_equal_norms(target: StoredWeight, golden: StoredWeight, measured: WeightDifference) -> bool:
     tolerance = roundoff(narrowest(target, golden).name) * (target.dtype != golden.dtype) + 1e-9
     return abs(measured.target_norm - measured.golden_norm) <= tolerance * measured.golden_norm
 
 
-def _rearrangement(target: Weight, golden: Weight) -> tuple[Status, str] | None:
+def _rearrangement(target: StoredWeight, golden: StoredWeight) -> tuple[Status, str] | None:
     ours, theirs = target.squeezed(), golden.squeezed()
     if target.shape != golden.shape and (reshaped := _reshaping(target, golden)):
         return reshaped
@@ -90,7 +97,7 @@ def _rearrangement(target: Weight, golden: Weight) -> tuple[Status, str] | None:
     return None
 
 
-def _reshaping(target: Weight, golden: Weight) -> tuple[Status, str] | None:
+def _reshaping(target: StoredWeight, golden: StoredWeight) -> tuple[Status, str] | None:
     """Joining or splitting axes is harmless. Any other reshape moves elements to other rows."""
     ours, theirs = target.squeezed(), golden.squeezed()
     flat = ours if ours.shape == theirs.shape else ours.reshaped(theirs.shape)
@@ -102,11 +109,11 @@ def _reshaping(target: Weight, golden: Weight) -> tuple[Status, str] | None:
     return "permuted", f"{_shapes(target, golden)}, and was reshaped, not transposed"
 
 
-def _shapes(target: Weight, golden: Weight) -> str:
+def _shapes(target: StoredWeight, golden: StoredWeight) -> str:
     return f"it is {list(target.shape)} here and {list(golden.shape)} in the golden checkpoint"
 
 
-def _change(target: Weight, golden: Weight, measured: Difference | None) -> tuple[Status, str]:
+def _change(target: StoredWeight, golden: StoredWeight, measured: WeightDifference | None) -> tuple[Status, str]:
     if measured is None:
         shapes, corner = _shapes(target, golden), (0,) * len(target.shape)
         shared = tuple(map(min, target.shape, golden.shape))

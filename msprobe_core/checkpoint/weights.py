@@ -44,7 +44,7 @@ class _InMemory(Computed):
 
 
 @dataclass(frozen=True)
-class Piece:
+class StoredPiece:
     """Part of a weight. `position` and `strides` are in bytes, and `corner` is the index of its first element."""
 
     source: Path | Computed
@@ -58,15 +58,15 @@ class Piece:
     def span(self) -> int:
         return sum((size - 1) * step for size, step in zip(self.shape, self.strides)) + self.dtype.itemsize
 
-    def within(self, corner: Index, shape: Index) -> Piece | None:
+    def within(self, corner: Index, shape: Index) -> StoredPiece | None:
         """Its part inside a box."""
         low = tuple(map(max, corner, self.corner))
         ends = (map(sum, zip(corner, shape)), map(sum, zip(self.corner, self.shape)))
-        sizes = tuple(min(one, other) - start for one, other, start in zip(*ends, low))
+        sizes = tuple(min(end, other) - start for end, other, start in zip(*ends, low))
         skipped = sum((new - old) * step for new, old, step in zip(low, self.corner, self.strides))
         return replace(self, position=self.position + skipped, shape=sizes, corner=low) if min(sizes) > 0 else None
 
-    def blocks(self) -> Iterator[Piece]:
+    def blocks(self) -> Iterator[StoredPiece]:
         """Parts of bounded size that are each contiguous in the file, as far as the piece is."""
         if math.prod(self.shape) <= _BLOCK:
             yield self
@@ -88,24 +88,24 @@ class Piece:
 
 
 @dataclass(frozen=True)
-class Weight:
+class StoredWeight:
     """Its pieces cover it once. A scalar has the shape (1,)."""
 
     shape: Index
     dtype: np.dtype[Any]
-    pieces: tuple[Piece, ...]
-    replicas: tuple[Weight, ...] = ()
+    pieces: tuple[StoredPiece, ...]
+    replicas: tuple[StoredWeight, ...] = ()
     """What other shards hold in its place, which should be equal to it."""
 
     @classmethod
     def stored(
         cls, source: Path | Computed, position: int, dtype: np.dtype[Any], shape: Index, strides: Index = ()
-    ) -> Weight:
+    ) -> StoredWeight:
         """`strides` are in elements, and row-major by default. Raises ValueError if the file is too short."""
         shape = tuple(shape) or (1,)
         strides = strides or _row_major(shape)
         steps = tuple(step * dtype.itemsize for step in strides)
-        piece = Piece(source, position, dtype, shape, steps, (0,) * len(shape))
+        piece = StoredPiece(source, position, dtype, shape, steps, (0,) * len(shape))
         if min(position, *shape, *strides) < 0 or len(shape) != len(strides):
             raise ValueError("a tensor has a negative size or stride")
         if all(shape) and isinstance(source, Path) and position + piece.span > source.stat().st_size:
@@ -113,7 +113,7 @@ class Weight:
         return cls(shape, dtype, (piece,) * all(shape))
 
     @classmethod
-    def of(cls, array: Array) -> Weight:
+    def of(cls, array: Array) -> StoredWeight:
         array = np.atleast_1d(array.astype(array.dtype.newbyteorder("="), copy=False))
         return cls.stored(_InMemory(array[:1].nbytes, array), 0, array.dtype, array.shape)
 
@@ -128,20 +128,22 @@ class Weight:
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def blocks(self) -> Iterator[Piece]:
+    def blocks(self) -> Iterator[StoredPiece]:
         return (block for piece in self.pieces for block in piece.blocks())
 
-    def moved(self, offset: Sequence[int]) -> tuple[Piece, ...]:
+    def moved(self, offset: Sequence[int]) -> tuple[StoredPiece, ...]:
         return tuple(replace(piece, corner=tuple(map(sum, zip(piece.corner, offset)))) for piece in self.pieces)
 
-    def box(self, corner: Index, shape: Index) -> Weight:
-        inside = Weight(shape, self.dtype, tuple(filter(None, (piece.within(corner, shape) for piece in self.pieces))))
+    def box(self, corner: Index, shape: Index) -> StoredWeight:
+        inside = StoredWeight(
+            shape, self.dtype, tuple(filter(None, (piece.within(corner, shape) for piece in self.pieces)))
+        )
         return replace(inside, pieces=inside.moved([-start for start in corner]))
 
-    def narrow(self, axis: int, start: int, size: int) -> Weight:
+    def narrow(self, axis: int, start: int, size: int) -> StoredWeight:
         return self.box(_with((0,) * len(self.shape), axis, start), _with(self.shape, axis, size))
 
-    def with_axes(self, axes: Sequence[int]) -> Weight:
+    def with_axes(self, axes: Sequence[int]) -> StoredWeight:
         """These axes in this order. Any that is left out has length 1."""
 
         def chosen(index: Index) -> Index:
@@ -151,12 +153,12 @@ class Weight:
             replace(piece, shape=chosen(piece.shape), strides=chosen(piece.strides), corner=chosen(piece.corner))
             for piece in self.pieces
         )
-        return Weight(chosen(self.shape), self.dtype, tuple(pieces))
+        return StoredWeight(chosen(self.shape), self.dtype, tuple(pieces))
 
-    def squeezed(self) -> Weight:
+    def squeezed(self) -> StoredWeight:
         return self.with_axes([axis for axis, size in enumerate(self.shape) if size != 1] or [0])
 
-    def reshaped(self, shape: Index) -> Weight | None:
+    def reshaped(self, shape: Index) -> StoredWeight | None:
         """None unless each piece is a run of its elements in row-major order."""
         steps, runs = _row_major(self.shape), []
         for piece in self.pieces:
@@ -166,9 +168,9 @@ class Weight:
                 return None
             start = sum(index * step for index, step in zip(piece.corner, steps))
             runs.append(replace(piece, shape=(length,), strides=(self.dtype.itemsize,), corner=(start,)))
-        return Weight((self.size,), self.dtype, tuple(runs)).unflattened(shape)
+        return StoredWeight((self.size,), self.dtype, tuple(runs)).unflattened(shape)
 
-    def unflattened(self, shape: Index) -> Weight:
+    def unflattened(self, shape: Index) -> StoredWeight:
         """A vector's elements in row-major order. A piece that ends within a row becomes several."""
         steps, pieces = _row_major(shape), []
         for run in self.pieces:
@@ -180,23 +182,23 @@ class Weight:
                 count = min((stop - start) // steps[axis], shape[axis] - corner[axis])
                 position = run.position + (start - run.corner[0]) * stride
                 sizes, strides = (*[1] * axis, count, *shape[axis + 1 :]), tuple(step * stride for step in steps)
-                pieces.append(Piece(run.source, position, self.dtype, sizes, strides, corner))
+                pieces.append(StoredPiece(run.source, position, self.dtype, sizes, strides, corner))
                 start += count * steps[axis]
-        return Weight(shape, self.dtype, tuple(pieces))
+        return StoredWeight(shape, self.dtype, tuple(pieces))
 
 
-def concatenate(parts: Sequence[Weight], axis: int) -> Weight:
+def concatenate(parts: Sequence[StoredWeight], axis: int) -> StoredWeight:
     if len({(part.dtype, _with(part.shape, axis, 0)) for part in parts}) > 1:
         raise ValueError("the shards of a tensor differ in shape or dtype")
-    pieces: list[Piece] = []
+    pieces: list[StoredPiece] = []
     length = 0
     for part in parts:
         pieces += part.moved(_with((0,) * len(part.shape), axis, length))
         length += part.shape[axis]
-    return Weight(_with(parts[0].shape, axis, length), parts[0].dtype, tuple(pieces))
+    return StoredWeight(_with(parts[0].shape, axis, length), parts[0].dtype, tuple(pieces))
 
 
-def paired_blocks(first: Weight, second: Weight) -> Iterator[tuple[Piece, Piece]]:
+def paired_blocks(first: StoredWeight, second: StoredWeight) -> Iterator[tuple[StoredPiece, StoredPiece]]:
     """The same elements of two weights of one shape, a block at a time."""
     for block in first.blocks():
         for theirs in filter(None, (piece.within(block.corner, block.shape) for piece in second.pieces)):

@@ -6,13 +6,13 @@ import sys
 from pathlib import Path
 
 from msprobe_core.account import Doubt
-from msprobe_core.check.calls.cases import Case
+from msprobe_core.check.calls.cases import RecordedCall
 from msprobe_core.check.criteria.standards import STANDARDS
 from msprobe_core.check.offline import check_cases, checkable_cases, scripts_folder
 from msprobe_core.check.output.account import is_all_clear
 from msprobe_core.check.output.result_files import RESULT_STEM, ResultFiles, new_result_path, tie_to_dump
 from msprobe_core.check.output.summary import summarise
-from msprobe_core.check.plan import Plan, is_listed, usual_workers
+from msprobe_core.check.plan import CheckPlan, is_listed, usual_workers
 from msprobe_core.check.settings import CheckSettings, read_settings
 from msprobe_core.check.workers.pool import WorkerPool
 from msprobe_core.dump.locations import Location, find_dumps
@@ -52,7 +52,7 @@ def add_replay_options(parser: argparse.ArgumentParser) -> None:
     add("-j", "--jit_compile", action="store_true", help="replay with torch_npu's just-in-time compiler")
 
 
-def replay_plan(args: argparse.Namespace) -> Plan:
+def replay_plan(args: argparse.Namespace) -> CheckPlan:
     devices = [device.lower() for device in args.device]
     if wrong := [device for device in devices if not _DEVICE.fullmatch(device)]:
         raise MsprobeError(f"-d cannot be {wrong[0]!r}. Give cpu, cuda, npu, a name like npu:1, or a device's number.")
@@ -60,7 +60,7 @@ def replay_plan(args: argparse.Namespace) -> Plan:
         raise MsprobeError(f"--import cannot be {wrong[0]!r}. Give a module's name, such as my_project.kernels.")
     if not 0 < args.timeout < 1e6:
         raise MsprobeError("--timeout must be a positive number of seconds, below a million.")
-    return Plan(devices=devices, timeout=args.timeout, imports=args.imports, jit=args.jit_compile)
+    return CheckPlan(devices=devices, timeout=args.timeout, imports=args.imports, jit=args.jit_compile)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -81,7 +81,7 @@ def run(args: argparse.Namespace) -> int:
     return int(args.check and not clear)
 
 
-def _check_dumps(args: argparse.Namespace, settings: CheckSettings, plan: Plan) -> bool:
+def _check_dumps(args: argparse.Namespace, settings: CheckSettings, plan: CheckPlan) -> bool:
     locations, clear = find_dumps(args.api_info_file), True
     if args.result_csv_path and len(locations) > 1:
         raise MsprobeError("-csv_path resumes the check of one dump. For a folder of dumps, use --resume.")
@@ -139,7 +139,7 @@ def _result_path(args: argparse.Namespace, folder: Path) -> Path:
     return earlier[-1] if earlier else new_result_path(folder)
 
 
-def _unmatched(settings: CheckSettings, cases: list[Case]) -> list[str]:
+def _unmatched(settings: CheckSettings, cases: list[RecordedCall]) -> list[str]:
     return [
         f"`{key}` entry {word!r} matches no call.{did_you_mean(word, {case.op for case in cases})}"
         for key, words in (("white_list", settings.white_list), ("black_list", settings.black_list))

@@ -68,7 +68,7 @@ def _paths_in(file: Path) -> tuple[Path, Path | None]:
 
 def _show_one(target: Path, args: argparse.Namespace) -> None:
     steps, ranks = Selection.parse(args.step, "--step"), Selection.parse(args.rank, "--rank")
-    locations = [one for one in find_dumps(target) if one.step in steps and one.rank in ranks]
+    locations = [location for location in find_dumps(target) if location.step in steps and location.rank in ranks]
     if not locations:
         raise MsprobeError(f"{target} has none of the chosen steps and ranks. Check --step and --rank.")
     args.output_path.mkdir(parents=True, exist_ok=True)

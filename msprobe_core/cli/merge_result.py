@@ -13,7 +13,7 @@ from msprobe_core.report.tables.merge import find_tables, merge
 from msprobe_core.report.tables.xlsx import write_xlsx
 
 
-class _Config(msgspec.Struct):
+class _MergeConfig(msgspec.Struct):
     api: list[str]
     compare_index: list[str] = []
 
@@ -37,7 +37,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    config = parse_settings(read_document(args.config_path), _Config, str(args.config_path))
+    config = parse_settings(read_document(args.config_path), _MergeConfig, str(args.config_path))
     tables = find_tables(args.input_dir)
     sheets = merge(tables, config.api, config.compare_index)
     path = args.output_dir / f"multi_ranks_compare_merge_{time.strftime('%Y%m%d%H%M%S')}.xlsx"

@@ -75,7 +75,8 @@ def _described(origin: Origin) -> dict[str, Any]:
     return {
         "op_name": call.name,
         "data_info": {key: value for key, value in as_json(call.record).items() if key in data_keys},
-        "construct_info": [one.name for one in reversed(forward.ancestors()) if not one.is_frame] + [call.name],
+        "construct_info": [ancestor.name for ancestor in reversed(forward.ancestors()) if not ancestor.is_frame]
+        + [call.name],
         "stack_info": forward.stack,
         "module": call.module,
         "source": call.source,

@@ -13,7 +13,7 @@ from msprobe_core.config_check.hyperparameters import compare_settings
 from msprobe_core.config_check.pack import Pack, RandomCalls
 from msprobe_core.config_check.tensors import STATISTICS, compare_tensors
 from msprobe_core.config_check.values import meaning
-from msprobe_core.config_check.verdict import SettingDifference, SettingsVerdict, SheetRow, against, some_of
+from msprobe_core.config_check.verdict import ConfigDifference, SettingsVerdict, SheetRow, against, some_of
 from msprobe_core.errors import MsprobeError
 from msprobe_core.report.tables.xlsx import write_xlsx
 
@@ -28,7 +28,7 @@ def compare_packs(bench_path: Path, cmp_path: Path, output: Path) -> SettingsVer
             levels = {row.level for row in rows} | ({"error"} if name == "random" and lines["seeds"] else set())
             summary.append([name, next((level for level in ("error", "warning") if level in levels), "pass")])
             sheets[name] = [header, *(row.cells for row in rows)]
-            lines[name] = [SettingDifference(f"{name}: {row.line}", row.matters) for row in rows if row.line]
+            lines[name] = [ConfigDifference(f"{name}: {row.line}", row.matters) for row in rows if row.line]
     if not sheets:
         raise MsprobeError(f"{bench_path} and {cmp_path} have nothing in common to compare. Pack both runs alike.")
     order = ("hyperparameters", "seeds", "env", "dataset", "weights", "random", "pip")
@@ -109,13 +109,13 @@ def _random_calls(bench: Pack, cmp: Pack, verdict: SettingsVerdict) -> Iterator[
                 yield SheetRow(cells, "pass" if equal else "error", line)
 
 
-def _seeds(bench: Pack, cmp: Pack) -> Iterator[SettingDifference]:
+def _seeds(bench: Pack, cmp: Pack) -> Iterator[ConfigDifference]:
     """A seeding that only one side has is found by the count of its calls."""
     for member in sorted(bench.names("seeds") & cmp.names("seeds")):
         ours, theirs = bench.read(member), cmp.read(member)
         for op in (op for op in ours if op in theirs and None not in (ours[op], theirs[op]) and ours[op] != theirs[op]):
             values = (", ".join(side[op]) if isinstance(side[op], list) else side[op] for side in (ours, theirs))
-            yield SettingDifference(f"seeds: on {Path(member).stem}, {against(op, op, *values)}")
+            yield ConfigDifference(f"seeds: on {Path(member).stem}, {against(op, op, *values)}")
 
 
 _RELATIVE = ["equal", *(f"{name}_relative_diff" for name in STATISTICS)]

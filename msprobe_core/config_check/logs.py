@@ -12,7 +12,7 @@ from msprobe_core.account import Doubt
 from msprobe_core.config_check.harmless import can_change_numbers
 from msprobe_core.config_check.scripts import flatten, read_settings
 from msprobe_core.config_check.values import conceal_setting, meaning
-from msprobe_core.config_check.verdict import SettingDifference, SettingsVerdict, some_of
+from msprobe_core.config_check.verdict import ConfigDifference, SettingsVerdict, some_of
 from msprobe_core.errors import MsprobeError
 from msprobe_core.io.atomic import write_file
 from msprobe_core.io.cells import text_cell
@@ -106,7 +106,7 @@ def compare_logs(read: Callable[[Path], Settings], npu: Path, bench: Path, outpu
     verdict = SettingsVerdict(output / "hyper_params_compare.csv")
     for key, line in _write_rows(verdict.result, header, keys, sides).items():
         values = [side[key] for side in sides.values() if key in side]
-        verdict.differences.append(SettingDifference(line, can_change_numbers(key, *values)))
+        verdict.differences.append(ConfigDifference(line, can_change_numbers(key, *values)))
     if left_out := len({**ours, **theirs}) - len(keys):
         verdict.notes.append(f"Left out: {left_out} settings of profilers and of Ray's cluster.")
     return verdict
@@ -132,7 +132,7 @@ def verify_log(log: Path, rules_file: Path | None, output: Path) -> SettingsVerd
     header = ["关键参数名称", "bench生效值", "target生效值", "是否一致"]
     verdict = SettingsVerdict(output / "hyper_params_verify.csv")
     broken = _write_rows(verdict.result, header, list(rules), {"by the rule": rules, "in the log": found}, absent)
-    verdict.differences = [SettingDifference(line) for line in broken.values()]
+    verdict.differences = [ConfigDifference(line) for line in broken.values()]
     if rules_file is not None:
         verdict.doubts = [Doubt("absent_setting", f"the log has no {key}", "check the rule's key") for key in absent]
     elif absent:  # the built-in rules cover several versions and backends of verl

@@ -12,7 +12,7 @@ _MOST_NAMES = 5
 _WIDEST = 200
 
 
-class SettingDifference(NamedTuple):
+class ConfigDifference(NamedTuple):
     """One line of a verdict."""
 
     text: str
@@ -32,7 +32,7 @@ class SheetRow(NamedTuple):
 @dataclass
 class SettingsVerdict:
     result: Path
-    differences: list[SettingDifference] = field(default_factory=list)
+    differences: list[ConfigDifference] = field(default_factory=list)
     doubts: list[Doubt] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     """What is excused from the comparison, and why."""

@@ -12,7 +12,7 @@ from msprobe_core.dump.locations import Location
 from msprobe_core.dump.reader import read_dump
 from msprobe_core.dump.records import Call
 from msprobe_core.monitor.output.folders import RankFolder, find_folders, latest_run
-from msprobe_core.monitor.output.rows import Row
+from msprobe_core.monitor.output.rows import MonitorRow
 from msprobe_core.monitor.output.tables import MAIN_TYPES, find_tables, read_rows
 from msprobe_core.monitor.v2.tables import find_v2_tables, read_v2_rows
 
@@ -62,7 +62,7 @@ def monitor_points(
         if kind in types
     ]
 
-    def rows() -> Iterator[tuple[int, str, Row]]:
+    def rows() -> Iterator[tuple[int, str, MonitorRow]]:
         yield from ((rank, kind, row) for rank, path, kind, end in tables for row in read_rows(path) if row.step < end)
         yield from ((rank, *typed) for rank, path in find_v2_tables(root) for typed in read_v2_rows(path))
 

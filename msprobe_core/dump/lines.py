@@ -113,10 +113,12 @@ class LineReader:
         except (Damaged, ValueError, TypeError, AttributeError):  # it is named when the whole line is parsed
             return None
         record, found = call.form, [leaf.tensor for leaf in call.leaves if leaf.is_tensor]
-        named = [one for one in (record.module, call.link) if one is not None]
+        named = [text for text in (record.module, call.link) if text is not None]
         if sorted(named) != sorted(names) or (call.is_backward and record.module is not None):
             return None
-        if len(found) != len(tensors) or {one.sketch for one in found if one.type == HOLE} != set(range(len(tensors))):
+        if len(found) != len(tensors) or {tensor.sketch for tensor in found if tensor.type == HOLE} != set(
+            range(len(tensors))
+        ):
             return None
         leaves = [(leaf.section, leaf.path, leaf.tensor.sketch or 0, leaf.plain) for leaf in call.leaves]
         call.leaves = ()  # they refer to the call, and a worker collects no cycles

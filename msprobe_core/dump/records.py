@@ -237,8 +237,8 @@ class Call(Struct, eq=False):
         if self.kind == "debug":
             return [("output", "", record.value)]
         if isinstance(record.value, dict):
-            lists = [(name, one) for name, one in record.value.items() if isinstance(one, tuple)]
-            return [("output", name, one[0] if len(one) == 1 else one) for name, one in lists]
+            lists = [(name, items) for name, items in record.value.items() if isinstance(items, tuple)]
+            return [("output", name, items[0] if len(items) == 1 else items) for name, items in lists]
         return [(section, section, node) for section, node in zip(SECTIONS.values(), _sections(record)) if node]
 
     @property

@@ -21,7 +21,7 @@ from msprobe_core.record.isolation.golden import GRADIENT
 from msprobe_core.record.isolation.observers import AroundModules
 
 
-class Difference(NamedTuple):
+class CompiledDifference(NamedTuple):
     """Of one output or gradient between the compiled and the eager form."""
 
     path: str
@@ -36,7 +36,7 @@ class Difference(NamedTuple):
 
 class Departure(NamedTuple):
     place: ModulePath
-    difference: Difference
+    difference: CompiledDifference
     stage: Stage
 
 
@@ -93,7 +93,11 @@ class Replay:
             given = [(tensors[path], values) for path, values in model.read_all(tensors).items()]
             held = self._snapshot.values_of(weight.tensor for weight in model.weights())
             round_weights(model, [*held, *given], self._precision)
-        tracked = {id(one): path for path, one in tensors.items() if model.hooks.tensors.describe(one)["requires_grad"]}
+        tracked = {
+            id(tensor): path
+            for path, tensor in tensors.items()
+            if model.hooks.tensors.describe(tensor)["requires_grad"]
+        }
         parameters = model.named_parameters()
 
         def forward(*given: Any) -> Any:
@@ -111,7 +115,7 @@ class Replay:
         names = (f"{name}{GRADIENT}" for name in (*tracked.values(), *parameters))
         return results | model.read_all(dict(zip(names, gradients)))
 
-    def differences(self, compiled: Arrays) -> list[Difference]:
+    def differences(self, compiled: Arrays) -> list[CompiledDifference]:
         """A code generator has its own approximations of exp and tanh, as another platform has."""
         rounding = Rounding(roundoff(self._precision), same_platform=False)
         sizes = {
@@ -121,13 +125,15 @@ class Replay:
         }
         scale = max((eager for _, eager in sizes.values()), default=0.0)
         found = [
-            Difference(path, _error(self.eager, compiled, path), 0.0) for path in compiled if path not in self.eager
+            CompiledDifference(path, _error(self.eager, compiled, path), 0.0)
+            for path in compiled
+            if path not in self.eager
         ]
         for path, floor in self._floors.items():
             bound = rounding.bound(floor, path.endswith(GRADIENT))
             if not path.endswith(GRADIENT) and not (path in sizes and rounding.is_negligible(sizes[path], scale)):
                 bound = min(bound, LARGEST_OUTPUT_ERROR)
-            found.append(Difference(path, _error(compiled, self.eager, path), bound))
+            found.append(CompiledDifference(path, _error(compiled, self.eager, path), bound))
         return found
 
     def children(self, compiler: Compiler) -> list["Replay"]:
@@ -144,19 +150,19 @@ class Replay:
 def departures(replay: Replay, compiler: Compiler) -> tuple[list[Departure], float]:
     """The smallest modules within this one that depart when compiled, and the error of its own compiled outputs."""
 
-    def compare(stage: Stage) -> list[Difference]:
+    def compare(stage: Stage) -> list[CompiledDifference]:
         return replay.differences(replay.run(compiler.compile(replay.place.module(), stage)))
 
     *earlier, last = get_args(Stage)
     differences = compare(last)
-    error = max((one.error for one in differences if not one.path.endswith(GRADIENT)), default=0.0)
-    worst = next((one for one in differences if one.is_beyond), None)
+    error = max((difference.error for difference in differences if not difference.path.endswith(GRADIENT)), default=0.0)
+    worst = next((difference for difference in differences if difference.is_beyond), None)
     if worst is None:
         return [], error
     inner = [found for child in replay.children(compiler) for found in departures(child, compiler)[0]]
     if inner:
         return inner, error
-    stage = next((stage for stage in earlier if any(one.is_beyond for one in compare(stage))), last)
+    stage = next((stage for stage in earlier if any(departure.is_beyond for departure in compare(stage))), last)
     return [Departure(replay.place, worst, stage)], error
 
 

@@ -11,7 +11,7 @@ from msprobe_core.errors import MsprobeError
 from msprobe_core.experiment.inputs import Inputs
 from msprobe_core.experiment.runner import Runner
 from msprobe_core.experiment.state.interrupts import Interrupts, deferring_interrupts
-from msprobe_core.experiment.state.snapshot import Snapshot
+from msprobe_core.experiment.state.snapshot import ModelSnapshot
 from msprobe_core.numerics.dtypes import Array, canonical_dtype, numpy_dtype, roundoff
 from msprobe_core.numerics.masks import FILL
 from msprobe_core.plugins import Plugins
@@ -22,7 +22,7 @@ from msprobe_core.record.isolation.isolator import experiments_of
 _COARSE_STEP = 0.25  # a position or a timestep that a cast moves this far is another one
 
 
-class Weight(NamedTuple):
+class LiveWeight(NamedTuple):
     """A parameter or a buffer, under one of its names."""
 
     name: str
@@ -66,19 +66,19 @@ class LiveModel:
         self.experiments = experiments_of(hooks)
         self.paths = {id(inner): path for path, inner in named_modules(hooks, module)}
 
-    def weights(self) -> list[Weight]:
+    def weights(self) -> list[LiveWeight]:
         """In the order of their definitions."""
-        found: dict[str, Weight] = {}
+        found: dict[str, LiveWeight] = {}
         for path, module in named_modules(self.hooks, self.module):
             for is_buffer, state in enumerate((self.hooks.parameters(module), self.hooks.buffers(module))):
                 for key, tensor in state.items():
                     name = f"{path}.{key}" if path else key
-                    found[name] = Weight(name, tensor, module, bool(is_buffer))
+                    found[name] = LiveWeight(name, tensor, module, bool(is_buffer))
         return list(found.values())
 
     def named_parameters(self) -> dict[str, Any]:
         """Each under the first of its names."""
-        first: dict[int, Weight] = {}
+        first: dict[int, LiveWeight] = {}
         for weight in self.weights():
             if not weight.is_buffer:
                 first.setdefault(id(weight.tensor), weight)
@@ -126,11 +126,11 @@ class LiveModel:
         matrices = (tensor for tensor in floating if len(self.hooks.tensors.describe(tensor)["shape"]) > 1)
         return next(matrices, next(iter(floating), None))
 
-    def snapshot(self) -> Snapshot:
-        return Snapshot(self.hooks, [self.module])
+    def snapshot(self) -> ModelSnapshot:
+        return ModelSnapshot(self.hooks, [self.module])
 
     @contextmanager
-    def restoring(self, snapshot: Snapshot) -> Iterator[Interrupts]:
+    def restoring(self, snapshot: ModelSnapshot) -> Iterator[Interrupts]:
         """Leaving it restores the snapshot and the framework's random state. Ctrl-C waits for that."""
         with deferring_interrupts() as interrupts, self.experiments.preserving(self.module):
             try:

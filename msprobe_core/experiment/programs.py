@@ -11,7 +11,7 @@ from msprobe_core.experiment.models import LiveModel
 from msprobe_core.experiment.results.leaves import LeafFinder, Leaves
 from msprobe_core.experiment.results.seeds import Arrays, outputs_behind_loss, projection
 from msprobe_core.experiment.rounding import round_weights
-from msprobe_core.experiment.state.snapshot import Snapshot, same_bits
+from msprobe_core.experiment.state.snapshot import ModelSnapshot, same_bits
 from msprobe_core.numerics.dtypes import is_float
 from msprobe_core.record.backend import Args, Kwargs
 from msprobe_core.record.calls.module_tree import named_modules
@@ -64,7 +64,7 @@ class Program:
 
     def weights_changed(self) -> None:
         roots = self.model.module, self._call, self._loss, *self._inputs.shared.values()
-        self._snapshot = Snapshot(self.model.hooks, roots)
+        self._snapshot = ModelSnapshot(self.model.hooks, roots)
 
     def restore(self) -> None:
         self._snapshot.restore()

@@ -29,7 +29,7 @@ from msprobe_core.monitor.output.folders import (
     new_folder,
 )
 from msprobe_core.monitor.sampling.samples import Sampler
-from msprobe_core.monitor.sampling.selection import Model, Part
+from msprobe_core.monitor.sampling.selection import Model, ModelPart
 from msprobe_core.numerics.summary import Summary
 from msprobe_core.record.backend import HookManager, count_ranks
 
@@ -48,7 +48,7 @@ class Groups:
     data: Any = None
 
 
-class Job:
+class MonitoredJob:
     def __init__(
         self,
         hooks: HookManager,
@@ -150,7 +150,7 @@ class Job:
     def _shared_anomalies(self) -> Path:
         return self.root / ANOMALY_FOLDER / f"rank{self.rank}" / ANOMALY_FILE
 
-    def _initial_weights(self) -> dict[Part, Summary | None]:
+    def _initial_weights(self) -> dict[ModelPart, Summary | None]:
         sampler = Sampler(self.hooks, self.framework, (), 0)
         sampler.guard.active = True
         samples = {

@@ -3,23 +3,23 @@
 from contextlib import ExitStack
 
 from msprobe_core.monitor.config import MonitorConfig
-from msprobe_core.monitor.sampling.activations import Activations
+from msprobe_core.monitor.sampling.activations import SampledActivations
 from msprobe_core.monitor.sampling.communication import Communication
 from msprobe_core.monitor.sampling.samples import Sample, Sampler
 from msprobe_core.monitor.sampling.selection import Model
-from msprobe_core.monitor.sampling.weights import Weights
+from msprobe_core.monitor.sampling.weights import SampledWeights
 
 
 class Schedule:
     """In a step that is not recorded, only the optimizer's step is hooked."""
 
     def __init__(
-        self, sampler: Sampler, model: Model, weights: Weights, config: MonitorConfig, first_step: int
+        self, sampler: Sampler, model: Model, weights: SampledWeights, config: MonitorConfig, first_step: int
     ) -> None:
         self.sampler, self.weights, self.config = sampler, weights, config
         self.recorded = 0
         self._first_step = first_step
-        self._activations = Activations(sampler, model, config)
+        self._activations = SampledActivations(sampler, model, config)
         self._communication = Communication(sampler, config.cc_distribution)
         self._observing: ExitStack | None = None
 

@@ -11,25 +11,27 @@ from msprobe_core.io.tables import format_rows
 from msprobe_core.monitor.alerts.anomalies import Anomaly
 from msprobe_core.monitor.alerts.finite import FiniteCheck, describe_nonfinite
 from msprobe_core.monitor.alerts.history import Alerts
-from msprobe_core.monitor.alerts.parameter_checks import Finding, Progress, Ties
+from msprobe_core.monitor.alerts.parameter_checks import ParameterFinding, Progress, Ties
 from msprobe_core.monitor.config import MonitorConfig
-from msprobe_core.monitor.job import Job
+from msprobe_core.monitor.job import MonitoredJob
 from msprobe_core.monitor.output.appending import append
 from msprobe_core.monitor.output.events import TensorBoardWriter
 from msprobe_core.monitor.output.tables import CsvWriter
 from msprobe_core.monitor.rules import Rule
 from msprobe_core.monitor.sampling.samples import Sample, Sampler
-from msprobe_core.monitor.sampling.weights import Weights
+from msprobe_core.monitor.sampling.weights import SampledWeights
 from msprobe_core.monitor.schedule import Schedule
 
 log = logging.getLogger("msprobe")
 
 
 class Supervisor(Schedule):
-    def __init__(self, job: Job, config: MonitorConfig, rules: list[tuple[str, Rule]], first_step: int) -> None:
+    def __init__(
+        self, job: MonitoredJob, config: MonitorConfig, rules: list[tuple[str, Rule]], first_step: int
+    ) -> None:
         sampler = Sampler(job.hooks, job.framework, config.ops, config.eps)
         self._replicas = job.replicas if "replicas" in config.checks and config.format != "api" else None
-        weights = Weights(sampler, job.model, config, job.access, job.is_duplicate, bool(self._replicas))
+        weights = SampledWeights(sampler, job.model, config, job.access, job.is_duplicate, bool(self._replicas))
         super().__init__(sampler, job.model, weights, config, first_step)
         self.latest: list[Sample] = []
         """The rows of the last recorded step."""
@@ -132,7 +134,7 @@ class Supervisor(Schedule):
             for sample, message in hits
         ]
 
-    def _from_findings(self, findings: Iterable[Finding]) -> list[Anomaly]:
+    def _from_findings(self, findings: Iterable[ParameterFinding]) -> list[Anomaly]:
         """Their call ids place them after every sample of their step."""
         job = self._job
         return [

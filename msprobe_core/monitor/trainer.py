@@ -13,7 +13,7 @@ from msprobe_core.errors import MsprobeError
 from msprobe_core.monitor.access import Framework
 from msprobe_core.monitor.alerts.history import create_rules
 from msprobe_core.monitor.config import ConfigFile, MonitorConfig, known_ops
-from msprobe_core.monitor.job import Groups, Job
+from msprobe_core.monitor.job import Groups, MonitoredJob
 from msprobe_core.monitor.output.events import require_tensorboard
 from msprobe_core.monitor.rules import Rule
 from msprobe_core.monitor.sampling.samples import Sample
@@ -55,7 +55,7 @@ class Monitor:
         self._pipeline_group = process_group
         self._is_dynamic = os.environ.get("DYNAMIC_MONITOR", "").strip().lower() in ("true", "1")
         self._optimizer: Any = None
-        self._job: Job | None = None
+        self._job: MonitoredJob | None = None
         self._supervisor: Supervisor | None = None
         self._attached = ExitStack()
         self._pid = os.getpid()
@@ -89,7 +89,9 @@ class Monitor:
             Model(self._hooks, stages, self._config.squash_name),
             Groups(self._pipeline_group, tp_group, dp_group),
         )
-        self._job = Job(self._hooks, self._framework, watched, access, groups, self._config, int(start_iteration))
+        self._job = MonitoredJob(
+            self._hooks, self._framework, watched, access, groups, self._config, int(start_iteration)
+        )
         self._step = self._first_step = int(start_iteration)
         self._supervisor = (
             None if self._is_dynamic else Supervisor(self._job, self._config, self._rules, self._config.start_step)
@@ -171,7 +173,7 @@ class Monitor:
         if self._supervisor is not None:
             self._supervisor.begin_step(self._step)
 
-    def _follow_edits(self, job: Job) -> None:
+    def _follow_edits(self, job: MonitoredJob) -> None:
         if self._supervisor is not None and self._supervisor.is_finished:
             self._switch(None)
             with job.writing(), suppress(MsprobeError):

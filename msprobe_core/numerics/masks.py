@@ -27,7 +27,7 @@ class Masked(NamedTuple):
     """With the fills as 0."""
 
 
-class Part(IntEnum):
+class MaskPart(IntEnum):
     """What a pass over a tensor sees of it. An element that is left out becomes -inf."""
 
     ALL = 0
@@ -36,12 +36,12 @@ class Part(IntEnum):
     WHERE = 3
 
     def of(self, values: Array) -> Array:
-        if self is Part.ALL:
+        if self is MaskPart.ALL:
             return values
         is_fill = values <= FILL
-        if self is Part.WHERE:
+        if self is MaskPart.WHERE:
             return is_fill.astype(values.dtype)
-        return np.where(is_fill == (self is Part.FILLS), values, -np.inf)
+        return np.where(is_fill == (self is MaskPart.FILLS), values, -np.inf)
 
 
 def has_finite_fills(high: float, low: float) -> bool:

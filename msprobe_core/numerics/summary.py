@@ -10,7 +10,7 @@ import numpy as np
 
 from msprobe_core.numerics import fingerprint
 from msprobe_core.numerics.dtypes import Array, is_float, numpy_dtype
-from msprobe_core.numerics.masks import FILL, GAP, Masked, Part, has_finite_fills
+from msprobe_core.numerics.masks import FILL, GAP, Masked, MaskPart, has_finite_fills
 from msprobe_core.numerics.native import warn_of_missing_kernels
 from msprobe_core.numerics.row_format import RowSums, linear_weights, pieces, sketch_width
 
@@ -126,7 +126,7 @@ def summarise_with_sketch(array: Array, width: int) -> Summary:
 
 def summarise_with_numpy(array: Array, width: int = 0) -> Summary:
     """The kernel's numbers without the kernel."""
-    summary = _scan_array(array, width, Part.ALL)
+    summary = _scan_array(array, width, MaskPart.ALL)
     return _with_mask(summary, array, width) if _is_floating(array.dtype) else summary
 
 
@@ -139,23 +139,23 @@ def _with_mask(summary: Summary, array: Array, width: int) -> Summary:
     """Describe the fills, if there are any, and leave them out of the sketch."""
     rest = summary
     if has_finite_fills(summary.max, summary.min):
-        rest = _scan_array(array, width, Part.REST)
+        rest = _scan_array(array, width, MaskPart.REST)
         least = -GAP * max(rest.max, -rest.min)
-        if least < FILL and _statistics(array, Part.FILLS).max > least:
+        if least < FILL and _statistics(array, MaskPart.FILLS).max > least:
             return summary
     elif summary.min <= FILL or not summary.neginf or not summary.count_finite(array.size):
         return summary
-    where = _statistics(array, Part.WHERE)
+    where = _statistics(array, MaskPart.WHERE)
     masked = Masked(rest.neginf, where.fingerprint, rest.max, rest.min, rest.mean, rest.norm, rest.fingerprint)
     return summary._replace(masked=masked, sketch=rest.sketch)
 
 
-def _scan_array(array: Array, width: int, part: Part) -> Summary:
+def _scan_array(array: Array, width: int, part: MaskPart) -> Summary:
     summary = _statistics(array, part)
     return summary._replace(sketch=_sketch(array, width, part)) if width else summary
 
 
-def _statistics(array: Array, part: Part) -> Summary:
+def _statistics(array: Array, part: MaskPart) -> Summary:
     width = fingerprint.row_width(array.size)
     high, low, nan, posinf, neginf = -math.inf, math.inf, 0, 0, 0
     for chunk in _chunks(array, width, part):
@@ -184,7 +184,7 @@ def _statistics(array: Array, part: Part) -> Summary:
     return Summary(high, low, total / count * scale, norm * scale, nan, posinf, neginf, packed)
 
 
-def _sketch(array: Array, width: int, part: Part) -> bytes | None:
+def _sketch(array: Array, width: int, part: MaskPart) -> bytes | None:
     sums, weights, start = RowSums(array.size, width), linear_weights(min(width, _SKETCH_PIECE)), 0
     for piece in pieces(array, _SKETCH_PIECE):
         rows = _widened(piece, part).reshape(-1, min(width, piece.size))
@@ -197,12 +197,12 @@ def _sketch(array: Array, width: int, part: Part) -> bytes | None:
     return sums.stored()
 
 
-def _chunks(array: Array, width: int, part: Part) -> Iterator[Array]:
+def _chunks(array: Array, width: int, part: MaskPart) -> Iterator[Array]:
     flat = array.reshape(-1) if array.flags.c_contiguous else array.flat
     for start in range(0, array.size, width * _CHUNK_ROWS):
         yield _widened(flat[start : start + width * _CHUNK_ROWS], part)
 
 
-def _widened(values: Array, part: Part) -> Array:
+def _widened(values: Array, part: MaskPart) -> Array:
     with np.errstate(invalid="ignore"):  # signalling NaNs
         return part.of(np.array(values, np.float64, order="C", ndmin=1))

@@ -20,7 +20,7 @@ from msprobe_core.errors import MsprobeError
 from msprobe_core.record.backend import HookManager, Observer, count_ranks, has_launcher
 from msprobe_core.record.calls.module_tree import ModuleTree
 from msprobe_core.record.calls.observer import CallObserver
-from msprobe_core.record.calls.scope import Scope
+from msprobe_core.record.calls.scope import RecordedScope
 from msprobe_core.record.calls.stacks import Stacks
 from msprobe_core.record.collectors import Collector, Context
 from msprobe_core.record.config import Config, Selection
@@ -64,7 +64,7 @@ class Session:
         self._loader = None if config.load is None else InputLoader(config.load, hooks)
         self._collector_class = collector_class
         self._collector: Collector | None = None
-        self._scope = Scope(config)
+        self._scope = RecordedScope(config)
         self.slicer = Slicer(getattr(config.options, "slice", ()), getattr(config.options, "request_id", None))
         self._stacks = Stacks(hooks.library_paths())
         self._folder: RunFolder | None = None

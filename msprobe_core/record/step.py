@@ -10,7 +10,7 @@ from typing import Any
 from msprobe_core.dump.entries import Entry
 from msprobe_core.dump.writer import StepWriter
 from msprobe_core.io.free_text import describe_error
-from msprobe_core.record.calls.scope import Scope
+from msprobe_core.record.calls.scope import RecordedScope
 from msprobe_core.record.collectors import Collector, Record
 from msprobe_core.record.gradients.graph_hooks import NamedTensors
 from msprobe_core.record.guard import Guard, WarnOnce
@@ -30,7 +30,7 @@ class ThreadState(threading.local):
 
 
 class StepRecording:
-    def __init__(self, writer: StepWriter, collector: Collector, scope: Scope, warn_once: WarnOnce) -> None:
+    def __init__(self, writer: StepWriter, collector: Collector, scope: RecordedScope, warn_once: WarnOnce) -> None:
         self.writer = writer
         self.collector = collector
         self.scope = scope

@@ -25,7 +25,9 @@ def origins(diagnosis: Diagnosis) -> dict[Node, frozenset[int]]:
     A value that is within rounding hands nothing on.
     """
     found: dict[Node, frozenset[int]] = {}
-    own: dict[Node, frozenset[int]] = {one.value: frozenset([at]) for at, (one, _) in enumerate(diagnosis.findings)}
+    own: dict[Node, frozenset[int]] = {
+        finding.value: frozenset([at]) for at, (finding, _) in enumerate(diagnosis.findings)
+    }
     rounding = diagnosis.rounding
     for node in diagnosis.graph.nodes if own else ():
         if type(node) is Observation and node.error <= rounding and not node.is_hidden:

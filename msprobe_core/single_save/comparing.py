@@ -38,7 +38,9 @@ class SingleComparator:
         tags = sorted(first.keys() | second.keys())
         _archive_workbooks(Path(output_path), tags)
         for tag in tags:
-            places = sorted(first[tag].keys() | second[tag].keys(), key=lambda at: [str(one).zfill(12) for one in at])
+            places = sorted(
+                first[tag].keys() | second[tag].keys(), key=lambda at: [str(index).zfill(12) for index in at]
+            )
             with ThreadPoolExecutor(max(num_processes, 1)) as threads:
                 cells = threads.map(_cells, map(first[tag].get, places), map(second[tag].get, places))
                 rows = [[*place, *row] for place, row in zip(places, cells)]

@@ -215,7 +215,7 @@ class BackendConformance(Subject):
         weight, x = model.first.weight, experiments.tensor(INPUT)
         experiments.write(weight, SECOND.T.astype(np.float64))
         gradients = experiments.differentiate(lambda x: model.first(x).sum(), [x], [weight])
-        values, of_input, of_weight = (np.asarray(hooks.tensors.to_numpy(one)) for one in (weight, *gradients))
+        values, of_input, of_weight = (np.asarray(hooks.tensors.to_numpy(tensor)) for tensor in (weight, *gradients))
         assert model.first.weight is weight and values.dtype == np.float32 and np.array_equal(values, SECOND.T)
         np.testing.assert_allclose(of_input, np.ones((3, 4)) @ SECOND * GAIN, rtol=1e-5)
         np.testing.assert_allclose(of_weight, INPUT.T @ np.ones((3, 4)) * GAIN, rtol=1e-5)

@@ -71,20 +71,23 @@ def run(request: Request) -> Comparison:
             return dict(zip(some, _gather(runner, tasks, "Comparing")))
 
         (_, notes, doubts, *_), outcomes = _compare(request, planned, compare_jobs)
-        examined = {job: one for job, one in outcomes.items() if isinstance(one, Examined)}
-        if not examined and not any(isinstance(one, CannotAlign) for one in outcomes.values()):
-            raise next(one for one in outcomes.values() if isinstance(one, MsprobeError))
-        findings = [one.findings if isinstance(one, Examined) else _unread(job, one) for job, one in outcomes.items()]
+        examined = {job: outcome for job, outcome in outcomes.items() if isinstance(outcome, Examined)}
+        if not examined and not any(isinstance(outcome, CannotAlign) for outcome in outcomes.values()):
+            raise next(outcome for outcome in outcomes.values() if isinstance(outcome, MsprobeError))
+        findings = [
+            outcome.findings if isinstance(outcome, Examined) else _unread(job, outcome)
+            for job, outcome in outcomes.items()
+        ]
         verdict = judge(findings, _unused_rules(list(examined.values())) + notes, request.exact, doubts)
         verdict = request.amend(verdict) if request.amend else verdict
         _shorten_paths(verdict)
         derive_outcomes(verdict)
         first_step = min((job.target.step for job in examined), default=0)
-        layers = ranked(layer for one in findings if one.part.step == first_step for layer in one.layers)
+        layers = ranked(layer for found in findings if found.part.step == first_step for layer in found.layers)
         tables = {} if stage is None else _write(request, stage, verdict, layers, examined, runner, begin_page)
     sources = {cause.source for cause in verdict.causes}
-    code = {at: line for one in examined.values() for at, line in one.code.items() if at in sources}
-    errors = {(job.target.step, job.target.rank): one.marks.errors for job, one in examined.items()}
+    code = {at: line for result in examined.values() for at, line in result.code.items() if at in sources}
+    errors = {(job.target.step, job.target.rank): result.marks.errors for job, result in examined.items()}
     return Comparison(verdict, code, tables, request, errors, layers)
 
 
@@ -101,13 +104,13 @@ def _compare(
 ) -> tuple[Plan, Results]:
     """Rank by rank, unless a worker finds the runs to be of different shape and aligning them bears that out."""
     outcomes = compare_jobs(planned.jobs, planned.jobs, (planned.same_ranks, planned.same_steps))
-    unlike = {job: one for job, one in outcomes.items() if isinstance(one, OtherShape)}
+    unlike = {job: outcome for job, outcome in outcomes.items() if isinstance(outcome, OtherShape)}
     if not unlike:
         return planned, outcomes
     assembled = _plan(request, plan_assembled)
     aligned = compare_jobs(assembled.jobs, assembled.jobs, None)
-    is_needed = any(isinstance(one, Examined) and one.findings.needs_layout for one in aligned.values())
-    if is_needed or any(one.is_certain for one in unlike.values()):
+    is_needed = any(isinstance(result, Examined) and result.findings.needs_layout for result in aligned.values())
+    if is_needed or any(reason.is_certain for reason in unlike.values()):
         return assembled, aligned
     again = [job for job in planned.jobs if job in unlike or (job is planned.jobs[0] and request.write_mapping)]
     return planned, outcomes | compare_jobs(again, planned.jobs, None)
@@ -173,7 +176,7 @@ def _unused_rules(examined: list[Examined]) -> list[str]:
         f"{rule.place} has no effect: {reason}"
         for first in examined[:1]
         for rule, reason in first.unused.items()
-        if all(rule in one.unused for one in examined)
+        if all(rule in result.unused for result in examined)
     ]
     return unused[:2] + [f"{len(unused) - 2} more lines of the mapping files have no effect"] * (len(unused) > 2)
 
@@ -209,13 +212,15 @@ def _write(
     outcomes = {(part.step, part.rank): part.verdict for part in verdict.parts}
     several_steps = len({step for step, _ in outcomes}) > 1
     names, excerpts, tasks = {}, {}, []
-    for job, one in examined.items():
+    for job, result in examined.items():
         place = job.target.step, job.target.rank
-        names[place], excerpts[place] = _table_name(request, job, several_steps, stage.stamp), one.excerpt
+        names[place], excerpts[place] = _table_name(request, job, several_steps, stage.stamp), result.excerpt
         causes = [cause for cause in verdict.causes if verdict.part_of(cause) == place]
         files = _draft(stage, job), stage.folder / names[place]
-        outline = one.outline if request.diff_analyze else None
-        tasks.append(partial(finish, *files, one.marks, one.suspects, causes, outcomes[place], request.xlsx, outline))
+        outline = result.outline if request.diff_analyze else None
+        tasks.append(
+            partial(finish, *files, result.marks, result.suspects, causes, outcomes[place], request.xlsx, outline)
+        )
     end_page = begin_page(stage.folder / PAGE, verdict, excerpts, layers)
     write_layers(stage.folder, layers)
     entries = []

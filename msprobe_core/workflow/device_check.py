@@ -36,13 +36,13 @@ class DeviceTrial(Protocol):
         """The loss, gradients and new weights of one step inside `around(model)`. Every call begins alike."""
 
 
-class Finding(NamedTuple):
+class DeviceFinding(NamedTuple):
     status: Literal["ok", "FAILED", "unknown"]
     claim: str
     evidence: str
 
 
-def check_device(framework: str, trial: DeviceTrial) -> Iterator[Finding]:
+def check_device(framework: str, trial: DeviceTrial) -> Iterator[DeviceFinding]:
     yield attempt("summaries on the device equal the host's", partial(_check_summaries, trial))
     debugger = type("PrecisionDebugger", (Debugger,), {"framework": framework})
     for model in trial.models:
@@ -52,12 +52,12 @@ def check_device(framework: str, trial: DeviceTrial) -> Iterator[Finding]:
             yield attempt(f"the {model} is close to the CPU", runs.check_verdict)
 
 
-def attempt(claim: str, check: Callable[[], tuple[bool | None, str]]) -> Finding:
+def attempt(claim: str, check: Callable[[], tuple[bool | None, str]]) -> DeviceFinding:
     try:
         holds, evidence = check()
     except Exception as error:  # a device can fail in any way, and that is the finding
-        return Finding("FAILED", claim, f"{type(error).__name__}: {error}")
-    return Finding("unknown" if holds is None else "ok" if holds else "FAILED", claim, evidence)
+        return DeviceFinding("FAILED", claim, f"{type(error).__name__}: {error}")
+    return DeviceFinding("unknown" if holds is None else "ok" if holds else "FAILED", claim, evidence)
 
 
 def _samples(dtypes: Sequence[str]) -> Iterator[tuple[str, Array, bool]]:

@@ -17,7 +17,7 @@ _MAPPINGS = ("data_mapping", "cell_mapping", "layer_mapping", "api_mapping")
 _WITHOUT_EFFECT = ("stack_mode", "auto_analyze", "fuzzy_match", "highlight", "is_print_compare_log")
 
 
-class Inputs(msgspec.Struct):
+class CompareFile(msgspec.Struct):
     """compare.json, or the `input_param` of `compare`, which spells the paths with `_json`."""
 
     npu_path: str
@@ -33,7 +33,7 @@ class Inputs(msgspec.Struct):
             raise ValueError("`common` compares folders of bare .npy files, which msprobe lacks. Record with `save`")
 
 
-def read_inputs(path: Path) -> Inputs:
+def read_inputs(path: Path) -> CompareFile:
     return _inputs(read_document(path), str(path))
 
 
@@ -64,13 +64,13 @@ def pt_diff_analyze(
     return _compare(npu_dump_dir, bench_dump_dir, output_path, {"first_diff_analyze": first_diff_analyze})
 
 
-def _inputs(written: Any, where: str) -> Inputs:
+def _inputs(written: Any, where: str) -> CompareFile:
     if isinstance(written, Mapping):
         written = {
             str(key).lower().replace("_json_", "_"): str(value) if isinstance(value, Path) else value
             for key, value in written.items()
         }
-    return parse_settings(written, Inputs, where)
+    return parse_settings(written, CompareFile, where)
 
 
 def _compare(target: PathLike, golden: PathLike, output: PathLike, options: dict[str, Any]) -> Comparison:

@@ -35,7 +35,7 @@ class _BothSides(msgspec.Struct):
     right_golden_tensor_map: _Map = {}
 
 
-class _Config(msgspec.Struct):
+class _PostprocessConfig(msgspec.Struct):
     right_matmul: _OneSide = msgspec.field(default_factory=_OneSide)
     left_matmul: _OneSide = msgspec.field(default_factory=_OneSide)
     left_right_matmul: _BothSides = msgspec.field(default_factory=_BothSides)
@@ -76,7 +76,7 @@ def postprocessed(dump: Dump, side: str, config: Path | None) -> Dump:
 
 
 def _products(path: Path, side: str) -> dict[str, list[Change]]:
-    config = parse_settings(read_document(path), _Config, str(path))
+    config = parse_settings(read_document(path), _PostprocessConfig, str(path))
     changes: dict[str, list[Change]] = {}
     for hand, section in (("left", config.left_matmul), ("right", config.right_matmul)):
         for files in (

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
-from msprobe_core.check.calls.cases import Case
+from msprobe_core.check.calls.cases import RecordedCall
 from msprobe_core.check.calls.generated_inputs import generate
 from msprobe_core.check.calls.serialisation import Packed, read_array, read_content, verify
 from msprobe_core.check.criteria.call_check import judge
@@ -114,7 +114,9 @@ def verdict_on(tmp_path):
             for at, part in enumerate((*args, *outputs))
         ]
         body = {"input_args": entries[: len(args)], "output": entries[len(args) :]}
-        case = Case(f"{name}.0", "pytorch", *name.split("."), Parser().record(name, body), [], [str(tmp_path / "call")])
+        case = RecordedCall(
+            f"{name}.0", "pytorch", *name.split("."), Parser().record(name, body), [], [str(tmp_path / "call")]
+        )
         return judge(case, References(Plugins([Plugin()])), standard, tmp_path / "evidence").forward
 
     return run

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from msprobe_core.check.criteria import randomness
 from msprobe_core.check.criteria.metrics import measure
-from msprobe_core.check.criteria.standards import STANDARDS, Measured, objection, standard_for
+from msprobe_core.check.criteria.standards import STANDARDS, MeasuredTensor, objection, standard_for
 from msprobe_core.check.criteria.tolerance import Noise, describe_place, worst_excess
 from msprobe_core.numerics.dtypes import roundoff
 
@@ -60,7 +60,7 @@ def test_each_standard_passes_a_right_result_and_fails_a_wrong_one(standard):
     reference = np.random.default_rng(0).normal(size=4096).astype(np.float32).astype(np.float64)
     right, wrong = (measure((reference * factor).astype(np.float32), reference, standard) for factor in (1, 1.01))
     verdicts = [
-        objection(standard, STANDARDS[standard].apply(Measured("op", "float32", ours, right)))
+        objection(standard, STANDARDS[standard].apply(MeasuredTensor("op", "float32", ours, right)))
         for ours in (right, wrong)
     ]
     assert verdicts[0] == "" and standard in verdicts[1]

@@ -3,7 +3,7 @@
 import pytest
 
 from msprobe import MsprobeError
-from msprobe_core.monitor.output.rows import Row
+from msprobe_core.monitor.output.rows import MonitorRow
 from msprobe_core.monitor.output.tables import read_rows
 from msprobe_core.monitor.v2.tables import read_v2_rows
 
@@ -24,7 +24,7 @@ def read(request, tmp_path):
 
 @pytest.mark.parametrize("cells", ["0;12;fc;－１．５", "0;１２;fc;−1.5", "0.0;12.0;fc;-1,5"])
 def test_numbers_in_another_spelling_keep_their_values(read, cells):
-    assert read(f"{cells};0;looks odd\nTotal;12;;-1.5;;\n") == [Row(0, "fc", 12, 0, {"min": -1.5})]
+    assert read(f"{cells};0;looks odd\nTotal;12;;-1.5;;\n") == [MonitorRow(0, "fc", 12, 0, {"min": -1.5})]
 
 
 @pytest.mark.parametrize("cell", ["(1.5)", "1,234.5", "#DIV/0!"])

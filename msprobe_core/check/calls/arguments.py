@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from msprobe_core.check.calls.cases import Case, Unjudgeable, dtype_of, tensor_entries
+from msprobe_core.check.calls.cases import RecordedCall, Unjudgeable, dtype_of, tensor_entries
 from msprobe_core.dump.records import Node, Plain, Tensor, walk
 from msprobe_core.io.free_text import is_digest
 from msprobe_core.numerics.dtypes import canonical_dtype
@@ -18,7 +18,7 @@ _IGNORED_KEYWORDS = ("generator", "pin_memory", "non_blocking", "memory_format",
 
 
 @dataclass(frozen=True)
-class Slot:
+class TensorSlot:
     path: str
     """The tensor's place in the record, such as `input.0`. A tensor that was passed twice has its first place."""
 
@@ -66,7 +66,7 @@ def flatten(value: Any) -> Iterator[Any]:
         yield value
 
 
-def decode(case: Case) -> Arguments:
+def decode(case: RecordedCall) -> Arguments:
     """The arguments in a record. They hold plain data only: nothing in them can be called."""
     args, kwargs = case.forward.input_args, case.forward.input_kwargs or {}
     if args is None:
@@ -87,13 +87,13 @@ def decode(case: Case) -> Arguments:
     return arguments
 
 
-def is_cast(case: Case) -> bool:
+def is_cast(case: RecordedCall) -> bool:
     """Whether it only converts or moves a tensor. Every spelling of that is decoded as `(tensor, dtype)`."""
     takes_tensor = any(isinstance(node, Tensor) for node in (case.forward.input_args or ())[:1])
     return Trait.CAST in traits_of(kernel_name(case.op)) and takes_tensor and bool(tensor_entries(case.forward.output))
 
 
-def result_entries(case: Case) -> list[tuple[str, Tensor | Plain | None]]:
+def result_entries(case: RecordedCall) -> list[tuple[str, Tensor | Plain | None]]:
     """The path and the entry of each part of the recorded result."""
     return walk(case.forward.output or (), "output")
 
@@ -109,7 +109,7 @@ def _decode(node: Node, path: str, entries: dict[str, Tensor]) -> Any:
         origin = node.origin
         path = next((first for first, entry in entries.items() if origin and entry.origin == origin), path)
         entries.setdefault(path, node)
-        return Slot(path)
+        return TensorSlot(path)
     value: Any
     kind, value = (node.type, node.value) if isinstance(node, Plain) else ("opaque", node)
     if kind == "slice":
@@ -134,6 +134,6 @@ def _decode(node: Node, path: str, entries: dict[str, Tensor]) -> Any:
 def _is_list_index(arguments: Arguments, result: Tensor) -> bool:
     """A record spells `x[0, 1]` and `x[[0, 1]]` alike. Only the second keeps the number of dimensions."""
     indexed, index = arguments.args[0], arguments.get(1)
-    if not (isinstance(indexed, Slot) and isinstance(index, tuple) and all(isinstance(at, int) for at in index)):
+    if not (isinstance(indexed, TensorSlot) and isinstance(index, tuple) and all(isinstance(at, int) for at in index)):
         return False
     return bool(index) and len(result.shape) == len(arguments.entries[indexed.path].shape)

@@ -39,7 +39,7 @@ class Unjudgeable(Exception):
 
 
 @dataclass
-class Case:
+class RecordedCall:
     name: str
     """The record's name without its direction, such as `Torch.matmul.0`."""
     framework: str
@@ -59,7 +59,7 @@ class Case:
         return {**vars(self), "forward": as_json(self.forward), "backward": list(map(as_json, self.backward))}
 
     @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> Case:
+    def from_json(cls, fields: dict[str, Any]) -> RecordedCall:
         bodies = fields["forward"], *fields["backward"]
         forward, *backward = (Parser().record(fields["name"], body) for body in bodies)
         return cls(**{**fields, "forward": forward, "backward": backward})
@@ -114,7 +114,7 @@ class Case:
             return item.dtype, item.shape, item.requires_grad, self._content(item) if by_values else None
 
         records = self.forward, *self.backward
-        parts = tuple((one.input_args, one.input_kwargs, one.input, one.output) for one in records)
+        parts = tuple((record.input_args, record.input_kwargs, record.input, record.output) for record in records)
         owners = [record.gradient_of for record in self.backward]
         text = repr((self.prefix, self.op, map_values(parts, essence), self.forward.defaults, owners))
         return xxhash.xxh3_128_hexdigest(text.encode())
@@ -128,9 +128,9 @@ class Case:
             return entry.data_name
 
 
-def cases_of(dump: Dump) -> list[Case]:
+def cases_of(dump: Dump) -> list[RecordedCall]:
     return [
-        Case(
+        RecordedCall(
             call.name.removesuffix(".forward"),
             dump.framework,
             call.prefix,

@@ -5,8 +5,8 @@ import re
 
 import numpy as np
 
-from msprobe_core.check.calls.arguments import Arguments, Slot, flatten
-from msprobe_core.check.calls.cases import Case, Unjudgeable, dtype_of
+from msprobe_core.check.calls.arguments import Arguments, TensorSlot, flatten
+from msprobe_core.check.calls.cases import RecordedCall, Unjudgeable, dtype_of
 from msprobe_core.dump.records import Tensor, nonfinite_counts
 from msprobe_core.numerics.dtypes import Array, numpy_dtype
 from msprobe_core.ops.names import kernel_name
@@ -17,7 +17,7 @@ _SORTED = {"searchsorted": (0, "sorted_sequence"), "bucketize": (1, "boundaries"
 _NEEDS_FORWARD = ("softmax_max", "attention_in")
 
 
-def inputs_for(case: Case, arguments: Arguments) -> dict[str, Array]:
+def inputs_for(case: RecordedCall, arguments: Arguments) -> dict[str, Array]:
     """The values of each slot: the saved ones if all were saved, else seeded ones."""
     if case.has_inputs:
         return {path: case.load(entry) for path, entry in arguments.entries.items()}
@@ -27,7 +27,7 @@ def inputs_for(case: Case, arguments: Arguments) -> dict[str, Array]:
     inputs = {path: generate(entry, index, case.seed) for index, (path, entry) in enumerate(arguments.entries.items())}
 
     def slots(value: object) -> list[str]:
-        return [item.path for item in flatten(value) if isinstance(item, Slot) and inputs[item.path].size]
+        return [item.path for item in flatten(value) if isinstance(item, TensorSlot) and inputs[item.path].size]
 
     if _CLASS_LOSSES.search(name):
         for path in slots(arguments.get(1, "target")):  # the only negative class is the one that is ignored

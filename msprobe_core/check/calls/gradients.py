@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from msprobe_core.check.calls.arguments import Arguments, result_entries
-from msprobe_core.check.calls.cases import Case, Unjudgeable, dtype_of
+from msprobe_core.check.calls.cases import RecordedCall, Unjudgeable, dtype_of
 from msprobe_core.check.criteria.tolerance import differences
 from msprobe_core.dump.records import Node, Record, Tensor, walk
 from msprobe_core.numerics.dtypes import Array, is_float
@@ -24,7 +24,7 @@ class Pass:
     """The slots that may have a gradient in the record."""
 
 
-def read_pass(case: Case, record: Record, arguments: Arguments) -> Pass:
+def read_pass(case: RecordedCall, record: Record, arguments: Arguments) -> Pass:
     if record.input is None or record.output is None:
         raise Unjudgeable("its gradients were not recorded (see `data_mode`)")
     incoming, produced = ([entry for _, entry in walk(side)] for side in (record.input, record.output))
@@ -34,10 +34,16 @@ def read_pass(case: Case, record: Record, arguments: Arguments) -> Pass:
         places = {path: index for index, (path, _) in enumerate(results)}
         outputs = [places.get(path or "") for path in record.gradient_of["input"]]
         inputs = zip(record.gradient_of["output"], produced)
-        named = [(at, slot, one) for at, (slot, one) in enumerate(inputs) if slot in floats and isinstance(one, Tensor)]
+        named = [
+            (at, slot, gradient)
+            for at, (slot, gradient) in enumerate(inputs)
+            if slot in floats and isinstance(gradient, Tensor)
+        ]
         return Pass(_by_output(outputs, incoming), list(named), [slot for _, slot, _ in named])
     # mindstudio-probe records what the call's last autograd node took and gave.
-    outputs = [at for at, (_, one) in enumerate(results) if isinstance(one, Tensor) and is_float(dtype_of(one))]
+    outputs = [
+        at for at, (_, result) in enumerate(results) if isinstance(result, Tensor) and is_float(dtype_of(result))
+    ]
     tracked = [path for path in floats if arguments.entries[path].requires_grad is not False]
     unnamed = [(index, None, entry) for index, entry in enumerate(produced) if isinstance(entry, Tensor)]
     return Pass(_by_output(outputs, incoming), list(unnamed), tracked)

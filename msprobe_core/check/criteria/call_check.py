@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from msprobe_core.check.calls.arguments import Slot, decode, result_entries
-from msprobe_core.check.calls.cases import INNER_DROPOUT, Case, Excuse, Unjudgeable
+from msprobe_core.check.calls.arguments import TensorSlot, decode, result_entries
+from msprobe_core.check.calls.cases import INNER_DROPOUT, Excuse, RecordedCall, Unjudgeable
 from msprobe_core.check.calls.generated_inputs import inputs_for
 from msprobe_core.check.calls.gradients import Pass, nearest, read_pass
 from msprobe_core.check.criteria import randomness
 from msprobe_core.check.criteria.noise_floor import Pick, Reference
-from msprobe_core.check.criteria.tensor_check import Comparison
-from msprobe_core.check.criteria.verdicts import Finding, Verdict
+from msprobe_core.check.criteria.tensor_check import TensorComparison
+from msprobe_core.check.criteria.verdicts import CallVerdict, CheckFinding
 from msprobe_core.check.output.reproduce import save_evidence
 from msprobe_core.check.reference.lookup import References
-from msprobe_core.check.reference.operators import Function, Operators, Results, Trial
+from msprobe_core.check.reference.operators import Function, Operators, OperatorTrial, Results
 from msprobe_core.dump.records import Tensor
 from msprobe_core.numerics.dtypes import Array
 from msprobe_core.ops.names import kernel_name
@@ -25,7 +25,7 @@ from msprobe_core.ops.traits import Trait, traits_of
 from msprobe_core.ops.valid_rows import count_valid_rows
 
 
-def judge(case: Case, references: References, standard: str, evidence: Path) -> Verdict:
+def judge(case: RecordedCall, references: References, standard: str, evidence: Path) -> CallVerdict:
     """`standard` is `rounding`, `operator` or a standard's name. A failure's tensors are saved in `evidence`."""
     func, arguments = references.find(case), decode(case)
     if randomness.has_inner_dropout(case.op, arguments):
@@ -38,20 +38,20 @@ def judge(case: Case, references: References, standard: str, evidence: Path) -> 
             raise Unjudgeable("the order of its results is not defined")
         positions = references.operators.tensor(outputs[1], "int64")
         func = partial(_topk_in_order, func, positions, arguments.get(2, "dim", "axis", default=-1))
-    trial = Trial(func, arguments, inputs)
+    trial = OperatorTrial(func, arguments, inputs)
     check = _CallCheck(case, references.operators, standard, evidence, trial, outputs)
     for record in case.backward:
         try:
             check.judge_pass(read_pass(case, record, arguments))
         except Exception as error:  # if the outputs are the trouble, they raise again below
-            check.findings.append(Finding("backward", 0, "SKIP", f"backward not judged: {reason_of(error)}"))
+            check.findings.append(CheckFinding("backward", 0, "SKIP", f"backward not judged: {reason_of(error)}"))
     if not check.has_outputs:
         check.judge_pass(Pass({}, [], []))
     if not any(finding.phase == "forward" for finding in check.findings):
         raise Unjudgeable("its reference defines none of the recorded results")
     if case.script_for:
         save_evidence(evidence, trial.inputs, check.incoming, **check.expected)
-    return Verdict.of(check.findings)
+    return CallVerdict.of(check.findings)
 
 
 def _topk_in_order(topk: Function, positions: Any, axis: int | None, given: Any, *args: Any, **kwargs: Any) -> Any:
@@ -74,13 +74,13 @@ def reason_of(error: Exception) -> str:
 
 @dataclass
 class _CallCheck:
-    case: Case
+    case: RecordedCall
     operators: Operators
     standard: str
     evidence: Path
-    trial: Trial
+    trial: OperatorTrial
     outputs: dict[int, Array]
-    findings: list[Finding] = field(default_factory=list)
+    findings: list[CheckFinding] = field(default_factory=list)
     has_outputs: bool = False
     """Whether the outputs have been judged."""
     incoming: dict[int, Array] = field(default_factory=dict)
@@ -126,7 +126,7 @@ class _CallCheck:
         if not reference.is_random:
             tested = self._without_unwritten(tested, expected, pick)
         label = "the output" if len(self.outputs) == 1 else f"output {index}"
-        self._judge(Finding("forward", index, "pass"), label, reference, pick, tested)
+        self._judge(CheckFinding("forward", index, "pass"), label, reference, pick, tested)
 
     def _without_unwritten(self, tested: Array, expected: Array, pick: Pick) -> Array:
         """`tested`, with the expected values where a result shows an input that was uninitialised memory."""
@@ -143,25 +143,27 @@ class _CallCheck:
 
     def _keyword(self, name: str) -> Any:
         value = self.trial.arguments.kwargs.get(name)
-        return self.trial.inputs[value.path] if isinstance(value, Slot) else value
+        return self.trial.inputs[value.path] if isinstance(value, TensorSlot) else value
 
     def _judge_gradient(self, reference: Reference, index: int, slot: str | None, tested: Array) -> None:
         expected = reference.results.gradients
         if slot is None:
             slot, tested = nearest(tested, expected) or ("", tested)
         if slot not in expected or expected[slot].shape != tested.shape:
-            self.findings.append(Finding("backward", index, "SKIP", "a gradient has no counterpart in the reference"))
+            self.findings.append(
+                CheckFinding("backward", index, "SKIP", "a gradient has no counterpart in the reference")
+            )
             return
-        finding, label = Finding("backward", index, "pass", gradient_of=slot), _gradient_label(self.case, slot)
+        finding, label = CheckFinding("backward", index, "pass", gradient_of=slot), _gradient_label(self.case, slot)
         self._judge(finding, label, reference, lambda results: results.gradients.get(slot), tested)
 
-    def _judge(self, finding: Finding, label: str, reference: Reference, pick: Pick, tested: Array) -> None:
+    def _judge(self, finding: CheckFinding, label: str, reference: Reference, pick: Pick, tested: Array) -> None:
         op, trial, expected = self.case.op, self.trial, pick(reference.results)
         assert expected is not None
         tested = trial.with_defined_rows(tested, expected)
         finding.dtype, finding.reference_dtype = tested.dtype.name, expected.dtype.name
         finding.shape, finding.overflows = list(tested.shape), not np.isfinite(tested).all()
-        comparison = Comparison(op, trial, reference, pick, tested, expected)
+        comparison = TensorComparison(op, trial, reference, pick, tested, expected)
         problem = comparison.objection(finding, self.standard)
         self._tied |= comparison.tied
         if self.case.script_for == finding.phase:
@@ -177,7 +179,7 @@ class _CallCheck:
         self.findings.append(finding)
 
 
-def _gradient_label(case: Case, slot: str) -> str:
+def _gradient_label(case: RecordedCall, slot: str) -> str:
     section, _, key = slot.partition(".")
     position, dot, rest = key.partition(".")
     names = case.forward.arg_names

@@ -6,9 +6,9 @@ from functools import cached_property
 
 import numpy as np
 
-from msprobe_core.check.calls.cases import Case
+from msprobe_core.check.calls.cases import RecordedCall
 from msprobe_core.check.criteria.tolerance import Noise, differences
-from msprobe_core.check.reference.operators import Operators, Results, Trial
+from msprobe_core.check.reference.operators import Operators, OperatorTrial, Results
 from msprobe_core.numerics.dtypes import Array, is_float, roundoff
 from msprobe_core.ops.names import kernel_name
 from msprobe_core.ops.traits import Trait, traits_of
@@ -26,7 +26,9 @@ _RESIDUE = 8  # roundings of a typical element: the terms that cancel are severa
 class Reference:
     """One call in high precision, and further runs that measure its rounding noise."""
 
-    def __init__(self, operators: Operators, trial: Trial, case: Case, result_dtypes: list[str]) -> None:
+    def __init__(
+        self, operators: Operators, trial: OperatorTrial, case: RecordedCall, result_dtypes: list[str]
+    ) -> None:
         self._operators = operators
         self._name = kernel_name(case.op)
         floats = [dtype for dtype in result_dtypes if "float" in dtype]
@@ -44,7 +46,7 @@ class Reference:
         self.results = self._run_wide()
         self.is_random = operators.random_state() != before
 
-    def _after_autocast(self, trial: Trial) -> Trial:
+    def _after_autocast(self, trial: OperatorTrial) -> OperatorTrial:
         """A sum whose result is narrower than its inputs was given them rounded to that dtype."""
         dtype = self._dtype
         if dtype is None or "dtype" in trial.arguments.kwargs:
@@ -143,7 +145,7 @@ def _squared_change(results: Results | None, pick: Pick, expected: Array) -> Arr
         return np.asarray(np.nan_to_num(np.square(differences(other, expected)), posinf=0.0))
 
 
-def _allows_tf32(case: Case, name: str) -> bool:
+def _allows_tf32(case: RecordedCall, name: str) -> bool:
     """Accelerators round float32 to 11 bits in convolutions by default, and in matrix products on request."""
     if str(case.environment.get("device", "")).startswith("cpu"):
         return False

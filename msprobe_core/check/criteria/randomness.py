@@ -5,8 +5,8 @@ import math
 import numpy as np
 from msgspec.structs import replace
 
-from msprobe_core.check.calls.arguments import Arguments, Slot, decode
-from msprobe_core.check.calls.cases import Case
+from msprobe_core.check.calls.arguments import Arguments, TensorSlot, decode
+from msprobe_core.check.calls.cases import RecordedCall
 from msprobe_core.dump.records import Plain, Record
 from msprobe_core.numerics.dtypes import Array
 from msprobe_core.ops.names import kernel_name
@@ -33,7 +33,7 @@ def has_inner_dropout(op: str, arguments: Arguments) -> bool:
     return bool(arguments.get(position, name, default=off) != off)
 
 
-def without_inner_dropout(case: Case) -> Record:
+def without_inner_dropout(case: RecordedCall) -> Record:
     """The forward record, with the dropout inside the op turned off."""
     if not has_inner_dropout(case.op, decode(case)):
         return case.forward
@@ -49,7 +49,7 @@ def dropout_rate(op: str, arguments: Arguments) -> float | None:
     if kernel_name(op) not in ("dropout", "dropout1d", "dropout2d", "dropout3d", "nativedropout", "dropoutext"):
         return None
     rate = arguments.get(1, "p", default=0.5)
-    if not isinstance(arguments.get(0), Slot) or not isinstance(rate, int | float):
+    if not isinstance(arguments.get(0), TensorSlot) or not isinstance(rate, int | float):
         return None
     return float(rate) if arguments.get(2, "training", "train", default=True) else 0.0
 

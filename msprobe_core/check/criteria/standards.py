@@ -28,7 +28,7 @@ class Criterion(NamedTuple):
     """False for one that is only reported."""
 
 
-class Measured(NamedTuple):
+class MeasuredTensor(NamedTuple):
     op: str
     dtype: str
     tested: Metrics
@@ -42,28 +42,28 @@ class Measured(NamedTuple):
         return 1.0 if str(ours) == str(theirs) else math.inf
 
 
-def _none_of(measured: Measured, *names: str) -> list[Criterion]:
+def _none_of(measured: MeasuredTensor, *names: str) -> list[Criterion]:
     return [Criterion(name, measured.tested[name], measured.tested[name] == 0) for name in names]
 
 
-def _absolute(measured: Measured) -> list[Criterion]:
+def _absolute(measured: MeasuredTensor) -> list[Criterion]:
     return _none_of(measured, "nonfinite_wrong", "relative_wrong", "absolute_wrong")
 
 
-def _binary(measured: Measured) -> list[Criterion]:
+def _binary(measured: MeasuredTensor) -> list[Criterion]:
     return _none_of(measured, "unequal")
 
 
-def _thousandth(measured: Measured) -> list[Criterion]:
+def _thousandth(measured: MeasuredTensor) -> list[Criterion]:
     return [Criterion("thousandth", measured.tested["thousandth"], measured.tested["thousandth"] >= 0.999)]
 
 
-def _accumulative(measured: Measured) -> list[Criterion]:
+def _accumulative(measured: MeasuredTensor) -> list[Criterion]:
     balance = measured.tested["balance"]
     return [*_absolute(measured), Criterion("balance", balance, balance <= bounds_of(measured.dtype).balance)]
 
 
-def _ulp(measured: Measured) -> list[Criterion]:
+def _ulp(measured: MeasuredTensor) -> list[Criterion]:
     mean, share, ratio = measured.tested["mean_ulp"], measured.tested["ulp_wrong"], measured.ratio("ulp_wrong")
     passed = ratio < 1 or (mean < 64 or share < 0.05 if measured.dtype == "float32" else share < 0.001)
     return [
@@ -73,7 +73,7 @@ def _ulp(measured: Measured) -> list[Criterion]:
     ]
 
 
-def _benchmark(measured: Measured) -> list[Criterion]:
+def _benchmark(measured: MeasuredTensor) -> list[Criterion]:
     limits = (2.0, 2.0, *_TIGHTER_RATIOS.get(kernel_name(measured.op), _USUAL_RATIOS))
     return [
         Criterion(f"{name}_ratio", measured.ratio(name), measured.ratio(name) <= limit, binding=name != "balance")
@@ -83,7 +83,7 @@ def _benchmark(measured: Measured) -> list[Criterion]:
 
 class Standard(NamedTuple):
     title: str
-    apply: Callable[[Measured], list[Criterion]]
+    apply: Callable[[MeasuredTensor], list[Criterion]]
     """Raises KeyError if a measurement that it needs is missing."""
 
 

@@ -4,15 +4,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from msprobe_core.check.calls.arguments import Slot
+from msprobe_core.check.calls.arguments import TensorSlot
 from msprobe_core.check.criteria import randomness
 from msprobe_core.check.criteria.common_factor import common_factor, rough_excess
 from msprobe_core.check.criteria.metrics import measure
 from msprobe_core.check.criteria.noise_floor import Pick, Reference
-from msprobe_core.check.criteria.standards import STANDARDS, Measured, objection, standard_for
+from msprobe_core.check.criteria.standards import STANDARDS, MeasuredTensor, objection, standard_for
 from msprobe_core.check.criteria.tolerance import Excess, describe_place, differences, worst_excess
-from msprobe_core.check.criteria.verdicts import Finding
-from msprobe_core.check.reference.operators import Trial
+from msprobe_core.check.criteria.verdicts import CheckFinding
+from msprobe_core.check.reference.operators import OperatorTrial
 from msprobe_core.numerics.dtypes import Array, is_float
 from msprobe_core.ops.names import is_gradient, kernel_name
 
@@ -26,9 +26,9 @@ _SELECTORS = {
 
 
 @dataclass
-class Comparison:
+class TensorComparison:
     op: str
-    trial: Trial
+    trial: OperatorTrial
     reference: Reference
     pick: Pick
     """Takes this result out of those of any run."""
@@ -37,7 +37,7 @@ class Comparison:
     tied: bool = False
     """Set if the kernel chose otherwise than the reference among equal values, so that their gradients differ."""
 
-    def objection(self, finding: Finding, standard: str) -> str:
+    def objection(self, finding: CheckFinding, standard: str) -> str:
         """What is wrong, or nothing. The measurements and the worst elements go into `finding`."""
         tested, expected = self.tested, self.expected
         if tested.shape != expected.shape or is_float(tested.dtype.name) != is_float(expected.dtype.name):
@@ -59,9 +59,11 @@ class Comparison:
                 return _describe(finding.excess, tested.shape)
             return self._factor_objection(finding, of_gradient)
         trusted = measure(self._native().astype(tested.dtype), expected, applied)
-        return objection(applied, STANDARDS[applied].apply(Measured(self.op, finding.dtype, finding.metrics, trusted)))
+        return objection(
+            applied, STANDARDS[applied].apply(MeasuredTensor(self.op, finding.dtype, finding.metrics, trusted))
+        )
 
-    def allowance(self, finding: Finding) -> Excess | None:
+    def allowance(self, finding: CheckFinding) -> Excess | None:
         """The error that the whole tensor may have on any device. None if another run would draw other numbers."""
         if self.reference.is_random or self.tested.shape != self.expected.shape:
             return None
@@ -88,7 +90,7 @@ class Comparison:
                 return None
         return excess
 
-    def _factor_objection(self, finding: Finding, of_gradient: bool) -> str:
+    def _factor_objection(self, finding: CheckFinding, of_gradient: bool) -> str:
         tested, expected, reference = self.tested, self.expected, self.reference
         shared = reference.shared_rounding(finding.dtype)
         if tested.dtype.kind == "c" or abs(rough_excess(tested, expected)) <= shared:
@@ -102,7 +104,7 @@ class Comparison:
         amount = f"{100 * abs(factor.excess):.3g}% too {'large' if factor.excess > 0 else 'small'}"
         return f"is {amount} throughout, {score:.1f} times what rounding explains"
 
-    def _inequality(self, finding: Finding) -> str:
+    def _inequality(self, finding: CheckFinding) -> str:
         tested, expected = self.tested, self.expected
         wrong = np.asarray(tested != expected)
         self.tied = bool(wrong.any()) and self._points_at_equal_values()
@@ -120,7 +122,7 @@ class Comparison:
 
     def _points_at_equal_values(self) -> bool:
         arguments, name = self.trial.arguments, kernel_name(self.op)
-        if name not in _SELECTORS or not isinstance(arguments.get(0), Slot) or arguments.kwargs.get("stable"):
+        if name not in _SELECTORS or not isinstance(arguments.get(0), TensorSlot) or arguments.kwargs.get("stable"):
             return False
         position, default = _SELECTORS[name]
         given, axis = self.trial.inputs[arguments.args[0].path], arguments.get(position, "dim", "axis", default=default)

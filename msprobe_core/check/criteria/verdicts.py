@@ -12,7 +12,7 @@ from msprobe_core.check.criteria.tolerance import Excess
 Status = Literal["pass", "error", "SKIP", "N/A"]
 
 
-class Finding(msgspec.Struct):
+class CheckFinding(msgspec.Struct):
     """The judgement of one output or gradient."""
 
     phase: Literal["forward", "backward"]
@@ -31,14 +31,14 @@ class Finding(msgspec.Struct):
     """Whether the tested tensor holds NaN or Inf."""
 
 
-class Verdict(msgspec.Struct):
+class CallVerdict(msgspec.Struct):
     forward: Status
     backward: Status = "N/A"
     message: str = ""
-    findings: list[Finding] = []
+    findings: list[CheckFinding] = []
 
     @classmethod
-    def of(cls, findings: list[Finding]) -> Verdict:
+    def of(cls, findings: list[CheckFinding]) -> CallVerdict:
         forward = [finding for finding in findings if finding.phase == "forward"]
         backward = [finding for finding in findings if finding.phase == "backward"]
         notable = [finding for finding in findings if finding.status == "error"] or findings

@@ -16,7 +16,7 @@ from msprobe_core.check.online.rank_progress import RankProgress
 from msprobe_core.check.online.settings import CHECKER_STATE
 from msprobe_core.check.output.account import is_all_clear
 from msprobe_core.check.output.summary import summarise
-from msprobe_core.check.plan import Plan
+from msprobe_core.check.plan import CheckPlan
 from msprobe_core.check.settings import CheckSettings
 from msprobe_core.check.workers.pool import WorkerPool
 from msprobe_core.errors import MsprobeError
@@ -46,7 +46,7 @@ class _Log:
         self.say(f"refused {what}.")
 
 
-def serve(settings: CheckSettings, plan: Plan, out: Path) -> bool:
+def serve(settings: CheckSettings, plan: CheckPlan, out: Path) -> bool:
     """Returns whether all was judged and nothing failed."""
     state, log = out.absolute() / CHECKER_STATE, _Log()
     inboxes = {rank: inbox(settings.folder if settings.nfs_path else state, rank) for rank in settings.rank_list}

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from msprobe_core.check.calls.cases import Case
+from msprobe_core.check.calls.cases import RecordedCall
 from msprobe_core.dump.names import parse_name
 from msprobe_core.dump.parser import Parser
 from msprobe_core.dump.records import Record
@@ -40,9 +40,11 @@ class Message(msgspec.Struct):
         """Its name in the result files. The counters in a record's name start again in each step."""
         return self.name.removesuffix(".forward") + f"@step{self.step}" * bool(self.step)
 
-    def case(self, backward: list[Record], stores: list[str]) -> Case:
+    def case(self, backward: list[Record], stores: list[str]) -> RecordedCall:
         name = parse_name(self.name)
-        return Case(self.call, self.framework, name.prefix, name.op, self.record, backward, stores, self.environment)
+        return RecordedCall(
+            self.call, self.framework, name.prefix, name.op, self.record, backward, stores, self.environment
+        )
 
 
 class Unreachable(Exception):

@@ -5,16 +5,16 @@ from collections.abc import Mapping, Sequence
 
 from msprobe_core.account import Doubt, is_clear, outcome_of
 from msprobe_core.check.calls.cases import Excuse
-from msprobe_core.check.output.result_files import Row
+from msprobe_core.check.output.result_files import ResultRow
 
 _MOST_NAMED = 3
 
 
-def failures(rows: Mapping[str, Row]) -> list[str]:
+def failures(rows: Mapping[str, ResultRow]) -> list[str]:
     return [name for name, row in rows.items() if "error" in row[:2]]
 
 
-def left_out(rows: Mapping[str, Row]) -> dict[str, list[str]]:
+def left_out(rows: Mapping[str, ResultRow]) -> dict[str, list[str]]:
     """By reason, the calls that did not fail and were not judged in full. The commonest reason comes first."""
     by_reason = defaultdict(list)
     for name, row in rows.items():
@@ -28,7 +28,7 @@ def is_excused(reason: str) -> bool:
     return reason.removeprefix("backward not judged: ") in [excuse.value for excuse in Excuse]
 
 
-def doubts_of(rows: Mapping[str, Row]) -> list[Doubt]:
+def doubts_of(rows: Mapping[str, ResultRow]) -> list[Doubt]:
     doubts = []
     for reason, names in left_out(rows).items():
         if not is_excused(reason):
@@ -39,6 +39,6 @@ def doubts_of(rows: Mapping[str, Row]) -> list[Doubt]:
     return doubts
 
 
-def is_all_clear(rows: Mapping[str, Row], doubts: Sequence[Doubt] = ()) -> bool:
+def is_all_clear(rows: Mapping[str, ResultRow], doubts: Sequence[Doubt] = ()) -> bool:
     """`doubts` are those that concern no single call."""
     return is_clear(outcome_of(failures(rows), [*doubts, *doubts_of(rows)], differs=True))

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from msprobe_core.check.calls.arguments import Device, DType, Slot, decode, is_cast
-from msprobe_core.check.calls.cases import Case, Unjudgeable, dtype_of
+from msprobe_core.check.calls.arguments import Device, DType, TensorSlot, decode, is_cast
+from msprobe_core.check.calls.cases import RecordedCall, Unjudgeable, dtype_of
 from msprobe_core.check.calls.generated_inputs import inputs_for
-from msprobe_core.check.criteria.verdicts import Verdict
+from msprobe_core.check.criteria.verdicts import CallVerdict
 from msprobe_core.dump.tensors.store import for_npy
 from msprobe_core.io.atomic import replacing
 from msprobe_core.numerics.dtypes import Array
@@ -38,7 +38,7 @@ class Scripts:
     def _plugins(self) -> Plugins:
         return Plugins()
 
-    def write(self, folder: Path, case: Case, verdict: Verdict, evidence: Path) -> None:
+    def write(self, folder: Path, case: RecordedCall, verdict: CallVerdict, evidence: Path) -> None:
         """Make `folder`, with the tensors that the judge left in `evidence` and the script."""
         try:
             if not verdict.findings:  # the call never returned
@@ -52,7 +52,7 @@ class Scripts:
         with replacing(folder) as partial:
             shutil.move(evidence, partial)
 
-    def _render(self, case: Case, verdict: Verdict) -> str | None:
+    def _render(self, case: RecordedCall, verdict: CallVerdict) -> str | None:
         import jinja2
 
         templates = [item.script for item in self._plugins.api_registries(case.framework) if item.script]
@@ -95,7 +95,7 @@ class Scripts:
 
 def _spell(value: Any) -> str:
     """An argument as Python source."""
-    if isinstance(value, Slot):
+    if isinstance(value, TensorSlot):
         return f"inputs[{value.path!r}]"
     if isinstance(value, DType):
         return f"dtype({value.name!r})"

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import xxhash
 
 from msprobe_core.check.criteria.metrics import COLUMNS
-from msprobe_core.check.criteria.verdicts import Finding, Verdict
+from msprobe_core.check.criteria.verdicts import CallVerdict, CheckFinding
 from msprobe_core.errors import MsprobeError
 from msprobe_core.io.atomic import write_file
 from msprobe_core.io.cells import as_text, from_text
@@ -21,7 +21,7 @@ RESULT_COLUMNS = ("API name", "Forward Test Success", "Backward Test Success", "
 _MINDSPORE_COLUMNS = {"cosine": "Cosine", "max_error": "MaxAbsErr", "max_relative": "MaxRelativeErr"}
 
 
-class Row(NamedTuple):
+class ResultRow(NamedTuple):
     forward: str
     backward: str
     message: str
@@ -70,18 +70,18 @@ class ResultFiles:
         header = ("API Name", "Bench Dtype", tested, "Shape", *self._columns.values(), "Status", "Message")
         results = _complete_rows(path, RESULT_COLUMNS)
         self.rows = {
-            from_text(name): Row(forward, backward, from_text(why)) for name, forward, backward, why in results
+            from_text(name): ResultRow(forward, backward, from_text(why)) for name, forward, backward, why in results
         }
         details = _complete_rows(details_path(path), header) if self.rows else []
         write_table(details_path(path), header, [row for row in details if call_of(from_text(row[0])) in self.rows])
         write_table(path, RESULT_COLUMNS, results)
 
-    def add(self, name: str, verdict: Verdict) -> None:
+    def add(self, name: str, verdict: CallVerdict) -> None:
         _append(details_path(self.path), [self._details(name, finding) for finding in verdict.findings])
-        self.rows[name] = Row(verdict.forward, verdict.backward, " ".join(verdict.message.split()))
+        self.rows[name] = ResultRow(verdict.forward, verdict.backward, " ".join(verdict.message.split()))
         _append(self.path, [[as_text(cell) for cell in (name, *self.rows[name])]])
 
-    def _details(self, name: str, finding: Finding) -> list[str]:
+    def _details(self, name: str, finding: CheckFinding) -> list[str]:
         dtypes = [f"torch.{dtype}" if dtype else " " for dtype in (finding.reference_dtype, finding.dtype)]
         numbers = [number_cell(finding.metrics.get(key)) for key in self._columns]
         row = as_text(f"{name}.{finding.phase}.output.{finding.index}")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from msprobe_core.account import Doubt
 from msprobe_core.check.output.account import doubts_of, failures, is_excused, left_out
-from msprobe_core.check.output.result_files import Row
+from msprobe_core.check.output.result_files import ResultRow
 from msprobe_core.io.cells import printable
 
 _MOST_OPS = 15
@@ -15,7 +15,7 @@ _SCORE = re.compile(r"([\d,.]+) times")
 
 
 def summarise(
-    rows: Mapping[str, Row],
+    rows: Mapping[str, ResultRow],
     sources: Mapping[str, str],
     result: Path,
     scripts: Path | None,
@@ -70,6 +70,6 @@ def _op(name: str) -> str:
     return name.rpartition(".")[0]
 
 
-def _severity(row: Row) -> float:
+def _severity(row: ResultRow) -> float:
     """A failure that has no figure, such as a NaN or a crash, is the worst."""
     return max((float(score.replace(",", "")) for score in _SCORE.findall(row.message)), default=float("inf"))

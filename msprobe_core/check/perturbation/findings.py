@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
-from msprobe_core.check.perturbation.rerun import Reading
+from msprobe_core.check.perturbation.rerun import Sensitivity
 from msprobe_core.io.cells import as_text, printable
 from msprobe_core.io.locks import take_lock
 
@@ -20,7 +20,7 @@ _ROUNDING_MODES = ("improve_precision", "add_noise", "bit_noise")
 _MOST_PASSED_ON = 4  # times the input's change, or one rounding
 
 
-class Findings:
+class PerturbationFindings:
     def __init__(self, folder: Path, rank: int, mode: str, framework: str) -> None:
         self.probed = 0
         self.failures: Counter[str] = Counter()
@@ -37,7 +37,7 @@ class Findings:
     def found(self) -> bool:
         return bool(self._counts or self._passed_on)
 
-    def add(self, name: str, source: str, stage: str, step: int, readings: list[Reading]) -> None:
+    def add(self, name: str, source: str, stage: str, step: int, readings: list[Sensitivity]) -> None:
         """Note the unstable results of one call."""
         with self._locked(self._path) as file:
             for position, before, change, _ in readings:

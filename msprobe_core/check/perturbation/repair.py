@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from msprobe_core.check.calls.arguments import Slot, flatten
+from msprobe_core.check.calls.arguments import TensorSlot, flatten
 from msprobe_core.check.perturbation.changes import is_half
-from msprobe_core.check.perturbation.rerun import Probe
+from msprobe_core.check.perturbation.rerun import PerturbedCall
 from msprobe_core.check.reference.operators import Operators
 
 
-def repaired(probe: Probe, tensors: dict[str, Any], dtypes: list[str | None], host: Operators | None) -> Any:
+def repaired(probe: PerturbedCall, tensors: dict[str, Any], dtypes: list[str | None], host: Operators | None) -> Any:
     """The call's result, made on `host` if that is given, else in float32. `dtypes` are its usual results'."""
     operators, trial = probe.operators, probe.trial
 
@@ -21,7 +21,9 @@ def repaired(probe: Probe, tensors: dict[str, Any], dtypes: list[str | None], ho
         return operators.convert(tensor, "float32", tensor) if is_half(dtype) else tensor
 
     substitutes = {path: substitute(tensor) for path, tensor in tensors.items()}
-    args, kwargs = trial.arguments.fill(lambda value: substitutes[value.path] if isinstance(value, Slot) else value)
+    args, kwargs = trial.arguments.fill(
+        lambda value: substitutes[value.path] if isinstance(value, TensorSlot) else value
+    )
     with operators.without_autocast():
         result = trial.func(*args, **kwargs)
     originals = {id(stand_in): tensors[path] for path, stand_in in substitutes.items()}

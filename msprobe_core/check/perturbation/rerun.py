@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from msprobe_core.check.calls.arguments import Arguments, Slot, map_nested
+from msprobe_core.check.calls.arguments import Arguments, TensorSlot, map_nested
 from msprobe_core.check.perturbation import changes
-from msprobe_core.check.reference.operators import Function, Operators, Results, Trial
+from msprobe_core.check.reference.operators import Function, Operators, OperatorTrial, Results
 from msprobe_core.numerics.dtypes import Array
 from msprobe_core.record.backend import Args, Kwargs
 
 
-class Reading(NamedTuple):
+class Sensitivity(NamedTuple):
     """What a perturbation did to one output or gradient."""
 
     position: int
@@ -25,8 +25,8 @@ class Reading(NamedTuple):
 
 
 @dataclass
-class Probe:
-    trial: Trial
+class PerturbedCall:
+    trial: OperatorTrial
     operators: Operators
     dtype: str | None = None
     """The dtype of the call's first result, if the inputs must be cast as autocast would."""
@@ -34,7 +34,7 @@ class Probe:
     @classmethod
     def capture(
         cls, func: Function, args: Args, kwargs: Kwargs, host: Operators, operators_on: Callable[[str], Operators]
-    ) -> tuple[Probe, dict[str, Any]] | None:
+    ) -> tuple[PerturbedCall, dict[str, Any]] | None:
         """Copy the arguments to the host. Also gives the tensor of each slot; None if there is nothing to perturb."""
         tensors: dict[str, Any] = {}
 
@@ -42,7 +42,7 @@ class Probe:
             if not isinstance(value, host.tensors.type):
                 return value
             tensors[str(id(value))] = value
-            return Slot(str(id(value)))
+            return TensorSlot(str(id(value)))
 
         arguments = Arguments(map_nested(tuple(args), slot), map_nested(dict(kwargs), slot), {})
         arrays = {path: array for path, tensor in tensors.items() if (array := host.array(tensor)) is not None}
@@ -50,14 +50,14 @@ class Probe:
             return None
         device = max(map(host.device_of, tensors.values()), key=lambda device: device != "cpu")
         inputs = {path: array.copy() for path, array in arrays.items()}
-        return cls(Trial(func, arguments, inputs), operators_on(device)), tensors
+        return cls(OperatorTrial(func, arguments, inputs), operators_on(device)), tensors
 
-    def run(self, trial: Trial | None = None, operators: Operators | None = None) -> Results:
+    def run(self, trial: OperatorTrial | None = None, operators: Operators | None = None) -> Results:
         # Each run starts from the same random state, and so draws the same numbers.
         with self.operators.isolated():
             return (trial or self.trial).run_as_recorded(operators or self.operators, self.dtype)
 
-    def readings(self, mode: str, before: Results, host: Operators) -> list[Reading]:
+    def readings(self, mode: str, before: Results, host: Operators) -> list[Sensitivity]:
         """Perturb the call and compare each of its gradients, if it has any, or else each of its outputs."""
         after, input_change = self._perturbed(mode, before, host)
         readings = []
@@ -65,7 +65,9 @@ class Probe:
             change = changes.compare(old, new, bool(self.trial.wanted), floored=mode != "no_change")
             if mode == "change_value":  # an op on single elements rightly gives the swapped result
                 change = min(change, changes.compare(old, changes.change_value(new), bool(self.trial.wanted)))
-            readings.append(Reading(position, old, change, changes.amplification(change, old.dtype.name, input_change)))
+            readings.append(
+                Sensitivity(position, old, change, changes.amplification(change, old.dtype.name, input_change))
+            )
         return readings
 
     def pairs(self, before: Results, after: Results) -> Iterator[tuple[int, Array, Array]]:

@@ -7,10 +7,10 @@ from typing import Any, Literal
 
 from msprobe_core.check.calls.cases import dtype_of
 from msprobe_core.check.perturbation import changes
-from msprobe_core.check.perturbation.findings import Findings
+from msprobe_core.check.perturbation.findings import PerturbationFindings
 from msprobe_core.check.perturbation.preheat import Preheat
 from msprobe_core.check.perturbation.repair import repaired
-from msprobe_core.check.perturbation.rerun import Probe, Reading
+from msprobe_core.check.perturbation.rerun import PerturbedCall, Sensitivity
 from msprobe_core.check.reference.operators import Results, load_operators
 from msprobe_core.dump.entries import Entry
 from msprobe_core.dump.parser import Parser, as_read
@@ -66,9 +66,9 @@ class Perturbation(Collector):
             raise MsprobeError(f"to_cpu and if_preheat need a second device in one process, which {framework} lacks.")
         self._operators_on = cache(partial(load_operators, Plugins(), framework))
         self._host = self._operators_on("cpu" if context.hooks.mixes_devices else "auto")
-        self._findings = Findings(context.config.dump_path, context.rank, options.pert_mode, framework)
+        self._findings = PerturbationFindings(context.config.dump_path, context.rank, options.pert_mode, framework)
         self._preheat = Preheat(options.preheat_step, options.max_sample) if options.if_preheat else None
-        self._awaiting: dict[str, tuple[Probe, Record]] = {}
+        self._awaiting: dict[str, tuple[PerturbedCall, Record]] = {}
         """By forward record: the calls that are probed when their gradient arrives."""
 
     def begin_step(self, step: int) -> None:
@@ -117,7 +117,7 @@ class Perturbation(Collector):
         with self.context.hooks.shield():
             if in_backward and (autograd is None or autograd.mark() is None):
                 return None
-            if (captured := Probe.capture(func, args, kwargs, self._host, self._operators_on)) is None:
+            if (captured := PerturbedCall.capture(func, args, kwargs, self._host, self._operators_on)) is None:
                 return None
             probe, tensors = captured
             if in_backward and autograd is not None:
@@ -141,7 +141,7 @@ class Perturbation(Collector):
         dtypes = [None if array is None else array.dtype.name for array in before.outputs]
         return partial(repaired, probe, tensors, dtypes, self._host if self.options.pert_mode == "to_cpu" else None)
 
-    def _unstable(self, probe: Probe, before: Results, name: str, source: str) -> bool:
+    def _unstable(self, probe: PerturbedCall, before: Results, name: str, source: str) -> bool:
         readings = probe.readings(self.options.pert_mode, before, self._host)
         self._findings.probed += bool(readings)
         op = name.rsplit(".", 2)[0]
@@ -150,7 +150,7 @@ class Perturbation(Collector):
             self._findings.add(name, source, self.options.fuzz_stage, self.step, unstable)
         return bool(unstable)
 
-    def _limit(self, op: str, probe: Probe, before: Results, reading: Reading) -> float:
+    def _limit(self, op: str, probe: PerturbedCall, before: Results, reading: Sensitivity) -> float:
         key = (op, reading.before.dtype.name)
         if self.options.pert_mode == "no_change":
             return 1.0

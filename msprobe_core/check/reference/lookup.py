@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from functools import partial
 
 from msprobe_core.check.calls.arguments import is_cast
-from msprobe_core.check.calls.cases import UNKNOWN_OP, Case, Unjudgeable
+from msprobe_core.check.calls.cases import UNKNOWN_OP, RecordedCall, Unjudgeable
 from msprobe_core.check.reference.operators import Function, Operators, load_operators
 from msprobe_core.plugins import Plugins
 
@@ -19,7 +19,7 @@ class References:
         self._plugins = plugins
         self._tables: dict[str, tuple[dict[str, Function], dict[str, str]]] = {}
 
-    def find(self, case: Case) -> Function:
+    def find(self, case: RecordedCall) -> Function:
         if is_cast(case):
             return cast_function(self.operators)
         definitions, namesakes = self._table(case.framework)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from msprobe_core.check.calls.arguments import Arguments, Device, DType, Slot, flatten
+from msprobe_core.check.calls.arguments import Arguments, Device, DType, TensorSlot, flatten
 from msprobe_core.errors import MsprobeError
 from msprobe_core.numerics.dtypes import Array, canonical_dtype, is_float
 
@@ -116,7 +116,7 @@ class Results:
 
 
 @dataclass
-class Trial:
+class OperatorTrial:
     """A call that is ready to be made."""
 
     func: Function
@@ -128,7 +128,7 @@ class Trial:
     incoming: Callable[[int, tuple[int, ...], str], Array | None] = lambda index, shape, dtype: None
     """Gives the gradient of a part of the result from its index, shape and dtype."""
 
-    def with_gradients(self, wanted: list[str], incoming: Mapping[int, Array]) -> Trial:
+    def with_gradients(self, wanted: list[str], incoming: Mapping[int, Array]) -> OperatorTrial:
         """The same call with a backward pass. `incoming` has the gradients of its results, by index."""
 
         def find(index: int, shape: tuple[int, ...], dtype: str) -> Array | None:
@@ -148,7 +148,7 @@ class Trial:
             given = {**tensors, **dict(zip(self.wanted, tracked))}
 
             def resolve(value: Any) -> Any:
-                if isinstance(value, Slot):
+                if isinstance(value, TensorSlot):
                     return given[value.path]
                 if isinstance(value, DType):
                     return operators.dtype(retyped(value.name))
@@ -189,7 +189,9 @@ class Trial:
         """`tested`, with the expected values in the rows that the op leaves unwritten."""
         if not isinstance(self.func, PartlyDefined) or tested.shape != expected.shape or not tested.ndim:
             return tested
-        args, kwargs = self.arguments.fill(lambda value: self.inputs[value.path] if isinstance(value, Slot) else value)
+        args, kwargs = self.arguments.fill(
+            lambda value: self.inputs[value.path] if isinstance(value, TensorSlot) else value
+        )
         rows = self.func.computed_rows(*args, **kwargs).get(len(tested), len(tested))
         return np.concatenate([tested[:rows], expected[rows:].astype(tested.dtype)])
 

@@ -7,18 +7,18 @@ import numpy as np
 from msgspec import structs
 
 from msprobe_core.check.calls.arguments import decode, is_cast, result_entries
-from msprobe_core.check.calls.cases import UNKNOWN_OP, Case, Excuse, Unjudgeable, dtype_of
+from msprobe_core.check.calls.cases import UNKNOWN_OP, Excuse, RecordedCall, Unjudgeable, dtype_of
 from msprobe_core.check.calls.generated_inputs import generate, inputs_for
 from msprobe_core.check.calls.gradients import read_pass
 from msprobe_core.check.calls.serialisation import Packed
 from msprobe_core.check.criteria import randomness
 from msprobe_core.check.reference.lookup import cast_function
-from msprobe_core.check.reference.operators import Operators, Results, Trial
+from msprobe_core.check.reference.operators import Operators, OperatorTrial, Results
 from msprobe_core.dump.records import Plain, Record, Tensor, map_values
 from msprobe_core.numerics.dtypes import Array
 
 
-def replay(case: Case, operators: Operators, store: Path) -> Case:
+def replay(case: RecordedCall, operators: Operators, store: Path) -> RecordedCall:
     """The call as the device makes it now, with its tensors in the new file `store`."""
     op, defaults = case.bare_op, case.forward.defaults
     func = cast_function(operators) if is_cast(case) else operators.find(case.prefix, op, defaults)
@@ -26,7 +26,7 @@ def replay(case: Case, operators: Operators, store: Path) -> Case:
         raise Unjudgeable(f"{UNKNOWN_OP}: the device under test does not have it ({case.prefix}.{op})")
     case = replace(case, forward=randomness.without_inner_dropout(case))
     arguments = decode(case)
-    trial = Trial(func, arguments, inputs_for(case, arguments))
+    trial = OperatorTrial(func, arguments, inputs_for(case, arguments))
     incoming: dict[int, Array] = {}
     first = case.backward[0] if case.backward else Record()
     if "out" not in arguments.kwargs and None not in (first.input, first.output):
@@ -48,7 +48,9 @@ def replay(case: Case, operators: Operators, store: Path) -> Case:
     return _record(case, trial, incoming, results, store)
 
 
-def _record(case: Case, trial: Trial, incoming: dict[int, Array], results: Results, store: Path) -> Case:
+def _record(
+    case: RecordedCall, trial: OperatorTrial, incoming: dict[int, Array], results: Results, store: Path
+) -> RecordedCall:
     arrays: dict[str, Array] = {}
 
     def entry(name: str, array: Array | None) -> Tensor | None:

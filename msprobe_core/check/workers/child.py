@@ -15,7 +15,7 @@ from typing import Any
 
 import msgspec
 
-from msprobe_core.check.calls.cases import Case
+from msprobe_core.check.calls.cases import RecordedCall
 from msprobe_core.check.criteria.call_check import judge, reason_of
 from msprobe_core.check.reference.lookup import References
 from msprobe_core.check.reference.operators import load_operators
@@ -62,11 +62,13 @@ class _Service:
     def serve(self, verb: str, case: dict[str, Any], file: str, standard: str) -> Any:
         if verb == "replay":
             assert self.operators is not None
-            return replay(Case.from_json(case), self.operators, Path(file)).to_json()
+            return replay(RecordedCall.from_json(case), self.operators, Path(file)).to_json()
         assert self._references is not None
         if verb == "find":
-            return callable(self._references.find(Case.from_json(case)))
-        return msgspec.to_builtins(judge(Case.from_json(case), self._references, standard, Path(file)), enc_hook=float)
+            return callable(self._references.find(RecordedCall.from_json(case)))
+        return msgspec.to_builtins(
+            judge(RecordedCall.from_json(case), self._references, standard, Path(file)), enc_hook=float
+        )
 
 
 def _end_with_parent(parent: int) -> None:

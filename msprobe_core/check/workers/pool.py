@@ -15,10 +15,10 @@ from typing import Any
 
 import msgspec
 
-from msprobe_core.check.calls.cases import INNER_DROPOUT, Case, Excuse, Unjudgeable
-from msprobe_core.check.criteria.verdicts import Verdict
+from msprobe_core.check.calls.cases import INNER_DROPOUT, Excuse, RecordedCall, Unjudgeable
+from msprobe_core.check.criteria.verdicts import CallVerdict
 from msprobe_core.check.output.reproduce import Scripts
-from msprobe_core.check.plan import Plan
+from msprobe_core.check.plan import CheckPlan
 from msprobe_core.check.reference.lookup import REFERENCE_FRAMEWORK
 from msprobe_core.check.reference.operators import parse_device
 from msprobe_core.check.workers.supervisor import Worker, WorkerLost
@@ -33,7 +33,7 @@ _TORCH_ADVICE = (
 class WorkerPool:
     """A context manager. `check` may be called from many threads, and waits for a free slot."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: CheckPlan) -> None:
         self.plan = plan
         self._scripts = Scripts(plan.imports, plan.repeats)
         self._cleanup = ExitStack()
@@ -61,7 +61,7 @@ class WorkerPool:
     def replayed_on(self) -> list[str]:
         return sorted({device for slot in self._all for device in slot.replayed_on})
 
-    def check(self, case: Case, script_folder: Path | None) -> Verdict:
+    def check(self, case: RecordedCall, script_folder: Path | None) -> CallVerdict:
         """A failure's script and tensors go into `script_folder`."""
         if reason := self.plan.reason_to_skip(case):
             return _skipped(case, reason)
@@ -76,14 +76,14 @@ class WorkerPool:
             self._free.put(slot)
 
 
-def _skipped(case: Case, reason: str) -> Verdict:
-    return Verdict("SKIP", "SKIP" if case.backward else "N/A", reason)
+def _skipped(case: RecordedCall, reason: str) -> CallVerdict:
+    return CallVerdict("SKIP", "SKIP" if case.backward else "N/A", reason)
 
 
 class _Slot:
     """The workers for one call at a time. PyTorch replays where it judges; other frameworks get a process apart."""
 
-    def __init__(self, plan: Plan, device: str, folder: Path) -> None:
+    def __init__(self, plan: CheckPlan, device: str, folder: Path) -> None:
         self.replayed_on: set[str] = set()
         self.evidence = folder / "evidence"
         self._plan, self._device, self._replayed = plan, device, folder / "replayed"
@@ -92,7 +92,7 @@ class _Slot:
         self._replayers: dict[str, Worker] = {}
         self._closed = False
 
-    def check(self, case: Case) -> tuple[Case, Verdict]:
+    def check(self, case: RecordedCall) -> tuple[RecordedCall, CallVerdict]:
         """The record that was judged, and its verdict."""
         judged, verdict = self._check(case, replays=self._plan.replay or not case.has_results)
         if verdict.message == INNER_DROPOUT and self._has_device_of(case):
@@ -100,14 +100,14 @@ class _Slot:
             verdict.message = verdict.message or Excuse.REPLAYED_WITHOUT_DROPOUT.value
         return judged, verdict
 
-    def _has_device_of(self, case: Case) -> bool:
+    def _has_device_of(self, case: RecordedCall) -> bool:
         if case.framework != REFERENCE_FRAMEWORK:  # another framework need not be installed here
             return False
         replayer = self._replayer(case.framework)
         replayer.start()
         return parse_device(replayer.device)[0] == parse_device(str(case.environment.get("device")))[0]
 
-    def _check(self, case: Case, replays: bool) -> tuple[Case, Verdict]:
+    def _check(self, case: RecordedCall, replays: bool) -> tuple[RecordedCall, CallVerdict]:
         judge = self.judge
         try:
             if replays:
@@ -118,16 +118,16 @@ class _Slot:
                 self.replayed_on.add(replayer.device)
                 case = replace(case, environment={"device": replayer.device})
                 try:
-                    case = Case.from_json(self._ask(replayer, "replay", case, self._replayed))
+                    case = RecordedCall.from_json(self._ask(replayer, "replay", case, self._replayed))
                 except WorkerLost as loss:
-                    return case, Verdict("error", "N/A", f"it {loss} on {replayer.device}")
-            return case, msgspec.convert(self._ask(judge, "judge", case, self.evidence), Verdict)
+                    return case, CallVerdict("error", "N/A", f"it {loss} on {replayer.device}")
+            return case, msgspec.convert(self._ask(judge, "judge", case, self.evidence), CallVerdict)
         except WorkerLost as loss:
             return case, _skipped(case, f"its reference {loss}")
         except Unjudgeable as reason:
             return case, _skipped(case, str(reason))
 
-    def _ask(self, worker: Worker, verb: str, case: Case, file: Path) -> Any:
+    def _ask(self, worker: Worker, verb: str, case: RecordedCall, file: Path) -> Any:
         request = {"verb": verb, "case": case.to_json(), "file": str(file), "standard": self._plan.standard}
         answer = worker.ask(request, self._plan.timeout)
         if "skipped" in answer:

@@ -83,7 +83,7 @@ def align(
     whole = WholeResults(merger, {} if noise is None else noise.magnitudes)
     doubts += unchecked_results(merger, whole)
     dumps = [
-        builder.dump([problem for one in builder.run.outlines for problem in one.problems])
+        builder.dump([problem for outline in builder.run.outlines for problem in outline.problems])
         for builder in merger.builders
     ]
     calls, other_calls = (builder.calls for builder in merger.builders)
@@ -102,7 +102,7 @@ def _are_whole_models(merger: Merger) -> bool:
     """Whether each rank that was recorded has all of every weight."""
     paired = {*merger.counterparts, *(other.module for other in merger.counterparts.values())}
     has_all = all(module in paired for run in merger.runs for module in run.walk() if module.weights)
-    weights = (one.pair for one in merger.merged.values() if one.place.startswith("parameters"))
+    weights = (merged.pair for merged in merger.merged.values() if merged.place.startswith("parameters"))
     return (
         has_all and not merger.unassembled and all(len(side.versions[0]) == 1 for pair in weights for side in pair[:2])
     )

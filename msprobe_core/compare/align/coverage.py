@@ -28,7 +28,7 @@ def missing_work(merger: Merger) -> Iterator[Doubt]:
 
 
 def unchecked_results(merger: Merger, whole: WholeResults) -> Iterator[Doubt]:
-    trained = [run for run in merger.runs if run.has_gradients and any(one.updated for one in merger.runs)]
+    trained = [run for run in merger.runs if run.has_gradients and any(run.updated for run in merger.runs)]
     for run in trained if len(trained) == 2 else ():
         if idle := [outline.rank for outline in run.outlines if not outline.updates]:
             message = f"the {run.name} run makes no optimizer step on {_ranks(idle)}, so the update is unchecked"

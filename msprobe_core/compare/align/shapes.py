@@ -23,9 +23,9 @@ def other_shape(target: Dump, golden: Dump, same_ranks: bool, same_steps: bool) 
         (ours, theirs, (target, golden)) if len(ours) <= len(theirs) else (theirs, ours, (golden, target))
     )
     rest = iter(more)
-    if not all(any(_is_equal(_data(one), leaf, dumps) for other in rest for leaf in other) for one in fewer):
+    if not all(any(_is_equal(_data(length), leaf, dumps) for other in rest for leaf in other) for length in fewer):
         sizes = {leaf.size for other in more for leaf in other}
-        return OtherShape(any(_data(one).size not in sizes for one in fewer))
+        return OtherShape(any(_data(length).size not in sizes for length in fewer))
     if (not same_steps and 0 < len(fewer) < len(more)) or (min(worlds) > 1 and _shapes(target) != _shapes(golden)):
         return OtherShape(False)
     return None

@@ -21,7 +21,9 @@ class AlignedDiagnosis(Diagnosis):
         super().__init__(alignment.target, alignment.golden, plugins, replace(rules, overrides=overrides))
         self.alignment, self.layout = alignment, alignment.layout
         self._is_accounted_for = False
-        self.findings = [(finding, one) for finding, cause in self.findings if (one := self._explained(cause))]
+        self.findings = [
+            (finding, explained) for finding, cause in self.findings if (explained := self._explained(cause))
+        ]
 
     def complete(self, findings: Findings) -> None:
         """Add to what `condense` has made of this diagnosis."""
@@ -29,11 +31,13 @@ class AlignedDiagnosis(Diagnosis):
         ranks = {(cause.record, cause.row): cause.rank for _, cause in self.findings}
         unlike_data = causes_without_a_tensor(alignment)
         candidates = [Candidate(cause, True, 0.0) for cause in unlike_data]
-        for one in findings.candidates:
-            rank = ranks.get((one.cause.record, one.cause.row))
-            cause = self._explained(one.cause) if rank is None else structs.replace(one.cause, rank=rank)
-            candidates += [one._replace(cause=cause)] if cause else []
-        findings.candidates = [one._replace(cause=structs.replace(one.cause, step=step)) for one in candidates]
+        for candidate in findings.candidates:
+            rank = ranks.get((candidate.cause.record, candidate.cause.row))
+            cause = self._explained(candidate.cause) if rank is None else structs.replace(candidate.cause, rank=rank)
+            candidates += [candidate._replace(cause=cause)] if cause else []
+        findings.candidates = [
+            candidate._replace(cause=structs.replace(candidate.cause, step=step)) for candidate in candidates
+        ]
         findings.layout, findings.needs_layout = alignment.layout, alignment.is_needed
         findings.doubts += [doubt for doubt in self.doubts if doubt not in findings.doubts]
         if not unlike_data:  # else that cause says what is missing

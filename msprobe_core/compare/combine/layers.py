@@ -44,15 +44,15 @@ def ranked(layers: Iterable[Layer]) -> list[Layer]:
 
 def isolated_layers(run: IsolatedRun) -> list[Layer]:
     layers = []
-    for one in run.boundaries:
-        if one.maker and not one.discrete:
-            basis = "isolated" if one.isolated else "estimated"
-            layer = Layer(module_of(one.maker), kind=parse_name(one.maker).op, basis=basis)
-            if one.is_gradient:
-                layer.own_gradient_error = one.error
+    for boundary in run.boundaries:
+        if boundary.maker and not boundary.discrete:
+            basis = "isolated" if boundary.isolated else "estimated"
+            layer = Layer(module_of(boundary.maker), kind=parse_name(boundary.maker).op, basis=basis)
+            if boundary.is_gradient:
+                layer.own_gradient_error = boundary.error
             else:
-                layer.own_error = one.error
-                layer.accumulated_error = one.accumulated if one.kind == "output" else None
+                layer.own_error = boundary.error
+                layer.accumulated_error = boundary.accumulated if boundary.kind == "output" else None
             layers.append(layer)
     return ranked(layers)
 
@@ -79,12 +79,14 @@ def estimated_layers(diagnosis: Diagnosis) -> list[Layer]:
                 inherited = max([inherited, *errors(child.tensors("output"))])
         if not (outputs := errors(call.tensors("output"))):
             return None
-        around = next(one for one in (call, *call.ancestors()) if one.kind == "module")
+        around = next(around for around in (call, *call.ancestors()) if around.kind == "module")
         return Layer(call.module, max(own, _excess(outputs, inherited)), max(outputs), kind=around.op)
 
     kind = "module" if target.dump.holds("modules") else "api"
     calls = (call for call in target.calls if call.kind == kind)
-    inside = (call for call in calls if kind == "module" or any(one.kind == "module" for one in call.ancestors()))
+    inside = (
+        call for call in calls if kind == "module" or any(ancestor.kind == "module" for ancestor in call.ancestors())
+    )
     return ranked(filter(None, map(estimate, inside)))
 
 

@@ -30,7 +30,7 @@ def compare_rows(
     if target.shape != golden.shape:
         target = target.reshape(*golden.shape)
     squared, sizes = (
-        one.reshape(len(wholes), -1) for one in (target.squared_distances(golden), _sizes(target, golden))
+        squares.reshape(len(wholes), -1) for squares in (target.squared_distances(golden), _sizes(target, golden))
     )
     errors, padding_differs = _ratios(squared, sizes), np.zeros(len(wholes), bool)
     if valid is not None and shape in (valid.shape, (valid.size,)):
@@ -107,8 +107,8 @@ class Padding:
         while root.parent is not None:
             root = root.parent
         if root not in self._masks:
-            given = (one for one in root.tensors(*INPUTS) if len(one.shape) == 2 and not one.is_float)
-            masks = (self._valid(one) for one in given if root.kind == "module" and one.statistics[:2] == (1, 0))
+            given = (leaf for leaf in root.tensors(*INPUTS) if len(leaf.shape) == 2 and not leaf.is_float)
+            masks = (self._valid(leaf) for leaf in given if root.kind == "module" and leaf.statistics[:2] == (1, 0))
             self._masks[root] = next((mask for mask in masks if mask is not None), None)
         return self._masks[root]
 

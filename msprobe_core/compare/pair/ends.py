@@ -61,7 +61,9 @@ def paired_ends(pairing: Pairing) -> list[tuple[Leaf, Leaf]]:
     ours, theirs = _loose_ends(pairing.target, pairing.partner), _loose_ends(pairing.golden, pairing.reverse)
     is_scaled = any(side.dump.header.loss_scale for side in (pairing.target, pairing.golden))
     return (
-        list(zip(ours, theirs)) if [one.size for one in ours] == [one.size for one in theirs] and not is_scaled else []
+        list(zip(ours, theirs))
+        if [leaf.size for leaf in ours] == [leaf.size for leaf in theirs] and not is_scaled
+        else []
     )
 
 

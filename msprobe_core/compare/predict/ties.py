@@ -47,6 +47,6 @@ def _tied_rows(call: Call, perturbation: float) -> float:
     scores = next(iter(call.tensors(*INPUTS)), None)
     if scores is None or not call.margins:
         return 0
-    largest = max(abs(one or 0.0) for one in scores.statistics[: 1 if scores.tensor.masked else 2])
+    largest = max(abs(extreme or 0.0) for extreme in scores.statistics[: 1 if scores.tensor.masked else 2])
     noise = 2 * (c.GAIN * perturbation * rms(scores) + roundoff(scores.dtype) * largest * bool(perturbation))
     return math.inf if call.margins[-1] <= noise else sum(margin <= noise for margin in call.margins)

@@ -285,7 +285,9 @@ _BUILTINS: dict[str, Builtin] = {
     "echo": _echo,
     "shopt": lambda shell, arguments: shell.give_up() if "nocasematch" in arguments else True,
     "false": lambda shell, arguments: False,
-    "test": lambda shell, arguments: conditions.evaluate_test([conditions.Operand(text) for text in arguments]),
+    "test": lambda shell, arguments: conditions.evaluate_test(
+        [conditions.ConditionOperand(text) for text in arguments]
+    ),
     "pwd": _printing(lambda shell, arguments: shell.state.text("PWD") + "\n"),
     "cat": _printing(_cat),
     "dirname": _printing(_dirname),

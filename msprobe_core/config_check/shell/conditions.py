@@ -14,7 +14,7 @@ COMPARISONS: dict[str, Callable[[int, int], bool]] = {
 }
 
 
-class Operand(NamedTuple):
+class ConditionOperand(NamedTuple):
     text: str
     pattern: str | None = None
     """Inside `[[ ]]`, the word as a pattern."""
@@ -43,7 +43,7 @@ def matches(text: str, pattern: str) -> Status:
     return fnmatchcase(text, pattern) if is_resolved(text, pattern) else unresolved(text, "=", pattern)
 
 
-def evaluate_test(words: list[Operand]) -> Status:
+def evaluate_test(words: list[ConditionOperand]) -> Status:
     texts = [word.text for word in words]
     if any(text.startswith("(") for text in texts):
         return unresolved(texts)

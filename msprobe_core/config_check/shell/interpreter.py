@@ -413,13 +413,13 @@ class Interpreter(Expander):
             return self._run_compound_statement(node)
         words = words_of(node, leaves(node.children[1:-1]))
         if node.children[0].type == "[":
-            return conditions.evaluate_test([conditions.Operand(text) for text in self.arguments(words)])
+            return conditions.evaluate_test([conditions.ConditionOperand(text) for text in self.arguments(words)])
         operands = []
         for place, word in enumerate(words):
             is_number = any(other.text in conditions.COMPARISONS for other in words[max(place - 1, 0) : place + 2])
             text = self.number(word) if is_number and word.text.isidentifier() else self.text(word)
             is_plain = not re.search(r"""["'\\]|\[:""", word.text + text)
-            operands.append(conditions.Operand(text, self.pattern(word), is_plain))
+            operands.append(conditions.ConditionOperand(text, self.pattern(word), is_plain))
         status = conditions.evaluate_test(operands)
         if "=~" in text_of(node):
             self.state.set("BASH_REMATCH", self.state.depending_on(text_of(node)))

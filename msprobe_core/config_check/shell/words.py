@@ -32,7 +32,7 @@ class TooLongError(Exception):
     pass
 
 
-class Piece(NamedTuple):
+class WordPiece(NamedTuple):
     text: str
     is_quoted: bool
     is_split: bool = False
@@ -74,11 +74,11 @@ class Expander(ABC):
     def index(self, name: str, subscript: Span) -> str:
         return self.text(subscript) if name in self.state.associative else self.number(subscript)
 
-    def pieces(self, word: Span, is_quoted: bool = False) -> list[Piece]:
-        found: list[Piece] = []
+    def pieces(self, word: Span, is_quoted: bool = False) -> list[WordPiece]:
+        found: list[WordPiece] = []
         position = word.start
         if not is_quoted and re.match(r"~(/|$)", word.text):
-            found.append(Piece(HOME_FOLDER, True))
+            found.append(WordPiece(HOME_FOLDER, True))
             position += 1
         for part in word.parts():
             found += self._literal(Span(word.node, position, part.start_byte).text, is_quoted)
@@ -89,7 +89,7 @@ class Expander(ABC):
             raise TooLongError
         return found
 
-    def _split(self, pieces: list[Piece]) -> list[str]:
+    def _split(self, pieces: list[WordPiece]) -> list[str]:
         separators = self.state.variables.get("IFS")
         separators = separators if isinstance(separators, str) else " \t\n"
         arguments: list[str | None] = [None]
@@ -106,29 +106,31 @@ class Expander(ABC):
                     arguments[-1] = (arguments[-1] or "") + text
         return [argument for argument in arguments if argument is not None]
 
-    def _literal(self, text: str, is_quoted: bool) -> Iterator[Piece]:
+    def _literal(self, text: str, is_quoted: bool) -> Iterator[WordPiece]:
         for match in _IN_LITERAL.finditer(text):
             escaped, name, unparsed = match.groups()
             if name:
                 yield from _as_pieces(self._lookup(name, None), is_quoted)
             elif unparsed or (not is_quoted and not escaped and re.search("[\"']", match[0])):
-                yield Piece(self.state.depending_on(text), True)  # tree-sitter leaves patterns unparsed
+                yield WordPiece(self.state.depending_on(text), True)  # tree-sitter leaves patterns unparsed
             elif escaped is None or (is_quoted and escaped not in '$`"\\\n'):
-                yield Piece(match[0], is_quoted)
+                yield WordPiece(match[0], is_quoted)
             elif escaped != "\n":
-                yield Piece(escaped, True)
+                yield WordPiece(escaped, True)
 
-    def _part(self, node: Node, is_quoted: bool) -> list[Piece]:
+    def _part(self, node: Node, is_quoted: bool) -> list[WordPiece]:
         text = text_of(node)
         indent = len(text) - len(text.lstrip())  # inside quotes, tree-sitter counts leading blanks to the node
-        blanks, text = [Piece(text[:indent], is_quoted)] if indent else [], text[indent:]
+        blanks, text = [WordPiece(text[:indent], is_quoted)] if indent else [], text[indent:]
         if node.type == "string":
             pieces = self.pieces(inside(node, indent + 1, 1), True)
-            return pieces if pieces or "@" in text else [Piece("", True)]
+            return pieces if pieces or "@" in text else [WordPiece("", True)]
         if node.type == "raw_string":
-            return list(self._literal(text, True)) if is_quoted else [Piece(text[1:-1], True)]
+            return list(self._literal(text, True)) if is_quoted else [WordPiece(text[1:-1], True)]
         if node.type == "ansi_c_string":
-            return [Piece(re.sub(r"\\([nt'\\])", lambda m: {"n": "\n", "t": "\t"}.get(m[1], m[1]), text[2:-1]), True)]
+            return [
+                WordPiece(re.sub(r"\\([nt'\\])", lambda m: {"n": "\n", "t": "\t"}.get(m[1], m[1]), text[2:-1]), True)
+            ]
         if node.type == "expansion":
             return blanks + self._expansion(inside(node, indent), is_quoted)
         if text.startswith("$((") and text.endswith("))"):  # in a default, tree-sitter takes this for a subshell
@@ -162,11 +164,11 @@ class Expander(ABC):
             index = str(max(map(int, array), default=0) + 1 + int(index))
         return array.get(index, "")
 
-    def _expansion(self, whole: Span, is_quoted: bool) -> list[Piece]:
+    def _expansion(self, whole: Span, is_quoted: bool) -> list[WordPiece]:
         """`${...}`."""
         match = _PARAMETER.match(whole.text)
         if match is None or not match[0].isascii() or not whole.text.endswith("}"):
-            return [Piece(self.state.depending_on(whole.text), True)]
+            return [WordPiece(self.state.depending_on(whole.text), True)]
         prefix, name, _, operation = match.groups()
         subscript = None if match[3] is None else Span(whole.node, *(whole.start + at for at in match.span(3)))
         operand = Span(whole.node, whole.start + match.end(), whole.end - 1)
@@ -193,14 +195,14 @@ class Expander(ABC):
 
     def _default(
         self, name: str, value: str | list[str], operation: str, operand: Span, is_quoted: bool
-    ) -> list[Piece]:
+    ) -> list[WordPiece]:
         """`${name:-default}`, `${name:=default}` and `${name:+alternative}`."""
         text = value if isinstance(value, str) else "".join(value)
         is_unset = name not in "@*#" and self.state.get(name) is None
         is_missing = is_unset or (not text and (operation.startswith(":") or value == []))
         if operation.endswith("+"):
             if not is_resolved(text):
-                return [Piece(unresolved(text, operation, self.text(operand, is_quoted)), True)]
+                return [WordPiece(unresolved(text, operation, self.text(operand, is_quoted)), True)]
             if is_missing:
                 return _as_pieces("", is_quoted)
         elif not is_missing:
@@ -212,10 +214,10 @@ class Expander(ABC):
         pieces = [piece._replace(is_split=not piece.is_quoted) for piece in self.pieces(operand, is_quoted)]
         return pieces or _as_pieces("", is_quoted)
 
-    def _if_empty(self, default: Span, is_quoted: bool) -> list[Piece]:
+    def _if_empty(self, default: Span, is_quoted: bool) -> list[WordPiece]:
         """A value that is not resolved may turn out empty, and so it depends on the default too."""
         fallback = self.text(default, is_quoted)
-        return [Piece(unresolved("or", fallback), True)] if fallback else []
+        return [WordPiece(unresolved("or", fallback), True)] if fallback else []
 
     def _edited(self, name: str, value: str | list[str], operation: str, operand: Span) -> str | list[str] | None:
         """A slice, a change of case, or the removal or replacement of a pattern. None if it is not resolved."""
@@ -242,9 +244,9 @@ class Expander(ABC):
         return None
 
 
-def _as_pieces(value: str | list[str], is_quoted: bool) -> list[Piece]:
+def _as_pieces(value: str | list[str], is_quoted: bool) -> list[WordPiece]:
     items = [value] if isinstance(value, str) else value
-    return [Piece(item, is_quoted, not is_quoted, count > 0) for count, item in enumerate(items)]
+    return [WordPiece(item, is_quoted, not is_quoted, count > 0) for count, item in enumerate(items)]
 
 
 def _braces(text: str) -> list[str]:

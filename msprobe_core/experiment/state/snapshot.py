@@ -16,7 +16,7 @@ from msprobe_core.record.backend import HookManager
 from msprobe_core.record.isolation.isolator import experiments_of
 
 
-class Snapshot:
+class ModelSnapshot:
     """Restoring it changes objects in place, so each keeps its identity. It may be restored any number of times.
 
     Of the variables outside the objects, in closures and globals, only random generators are held: the rest may be

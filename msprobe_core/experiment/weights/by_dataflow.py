@@ -8,7 +8,7 @@ from msprobe_core.experiment.weights import fusion
 from msprobe_core.experiment.weights.by_names import fits
 from msprobe_core.experiment.weights.dataflow import Dataflow, Use
 from msprobe_core.experiment.weights.fusion import Unit
-from msprobe_core.experiment.weights.proposal import Choice, Proposal
+from msprobe_core.experiment.weights.proposal import PairingChoice, Proposal
 from msprobe_core.experiment.weights.slots import INDEX, grouped
 
 _LANDMARKS = 32  # the latest pairs: those among a weight's ancestors tell which branch it is on
@@ -57,7 +57,7 @@ class DataflowPairing:
             return
         key = _patterns(unit), tuple(map(_patterns, options))
         count = sum(other in named for other in options) or len(options)
-        partner = options[self._proposal.choose(Choice(key, cluster, len(options), count, unit))]
+        partner = options[self._proposal.choose(PairingChoice(key, cluster, len(options), count, unit))]
         reason = "order of calls" if len(options) == 1 else "name" if count == 1 else "values"
         self._landmarks.append((self._use(unit).bit, self._use(partner).bit))
         self._earlier[_patterns(unit)] = _patterns(partner)
@@ -129,8 +129,8 @@ class DataflowPairing:
         orders = named + [order for order in orders if order not in named]
         counts = fusion.group_counts(parts, self._flow)
         key = _patterns(unit), _patterns(partner), len(counts)
-        order = self._proposal.choose(Choice((key, "order"), cluster, len(orders), len(named or orders), unit))
-        count = self._proposal.choose(Choice((key, "groups"), cluster, len(counts), len(counts), unit))
+        order = self._proposal.choose(PairingChoice((key, "order"), cluster, len(orders), len(named or orders), unit))
+        count = self._proposal.choose(PairingChoice((key, "groups"), cluster, len(counts), len(counts), unit))
         recipes = fusion.fused_recipes(fused, orders[order], counts[count], len(unit) == 1, self._flow)
         for slot, recipe in recipes.items():
             self._proposal.add(slot, recipe, "values")

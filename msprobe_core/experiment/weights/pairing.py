@@ -7,7 +7,7 @@ from msprobe_core.experiment.weights import by_names, fusion
 from msprobe_core.experiment.weights.by_dataflow import DataflowPairing
 from msprobe_core.experiment.weights.dataflow import Dataflow
 from msprobe_core.experiment.weights.mapping import Mapped
-from msprobe_core.experiment.weights.proposal import EVERY_CLUSTER, Choice, Decisions, Proposal, distinct
+from msprobe_core.experiment.weights.proposal import EVERY_CLUSTER, Decisions, PairingChoice, Proposal, distinct
 from msprobe_core.experiment.weights.recipes import Recipe
 from msprobe_core.experiment.weights.slots import INDEX, Slot, grouped
 
@@ -27,7 +27,7 @@ class WeightPairing:
         proposal = self._settled(decisions)
         if self._flow is not None:
             count = len(self._bundlings)
-            bundles = self._bundlings[proposal.choose(Choice("bundles", EVERY_CLUSTER, count, count, ()))]
+            bundles = self._bundlings[proposal.choose(PairingChoice("bundles", EVERY_CLUSTER, count, count, ()))]
             units = (_units(side, bundles) for side in (self._ours, self._theirs))
             DataflowPairing(proposal, self._flow, *units).pair()
             for slot, other in by_names.namesakes(*proposal.free()).items():
@@ -62,7 +62,7 @@ class WeightPairing:
                 is_turned = bool(votes[classes, True])
             else:
                 key = slot.kind, slot.label, other.kind
-                is_turned = bool(proposal.choose(Choice(key, _cluster_of(slot, proposal, key), 2, 2, (slot,))))
+                is_turned = bool(proposal.choose(PairingChoice(key, _cluster_of(slot, proposal, key), 2, 2, (slot,))))
             proposal.recipes[slot] = Recipe((other.name,), transpose=is_turned)
 
 

@@ -12,7 +12,7 @@ Decisions = Mapping[Hashable, int]
 EVERY_CLUSTER = "every cluster"
 
 
-class Choice(NamedTuple):
+class PairingChoice(NamedTuple):
     """Something that only the values can show."""
 
     key: Hashable
@@ -29,13 +29,13 @@ class Proposal:
     def __init__(self, ours: list[Slot], theirs: list[Slot], decisions: Decisions) -> None:
         self.recipes: dict[Slot, Recipe] = {}
         self.reasons: dict[Slot, str] = {}
-        self.choices: list[Choice] = []
+        self.choices: list[PairingChoice] = []
         self.goldens = {slot.name: slot for slot in theirs}
         self._ours, self._theirs, self._decisions = ours, theirs, decisions
         self._modules = grouped([*ours, *theirs], lambda slot: (slot.side, slot.path))
         self._settled: set[Slot] = set()
 
-    def choose(self, choice: Choice) -> int:
+    def choose(self, choice: PairingChoice) -> int:
         if choice.options == 1:
             return 0
         self.choices.append(choice)

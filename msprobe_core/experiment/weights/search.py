@@ -20,7 +20,7 @@ _CLEAR_MARGIN = 0.15
 _CHANCE = 4  # standard deviations of the cosine of unrelated values
 
 
-class Candidate(NamedTuple):
+class PairingCandidate(NamedTuple):
     decisions: Decisions
     proposal: Proposal
     is_named: bool
@@ -76,13 +76,13 @@ class ChoiceSearch:
 
     def _candidates(
         self, cluster: Hashable, decisions: Decisions, made: frozenset[Hashable], is_named: bool
-    ) -> Iterator[Candidate]:
+    ) -> Iterator[PairingCandidate]:
         """Each way of making the cluster's choices. One choice decides which come after it."""
         proposal = self._propose(decisions)
         left = (choice for choice in proposal.choices if choice.cluster in (cluster, EVERY_CLUSTER))
         choice = next((choice for choice in left if choice.key not in made), None)
         if choice is None:
-            yield Candidate(decisions, proposal, is_named)
+            yield PairingCandidate(decisions, proposal, is_named)
             return
         for option in range(choice.options):
             more = {**decisions, choice.key: option}

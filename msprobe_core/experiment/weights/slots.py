@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
 
-from msprobe_core.experiment.models import LiveModel, Weight
+from msprobe_core.experiment.models import LiveModel, LiveWeight
 from msprobe_core.numerics.dtypes import is_float
 from msprobe_core.ops.names import normal_name
 from msprobe_core.plugins import Plugins
@@ -29,7 +29,7 @@ _INPUT_FIRST = "Conv1D"  # Hugging Face's linear layer, whose weight is (in, out
 
 @dataclass(frozen=True, eq=False)
 class Slot:
-    weight: Weight
+    weight: LiveWeight
     side: str
     """`target` or `golden`."""
     path: str

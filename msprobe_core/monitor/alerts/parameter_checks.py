@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from msprobe_core.monitor.sampling.samples import Sample, Sampler
-from msprobe_core.monitor.sampling.selection import Model, Part
+from msprobe_core.monitor.sampling.selection import Model, ModelPart
 from msprobe_core.monitor.sampling.weights import WeightStep
 from msprobe_core.numerics.dtypes import canonical_dtype, roundoff
 from msprobe_core.numerics.summary import Summary
@@ -19,9 +19,9 @@ _LONG_PATIENCE = 100
 _MARGIN = 16
 
 
-class Finding(NamedTuple):
+class ParameterFinding(NamedTuple):
     kind: str
-    part: Part
+    part: ModelPart
     step: int
     """Where it began, which may be some steps before it was certain."""
     message: str
@@ -35,7 +35,7 @@ class _Symptom(NamedTuple):
 
 @dataclass
 class _Streak:
-    finding: Finding
+    finding: ParameterFinding
     patience: int
     length: int = 0
 
@@ -43,14 +43,14 @@ class _Streak:
 class Progress:
     """Reports a parameter once, at the step where it stopped learning."""
 
-    def __init__(self, checks: Collection[str], initial: dict[Part, Summary | None]) -> None:
+    def __init__(self, checks: Collection[str], initial: dict[ModelPart, Summary | None]) -> None:
         self._kinds = {kind for kind, check in (("no_grad", "gradients"), ("no_update", "updates")) if check in checks}
         self._last = initial
         self._was_trainable = {part for part in initial if part.value.requires_grad}
-        self._streaks: dict[Part, _Streak] = {}
-        self._reported: set[Part] = set()
+        self._streaks: dict[ModelPart, _Streak] = {}
+        self._reported: set[ModelPart] = set()
 
-    def check(self, number: int, steps: Sequence[WeightStep]) -> Iterator[Finding]:
+    def check(self, number: int, steps: Sequence[WeightStep]) -> Iterator[ParameterFinding]:
         gradients = [step.gradient.summary for step in steps if step.gradient and step.gradient.summary]
         # A loss scaler skips a step with NaN or Inf, and a warm-up may begin at a rate of zero.
         idle = not all(summary.finite for summary in gradients) or {step.rate for step in steps} - {None} == {0}
@@ -70,14 +70,14 @@ class Progress:
                 continue
             if symptom.kind == "no_grad" and step.trainable and is_routing and _is_expert(part):
                 symptom = symptom._replace(patience=_LONG_PATIENCE)
-            finding = Finding(symptom.kind, part, number, f"{part.name} {symptom.message}.")
+            finding = ParameterFinding(symptom.kind, part, number, f"{part.name} {symptom.message}.")
             streak = self._streaks.setdefault(part, _Streak(finding, symptom.patience))
             streak.length += 1
             if streak.length >= symptom.patience:
                 self._reported.add(part)
                 yield finding._replace(step=self._streaks.pop(part).finding.step)
 
-    def unsettled(self) -> list[Finding]:
+    def unsettled(self) -> list[ParameterFinding]:
         """At the end of the run: the symptoms that one more step would have confirmed."""
         streaks, self._streaks = self._streaks, {}
         return [streak.finding for streak in streaks.values() if streak.length + 1 == streak.patience]
@@ -118,10 +118,10 @@ class Ties:
 
     def __init__(self, sampler: Sampler, model: Model) -> None:
         self._sampler = sampler
-        first: dict[Hashable, Part] = {}
+        first: dict[Hashable, ModelPart] = {}
         pairs = [(first.setdefault(sampler.framework.memory(slot.value), slot), slot) for slot in model.slots]
         self._pairs = [(a, b) for a, b in pairs if a is not b]
-        self._parted: dict[tuple[Part, Part], list[Sample]] = {}
+        self._parted: dict[tuple[ModelPart, ModelPart], list[Sample]] = {}
 
     def take(self) -> list[Sample]:
         """Sample the pairs that are no longer one. They pass for as long as their values agree."""
@@ -132,14 +132,16 @@ class Ties:
                 self._parted[pair] = [sampler.take("untied", 0, "", value, ops=()) for value in (a, b)]
         return [sample for samples in self._parted.values() for sample in samples]
 
-    def check(self, number: int) -> Iterator[Finding]:
+    def check(self, number: int) -> Iterator[ParameterFinding]:
         for (first, second), (a, b) in self._parted.items():
             if a.summary != b.summary:
                 self._pairs.remove((first, second))
-                yield Finding("untied", second, number, f"{second.name} was tied to {first.name}, and now differs.")
+                yield ParameterFinding(
+                    "untied", second, number, f"{second.name} was tied to {first.name}, and now differs."
+                )
 
 
-def _is_expert(part: Part) -> bool:
+def _is_expert(part: ModelPart) -> bool:
     return "expert" in part.path.lower()
 
 

@@ -61,7 +61,7 @@ class ReplicaLog:
         self._started = started
         self._header: _Header | None = None
         self._recent: deque[_Entry] = deque(maxlen=_LINES_AT_ONCE)
-        self._neighbour: _Reader | None = None
+        self._neighbour: _ReplicaReader | None = None
         self._count = 0
 
     def write(self, number: int, steps: Sequence[WeightStep]) -> None:
@@ -86,19 +86,19 @@ class ReplicaLog:
                 if theirs.line.step in own:
                     yield from _compare([theirs, own[theirs.line.step]], set())
 
-    def _find_neighbour(self) -> "_Reader | None":
+    def _find_neighbour(self) -> "_ReplicaReader | None":
         lower = [folder for folder in find_folders(self._folder.path.parent) if folder.rank < self._folder.rank]
         for folder in sorted(lower, key=lambda folder: -folder.rank):
             path = folder.path / _FILE
             if path.exists() and path.stat().st_mtime > self._started and _group_of(folder) == self._group:
-                return _Reader(folder)
+                return _ReplicaReader(folder)
         return None
 
 
 def compare_replicas(folders: Sequence[RankFolder], doubts: list[Doubt]) -> Iterator[Anomaly]:
     """For each weight, the first step after which its replicas differ. Damaged files are added to `doubts`."""
-    groups: dict[str | None, list[_Reader]] = {}
-    readers = {folder: _Reader(folder) for folder in folders if (folder.path / _FILE).exists()}
+    groups: dict[str | None, list[_ReplicaReader]] = {}
+    readers = {folder: _ReplicaReader(folder) for folder in folders if (folder.path / _FILE).exists()}
     for folder, reader in readers.items():
         groups.setdefault(_group_of(folder), []).append(reader)
     for members in (members for group, members in groups.items() if group is not None and len(members) > 1):
@@ -111,7 +111,7 @@ def compare_replicas(folders: Sequence[RankFolder], doubts: list[Doubt]) -> Iter
             doubts.append(Doubt("unreadable", f"{folder.path / _FILE} is damaged", "copy it again", rank=folder.rank))
 
 
-class _Reader:
+class _ReplicaReader:
     """Resumes at its last offset, and keeps no file open: there may be thousands of ranks."""
 
     def __init__(self, folder: RankFolder) -> None:
@@ -147,7 +147,7 @@ class _Reader:
 
 
 def _group_of(folder: RankFolder) -> str | None:
-    return next((entry.header.group for entry in _Reader(folder).entries()), None)
+    return next((entry.header.group for entry in _ReplicaReader(folder).entries()), None)
 
 
 def _is_unreduced(step: WeightStep) -> bool:

@@ -8,7 +8,7 @@ from msprobe_core.account import Doubt
 from msprobe_core.errors import MsprobeError
 from msprobe_core.monitor.alerts.anomalies import Anomaly
 from msprobe_core.monitor.output.folders import RankFolder
-from msprobe_core.monitor.output.rows import Row
+from msprobe_core.monitor.output.rows import MonitorRow
 from msprobe_core.monitor.output.tables import MAIN_TYPES, TYPES, find_tables, read_rows
 
 _KIND_OF_TYPE = {"grad_unreduced": "acc_grad", "grad_reduced": "post_grad"}
@@ -17,7 +17,7 @@ _KIND_OF_TYPE = {"grad_unreduced": "acc_grad", "grad_reduced": "post_grad"}
 @dataclass
 class StoredTables:
     steps: set[int] = field(default_factory=set)
-    nonfinite: dict[tuple[int, str], Row] = field(default_factory=dict)
+    nonfinite: dict[tuple[int, str], MonitorRow] = field(default_factory=dict)
     """By step and table, the first row with NaN or Inf."""
     reduced_steps: set[int] = field(default_factory=set)
     """The steps that have reduced gradients."""

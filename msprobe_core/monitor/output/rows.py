@@ -12,7 +12,7 @@ from msprobe_core.io.text import read_text
 Cells = dict[str, str]
 
 
-class Row(NamedTuple):
+class MonitorRow(NamedTuple):
     stage: int
     name: str
     step: int
@@ -23,8 +23,8 @@ class Row(NamedTuple):
 
 
 def parse_rows(
-    path: Path, keys: Sequence[str], parse: Callable[[Cells], Row], is_scrambled: bool = False
-) -> Iterator[tuple[Cells, Row]]:
+    path: Path, keys: Sequence[str], parse: Callable[[Cells], MonitorRow], is_scrambled: bool = False
+) -> Iterator[tuple[Cells, MonitorRow]]:
     """Passes over rows of units or totals, and one that a killed job left unfinished. Other damage is an error."""
     text = read_text(path)
     header, *lines = parse_table(text, "vpp_stage", path) or [[] if text else list(keys)]

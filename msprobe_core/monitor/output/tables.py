@@ -12,7 +12,7 @@ from msprobe_core.io.tables import quoted
 from msprobe_core.monitor.alerts.anomalies import is_communication
 from msprobe_core.monitor.config import FEATURES, OPS
 from msprobe_core.monitor.output.appending import append
-from msprobe_core.monitor.output.rows import Cells, Row, number, parse_rows, whole_number
+from msprobe_core.monitor.output.rows import Cells, MonitorRow, number, parse_rows, whole_number
 from msprobe_core.monitor.sampling.samples import Sample
 
 MAIN_TYPES = "actv actv_grad grad_unreduced grad_reduced exp_avg exp_avg_sq param_origin param_updated".split()
@@ -95,18 +95,18 @@ def find_tables(folder: Path) -> dict[str, list[Path]]:
     return tables
 
 
-def read_rows(path: Path) -> Iterator[Row]:
+def read_rows(path: Path) -> Iterator[MonitorRow]:
     table = path.name.lower()
     # mindstudio-probe writes some rows of `other` in the wrong columns.
     rows = parse_rows(path, _KEYS, partial(_row, table.startswith(FEATURES)), is_scrambled=table.startswith("other"))
     return (row for _, row in rows)
 
 
-def _row(has_features: bool, cells: Cells) -> Row:
+def _row(has_features: bool, cells: Cells) -> MonitorRow:
     ops = [op for op in cells if op in OPS or (has_features and op not in (*_KEYS, "micro_step", "shape", "dtype", ""))]
     is_tensor = (cells.get("shape"), cells.get("dtype")) != ("nan", "nan")
     micro = whole_number(cells, "micro_step") if "micro_step" in cells else None
     values = {op: number(cells, op) for op in ops if is_tensor}
     stage, step = whole_number(cells, "vpp_stage"), whole_number(cells, "step")
     is_empty = "0" in re.findall(r"\d+", cells.get("shape", ""))
-    return Row(stage, from_text(cells["name"]), step, micro, values, is_empty)
+    return MonitorRow(stage, from_text(cells["name"]), step, micro, values, is_empty)

@@ -10,7 +10,7 @@ from typing import Any
 from msprobe_core.monitor.config import MonitorConfig
 from msprobe_core.monitor.sampling import features
 from msprobe_core.monitor.sampling.samples import Sample, Sampler
-from msprobe_core.monitor.sampling.selection import Model, Part
+from msprobe_core.monitor.sampling.selection import Model, ModelPart
 from msprobe_core.record.backend import Args, Kwargs, PassiveObserver
 from msprobe_core.record.calls.stacks import Stacks
 from msprobe_core.record.gradients.graph_hooks import GradientWatch, NamedTensors
@@ -21,7 +21,7 @@ class _Call:
 
     __slots__ = ("_arrived", "_sampler", "guarded", "inputs", "micro", "name", "outputs", "part", "samples", "watched")
 
-    def __init__(self, sampler: Sampler, part: Part, name: str, micro: int) -> None:
+    def __init__(self, sampler: Sampler, part: ModelPart, name: str, micro: int) -> None:
         self._sampler = sampler
         self.guarded = sampler.guarded
         self._arrived: dict[str | None, Sample] = {}
@@ -57,7 +57,7 @@ class _Replay(_Call):
 
     __slots__ = ("_waiting",)
 
-    def __init__(self, sampler: Sampler, part: Part, waiting: list[_Call]) -> None:
+    def __init__(self, sampler: Sampler, part: ModelPart, waiting: list[_Call]) -> None:
         super().__init__(sampler, part, part.name, 0)
         self._waiting = waiting
 
@@ -69,7 +69,7 @@ class _Replay(_Call):
         super().incoming(index, gradient)
 
 
-class Activations(PassiveObserver):
+class SampledActivations(PassiveObserver):
     def __init__(self, sampler: Sampler, model: Model, config: MonitorConfig) -> None:
         self._sampler = sampler
         self._hooks = sampler.hooks
@@ -98,8 +98,8 @@ class Activations(PassiveObserver):
 
     def begin_step(self) -> None:
         self._passes: Counter[int] = Counter()
-        self._calls: Counter[tuple[Part, int | None]] = Counter()
-        self._without_graph: dict[Part, list[_Call]] = {}
+        self._calls: Counter[tuple[ModelPart, int | None]] = Counter()
+        self._without_graph: dict[ModelPart, list[_Call]] = {}
         self.only_evaluated: bool | None = None
         """Whether the model ran in this step, but never in training mode."""
 
@@ -117,7 +117,7 @@ class Activations(PassiveObserver):
         return output
 
     def _begin(
-        self, part: Part, args: Args, kwargs: Kwargs, frame: FrameType
+        self, part: ModelPart, args: Args, kwargs: Kwargs, frame: FrameType
     ) -> tuple[_Call, GradientWatch | None, bool] | None:
         autograd, is_training = self._hooks.autograd, self._sampler.framework.is_training
         replayed = autograd is not None and autograd.in_backward()
@@ -147,7 +147,7 @@ class Activations(PassiveObserver):
             self._without_graph.setdefault(part, []).append(call)
         return call, None, replayed
 
-    def _new_call(self, part: Part) -> _Call:
+    def _new_call(self, part: ModelPart) -> _Call:
         """A micro-batch is a call of the stage's model. Further calls of a module within it are `name@1` and so on."""
         if not part.path:
             self._passes[part.stage] += 1

@@ -16,7 +16,7 @@ _SQUASHED = [re.compile(f"{start}.*") for start in (r"layers?\.", r"embeddings?\
 
 
 @dataclass(eq=False)
-class Part:
+class ModelPart:
     """A module or a parameter."""
 
     value: Any
@@ -32,27 +32,27 @@ class Part:
 class Model:
     def __init__(self, hooks: HookManager, stages: Sequence[Any], squash: bool) -> None:
         self.stages = stages
-        self.modules: list[Part] = []
-        self.slots: list[Part] = []
+        self.modules: list[ModelPart] = []
+        self.slots: list[ModelPart] = []
         """Every place that holds a parameter. A tied one has several."""
         for stage, root in enumerate(stages):
             for path, module in named_modules(hooks, root):
-                self.modules.append(Part(module, stage, path, path))
+                self.modules.append(ModelPart(module, stage, path, path))
                 for key, parameter in hooks.parameters(module).items():
                     name = f"{path}.{key}" if path else key
-                    self.slots.append(Part(parameter, stage, name, name, module))
+                    self.slots.append(ModelPart(parameter, stage, name, name, module))
         if squash:
             _squash(self.modules)
             _squash(self.slots)
 
-    def choose_modules(self, targets: Iterable[str]) -> list[Part]:
+    def choose_modules(self, targets: Iterable[str]) -> list[ModelPart]:
         wanted = set(targets)
         return [part for part in self.modules if wanted.intersection(_spellings(part))]
 
-    def choose_weights(self, targets: Sequence[str]) -> list[Part]:
+    def choose_weights(self, targets: Sequence[str]) -> list[ModelPart]:
         """The parameters under the targets, or all of them. A tied one comes once, under its first name."""
         chosen = {slot for target in targets for slot in self._under(target)}
-        first: dict[int, Part] = {}
+        first: dict[int, ModelPart] = {}
         for slot in self.slots:
             if slot in chosen or not targets:
                 first.setdefault(id(slot.value), slot)
@@ -69,7 +69,7 @@ class Model:
                 hint = hint or (f" Did you mean {inside[0]!r}?" if inside else " `print_struct` lists the modules.")
                 log.warning("msprobe: %r in `%s` matches no module of the model.%s", target, key, hint)
 
-    def _under(self, target: str) -> list[Part]:
+    def _under(self, target: str) -> list[ModelPart]:
         """By whole path components if that finds any, so that `layers.1` does not take in `layers.10`."""
         for prefix in (f"{target}.", target):
             found = [slot for slot in self.slots if any(f"{name}.".startswith(prefix) for name in _spellings(slot))]
@@ -78,13 +78,13 @@ class Model:
         return []
 
 
-def _spellings(part: Part) -> tuple[str, ...]:
+def _spellings(part: ModelPart) -> tuple[str, ...]:
     return part.path, part.name, f"{part.stage}:{part.path}", f"{part.stage}:{part.name}"
 
 
-def _squash(parts: list[Part]) -> None:
+def _squash(parts: list[ModelPart]) -> None:
     """Drop the start of each path, unless two parts would then share a name."""
-    by_name: dict[tuple[int, str], list[Part]] = {}
+    by_name: dict[tuple[int, str], list[ModelPart]] = {}
     for part in parts:
         match = next(filter(None, (pattern.search(part.path) for pattern in _SQUASHED)), None)
         by_name.setdefault((part.stage, match[0] if match else part.path), []).append(part)

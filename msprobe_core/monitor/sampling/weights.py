@@ -11,7 +11,7 @@ from msprobe_core.monitor.access import OptimizerAccess
 from msprobe_core.monitor.config import MonitorConfig
 from msprobe_core.monitor.sampling import features
 from msprobe_core.monitor.sampling.samples import Sample, Sampler
-from msprobe_core.monitor.sampling.selection import Model, Part
+from msprobe_core.monitor.sampling.selection import Model, ModelPart
 
 _WEIGHT_FEATURES = {
     "linear_hook": ("linear", features.linear),
@@ -23,7 +23,7 @@ _WEIGHT_FEATURES = {
 class WeightStep:
     """What one step did to one parameter: the evidence for the checks."""
 
-    part: Part
+    part: ModelPart
     unreduced: Sample | None = None
     gradient: Sample | None = None
     updated: Sample | None = None
@@ -37,7 +37,7 @@ class WeightStep:
         return [sample for sample in (self.unreduced, self.gradient, self.updated, self.master) if sample is not None]
 
 
-class Weights:
+class SampledWeights:
     def __init__(
         self,
         sampler: Sampler,
@@ -57,7 +57,7 @@ class Weights:
         self._featured = [
             (kind, part) for kind in _WEIGHT_FEATURES for part in model.choose_modules(targets.get(kind, ()))
         ]
-        self._hooked: list[Part] = []
+        self._hooked: list[ModelPart] = []
         self._hooks = ExitStack()
         self._arrivals: Counter[int] = Counter()
         self.steps: dict[int, WeightStep] = {}
@@ -118,7 +118,7 @@ class Weights:
             kind = "pre_grad" if hasattr(parameter, "main_grad") else "acc_grad"
             step.unreduced = self._take(kind, step.part, gradient, self._config.wg_distribution, micro)
 
-    def _take_state(self, part: Part, group: Mapping[str, Any]) -> None:
+    def _take_state(self, part: ModelPart, group: Mapping[str, Any]) -> None:
         config, framework = self._config, self._sampler.framework
         state = self._access.state(part.value)
         first, second = state.get("exp_avg"), state.get("exp_avg_sq")
@@ -137,7 +137,7 @@ class Weights:
             for kind, value in features.adam_steps(framework.math, *moments, *settings).items():
                 self._take(kind, part, value)
 
-    def _take_features(self, kind: str, part: Part) -> None:
+    def _take_features(self, kind: str, part: ModelPart) -> None:
         label, compute = _WEIGHT_FEATURES[kind]
         matrices = [value for value in self._sampler.hooks.parameters(part.value).values() if len(value.shape) > 1]
         if not matrices:
@@ -150,7 +150,7 @@ class Weights:
             found = compute(framework.math, framework.floats(matrices[0]))
         self._sampler.take_features(kind, part.stage, f"{part.name}.{label}", found, None)
 
-    def _take(self, kind: str, part: Part, tensor: Any, written: bool = True, micro: int | None = None) -> Sample:
+    def _take(self, kind: str, part: ModelPart, tensor: Any, written: bool = True, micro: int | None = None) -> Sample:
         sample = self._sampler.take(kind, part.stage, part.name, tensor, micro, None if written else ())
         if written:
             self._sampler.keep([sample])

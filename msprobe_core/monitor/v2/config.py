@@ -38,7 +38,11 @@ class Monitors(msgspec.Struct):
 
     def enabled(self) -> dict[str, Options]:
         given = {name: options for name, options in msgspec.structs.asdict(self).items() if options}
-        return {name: one for name, one in given.items() if (name == "module" if one.enabled is None else one.enabled)}
+        return {
+            name: section
+            for name, section in given.items()
+            if (name == "module" if section.enabled is None else section.enabled)
+        }
 
 
 class V2Config(msgspec.Struct, kw_only=True):

@@ -8,7 +8,7 @@ from pathlib import Path
 from msprobe_core.dump.run_folder import RunFiles
 from msprobe_core.io.cells import from_text
 from msprobe_core.monitor.alerts.anomalies import is_communication
-from msprobe_core.monitor.output.rows import Cells, Row, number, parse_rows, whole_number
+from msprobe_core.monitor.output.rows import Cells, MonitorRow, number, parse_rows, whole_number
 from msprobe_core.monitor.output.tables import type_of
 from msprobe_core.monitor.sampling.samples import Sample
 from msprobe_core.monitor.v2.config import ALL_OPS
@@ -44,7 +44,7 @@ def find_v2_tables(root: Path) -> list[tuple[int, Path]]:
     return [(rank or 0, root / name) for name, rank in sorted(FILES.ranks(root).items())]
 
 
-def read_v2_rows(path: Path) -> Iterator[tuple[str, Row]]:
+def read_v2_rows(path: Path) -> Iterator[tuple[str, MonitorRow]]:
     """Each with the type of file that `TrainerMon` has for it. A name that recurs in a step is the next micro-step."""
     earlier: Counter[tuple[str, ...]] = Counter()
     for cells, row in parse_rows(path, KEYS, _row):
@@ -53,8 +53,8 @@ def read_v2_rows(path: Path) -> Iterator[tuple[str, Row]]:
         earlier[key] += 1
 
 
-def _row(cells: Cells) -> Row:
+def _row(cells: Cells) -> MonitorRow:
     values: dict[str, float] = {op: number(cells, op) for op in ALL_OPS if op in cells}
-    return Row(
+    return MonitorRow(
         whole_number(cells, "vpp_stage"), from_text(cells["module_name"]), whole_number(cells, "step"), 0, values
     )

@@ -22,7 +22,7 @@ from msprobe_core.monitor.config import CommunicationOptions, MonitorConfig
 from msprobe_core.monitor.output.appending import append
 from msprobe_core.monitor.sampling.samples import Sampler
 from msprobe_core.monitor.sampling.selection import Model
-from msprobe_core.monitor.sampling.weights import Weights
+from msprobe_core.monitor.sampling.weights import SampledWeights
 from msprobe_core.monitor.schedule import Schedule
 from msprobe_core.monitor.v2.config import ALL_OPS, FRAMEWORKS, Options, V2Config
 from msprobe_core.monitor.v2.tables import FILES, KEYS, place_of
@@ -86,7 +86,7 @@ class MonitorV2(ABC):
             param_distribution="param" in self._monitors and on["param"].param_distribution,
             checks=[],
         )
-        weights = Weights(sampler, watched, of_weights, self._access, lambda _: False, False)
+        weights = SampledWeights(sampler, watched, of_weights, self._access, lambda _: False, False)
         calls = CommunicationOptions(
             "cc" in self._monitors, on["cc"].cc_codeline, on["cc"].cc_pre_hook, on["cc"].cc_log_only
         )

@@ -7,7 +7,7 @@ from msprobe_core.record.backend import Api
 from msprobe_core.record.config import Config
 
 
-class Scope:
+class RecordedScope:
     """Decides call by call, and remembers which options never matched."""
 
     def __init__(self, config: Config) -> None:

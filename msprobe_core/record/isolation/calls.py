@@ -9,11 +9,11 @@ from msprobe_core.record.calls.module_tree import ModulePath
 
 
 @dataclass(eq=False)
-class ModuleCall:
+class IsolatedCall:
     name: str
     """That of its forward record."""
     place: ModulePath
-    parent: ModuleCall | None
+    parent: IsolatedCall | None
     parameters: dict[str, Any]
     weights: dict[str, int] = field(default_factory=dict)
     """The size of the parameters of each module that has run within it, by path."""
@@ -27,6 +27,6 @@ class ModuleCall:
     def kind(self) -> str:
         return self.place.label.rpartition(".")[2]
 
-    def owner(self) -> ModuleCall:
+    def owner(self) -> IsolatedCall:
         """The innermost paired call around it, or itself; else the outermost one."""
         return self if self.is_paired or self.parent is None else self.parent.owner()

@@ -26,7 +26,7 @@ from msprobe_core.record.calls.module_tree import ModulePath
 from msprobe_core.record.experiments import Experiments
 from msprobe_core.record.isolation import nested
 from msprobe_core.record.isolation.arrays import arranged, error_and_rms, pattern
-from msprobe_core.record.isolation.calls import ModuleCall
+from msprobe_core.record.isolation.calls import IsolatedCall
 from msprobe_core.record.isolation.golden import GRADIENT, GoldenRun, Match
 from msprobe_core.record.isolation.matching import Plan, weight_row
 
@@ -50,9 +50,9 @@ class _Swap(NamedTuple):
     """Of the substitute before the call."""
 
 
-class _Stack(threading.local):
+class _CallStack(threading.local):
     def __init__(self) -> None:
-        self.calls: list[ModuleCall] = []
+        self.calls: list[IsolatedCall] = []
 
 
 class Isolator:
@@ -71,12 +71,12 @@ class Isolator:
         """
         self._hooks, self._experiments = hooks, experiments_of(hooks)
         self._golden, self._plan, self._hidden, self._replace = golden, plan, hidden, replace
-        self._stack = _Stack()
-        self._earlier: dict[str, list[tuple[ModuleCall, Any]]] = defaultdict(list)
+        self._stack = _CallStack()
+        self._earlier: dict[str, list[tuple[IsolatedCall, Any]]] = defaultdict(list)
         """By label: the calls so far, each with the summary of its first input."""
-        self._measured: list[tuple[Boundary, ModuleCall | None, Any]] = []
+        self._measured: list[tuple[Boundary, IsolatedCall | None, Any]] = []
         """Each boundary with the call that made the value, and the weight that it is the gradient of."""
-        self._users: dict[int, list[ModuleCall]] = {}
+        self._users: dict[int, list[IsolatedCall]] = {}
         self._passes: Counter[int] = Counter()
         self._watches = ExitStack()
         self.stated_loss_scale: float | None = None
@@ -137,7 +137,7 @@ class Isolator:
         # In place, because a module may add to a list or a dictionary that its caller reads afterwards.
         return call, nested.map_arguments(args, kwargs, kind, new.get, in_place=True), swaps
 
-    def _open(self, place: ModulePath, arrays: dict[str, Array]) -> ModuleCall | None:
+    def _open(self, place: ModulePath, arrays: dict[str, Array]) -> IsolatedCall | None:
         earlier = self._earlier[place.label]
         first = next((summarise(values) for values in arrays.values()), None)
         if self._is_recomputing():  # it must be given what its first run was given
@@ -145,7 +145,7 @@ class Isolator:
             return same[-1] if same else None
         parent = self._stack.calls[-1] if self._stack.calls else None
         parameters = dict(self._hooks.parameters(place.module()))
-        call = ModuleCall(f"{place.label}.forward.{len(earlier)}", place, parent, parameters)
+        call = IsolatedCall(f"{place.label}.forward.{len(earlier)}", place, parent, parameters)
         call.takes_floats = any(is_float(values.dtype.name) for values in arrays.values())
         earlier.append((call, first))
         self._plan.enter(call, arrays)
@@ -159,12 +159,14 @@ class Isolator:
 
         nested.map_arguments(*given, self._hooks.tensors.type, original, in_place=True)
 
-    def _leave(self, call: ModuleCall, output: Any, swaps: dict[int, _Swap]) -> Any:
+    def _leave(self, call: IsolatedCall, output: Any, swaps: dict[int, _Swap]) -> Any:
         tensors = nested.output_tensors(output, self._hooks.tensors.type)
         arrays = self._arrays(tensors)
         try:
             if not self._is_recomputing():
-                call.weights[call.place.path] = sum(math.prod(one.shape) for one in call.parameters.values())
+                call.weights[call.place.path] = sum(
+                    math.prod(parameter.shape) for parameter in call.parameters.values()
+                )
                 if call.parent is not None:
                     call.parent.weights.update(call.weights)
                 call.output_size = max((values.size for values in arrays.values()), default=0)
@@ -178,7 +180,7 @@ class Isolator:
         return nested.map_output(output, self._hooks.tensors.type, new.get)
 
     def _keep_aliases(
-        self, call: ModuleCall, outputs: dict[str, Any], new: dict[str, Any], swaps: dict[int, _Swap]
+        self, call: IsolatedCall, outputs: dict[str, Any], new: dict[str, Any], swaps: dict[int, _Swap]
     ) -> None:
         """The caller sees what the module wrote to an input, and an input that is returned is the caller's own."""
         for original, substitute, summary in swaps.values():
@@ -190,7 +192,9 @@ class Isolator:
                 paths = [path for path, match in matches.items() if match and self._golden.is_input(match.row)]
             new.update(dict.fromkeys(paths, original))
 
-    def _cross(self, call: ModuleCall, kind: Kind, tensors: dict[str, Any], arrays: dict[str, Array]) -> dict[str, Any]:
+    def _cross(
+        self, call: IsolatedCall, kind: Kind, tensors: dict[str, Any], arrays: dict[str, Array]
+    ) -> dict[str, Any]:
         """Measure the tensors, and return their substitutes by path. A tensor that is passed twice stays one tensor."""
         rows: dict[int, list[str]] = defaultdict(list)
         for path in arrays:
@@ -214,7 +218,7 @@ class Isolator:
                 substitutes[id(tensor)] = self._experiments.substitute(tensor, replacement, on_gradient)
         return {path: substitutes[id(tensor)] for path, tensor in tensors.items() if id(tensor) in substitutes}
 
-    def _can_replace(self, call: ModuleCall, kind: Kind, values: Array, match: Match) -> bool:
+    def _can_replace(self, call: IsolatedCall, kind: Kind, values: Array, match: Match) -> bool:
         """Masks and indices inside the model are left to the comparison: two ports may spell them differently."""
         leaf = self._golden.leaves[match.row]
         if not is_float(leaf.dtype):
@@ -224,7 +228,7 @@ class Isolator:
         is_masked = leaf.tensor.masked is not None or high <= FILL
         return not (leaf.nonfinite or is_masked or max(high, -low) > float(ml_dtypes.finfo(values.dtype).max))
 
-    def _cross_back(self, call: ModuleCall, kind: Kind, rows: list[str], gradient: Any) -> Array | None:
+    def _cross_back(self, call: IsolatedCall, kind: Kind, rows: list[str], gradient: Any) -> Array | None:
         matched = [row + GRADIENT for row in rows if row + GRADIENT in self._plan.matches]
         values = self._hooks.tensors.to_numpy(gradient)
         if len(matched) != 1 or values is None:  # or the golden call has the gradient in several shares
@@ -241,12 +245,12 @@ class Isolator:
     def _scaled(self, golden: Array, values: Array) -> Array:
         """With this run's loss scale, which shows in the first gradient if no scaler states it."""
         if self._loss_scale is None:
-            ours, theirs = (float(np.linalg.norm(one.astype(np.float64))) for one in (values, golden))
+            ours, theirs = (float(np.linalg.norm(array.astype(np.float64))) for array in (values, golden))
             stated = stated_loss_scale(self.stated_loss_scale, self._golden.dump.header.loss_scale)
             self._loss_scale = stated or guess_loss_scale(ours / theirs if theirs else 1.0)
         return golden if self._loss_scale == 1 else golden.astype(np.float32) * self._loss_scale
 
-    def _watch_weights(self, call: ModuleCall) -> None:
+    def _watch_weights(self, call: IsolatedCall) -> None:
         autograd = self._hooks.autograd
         for name, parameter in call.parameters.items():
             if autograd is not None and call.is_paired and id(parameter) not in self._users:
@@ -256,7 +260,7 @@ class Isolator:
                     self._users[id(parameter)] = []
             self._users.get(id(parameter), []).append(call)
 
-    def _weight_gradient(self, call: ModuleCall, name: str, gradient: Any) -> None:
+    def _weight_gradient(self, call: IsolatedCall, name: str, gradient: Any) -> None:
         key = id(call.parameters[name])
         number, values = self._passes[key], self._hooks.tensors.to_numpy(gradient)
         self._passes[key] += 1
@@ -267,7 +271,7 @@ class Isolator:
             self._measure(call, "weight gradient", row, match, values, golden, key)
 
     def _measure(
-        self, call: ModuleCall, kind: Kind, row: str, match: Match, values: Array, golden: Array, weight: Any = None
+        self, call: IsolatedCall, kind: Kind, row: str, match: Match, values: Array, golden: Array, weight: Any = None
     ) -> None:
         error, rms = error_and_rms(values, golden)
         boundary = Boundary(

@@ -15,7 +15,7 @@ from msprobe_core.numerics.dtypes import Array, is_float, roundoff
 from msprobe_core.record.backend import HookManager
 from msprobe_core.record.calls.module_tree import named_modules
 from msprobe_core.record.isolation.arrays import best_layout, relative_error, same_axes
-from msprobe_core.record.isolation.calls import ModuleCall
+from msprobe_core.record.isolation.calls import IsolatedCall
 from msprobe_core.record.isolation.golden import GRADIENT, INPUTS, GoldenRun, Match
 
 Arrays = Mapping[str, Array]
@@ -33,13 +33,13 @@ class Plan:
         self.matches = dict(matches or {})
         self.notes: list[str] = []
 
-    def enter(self, call: ModuleCall, inputs: Arrays) -> None:
+    def enter(self, call: IsolatedCall, inputs: Arrays) -> None:
         """A call is about to run."""
 
-    def leave(self, call: ModuleCall, outputs: Arrays) -> None:
+    def leave(self, call: IsolatedCall, outputs: Arrays) -> None:
         """It has run."""
 
-    def weight_gradient(self, call: ModuleCall, name: str, number: int, gradient: Array) -> Match | None:
+    def weight_gradient(self, call: IsolatedCall, name: str, number: int, gradient: Array) -> Match | None:
         return self.matches.get(weight_row(call.place.label, number, name))
 
 
@@ -59,16 +59,16 @@ class Matcher(Plan):
             self._by_path[call.module].append(position)
         self._modules: dict[str, tuple[str, int]] = {}
         """Of this run, by path: the class, and the size of all parameters inside."""
-        self._named: set[ModuleCall] = set()
+        self._named: set[IsolatedCall] = set()
         """The calls whose names decide."""
         self._siblings: dict[Call, set[str]] = {}
-        self._candidates: dict[ModuleCall, list[Call]] = {}
-        self._inputs: dict[ModuleCall, dict[str, Leaf]] = {}
-        self._partner: dict[ModuleCall, Call] = {}
+        self._candidates: dict[IsolatedCall, list[Call]] = {}
+        self._inputs: dict[IsolatedCall, dict[str, Leaf]] = {}
+        self._partner: dict[IsolatedCall, Call] = {}
         self._taken: set[Call] = set()
         self._latest = 0
 
-    def enter(self, call: ModuleCall, inputs: Arrays) -> None:
+    def enter(self, call: IsolatedCall, inputs: Arrays) -> None:
         if call.place.path not in self._modules:
             self._describe_modules(call)
         candidates = self._candidates[call] = self._find_candidates(call, inputs)
@@ -79,7 +79,7 @@ class Matcher(Plan):
         if inputs and leaves and not {leaf.size for leaf in leaves} & {values.size for values in inputs.values()}:
             self._report_misfit(call, next(iter(inputs.values())), leaves[0])
 
-    def leave(self, call: ModuleCall, outputs: Arrays) -> None:
+    def leave(self, call: IsolatedCall, outputs: Arrays) -> None:
         candidates = [other for other in self._candidates.pop(call, ()) if other not in self._taken]
         inputs = self._inputs.pop(call, {})
         partner = self._choose(call, candidates, outputs)
@@ -97,7 +97,7 @@ class Matcher(Plan):
                 axes = self.matches[f"{call.name}.{path}"].axes
                 self.matches[f"{call.name}.{path}{GRADIENT}"] = Match(partner.name, leaf.row + GRADIENT, axes)
 
-    def weight_gradient(self, call: ModuleCall, name: str, number: int, gradient: Array) -> Match | None:
+    def weight_gradient(self, call: IsolatedCall, name: str, number: int, gradient: Array) -> Match | None:
         partner = self._partner.get(call)
         if partner is None:
             return None
@@ -115,7 +115,7 @@ class Matcher(Plan):
             error, axes = min((error, axes), (relative_error(gradient, golden.T), (1, 0)))  # square weights too
         return Match(partner.name, row, axes) if error < _AGREE or same_axes(gradient.shape, golden.shape) else None
 
-    def _find_candidates(self, call: ModuleCall, inputs: Arrays) -> list[Call]:
+    def _find_candidates(self, call: IsolatedCall, inputs: Arrays) -> list[Call]:
         """The golden calls that this one may be, the likeliest first."""
         first = self._first_position(call)
         places = self._by_path.get(call.place.path, [])
@@ -143,10 +143,10 @@ class Matcher(Plan):
         heavy = (other for other in later if self._golden_size(other) == size > 0)
         return [other for other in heavy if sizes & {leaf.size for leaf in other.tensors(*INPUTS)}][:1]
 
-    def _is_open_to(self, other: Call, call: ModuleCall) -> bool:
+    def _is_open_to(self, other: Call, call: IsolatedCall) -> bool:
         return other not in self._taken and self._golden.holds_sources(other, call.place.path)
 
-    def _first_position(self, call: ModuleCall) -> int:
+    def _first_position(self, call: IsolatedCall) -> int:
         """A partner lies within that of the call around it."""
         if call.parent is None:
             return 0
@@ -189,7 +189,7 @@ class Matcher(Plan):
                     return True
         return False
 
-    def _choose(self, call: ModuleCall, candidates: list[Call], outputs: Arrays) -> Call | None:
+    def _choose(self, call: IsolatedCall, candidates: list[Call], outputs: Arrays) -> Call | None:
         """The one whose output agrees; or one that can only be this call, which is then at fault."""
         if candidates and call in self._named:
             return candidates[0]
@@ -205,13 +205,13 @@ class Matcher(Plan):
             if is_sure or agrees:
                 ranked.append(((min(error, 1.0), not is_named, not is_kind, -len(other.ancestors())), other))
         outermost = candidates[0] if candidates and call.parent is None else None
-        return min(ranked, key=lambda one: one[0])[1] if ranked else outermost
+        return min(ranked, key=lambda ranking: ranking[0])[1] if ranked else outermost
 
     def _output_error(self, values: Array, other: Call) -> float:
         leaves = (leaf for leaf in self._golden.saved(other, "output") if _may_be(values, leaf))
         return min((best_layout(values, self._golden.load(leaf.row))[0] for leaf in leaves), default=2.0)
 
-    def _match_values(self, call: ModuleCall, other: Call, arrays: Arrays, leaves: list[Leaf]) -> dict[str, Leaf]:
+    def _match_values(self, call: IsolatedCall, other: Call, arrays: Arrays, leaves: list[Leaf]) -> dict[str, Leaf]:
         """By place if the calls are written alike, else by value. The main tensors are partners in any case."""
         found: dict[str, tuple[Leaf, tuple[int, ...]]] = {}
         if other.op == call.kind and [leaf.path for leaf in leaves] == list(arrays):
@@ -234,7 +234,7 @@ class Matcher(Plan):
             self.matches[f"{call.name}.{path}"] = Match(other.name, leaf.row, axes)
         return {path: leaf for path, (leaf, _) in found.items()}
 
-    def _report_misfit(self, call: ModuleCall, values: Array, leaf: Leaf) -> None:
+    def _report_misfit(self, call: IsolatedCall, values: Array, leaf: Leaf) -> None:
         misfit = (
             f"{call.place.path or call.kind} has an input of shape {list(values.shape)}, and the golden one has"
             f" {leaf.shape}"
@@ -243,7 +243,7 @@ class Matcher(Plan):
             raise MsprobeError(f"{misfit}. Give both runs batches of the same shape, or record the golden run again.")
         self.notes.append(f"{misfit}, so it was not isolated: compare the code that computes this input")
 
-    def _describe_modules(self, call: ModuleCall) -> None:
+    def _describe_modules(self, call: IsolatedCall) -> None:
         modules = dict(named_modules(self._hooks, call.place.module(), call.place.path))
         sizes = dict.fromkeys(modules, 0)
         for path, module in modules.items():

@@ -7,7 +7,7 @@ from msprobe_core.compare.combine.diagnosis import Diagnosis
 from msprobe_core.compare.graph.nodes import Observation
 from msprobe_core.dump.records import Call, Dump
 from msprobe_core.report.beyond_rounding import beyond_rounding, origins
-from msprobe_core.report.html.run_data import Run, Table, pooled, rounded
+from msprobe_core.report.html.run_data import RunData, Table, pooled, rounded
 
 # Details cost three times the time and the size of all else, so a large step keeps them where they will be read.
 _MOST_DETAILED = 1000  # forward calls, each with its gradients
@@ -21,7 +21,7 @@ def comparison_table(diagnosis: Diagnosis) -> Table:
     ours = _with_followers(diagnosis.target, chosen)
     theirs = _with_followers(diagnosis.golden, {*lone, *(pairing.partner.get(call, call) for call in chosen)})
     errors = _errors(diagnosis, {diagnosis.graph.at.get(leaf) for call in ours for leaf in call.leaves})
-    target, golden = Run(pairing.target, diagnosis.target.calls, ours), Run(pairing.golden, theirs, theirs)
+    target, golden = RunData(pairing.target, diagnosis.target.calls, ours), RunData(pairing.golden, theirs, theirs)
     pairs = (pair for call in ours if call in pairing.partner for pair in pairing.leaves(call) if pair[0].is_tensor)
     return {
         **errors,
@@ -30,7 +30,9 @@ def comparison_table(diagnosis: Diagnosis) -> Table:
         "golden": golden.table(),
         "partner": [other.index if other else -1 for other in map(pairing.partner.get, diagnosis.target.calls)],
         "leafPartner": {target.places[leaf]: golden.places.get(other, -1) for leaf, other in pairs},
-        "objections": {call.index: [one.message for one in found] for call, found in diagnosis.objections.items()},
+        "objections": {
+            call.index: [objection.message for objection in found] for call, found in diagnosis.objections.items()
+        },
     }
 
 
@@ -64,7 +66,7 @@ def _errors(diagnosis: Diagnosis, detailed: Container[Observation | None]) -> Ta
     return {"observations": columns, "rounding": rounded([level], 2)[0]}
 
 
-def _places(diagnosis: Diagnosis, target: Run) -> Table:
+def _places(diagnosis: Diagnosis, target: RunData) -> Table:
     """Of the observations that tensors and findings refer to."""
     places: dict[object, int] = {observed: place for place, observed in enumerate(diagnosis.observations)}
     return {

@@ -47,7 +47,7 @@ def picture(target: Array, golden: Array, scale: float = 1.0, masked: bool = Fal
     columns = target.shape[last] if target.ndim else 1
     rows = target.size // columns
     stride = min(rows, -(-target.size // _MOST_ELEMENTS))
-    ours, theirs = (_real(one.reshape(rows, columns)[::stride]) for one in (target, golden))
+    ours, theirs = (_real(array.reshape(rows, columns)[::stride]) for array in (target, golden))
     with np.errstate(all="ignore"):
         ours /= scale
         difference = ours - theirs
@@ -62,7 +62,7 @@ def picture(target: Array, golden: Array, scale: float = 1.0, masked: bool = Fal
         return None
 
     def element(row: int, column: int) -> Element:
-        values = (number(float(one[row, column])) for one in (ours, theirs))
+        values = (number(float(array[row, column])) for array in (ours, theirs))
         apart = number(float(difference[row, column]), 3) if shades[row, column] else "0"
         return Element(index_of(row * stride * columns + column, target.shape), next(values), next(values), apart)
 
@@ -70,8 +70,8 @@ def picture(target: Array, golden: Array, scale: float = 1.0, masked: bool = Fal
         return ", ".join(map(str, index_of(row * stride, target.shape[:last])))
 
     def read_out(row: int, column: int) -> str:
-        one = element(row, column)
-        return f"{one.index}: target {one.target}, golden {one.golden}, difference {one.difference}"
+        shown = element(row, column)
+        return f"{shown.index}: target {shown.target}, golden {shown.golden}, difference {shown.difference}"
 
     counts, _ = np.histogram(difference[finite] / (largest or 1.0), _BINS, (-1.0, 1.0))
     heat = heat_map(shades, (axes_title(last), f"axis {last}"), row_label, read_out)

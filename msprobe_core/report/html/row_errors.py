@@ -45,7 +45,7 @@ def row_errors(diagnosis: Diagnosis, blamed: Observation) -> RowErrors | None:
     """None unless the tensor, or the output of a module around it, has sketches of several rows."""
     scale = diagnosis.graph.loss_scale if blamed.phase == "backward" else 1.0
     for leaf, other, value in _candidates(diagnosis, blamed):
-        if any(one.tensor.sketch is None and one.size > LARGEST_DRAWN for one in (leaf, other)):
+        if any(either.tensor.sketch is None and either.size > LARGEST_DRAWN for either in (leaf, other)):
             continue
         if leaf.tensor.row_sizes is not None or other.tensor.row_sizes is not None:
             continue

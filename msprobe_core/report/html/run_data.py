@@ -22,7 +22,7 @@ Table = dict[str, Any]
 _Key = TypeVar("_Key", bound=Hashable)
 
 
-class Run:
+class RunData:
     """Rows refer to each other by position, with -1 for none.
 
     The `listed` records have a row for each of their tensors. The `detailed` ones, which must be listed, also have

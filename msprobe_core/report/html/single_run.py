@@ -15,7 +15,7 @@ from msprobe_core.plugins import Plugins
 from msprobe_core.report.html.cards import cards_of
 from msprobe_core.report.html.cause_details import Context, lone_context
 from msprobe_core.report.html.excerpts import Label, Place, label, within_budget
-from msprobe_core.report.html.run_data import Run
+from msprobe_core.report.html.run_data import RunData
 from msprobe_core.report.html.shell import pack, write_html
 
 
@@ -53,7 +53,7 @@ class Survey:
     def _read(self, location: Location) -> Dump:
         dump, step, rank = read_dump(location.path), location.step, location.rank
         vocabulary = self._vocabularies[rank] = Vocabulary(self._plugins.api_registries(dump.framework))
-        run = Run(Side(dump, vocabulary), dump.calls, dump.calls)
+        run = RunData(Side(dump, vocabulary), dump.calls, dump.calls)
         records = sum(not call.is_frame for call in dump.calls)
         self._tables[step, rank] = pack({"target": run.table(), "step": step, "rank": rank, "records": [records]})
         self._outcomes[step, rank] = "nonfinite" if first_nonfinite(dump) else "finite"

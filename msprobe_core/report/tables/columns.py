@@ -159,7 +159,9 @@ def _of_statistics(ours: Value, theirs: Value) -> list[str]:
 def _difference(a: Any, b: Any) -> tuple[str, str]:
     if a == b or (a != a and b != b):
         return "0", "0"
-    if not all(type(one) is float or (type(one) is int and abs(one) <= sys.float_info.max) for one in (a, b)):
+    if not all(
+        type(number) is float or (type(number) is int and abs(number) <= sys.float_info.max) for number in (a, b)
+    ):
         return "Diff", "Diff"
     difference = float(a) - float(b)
     if not math.isfinite(difference):

@@ -58,7 +58,9 @@ def mark_rows(diagnosis: Diagnosis, rows: Rows) -> Marks:
             for (leaf, golden), value in zip(batch, values)
         ]
         at.extend([distinct.setdefault(mark, len(distinct)) for mark in marks])
-        errors.extend([one.error if one and one.difference.relation != "unknown" else math.nan for one in values])
+        errors.extend(
+            [value.error if value and value.difference.relation != "unknown" else math.nan for value in values]
+        )
     return Marks(list(distinct), at, errors)
 
 

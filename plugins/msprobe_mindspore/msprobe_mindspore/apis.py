@@ -44,7 +44,7 @@ def is_query(name: str) -> bool:
     return name in _QUERIES or bool(_QUERY_PATTERN.match(name))
 
 
-class Function:
+class MindSporeFunction:
     """Reports the calls of one function or method."""
 
     def __init__(self, prefix: str, name: str, function: Any) -> None:
@@ -58,14 +58,14 @@ class Function:
         return observer.call_api(self.api, original, args, kwargs)
 
 
-class Cast(Function):
+class Cast(MindSporeFunction):
     def __call__(self, observer: Observer, original: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         if _changes_nothing(args):
             return original(*args, **kwargs)
         return observer.call_api(self.api, original, args, kwargs)
 
 
-class _Kernel(Function):
+class _Kernel(MindSporeFunction):
     def __call__(self, observer: Observer, original: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         return observer.call_api(self.api, MethodType(original, args[0]), args[1:], kwargs)
 
@@ -94,19 +94,19 @@ class Primitives:
 def add_functions(patches: PatchSet) -> None:
     for prefix, namespace in _NAMESPACES.items():
         for name, function in public_functions(namespace):
-            patches.add(namespace, name, (Cast if name in _CASTS else Function)(prefix, name, function))
+            patches.add(namespace, name, (Cast if name in _CASTS else MindSporeFunction)(prefix, name, function))
     add_methods(patches)
     collectives.add_functions(patches)
 
 
 def add_methods(patches: PatchSet) -> None:
     for name, method in tensor_methods():
-        patches.add(ms.Tensor, name, Function("Tensor", name, method))
+        patches.add(ms.Tensor, name, MindSporeFunction("Tensor", name, method))
     # A function that was imported by name before recording began escapes its patch. Most then call a primitive; the
     # rest call one of these two kinds of objects.
     for name, instance in list(vars(functional_overload).items()):
         if match := re.fullmatch(r"_(\w+)_instance", name):
-            patches.add(functional_overload, name, Function("Mint", match[1], instance))
+            patches.add(functional_overload, name, MindSporeFunction("Mint", match[1], instance))
     for name, kind in vars(pyboost_inner_prim).items():
         if match := re.fullmatch(r"_Pyboost(\w+)Prim", name):
             patches.add(kind, "__call__", _Kernel("Primitive", match[1], MethodType(kind.__call__, kind)))

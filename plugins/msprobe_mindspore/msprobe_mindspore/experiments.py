@@ -21,7 +21,7 @@ class _Replacement:
         self.values, self.on_gradient = values, on_gradient
 
 
-class _Substitute(_Function):
+class _MindSporeSubstitute(_Function):
     @staticmethod
     def forward(ctx: Any, tensor: Any, replacement: _Replacement) -> Any:
         ctx.on_gradient = replacement.on_gradient
@@ -42,7 +42,7 @@ class RuntimeExperiments(Experiments):
         return _tensor(values, ms.bfloat16 if values.dtype.name == "bfloat16" else None)
 
     def substitute(self, tensor: Any, values: Array, on_gradient: OnGradient) -> Any:
-        return _Substitute.apply(tensor, _Replacement(values, on_gradient))
+        return _MindSporeSubstitute.apply(tensor, _Replacement(values, on_gradient))
 
     def write(self, weight: Any, values: Array) -> None:
         source = _tensor(values, weight.dtype)

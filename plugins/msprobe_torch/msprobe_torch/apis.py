@@ -50,7 +50,7 @@ class Usage(NamedTuple):
         return args, kwargs
 
 
-class Function:
+class TorchFunction:
     """A function that was reported to the mode."""
 
     def __init__(self, func: Callable[..., Any]) -> None:

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack,
 from torch.utils._device import DeviceContext
 
 from msprobe_core.record.backend import Args, Kwargs, Observer
-from msprobe_torch.apis import Function, Usage
+from msprobe_torch.apis import TorchFunction, Usage
 from msprobe_torch.callsites import call_site, caller_of, dispatching_frame
 from msprobe_torch.collectives import Collectives
 from msprobe_torch.compiled import is_tracing
@@ -24,7 +24,7 @@ class FunctionCache:
     """The functions that were called, and their call sites. It outlives each step's mode."""
 
     def __init__(self) -> None:
-        self.functions: dict[Any, Function] = {}
+        self.functions: dict[Any, TorchFunction] = {}
         self.usages: dict[tuple[Any, ...], tuple[Usage, bool, CodeType]] = {}
         """Also whether the place clips gradients, and its code, so that no other takes its id."""
 
@@ -67,14 +67,14 @@ class ApiMode(TorchFunctionMode):
                 return self._observer.call_api(usage.api, func, args, kwargs, written)
         return self._observer.call_api(usage.api, func, args, kwargs, written)
 
-    def _add_function(self, func: Callable[..., Any]) -> Function:
-        function = Function(func)
+    def _add_function(self, func: Callable[..., Any]) -> TorchFunction:
+        function = TorchFunction(func)
         if type(func).__hash__ is not None:
             self._functions[func] = function
         return function
 
     def _add_usage(
-        self, key: tuple[Any, ...], function: Function, frame: FrameType, args: Args, kwargs: Kwargs
+        self, key: tuple[Any, ...], function: TorchFunction, frame: FrameType, args: Args, kwargs: Kwargs
     ) -> tuple[Usage, bool, CodeType]:
         site = call_site(frame)
         usage = function.usage(site, len(args), kwargs.keys())
@@ -132,7 +132,7 @@ def _set_modes(modes: list[Any]) -> None:
         _push_mode(mode)
 
 
-def _with_dropped(function: Function, dispatcher: FrameType, args: Args, kwargs: Kwargs) -> Kwargs:
+def _with_dropped(function: TorchFunction, dispatcher: FrameType, args: Args, kwargs: Kwargs) -> Kwargs:
     """PyTorch forgets to hand a mode some arguments, such as the `weight` of `l1_loss`, which would change results."""
     given = dispatcher.f_locals
     dropped = {

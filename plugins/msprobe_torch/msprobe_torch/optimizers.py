@@ -18,7 +18,7 @@ from msprobe_torch.master_weights import Master, masters_of
 
 
 @dataclass
-class _Step:
+class _OptimizerStep:
     optimizer: Any
     frame: FrameType
     awaits_closure: bool
@@ -31,7 +31,7 @@ class OptimizerSteps:
     def __init__(self) -> None:
         self._observers: list[Observer] = []
         self._hooks = ExitStack()
-        self.open_steps: list[_Step] = []
+        self.open_steps: list[_OptimizerStep] = []
 
     @contextmanager
     def reported_to(self, observer: Observer) -> Iterator[None]:
@@ -72,7 +72,7 @@ class OptimizerSteps:
             return None
         self.end_failed_steps()
         closure: Any = args[1] if len(args) > 1 else kwargs.get("closure")
-        step = _Step(optimizer, sys._getframe(1), awaits_closure=callable(closure))
+        step = _OptimizerStep(optimizer, sys._getframe(1), awaits_closure=callable(closure))
         self.open_steps.append(step)
         for observer in list(self._observers):
             step.reports.enter_context(observer.optimizer_step(optimizer))
@@ -81,7 +81,7 @@ class OptimizerSteps:
         closure = partial(self._run_closure, step, closure)
         return ((args[0], closure, *args[2:]), kwargs) if len(args) > 1 else (args, {**kwargs, "closure": closure})
 
-    def _run_closure(self, step: _Step, closure: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _run_closure(self, step: _OptimizerStep, closure: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         reported = list(self._observers)
         with ExitStack() as reports:
             for observer in reported:

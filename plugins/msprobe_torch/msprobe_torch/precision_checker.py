@@ -13,9 +13,9 @@ import numpy as np
 import torch
 
 from msprobe_core.errors import MsprobeError
-from msprobe_core.experiment.compiled import CallSaver, Difference, Replay
+from msprobe_core.experiment.compiled import CallSaver, CompiledDifference, Replay
 from msprobe_core.experiment.models import LiveModel
-from msprobe_core.experiment.state.snapshot import Snapshot
+from msprobe_core.experiment.state.snapshot import ModelSnapshot
 from msprobe_core.io.atomic import write_file
 from msprobe_core.io.cells import as_text, printable
 from msprobe_core.io.tables import format_rows
@@ -53,7 +53,9 @@ class ModuleDiff:
     grad_parameters: list[TensorDiff] = field(default_factory=list)
 
     def tensors(self) -> Iterator[tuple[str, int, TensorDiff]]:
-        return ((check, index, one) for check in _CHECKS for index, one in enumerate(getattr(self, check)))
+        return (
+            (check, index, difference) for check in _CHECKS for index, difference in enumerate(getattr(self, check))
+        )
 
 
 @dataclass
@@ -69,7 +71,7 @@ class CompareResult:
     @property
     def all_pass(self) -> bool:
         """False also if nothing was checked."""
-        passed = [one.allclose for diff in self.diffs for *_, one in diff.tensors()]
+        passed = [difference.allclose for diff in self.diffs for *_, difference in diff.tensors()]
         return bool(passed) and all(passed)
 
 
@@ -129,7 +131,11 @@ class PrecisionChecker:
 
         def run(twin: Any) -> float:
             autocast = nullcontext() if self.cast_dtype is None else torch.autocast(device, self.cast_dtype)
-            with live.restoring(Snapshot(self._hooks, ())) as interrupts, live.experiments.without_dropout(), autocast:
+            with (
+                live.restoring(ModelSnapshot(self._hooks, ())) as interrupts,
+                live.experiments.without_dropout(),
+                autocast,
+            ):
                 return _number(interrupts.allowing(fn, twin))
 
         eager = math.nan if self.single_pass else run(copy.deepcopy(model))
@@ -161,10 +167,15 @@ class PrecisionChecker:
         rows: list[list[Any]] = [["LOSS", "loss", "", status, result.loss_diff, "", "", "", losses]]
         print(f"{status}: the loss is {losses}")
         for diff in result.diffs:
-            name, failed = as_text(diff.name), [check for check, _, one in diff.tensors() if not one.allclose]
-            for check, index, one in diff.tensors():
-                numbers = one.max_abs, one.mean_abs, one.max_rel
-                rows.append([name, check, index, "PASS" if one.allclose else "FAIL", *numbers, one.shape, ""])
+            name, failed = (
+                as_text(diff.name),
+                [check for check, _, difference in diff.tensors() if not difference.allclose],
+            )
+            for check, index, difference in diff.tensors():
+                numbers = difference.max_abs, difference.mean_abs, difference.max_rel
+                rows.append(
+                    [name, check, index, "PASS" if difference.allclose else "FAIL", *numbers, difference.shape, ""]
+                )
             if diff.note:
                 rows.append([name, "", "", "SKIP", "", "", "", "", diff.note])
             word = "SKIP" if diff.note else "FAIL" if failed else "PASS"
@@ -176,7 +187,11 @@ class PrecisionChecker:
         ignored = {inner for module in self._ignored for inner in module.modules()}
         paths = {module: path or type(module).__name__ for path, module in model.named_modules()}
         wrapped = self._wrapped or {model: None}
-        return {one: wrapped[one] or path for one, path in paths.items() if one in wrapped and one not in ignored}
+        return {
+            module: wrapped[module] or path
+            for module, path in paths.items()
+            if module in wrapped and module not in ignored
+        }
 
     def _save_graph(self, graph: Any, inputs: Any) -> Any:
         write_file(self.graph_dir / f"graph{self._graphs}.py", graph.print_readable(print_output=False))
@@ -200,7 +215,9 @@ class _Installation(ExitStack):
 
     def diffs(self) -> list[ModuleDiff]:
         calls = {place.module(): (place, call) for place, call in self._saver.saved.values()}
-        dtypes = {self._model.dtype_of(one) for one in self._model.parameters()} | {str(self._checker.cast_dtype)}
+        dtypes = {self._model.dtype_of(parameter) for parameter in self._model.parameters()} | {
+            str(self._checker.cast_dtype)
+        }
         precision = max(("float32", *map(canonical_dtype, dtypes)), key=roundoff)
         diffs = [ModuleDiff(name) for name in self._chosen.values()]
         for module, diff in zip(self._chosen, diffs):
@@ -225,7 +242,7 @@ class _Installation(ExitStack):
             check = "fwd_output" if not path.endswith(GRADIENT) else "grad_input" if of_input else "grad_parameters"
             getattr(diff, check).append(self._measure(compiled.get(path), replay.eager[path], difference))
 
-    def _measure(self, compiled: Array | None, eager: Array, difference: Difference) -> TensorDiff:
+    def _measure(self, compiled: Array | None, eager: Array, difference: CompiledDifference) -> TensorDiff:
         passes = difference.error <= max(difference.bound, self._checker.threshold)
         if compiled is None or compiled.shape != eager.shape:
             return TensorDiff(math.nan, math.nan, math.nan, passes, eager.shape)

@@ -23,7 +23,7 @@ class Stretch(NamedTuple):
     tokens: Array
 
 
-class Reading(NamedTuple):
+class AxisReading(NamedTuple):
     axes: tuple[int, ...]
     stretches: list[Stretch]
     is_loose: bool = False
@@ -46,15 +46,15 @@ def is_sequence_first(run: Run, arrangement: Arrangement) -> bool:
     return votes > 0
 
 
-def readings(pieces: Pieces, arrangement: Arrangement, sequence_first: bool) -> Iterator[Reading]:
+def readings(pieces: Pieces, arrangement: Arrangement, sequence_first: bool) -> Iterator[AxisReading]:
     """Every way that fits all pieces, the likeliest first."""
     orders = (SEQUENCE_FIRST, BATCH_FIRST) if sequence_first else (BATCH_FIRST, SEQUENCE_FIRST)
     later = []
     for axes in (*orders, HEADS_BETWEEN, FLAT):
         found = [_read(held, batch, axes, arrangement, sequence_first) for batch, held in pieces.items()]
-        if len(fitting := [one for one in found if one is not None]) == len(found):
+        if len(fitting := [reading for reading in found if reading is not None]) == len(found):
             _, stretches, *flags = zip(*fitting)
-            reading = Reading(axes, [stretch for some in stretches for stretch in some], *map(any, flags))
+            reading = AxisReading(axes, [stretch for some in stretches for stretch in some], *map(any, flags))
             if reading.is_loose:
                 later.append(reading)
             else:
@@ -64,7 +64,7 @@ def readings(pieces: Pieces, arrangement: Arrangement, sequence_first: bool) -> 
 
 def _read(
     held: list[Piece], batch: Batch, axes: tuple[int, ...], arrangement: Arrangement, sequence_first: bool
-) -> Reading | None:
+) -> AxisReading | None:
     if any(piece.row_axes <= max(axes) for piece in held):
         return None
     grid = arrangement.grids[batch]
@@ -76,25 +76,25 @@ def _read(
         rest = {(*shape[:axis], grid.shape[axis], *shape[axis + 1 :]) for shape in shapes}
         if len(held) > 1 and sum(sizes) == grid.shape[axis] and rest == {grid.shape}:
             slices = np.split(grid, np.cumsum(sizes)[:-1], axis)
-            return Reading(axes, [_stretch([piece], part) for piece, part in zip(held, slices)], is_divided=True)
+            return AxisReading(axes, [_stretch([piece], part) for piece, part in zip(held, slices)], is_divided=True)
     if len(set(shapes)) > 1:
         return None
     if shapes[0] == grid.shape:
-        return Reading(axes, [_stretch(held, grid)])
+        return AxisReading(axes, [_stretch(held, grid)])
     if axes == FLAT:
         unpadded, last = grid[grid != NONE], arrangement.ends[batch]
         rows = arrangement.grids[batch]
         last_in_row = rows[np.arange(len(rows)), -1 - np.argmax(rows[:, ::-1] != NONE, 1)]
         fitting = (tokens for tokens in (unpadded, last_in_row, last) if tokens.shape == shapes[0])
         tokens = next(fitting, None)
-        return None if tokens is None else Reading(axes, [_stretch(held, tokens)], is_loose=tokens is not unpadded)
+        return None if tokens is None else AxisReading(axes, [_stretch(held, tokens)], is_loose=tokens is not unpadded)
     (rows_held, columns), (count, length) = shapes[0], grid.shape
     if (rows_held, columns) == (1, length):
-        return Reading(
+        return AxisReading(
             axes, [Stretch(held, np.tile(np.arange(length), count), grid.ravel())], is_loose=True, is_shared=True
         )
     if rows_held == count and 0 < columns < length and axes != HEADS_BETWEEN:
-        return Reading(axes, [_stretch(held, grid[:, -columns:])], is_loose=True, is_tail=columns > 1)
+        return AxisReading(axes, [_stretch(held, grid[:, -columns:])], is_loose=True, is_tail=columns > 1)
     return None
 
 

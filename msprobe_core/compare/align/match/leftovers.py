@@ -75,6 +75,6 @@ class Leftovers:
 def have_parted(ours: Leftovers, theirs: Leftovers) -> bool:
     """Whether the runs agree on their prompts, and both go on after some point with tokens of their own."""
     return any(
-        one.steps and not one.endings and (other.endings or other.steps)
-        for one, other in ((ours, theirs), (theirs, ours))
+        side.steps and not side.endings and (other.endings or other.steps)
+        for side, other in ((ours, theirs), (theirs, ours))
     ) and not (ours.others or theirs.others)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from msprobe_core.compare.align.match.regrouping import absorb_wrapped, distinct, fuse, whole_size
 from msprobe_core.compare.align.structure.outline import dotted
-from msprobe_core.compare.align.structure.run import Module, Run, Weight
+from msprobe_core.compare.align.structure.run import Module, Run, WeightVersions
 from msprobe_core.compare.pair.pairing import Overrides, Pairing
 from msprobe_core.compare.pair.run import Side
 from msprobe_core.compare.pair.similarity import bare_path, without_wrappers
@@ -32,7 +32,10 @@ def pair_modules(
     pairs = _pair(target, golden, plugins, overrides, {})
     alike = {module: other.module for module, other in pairs.items() if _size(module) == _size(other.module)}
     settled = {*alike, *alike.values()}
-    families = [(target.roots, golden.roots), *((one.children, other.module.children) for one, other in pairs.items())]
+    families = [
+        (target.roots, golden.roots),
+        *((module.children, other.module.children) for module, other in pairs.items()),
+    ]
     fused: dict[Module, Module] = {}
     for ours, theirs in families:
         fused |= fuse(theirs, ours, lambda module: module not in settled)
@@ -95,20 +98,20 @@ def _skeleton(run: Run, modules: dict[Call, Module], plugins: Plugins) -> Side:
     return Side(dump, Vocabulary(plugins.api_registries(dump.framework)), with_apis=False)
 
 
-def flattened(weight: Weight) -> Tensor:
+def flattened(weight: WeightVersions) -> Tensor:
     """The statistics of a whole weight, which do not depend on how its shards fit together."""
     pieces = [part for piece in distinct(weight.pieces) for part in piece.parts or [piece] if part.size]
     tensors, size = [piece.tensor for piece in pieces], sum(piece.size for piece in pieces)
     first = weight.pieces[0].tensor
-    if not tensors or any(one.max is None or one.min is None for one in tensors):
+    if not tensors or any(tensor.max is None or tensor.min is None for tensor in tensors):
         return Tensor(first.type, first.dtype, (size,))
     return Tensor(
         first.type,
         first.dtype,
         (size,),
-        max=max(one.max or 0 for one in tensors),
-        min=min(one.min or 0 for one in tensors),
+        max=max(tensor.max or 0 for tensor in tensors),
+        min=min(tensor.min or 0 for tensor in tensors),
         mean=sum((piece.tensor.mean or 0) * piece.size for piece in pieces) / size,
-        norm=math.hypot(*(one.norm or 0 for one in tensors)),
+        norm=math.hypot(*(tensor.norm or 0 for tensor in tensors)),
         requires_grad=first.requires_grad,
     )

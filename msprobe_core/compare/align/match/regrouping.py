@@ -8,7 +8,7 @@ from msprobe_core.compare.align.match.shards import placement_of
 from msprobe_core.compare.align.structure.outline import dotted, is_output
 from msprobe_core.compare.align.structure.paths import numbers
 from msprobe_core.compare.align.structure.pieces import Piece, copy_classes
-from msprobe_core.compare.align.structure.run import Module, Pieces, Run, Weight
+from msprobe_core.compare.align.structure.run import Module, Pieces, Run, WeightVersions
 from msprobe_core.compare.pair.similarity import without_wrappers
 
 
@@ -44,7 +44,7 @@ def _list_lengths(run: Run) -> dict[str, int]:
 
 def absorb_wrapped(run: Run, other: Run) -> None:
     """A parallel layer may wrap a plain one and keep the bias itself. It is then one layer, as in the other run."""
-    layers = {without_wrappers(one.path): one for one in other.walk() if one.weights and not one.children}
+    layers = {without_wrappers(layer.path): layer for layer in other.walk() if layer.weights and not layer.children}
     for module in run.walk():
         if module.children and (layer := layers.get(without_wrappers(module.path))):
             weights = [item for inner in module.walk() for item in inner.weights.items()]
@@ -52,7 +52,7 @@ def absorb_wrapped(run: Run, other: Run) -> None:
                 module.weights, module.children = dict(weights), []
 
 
-def whole_size(weight: Weight) -> int:
+def whole_size(weight: WeightVersions) -> int:
     """The number of elements, counting copies once."""
     return sum(piece.size for piece in distinct(weight.pieces))
 
@@ -93,7 +93,7 @@ def _are_alike(parts: list[Module], fused: Module) -> bool:
         {label: (len(weight.pieces), weight.pieces[0].shape[1:]) for label, weight in part.weights.items()}
         for part in parts
     ]
-    return len(shapes[0]) == len(fused.weights) and all(one == shapes[0] for one in shapes)
+    return len(shapes[0]) == len(fused.weights) and all(shape == shapes[0] for shape in shapes)
 
 
 def _fused(parts: list[Module]) -> Module:
@@ -107,7 +107,7 @@ def _fused(parts: list[Module]) -> Module:
     for label in first.weights:
         weights = [part.weights[label] for part in parts]
         pieces = [Piece.joined(held, 0) for held in zip(*(weight.pieces for weight in weights))]
-        module.weights[label] = Weight(tuple(name for weight in weights for name in weight.names), pieces)
+        module.weights[label] = WeightVersions(tuple(name for weight in weights for name in weight.names), pieces)
     return module
 
 

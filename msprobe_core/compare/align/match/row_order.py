@@ -12,7 +12,9 @@ _MOST_SEARCHES = 1024  # each finds a stretch of rows; a fused projection has th
 
 def row_order(ours: RowSketch, theirs: RowSketch) -> Array | None:
     """The golden row of each row, if most have one. Rows that a fault has changed get those that are left, in order."""
-    directions, others = (one.features / np.where(one.norms, one.norms, 1)[:, None] for one in (ours, theirs))
+    directions, others = (
+        sketch.features / np.where(sketch.norms, sketch.norms, 1)[:, None] for sketch in (ours, theirs)
+    )
     count = ours.rows
     order, free = np.full(count, -1), np.ones(count, bool)
     start = 0

@@ -105,7 +105,11 @@ def _map_tokens(*sides: tuple[list[Tokens], Module | None]) -> TokenMap:
     here = theirs.partner[there]
     first, position = _chains(_previous(ours, here, theirs, there))
     sequence = np.unique(first, return_inverse=True)[1]
-    unit = "token" if any(one.are_ids or one.real.shape[1] > 1 for one in other_batches) else "sample"
+    unit = (
+        "token"
+        if any(other_batch.are_ids or other_batch.real.shape[1] > 1 for other_batch in other_batches)
+        else "sample"
+    )
     arrangements = _arrangement(ours, here, first, taker), _arrangement(theirs, there, first, other_taker)
     return TokenMap(*arrangements, sequence, position, unit)
 
@@ -147,7 +151,7 @@ def _arrangement(stream: Stream, places: Array, first: Array, taker: Module | No
         flat = grid[found]
         goes_on = (first[flat[1:]] == first[flat[:-1]]) & (row[flat[1:]] == row[flat[:-1]])
         ends[tokens.batch] = flat[np.append(~goes_on, True)[: len(flat)]]
-    time, replica = stream.time[places], np.array([one.batch.replica for one in stream.batches])[batch]
+    time, replica = stream.time[places], np.array([entry.batch.replica for entry in stream.batches])[batch]
     return Arrangement(
         grids=grids,
         batch=batch,

@@ -49,9 +49,9 @@ def splits(holders: tuple[Coordinates, ...], sizes: tuple[int, ...], classes: tu
 
 def common_split(ours: list[Split], theirs: list[Split]) -> tuple[Split, Split] | None:
     """The splits that make wholes of one size. Pieces of equal size are shards only if both runs divide alike."""
-    pairs = [(one, other) for one, other in product(ours, theirs) if sum(one.sizes) == sum(other.sizes)]
+    pairs = [(own, other) for own, other in product(ours, theirs) if sum(own.sizes) == sum(other.sizes)]
     if pairs and len(pairs[0][0].sizes) == len(pairs[0][1].sizes) == 1:
-        return next(((one, other) for one, other in pairs if one.fits and other.fits), pairs[0])
+        return next(((own, other) for own, other in pairs if own.fits and other.fits), pairs[0])
     return min(pairs, key=lambda pair: (-pair[0].fits - pair[1].fits, sum(pair[0].sizes)), default=None)
 
 

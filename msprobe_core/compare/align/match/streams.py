@@ -69,7 +69,9 @@ def _lanes(batches: list[Tokens]) -> list[list[_Segment]]:
             parts = [part for part in np.split(columns, cuts) if len(part)]
             segments = [_Segment(number, row, part, len(part) == 1 and time > 0 and tokens.are_ids) for part in parts]
             if len(segments) > 1:  # packed, or an engine's flat batch, where the neighbour of a step is a stranger
-                lanes += [[one] for one in segments] if any(one.is_step for one in segments) else [segments]
+                lanes += (
+                    [[segment] for segment in segments] if any(segment.is_step for segment in segments) else [segments]
+                )
                 continue
             if (lane := open_lanes.pop((replica, time - 1, rows, row), None)) is None:
                 lanes.append(lane := [])

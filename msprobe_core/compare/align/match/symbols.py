@@ -23,14 +23,14 @@ _T = TypeVar("_T")
 def symbols_of(ours: list[Tokens], theirs: list[Tokens]) -> list[Array]:
     """A number from 0 for each token of each batch, those of the target first."""
     batches = ours + theirs
-    numbers = _of_ids([one for one in ours if one.are_ids], [one for one in theirs if one.are_ids])
-    samples = [one.content.reshape(one.real.size, -1) for one in batches if not one.are_ids]
+    numbers = _of_ids([batch for batch in ours if batch.are_ids], [batch for batch in theirs if batch.are_ids])
+    samples = [batch.content.reshape(batch.real.size, -1) for batch in batches if not batch.are_ids]
     first_sample = numbers.max(initial=-1) + 1
     kinds = {True: numbers, False: first_sample + _clusters(np.concatenate(samples)) if samples else numbers}
     symbols = []
-    for one in batches:
-        symbols.append(kinds[one.are_ids][: one.real.size].reshape(one.real.shape))
-        kinds[one.are_ids] = kinds[one.are_ids][one.real.size :]
+    for batch in batches:
+        symbols.append(kinds[batch.are_ids][: batch.real.size].reshape(batch.real.shape))
+        kinds[batch.are_ids] = kinds[batch.are_ids][batch.real.size :]
     return symbols
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from msprobe_core.compare.align.match.axes import Reading, is_sequence_first, readings
+from msprobe_core.compare.align.match.axes import AxisReading, is_sequence_first, readings
 from msprobe_core.compare.align.match.sequences import TokenMap
 from msprobe_core.compare.align.match.shards import Split, common_split, splits
 from msprobe_core.compare.align.match.streams import NONE
@@ -46,21 +46,25 @@ class Activations:
             if found is not None:
                 common = self._common(reading, other, is_positional)
                 self.divides_tokens = [
-                    seen or one.is_divided for seen, one in zip(self.divides_tokens, (reading, other))
+                    seen or own_reading.is_divided for seen, own_reading in zip(self.divides_tokens, (reading, other))
                 ]
                 return self._pair((reading, other), found, common) if len(common) else None
         return self._as_they_are(ours, theirs)
 
-    def _readings(self, *sides: Pieces) -> Iterator[tuple[Reading, Reading]]:
+    def _readings(self, *sides: Pieces) -> Iterator[tuple[AxisReading, AxisReading]]:
         ours, theirs = (list(readings(*side)) for side in zip(sides, self._sides, self._sequence_first))
-        pairs = [(one, other) for one in ours for other in theirs]
-        pairs = [pair for pair in pairs if not (all(one.is_loose for one in pair) and any(one.is_tail for one in pair))]
+        pairs = [(own, other) for own in ours for other in theirs]
+        pairs = [
+            pair
+            for pair in pairs
+            if not (all(reading.is_loose for reading in pair) and any(reading.is_tail for reading in pair))
+        ]
         # Where a shape fits several ways, the other run's way is likeliest.
         yield from sorted(pairs, key=lambda pair: (pair[0].is_loose + pair[1].is_loose, pair[0].axes != pair[1].axes))
 
-    def _common(self, ours: Reading, theirs: Reading, is_positional: bool) -> Array:
+    def _common(self, ours: AxisReading, theirs: AxisReading, is_positional: bool) -> Array:
         """Positions and padding may differ between healthy runs, so what follows them is compared where they do not."""
-        here, there = (np.concatenate([stretch.tokens for stretch in one.stretches]) for one in (ours, theirs))
+        here, there = (np.concatenate([stretch.tokens for stretch in stream.stretches]) for stream in (ours, theirs))
         common: Array = np.intersect1d(here, there)
         common = common[common != NONE]
         target, golden = self._sides
@@ -72,7 +76,7 @@ class Activations:
             common = common[same_place]
         return common
 
-    def _spans_tokens(self, reading: Reading, which: int) -> bool:
+    def _spans_tokens(self, reading: AxisReading, which: int) -> bool:
         """Whether a row has an element for each token of the batch's row, as attention scores and token losses do."""
         side = self._sides[which]
         grids = list(side.grids.values())
@@ -85,11 +89,13 @@ class Activations:
                 return True
         return False
 
-    def _pair(self, sides: tuple[Reading, Reading], found: tuple[Split, Split], common: Array) -> Pair:
+    def _pair(self, sides: tuple[AxisReading, AxisReading], found: tuple[Split, Split], common: Array) -> Pair:
         rows = np.full(self.tokens.count + 1, NONE)  # NONE itself finds the last
         rows[common] = np.arange(len(common))
         width = sum(found[0].sizes)
-        is_joined = any(len(one.sizes) > 1 for one in found) or any(one.stretches[0].pieces[0].parts for one in sides)
+        is_joined = any(len(reading.sizes) > 1 for reading in found) or any(
+            side.stretches[0].pieces[0].parts for side in sides
+        )
         assemblies = []
         for reading, split in zip(sides, found):
             slots = []
@@ -115,11 +121,13 @@ class Activations:
         axes = tuple(range(min(piece.row_axes for pieces in sides for piece in pieces)))
         rows = np.arange(math.prod(first.shape[: len(axes)]))
         whole = Assembly(first.shape, len(rows), [])
-        target, golden = (replace(whole, versions=[[Share(one, axes, rows, rows)] for one in side]) for side in sides)
+        target, golden = (
+            replace(whole, versions=[[Share(piece, axes, rows, rows)] for piece in side]) for side in sides
+        )
         return Pair.alike(target, golden)
 
 
-def _splits(reading: Reading) -> list[Split]:
+def _splits(reading: AxisReading) -> list[Split]:
     """The ways to join the columns of the pieces that hold the same tokens. They must be the same in every batch."""
     widths = {tuple(_width(piece, reading) for piece in stretch.pieces) for stretch in reading.stretches}
     if len(widths) > 1:
@@ -129,5 +137,5 @@ def _splits(reading: Reading) -> list[Split]:
     return splits(tuple(Coordinates(0, place) for place in range(len(sizes))), sizes, classes)
 
 
-def _width(piece: Piece, reading: Reading) -> int:
+def _width(piece: Piece, reading: AxisReading) -> int:
     return piece.size // math.prod(piece.shape[axis] for axis in reading.axes)

@@ -148,7 +148,7 @@ def _with_norms(sketch: RowSketch, other: RowSketch) -> RowSketch:
     """The norms of added rows are rough. Those of the other run, scaled as the sketches' sizes are, serve better."""
     if sketch.exact_norms or not other.exact_norms:
         return sketch
-    size, other_size = (float(np.linalg.norm(one.features)) for one in (sketch, other))
+    size, other_size = (float(np.linalg.norm(either.features)) for either in (sketch, other))
     return replace(sketch, norms=other.norms * size / other_size) if other_size else sketch
 
 

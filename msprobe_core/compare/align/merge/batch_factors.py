@@ -18,7 +18,9 @@ def batch_factors(first: Pair, tokens: TokenMap, loss_scale: float) -> Array:
     if first.tokens is None or all(len(side.grids) == 1 and not side.leftovers.missing for side in sides):
         return np.full(tokens.count, loss_scale)
     cells = np.unique(tokens.target.batch * len(tokens.golden.grids) + tokens.golden.batch, return_inverse=True)[1]
-    ours, theirs = (np.bincount(cells[first.tokens], one.squared_norms, cells.max() + 1) for one in first.sketches())
+    ours, theirs = (
+        np.bincount(cells[first.tokens], sketch.squared_norms, cells.max() + 1) for sketch in first.sketches()
+    )
     known = (ours > 0) & (theirs > 0)
     if not known.any():
         return np.full(tokens.count, loss_scale)

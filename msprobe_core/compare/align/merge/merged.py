@@ -32,8 +32,8 @@ class MergedDump(Dump):
     def stacked_sketch(self, leaves: Sequence[Leaf]) -> RowSketch | None:
         """None unless all have rows of one kind."""
         sketches = [self.sketches[leaf.origin] for leaf in leaves]
-        is_alike = len({(one.shape, one.width, one.exact_norms) for one in sketches}) == 1
-        return RowSketch.concatenate([one[None] for one in sketches]) if is_alike else None
+        is_alike = len({(sketch.shape, sketch.width, sketch.exact_norms) for sketch in sketches}) == 1
+        return RowSketch.concatenate([sketch[None] for sketch in sketches]) if is_alike else None
 
     def values(self, leaf: Leaf) -> Array | None:
         return None
@@ -65,7 +65,7 @@ class Builder:
         tensor = FullTensor(first.type, first.dtype, assembly.shape, mean=mean, norm=sketch.norm, origin=origin)
         tensor = replace(tensor, requires_grad=first.requires_grad, fingerprint=_fingerprint(sketch, assembly))
         whole = [share.piece.tensor for version in assembly.versions for share in version if assembly.takes_all(share)]
-        tensor = replace(tensor, nonfinite=next((one.nonfinite for one in whole if one.nonfinite), None))
+        tensor = replace(tensor, nonfinite=next((tensor.nonfinite for tensor in whole if tensor.nonfinite), None))
         extremes = [value for piece in pieces for value in (piece.tensor.max, piece.tensor.min) if value is not None]
         if size == 1 and not tensor.nonfinite:
             extremes = [mean]

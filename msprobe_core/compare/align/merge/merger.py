@@ -17,7 +17,7 @@ from msprobe_core.compare.align.merge.merged import Builder
 from msprobe_core.compare.align.merge.weights import Sections, WeightLayout, is_constant, lay_out
 from msprobe_core.compare.align.structure.outline import dotted, is_output
 from msprobe_core.compare.align.structure.pieces import Piece
-from msprobe_core.compare.align.structure.run import Module, Pieces, Run, Weight
+from msprobe_core.compare.align.structure.run import Module, Pieces, Run, WeightVersions
 from msprobe_core.dump.records import Tensor
 from msprobe_core.numerics.dtypes import Array
 
@@ -69,13 +69,15 @@ class Merger:
             self._forward(root)
         for root in reversed(target.roots):
             self._backward(root)
-        paired = {id(one) for module in self.counterparts for pair in self.weight_pairs(module) for one in pair[1::2]}
+        paired = {
+            id(label) for module in self.counterparts for pair in self.weight_pairs(module) for label in pair[1::2]
+        }
         for run, builder in zip(self.runs, self.builders):
             for module in run.walk():
                 lone = {label: weight for label, weight in module.weights.items() if id(weight) not in paired}
-                builder.tensors[module] |= {f"parameters.{label}": flattened(one) for label, one in lone.items()}
+                builder.tensors[module] |= {f"parameters.{label}": flattened(pieces) for label, pieces in lone.items()}
 
-    def weight_pairs(self, module: Module) -> Iterator[tuple[str, Weight, str, Weight]]:
+    def weight_pairs(self, module: Module) -> Iterator[tuple[str, WeightVersions, str, WeightVersions]]:
         other = self.counterparts[module]
         for label, other_label in other.labels.items():
             yield label, module.weights[label], other_label, other.module.weights[other_label]
@@ -140,11 +142,11 @@ class Merger:
     def _merge_settings(self, module: Module) -> None:
         """A rank's setting counts if it differs from the other run's. Counts, such as of heads, are a shard's."""
         other = self.counterparts[module].module
-        for builder, one, opposite in zip(self.builders, (module, other), (other, module)):
+        for builder, own, opposite in zip(self.builders, (module, other), (other, module)):
             known = opposite.calls[0].settings
-            items = [item for call in one.calls for item in call.settings.items()]
+            items = [item for call in own.calls for item in call.settings.items()]
             settings: dict[str, Any] = dict(items) | {key: value for key, value in items if known.get(key) != value}
-            builder.settings[one] = {
+            builder.settings[own] = {
                 key: value
                 for key, value in settings.items()
                 if type(value) is float or key == "training" or value == known.get(key) or type(value) is str
@@ -160,8 +162,8 @@ class Merger:
                 pair = layout.pair(weight.pieces, other_weight.pieces) if layout else None
                 rows = dotted(record_name(module), places[0]), dotted(record_name(other), places[1])
                 self._known[key] = pair and self.add(pair.settled(False), module, places[0], rows)
-            for builder, one, place, tensor in zip(self.builders, (module, other), places, self._tensors(key)):
-                builder.tensors[one][place] = tensor
+            for builder, own, place, tensor in zip(self.builders, (module, other), places, self._tensors(key)):
+                builder.tensors[own][place] = tensor
 
     def _tensors(self, key: Hashable) -> tuple[Tensor, ...]:
         merged = self._known[key]
@@ -172,7 +174,7 @@ class Merger:
         is_result = outputs and not is_gradient and module is self.outermost
         takers = self.tokens.target.position_taker, self.tokens.golden.position_taker
         for number, places in enumerate(_places(module, other, outputs, is_result)):
-            ours, theirs = (one.gradients if is_gradient else one.tensors for one in (module, other))
+            ours, theirs = (own.gradients if is_gradient else own.tensors for own in (module, other))
             is_wanted = not is_gradient or places[0] in self.builders[0].tensors[module]
             if not (is_wanted and places[0] in ours and places[1] in theirs):
                 continue
@@ -187,16 +189,16 @@ class Merger:
                 pair = self.activations.pair(*held, is_positional, is_gradient)
                 pair = pair and pair.settled(may_be_partial=not is_result)
                 self._known[key] = pair and self._add_activation(pair, module, places, is_gradient)
-            for builder, one, place, tensor in zip(self.builders, (module, other), places, self._tensors(key)):
-                (builder.gradients if is_gradient else builder.tensors)[one][place] = tensor
+            for builder, own, place, tensor in zip(self.builders, (module, other), places, self._tensors(key)):
+                (builder.gradients if is_gradient else builder.tensors)[own][place] = tensor
             if places[0] != places[1] and not is_gradient and self._known[key]:
                 self.rows[dotted(record_name(module), places[0])] = dotted(record_name(other), places[1])
 
     def _add_activation(self, pair: Pair, module: Module, places: tuple[str, str], is_gradient: bool) -> Merged:
         modules = module, self.counterparts[module].module
         ours, theirs = (
-            builder.gradient_row(one, place) if is_gradient else dotted(record_name(one), place)
-            for builder, one, place in zip(self.builders, modules, places)
+            builder.gradient_row(own, place) if is_gradient else dotted(record_name(own), place)
+            for builder, own, place in zip(self.builders, modules, places)
         )
         if is_gradient and pair.tokens is not None:
             if self.factors is None:
@@ -215,10 +217,10 @@ def _places(module: Module, other: Module, outputs: bool, with_integers: bool) -
     ours, theirs = (
         [
             place
-            for place, pieces in one.tensors.items()
+            for place, pieces in own.tensors.items()
             if is_output(place) == outputs and (with_integers or _is_float(pieces))
         ]
-        for one in (module, other)
+        for own in (module, other)
     )
     firsts = [(ours[0], theirs[0])] if ours and theirs and ours[0] not in theirs and theirs[0] not in ours else []
     return firsts + [(place, place) for place in ours if place in theirs]

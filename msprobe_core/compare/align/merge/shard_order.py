@@ -26,11 +26,14 @@ def reorderings(side: Assembly) -> Iterator[tuple[tuple[int, ...], Assembly]]:
         return
     for order in orders(len(columns)):
         moved = dict(zip(columns, (columns[at] for at in order)))
-        versions = [[share._replace(column=moved[share.column]) for share in one] for one in side.versions]
+        versions = [[share._replace(column=moved[share.column]) for share in version] for version in side.versions]
         yield order, replace(side, versions=versions)
     if len(columns) == len({len(share.rows) for share in shares}) == 1:
         for order in orders(len(shares)):
-            versions = [[share._replace(rows=one[at].rows) for share, at in zip(one, order)] for one in side.versions]
+            versions = [
+                [share._replace(rows=version[at].rows) for share, at in zip(version, order)]
+                for version in side.versions
+            ]
             yield order, replace(side, versions=versions)
 
 

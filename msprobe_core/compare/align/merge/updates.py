@@ -12,7 +12,7 @@ from msprobe_core.compare.align.merge.merger import Merged, Merger
 from msprobe_core.compare.align.merge.weights import Sections
 from msprobe_core.compare.align.structure.outline import UPDATE_SECTIONS, dotted
 from msprobe_core.compare.align.structure.pieces import Piece
-from msprobe_core.compare.align.structure.run import Module, Run, Weight
+from msprobe_core.compare.align.structure.run import Module, Run, WeightVersions
 from msprobe_core.compare.pair.similarity import without_wrappers
 
 _SETTLED = 1e-5  # a received gradient this close needs no second look
@@ -46,7 +46,7 @@ def merge_updates(merger: Merger) -> None:
 
 def merge_weight_gradients(merger: Merger) -> None:
     """Where no optimizer's step was recorded."""
-    for parameter in [one for one in _parameters(merger) if one.modules][::-1]:
+    for parameter in [parameter for parameter in _parameters(merger) if parameter.modules][::-1]:
         if pair := _computed(merger, parameter):
             _add_computed(merger, parameter, pair, "gradients")
         elif any(names[0] in run.contributions for run, names in zip(merger.runs, parameter.names)):
@@ -60,7 +60,7 @@ def _merge_update(merger: Merger, parameter: _Parameter, ours: Sections, theirs:
         if section not in ours or section not in theirs:
             for builder, path, side in zip(merger.builders, parameter.paths, (ours, theirs)):
                 if section in side:
-                    builder.updates[section][path] = flattened(Weight((), side[section]))
+                    builder.updates[section][path] = flattened(WeightVersions((), side[section]))
         elif layout and (pair := layout.pair(ours[section], theirs[section])):
             rows = [dotted(run.update_name, section, path) for run, path in zip(merger.runs, parameter.paths)]
             merged = merger.known(ours[section], theirs[section])
@@ -109,7 +109,8 @@ def _computed(merger: Merger, parameter: _Parameter) -> Pair | None:
 
 def _add_computed(merger: Merger, parameter: _Parameter, pair: Pair, section: str) -> None:
     rows = [
-        dotted(record_name(one, "parameters_grad"), label) for one, label in zip(parameter.modules, parameter.labels)
+        dotted(record_name(module, "parameters_grad"), label)
+        for module, label in zip(parameter.modules, parameter.labels)
     ]
     merged = merger.add(pair, parameter.modules[0], dotted(section, parameter.labels[0]), rows)
     for builder, module, label, tensor in zip(merger.builders, parameter.modules, parameter.labels, merged.tensors):
@@ -132,7 +133,7 @@ def _parameters(merger: Merger) -> Iterator[_Parameter]:
             yield _Parameter((), (name, other_name), ((name,), (other_name,)))
 
 
-def _known_as(run: Run, weight: Weight) -> tuple[str, ...]:
+def _known_as(run: Run, weight: WeightVersions) -> tuple[str, ...]:
     """An optimizer knows a tied weight by its first name."""
     if weight.names[0] in run.updated or not run.updated:
         return weight.names

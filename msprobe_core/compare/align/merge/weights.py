@@ -59,7 +59,9 @@ class WeightLayout:
         if target is None or golden is None:
             return None
         if self.order is not None and not unordered:
-            versions = [[share._replace(rows=self.order[share.rows]) for share in one] for one in target.versions]
+            versions = [
+                [share._replace(rows=self.order[share.rows]) for share in version] for version in target.versions
+            ]
             target = replace(target, versions=versions)
         return Pair.alike(target, golden)
 

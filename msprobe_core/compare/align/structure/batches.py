@@ -57,8 +57,10 @@ def find_batches(outlines: list[Outline]) -> list[Batch]:
         receivers += later[::-1]
         if first:
             batches = [Batch(len(replicas), time) for time in range(len(first))]
-            for batch, one in zip(replicas.setdefault(tuple(one.data.content for one in first), batches), first):
-                batch.passes.append(one)
+            for batch, replica_pass in zip(
+                replicas.setdefault(tuple(forward_pass.data.content for forward_pass in first), batches), first
+            ):
+                batch.passes.append(replica_pass)
     if not replicas:
         raise CannotAlign(f"{outlines[0].files.folder} has no module calls: record at level L0 or mix")
     _follow([batch for batches in replicas.values() for batch in batches], receivers)
@@ -80,8 +82,10 @@ def _passes(outline: Outline, senders: dict[Hashable, set[int]]) -> tuple[list[P
         if call.path in receiving or call.path == outline.calls[0].path:
             passes.append(Pass(outline.rank, []))
         passes[-1].calls.append(call)
-    first = [one for one in passes if one.calls[0].path not in receiving]
-    return first, [(one, received[one.calls[0]]) for one in passes if one.calls[0] in received]
+    first = [forward_pass for forward_pass in passes if forward_pass.calls[0].path not in receiving]
+    return first, [
+        (forward_pass, received[forward_pass.calls[0]]) for forward_pass in passes if forward_pass.calls[0] in received
+    ]
 
 
 def _entering(call: ModuleCall) -> Iterator[Piece]:
@@ -98,25 +102,30 @@ def _follow(batches: list[Batch], receivers: list[tuple[Pass, Hashable]]) -> Non
     while True:
         sent: dict[Hashable, list[Batch]] = defaultdict(list)
         for batch in reversed(batches):
-            outputs = (piece for one in batch.passes if one.stage == stage for piece in one.calls[-1].outputs)
+            outputs = (
+                piece
+                for forward_pass in batch.passes
+                if forward_pass.stage == stage
+                for piece in forward_pass.calls[-1].outputs
+            )
             for content in {piece.content for piece in outputs}:
                 sent[content].append(batch)
         stage += 1
         waiting = []
-        for one, content in receivers:
-            joined = (batch for batch in sent[content] if (one.rank, stage) not in _places(batch))
+        for receiver, content in receivers:
+            joined = (batch for batch in sent[content] if (receiver.rank, stage) not in _places(batch))
             if (found := next(joined, None)) is None:
-                waiting.append((one, content))
+                waiting.append((receiver, content))
             else:
-                one.stage = stage
-                found.passes.append(one)
+                receiver.stage = stage
+                found.passes.append(receiver)
         if len(waiting) == len(receivers):
             return
         receivers = waiting
 
 
 def _places(batch: Batch) -> set[tuple[int, int]]:
-    return {(one.rank, one.stage) for one in batch.passes}
+    return {(forward_pass.rank, forward_pass.stage) for forward_pass in batch.passes}
 
 
 def _complete(batches: list[Batch]) -> list[Batch]:

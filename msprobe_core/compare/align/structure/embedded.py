@@ -16,8 +16,8 @@ _MOST_TRIED = 8  # tensors; an embedding is among the first that a model compute
 
 def embedded_rows(batch: Batch, numbers: Array) -> Array | None:
     """Five features for each of the ids, which `numbers` stands for. No factor on the embedding changes them."""
-    passes = [one for one in batch.passes if one.stage == 0]
-    by_rank = {one.rank: _tensors_in_order(one.calls, one.data) for one in passes}
+    passes = [forward_pass for forward_pass in batch.passes if forward_pass.stage == 0]
+    by_rank = {forward_pass.rank: _tensors_in_order(forward_pass.calls, forward_pass.data) for forward_pass in passes}
     for _, pieces in zip(range(_MOST_TRIED), zip(*by_rank.values())):
         for sketch in _arrangements(list(pieces), numbers.shape):
             features = sketch.features.reshape(numbers.size, -1) / np.where(sketch.norms, sketch.norms, 1).reshape(

@@ -52,7 +52,7 @@ def is_output(place: str) -> bool:
 
 
 @dataclass
-class Update:
+class OptimizerUpdate:
     name: str
     source: str
     settings: dict[str, Any]
@@ -77,7 +77,7 @@ class Outline:
     files: Dump
     calls: list[ModuleCall] = field(default_factory=list)
     """The outermost ones."""
-    updates: list[Update] = field(default_factory=list)
+    updates: list[OptimizerUpdate] = field(default_factory=list)
     contributions: dict[str, list[Piece]] = field(default_factory=lambda: defaultdict(list))
     """By the parameter's path, what each backward pass gave to its gradient."""
     ends: list[End] = field(default_factory=list)
@@ -96,12 +96,12 @@ class Outline:
         for dump in steps:
             files = replace(dump, calls=[])
             outline = outline or cls(rank, files)
-            _Reader(outline, dump, files).read()
+            _OutlineReader(outline, dump, files).read()
         assert outline is not None
         return outline
 
 
-class _Reader:
+class _OutlineReader:
     def __init__(self, outline: Outline, dump: Dump, files: Dump) -> None:
         self._outline, self._dump, self._files = outline, dump, files
         self._children = Side(dump, Vocabulary(()), with_apis=False).children
@@ -123,7 +123,7 @@ class _Reader:
                 if call.op == UNOBSERVED_UPDATE and outline.updates:
                     _extend_update(outline.updates, weights)
                 else:
-                    outline.updates.append(Update(call.name, call.source, call.settings, call.groups, weights))
+                    outline.updates.append(OptimizerUpdate(call.name, call.source, call.settings, call.groups, weights))
             elif call.kind == "parameters_grad":
                 for leaf in call.tensors("output"):
                     outline.contributions[dotted(call.module, leaf.path)].append(self._piece(leaf))
@@ -155,7 +155,7 @@ class _Reader:
         return Piece(self._outline.rank, leaf.call.name, leaf.tensor, self._files)
 
 
-def _extend_update(updates: list[Update], changed: dict[str, dict[str, Piece]]) -> None:
+def _extend_update(updates: list[OptimizerUpdate], changed: dict[str, dict[str, Piece]]) -> None:
     """What other code does to a weight beside the optimizer's step is part of that weight's update."""
     for path, sections in changed.items():
         update = next((update for update in updates if path in update.weights), updates[-1])

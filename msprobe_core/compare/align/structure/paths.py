@@ -12,15 +12,17 @@ Paths = dict[tuple[int, str], str]
 
 def chain_stages(batches: list[Batch]) -> Paths:
     """Layers that a stage numbers afresh are numbered on from the stage before."""
-    passes = [one for batch in batches for one in batch.passes]
+    passes = [forward_pass for batch in batches for forward_pass in batch.passes]
     stages_of: dict[int, set[int]] = defaultdict(set)
-    for one in passes:
-        stages_of[one.rank].add(one.stage)
+    for forward_pass in passes:
+        stages_of[forward_pass.rank].add(forward_pass.stage)
     stages: dict[int, Paths] = defaultdict(dict)
-    for one in passes:
-        chunk = one.calls[0].path if len(stages_of[one.rank]) > 1 else ""  # its index in the rank's list of models
-        for call in one.walk():
-            stages[one.stage][one.rank, call.path] = call.path.removeprefix(chunk).lstrip(".")
+    for forward_pass in passes:
+        chunk = (
+            forward_pass.calls[0].path if len(stages_of[forward_pass.rank]) > 1 else ""
+        )  # its index in the rank's list of models
+        for call in forward_pass.walk():
+            stages[forward_pass.stage][forward_pass.rank, call.path] = call.path.removeprefix(chunk).lstrip(".")
     numbered = (found for paths in stages.values() for path in paths.values() for found in numbers(path))
     containers = {prefix for above, _, _ in numbered for prefix in prefixes(above)} | {""}
     whole: Paths = {}

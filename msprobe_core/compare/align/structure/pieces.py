@@ -143,7 +143,8 @@ class Piece:
         if self.parts:
             axes = self.row_axes
             sketches = [
-                one.merged(len(one.shape) - axes) for one in (part._sketch() for part in self.parts if part.size)
+                sketch.merged(len(sketch.shape) - axes)
+                for sketch in (part._sketch() for part in self.parts if part.size)
             ]
             by_rows = axes and self.joined_axis == 0
             return RowSketch.concatenate(sketches) if by_rows else RowSketch.side_by_side(sketches)
@@ -156,9 +157,9 @@ class Piece:
         return sketch
 
 
-def are_copies(one: RowSketch, other: RowSketch, unit_roundoff: float) -> bool:
+def are_copies(sketch: RowSketch, other: RowSketch, unit_roundoff: float) -> bool:
     """Copies differ by a few roundings and shards by about their size. The limit lies halfway, on a log scale."""
-    return one.distance(other) <= math.sqrt(unit_roundoff) * max(one.norm, other.norm)
+    return sketch.distance(other) <= math.sqrt(unit_roundoff) * max(sketch.norm, other.norm)
 
 
 def copy_classes(pieces: Sequence[Piece]) -> tuple[int, ...]:

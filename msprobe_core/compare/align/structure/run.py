@@ -21,7 +21,7 @@ class Coordinates(NamedTuple):
     """The rank's place among those that have the same batches and the same stage."""
 
 
-class Weight(NamedTuple):
+class WeightVersions(NamedTuple):
     names: tuple[str, ...]
     """The path of the parameter, or of those that are joined in it."""
     pieces: list[Piece]
@@ -38,7 +38,7 @@ class Module:
     children: "list[Module]" = field(default_factory=list)
     tensors: dict[str, Pieces] = field(default_factory=dict)
     gradients: dict[str, Pieces] = field(default_factory=dict)
-    weights: dict[str, Weight] = field(default_factory=dict)
+    weights: dict[str, WeightVersions] = field(default_factory=dict)
     parts: "list[Module]" = field(default_factory=list)
     """The separate projections that it stands for."""
 
@@ -60,23 +60,25 @@ class Run:
         self.coordinates: dict[int, Coordinates] = {}
         for batch in self.batches:
             seen: Counter[int] = Counter()
-            for one in batch.passes:
-                self.coordinates.setdefault(one.rank, Coordinates(batch.replica, seen[one.stage]))
-                seen[one.stage] += 1
+            for forward_pass in batch.passes:
+                self.coordinates.setdefault(forward_pass.rank, Coordinates(batch.replica, seen[forward_pass.stage]))
+                seen[forward_pass.stage] += 1
 
     @cached_property
     def roots(self) -> list[Module]:
         """The outermost modules. `paths` must be final by now."""
         tree = _Tree(self)
         for batch in self.batches:
-            for one in batch.passes:
-                tree.add_pass(batch, one)
+            for forward_pass in batch.passes:
+                tree.add_pass(batch, forward_pass)
         return tree.top.children
 
     def held_weights(self) -> Iterator[tuple[int, str, Piece]]:
         """Each weight that a rank uses or updates, with the path that its module has there."""
-        for one in (one for batch in self.batches for one in batch.passes):
-            yield from ((one.rank, call.path, piece) for call in one.walk() for piece in call.weights.values())
+        for forward_pass in (forward_pass for batch in self.batches for forward_pass in batch.passes):
+            yield from (
+                (forward_pass.rank, call.path, piece) for call in forward_pass.walk() for piece in call.weights.values()
+            )
         for outline in self.outlines:
             for name, sections in (item for update in outline.updates for item in update.weights.items()):
                 yield outline.rank, name.rpartition(".")[0], next(iter(sections.values()))
@@ -94,7 +96,7 @@ class Run:
         """What the optimizers hold, by the parameter's path and then by section."""
         found: dict[str, dict[str, list[Piece]]] = defaultdict(lambda: defaultdict(list))
         for outline in self.outlines:
-            firsts = {name: one for update in outline.updates[::-1] for name, one in update.weights.items()}
+            firsts = {name: weight for update in outline.updates[::-1] for name, weight in update.weights.items()}
             for name, sections in firsts.items() if outline.rank in self.coordinates else ():
                 for section, piece in sections.items():
                     found[self.parameter_path(outline.rank, name)][section].append(piece)
@@ -131,32 +133,32 @@ class _Tree:
         self._modules: dict[tuple[str, int], Module] = {}
         self._stages: dict[Batch, dict[str, set[int]]] = {batch: defaultdict(set) for batch in run.batches}
         for batch, stages in self._stages.items():
-            for one in batch.passes:
-                for call in one.walk():
-                    stages[run.paths[one.rank, call.path]].add(one.stage)
+            for forward_pass in batch.passes:
+                for call in forward_pass.walk():
+                    stages[run.paths[forward_pass.rank, call.path]].add(forward_pass.stage)
 
-    def add_pass(self, batch: Batch, one: Pass) -> None:
+    def add_pass(self, batch: Batch, forward_pass: Pass) -> None:
         counts: Counter[str] = Counter()
-        pending = [(call, self.top) for call in reversed(one.calls)]
+        pending = [(call, self.top) for call in reversed(forward_pass.calls)]
         while pending:
             call, parent = pending.pop()
-            path = self._run.paths[one.rank, call.path]
+            path = self._run.paths[forward_pass.rank, call.path]
             if (module := self._modules.get((path, counts[path]))) is None:
                 module = self._modules[path, counts[path]] = Module(path, counts[path])
                 parent.children.append(module)
             counts[path] += 1
-            self._add(module, batch, one, call)
+            self._add(module, batch, forward_pass, call)
             pending += [(child, module) for child in reversed(call.children)]
 
-    def _add(self, module: Module, batch: Batch, one: Pass, call: ModuleCall) -> None:
+    def _add(self, module: Module, batch: Batch, forward_pass: Pass, call: ModuleCall) -> None:
         """A module that spans stages has the inputs of the first and the outputs of the last."""
         module.calls.append(call)
         stages = self._stages[batch][module.path]
         for found, given in ((module.tensors, call.tensors), (module.gradients, call.gradients)):
             for place, piece in given.items():
-                if one.stage == (max(stages) if is_output(place) else min(stages)):
+                if forward_pass.stage == (max(stages) if is_output(place) else min(stages)):
                     found.setdefault(place, {}).setdefault(batch, []).append(piece)
         for label, piece in call.weights.items():
-            weight = module.weights.setdefault(label, Weight((dotted(module.path, label),), []))
-            if all(known.rank != one.rank for known in weight.pieces):
+            weight = module.weights.setdefault(label, WeightVersions((dotted(module.path, label),), []))
+            if all(known.rank != forward_pass.rank for known in weight.pieces):
                 weight.pieces.append(piece)

@@ -54,10 +54,10 @@ def read_tokens(run: Run, sequence_first: bool) -> tuple[list[Tokens], Module | 
         if not is_output(place) and (not module.children or "position" in place) and "cache" not in place
     ]
     for module, pieces in sorted(takers, key=lambda taker: bool(taker[0].children)):
-        grids = [_grid(pieces[one.batch][0], one) if one.batch in pieces else None for one in found]
-        if any(grid is not None and _counts_up(grid, one) for grid, one in zip(grids, found)):
-            for one, grid in zip(found, grids):
-                one.positions = grid
+        grids = [_grid(pieces[tokens.batch][0], tokens) if tokens.batch in pieces else None for tokens in found]
+        if any(grid is not None and _counts_up(grid, tokens) for grid, tokens in zip(grids, found)):
+            for tokens, grid in zip(found, grids):
+                tokens.positions = grid
             return found, module
     return found, None
 

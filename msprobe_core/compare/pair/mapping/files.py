@@ -113,7 +113,7 @@ def _api(item: Written) -> ApiRule:
     slots = {}
     for kind, section in _SLOTS.items():
         lists = [given.get(f"{side}_{kind}", item._replace(value="")) for side in ("ms", "pt")]
-        ours, theirs = ([slot.text("a position or a name") for slot in one.items()] for one in lists)
+        ours, theirs = ([slot.text("a position or a name") for slot in listed.items()] for listed in lists)
         if len(ours) != len(theirs):
             raise lists[bool(theirs)].error(f"`ms_{kind}` has {len(ours)} items and `pt_{kind}` has {len(theirs)}")
         if ours and section:

@@ -109,12 +109,12 @@ class Mapper:
                 rest, applied = rule.golden + rest[len(rule.target) :], [*applied, rule]
             other = f"{above}.{rest}" if above else rest
             renamed[path] = other, applied
-            for one in applied:
+            for entry in applied:
                 if other in theirs:
                     self._link(ours[path], theirs[other])
-                    unused.pop(one, None)
-                elif one is rule and one in unused:
-                    unused[one] = f"the golden run has no module {other!r}."
+                    unused.pop(entry, None)
+                elif entry is rule and entry in unused:
+                    unused[entry] = f"the golden run has no module {other!r}."
         self.unused.update(unused)
 
     def _map_slots(self, api: ApiRule, call: Call, other: Call) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import msadapter
 
-from msprobe_mindspore.apis import Function, public_functions, tensor_methods
+from msprobe_mindspore.apis import MindSporeFunction, public_functions, tensor_methods
 from msprobe_mindspore.collectives import collectives_of
 from msprobe_mindspore.patches import PatchSet
 
@@ -25,7 +25,7 @@ def add_functions(patches: PatchSet) -> None:
             patches.add(sys.modules[alias], name, report)
     for name, method in tensor_methods():
         if name not in _NOT_OPS:
-            patches.add(msadapter.Tensor, name, Function("Tensor", name, method))
+            patches.add(msadapter.Tensor, name, MindSporeFunction("Tensor", name, method))
 
 
 def _functions() -> Iterator[tuple[str, str, Any]]:
@@ -34,7 +34,9 @@ def _functions() -> Iterator[tuple[str, str, Any]]:
             namespace = sys.modules[module]
             extra = [(name, vars(namespace)[name]) for name in _OPS_AT_THE_TOP if name in vars(namespace)]
             ops = [(name, op) for name, op in public_functions(namespace) if op.__module__.startswith(_OP_MODULES)]
-            yield from ((module, name, Function(prefix, name, op)) for name, op in ops + extra if name not in _NOT_OPS)
+            yield from (
+                (module, name, MindSporeFunction(prefix, name, op)) for name, op in ops + extra if name not in _NOT_OPS
+            )
     for module in ("msadapter.distributed", "msadapter.distributed.distributed_c10d"):
         for name, report in collectives_of(sys.modules.get(module), "Distributed", _group_ranks):
             yield module, name, report
