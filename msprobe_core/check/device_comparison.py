@@ -85,8 +85,10 @@ def _compare(name: str, ours: _Details, theirs: _Details | None, chosen: str) ->
     if ours.dtype == "float64":
         return _Outcome("SKIP", "no standard covers float64")
     op = call_of(name).partition(".")[2].rpartition(".")[0]
-    # Release 26 of mindstudio-probe measures most ops for the benchmark standard only.
-    for standard in (standard_for(op, ours.dtype, chosen), *["benchmark"] * (chosen not in STANDARDS)):
+    standards = [standard_for(op, ours.dtype, chosen)]
+    if chosen not in STANDARDS:  # release 26 of mindstudio-probe measures most ops for the benchmark standard only
+        standards.append("benchmark")
+    for standard in standards:
         try:
             criteria = STANDARDS[standard].apply(MeasuredTensor(op, ours.dtype, ours.metrics, theirs.metrics))
         except KeyError:

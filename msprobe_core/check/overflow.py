@@ -17,7 +17,8 @@ def replay_overflows(dump: Dump, pool: WorkerPool) -> Iterator[tuple[str, str]]:
     }
     cases = [case for case in checkable_cases(dump) if case.name in met]
     for case, _, verdict in verdicts_of(cases, pool, None):
-        yield case.name, _explain(verdict, met[case.name]) + f" ({case.source})" * bool(case.source)
+        message = _explain(verdict, met[case.name])
+        yield case.name, f"{message} ({case.source})" if case.source else message
 
 
 def _is_given_nonfinite(call: Call) -> bool:

@@ -1,9 +1,8 @@
 """A conversion may rename, fuse and cast, but by one rule that holds in every layer and that the names allow."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from itertools import permutations
-from typing import TypeVar
 
 from msprobe_core.checkpoint.findings import Fusion, WeightFinding, Weights
 from msprobe_core.checkpoint.measures import is_rounded
@@ -12,8 +11,8 @@ from msprobe_core.checkpoint.quantised import quantisation_of
 from msprobe_core.checkpoint.relations import Relation, relate
 from msprobe_core.checkpoint.weights import StoredWeight
 from msprobe_core.numerics.dtypes import numpy_dtype
+from msprobe_core.numerics.grouping import grouped
 
-Item = TypeVar("Item")
 _Breach = tuple[WeightFinding, Relation]
 _ATTENTION = ["q", "k", "v"]
 
@@ -58,7 +57,7 @@ def _marked(findings: list[WeightFinding], breaches: Iterable[_Breach]) -> list[
 
 def _against_names(pairs: list[WeightFinding], could_be: Callable[[str, str], bool]) -> Iterator[_Breach]:
     """Two weights of a layer differ by the same words on both sides, but crosswise: `q_proj` holds `k_proj`."""
-    for layer in _groups(pairs, lambda found: (numbers(found.target), numbers(found.golden))):
+    for layer in grouped(pairs, lambda found: (numbers(found.target), numbers(found.golden))).values():
         words = {name: set(role_words(name)) for found in layer for name in found[:2]}
         renamed = [found for found in layer if words[found.target] != words[found.golden]]
         for first, second in permutations(renamed, 2):
@@ -75,12 +74,12 @@ def _against_other_layers(pairs: list[WeightFinding], could_be: Callable[[str, s
     deepest = max((len(numbers(found.target)) for found in pairs), default=0)
     for depth in range(1, deepest + 1):  # by layer, then by layer and expert
         holders = {(pattern(found.golden, depth), numbers(found.golden)[:depth]): found for found in pairs}
-        by_name = defaultdict(list)
-        for found in pairs:
-            by_name[pattern(found.target, depth)].append(found)
+        by_name = grouped(pairs, lambda found: pattern(found.target, depth))  # noqa: B023
         for group in by_name.values():
             sources = Counter(pattern(found.golden, depth) for found in group)
-            for found in group if len(sources) > 1 else ():
+            if len(sources) == 1:
+                continue
+            for found in group:
                 own = pattern(found.golden, depth)
                 for usual in (source for source in sources if source != own and sources[source] >= sources[own]):
                     holder = holders.get((usual, numbers(found.golden)[:depth]))
@@ -93,7 +92,7 @@ def _fused_out_of_order(fused: list[WeightFinding]) -> Iterator[_Breach]:
     """Layers and experts may be renumbered, but keep their order."""
     parts = [(found, found.fusion, part) for found in fused if found.fusion for part in found.fusion.parts]
     parts.sort(key=lambda item: numbers(item[1].whole))
-    for group in _groups(parts, lambda item: (item[1].is_target, pattern(item[1].whole), pattern(item[2]))):
+    for group in grouped(parts, lambda item: (item[1].is_target, pattern(item[1].whole), pattern(item[2]))).values():
         for (found, _, part), due in zip(group, sorted((item[2] for item in group), key=numbers)):
             if part != due:
                 yield found, Relation("misplaced", f"it holds {part} in the place of {due}")
@@ -128,8 +127,8 @@ def _fused_otherwise(fused: list[WeightFinding]) -> Iterator[_Breach]:
             lengths[pattern(module_of(run.part))] += run.length
         return pattern(module_of(fusion.whole)), frozenset(lengths.items())
 
-    groups = [(group, order) for group in _groups(items, lambda item: pattern(item[1].whole))]
-    groups += [(group, runs) for group in _groups(items, lambda item: sizes(item[1]))]
+    groups = [(group, order) for group in grouped(items, lambda item: pattern(item[1].whole)).values()]
+    groups += [(group, runs) for group in grouped(items, lambda item: sizes(item[1])).values()]
     for group, form in groups:
         forms = [form(fusion) for _, fusion in group]
         usual = Counter(forms).most_common(1)[0][0]
@@ -143,7 +142,7 @@ def _layers_out_of_order(findings: list[WeightFinding]) -> Iterator[_Breach]:
     """Whatever their names and forms, the weights of a later layer do not come from an earlier one."""
     links = [(*link, found) for found in findings for link in found.links() if numbers(link[0]) and numbers(link[1])]
     links.sort(key=lambda link: (numbers(link[0])[0], numbers(link[1])[0]))
-    for group in _groups(links, lambda link: tuple(pattern(name).partition("*")[0] for name in link[:2])):
+    for group in grouped(links, lambda link: tuple(pattern(name).partition("*")[0] for name in link[:2])).values():
         furthest = group[0]
         for link in group:
             if numbers(link[1])[0] >= numbers(furthest[1])[0]:
@@ -172,7 +171,7 @@ def _other_forms(pairs: list[WeightFinding], target: Weights, golden: Weights) -
     def kind(found: WeightFinding) -> Hashable:
         return pattern(found.target), pattern(found.golden), golden[found.golden].shape
 
-    for group in _groups((found for found in pairs if _is_in_named_module(found.golden)), kind):
+    for group in grouped((found for found in pairs if _is_in_named_module(found.golden)), kind).values():
         if len(set(map(form, group))) > 1 and any(map(is_rounded_in_place, group)):
             group = [found for found in group if not hides_rounding(found)]
         group.sort(key=lambda found: found.relation.status not in ("equal", "renamed"))  # these win a tie
@@ -187,10 +186,3 @@ def _other_forms(pairs: list[WeightFinding], target: Weights, golden: Weights) -
 def _is_in_named_module(name: str) -> bool:
     """In a sequence, `0.bias` and `1.bias` may be of a linear layer and of a norm, which is often kept in float32."""
     return not module_of(name).rpartition(".")[2].isdecimal()
-
-
-def _groups(items: Iterable[Item], key: Callable[[Item], Hashable]) -> Iterable[list[Item]]:
-    groups = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return groups.values()

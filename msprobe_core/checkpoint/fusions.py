@@ -15,6 +15,7 @@ from msprobe_core.checkpoint.measures import line_hashes, narrowest
 from msprobe_core.checkpoint.names import module_of, name_distance
 from msprobe_core.checkpoint.relations import Relation
 from msprobe_core.checkpoint.weights import StoredWeight
+from msprobe_core.numerics.grouping import grouped
 
 _Owner = tuple[str, bool]
 """A part, and whether it is transposed."""
@@ -54,9 +55,7 @@ class _FusionSearch:
         self._index = cache(self._by_first_line)
         self._samples = list({part.dtype: part for part in parts.values()}.values())
         """One part of each dtype."""
-        self._by_module: dict[str, list[str]] = defaultdict(list)
-        for name in parts:
-            self._by_module[module_of(name)].append(name)
+        self._by_module = grouped(parts, module_of)
 
     def owners(self, name: str, whole: StoredWeight) -> tuple[int, list[_Owner]]:
         """An axis, and the owner of each slice across it; no owners if it holds no part."""

@@ -7,10 +7,9 @@ from difflib import SequenceMatcher
 from functools import lru_cache
 
 from msprobe_core.ops.aliases import MINDSPORE
+from msprobe_core.ops.paths import INDEX, WRAPPERS
 
-_WRAPPERS = ("module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
-_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
-# Also the number in `layer_3.fc.weight` and `block3.fc.weight`, but not that in `fc1.weight`.
+# An `INDEX`, and also the number in `layer_3.fc.weight` and `block3.fc.weight`, but not that in `fc1.weight`.
 _LAYER_NUMBER = re.compile(r"(?<![^./])\d+(?![^./])|\d+(?=[./][^./]+[./])")
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+")
 _FILLERS = ("proj", "projection", "linear", "lin", "dense", "to", "w")
@@ -45,7 +44,7 @@ def pair_unique(ours: Mapping[str, Hashable], theirs: Mapping[str, Hashable]) ->
 
 def template(name: str) -> str:
     """The name with `*` for the numbers of layers and experts."""
-    return _NUMBER.sub("*", name)
+    return INDEX.sub("*", name)
 
 
 @lru_cache(maxsize=1 << 18)
@@ -83,7 +82,7 @@ def name_distance(first: str, second: str) -> tuple[bool, float]:
 def _spellings(names: Iterable[str], dropped: int) -> dict[str, Hashable]:
     found: dict[str, Hashable] = {}
     for name in names:
-        *path, last = [word for word in name.split(".") if word not in _WRAPPERS] or [name]
+        *path, last = [word for word in name.split(".") if word not in WRAPPERS] or [name]
         if len(path) >= dropped and not any(map(str.isdecimal, path[:dropped])):
             found[name] = (*path[dropped:], MINDSPORE.arguments.get(last, last))
     return found

@@ -11,6 +11,7 @@ from msprobe_core.checkpoint.names import pair_by_name, template
 from msprobe_core.io.atomic import write_file
 from msprobe_core.io.cells import printable
 from msprobe_core.io.json_output import encode_json
+from msprobe_core.io.phrases import first_of
 
 _MOST_LINES = 20
 _MOST_NAMES = 4
@@ -89,8 +90,7 @@ def _left_out(comparison: CheckpointComparison) -> list[str]:
         if len(shown) > _MOST_NAMES:
             keys = [re.sub(r"(?<=/).*" if "/" in name else r"(?<=\.).*\..*", "*", name, count=1) for name in shown]
             shown = list(dict.fromkeys(keys))
-        more = f" and {len(shown) - _MOST_NAMES} more" if len(shown) > _MOST_NAMES else ""
-        lines.append(f"  {'left out':<13}{', '.join(shown[:_MOST_NAMES])}{more}: {reason}")
+        lines.append(f"  {'left out':<13}{first_of(shown, _MOST_NAMES)}: {reason}")
     return lines
 
 

@@ -89,8 +89,13 @@ class _Pairing:
         candidates_of = self._candidate_finder(self._golden)
         for ours, theirs, (status, _, measured), _ in list(self._pairs.values()):
             weight = self._target[ours]
-            if status == "differs" and measured and (measured.cosine or 0) < _UNRELATED:
-                for other in [] if self._is_constant(weight) else candidates_of(ours):
+            if (
+                status == "differs"
+                and measured
+                and (measured.cosine or 0) < _UNRELATED
+                and not self._is_constant(weight)
+            ):
+                for other in candidates_of(ours):
                     if other != theirs and relate(weight, self._golden[other]).status != "differs":
                         self._pair(ours, theirs, Relation("misplaced", f"it holds the golden {other}", measured))
                         break
@@ -100,7 +105,9 @@ class _Pairing:
         ours, theirs = self._unpaired()
         candidates_of = self._candidate_finder(theirs)
         for name, weight in ours.items():
-            for other in candidates_of(name) if lenient or not self._is_constant(weight) else ():
+            if not lenient and self._is_constant(weight):
+                continue
+            for other in candidates_of(name):
                 relation = relate(weight, theirs[other])
                 is_near = lenient and relation.measured and relation.measured.relative < 0.1
                 if relation.status != "differs" or is_near:
@@ -135,9 +142,10 @@ class _Pairing:
         """Some formats store a tied weight, such as an embedding that is also the output layer, once."""
         weight, is_target = side[name], status == "extra"
         paired = (finding.target if is_target else finding.golden for finding in self._pairs.values())
-        for other in [] if numbers(name) else paired:
-            if _is_copy(side[other], weight) and not self._is_constant(weight):
-                return Relation("tied", f"only the {'target' if is_target else 'golden'} has this copy of {other}")
+        if not numbers(name):
+            for other in paired:
+                if _is_copy(side[other], weight) and not self._is_constant(weight):
+                    return Relation("tied", f"only the {'target' if is_target else 'golden'} has this copy of {other}")
         if is_target:
             return Relation("extra", "the golden checkpoint lacks it")
         return Relation("missing", "the target checkpoint lacks it")

@@ -1,6 +1,6 @@
 """Say how a weight relates to its counterpart: equal, cast, transposed, permuted and so on."""
 
-from itertools import accumulate, permutations
+from itertools import accumulate
 from operator import mul
 from typing import Literal, NamedTuple, get_args
 
@@ -16,14 +16,13 @@ from msprobe_core.checkpoint.measures import (
 )
 from msprobe_core.checkpoint.quantised import is_quantised_from, quantisation_of
 from msprobe_core.checkpoint.weights import StoredWeight
+from msprobe_core.numerics.axes import fitting_orders
 from msprobe_core.numerics.dtypes import is_float, numpy_dtype, roundoff
 
 Fault = Literal["missing", "differs", "misplaced", "inconsistent", "transposed", "permuted", "resized", "extra"]
 Status = Fault | Literal["fused", "reshaped", "cast", "tied", "renamed", "equal"]
 FAULTS = get_args(Fault)
 WORST_FIRST = (*FAULTS, *get_args(get_args(Status)[1]))
-
-_MOST_AXES = 5  # whose orders are all tried
 
 
 class Relation(NamedTuple):
@@ -67,7 +66,9 @@ def _precision(weight: StoredWeight) -> str:
 
 
 def _has_equal_norms(target: StoredWeight, golden: StoredWeight, measured: WeightDifference) -> bool:
-    tolerance = roundoff(narrowest(target, golden).name) * (target.dtype != golden.dtype) + 1e-9
+    tolerance = 1e-9
+    if target.dtype != golden.dtype:
+        tolerance += roundoff(narrowest(target, golden).name)
     return abs(measured.target_norm - measured.golden_norm) <= tolerance * measured.golden_norm
 
 
@@ -75,8 +76,7 @@ def _rearrangement(target: StoredWeight, golden: StoredWeight) -> tuple[Status, 
     ours, theirs = target.squeezed(), golden.squeezed()
     if target.shape != golden.shape and (reshaped := _reshaping(target, golden)):
         return reshaped
-    orders = permutations(range(len(ours.shape))) if len(ours.shape) <= _MOST_AXES else [tuple(range(len(ours.shape)))]
-    turned = {axes: ours.with_axes(axes) for axes in orders if ours.with_axes(axes).shape == theirs.shape}
+    turned = {axes: ours.with_axes(axes) for axes in fitting_orders(ours.shape, theirs.shape)}
     for axes, weight in turned.items():
         if list(axes) != sorted(axes) and same_values(weight, theirs) is not None:
             order = "transpose" if len(axes) == 2 else f"weight with the axes {list(map(int, np.argsort(axes)))}"
@@ -88,8 +88,9 @@ def _rearrangement(target: StoredWeight, golden: StoredWeight) -> tuple[Status, 
             if (moved := np.flatnonzero(found != wanted)).size and (np.sort(found) == np.sort(wanted)).all():
                 lines = {(1, 0): "elements", (2, 0): "rows", (2, 1): "columns"}.get((len(axes), axis))
                 source = int((wanted == found[moved[0]]).argmax())
+                before = "" if list(axes) == sorted(axes) else "transposed, and then "
                 return "permuted", (
-                    f"{'transposed, and then ' * (list(axes) != sorted(axes))}{moved.size} of its {found.size}"
+                    f"{before}{moved.size} of its {found.size}"
                     f" {lines or f'slices along axis {axis}'} have moved: {moved[0]} is the golden {source}"
                 )
     if unordered_hash(target, dtype) == unordered_hash(golden, dtype):

@@ -110,7 +110,7 @@ class StoredWeight:
             raise ValueError("a tensor has a negative size or stride")
         if all(shape) and isinstance(source, Path) and position + piece.span > source.stat().st_size:
             raise ValueError("it ends before its last tensor")
-        return cls(shape, dtype, (piece,) * all(shape))
+        return cls(shape, dtype, (piece,) if all(shape) else ())
 
     @classmethod
     def of(cls, array: Array) -> StoredWeight:

@@ -64,7 +64,9 @@ def _print(origin: Origin, step: int) -> None:
     where = f"{call.module or 'the root'} ({phase}, step {step}, rank {origin.rank})"
     code = source_lines((call.forward or call).stack).get(call.source)
     lines = [f"{origin.message} in {where}", f"  call    {call.name}", f"  source  {call.source or 'unknown'}"]
-    print(*map(printable, lines + [f"          {code}"] * bool(code)), sep="\n")
+    if code:
+        lines.append(f"          {code}")
+    print(*map(printable, lines), sep="\n")
 
 
 def _described(origin: Origin) -> dict[str, Any]:

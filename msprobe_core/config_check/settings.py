@@ -49,12 +49,13 @@ def pair_keys(bench: Mapping[str, Any], cmp: Mapping[str, Any]) -> Iterator[tupl
             if _share_sections(key, other):
                 del ours[key], theirs[other]
                 yield key, other, how
-    for key in list(ours) if len(ours) * len(theirs) <= _MOST_COMPARISONS else ():
-        ratios = ((SequenceMatcher(None, _last_part(key), _last_part(other)).ratio(), other) for other in theirs)
-        ratio, other = max(ratios, default=(0, ""))
-        if ratio > _LEAST_SIMILARITY:
-            del ours[key], theirs[other]
-            yield key, other, f"similarity:{ratio:.3f}"
+    if len(ours) * len(theirs) <= _MOST_COMPARISONS:
+        for key in list(ours):
+            ratios = ((SequenceMatcher(None, _last_part(key), _last_part(other)).ratio(), other) for other in theirs)
+            ratio, other = max(ratios, default=(0, ""))
+            if ratio > _LEAST_SIMILARITY:
+                del ours[key], theirs[other]
+                yield key, other, f"similarity:{ratio:.3f}"
     yield from [(key, "", "") for key in ours] + [("", key, "") for key in theirs]
 
 

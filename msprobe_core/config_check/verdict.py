@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from msprobe_core.account import Doubt, Outcome, is_clear, outcome_of
 from msprobe_core.io.cells import printable
+from msprobe_core.io.phrases import first_of
 
 _MOST_LINES = 25
 _MOST_NAMES = 5
@@ -80,5 +81,4 @@ def spelt(value: Any) -> str:
 
 
 def some_of(names: list[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
-    return ", ".join(names[:_MOST_NAMES]) + more
+    return first_of(names, _MOST_NAMES)

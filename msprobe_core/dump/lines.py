@@ -48,6 +48,8 @@ class LineReader:
 
     def calls(self, text: bytes, is_frame: bool, attempt: int = 0) -> list[Call]:
         """`text` is the inside of a JSON object of records. Raises ValueError if it is not."""
+        if not text:
+            return []
         if attempt == len(_TENSORS) or HOLE.encode() in text or _NAME_HOLE.encode() in text:
             records = decode(b"{%s}" % text).items()
             return [Call.of(name, self.parser.record(name, body), is_frame) for name, body in records]
@@ -56,7 +58,7 @@ class LineReader:
         tensors, names = self._parsed(entries), list(map(self.parser.texts.setdefault, pieces[1::2], pieces[1::2]))
         calls: list[Call] = []
         first_tensor = first_name = 0
-        for line in f'":{_NAME_HOLE}'.join(pieces[::2]).split(",\n") if text else ():
+        for line in f'":{_NAME_HOLE}'.join(pieces[::2]).split(",\n"):
             last_tensor, last_name = first_tensor + line.count(HOLE), first_name + line.count(_NAME_HOLE)
             if call := self._call(line, tensors[first_tensor:last_tensor], names[first_name:last_name], is_frame):
                 calls.append(call)

@@ -59,5 +59,5 @@ def load_yaml(text: str, path: Path | str) -> Any:
 def _invalid(error: Exception, path: Path | str) -> MsprobeError:
     mark = getattr(error, "problem_mark", None)
     reason = str(getattr(error, "problem", None) or getattr(error, "reason", error))
-    hint = " Put a name that begins with * in quotes." * ("alias" in reason)
+    hint = " Put a name that begins with * in quotes." if "alias" in reason else ""
     return MsprobeError(f"{path}{f', line {mark.line + 1}' if mark else ''}: this is not valid YAML ({reason}).{hint}")

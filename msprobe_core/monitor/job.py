@@ -140,7 +140,7 @@ class MonitoredJob:
     def report(self, anomalies: Sequence[Anomaly], config: MonitorConfig) -> None:
         """Log the first of a step's anomalies, and write them all."""
         if anomalies:
-            first, others = anomalies[0], f" {len(anomalies) - 1} more follow." * (len(anomalies) > 1)
+            first, others = anomalies[0], f" {len(anomalies) - 1} more follow." if len(anomalies) > 1 else ""
             log.warning("msprobe: step %d, rank %d: %s%s", first.step, first.rank, printable(first.message), others)
             wanted = {self.folder / ANOMALY_FILE: config.format != "api", self._shared_anomalies(): config.alert.dump}
             for path in filter(wanted.get, wanted):

@@ -52,8 +52,9 @@ class Supervisor(Schedule):
             job.write_manifest(config)
         if self._is_on_this_rank():
             job.model.report_unmatched(config.targets, "targets", weights_count=True)
-            for hook, names in config.l2_targets.items() if config.recording_l2_features else ():
-                job.model.report_unmatched(names, hook, weights_count=False)
+            if config.recording_l2_features:
+                for hook, names in config.l2_targets.items():
+                    job.model.report_unmatched(names, hook, weights_count=False)
 
     def before_update(self) -> None:
         self._has_scaler = self._job.access.has_loss_scaler()

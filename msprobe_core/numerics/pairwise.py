@@ -60,10 +60,12 @@ def pair_sums_with_numpy(a: Array, b: Array) -> PairSums:
 
 
 def _over_tiles(a: Array, b: Array, measure: Callable[[Array, Array], PairSums], most: int) -> PairSums:
+    if not a.size:
+        return PairSums()
     if a.shape != b.shape:
         a, b = (a.reshape(b.shape), b) if a.flags.c_contiguous else (a, b.reshape(a.shape))
     total, unreleased = PairSums(), 0
-    for x, y in _tiles(a, b, most) if a.size else ():
+    for x, y in _tiles(a, b, most):
         tile = measure(x, y)
         added = (old + new for old, new in zip(total[:-2], tile))
         total = PairSums._make((*added, *map(max, total[-2:], tile[-2:])))

@@ -8,7 +8,7 @@ from msprobe_core.ops.names import normal_name
 
 class Trait(Flag):
     NONE = 0
-    REARRANGING = auto()  # moves values and computes none, so two spellings of one computation may differ in it
+    REARRANGING = auto()  # moves values and computes none, so two implementations may differ in it
     CAST = auto()  # only converts a tensor or moves it to a device
     EXACT = auto()  # involves no rounding
     ARITHMETIC = auto()  # rounds once or twice for each element

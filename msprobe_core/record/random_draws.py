@@ -85,7 +85,8 @@ class DrawLog:
         row = [f"{name}.{self._counts[name] - 1}", "".join(f"{frame} \n" for frame in draw.stack)]
         try:
             with self._file().open("a", encoding="utf-8", errors="replace", newline="") as file:
-                file.write("\ufeffapi_name,stack\r\n" * (not file.tell()) + format_rows([row], "\r\n"))
+                header = "" if file.tell() else "\ufeffapi_name,stack\r\n"
+                file.write(header + format_rows([row], "\r\n"))
         except OSError as error:
             self._warn_once("write", f"random_save cannot write to {self._folder} ({error}). Training goes on.")
 

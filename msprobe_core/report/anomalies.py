@@ -3,6 +3,7 @@
 import re
 
 from msprobe_core.io.cells import printable
+from msprobe_core.io.phrases import counted
 from msprobe_core.monitor.alerts.analysis import Analysis
 from msprobe_core.monitor.alerts.anomalies import Anomaly, is_communication
 
@@ -54,7 +55,7 @@ def headline(analysis: Analysis) -> str:
 def scope(analysis: Analysis) -> str:
     """What was looked at, so that an empty list is not taken for more than it is."""
     count, manifests = len(analysis.folders), [folder.manifest() for folder in analysis.folders]
-    sentences = [f"The run has output from {count} rank{'s' * (count != 1)}."] * bool(count)
+    sentences = [f"The run has output from {counted(count, 'rank')}."] if count else []
     if analysis.passed_over:
         sentences.append(f"It is the latest; {analysis.passed_over} more folder(s) belong to earlier runs.")
     if manifests and all(manifest and not manifest.rules for manifest in manifests):

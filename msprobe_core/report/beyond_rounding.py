@@ -28,8 +28,10 @@ def origins(diagnosis: Diagnosis) -> dict[Node, frozenset[int]]:
     own: dict[Node, frozenset[int]] = {
         finding.value: frozenset([at]) for at, (finding, _) in enumerate(diagnosis.findings)
     }
+    if not own:
+        return found
     rounding = diagnosis.rounding
-    for node in diagnosis.graph.nodes if own else ():
+    for node in diagnosis.graph.nodes:
         if type(node) is Observation and node.error <= rounding and not node.is_hidden:
             continue
         sources = own.get(node)

@@ -203,7 +203,8 @@ class BackendConformance(Subject):
         isolation = read_isolation(_read(tmp_path / "target").folder)
         assert isolation is not None and len({boundary.kind for boundary in isolation.boundaries}) == 5
         for boundary in isolation.boundaries:
-            assert boundary.error == pytest.approx(0.5 * (".second." in boundary.maker), abs=1e-6), boundary.row
+            error = 0.5 if ".second." in boundary.maker else 0.0
+            assert boundary.error == pytest.approx(error, abs=1e-6), boundary.row
         for ours, theirs, factor in zip(results, expected, (1, 1, 2)):
             values, golden_values = (np.asarray(recorder.hooks.tensors.to_numpy(tensor)) for tensor in (ours, theirs))
             np.testing.assert_allclose(values, factor * golden_values, rtol=1e-5)

@@ -178,7 +178,9 @@ def _unused_rules(examined: list[Examined]) -> list[str]:
         for rule, reason in first.unused.items()
         if all(rule in result.unused for result in examined)
     ]
-    return unused[:2] + [f"{len(unused) - 2} more lines of the mapping files have no effect"] * (len(unused) > 2)
+    if len(unused) > 2:
+        unused[2:] = [f"{len(unused) - 2} more lines of the mapping files have no effect"]
+    return unused
 
 
 def _draft(stage: Staging, job: Job) -> Path:
@@ -187,9 +189,9 @@ def _draft(stage: Staging, job: Job) -> Path:
 
 def _table_name(request: Request, job: Job, several_steps: bool, stamp: str) -> str:
     """As mindstudio-probe names them, with the step added where there are several."""
-    kind = "debug_" * (job.target.path.name == "debug.json")
-    step = f"_step{job.target.step}" * several_steps
-    rank = f"_rank{job.target.rank}" * (not request.target.is_file() and job.whole is None)
+    kind = "debug_" if job.target.path.name == "debug.json" else ""
+    step = f"_step{job.target.step}" if several_steps else ""
+    rank = f"_rank{job.target.rank}" if not request.target.is_file() and job.whole is None else ""
     return f"{kind}compare_result{request.suffix}{step}{rank}_{stamp}.csv"
 
 

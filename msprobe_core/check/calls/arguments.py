@@ -88,7 +88,7 @@ def decode(case: RecordedCall) -> Arguments:
 
 
 def is_cast(case: RecordedCall) -> bool:
-    """Whether it only converts or moves a tensor. Every spelling of that is decoded as `(tensor, dtype)`."""
+    """Whether it only converts or moves a tensor. Every such op is decoded as `(tensor, dtype)`."""
     takes_tensor = any(isinstance(node, Tensor) for node in (case.forward.input_args or ())[:1])
     return Trait.CAST in traits_of(kernel_name(case.op)) and takes_tensor and bool(tensor_entries(case.forward.output))
 

@@ -68,7 +68,8 @@ def serve(settings: CheckSettings, plan: CheckPlan, out: Path) -> bool:
             from msprobe_core.check.online.rpc import listening
 
             cleanup.enter_context(listening(settings, inboxes, int(settings.max_call_mb * 2**20), log.refuse))
-        place = settings.folder if settings.nfs_path else settings.address + " with TLS" * bool(settings.tls_path)
+        address = f"{settings.address} with TLS" if settings.tls_path else settings.address
+        place = settings.folder if settings.nfs_path else address
         log.say(f"waiting at {place} for rank {', '.join(map(str, inboxes))}.")
         pool.start()
         loops = [threads.submit(_follow, ranks[rank], folder, done) for rank, folder in inboxes.items()]

@@ -38,7 +38,8 @@ class Message(msgspec.Struct):
     @property
     def call(self) -> str:
         """Its name in the result files. The counters in a record's name start again in each step."""
-        return self.name.removesuffix(".forward") + f"@step{self.step}" * bool(self.step)
+        name = self.name.removesuffix(".forward")
+        return f"{name}@step{self.step}" if self.step else name
 
     def case(self, backward: list[Record], stores: list[str]) -> RecordedCall:
         name = parse_name(self.name)

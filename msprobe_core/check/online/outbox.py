@@ -95,7 +95,7 @@ class Outbox:
                 return
             except Unreachable as reason:
                 away_since = away_since or time.monotonic()
-                waited, detail = time.monotonic() - away_since, f" ({reason})" * bool(str(reason))
+                waited, detail = time.monotonic() - away_since, f" ({reason})" if str(reason) else ""
                 if waited >= self._timeout:
                     raise Unreachable(f"has been away for {self._timeout:g} s{detail}") from None
                 if waited >= _QUIET_SECONDS and not announced:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from msprobe_core.account import Doubt, is_clear, outcome_of
 from msprobe_core.check.calls.cases import Excuse
 from msprobe_core.check.output.result_files import ResultRow
+from msprobe_core.io.phrases import first_of
 
 _MOST_NAMED = 3
 
@@ -32,8 +33,7 @@ def doubts_of(rows: Mapping[str, ResultRow]) -> list[Doubt]:
     doubts = []
     for reason, names in left_out(rows).items():
         if not is_excused(reason):
-            more = f" and {len(names) - _MOST_NAMED} more" if names[_MOST_NAMED:] else ""
-            doubts.append(Doubt("not_judged", f"{', '.join(names[:_MOST_NAMED])}{more}: {reason}"))
+            doubts.append(Doubt("not_judged", f"{first_of(names, _MOST_NAMED)}: {reason}"))
     if not doubts and all(row.forward == "SKIP" for row in rows.values()):
         doubts.append(Doubt("nothing_judged", "no call was judged"))
     return doubts

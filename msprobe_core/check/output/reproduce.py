@@ -105,5 +105,7 @@ def _spell(value: Any) -> str:
         return "{" + ", ".join(f"{key!r}: {_spell(item)}" for key, item in value.items()) + "}"
     if isinstance(value, tuple | list):
         items = ", ".join(map(_spell, value))
-        return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
+        if isinstance(value, list):
+            return f"[{items}]"
+        return f"({items},)" if len(value) == 1 else f"({items})"
     return f"float('{value}')" if isinstance(value, float) and not math.isfinite(value) else repr(value)

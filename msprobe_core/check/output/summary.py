@@ -1,14 +1,15 @@
 """The few lines that a check leaves in the terminal."""
 
 import re
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from msprobe_core.account import Doubt
 from msprobe_core.check.output.account import doubts_of, failures, is_excused, left_out
 from msprobe_core.check.output.result_files import ResultRow
 from msprobe_core.io.cells import printable
+from msprobe_core.numerics.grouping import grouped
 
 _MOST_OPS = 15
 _SCORE = re.compile(r"([\d,.]+) times")
@@ -34,7 +35,7 @@ def summarise(
     else:
         outcome = "none failed"
     lines = [f"{judged} of {len(rows)} calls judged: {outcome}."]
-    by_op = _grouped(failed, _op)
+    by_op = grouped(failed, _op)
     totals = Counter(_op(name) for name in rows if name not in skipped)
     for op, names in list(by_op.items())[:_MOST_OPS]:
         worst = max(names, key=lambda name: _severity(rows[name]))
@@ -49,7 +50,7 @@ def summarise(
     if excused:
         lines += ["", "Left out in whole or in part, with no doubt:"]
     for reason, names in excused.items():
-        ops = list(_grouped(names, _op))
+        ops = list(grouped(names, _op))
         lines.append(f"  {len(names):>5}  {reason} ({', '.join(ops[:3])}{', ...' if ops[3:] else ''})")
     if doubts or of_calls:
         lines += ["", "Doubts:", *(f"  {doubt}" for doubt in (*doubts, *of_calls))]
@@ -57,13 +58,6 @@ def summarise(
     if failed and scripts is not None and scripts.is_dir():
         lines.append(f"Scripts that reproduce the failures: {scripts}")
     return "\n".join(map(printable, lines))
-
-
-def _grouped(names: Iterable[str], key: Callable[[str], str]) -> dict[str, list[str]]:
-    groups = defaultdict(list)
-    for name in names:
-        groups[key(name)].append(name)
-    return groups
 
 
 def _op(name: str) -> str:

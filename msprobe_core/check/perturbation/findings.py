@@ -55,7 +55,9 @@ class PerturbationFindings:
         self._worst[key] = max(self._worst.get(key, (0.0, "")), (worst.amplification, f"{name} {effect}"))
 
     def summary(self, fixed: bool) -> str:
-        outcome = f"{sum(self._counts.values())} unstable{' and fixed' * (fixed and self.found)}"
+        outcome = f"{sum(self._counts.values())} unstable"
+        if fixed and self.found:
+            outcome += " and fixed"
         lines = [f"rank {self._rank} perturbed {self.probed} calls with {self._mode}: {outcome}."]
         ranked = sorted(self._worst, key=lambda key: -self._worst[key][0])  # ties stay in the order of the run
         for place, key in enumerate(ranked[:_MOST_LINES], 1):
@@ -68,7 +70,8 @@ class PerturbationFindings:
             )
         if self.found:
             lines.append(f"  Every call over the limit is in {self._path}.")
-        lines += [f"  Could not be run again: {', '.join(self.failures)}."] * bool(self.failures)
+        if self.failures:
+            lines.append(f"  Could not be run again: {', '.join(self.failures)}.")
         return "\n".join(map(printable, lines))
 
     def _set_aside_earlier_rows(self) -> None:

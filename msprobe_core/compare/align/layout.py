@@ -31,20 +31,23 @@ def _run_layout(merger: Merger, which: int, experts: int) -> RunLayout:
         for weight in module.weights.values()
         if "parameters" in (sections := run.updated.get(weight.names[0], {})) and not module.parts
     )
+    divides_tokens = merger.activations.divides_tokens[which]
     degrees = {
-        "tensor parallel {}" + " with sequence parallelism" * merger.activations.divides_tokens[which]: tensor,
+        "tensor parallel {} with sequence parallelism" if divides_tokens else "tensor parallel {}": tensor,
         "expert parallel {}": experts if tensor == 1 < group else 1,
         "{} ranks with the same data": group // max(tensor, experts),
         "context parallel {}": context,
-        "fully sharded " * is_sharded + "data parallel {}": replicas // context,
-        "pipeline parallel {}" + f" with {stages} stages" * (stages > pipeline): pipeline,
+        "fully sharded data parallel {}" if is_sharded else "data parallel {}": replicas // context,
+        f"pipeline parallel {{}} with {stages} stages" if stages > pipeline else "pipeline parallel {}": pipeline,
     }
-    parallel = " × ".join(name.format(degree) for name, degree in degrees.items() if degree > 1)
-    is_fused = any(module.parts for module in merger.runs[1 - which].walk())
-    traits = [*_batching(run, arrangement), *["fused projections"] * is_fused]
-    traits += [f"experts divided between {experts} of those ranks"] * (degrees["expert parallel {}"] < experts)
+    parallel = " × ".join(name.format(degree) for name, degree in degrees.items() if degree > 1) or "one process"
+    traits = _batching(run, arrangement)
+    if any(module.parts for module in merger.runs[1 - which].walk()):
+        traits.append("fused projections")
+    if degrees["expert parallel {}"] < experts:
+        traits.append(f"experts divided between {experts} of those ranks")
     return RunLayout(
-        description=(parallel or "one process") + f" ({', '.join(traits)})" * bool(traits),
+        description=f"{parallel} ({', '.join(traits)})" if traits else parallel,
         ranks=[outline.rank for outline in run.outlines],
         tensor_parallel=tensor,
         expert_parallel=experts,
@@ -77,8 +80,12 @@ def _batching(run: Run, arrangement: Arrangement) -> list[str]:
     if arrangement.follows_cache.any():
         traits = [f"{'decoding' if arrangement.steps else 'prefill'} in {count} calls"]
     else:
-        traits = [f"{count} {kind}"] * (count > 1)
+        traits = [f"{count} {kind}"] if count > 1 else []
     rows = [row for grid in arrangement.grids.values() for row in grid != NONE if row.any()]
-    traits += ["padded on the left"] * any(not row[0] for row in rows)
-    traits += ["padded on the right"] * any(not row[-2:].any() for row in rows)
-    return traits + ["packed"] * bool(arrangement.is_packed.any())
+    if any(not row[0] for row in rows):
+        traits.append("padded on the left")
+    if any(not row[-2:].any() for row in rows):
+        traits.append("padded on the right")
+    if arrangement.is_packed.any():
+        traits.append("packed")
+    return traits

@@ -47,9 +47,9 @@ def unused_nonfinite(dump: Dump) -> set[Hashable]:
         given = [leaf for leaf in bad if leaf.section not in RESULTS]
         made = [leaf for leaf in bad if leaf.section in RESULTS]
         if moves_values(call) and not call.is_backward:
-            for leaf in given:
-                if value_of(leaf) not in seen:  # a buffer that was written through a view looks like a new tensor
-                    lineages[value_of(leaf)] = _root(leaf, (leaf.size, leaf.dtype) in allocations)
+            # A buffer that was written through a view looks like a new tensor.
+            unseen = (leaf for leaf in given if value_of(leaf) not in seen)
+            lineages.update((value_of(leaf), _root(leaf, (leaf.size, leaf.dtype) in allocations)) for leaf in unseen)
         inherited = [lineages[value_of(leaf)] for leaf in given if value_of(leaf) in lineages]
         fresh = [leaf for leaf in made if value_of(leaf) not in seen]
         if call.kind != "api":

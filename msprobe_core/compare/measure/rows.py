@@ -115,7 +115,9 @@ class Padding:
     def _valid(self, leaf: Leaf) -> Array | None:
         """Each sequence is one stretch of real positions, and the longest sets the width, or the name says so."""
         values = self._dump.values(leaf)
-        for real in () if values is None else (True, False):
+        if values is None:
+            return None
+        for real in (True, False):
             valid = np.asarray(values, bool) == real
             is_stretch = (valid[:, 0] + (np.diff(valid.astype(np.int8)) == 1).sum(1) == 1).all()
             is_named = leaf.label.endswith("attention_mask" if real else "padding_mask")

@@ -57,7 +57,7 @@ def is_used_later(side: Side, output: Leaf) -> bool:
 
 
 def paired_ends(pairing: Pairing) -> list[tuple[Leaf, Leaf]]:
-    """Two runs that end in as many values of the same sizes end in the same ones, such as a loss in two spellings."""
+    """Two runs that end in as many values of the same sizes end in the same ones, such as a loss."""
     ours, theirs = _loose_ends(pairing.target, pairing.partner), _loose_ends(pairing.golden, pairing.reverse)
     is_scaled = any(side.dump.header.loss_scale for side in (pairing.target, pairing.golden))
     return (

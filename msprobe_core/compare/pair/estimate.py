@@ -111,9 +111,8 @@ def _broadcast(target: Leaf, golden: Leaf, scale: float) -> Difference | None:
     sizes = [unmasked_norm(leaf) / math.sqrt(leaf.size) / by for leaf, by in ((target, scale), (golden, 1.0))]
     highs = [(leaf.statistics[0] or 0.0) / by for leaf, by in ((target, scale), (golden, 1.0))]
     error = max(
-        abs(a - b) / (max(abs(a), abs(b), sizes[0] * (pair is highs)) or 1.0)
-        for pair in (shares, sizes, highs)
-        for a, b in [pair]
+        abs(a - b) / (max(abs(a), abs(b), least) or 1.0)
+        for (a, b), least in ((shares, 0.0), (sizes, 0.0), (highs, sizes[0]))
     )
     return Difference(error, "statistics", "layout") if error < _REPEATED else None
 
@@ -155,8 +154,10 @@ def unmasked_norm(leaf: Leaf) -> float:
         return leaf.norm
     if leaf.tensor.masked is not None:
         return leaf.tensor.masked.norm
-    high = leaf.statistics[0] or 0.0
-    return leaf.norm if (leaf.statistics[1] or 0.0) > FILL else abs(high) * math.sqrt(leaf.size) / 3 * (high > FILL)
+    high, low = leaf.statistics[0] or 0.0, leaf.statistics[1] or 0.0
+    if low > FILL:
+        return leaf.norm
+    return abs(high) * math.sqrt(leaf.size) / 3 if high > FILL else 0.0
 
 
 def _special(target: Leaf, golden: Leaf, scale: float) -> Difference | None:

@@ -53,7 +53,8 @@ def general_gain(how: Computation) -> float:
 
 def jump_bound(perturbation: float, size: int, largest: float) -> float:
     """For a function with jumps. `largest` is the error that one element on the other side of a jump can make."""
-    return c.JUMP_GAIN * math.sqrt(perturbation) + largest * (perturbation * size > c.UNLIKELY)
+    bound = c.JUMP_GAIN * math.sqrt(perturbation)
+    return bound + largest if perturbation * size > c.UNLIKELY else bound
 
 
 def result_bound(roundoff: float, magnified: float = 0.0, is_gradient: bool = False) -> float:

@@ -18,7 +18,8 @@ def is_tie(graph: Graph, value: Observation, inherited: float) -> bool:
     """`inherited` is the error that the scores are taken to have."""
     if value.difference.relation == "shape" or not (value.target and value.golden and value.leaf.is_tensor):
         return False
-    perturbation, size = max(inherited, value.drift) * (0 < inherited < 1), value.leaf.size or 1
+    perturbation = max(inherited, value.drift) if 0 < inherited < 1 else 0.0
+    size = value.leaf.size or 1
     code = code_of(graph, value)
     # One run may choose in another order and count back, so the choice may lie a little earlier.
     earlier = (up for node in code.gap if type(node) is Unpaired for up in node.upstream if isinstance(up, Observation))
@@ -48,5 +49,5 @@ def _tied_rows(call: Call, perturbation: float) -> float:
     if scores is None or not call.margins:
         return 0
     largest = max(abs(extreme or 0.0) for extreme in scores.statistics[: 1 if scores.tensor.masked else 2])
-    noise = 2 * (c.GAIN * perturbation * rms(scores) + roundoff(scores.dtype) * largest * bool(perturbation))
+    noise = 2 * (c.GAIN * perturbation * rms(scores) + roundoff(scores.dtype) * largest) if perturbation else 0.0
     return math.inf if call.margins[-1] <= noise else sum(margin <= noise for margin in call.margins)

@@ -10,6 +10,7 @@ from msprobe_core.dump.isolation import Boundary
 from msprobe_core.dump.names import parse_name
 from msprobe_core.experiment.models import LiveModel
 from msprobe_core.experiment.results.seeds import Arrays
+from msprobe_core.io.phrases import first_of
 from msprobe_core.numerics.dtypes import Array
 from msprobe_core.record.isolation.arrays import relative_error
 
@@ -25,8 +26,7 @@ class GradientPair(NamedTuple):
 
     @property
     def label(self) -> str:
-        more = f" and {len(self.golden_names) - 1} more" if len(self.golden_names) > 1 else ""
-        return self.golden_names[0] + more
+        return first_of(self.golden_names, 1)
 
     def in_golden(self) -> "GradientPair":
         return self._replace(names=self.golden_names)

@@ -7,6 +7,7 @@ import numpy as np
 
 from msprobe_core.account import Doubt
 from msprobe_core.experiment.results.leaves import Leaves, ResultLeaf, Unreadable
+from msprobe_core.io.phrases import first_of
 from msprobe_core.numerics.dtypes import Array, is_float
 from msprobe_core.numerics.masks import FILL, has_finite_fills
 from msprobe_core.record.isolation.arrays import arranged, best_layout, relative_error, same_axes
@@ -108,8 +109,7 @@ class OutputPairing:
             self.notes.append(f"only {owner} returns a cache for later calls, so that was not compared")
         unpaired = [path for path, leaf in free.items() if path not in cached and not _is_bookkeeping(path, leaf)]
         if unpaired:
-            more = f" and {len(unpaired) - _MOST_NAMED} more" if len(unpaired) > _MOST_NAMED else ""
-            message = f"only {owner} has {', '.join(unpaired[:_MOST_NAMED])}{more}"
+            message = f"only {owner} has {first_of(unpaired, _MOST_NAMED)}"
             self.doubts.append(Doubt("unpaired_output", message, _WITH_CALL))
 
 

@@ -9,7 +9,8 @@ from msprobe_core.experiment.weights.by_names import fits
 from msprobe_core.experiment.weights.dataflow import Dataflow, Use
 from msprobe_core.experiment.weights.fusion import Unit
 from msprobe_core.experiment.weights.proposal import PairingChoice, Proposal
-from msprobe_core.experiment.weights.slots import INDEX, grouped
+from msprobe_core.numerics.grouping import grouped
+from msprobe_core.ops.paths import INDEX
 
 _LANDMARKS = 32  # the latest pairs: those among a weight's ancestors tell which branch it is on
 _MOST_RIVALS = 4  # more layers side by side are experts, and their numbers pair them

@@ -6,7 +6,8 @@ from collections.abc import Callable, Hashable, Sequence
 from itertools import permutations
 
 from msprobe_core.experiment.weights.proposal import Proposal, distinct
-from msprobe_core.experiment.weights.slots import Slot, grouped, words_of
+from msprobe_core.experiment.weights.slots import Slot, words_of
+from msprobe_core.numerics.grouping import grouped
 
 
 def namesakes(ours: Sequence[Slot], theirs: Sequence[Slot]) -> dict[Slot, Slot]:

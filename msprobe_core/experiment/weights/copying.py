@@ -21,9 +21,10 @@ from msprobe_core.experiment.weights.proposal import Proposal
 from msprobe_core.experiment.weights.recipes import GoldenArrays, Recipe, plain_recipe
 from msprobe_core.experiment.weights.refusal import Refusal, describe
 from msprobe_core.experiment.weights.search import Changes, ChoiceSearch, Rivals
-from msprobe_core.experiment.weights.slots import Slot, grouped, slots_of
+from msprobe_core.experiment.weights.slots import Slot, slots_of
 from msprobe_core.io.atomic import write_file
 from msprobe_core.numerics.dtypes import Array
+from msprobe_core.numerics.grouping import grouped
 from msprobe_core.plugins import Plugins
 
 log = logging.getLogger("msprobe")

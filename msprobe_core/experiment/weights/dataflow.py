@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 from msprobe_core.experiment.models import LiveModel
 from msprobe_core.experiment.programs import Hidden, unhidden
-from msprobe_core.experiment.weights.slots import Slot, grouped
+from msprobe_core.experiment.weights.slots import Slot
 from msprobe_core.numerics.dtypes import Array
+from msprobe_core.numerics.grouping import grouped
 from msprobe_core.ops.names import kernel_name
 from msprobe_core.record.backend import Api, Args, Kwargs, Observer, PassiveObserver
 from msprobe_core.record.isolation import nested

@@ -7,7 +7,8 @@ from itertools import combinations, islice, product
 
 from msprobe_core.experiment.weights.dataflow import Dataflow
 from msprobe_core.experiment.weights.recipes import Recipe
-from msprobe_core.experiment.weights.slots import Slot, form_of, grouped
+from msprobe_core.experiment.weights.slots import Slot, form_of
+from msprobe_core.numerics.grouping import grouped
 
 Unit = tuple[Slot, ...]
 """One weight, or several that take the same input and count as one."""

@@ -11,10 +11,12 @@ import numpy as np
 
 from msprobe_core.errors import MsprobeError, did_you_mean
 from msprobe_core.experiment.weights.recipes import Recipe, plain_recipe
-from msprobe_core.experiment.weights.slots import INDEX, Slot, grouped
+from msprobe_core.experiment.weights.slots import Slot
 from msprobe_core.io.documents import read_document
 from msprobe_core.io.settings import parse_settings
 from msprobe_core.numerics.dtypes import Array
+from msprobe_core.numerics.grouping import grouped
+from msprobe_core.ops.paths import INDEX
 
 Source = str | list[str] | Mapping[str, Any] | Callable[[Mapping[str, Array]], Any] | None
 WeightMapping = Mapping[str, Source] | str | os.PathLike[str]

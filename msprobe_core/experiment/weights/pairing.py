@@ -9,7 +9,9 @@ from msprobe_core.experiment.weights.dataflow import Dataflow
 from msprobe_core.experiment.weights.mapping import Mapped
 from msprobe_core.experiment.weights.proposal import EVERY_CLUSTER, Decisions, PairingChoice, Proposal, distinct
 from msprobe_core.experiment.weights.recipes import Recipe
-from msprobe_core.experiment.weights.slots import INDEX, Slot, grouped
+from msprobe_core.experiment.weights.slots import Slot
+from msprobe_core.numerics.grouping import grouped
+from msprobe_core.ops.paths import INDEX
 
 
 class WeightPairing:

@@ -4,7 +4,8 @@ from collections.abc import Hashable, Iterable, Mapping
 from typing import NamedTuple
 
 from msprobe_core.experiment.weights.recipes import Recipe, plain_recipe
-from msprobe_core.experiment.weights.slots import Slot, grouped
+from msprobe_core.experiment.weights.slots import Slot
+from msprobe_core.numerics.grouping import grouped
 
 Decisions = Mapping[Hashable, int]
 """The option to take, by the key of a choice. Without an entry it is the first."""

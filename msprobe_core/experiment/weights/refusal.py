@@ -87,7 +87,7 @@ class Refusal:
         split = {recipe.golden for recipe in self._recipes.values() if recipe.split}
         parts = {slot: recipe for slot, recipe in proposal.recipes.items() if recipe.golden in split}
         mapping = as_mapping(parts | self._recipes, self._left_out, ours, theirs)
-        advice = "If a layer lacks a weight, such as a bias, mend the layer. "
+        advice = "If a layer lacks a weight, such as a bias, fix the layer. "
         if not has_run:
             advice += "If you give `inputs`, the values can decide. "
         raise MsprobeError(

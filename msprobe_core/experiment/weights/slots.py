@@ -2,22 +2,17 @@
 
 import re
 import sys
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 from msprobe_core.experiment.models import LiveModel, LiveWeight
 from msprobe_core.numerics.dtypes import is_float
 from msprobe_core.ops.names import normal_name
+from msprobe_core.ops.paths import INDEX
 from msprobe_core.plugins import Plugins
 from msprobe_core.record.calls.module_tree import named_modules
-
-Item = TypeVar("Item")
-
-INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
-"""A place in a list of modules, as in `layers.3.norm`."""
 
 _STATISTICS = ("running_mean", "running_var")
 _LABELS = dict.fromkeys(("gamma", "scale", "gain"), "weight") | dict.fromkeys(("beta", "shift", "offset"), "bias")
@@ -126,13 +121,6 @@ def form_of(shape: Iterable[int], is_floating: bool) -> Hashable:
     """Equal for weights that fit each other: the same but for axes of length 1, or a matrix and its transpose."""
     axes = tuple(size for size in shape if size != 1)
     return is_floating, tuple(sorted(axes)) if len(axes) == 2 else axes
-
-
-def grouped(items: Iterable[Item], key: Callable[[Item], Hashable]) -> defaultdict[Hashable, list[Item]]:
-    groups = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return groups
 
 
 def words_of(name: str) -> list[str]:

@@ -66,8 +66,12 @@ def append_anomalies(path: Path, anomalies: Sequence[Anomaly]) -> None:
 
 def read_anomalies(path: Path) -> list[Anomaly]:
     text = read_text(path)
-    # A job that was killed while writing leaves part of an entry at the end.
-    for candidate in (text, text[: text.rfind("\n }")] + "}}" if "\n }" in text else "{}" * text.startswith("{\n")):
+    candidates = [text]
+    if "\n }" in text:  # a job that was killed while writing leaves part of an entry at the end
+        candidates.append(text[: text.rfind("\n }")] + "}}")
+    else:
+        candidates.append("{}" if text.startswith("{\n") else "")
+    for candidate in candidates:
         try:
             return list(msgspec.json.decode(candidate, type=dict[str, Anomaly]).values())
         except msgspec.DecodeError as error:

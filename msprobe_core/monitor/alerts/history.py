@@ -32,7 +32,9 @@ class Alerts:
 
     def check(self, step: int, samples: Iterable[Sample]) -> Iterator[tuple[Sample, str]]:
         """The samples that a rule objects to, each with the first objection."""
-        for sample in samples if self._rules else ():
+        if not self._rules:
+            return
+        for sample in samples:
             tag = sample.tag(self._rank)
             if (sample.summary is None and not sample.derived) or self._is_masked(tag, sample):
                 continue

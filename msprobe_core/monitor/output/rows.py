@@ -37,9 +37,7 @@ def parse_rows(
         except ValueError as error:
             is_data = all(any(map(str.isdecimal, cells[key])) for key in ("vpp_stage", "step"))
             if is_data and not is_scrambled and (line is not lines[-1] or text.endswith("\n")):
-                raise MsprobeError(
-                    f"{path}, step {cells['step']}: {error}. Mend the cell, or remove its row."
-                ) from None
+                raise MsprobeError(f"{path}, step {cells['step']}: {error}. Fix the cell, or remove its row.") from None
 
 
 def number(cells: Cells, column: str) -> float:

@@ -14,6 +14,7 @@ from msprobe_core.monitor.config import FEATURES, OPS
 from msprobe_core.monitor.output.appending import append
 from msprobe_core.monitor.output.rows import Cells, MonitorRow, number, parse_rows, whole_number
 from msprobe_core.monitor.sampling.samples import Sample
+from msprobe_core.numerics.grouping import grouped
 
 MAIN_TYPES = "actv actv_grad grad_unreduced grad_reduced exp_avg exp_avg_sq param_origin param_updated".split()
 TYPES = (*MAIN_TYPES, "update", "ratio", *FEATURES, "other")
@@ -36,13 +37,12 @@ class CsvWriter:
         self._current: dict[str, tuple[int, bytes, Path]] = {}
 
     def write(self, step: int, samples: Iterable[Sample]) -> None:
-        by_table: dict[str, list[Sample]] = {}
-        for sample in samples:
-            by_table.setdefault(type_of(sample.kind), []).append(sample)
-        for table, rows in by_table.items():
+        for table, rows in grouped(samples, lambda sample: type_of(sample.kind)).items():
             ops = list(dict.fromkeys(op for row in rows for op in row.ops)) if table == "other" else rows[0].ops
             has_form = table not in FEATURES
-            columns = [*_KEYS, *["micro_step"] * (rows[0].micro is not None), *ops, *["shape", "dtype"] * has_form]
+            columns = [*_KEYS, *ops] if rows[0].micro is None else [*_KEYS, "micro_step", *ops]
+            if has_form:
+                columns += ["shape", "dtype"]
             header = f"{','.join(columns)}\n".encode()
             text = "".join(self._lines(step, rows, ops, has_form))
             append(self._path(table, step, header), text.encode(errors="replace"), opening=header)

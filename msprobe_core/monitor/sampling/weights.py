@@ -100,7 +100,9 @@ class SampledWeights:
 
     def after_update(self) -> None:
         written = self._config.param_distribution
-        for step in self.steps.values() if written or self._config.checks else ():
+        if not (written or self._config.checks):
+            return
+        for step in self.steps.values():
             parameter = step.part.value
             if written or step.trainable:
                 step.updated = self._take("param_updated", step.part, self._access.weight(parameter), written)

@@ -35,9 +35,11 @@ def place_of(sample: Sample) -> tuple[str, str, str]:
     monitor, scope = _PLACES[sample.kind]
     if monitor == "module":
         module, _, slot = sample.name.rpartition(".")
-        slot = "grad_" * (scope == "backward") + (slot.replace("_", ".") if "_" in slot else f"{slot}.0")
+        slot = slot.replace("_", ".") if "_" in slot else f"{slot}.0"
+        if scope == "backward":
+            slot = f"grad_{slot}"
         return monitor, f"{re.sub(r'@[0-9]+$', '', module)}.{slot}", scope
-    return monitor, sample.name + f".{scope}" * (monitor == "optimizer"), scope
+    return monitor, f"{sample.name}.{scope}" if monitor == "optimizer" else sample.name, scope
 
 
 def find_v2_tables(root: Path) -> list[tuple[int, Path]]:

@@ -140,8 +140,10 @@ class MonitorV2(ABC):
         tables = defaultdict(list)
         for sample in (sample for sample in samples if sample.summary is not None):
             monitor, name, scope = place_of(sample)
-            name = text_cell(f"{sample.stage}:" * self._has_stages + name)
-            micro = [self._micro_batches if sample.micro is None else sample.micro + 1] * (monitor == "weight_grad")
+            name = text_cell(f"{sample.stage}:{name}" if self._has_stages else name)
+            micro = []
+            if monitor == "weight_grad":
+                micro = [self._micro_batches if sample.micro is None else sample.micro + 1]
             values = [float(sample.values[op]) for op in self._monitors[monitor].ops or ALL_OPS]
             tables[monitor].append([sample.stage, self._step, name, scope, *micro, *values])
         span = self._config.step_count_per_record
@@ -149,5 +151,6 @@ class MonitorV2(ABC):
         for monitor, rows in tables.items():
             self._folder = self._folder or claim_folder(self._root, self._hooks, FILES)
             path = self._folder.root / f"rank_{self._hooks.rank()}" / f"{monitor}_step{first}-{first + span - 1}.csv"
-            header = [*KEYS, *["micro_step"] * (monitor == "weight_grad"), *(self._monitors[monitor].ops or ALL_OPS)]
+            keys = [*KEYS, "micro_step"] if monitor == "weight_grad" else KEYS
+            header = [*keys, *(self._monitors[monitor].ops or ALL_OPS)]
             append(path, format_rows(rows).encode(), opening=format_rows([header]).encode())

@@ -2,15 +2,13 @@
 
 import math
 import sys
-from itertools import permutations
 
 import numpy as np
 
+from msprobe_core.numerics.axes import fitting_orders
 from msprobe_core.numerics.dtypes import Array
 from msprobe_core.numerics.masks import FILL
 from msprobe_core.numerics.pairwise import pair_sums
-
-_MOST_AXES = 5  # more have too many orders to try
 
 
 def relative_error(values: Array, golden: Array) -> float:
@@ -37,8 +35,8 @@ def same_axes(shape: tuple[int, ...], other: tuple[int, ...]) -> bool:
 def best_layout(values: Array, golden: Array) -> tuple[float, tuple[int, ...]]:
     """The error and the order of the golden axes that fit best. Equal shapes are taken to mean equal layouts."""
     orders: list[tuple[int, ...]] = [()]
-    if not same_axes(values.shape, golden.shape) and golden.ndim <= _MOST_AXES:
-        orders += [axes for axes in permutations(range(golden.ndim)) if golden.transpose(axes).shape == values.shape]
+    if not same_axes(values.shape, golden.shape):
+        orders += fitting_orders(golden.shape, values.shape)
     return min((relative_error(values, arranged(golden, axes, values.shape)), axes) for axes in orders)
 
 

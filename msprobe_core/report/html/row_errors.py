@@ -76,7 +76,9 @@ def _candidates(diagnosis: Diagnosis, blamed: Observation) -> Iterator[tuple[Lea
     yield blamed.target, blamed.golden, blamed
     for call in (blamed.call, *blamed.call.ancestors()):
         for record in call.backward if blamed.phase == "backward" else [call]:
-            for leaf, other in diagnosis.pairing.leaves(record) if record in diagnosis.pairing.partner else ():
+            if record not in diagnosis.pairing.partner:
+                continue
+            for leaf, other in diagnosis.pairing.leaves(record):
                 value = diagnosis.observation(leaf)
                 if value and leaf.section == "output" and not value.is_hidden and value.error > blamed.inherited:
                     yield leaf, other, value

@@ -52,12 +52,18 @@ def mode_of(target: Dump, golden: Dump) -> Mode:
 
 
 def columns(mode: Mode, with_stacks: bool, custom: Iterable[str] = ()) -> list[str]:
-    start = [
+    titles = [
         f"{side} {name}" for name in ("Name", "Dtype", "Tensor Shape", "Requires_grad") for side in ("NPU", "Bench")
     ]
-    end = ["Requires_grad Consistent", "Result", "Err_message"]
-    optional = ["NPU_Stack_Info"] * with_stacks + ["Data_name"] * (mode == "tensor")
-    return start + METRICS[mode] + list(map(quoted, custom)) + SUMMARIES * (mode != "md5") + end + optional
+    titles += [*METRICS[mode], *map(quoted, custom)]
+    if mode != "md5":
+        titles += SUMMARIES
+    titles += ["Requires_grad Consistent", "Result", "Err_message"]
+    if with_stacks:
+        titles.append("NPU_Stack_Info")
+    if mode == "tensor":
+        titles.append("Data_name")
+    return titles
 
 
 class Value:

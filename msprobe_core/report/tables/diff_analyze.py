@@ -2,7 +2,6 @@
 
 import ast
 import json
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 
 from msprobe_core.compare.verdict import Cause
 from msprobe_core.io.cells import number_or
+from msprobe_core.numerics.grouping import grouped
 from msprobe_core.report.tables.columns import ABSENT, SUMMARIES
 from msprobe_core.report.tables.rows import Outline
 from msprobe_core.report.tables.table import read_rows
@@ -25,7 +25,8 @@ def write_records(path: Path, table: Path, outline: Outline, causes: Sequence[Ca
         for number, (record, items) in enumerate(_records(table, outline)):
             is_same = all(item["Result"] == "pass" for item in items if item["state"] == "output")
             body = {"is_same": is_same and record not in blamed, "op_items": items}
-            file.write(f"{',' * bool(number)}\n{json.dumps(record)}: {json.dumps(body)}")
+            separator = "," if number else ""
+            file.write(f"{separator}\n{json.dumps(record)}: {json.dumps(body)}")
             if record in blamed:
                 blamed[record] = items
         file.write("\n}\n")
@@ -33,9 +34,7 @@ def write_records(path: Path, table: Path, outline: Outline, causes: Sequence[Ca
 
 
 def write_causes(path: Path, entries: Iterable[dict[str, Any]]) -> None:
-    by_rank = defaultdict(list)
-    for entry in entries:
-        by_rank[f"rank_{entry['rank']}"].append(entry)
+    by_rank = grouped(entries, lambda entry: f"rank_{entry['rank']}")
     path.write_text(json.dumps(by_rank, indent=1), encoding="utf-8")
 
 

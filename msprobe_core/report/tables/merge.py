@@ -58,11 +58,12 @@ def merge(
             raise MsprobeError(f"No table has a row of {api!r}.{did_you_mean(api, seen)} Check `api` in the config.")
     ranks = sorted({rank for _, rank in tables})
     with_steps = len({step for step, _ in tables}) > 1
+    keys = 2 if with_steps else 1  # how many of the name and the step a row begins with
     return {
         metric: [
-            [_NAME, *["step"] * with_steps, *(f"rank{rank}" for rank in ranks)],
+            [*(_NAME, "step")[:keys], *(f"rank{rank}" for rank in ranks)],
             *(
-                [as_text(name), *[str(step)] * with_steps, *(_cell(by_rank.get(rank), metric) for rank in ranks)]
+                [*(as_text(name), str(step))[:keys], *(_cell(by_rank.get(rank), metric) for rank in ranks)]
                 for (step, name), by_rank in chosen.items()
             ),
         ]

@@ -115,5 +115,5 @@ class Settlement:
             return _OTHER_VALUE
         if is_clear(self._outcome):
             return _PASS
-        after = ", downstream of a cause" * (self._outcome == "diverged")
+        after = ", downstream of a cause" if self._outcome == "diverged" else ""
         return _result("warning", f"differs by {error} of its norm{after}")

@@ -84,7 +84,7 @@ class _Draft:
 
     def _endings(self, rows: list[Row]) -> Sequence[str]:
         """The stack, in a record's first row, and the files."""
-        none, calls = f",{ABSENT}" * bool(self._stacks), [leaf.call for leaf, _ in rows]
+        none, calls = f",{ABSENT}" if self._stacks else "", [leaf.call for leaf, _ in rows]
         stacks = [
             none if call is last else self._stacks.get(id(call.stack), none)
             for call, last in zip(calls, [None, *calls])

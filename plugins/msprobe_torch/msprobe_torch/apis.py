@@ -67,7 +67,8 @@ class TorchFunction:
         assert api is not None
         if site.operator and api.prefix == "Tensor" and not api.name.startswith("__"):
             stem = api.name.removesuffix("_")
-            api = replace(api, name=f"__{site.operator_side or 'i' * (stem != api.name)}{_OPERATORS.get(stem, stem)}__")
+            side = site.operator_side or ("" if stem == api.name else "i")
+            api = replace(api, name=f"__{side}{_OPERATORS.get(stem, stem)}__")
         if not self.parameters:
             names, defaults = schemas.arguments(self._func, api.prefix == "Tensor", positional, keywords)
             return Usage(replace(api, arg_names=names, defaults=defaults))

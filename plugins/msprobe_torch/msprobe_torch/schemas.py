@@ -28,7 +28,7 @@ def arguments(
     """The names and defaults on which all overloads agree that fit a call with these arguments."""
     fitting = [given for given in _overloads(func, is_method) if _fits(given, positional, keywords)]
     if not fitting:
-        return ("input",) * is_method, {}
+        return ("input",) if is_method else (), {}
     names = []
     for candidates in zip(*(given[:positional] for given in fitting)):
         if len({_name(argument) for argument in candidates}) > 1:

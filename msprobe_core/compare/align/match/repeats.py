@@ -32,5 +32,5 @@ def _distances(sequence: Array) -> Array:
     """For each token, how far back it last occurred; 0 for its first appearance."""
     order = np.argsort(sequence, kind="stable")
     distances = np.zeros(len(sequence), np.int32)
-    distances[order[1:]] = np.diff(order) * (np.diff(sequence[order]) == 0)
+    distances[order[1:]] = np.where(np.diff(sequence[order]) == 0, np.diff(order), 0)
     return distances

@@ -137,7 +137,7 @@ def _by_shapes(runs: tuple[Run, Run], sides: tuple[Sections, Sections], is_flat:
         return None
     offsets = tuple(
         {
-            piece.rank: tuple(offset * (other == axis) for other in range(len(template)))
+            piece.rank: tuple(offset if other == axis else 0 for other in range(len(template)))
             for piece, offset in zip(pieces, split.offsets)
         }
         for pieces, split in zip(held, found)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from msprobe_core.compare.align.structure.batches import Batch
 from msprobe_core.compare.align.structure.outline import dotted
+from msprobe_core.ops.paths import prefixes
 
 Paths = dict[tuple[int, str], str]
 """By rank, and by the path that the module has there."""
@@ -59,9 +60,3 @@ def numbers(path: str) -> Iterator[tuple[str, int, str]]:
     for place, part in enumerate(parts):
         if part.isdecimal():
             yield ".".join(parts[:place]), int(part), ".".join(parts[place + 1 :])
-
-
-def prefixes(path: str) -> list[str]:
-    """`a.b`, `a`, and the empty path."""
-    parts = path.split(".") if path else []
-    return [".".join(parts[:length]) for length in range(len(parts), -1, -1)]

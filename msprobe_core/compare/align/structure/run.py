@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from msprobe_core.compare.align.structure.batches import Batch, Pass, find_batches
 from msprobe_core.compare.align.structure.outline import ModuleCall, Outline, dotted, is_output
-from msprobe_core.compare.align.structure.paths import chain_stages, prefixes
+from msprobe_core.compare.align.structure.paths import chain_stages
 from msprobe_core.compare.align.structure.pieces import Piece
+from msprobe_core.ops.paths import prefixes
 
 Pieces = dict[Batch, list[Piece]]
 """One tensor of a module call: for each batch, what each rank that worked on it holds."""
@@ -96,8 +97,10 @@ class Run:
         """What the optimizers hold, by the parameter's path and then by section."""
         found: dict[str, dict[str, list[Piece]]] = defaultdict(lambda: defaultdict(list))
         for outline in self.outlines:
+            if outline.rank not in self.coordinates:
+                continue
             firsts = {name: weight for update in outline.updates[::-1] for name, weight in update.weights.items()}
-            for name, sections in firsts.items() if outline.rank in self.coordinates else ():
+            for name, sections in firsts.items():
                 for section, piece in sections.items():
                     found[self.parameter_path(outline.rank, name)][section].append(piece)
         return {name: dict(sections) for name, sections in found.items()}

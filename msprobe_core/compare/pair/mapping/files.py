@@ -139,7 +139,8 @@ def write_mapping(path: Path, pairing: Pairing, layout: Layout | None = None) ->
                 key, value = _scalar(leaf.row), _scalar(partners[leaf].row) if leaf in partners else "N/A"
                 file.write(f"{key}: {value}\n" if len(key) < _LONGEST_PLAIN_KEY else f"? {key}\n: {value}\n")
         spare = [leaf for call in pairing.golden.dump.calls for leaf in call.leaves if leaf not in used]
-        file.write("\n# Only in the golden run:\n" * bool(spare))
+        if spare:
+            file.write("\n# Only in the golden run:\n")
         file.writelines(f"# {_scalar(leaf.row)}\n" for leaf in spare)
 
 

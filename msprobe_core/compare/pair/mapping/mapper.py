@@ -1,6 +1,6 @@
 """Apply the rules of mapping files to one pair of dumps."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable
 
 from msprobe_core.compare.pair.mapping.files import ApiRule, Mappings, Rule
@@ -9,6 +9,8 @@ from msprobe_core.compare.pair.pairing import Overrides
 from msprobe_core.compare.pair.run import Side
 from msprobe_core.dump.records import Call, Leaf
 from msprobe_core.errors import did_you_mean
+from msprobe_core.numerics.grouping import grouped
+from msprobe_core.ops.paths import prefixes
 
 _ROOTS = ("TopLayer", "Cell")
 _MOST_HINTS = 3  # finding the nearest of many names is slow
@@ -91,6 +93,8 @@ class Mapper:
 
     def _map_layers(self, target: Side, golden: Side) -> None:
         layers = self._mappings.layers
+        if not layers:
+            return
         ours, theirs = (_grouped(side, "module", lambda call: call.module) for side in (target, golden))
         unused = {
             rule: f"no {parent} of the target run calls a child {rule.target!r}."
@@ -98,12 +102,14 @@ class Mapper:
             for rule in rules.values()
         }
         renamed: dict[str, tuple[str, list[Rule]]] = {"": ("", [])}
-        for path in sorted(filter(None, ours), key=len) if layers else ():
-            parent = next(prefix for prefix in _prefixes(path)[1:] if prefix in renamed)
-            classes = [call.op for call in ours.get(parent, [])[:1]] + list(_ROOTS) * (not parent)
+        for path in sorted(filter(None, ours), key=len):
+            parent = next(prefix for prefix in prefixes(path)[1:] if prefix in renamed)
+            classes = [call.op for call in ours.get(parent, [])[:1]]
+            if not parent:
+                classes += _ROOTS
             rules = {child: rule for name in classes for child, rule in layers.get(name, {}).items()}
             rest = path[len(parent) :].removeprefix(".")
-            rule = next((rules[child] for child in _prefixes(rest) if child in rules), None)
+            rule = next((rules[child] for child in prefixes(rest) if child in rules), None)
             above, applied = renamed[parent]
             if rule is not None:
                 rest, applied = rule.golden + rest[len(rule.target) :], [*applied, rule]
@@ -135,14 +141,4 @@ def _first_run(leaf: Leaf, side: Side) -> Call:
 
 
 def _grouped(side: Side, kind: str, name: Callable[[Call], str]) -> dict[str, list[Call]]:
-    groups = defaultdict(list)
-    for call in side.calls:
-        if call.kind == kind:
-            groups[name(call)].append(call)
-    return dict(groups)
-
-
-def _prefixes(path: str) -> list[str]:
-    """`a.b`, `a`, and the empty path."""
-    parts = path.split(".")
-    return [".".join(parts[:length]) for length in range(len(parts), -1, -1)]
+    return dict(grouped((call for call in side.calls if call.kind == kind), name))

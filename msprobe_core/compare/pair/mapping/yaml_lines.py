@@ -33,7 +33,9 @@ class Written(NamedTuple):
 
     def items(self) -> list["Written"]:
         """A single value stands for a list of one."""
-        return self.value if isinstance(self.value, list) else [self] * bool(self.value)
+        if isinstance(self.value, list):
+            return self.value
+        return [self] if self.value else []
 
     def pairs(self, expected: str) -> list[tuple["Written", "Written"]]:
         if self.value and not isinstance(self.value, dict):

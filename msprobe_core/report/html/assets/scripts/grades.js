@@ -10,7 +10,7 @@ const SAME = grade(1, "=", "muted", "equal");
 const ROUNDING = grade(2, "●", "good", "within rounding");
 const TOLERATED = {
   ...grade(3, "□", "muted", "larger, but not blamed", true),
-  why: "Usually rounding grew on the way here, or the runs spell this step differently and agree again later.",
+  why: "Usually rounding grew on the way here, or the runs implement this step differently and agree again later.",
 };
 const INHERITED = grade(4, "▲", "warn", "inherited from an earlier difference", true);
 const WITHIN = grade(5, "◇", "bad", "from a cause inside the call", true);
