@@ -15,10 +15,10 @@ from msprobe_core.numerics.dtypes import roundoff
 from msprobe_core.record.backend import Args, Kwargs
 from msprobe_core.record.calls.module_tree import ModulePath, ModuleTree
 from msprobe_core.record.experiments import Compiler, SavedCall, Stage
-from msprobe_core.record.isolation import nested
 from msprobe_core.record.isolation.arrays import error_and_rms
 from msprobe_core.record.isolation.golden import GRADIENT
 from msprobe_core.record.isolation.observers import AroundModules
+from msprobe_core.record.values import nested
 
 
 class CompiledDifference(NamedTuple):

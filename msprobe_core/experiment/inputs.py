@@ -10,7 +10,7 @@ from msprobe_core.errors import MsprobeError
 from msprobe_core.experiment.state import objects
 from msprobe_core.numerics.dtypes import Array, is_float
 from msprobe_core.record.backend import Args, HookManager, Kwargs
-from msprobe_core.record.isolation.nested import argument_tensors
+from msprobe_core.record.values.nested import argument_tensors
 
 
 class InputTensor(NamedTuple):

@@ -15,7 +15,7 @@ from msprobe_core.experiment.state.snapshot import ModelSnapshot, same_bits
 from msprobe_core.numerics.dtypes import is_float
 from msprobe_core.record.backend import Args, Kwargs
 from msprobe_core.record.calls.module_tree import named_modules
-from msprobe_core.record.isolation.nested import output_tensors
+from msprobe_core.record.values.nested import output_tensors
 
 Hidden = Callable[..., Any]
 """Runs `action(*args)` out of a recorder's sight."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from msprobe_core.io.free_text import is_digest
 from msprobe_core.numerics.dtypes import canonical_dtype
 from msprobe_core.ops.names import kernel_name
 from msprobe_core.ops.traits import Trait, traits_of
+from msprobe_core.record.values.nested import map_arguments
 
 # These arguments choose a result's memory or its random generator, and are left out.
 _IGNORED_KEYWORDS = ("generator", "pin_memory", "non_blocking", "memory_format", "layout")
@@ -47,23 +48,8 @@ class Arguments:
         return next((self.kwargs[name] for name in names if name in self.kwargs), default)
 
     def fill(self, change: Callable[[Any], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        return map_nested(self.args, change), map_nested(self.kwargs, change)
-
-
-def map_nested(value: Any, change: Callable[[Any], Any]) -> Any:
-    """A copy of nested tuples, lists and dicts, with each other value changed."""
-    if type(value) in (tuple, list):
-        return type(value)(map_nested(item, change) for item in value)
-    return {key: map_nested(item, change) for key, item in value.items()} if type(value) is dict else change(value)
-
-
-def flatten(value: Any) -> Iterator[Any]:
-    """The parts of a call's result, in the order in which its record lists them."""
-    if isinstance(value, tuple | list | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from flatten(item)
-    else:
-        yield value
+        """The arguments, with each slot, dtype and device changed."""
+        return map_arguments(self.args, self.kwargs, (TensorSlot, DType, Device), lambda _, value: change(value))
 
 
 def decode(case: RecordedCall) -> Arguments:

@@ -5,11 +5,12 @@ import re
 
 import numpy as np
 
-from msprobe_core.check.calls.arguments import Arguments, TensorSlot, flatten
+from msprobe_core.check.calls.arguments import Arguments, TensorSlot
 from msprobe_core.check.calls.cases import RecordedCall, Unjudgeable, dtype_of
 from msprobe_core.dump.records import Tensor, nonfinite_counts
 from msprobe_core.numerics.dtypes import Array, numpy_dtype
 from msprobe_core.ops.names import kernel_name
+from msprobe_core.record.values.nested import flatten
 
 _CLASS_LOSSES = re.compile(r"crossentropy|nllloss")
 _OVERWRITES = ("scatter", "indexput", "indexcopy", "put", "setitem")  # repeated indices leave the result undefined

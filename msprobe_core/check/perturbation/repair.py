@@ -4,10 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from msprobe_core.check.calls.arguments import TensorSlot, flatten
+from msprobe_core.check.calls.arguments import TensorSlot
 from msprobe_core.check.perturbation.changes import is_half
 from msprobe_core.check.perturbation.rerun import PerturbedCall
 from msprobe_core.check.reference.operators import Operators
+from msprobe_core.record.values.nested import flatten
 
 
 def repaired(probe: PerturbedCall, tensors: dict[str, Any], dtypes: list[str | None], host: Operators | None) -> Any:

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from msprobe_core.check.calls.arguments import Arguments, TensorSlot, map_nested
+from msprobe_core.check.calls.arguments import Arguments, TensorSlot
 from msprobe_core.check.perturbation import changes
 from msprobe_core.check.reference.operators import Function, Operators, OperatorTrial, Results
 from msprobe_core.numerics.dtypes import Array
 from msprobe_core.record.backend import Args, Kwargs
+from msprobe_core.record.values.nested import map_arguments
 
 
 class Sensitivity(NamedTuple):
@@ -38,13 +39,11 @@ class PerturbedCall:
         """Copy the arguments to the host. Also gives the tensor of each slot; None if there is nothing to perturb."""
         tensors: dict[str, Any] = {}
 
-        def slot(value: Any) -> Any:
-            if not isinstance(value, host.tensors.type):
-                return value
-            tensors[str(id(value))] = value
-            return TensorSlot(str(id(value)))
+        def slot(_: str, tensor: Any) -> TensorSlot:
+            tensors[str(id(tensor))] = tensor
+            return TensorSlot(str(id(tensor)))
 
-        arguments = Arguments(map_nested(tuple(args), slot), map_nested(dict(kwargs), slot), {})
+        arguments = Arguments(*map_arguments(tuple(args), kwargs, host.tensors.type, slot), {})
         arrays = {path: array for path, tensor in tensors.items() if (array := host.array(tensor)) is not None}
         if len(arrays) < len(tensors) or not any(map(changes.is_perturbable, arrays.values())):
             return None

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from msprobe_core.check.calls.arguments import Arguments, Device, DType, TensorSlot, flatten
+from msprobe_core.check.calls.arguments import Arguments, DType, TensorSlot
 from msprobe_core.errors import MsprobeError
 from msprobe_core.numerics.dtypes import Array, canonical_dtype, is_float
+from msprobe_core.record.values.nested import flatten
 
 if TYPE_CHECKING:
     from msprobe_core.plugins import Plugins
@@ -152,7 +153,7 @@ class OperatorTrial:
                     return given[value.path]
                 if isinstance(value, DType):
                     return operators.dtype(retyped(value.name))
-                return operators.device if isinstance(value, Device) else value
+                return operators.device
 
             args, kwargs = self.arguments.fill(resolve)
             result = self.func(*args, **kwargs)

@@ -40,7 +40,7 @@ class AlignedDiagnosis(Diagnosis):
         ]
         findings.layout, findings.needs_layout = alignment.layout, alignment.is_needed
         findings.doubts += [doubt for doubt in self.doubts if doubt not in findings.doubts]
-        if not unlike_data:  # else that cause says what is missing
+        if not unlike_data:  # a cause about different data already explains these doubts
             findings.doubts[:0] = alignment.doubts
         findings.notes[:0] = alignment.notes
         findings.environment.pop("world_size", None)

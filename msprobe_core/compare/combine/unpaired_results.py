@@ -51,7 +51,7 @@ class _RunResults:
         side = self._side
         for call in self._outermost:
             last = side.last_inside(call)
-            # An extra pass of the target, such as a warm-up, leaves all that the golden run computes as it is.
+            # The target may make extra passes, such as a warm-up. Only one that has a backward pass needs a partner.
             is_needed = self._is_golden or call.backward or last.backward
             is_model = call.kind == "module" and not call.module and last.tensors("output")
             if is_model and is_needed and not _has_partner(side, call, self._partners):
@@ -77,7 +77,7 @@ class _RunResults:
         if any(leaf.section == "output" and leaf.plain and leaf.plain.type == "opaque" for leaf in partner.leaves):
             return True  # a cache that one library keeps in tensors, and the other in an object
         if output.size == 1 and (self._side.has_backward or self._side.dump.framework != other._side.dump.framework):
-            return True  # a loss: the gradients judge it, and a port may not have one yet
+            return True  # a loss: a wrong one shows in the gradients, and a port may lack it
         return other._has_equal(output)
 
     def unchecked_ends(self, other: "_RunResults") -> Iterator[str]:

@@ -52,7 +52,7 @@ def _sizes(target: RowSketch, golden: RowSketch) -> Array:
 
 
 def _worst_rows(squared: Array, sizes: Array, shape: tuple[int, ...], padding_differs: Array) -> list[Rows]:
-    # A row that is small by chance is held against the typical one.
+    # Divide by at least the typical row's size, so that a row near zero does not get a huge relative error.
     typical_sizes = _or(_medians(sizes), _or(sizes.mean(1), 1.0))
     errors = np.sqrt(squared / np.maximum(sizes, typical_sizes[:, None]))
     worst = errors.max(1)
@@ -72,7 +72,8 @@ def _refined(whole: Difference, error: float, rows: Rows) -> Difference:
         return Difference(error if rows.padding_differs else max(error, whole.error), "sketches", "", rows)
     if whole.method != "fingerprints":
         error = whole.error
-    elif rows.are_many:  # each estimate has its blind spots, and the mean of their squares scatters least
+    elif rows.are_many:
+        # Sketches and fingerprints each miss some differences. Their root mean square varies less than either.
         error = math.hypot(error, whole.error) / math.sqrt(2)
     else:
         error = max(error, whole.error)

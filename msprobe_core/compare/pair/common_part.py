@@ -8,12 +8,13 @@ from msprobe_core.dump.records import SECTIONS, Call, Dump
 
 
 def common_part(dump: Dump, other: Dump) -> Dump:
-    if other.holds("gradients_of_modules_only"):  # those of the ops inside a module all end in the module's own
+    # Leave out the ops' gradients. A fault in them still shows in their module's gradients.
+    if other.holds("gradients_of_modules_only"):
         calls = [call for call in dump.calls if not (call.kind == "api" and call.is_backward)]
         dump = replace(dump, calls=_linked({call: _copy(call) for call in calls}))
     if other.holds("modules") or dump.level != "L1" or not dump.holds("modules"):
         return dump
-    # Without the values of the extra module frames, both dumps know their weights in one way.
+    # The other dump knows weights only as inputs of ops. Drop the modules' values, so that this one does too.
     calls = [call for call in dump.calls if not (dump.is_extra(call) and call.is_backward)]
     copies = {call: _emptied(call) if dump.is_extra(call) else _copy(call) for call in calls}
     header = structs.replace(dump.header, holds=("inner_ops", "outer_ops"))

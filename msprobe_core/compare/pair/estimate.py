@@ -131,7 +131,7 @@ def _bits(target: Leaf, golden: Leaf) -> float:
 def _from_statistics(target: Leaf, golden: Leaf, scale: float) -> Difference:
     error = statistics_error(target, golden, scale) or 0.0
     if bool(target.fingerprint) != bool(golden.fingerprint):
-        # mindstudio-probe sums in float32, with an error that grows with the size; ours has none to cancel it.
+        # mindstudio-probe sums in float32, with an error that grows with the size; we sum in float64.
         error = max(0.0, error - min(1e-2, 3e-7 + 1e-9 * target.size))
     relation: Relation = "" if _axes(target) == _axes(golden) else "layout"
     return Difference(min(error, 2.0) or _bits(target, golden), "statistics", relation)

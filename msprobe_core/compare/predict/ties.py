@@ -21,7 +21,7 @@ def is_tie(graph: Graph, value: Observation, inherited: float) -> bool:
     perturbation = max(inherited, value.drift) if 0 < inherited < 1 else 0.0
     size = value.leaf.size or 1
     code = code_of(graph, value)
-    # One run may choose in another order and count back, so the choice may lie a little earlier.
+    # One run may sort the other way and then flip the indices, so look for the choosing op upstream too.
     earlier = (up for node in code.gap if type(node) is Unpaired for up in node.upstream if isinstance(up, Observation))
     calls = code.calls + [(graph.pairing.target, up.call) for up in earlier if up.role == "output" and up.error]
     choices = [call for side, call in calls if side.traits(call) & Trait.CHOOSING]
@@ -29,7 +29,8 @@ def is_tie(graph: Graph, value: Observation, inherited: float) -> bool:
         mismatch = graph.ruler.mismatch(value.target, value.golden)
         rows = 1 if mismatch is None else _rows_that_differ(mismatch, choices[0])
         return any(_tied_rows(call, perturbation) >= rows for call in choices)
-    if choices and perturbation * size > c.UNLIKELY:  # the dump has no margins, so the bound on the results must do
+    # Without recorded margins a tie cannot be ruled out. The bound on the results still applies.
+    if choices and perturbation * size > c.UNLIKELY:
         return True
     return value.error <= jump_bound(perturbation, size, math.sqrt(2 / size))
 

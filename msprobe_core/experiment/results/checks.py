@@ -16,7 +16,7 @@ ResultKind = Literal["loss", "outputs", "state", "gradients"]
 _DRIFT_GAIN = 2.0  # the rounded golden model rounds at the boundaries only, and the target after every op
 _CHOICE_GAIN = 3.0  # further, for indices: how many ties a rounding breaks is a matter of chance
 _ALL_NOISE = 0.5
-_USUAL = 90  # percentile: one sample of a tensor's drift may be small by chance, where that of its like is not
+_USUAL = 90  # percentile of the drift of like tensors, since one tensor's own may be small by chance
 
 
 class Check(NamedTuple):

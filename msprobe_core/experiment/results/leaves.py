@@ -10,6 +10,7 @@ import numpy as np
 from msprobe_core.experiment.state import objects
 from msprobe_core.numerics.dtypes import Array
 from msprobe_core.record.backend import HookManager
+from msprobe_core.record.values.nested import are_several
 
 
 class ResultLeaf(NamedTuple):
@@ -44,7 +45,7 @@ class LeafFinder:
 
     def add_output(self, output: Any) -> None:
         """Under the paths that a record gives them, but that a list counts as a tuple."""
-        is_several = type(output) is list or (isinstance(output, tuple) and not hasattr(output, "_asdict"))
+        is_several = type(output) is list or are_several(output)
         self.add(output, "output" if is_several and not _are_numbers(output) else "output.0")
 
     def add(self, value: Any, path: str, in_cache: bool = False) -> None:

@@ -74,7 +74,8 @@ class DataflowPairing:
     def _in_same_place(self, unit: Unit, peers: list[Unit], pool: list[Unit]) -> tuple[list[Unit], list[Unit]]:
         """Of the free weights of its form: the target's that may run where it does, and the golden ones that may."""
         if len(unit[0].axes) < 2:
-            if label := _usual_label(unit, False):  # a norm's weight is no bias, but may be a `g`
+            # A vector named `weight` cannot pair with one named `bias`, but may pair with an unusual name such as `g`.
+            if label := _usual_label(unit, False):
                 peers = [other for other in peers if _usual_label(other, False) in (label, None)]
                 pool = [other for other in pool if _usual_label(other, True) in (label, None)]
             peers, pool = _narrowed(unit, peers, pool, _usual_label)

@@ -11,7 +11,7 @@ from msprobe_core.numerics.dtypes import Array
 from msprobe_core.numerics.grouping import grouped
 from msprobe_core.ops.names import kernel_name
 from msprobe_core.record.backend import Api, Args, Kwargs, Observer, PassiveObserver
-from msprobe_core.record.isolation import nested
+from msprobe_core.record.values import nested
 
 Run = Callable[..., Any]
 """`Program.run`."""

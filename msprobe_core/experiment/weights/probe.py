@@ -19,8 +19,8 @@ from msprobe_core.experiment.weights.proposal import Proposal
 from msprobe_core.experiment.weights.slots import Slot
 from msprobe_core.numerics.dtypes import Array, is_float, roundoff
 from msprobe_core.record.backend import Args, Kwargs, PassiveObserver
-from msprobe_core.record.isolation import nested
 from msprobe_core.record.isolation.arrays import arranged, best_layout
+from msprobe_core.record.values import nested
 
 _NOISE = 1_000_003  # random numbers are drawn once and repeated; a prime count makes no two rows alike
 _MOST_CALLS = 3  # of a module that runs in a loop

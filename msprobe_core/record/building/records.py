@@ -16,6 +16,7 @@ from msprobe_core.record.calls.arguments import plain_settings
 from msprobe_core.record.calls.margins import margins_of
 from msprobe_core.record.collectors import Record
 from msprobe_core.record.step import StepRecording
+from msprobe_core.record.values.nested import are_several
 
 Named = Mapping[str, Any]
 _WEIGHTS = ("parameters", "buffers", "parameters_after")
@@ -190,8 +191,7 @@ class BuiltStep:
 
 
 def _several(given: Any) -> tuple[Any, ...]:
-    is_sequence = isinstance(given, list | tuple) and not hasattr(given, "_asdict")
-    return tuple(given) if is_sequence else (given,)
+    return tuple(given) if isinstance(given, list) or are_several(given) else (given,)
 
 
 def _plain(settings: Named) -> dict[str, Any]:

@@ -24,11 +24,11 @@ from msprobe_core.numerics.summary import summarise
 from msprobe_core.record.backend import Args, HookManager, Kwargs
 from msprobe_core.record.calls.module_tree import ModulePath
 from msprobe_core.record.experiments import Experiments
-from msprobe_core.record.isolation import nested
 from msprobe_core.record.isolation.arrays import arranged, error_and_rms, pattern
 from msprobe_core.record.isolation.calls import IsolatedCall
 from msprobe_core.record.isolation.golden import GRADIENT, GoldenRun, Match
 from msprobe_core.record.isolation.matching import Plan, weight_row
+from msprobe_core.record.values import nested
 
 Replace = Callable[[str, Array, Array], Array | None]
 """Takes a row, the run's values and the golden ones. Returns those to go on with; None leaves the tensor alone."""

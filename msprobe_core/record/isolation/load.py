@@ -14,9 +14,9 @@ from msprobe_core.record.config import Load
 from msprobe_core.record.guard import Guard, WarnOnce
 from msprobe_core.record.isolation.golden import GoldenRun, GoldenSteps
 from msprobe_core.record.isolation.isolator import experiments_of
-from msprobe_core.record.isolation.nested import map_arguments
 from msprobe_core.record.isolation.observers import AroundModules
 from msprobe_core.record.step import StepRecording
+from msprobe_core.record.values.nested import map_arguments
 
 
 class InputLoader:

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from msprobe_core.record.experiments import Compiler, SavedCall, Stage
-from msprobe_core.record.isolation.nested import argument_tensors
 from msprobe_core.record.patching import patched
+from msprobe_core.record.values.nested import argument_tensors
 
 _BACKENDS = {"graph capture": "eager", "backward graph": "aot_eager"}
 _RECOMPILATIONS = 1024  # past its limit, which is 8, dynamo runs a function eagerly and hides what compiling does

@@ -68,7 +68,9 @@ def _lanes(batches: list[Tokens]) -> list[list[_Segment]]:
             cuts = np.flatnonzero(np.diff(positions) != 1) + 1
             parts = [part for part in np.split(columns, cuts) if len(part)]
             segments = [_Segment(number, row, part, len(part) == 1 and time > 0 and tokens.are_ids) for part in parts]
-            if len(segments) > 1:  # packed, or an engine's flat batch, where the neighbour of a step is a stranger
+            # The row is packed, or is an engine's flat batch, in which neighbouring tokens belong to different
+            # requests.
+            if len(segments) > 1:
                 lanes += (
                     [[segment] for segment in segments] if any(segment.is_step for segment in segments) else [segments]
                 )

@@ -54,7 +54,8 @@ def tile(target: Stream, golden: Stream) -> None:
         for length, start in here.openings
     ]
     seeds.sort(key=lambda seed: (-seed[0], -seed[1]))
-    for whole_only in (True, False):  # so that a common beginning is not taken from the sequence that it belongs to
+    # Match whole sequences first. Otherwise a prefix that two sequences share could be matched to the wrong one.
+    for whole_only in (True, False):
         sequels: deque[tuple[int, _Search, _Search]] = deque()
         for _, _, start, here, there in seeds:
             if here.free[start] >= 0:
@@ -89,7 +90,8 @@ def _match(
     place = int(places[np.lexsort((-places, there.stream.time[places], there.is_anchored(places)))[-1]])
     ends = (here, start), (there, place)
     cuts = np.flatnonzero(np.logical_or(*(side.stream.is_boundary[at + 1 : at + length + 1] for side, at in ends)))
-    length = int(cuts[-1]) + 1 if len(cuts) else length  # what reaches beyond is the next sequences' common beginning
+    # Stop at the last boundary. A match beyond it only shows that the next sequences begin alike.
+    length = int(cuts[-1]) + 1 if len(cuts) else length
     signs = sum(int(side.is_anchored(at)) + int(side.stream.is_boundary[at + length]) for side, at in ends)
     if not any(side.holds_segment(at, length) for side, at in ends) and (whole_only or signs < 2 or length < 2):
         return []

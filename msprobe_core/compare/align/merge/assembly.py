@@ -77,7 +77,7 @@ class Assembly:
         whole = RowSketch(self.width, norms, sums, waves)
         whole = whole if self.factors is None else whole * self.factors
         whole = whole.in_first_row(whole.shape) if self.is_folded else whole
-        return whole + whole * 0.0 if self.has_terms else whole  # which estimates the norms anew
+        return whole + whole * 0.0 if self.has_terms else whole  # adding two sketches recomputes the norms
 
     def distinct_versions(self) -> list[int]:
         """Of versions with equal bits, the first."""

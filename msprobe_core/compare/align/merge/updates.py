@@ -99,7 +99,7 @@ def _computed(merger: Merger, parameter: _Parameter) -> Pair | None:
     layout = merger.weight_layout(parameter.modules[0], parameter.labels[0])
     if layout is None or (pair := layout.pair(ours, theirs, merger.runs)) is None:
         return None
-    # Without an optimizer's step these are the results, which no measured factor may excuse.
+    # Without an optimizer's step the gradients are the run's results, so only the loss scale is divided out.
     is_result = not all(run.updated for run in merger.runs)
     factor = merger.loss_scale if is_result or merger.factors is None else float(np.median(merger.factors))
     if factor != 1:

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
 from msprobe_core.record.backend import Args, Kwargs
@@ -39,9 +39,13 @@ def map_arguments(args: Args, kwargs: Kwargs, kind: Any, change: Change, in_plac
     )
 
 
+def are_several(output: Any) -> bool:
+    """Whether a record lists it as several results. A named tuple is one result with fields."""
+    return isinstance(output, tuple) and not hasattr(output, "_asdict")
+
+
 def map_output(output: Any, kind: Any, change: Change) -> Any:
-    several = isinstance(output, tuple) and not hasattr(output, "_asdict")
-    return map_tensors(output, "output" if several else "output.0", kind, change)
+    return map_tensors(output, "output" if are_several(output) else "output.0", kind, change)
 
 
 def argument_tensors(args: Args, kwargs: Kwargs, kind: Any) -> dict[str, Any]:
@@ -54,6 +58,15 @@ def output_tensors(output: Any, kind: Any) -> dict[str, Any]:
     found: dict[str, Any] = {}
     map_output(output, kind, found.setdefault)
     return found
+
+
+def flatten(value: Any) -> Iterator[Any]:
+    """The parts of a call's result, in the order in which its record lists them."""
+    if isinstance(value, tuple | list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from flatten(item)
+    else:
+        yield value
 
 
 def _items(value: Any) -> dict[Any, Any]:
