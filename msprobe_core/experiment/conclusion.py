@@ -8,6 +8,7 @@ from msprobe_core.account import Doubt
 from msprobe_core.compare.combine.isolation import REARRANGED
 from msprobe_core.compare.combine.outcomes import BEYOND_BOUND
 from msprobe_core.compare.verdict import Cause, Verdict
+from msprobe_core.experiment.attention import name_attention_faults
 from msprobe_core.experiment.compiled import CallSaver, Departure, Replay, departures
 from msprobe_core.experiment.programs import Hidden, unhidden
 from msprobe_core.experiment.results.checks import Check, worst_beyond, worst_results
@@ -37,6 +38,9 @@ def conclude(trial: Trial, remarks: list[str], verdict: Verdict) -> Verdict:
     notes = _judge_results(trial, checks, verdict) if _check_repeated(trial, verdict) else []
     if sum(cause.rule == "weight" and cause.output_error > _UNRELATED for cause in verdict.causes) > 1:
         notes.insert(0, "the models have different weights: `copy_weights=True` gives the target the golden ones")
+    name_attention_faults(trial, verdict)
+    if any(cause.phase == "forward" for cause in verdict.causes):  # which changes the gradients of fused weights too
+        verdict.doubts = [doubt for doubt in verdict.doubts if doubt.reason != "unpaired_gradients"]
     notes += _check_compiled(trial, verdict)
     if trial.unpaired_weights and not verdict.causes:
         names = ", ".join(trial.unpaired_weights[:_MOST_NAMED])
@@ -98,6 +102,9 @@ def _set_aside_harmless(trial: Trial, verdict: Verdict) -> list[str]:
 
 def _try_mending(trial: Trial, verdict: Verdict) -> str:
     remaining = worst_beyond(trial.checks_after_mending(frozenset(cause.module for cause in verdict.causes)))
+    blamed = {cause.module for cause in verdict.causes if cause.phase == "forward"}
+    if remaining is not None and remaining.kind == "gradients" and trial.leaks_gradients(blamed):
+        return "with the golden outputs in place of these causes, the outputs are within rounding"
     verdict.complete = remaining is None
     outcome = "the results are within rounding, so the list is whole"
     if remaining is not None:

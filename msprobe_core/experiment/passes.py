@@ -42,16 +42,30 @@ class BoundaryTensors(Statistics):
     def saves(self, record: Record) -> bool:
         return self._is_wanted
 
-    def tensor(self, record: Record, tensor: Any, row: str, produced: bool) -> Any:
+    def wants(self, record: Record, row: str) -> bool:
         is_state = row.removeprefix(record.name).startswith((".parameters.", ".buffers"))
-        self._is_wanted = record.api is None and not is_state
+        return record.api is None and not is_state
+
+    def tensor(self, record: Record, tensor: Any, row: str, produced: bool) -> Any:
+        self._is_wanted = self.wants(record, row)
         return super().tensor(record, tensor, row, produced)
 
 
+def tensors_of(rows: Collection[str]) -> type[Statistics]:
+    class ChosenTensors(BoundaryTensors):
+        def wants(self, record: Record, row: str) -> bool:
+            return row in rows
+
+    return ChosenTensors
+
+
 def record(
-    program: Program, folder: Path, level: str, keeps_tensors: bool = False, isolate: GoldenRun | None = None
+    program: Program,
+    folder: Path,
+    level: str,
+    collector: type[Statistics] = Statistics,
+    isolate: GoldenRun | None = None,
 ) -> RecordedPass:
-    collector = BoundaryTensors if keeps_tensors else Statistics
     config = load_config(None, {"dump_path": folder, "level": level}, {"statistics": collector.Options})
     session = Session(config, program.model.hooks, collector)
     session.rank_id, session.golden = 0, lambda step, rank: isolate

@@ -64,7 +64,8 @@ class RunnerTrial:
         for role, model in self._models.items():
             if isinstance(model, Program):
                 model.seeds = seeds[role]
-                self._dumps[role] = passes.record(model, folder / role, level if has_ops else "L0", True).dump
+                own_level = level if has_ops else "L0"
+                self._dumps[role] = passes.record(model, folder / role, own_level, passes.BoundaryTensors).dump
         dumps = (self._dumps[role] for role in _ROLES)
         self._rounding = Rounding.of(
             *(Side(dump, Vocabulary(plugins.api_registries(dump.framework))) for dump in dumps)

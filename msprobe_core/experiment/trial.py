@@ -2,11 +2,12 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from copy import copy
 from functools import cached_property
 from pathlib import Path
 
-from msprobe_core.compare.combine.isolation import Rounding, innermost, module_of
+from msprobe_core.compare.combine.isolation import Rounding, innermost, leaks_gradient, module_of
 from msprobe_core.compare.pair.run import Side
 from msprobe_core.compare.pair.vocabulary import Vocabulary
 from msprobe_core.dump.isolation import Isolation, read_isolation, write_isolation
@@ -45,13 +46,13 @@ class Trial:
         target.has_gradients = golden.has_gradients = gradients
         self.forward = ForwardResults(target.survey(), golden.survey())
         target.seeds, golden.seeds = self.forward.seeds()
-        golden_dump, self._expected = passes.record(golden, folder / "golden", level, keeps_tensors=True)
+        golden_dump, self._expected = passes.record(golden, folder / "golden", level, passes.BoundaryTensors)
         self._run = GoldenRun(golden_dump, sources)
         self.dump = passes.record(target, folder / "target", level, isolate=self._run).dump
         isolation = read_isolation(self.dump.folder) or Isolation()
         self._boundaries = isolation.boundaries
         sides = [Side(dump, Vocabulary(plugins.api_registries(dump.framework))) for dump in (self.dump, golden_dump)]
-        self.rounding = Rounding.of(*sides)
+        self.sides, self.rounding = sides, Rounding.of(*sides)
         self.precision = max((dtype for side in sides for dtype in side.precision), key=roundoff)
         """The coarsest dtype that the models work in."""
         if self.rounding.roundoff > roundoff(self.precision):
@@ -90,6 +91,11 @@ class Trial:
         outputs = [check for check in outputs if self.is_on_boundary(check)]
         return self._bounded(outputs + self._recorded_checks(measured, mended))
 
+    def leaks_gradients(self, modules: set[str]) -> bool:
+        """Whether the gradients behind one of these modules stay wrong when its values are replaced."""
+        calls = (call for call in self.dump.calls if call.kind == "module" and call.module in modules and call.parent)
+        return any(leaks_gradient(call, self._boundaries) for call in calls)
+
     def is_on_boundary(self, check: Check) -> bool:
         """Whether a forward result is a tensor that isolation sees, unlike a number or one inside an object."""
         return check.name in self._expected.replaceable
@@ -97,6 +103,13 @@ class Trial:
     def record_plain_run(self) -> Path:
         passes.record(self.target, self.folder / "plain", self._level)
         return self.folder / "plain"
+
+    def record_forward(self, name: str, is_golden: bool = False, rows: Collection[str] = ()) -> Side:
+        """A plain forward pass of one model, which saves the tensors of these rows."""
+        program = copy(self._golden if is_golden else self.target)
+        program.has_gradients = False
+        dump = passes.record(program, self.folder / name, self._level, passes.tensors_of(rows)).dump
+        return Side(dump, self.sides[is_golden].vocabulary)
 
     def _pair_other_gradients(self) -> None:
         model, wanted = self._golden.model, self._other_weights[1]

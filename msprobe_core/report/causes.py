@@ -1,17 +1,30 @@
 """How the terminal and the pages group causes and say where they lie."""
 
-from collections import defaultdict
+import re
 from collections.abc import Iterable
 
 from msprobe_core.compare.verdict import Cause
 
+_MEASURED = re.compile(r"\d\.\de[-+]\d\d|[\d.]+(?=%| times)")
+_LAYER = re.compile(r"(?<![^\s.])\d+(?=\.[^\d\s]|$)|(?<=[^\d\s]\.)\d+")
+
 
 def by_reason(causes: Iterable[Cause]) -> list[list[Cause]]:
-    """The causes that share a phase and a message, in the order of each group's first."""
-    alike = defaultdict(list)
+    """The causes that share a phase and a message, in the order of each group's first.
+
+    At one place of several layers, the messages may differ in what was measured and in the layer's number.
+    """
+    groups: list[list[Cause]] = []
+    known: dict[tuple[str, ...], list[Cause]] = {}
     for cause in causes:
-        alike[cause.phase, cause.message].append(cause)
-    return list(alike.values())
+        general = _LAYER.sub("*", _MEASURED.sub("", cause.message))
+        keys = (cause.phase, cause.message), (cause.phase, general, _LAYER.sub("*", cause.module), cause.source)
+        group = known.get(keys[0]) or known.get(keys[1]) or []
+        if not group:
+            groups.append(group)
+        group.append(cause)
+        known.update(dict.fromkeys(keys, group))
+    return groups
 
 
 def where(cause: Cause) -> str:

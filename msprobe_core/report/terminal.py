@@ -13,6 +13,7 @@ from msprobe_core.report import PAGE
 from msprobe_core.report.causes import by_reason, where
 
 _MOST_CAUSES = 3
+_MOST_BRIEF = 8  # those after the first have only their place
 _MOST_NOTES = 5
 _STYLES = {"identical": "bold green", "close": "bold green", "diverged": "bold red", "inconclusive": "bold yellow"}
 
@@ -38,8 +39,12 @@ def print_verdict(verdict: Verdict, output: Path | None, code: dict[str, str], c
         console.print(Text.assemble(f"\n{number}. ", (printable(causes[0].message), "bold")))
         place = [("in", where(causes[0]))] * (number > 1)  # the headline has the first's
         _print_rows(console, place + _details(causes, code), indent=3)
-    if len(alike) > _MOST_CAUSES:
-        console.print(f"\n... and {len(alike) - _MOST_CAUSES} more in verdict.json")
+    for number, causes in enumerate(alike[_MOST_CAUSES:_MOST_BRIEF], _MOST_CAUSES + 1):
+        console.print(Text.assemble(f"\n{number}. ", (printable(causes[0].message), "bold")))
+        rows = [row for row in _details(causes, code) if row[0] in ("source", "also in")]
+        _print_rows(console, [("in", where(causes[0])), *rows], indent=3)
+    if len(alike) > _MOST_BRIEF:
+        console.print(f"\n... and {len(alike) - _MOST_BRIEF} more in verdict.json")
     console.print()
     _print_rows(console, _summary(verdict, output))
 

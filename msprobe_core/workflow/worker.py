@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, cast
 from msprobe_core.account import Outcome
 from msprobe_core.compare.align.jobs import Job
 from msprobe_core.compare.align.shapes import OtherShape, other_shape
+from msprobe_core.compare.combine.attention import add_attention_reasons
 from msprobe_core.compare.combine.diagnosis import Diagnosis, Rules, pair
 from msprobe_core.compare.combine.findings import Findings, condense
 from msprobe_core.compare.measure.ruler import Ruler
@@ -161,14 +162,17 @@ def _summarise(diagnosis: Diagnosis, order: Order) -> Examined:
         from msprobe_core.compare.combine.aligned import AlignedDiagnosis
 
         cast(AlignedDiagnosis, diagnosis).complete(findings)
+    else:
+        add_attention_reasons(findings, diagnosis)
     sources = {one.cause.source for one in findings.candidates} | {one.source for one in findings.weights.values()}
     return Examined(findings, _code(diagnosis, sources), [cause for _, cause in diagnosis.findings])
 
 
 def _code(diagnosis: Diagnosis, sources: set[str]) -> dict[str, str]:
+    """An experiment may go on to blame another line of an isolated run."""
     stacks = {id(call.stack): call.stack for call in diagnosis.target.calls} if sources else {}
     lines = source_lines({frame for stack in stacks.values() for frame in stack})
-    return {source: line for source, line in lines.items() if source in sources}
+    return {source: line for source, line in lines.items() if source in sources or diagnosis.target.header.isolated}
 
 
 @contextmanager

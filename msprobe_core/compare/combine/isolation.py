@@ -6,6 +6,7 @@ from collections.abc import Container, Iterator
 from typing import NamedTuple
 
 from msprobe_core.account import Doubt
+from msprobe_core.compare.blame.proof import computes
 from msprobe_core.compare.combine.diagnosis import Diagnosis
 from msprobe_core.compare.measure.patterns import constant_factor
 from msprobe_core.compare.pair.run import INPUTS, Side, value_of
@@ -13,6 +14,7 @@ from msprobe_core.compare.predict import constants as c
 from msprobe_core.compare.predict.operation import rms
 from msprobe_core.compare.predict.precision import reduced_ops
 from msprobe_core.compare.predict.rounding import Computation, jump_bound, result_bound, rounding
+from msprobe_core.compare.rules.code.lines import one_sided_lines
 from msprobe_core.compare.verdict import Cause
 from msprobe_core.dump.isolation import ISOLATION, Boundary, read_isolation
 from msprobe_core.dump.names import other_direction, parse_name
@@ -102,6 +104,9 @@ class IsolatedRun:
             names = ", ".join(sorted(name or "the model" for name in self._cancelling)[:4])
             self.notes.append(f"{names} divide their work differently from the golden modules, with the same result")
         beyond = [one for one in beyond if module_of(one.maker) not in self._cancelling]
+        wrong = {self._calls[one.maker] for one in beyond if not one.is_gradient and one.maker in self._calls}
+        spoilt = {outer.name for call in wrong if leaks_gradient(call, self.boundaries) for outer in call.ancestors()}
+        beyond = [one for one in beyond if not (one.is_gradient and one.maker in spoilt)]
         blamed = {module_of(one.maker) for one in beyond if one.kind != "weight gradient"}
         self._faults: dict[str, Boundary] = {}
         """The first boundary beyond its bound of each module that has one."""
@@ -231,6 +236,14 @@ class IsolatedRun:
         ours, theirs = _leaf(call, fault.row), _leaf(golden, fault.golden_row)
         if fault.kind == "output" and ours and theirs and (factor := constant_factor(ours, theirs, fault.error)):
             message, evidence["factor"] = f"{message}: it is {factor:.4g} times the golden one", factor
+        if (
+            not fault.is_gradient
+            and call
+            and golden
+            and fault.maker
+            and (lines := self._own_lines(fault, call, golden))
+        ):
+            message = f"{message}; {lines}"
         if fault.kind == "input" and not fault.maker:
             message = f"{subject} differs from the golden one, which took its place"
         names = fault.record, fault.golden_record
@@ -251,6 +264,16 @@ class IsolatedRun:
             rule="own_error" if fault.maker or fault.is_gradient else "input_data",
             evidence=evidence,
         )
+
+    def _own_lines(self, fault: Boundary, call: Call, golden: Call) -> str:
+        """The lines since the last boundary in which the runs have other ops."""
+        pairing = self._diagnosis.pairing
+        ours = _ops_before(pairing.target, call, fault.kind, self._paired)
+        theirs = _ops_before(pairing.golden, golden, fault.kind, {one.golden_record for one in self.boundaries})
+        names = set(map(pairing.target.op, ours)) & set(map(pairing.golden.op, theirs))
+        ours = [op for op in ours if pairing.target.op(op) not in names]
+        theirs = [op for op in theirs if pairing.golden.op(op) not in names]
+        return one_sided_lines(ours, theirs) if ours or theirs else ""
 
     def _jumps(self, maker: str) -> Trait:
         """The ops in a maker's own code at which a rounding may have changed a value or a gradient wholly."""
@@ -280,6 +303,26 @@ class IsolatedRun:
                 yield child
             if child.name not in self._paired:
                 yield from self._own_ops(child)
+
+
+def leaks_gradient(call: Call, boundaries: list[Boundary]) -> bool:
+    """Whether a module passes back a gradient that no golden one replaces, as that of a bias which all layers share."""
+    replaced = sum(one.record == call.name and one.kind == "input gradient" for one in boundaries)
+    return any(len(record.tensors("output")) > replaced for record in call.backward)
+
+
+def _ops_before(side: Side, call: Call, kind: str, isolated: set[str]) -> list[Call]:
+    """The ops that compute something before a call's input or output, back to a module that was isolated."""
+    around = call.parent if kind == "input" else call
+    ops = []
+    for earlier in reversed(side.calls[: side.calls.index(call)] if call in side.calls else []):
+        if kind == "input" and call in earlier.ancestors():
+            continue
+        if earlier.name in isolated or around not in earlier.ancestors():
+            break
+        if earlier.kind == "api" and computes(side, earlier):
+            ops.append(earlier)
+    return ops[::-1]
 
 
 def _leaf(call: Call | None, row: str) -> Leaf | None:

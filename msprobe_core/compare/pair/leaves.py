@@ -3,6 +3,7 @@
 from functools import lru_cache
 
 from msprobe_core.compare.pair.estimate import estimate
+from msprobe_core.compare.pair.run import INPUTS, content_of
 from msprobe_core.compare.pair.vocabulary import Vocabulary
 from msprobe_core.dump.records import Call, Leaf
 from msprobe_core.ops.traits import Trait
@@ -29,9 +30,23 @@ def pair_leaves(call: Call, other: Call, ours: Vocabulary, theirs: Vocabulary) -
 def pair_gradients(call: Call, other: Call, forward: LeafPairs) -> LeafPairs:
     """Two gradients are partners if the tensors that they belong to are."""
     partner_path = {leaf.path: partner.path for leaf, partner in forward}
+    handed_on = _handed_on(call), _handed_on(other)
+    for leaf, partner in forward:
+        if (leaf in handed_on[0]) != (partner in handed_on[1]):
+            del partner_path[leaf.path]
     theirs = {(leaf.section, gradient_of(leaf)): leaf for leaf in other.leaves}
     pairs = ((leaf, theirs.get((leaf.section, partner_path.get(gradient_of(leaf) or "")))) for leaf in call.leaves)
     return [(leaf, partner) for leaf, partner in pairs if partner is not None and leaf.is_tensor == partner.is_tensor]
+
+
+def _handed_on(backward: Call) -> list[Leaf]:
+    """The inputs that a module returns beside its result. Their gradients include those of their later uses."""
+    call = backward.forward
+    if call is None or call.kind != "module":
+        return []
+    paths = set(map(gradient_of, backward.tensors("input")))
+    returned = {content_of(leaf) for leaf in call.tensors("output")[1:] if leaf.path in paths}
+    return [leaf for leaf in call.tensors(*INPUTS) if content_of(leaf) in returned]
 
 
 def gradient_of(leaf: Leaf) -> str | None:

@@ -142,6 +142,8 @@ def _same_extent(target: Call, golden: Call, ours: Features, theirs: Features, v
     inside, other_inside = ours.modules(target), theirs.modules(golden)
     op, other_op = ours.side.op(target), theirs.side.op(golden)
     share = _share(ours.weights(target), theirs.weights(golden))
+    if op != other_op and (_holds_twin(golden, theirs, target, ours) or _holds_twin(target, ours, golden, theirs)):
+        return False
     if values.inputs and values.output is not None:
         return share >= 0.6
     if not inside and not other_inside:
@@ -151,6 +153,19 @@ def _same_extent(target: Call, golden: Call, ours: Features, theirs: Features, v
         return op == other_op and share >= 0.9
     # A fused layer may leave a quarter of its weights unrecorded, in a child that it never calls.
     return share >= (0.7 if values.inputs and values.same_size else 0.85)
+
+
+def _holds_twin(outer: Call, features: Features, call: Call, others: Features) -> bool:
+    """Whether a module inside `outer` has just the call's number of weights, and an input that is nearer to its."""
+    size = others.weights(call).size
+    twins = [inner for inner in features.modules(outer) if 0 < features.weights(inner).size == size]
+    if not twins or features.weights(outer).size == size:
+        return False
+    inputs = [others.inputs(call), features.inputs(twins[0]), features.inputs(outer)]
+    if not all(inputs):
+        return False
+    own, inner, whole = (leaves[0] for leaves in inputs)
+    return agree(own, inner) and estimate(own, inner).error < estimate(own, whole).error / 2
 
 
 def _heaviest(call: Call, features: Features) -> list[Call]:

@@ -1,0 +1,1 @@
+"""First drafts of ports, each with five mistakes at once."""

@@ -1,0 +1,1 @@
+"""Attention in one form, whichever ops a run computes it with."""
