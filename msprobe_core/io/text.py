@@ -13,8 +13,8 @@ def read_text(path: Path) -> str:
         raw = path.read_bytes()
     except OSError as error:
         raise MsprobeError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    # Guessing by statistics loses files: charset-normalizer 3.5 takes the UTF-8 of a few signs for GBK, and both it and
-    # chardet 7 refuse a coloured log in GBK and misjudge short files in UTF-16.
+    # The libraries for this lose files: charset-normalizer 3.5 and chardet 7 misread some short files in UTF-8 and GBK,
+    # and Beautiful Soup reads UTF-16 only with a byte-order mark.
     for encoding in (json.detect_encoding(raw), "gb18030"):
         with suppress(UnicodeDecodeError):
             return raw.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
