@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 @hookimpl
 def msprobe_data_collectors() -> dict[str, type[Collector]]:
-    from msprobe_core.check.online.task import TensorTask
+    from msprobe_core.check.online.task import OnlineTensorTask
     from msprobe_core.check.perturbation.task import Perturbation
 
-    return {"tensor": TensorTask, "free_benchmark": Perturbation}
+    return {"tensor": OnlineTensorTask, "free_benchmark": Perturbation}

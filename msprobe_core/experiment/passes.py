@@ -17,7 +17,7 @@ from msprobe_core.record.config import load_config
 from msprobe_core.record.guard import Guard
 from msprobe_core.record.isolation.golden import GoldenRun, Match
 from msprobe_core.record.isolation.isolator import Isolator, Replace
-from msprobe_core.record.isolation.matching import Plan
+from msprobe_core.record.isolation.matching import IsolationPlan
 from msprobe_core.record.isolation.observers import AroundModules
 from msprobe_core.record.session import Session
 from msprobe_core.record.tasks import Statistics
@@ -95,7 +95,7 @@ def measure(
     """Run with `replace` at each of these rows. `precision` and `weights` are as for `Program.execute`."""
     hooks, failures = program.model.hooks, list[Exception]()
     guard = Guard(hooks, failures.append, active=True)
-    isolator = Isolator(hooks, golden, Plan(matches), guard.run, replace, loss_scale=1.0)
+    isolator = Isolator(hooks, golden, IsolationPlan(matches), guard.run, replace, loss_scale=1.0)
     tree = ModuleTree(hooks)
     tree.add(program.model.module)
 
@@ -114,9 +114,9 @@ def measure(
 
 
 def target_matches(boundaries: list[Boundary]) -> dict[str, Match]:
-    return {one.row: Match(one.golden_record, one.golden_row, one.axes) for one in boundaries}
+    return {boundary.row: Match(boundary.golden_record, boundary.golden_row, boundary.axes) for boundary in boundaries}
 
 
 def golden_matches(boundaries: list[Boundary]) -> dict[str, Match]:
     """The same boundaries in the golden model, so that the code between two of them does the same work."""
-    return {one.golden_row: Match(one.golden_record, one.golden_row) for one in boundaries}
+    return {boundary.golden_row: Match(boundary.golden_record, boundary.golden_row) for boundary in boundaries}

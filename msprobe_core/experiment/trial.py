@@ -85,11 +85,11 @@ class Trial:
     def checks_after_mending(self, causes: frozenset[str]) -> list[Check]:
         """In a run with golden values in place of these modules' own. It has the results that lie on a boundary."""
         makers = {module_of(boundary.maker) for boundary in self._boundaries}
-        mended = {innermost(module, makers) for module in causes}
-        measured = self._measure_target(mended)
+        fixed = {innermost(module, makers) for module in causes}
+        measured = self._measure_target(fixed)
         outputs = self.forward.checks(measured.results, self.rounding)
         outputs = [check for check in outputs if self.is_on_boundary(check)]
-        return self._bounded(outputs + self._recorded_checks(measured, mended))
+        return self._bounded(outputs + self._recorded_checks(measured, fixed))
 
     def leaks_gradients(self, modules: set[str]) -> bool:
         """Whether the gradients behind one of these modules stay wrong when its values are replaced."""
@@ -129,8 +129,12 @@ class Trial:
             boundary.floor = floors.get(boundary.golden_row)
             boundary.accumulated = self._plain.errors.get(boundary.row)
 
-    def _measure_target(self, mended: set[str]) -> passes.Measured:
-        rows = {one.row for one in self._boundaries if module_of(one.maker) in mended and not one.discrete}
+    def _measure_target(self, fixed: set[str]) -> passes.Measured:
+        rows = {
+            boundary.row
+            for boundary in self._boundaries
+            if module_of(boundary.maker) in fixed and not boundary.discrete
+        }
 
         def replace(row: str, own: Array, golden: Array) -> Array | None:
             if row in rows:
@@ -144,11 +148,11 @@ class Trial:
         matches = passes.golden_matches(self._boundaries)
         return passes.measure(self._golden, self._run, matches, replace, self.precision, self._other_weights[1])
 
-    def _recorded_checks(self, measured: passes.Measured, mended: set[str], is_golden: bool = False) -> list[Check]:
+    def _recorded_checks(self, measured: passes.Measured, fixed: set[str], is_golden: bool = False) -> list[Check]:
         checks = []
         for boundary in self._weight_gradients:
             users = module_of(boundary.maker), *boundary.sharers
-            if boundary.golden_row not in self._vanishing and mended.isdisjoint(users):
+            if boundary.golden_row not in self._vanishing and fixed.isdisjoint(users):
                 error = measured.errors.get(boundary.golden_row if is_golden else boundary.row, 1.0)
                 checks.append(Check("gradients", boundary.golden_row, error, is_recorded=True, terms=boundary.terms))
         return checks
@@ -170,7 +174,12 @@ class Trial:
     def _vanishing(self) -> set[str]:
         """The golden gradients that are zero but for rounding, such as that of a bias before a normalisation."""
         layers = (call.leaves for call in self._run.dump.calls if call.kind == "parameters_grad")
-        return {one.row for own in layers for one in own if one.norm < _VANISHING * max(leaf.norm for leaf in own)}
+        return {
+            boundary.row
+            for own in layers
+            for boundary in own
+            if boundary.norm < _VANISHING * max(leaf.norm for leaf in own)
+        }
 
     @cached_property
     def _drift(self) -> dict[tuple[ResultKind, str], float]:

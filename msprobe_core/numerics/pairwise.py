@@ -16,6 +16,9 @@ try:
 except ImportError:
     _pairwise = None  # type: ignore[assignment]
 
+AGREE = 0.15
+"""Tensors closer than this are the same tensor: above bfloat16's drift, far below the √2 of unrelated ones."""
+
 _TILE_BYTES = 64 << 20  # how much of a mapped file is resident at a time
 _NUMPY_TILE = 1 << 16  # elements: NumPy's temporaries then stay in the cache
 

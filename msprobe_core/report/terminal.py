@@ -9,6 +9,7 @@ from rich.text import Text
 
 from msprobe_core.compare.verdict import Cause, Verdict
 from msprobe_core.io.cells import printable
+from msprobe_core.io.phrases import counted, first_of
 from msprobe_core.report import PAGE
 from msprobe_core.report.causes import by_reason, where
 
@@ -37,7 +38,7 @@ def print_verdict(verdict: Verdict, output: Path | None, code: dict[str, str], c
     alike = by_reason(verdict.causes)
     for number, causes in enumerate(alike[:_MOST_CAUSES], 1):
         console.print(Text.assemble(f"\n{number}. ", (printable(causes[0].message), "bold")))
-        place = [("in", where(causes[0]))] * (number > 1)  # the headline has the first's
+        place = [("in", where(causes[0]))] if number > 1 else []  # the headline has the first's
         _print_rows(console, place + _details(causes, code), indent=3)
     for number, causes in enumerate(alike[_MOST_CAUSES:_MOST_BRIEF], _MOST_CAUSES + 1):
         console.print(Text.assemble(f"\n{number}. ", (printable(causes[0].message), "bold")))
@@ -61,12 +62,16 @@ def _details(causes: list[Cause], code: dict[str, str]) -> list[tuple[str, str]]
     rows = [("call", cause.record), ("source", _short(cause.source)), ("", code.get(cause.source, ""))]
     if cause.golden_record:
         rows.append(("golden", f"{cause.golden_record}  {_short(cause.golden_source)}"))
-    rows.append(("rule", cause.rule + ", confirmed on the golden inputs" * cause.confirmed))
+    rows.append(("rule", f"{cause.rule}, confirmed on the golden inputs" if cause.confirmed else cause.rule))
     if cause.method:
         rows.append(("error", f"{cause.input_error:.1e} going in, {cause.output_error:.1e} coming out"))
-    others = list(dict.fromkeys(one.module if one.rank == cause.rank else f"rank {one.rank}" for one in causes[1:]))
+    others = list(
+        dict.fromkeys(
+            further.module if further.rank == cause.rank else f"rank {further.rank}" for further in causes[1:]
+        )
+    )
     if others:
-        rows.append(("also in", ", ".join(others[:4]) + f" and {len(others) - 4} more" * (len(others) > 4)))
+        rows.append(("also in", first_of(others, 4)))
     return [row for row in rows if row[1]]
 
 
@@ -76,8 +81,8 @@ def _summary(verdict: Verdict, output: Path | None) -> list[tuple[str, str]]:
     ranks = len(verdict.layout.target.ranks) if verdict.layout else ranks
     methods = ", ".join(sorted(verdict.methods, key=lambda method: -verdict.methods[method]))
     methods = " and ".join(methods.rsplit(", ", 1))
-    compared = f"{_count(coverage.paired, 'record')} in {_count(steps, 'step')} of {_count(ranks, 'rank')}"
-    rows = [("Compared", compared + f", from {methods}" * bool(methods))]
+    compared = f"{counted(coverage.paired, 'record')} in {counted(steps, 'step')} of {counted(ranks, 'rank')}"
+    rows = [("Compared", f"{compared}, from {methods}" if methods else compared)]
     if verdict.layout:
         rows.insert(0, ("Layout", verdict.layout.description))
     if coverage.target_only or coverage.golden_only:
@@ -108,7 +113,3 @@ def _print_rows(console: Console, rows: list[tuple[str, str]], indent: int = 0) 
 
 def _short(source: str) -> str:
     return source.removeprefix(f"{Path.cwd()}/")
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"

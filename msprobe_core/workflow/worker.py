@@ -28,12 +28,12 @@ from msprobe_core.plugins import Plugins
 from msprobe_core.report.tables import table
 from msprobe_core.report.tables.columns import mode_of
 from msprobe_core.report.tables.results import Marks, Settlement, mark_rows
-from msprobe_core.report.tables.rows import Outline, Rows
+from msprobe_core.report.tables.rows import Outline, TableRows
 from msprobe_core.workflow.postprocess import postprocessed
 from msprobe_core.workflow.processes import alongside
 
 if TYPE_CHECKING:
-    from msprobe_core.compare.pair.mapping.files import Mappings, Rule
+    from msprobe_core.compare.pair.mapping.files import MappingRule, Mappings
     from msprobe_core.compare.pair.mapping.mapper import Mapper
 
 
@@ -67,7 +67,7 @@ class Examined:
     excerpt: bytes = b""
     marks: Marks = field(default_factory=Marks)
     outline: Outline = field(default_factory=list)
-    unused: "dict[Rule, str]" = field(default_factory=dict)
+    unused: "dict[MappingRule, str]" = field(default_factory=dict)
 
 
 def examine(order: Order, plugins: Plugins | None = None) -> Examined | OtherShape:
@@ -126,7 +126,7 @@ def _examine(order: Order, plugins: Plugins) -> Examined | OtherShape:
     if order.draft is None:
         examined = _summarise(diagnose(), order)
     else:
-        examined = _with_files(diagnose, Rows(pairing, mapper.rows if mapper else {}), order.draft, order, plugins)
+        examined = _with_files(diagnose, TableRows(pairing, mapper.rows if mapper else {}), order.draft, order, plugins)
     if order.write_mapping is not None:
         from msprobe_core.compare.pair.mapping.files import write_mapping
 
@@ -135,7 +135,9 @@ def _examine(order: Order, plugins: Plugins) -> Examined | OtherShape:
     return examined
 
 
-def _with_files(diagnose: Callable[[], Diagnosis], rows: Rows, draft: Path, order: Order, plugins: Plugins) -> Examined:
+def _with_files(
+    diagnose: Callable[[], Diagnosis], rows: TableRows, draft: Path, order: Order, plugins: Plugins
+) -> Examined:
     """A second core writes the table during the diagnosis, and then the page's data during the summary."""
     dumps = rows.pairing.target.dump, rows.pairing.golden.dump
     ruler = diagnose().ruler if mode_of(*dumps) == "tensor" else Ruler(*dumps)  # no saved tensor is read twice
@@ -164,7 +166,9 @@ def _summarise(diagnosis: Diagnosis, order: Order) -> Examined:
         cast(AlignedDiagnosis, diagnosis).complete(findings)
     else:
         add_attention_reasons(findings, diagnosis)
-    sources = {one.cause.source for one in findings.candidates} | {one.source for one in findings.weights.values()}
+    sources = {candidate.cause.source for candidate in findings.candidates} | {
+        weight.source for weight in findings.weights.values()
+    }
     return Examined(findings, _code(diagnosis, sources), [cause for _, cause in diagnosis.findings])
 
 

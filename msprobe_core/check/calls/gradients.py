@@ -13,7 +13,7 @@ from msprobe_core.numerics.dtypes import Array, is_float
 
 
 @dataclass
-class Pass:
+class GradientPass:
     """One backward pass through a call."""
 
     incoming: dict[int, Tensor]
@@ -24,7 +24,7 @@ class Pass:
     """The slots that may have a gradient in the record."""
 
 
-def read_pass(case: RecordedCall, record: Record, arguments: Arguments) -> Pass:
+def read_pass(case: RecordedCall, record: Record, arguments: Arguments) -> GradientPass:
     if record.input is None or record.output is None:
         raise Unjudgeable("its gradients were not recorded (see `data_mode`)")
     incoming, produced = ([entry for _, entry in walk(side)] for side in (record.input, record.output))
@@ -39,14 +39,14 @@ def read_pass(case: RecordedCall, record: Record, arguments: Arguments) -> Pass:
             for at, (slot, gradient) in enumerate(inputs)
             if slot in floats and isinstance(gradient, Tensor)
         ]
-        return Pass(_by_output(outputs, incoming), list(named), [slot for _, slot, _ in named])
+        return GradientPass(_by_output(outputs, incoming), list(named), [slot for _, slot, _ in named])
     # mindstudio-probe records what the call's last autograd node took and gave.
     outputs = [
         at for at, (_, result) in enumerate(results) if isinstance(result, Tensor) and is_float(dtype_of(result))
     ]
     tracked = [path for path in floats if arguments.entries[path].requires_grad is not False]
     unnamed = [(index, None, entry) for index, entry in enumerate(produced) if isinstance(entry, Tensor)]
-    return Pass(_by_output(outputs, incoming), list(unnamed), tracked)
+    return GradientPass(_by_output(outputs, incoming), list(unnamed), tracked)
 
 
 def _by_output(outputs: list[int | None], incoming: Sequence[Node]) -> dict[int, Tensor]:

@@ -10,7 +10,7 @@ import numpy as np
 from msprobe_core.check.calls.arguments import TensorSlot, decode, result_entries
 from msprobe_core.check.calls.cases import INNER_DROPOUT, Excuse, RecordedCall, Unjudgeable
 from msprobe_core.check.calls.generated_inputs import inputs_for
-from msprobe_core.check.calls.gradients import Pass, nearest, read_pass
+from msprobe_core.check.calls.gradients import GradientPass, nearest, read_pass
 from msprobe_core.check.criteria import randomness
 from msprobe_core.check.criteria.noise_floor import Pick, Reference
 from msprobe_core.check.criteria.tensor_check import TensorComparison
@@ -46,7 +46,7 @@ def judge(case: RecordedCall, references: References, standard: str, evidence: P
         except Exception as error:  # if the outputs are the trouble, they raise again below
             check.findings.append(CheckFinding("backward", 0, "SKIP", f"backward not judged: {reason_of(error)}"))
     if not check.has_outputs:
-        check.judge_pass(Pass({}, [], []))
+        check.judge_pass(GradientPass({}, [], []))
     if not any(finding.phase == "forward" for finding in check.findings):
         raise Unjudgeable("its reference defines none of the recorded results")
     if case.script_for:
@@ -88,7 +88,7 @@ class _CallCheck:
     """The references that a script for all results needs."""
     _tied: bool = False
 
-    def judge_pass(self, gradients: Pass) -> None:
+    def judge_pass(self, gradients: GradientPass) -> None:
         """Judge one backward pass, and with the first the outputs: one run of the reference gives both."""
         reference = self._reference(gradients)
         if not self.has_outputs:
@@ -100,7 +100,7 @@ class _CallCheck:
         for index, slot, entry in gradients.produced:
             self._judge_gradient(reference, index, slot, self.case.load(entry))
 
-    def _reference(self, gradients: Pass) -> Reference:
+    def _reference(self, gradients: GradientPass) -> Reference:
         case = self.case
         self.incoming = {index: case.load(entry) for index, entry in gradients.incoming.items()}
         trial = self.trial.with_gradients(gradients.wanted, self.incoming)

@@ -33,7 +33,7 @@ class OnlineOptions(TensorOptions, kw_only=True):
         return Link(**{name: getattr(self, name) for name in Link.__struct_fields__})
 
 
-class TensorTask(Tensor):
+class OnlineTensorTask(Tensor):
     """Saves every tensor. With `online_run_ut` a sender is made in its place, so saving pays nothing for the choice."""
 
     Options = OnlineOptions

@@ -13,7 +13,7 @@ from msprobe_core.numerics.dtypes import Array
 Shape = tuple[int, ...]
 
 
-class Operand(NamedTuple):
+class AttentionOperand(NamedTuple):
     """The queries, the keys, the values or the result."""
 
     leaf: Leaf
@@ -62,8 +62,8 @@ class Attention:
     side: Side
     product: Call
     """The fused op, or the product of queries and keys."""
-    queries: Operand
-    keys: Operand
+    queries: AttentionOperand
+    keys: AttentionOperand
     scale: float = 1.0
     earlier_scale: float = 1.0
     """The part of it that the queries and the keys already carry."""
@@ -77,8 +77,8 @@ class Attention:
     """Whether the softmax runs over the keys."""
     calls: list[Call] = field(default_factory=list)
     """From the product to the softmax."""
-    values: Operand = field(init=False)
-    result: Operand = field(init=False)
+    values: AttentionOperand = field(init=False)
+    result: AttentionOperand = field(init=False)
     joined: Leaf | None = None
     """The result with its heads side by side again."""
     batch: int = 1
@@ -90,10 +90,10 @@ class Attention:
         return self.batch, math.prod(leading) // self.batch, queries, self.keys.shape[-2]
 
     @property
-    def operands(self) -> dict[str, Operand]:
+    def operands(self) -> dict[str, AttentionOperand]:
         return {"queries": self.queries, "keys": self.keys, "values": self.values}
 
-    def array(self, operand: Operand) -> Array | None:
+    def array(self, operand: AttentionOperand) -> Array | None:
         """By batch, query head, position and feature. None if the dump lacks the tensor."""
         stored = self.side.dump.values(operand.leaf)
         if stored is None:

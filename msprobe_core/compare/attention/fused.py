@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from msprobe_core.compare.attention.dataflow import arguments
-from msprobe_core.compare.attention.form import Attention, Band, Operand, Term
+from msprobe_core.compare.attention.form import Attention, AttentionOperand, Band, Term
 from msprobe_core.compare.pair.run import Side
 from msprobe_core.dump.records import Call, Leaf
 
@@ -40,7 +40,9 @@ def fused_attention(side: Side, call: Call) -> Attention | None:
 
 def _of_pytorch(side: Side, call: Call, given: dict[str, Any]) -> Attention:
     leaves = given["query"], given["key"], given["value"], call.tensors("output")[0]
-    found = _attention(side, call, [Operand(leaf, (*leaf.shape,), (*range(len(leaf.shape)),)) for leaf in leaves])
+    found = _attention(
+        side, call, [AttentionOperand(leaf, (*leaf.shape,), (*range(len(leaf.shape)),)) for leaf in leaves]
+    )
     found.scale = found.queries.shape[-1] ** -0.5 if given.get("scale") is None else given["scale"]
     if given.get("is_causal"):
         found.band = Band(ahead=0)
@@ -74,12 +76,12 @@ def _of_ascend(side: Side, call: Call, given: dict[str, Any]) -> Attention | Non
     return found
 
 
-def _laid_out(leaf: Leaf, layout: str, size: int) -> Operand:
+def _laid_out(leaf: Leaf, layout: str, size: int) -> AttentionOperand:
     view = (*leaf.shape[:2], leaf.shape[2] // size, size) if layout.endswith("H") else tuple(leaf.shape)
-    return Operand(leaf, view, tuple(map(layout.replace("H", "ND").index, "BNSD")))
+    return AttentionOperand(leaf, view, tuple(map(layout.replace("H", "ND").index, "BNSD")))
 
 
-def _attention(side: Side, call: Call, operands: list[Operand]) -> Attention:
+def _attention(side: Side, call: Call, operands: list[AttentionOperand]) -> Attention:
     found = Attention(side, call, operands[0], operands[1], scaling=call, calls=[call])
     found.values, found.result = operands[2:]
     return found

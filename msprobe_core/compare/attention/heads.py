@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from msprobe_core.compare.attention.dataflow import lineage
-from msprobe_core.compare.attention.form import Attention, Operand
+from msprobe_core.compare.attention.form import Attention, AttentionOperand
 from msprobe_core.numerics.dtypes import Array
 
 AXES = ("batch", "head", "position", "feature")
@@ -24,7 +24,7 @@ class Heads(NamedTuple):
     """How the projection's output was read. None unless that is a tensor with all heads side by side."""
 
 
-def heads_of(attention: Attention, operand: Operand, tolerance: float) -> Heads | None:
+def heads_of(attention: Attention, operand: AttentionOperand, tolerance: float) -> Heads | None:
     """None if the dump lacks the tensor."""
     whole = attention.array(operand)
     if whole is None:

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from msprobe_core.compare.attention.dataflow import lineage, makers
-from msprobe_core.compare.attention.form import Attention, Operand
+from msprobe_core.compare.attention.form import Attention, AttentionOperand
 from msprobe_core.compare.attention.heads import Heads, misfit
 from msprobe_core.numerics.dtypes import Array
 
@@ -49,7 +49,7 @@ def rotation_of(heads: Heads, tolerance: float) -> Rotation | None:
     return best._replace(turns=best.turns[:, :turning]) if is_cut and reach[turning:].sum() < tolerance / 10 else best
 
 
-def pairs_by_ops(attention: Attention, operand: Operand) -> Pairs | None:
+def pairs_by_ops(attention: Attention, operand: AttentionOperand) -> Pairs | None:
     """For a dump without tensors: how the ops before the product take the features apart. None if they do not tell."""
     side, forms = attention.side, lineage(attention.side, operand.leaf)
     calls = [call for call in makers(side, [operand.leaf]) if call.index >= forms[-1].call.index]

@@ -1,7 +1,7 @@
 """The form of an attention that is written out: a product, a softmax and another product."""
 
 from msprobe_core.compare.attention.dataflow import arguments, maker, number, scaled
-from msprobe_core.compare.attention.form import Attention, Operand, Term
+from msprobe_core.compare.attention.form import Attention, AttentionOperand, Term
 from msprobe_core.compare.pair.run import INPUTS, Side
 from msprobe_core.dump.records import Call, Leaf
 from msprobe_core.numerics.masks import FILL
@@ -99,7 +99,7 @@ def _scale(found: Attention, call: Call, factor: float) -> None:
         found.scaling = call
 
 
-def _operands(side: Side, call: Call, is_of_scores: bool) -> tuple[Operand, Operand] | None:
+def _operands(side: Side, call: Call, is_of_scores: bool) -> tuple[AttentionOperand, AttentionOperand] | None:
     """The queries and the keys of the first product, or the values and the result of the second."""
     leaves = [*call.tensors(*INPUTS)[-2:], *call.tensors("output")]
     if len(leaves) != 3 or min(len(leaf.shape) for leaf in leaves) < 2:
@@ -108,7 +108,9 @@ def _operands(side: Side, call: Call, is_of_scores: bool) -> tuple[Operand, Oper
     if orders is None or any(len(order) != len(leaf.shape) for order, leaf in zip(orders, leaves)):
         return None
     leading = tuple(leaves[2].shape[axis] for axis in orders[2][:-2])
-    left, right, result = (Operand(leaf, (*leaf.shape,), (*order,), leading) for leaf, order in zip(leaves, orders))
+    left, right, result = (
+        AttentionOperand(leaf, (*leaf.shape,), (*order,), leading) for leaf, order in zip(leaves, orders)
+    )
     return (left, right._replace(axes=_turned(right.axes))) if is_of_scores else (right, result)
 
 

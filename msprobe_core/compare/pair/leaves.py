@@ -99,7 +99,7 @@ def _pair_group(mine: list[Leaf], yours: list[Leaf], ours: Vocabulary, theirs: V
     if yours and mine[0] not in partners and yours[0] not in partners.values() and _same_kind(mine[0], yours[0]):
         partners[mine[0]] = yours[0]
     if mine[0].section == "output" and mine[0].call.parent is None and len(mine) == len(yours):
-        # So are the program's results in one place, whatever their sizes.
+        # Results of the program that have the same path are partners, even if their sizes differ.
         free = {leaf.path: leaf for leaf in yours if leaf not in partners.values()}
         partners.update({leaf: free[leaf.path] for leaf in mine if leaf not in partners and leaf.path in free})
     return partners

@@ -8,9 +8,8 @@ from typing import NamedTuple
 from msprobe_core.compare.pair.estimate import estimate, statistics_error
 from msprobe_core.compare.pair.run import INPUTS, Side, value_of
 from msprobe_core.dump.records import Call, Leaf
+from msprobe_core.numerics.pairwise import AGREE
 
-AGREE = 0.15
-"""Tensors closer than this are the same tensor: above bfloat16's drift, far below the √2 of unrelated ones."""
 ENOUGH = 2.0
 """The score that pairs two calls: more than any one weak sign gives."""
 
@@ -50,7 +49,7 @@ class Features:
         if call not in self._weights:
             parts = [Weights(leaf.size, leaf) for leaf in self._parameters(call)]
             # A module that is called in a loop has its weights once.
-            parts += [self.weights(child) for child in {one.module: one for one in self.modules(call)}.values()]
+            parts += [self.weights(child) for child in {inner.module: inner for inner in self.modules(call)}.values()]
             leaves = [part.largest for part in parts if part.largest is not None]
             largest = max(leaves, key=lambda leaf: (leaf.size, leaf.norm), default=None)
             self._weights[call] = Weights(sum(part.size for part in parts), largest)
@@ -109,18 +108,26 @@ class _Values(NamedTuple):
 def score(target: Call, golden: Call, ours: Features, theirs: Features) -> float:
     """Higher for likelier partners. API calls come here only with others of their op."""
     values = _compare_values(target, golden, ours, theirs)
-    points = 0.25 * values.same_size + 0.25 * (bool(target.backward) == bool(golden.backward))
+    points = 0.25 if values.same_size else 0.0
+    if bool(target.backward) == bool(golden.backward):
+        points += 0.25
     # Closer is better: a residual stream changes little from one call to the next.
     points += 0.0 if values.output is None else 2.5 - 2 * values.output
     path, other_path = bare_path(target), bare_path(golden)
     if target.kind == "api":
         if not values.same_size and path != other_path and _weight_sizes(target, ours) != _weight_sizes(golden, theirs):
             return -math.inf  # one input, but another layer: a fused projection against one of its parts
-        return points + 1.75 * values.inputs + 0.25 * (target.source == golden.source) + 0.25 * (path == other_path)
+        points += 1.75 * values.inputs
+        points += 0.25 if target.source == golden.source else 0.0
+        return points + 0.25 if path == other_path else points
     if not _same_extent(target, golden, ours, theirs, values):
         return -math.inf
-    same_name = path.rpartition(".")[2] == other_path.rpartition(".")[2]
-    points += 1.25 * (path == other_path) + 0.5 * same_name + 1.0 * (ours.side.op(target) == theirs.side.op(golden))
+    name_points = 1.25 if path == other_path else 0.0
+    if path.rpartition(".")[2] == other_path.rpartition(".")[2]:
+        name_points += 0.5
+    if ours.side.op(target) == theirs.side.op(golden):
+        name_points += 1.0
+    points += name_points
     return points + values.inputs + _weight_points(ours.weights(target), theirs.weights(golden))
 
 
@@ -172,7 +179,7 @@ def _heaviest(call: Call, features: Features) -> list[Call]:
     """The modules directly inside a call, and those further in that hold most of its weights."""
     found, most = features.modules(call), features.weights(call).size / 2
     for inner in found:
-        found += [one for one in features.modules(inner) if features.weights(one).size > most]
+        found += [child for child in features.modules(inner) if features.weights(child).size > most]
     return found
 
 
@@ -185,10 +192,11 @@ def _weight_points(ours: Weights, theirs: Weights) -> float:
         return 0.0 if ours.largest is theirs.largest else -3.0
     if ours.largest.shape != theirs.largest.shape and _share(ours, theirs) < 0.7:
         return -3.0
-    points = 0.5 + 0.25 * (ours.size == theirs.size)
+    points = 0.75 if ours.size == theirs.size else 0.5
     if ours.largest.size != theirs.largest.size:
         return points
     # By statistics, so that a transposed weight counts; bfloat16 moves each by under 0.4%.
-    same = (statistics_error(ours.largest, theirs.largest) or 0.0) < 5e-3
+    if not (statistics_error(ours.largest, theirs.largest) or 0.0) < 5e-3:
+        return points
     high, low = ours.largest.statistics[:2]
-    return points + same * (0.5 if high == low else 3.0)  # untrained norms all have the same weights
+    return points + (0.5 if high == low else 3.0)  # untrained norms all have the same weights

@@ -27,7 +27,7 @@ from msprobe_core.record.experiments import Experiments
 from msprobe_core.record.isolation.arrays import arranged, error_and_rms, pattern
 from msprobe_core.record.isolation.calls import IsolatedCall
 from msprobe_core.record.isolation.golden import GRADIENT, GoldenRun, Match
-from msprobe_core.record.isolation.matching import Plan, weight_row
+from msprobe_core.record.isolation.matching import IsolationPlan, weight_row
 from msprobe_core.record.values import nested
 
 Replace = Callable[[str, Array, Array], Array | None]
@@ -60,7 +60,7 @@ class Isolator:
         self,
         hooks: HookManager,
         golden: GoldenRun,
-        plan: Plan,
+        plan: IsolationPlan,
         hidden: Callable[..., Any],
         replace: Replace = lambda row, values, golden: golden,
         loss_scale: float | None = None,

@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from msprobe_core.dump.records import Call, Leaf
 from msprobe_core.errors import MsprobeError
 from msprobe_core.numerics.dtypes import Array, is_float, roundoff
+from msprobe_core.numerics.pairwise import AGREE
 from msprobe_core.record.backend import HookManager
 from msprobe_core.record.calls.module_tree import named_modules
 from msprobe_core.record.isolation.arrays import best_layout, relative_error, same_axes
@@ -20,13 +21,12 @@ from msprobe_core.record.isolation.golden import GRADIENT, INPUTS, GoldenRun, Ma
 
 Arrays = Mapping[str, Array]
 
-_AGREE = 0.15  # two values this close are the same value, faulty or not; unrelated ones are √2 apart
 _ROUNDINGS = 8  # between a healthy input and the golden one
 _FINEST = 1e-3  # and whatever the dtypes say, since a product may run in TF32 or under autocast
 _WINDOW = 48  # golden calls on each side of the last partner that are looked at
 
 
-class Plan:
+class IsolationPlan:
     """The golden partner of each value, by row."""
 
     def __init__(self, matches: Mapping[str, Match] | None = None) -> None:
@@ -47,7 +47,7 @@ def weight_row(label: str, number: int, name: str) -> str:
     return f"{label}.parameters_grad.{number}.{name}"
 
 
-class Matcher(Plan):
+class Matcher(IsolationPlan):
     """A plan that is made along the way."""
 
     def __init__(self, golden: GoldenRun, hooks: HookManager) -> None:
@@ -113,7 +113,7 @@ class Matcher(Plan):
         error, axes = best_layout(gradient, golden)
         if call.kind != partner.op and golden.ndim == 2 and golden.shape[::-1] == gradient.shape:
             error, axes = min((error, axes), (relative_error(gradient, golden.T), (1, 0)))  # square weights too
-        return Match(partner.name, row, axes) if error < _AGREE or same_axes(gradient.shape, golden.shape) else None
+        return Match(partner.name, row, axes) if error < AGREE or same_axes(gradient.shape, golden.shape) else None
 
     def _find_candidates(self, call: IsolatedCall, inputs: Arrays) -> list[Call]:
         """The golden calls that this one may be, the likeliest first."""
@@ -201,7 +201,7 @@ class Matcher(Plan):
             same_weights = self._golden_size(other) == size
             is_layer = len(call.weights) == 1 and not self._golden.modules_inside(other)
             is_sure = same_weights and (is_kind or (size > 0 and (is_named or is_layer)))
-            agrees = error < (_AGREE if same_weights or is_named else _FINEST)
+            agrees = error < (AGREE if same_weights or is_named else _FINEST)
             if is_sure or agrees:
                 ranked.append(((min(error, 1.0), not is_named, not is_kind, -len(other.ancestors())), other))
         outermost = candidates[0] if candidates and call.parent is None else None
@@ -228,7 +228,7 @@ class Matcher(Plan):
             leaf = leaves[place]
             is_main = path == main and leaf is golden_main and same_axes(arrays[path].shape, leaf.tensor.shape)
             is_free = path not in found and all(leaf is not taken for taken, _ in found.values())
-            if is_free and (error < _AGREE or is_main):
+            if is_free and (error < AGREE or is_main):
                 found[path] = leaf, axes
         for path, (leaf, axes) in found.items():
             self.matches[f"{call.name}.{path}"] = Match(other.name, leaf.row, axes)

@@ -18,7 +18,7 @@ from msprobe_core.compare.verdict import Cause
 from msprobe_core.dump.records import Leaf
 from msprobe_core.io.tables import quoted
 from msprobe_core.report.beyond_rounding import beyond_rounding
-from msprobe_core.report.tables.rows import Rows, is_null
+from msprobe_core.report.tables.rows import TableRows, is_null
 
 _PASS = "pass,[]"
 _OPEN = "?"  # begins a mark, before the number of a cause, a colon and the error
@@ -45,7 +45,7 @@ class Marks(NamedTuple):
     """NaN where none was measured."""
 
 
-def mark_rows(diagnosis: Diagnosis, rows: Rows) -> Marks:
+def mark_rows(diagnosis: Diagnosis, rows: TableRows) -> Marks:
     judge, observation = _Judge(diagnosis), diagnosis.graph.at.get
     distinct: dict[str, int] = {}
     at, errors = array("I"), array("f")

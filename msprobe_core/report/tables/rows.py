@@ -13,7 +13,7 @@ Outline = list[tuple[str, list[str]]]
 _BATCH = 512  # records whose rows are handled together
 
 
-class Rows:
+class TableRows:
     def __init__(self, pairing: Pairing, mapped: Mapping[str, str | None]) -> None:
         """`mapped` may pair rows of calls that are not partners."""
         self.pairing = pairing

@@ -15,14 +15,14 @@ from msprobe_core.io.tables import all_quoted, quoted
 from msprobe_core.report.tables.columns import ABSENT, Value, columns, measurements, mode_of, usual_measurements
 from msprobe_core.report.tables.custom_columns import Metrics, custom_cells
 from msprobe_core.report.tables.results import Marks, Settlement
-from msprobe_core.report.tables.rows import Row, Rows
+from msprobe_core.report.tables.rows import Row, TableRows
 
 _OPEN = "\0"  # stands for a row's result; it is in no cell, since cells hold only printable text
 _BLOCK = 1 << 18  # bytes of a draft in memory at a time
 _LONGEST_CELL = 1 << 30  # a name or a stack may have any length
 
 
-def write_draft(path: Path, rows: Rows, ruler: Ruler, metrics: Metrics) -> None:
+def write_draft(path: Path, rows: TableRows, ruler: Ruler, metrics: Metrics) -> None:
     """Write the table without its results."""
     with path.open("w", encoding="utf-8", newline="") as file:
         file.writelines(_Draft(rows, ruler, metrics).texts())
@@ -47,7 +47,7 @@ def read_rows(path: Path) -> Iterator[list[str]]:
 
 
 class _Draft:
-    def __init__(self, rows: Rows, ruler: Ruler, metrics: Metrics) -> None:
+    def __init__(self, rows: TableRows, ruler: Ruler, metrics: Metrics) -> None:
         self._rows, self._ruler = rows, ruler
         self._target, self._golden = rows.pairing.target.dump, rows.pairing.golden.dump
         self._mode = mode_of(self._target, self._golden)

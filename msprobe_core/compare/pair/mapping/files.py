@@ -24,7 +24,7 @@ _API_KEYS = [f"{side}_{key}" for key in ("api", *_SLOTS) for side in ("ms", "pt"
 _LONGEST_PLAIN_KEY = 1000  # YAML allows 1,024 characters before a colon
 
 
-class Rule(NamedTuple):
+class MappingRule(NamedTuple):
     target: str
     golden: str
     """Empty for a row that is to stay unpaired."""
@@ -33,16 +33,16 @@ class Rule(NamedTuple):
 
 
 class ApiRule(NamedTuple):
-    rule: Rule
+    rule: MappingRule
     slots: dict[str, dict[str, str]]
     """By section, the golden position of each target position."""
 
 
 @dataclass
 class Mappings:
-    rows: list[Rule] = field(default_factory=list)
-    cells: list[Rule] = field(default_factory=list)
-    layers: dict[str, dict[str, Rule]] = field(default_factory=dict)
+    rows: list[MappingRule] = field(default_factory=list)
+    cells: list[MappingRule] = field(default_factory=list)
+    layers: dict[str, dict[str, MappingRule]] = field(default_factory=dict)
     """By the parent's class, then by the target's child."""
     apis: list[ApiRule] = field(default_factory=list)
     ranks: dict[str, list[int]] = field(default_factory=dict)
@@ -84,19 +84,19 @@ def _ranks(layout: Written) -> dict[str, list[int]]:
     return orders
 
 
-def _names(written: Written, expected: str) -> list[Rule]:
+def _names(written: Written, expected: str) -> list[MappingRule]:
     return [
-        Rule(key.value, value.text(f"the golden run's name for {key.value!r}"), key.place)
+        MappingRule(key.value, value.text(f"the golden run's name for {key.value!r}"), key.place)
         for key, value in written.pairs(expected)
     ]
 
 
-def _rows(written: Written) -> list[Rule]:
+def _rows(written: Written) -> list[MappingRule]:
     rules = []
     for key, value in written.pairs("lines such as `TARGET ROW: GOLDEN ROW`"):
         unpaired = isinstance(value.value, str) and value.value.lower() in _UNPAIRED
         golden = "" if unpaired else value.text(f"the golden row for {key.value!r}, or N/A")
-        rules.append(Rule(key.value, golden, key.place))
+        rules.append(MappingRule(key.value, golden, key.place))
     return rules
 
 
@@ -119,7 +119,7 @@ def _api(item: Written) -> ApiRule:
         if ours and section:
             slots[section] = dict(zip(ours, theirs))
     target, golden = (given[key].text("an API such as `Functional.abs`") for key in ("ms_api", "pt_api"))
-    return ApiRule(Rule(target, golden, item.place), slots)
+    return ApiRule(MappingRule(target, golden, item.place), slots)
 
 
 def write_mapping(path: Path, pairing: Pairing, layout: Layout | None = None) -> None:

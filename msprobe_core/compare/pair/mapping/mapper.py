@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable
 
-from msprobe_core.compare.pair.mapping.files import ApiRule, Mappings, Rule
+from msprobe_core.compare.pair.mapping.files import ApiRule, MappingRule, Mappings
 from msprobe_core.compare.pair.mapping.row_names import leaves_by_row, row_name
 from msprobe_core.compare.pair.pairing import Overrides
 from msprobe_core.compare.pair.run import Side
@@ -24,7 +24,7 @@ class Mapper:
         self._calls: dict[Call, Call | None] = {}
         self._taken: set[Call] = set()
         self.rows: dict[str, str | None] = {}
-        self.unused: dict[Rule, str] = {}
+        self.unused: dict[MappingRule, str] = {}
         """Why a rule decided nothing."""
 
     def __call__(self, target: Side, golden: Side) -> Overrides:
@@ -50,7 +50,7 @@ class Mapper:
         self._taken.update(other for _, other in pairs)
         return pairs
 
-    def _found(self, rule: Rule, what: str, ours: Iterable[str], theirs: Iterable[str]) -> bool:
+    def _found(self, rule: MappingRule, what: str, ours: Iterable[str], theirs: Iterable[str]) -> bool:
         for run, name, known in (("target", rule.target, ours), ("golden", rule.golden, theirs)):
             if name and name not in known:
                 hint = did_you_mean(name, known) if len(self.unused) < _MOST_HINTS else ""
@@ -88,8 +88,8 @@ class Mapper:
                 self._link(ours[name], theirs.get(other, []))
             if not any(other in theirs for _, other in renamed):
                 name, other = renamed[0] if renamed else rule[:2]
-                if not self._found(Rule(name, other, rule.place), "module", ours, theirs):
-                    self.unused[rule] = self.unused.pop(Rule(name, other, rule.place))
+                if not self._found(MappingRule(name, other, rule.place), "module", ours, theirs):
+                    self.unused[rule] = self.unused.pop(MappingRule(name, other, rule.place))
 
     def _map_layers(self, target: Side, golden: Side) -> None:
         layers = self._mappings.layers
@@ -101,7 +101,7 @@ class Mapper:
             for parent, rules in layers.items()
             for rule in rules.values()
         }
-        renamed: dict[str, tuple[str, list[Rule]]] = {"": ("", [])}
+        renamed: dict[str, tuple[str, list[MappingRule]]] = {"": ("", [])}
         for path in sorted(filter(None, ours), key=len):
             parent = next(prefix for prefix in prefixes(path)[1:] if prefix in renamed)
             classes = [call.op for call in ours.get(parent, [])[:1]]
