@@ -20,6 +20,8 @@ class HeldWeight(NamedTuple):
     """What the optimizer keeps for it, by name; None if that was not recorded."""
     has_other_code: bool = False
     """Whether code that no hook saw has changed it, beside an optimizer or in place of one."""
+    stepped: tuple[Leaf, Leaf] | None = None
+    """Its values before and after the optimizer's own step, if there was just one."""
 
     @property
     def is_observed(self) -> bool:
@@ -48,7 +50,7 @@ def _joined(first: HeldWeight, later: HeldWeight) -> HeldWeight:
         return first._replace(before=later.before, after=later.after, has_other_code=True)
     if later.is_observed and not first.is_observed:
         return later._replace(before=first.before, has_other_code=True)
-    return first._replace(after=later.after)
+    return first._replace(after=later.after, stepped=None)
 
 
 def _held_in(side: Side, call: Call) -> dict[str, HeldWeight]:
@@ -70,6 +72,7 @@ def _held_in(side: Side, call: Call) -> dict[str, HeldWeight]:
             settings=settings.get(leaf.label, {}),
             state=None if call.form.optimizer_state is None else states[leaf.label],
             has_other_code=call.op == UNOBSERVED_UPDATE,
+            stepped=(leaf, after[leaf.label]) if call.op != UNOBSERVED_UPDATE and leaf.label in after else None,
         )
         for leaf in call.tensors("parameters")
     }

@@ -25,6 +25,7 @@ from msprobe_core.compare.graph.nodes import Graph
 from msprobe_core.compare.pair.estimate import Difference
 from msprobe_core.compare.pair.run import Side, value_of
 from msprobe_core.compare.predict import constants as c
+from msprobe_core.compare.predict.update_constants import OTHER_LAYOUT
 from msprobe_core.dump.records import Call, Leaf
 from msprobe_core.numerics.dtypes import Array
 
@@ -53,7 +54,7 @@ def _stored_otherwise(graph: Graph, side: Side) -> Iterator[Leaf]:
     """The parameters that have no partner of the same layout, each once."""
     seen = set()
     for value in graph.observations:
-        is_alike = not value.difference.relation and value.error < c.UNSEEN_JUMPS
+        is_alike = not value.difference.relation and value.error < OTHER_LAYOUT
         if value.role in ("weight", "state") and value.target and value.golden and is_alike:
             seen.add(value_of(value.target if side is graph.pairing.target else value.golden))
     for call in side.calls:

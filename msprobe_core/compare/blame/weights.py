@@ -1,7 +1,8 @@
 """What one step shows of each weight: its values before and after the optimizer, and the gradient in between."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from operator import sub
 from typing import NamedTuple
 
 from msprobe_core.compare.blame.held_weights import HeldWeight, held_weights
@@ -10,9 +11,13 @@ from msprobe_core.compare.graph.nodes import Graph, Observation
 from msprobe_core.compare.pair.estimate import Difference
 from msprobe_core.compare.pair.run import Side, value_of
 from msprobe_core.compare.predict import constants as c
+from msprobe_core.compare.predict import update_constants as u
 from msprobe_core.dump.records import Call, Leaf
 from msprobe_core.numerics import fingerprint
 from msprobe_core.numerics.dtypes import roundoff
+
+WeightKey = tuple[str, str]
+"""Its module and its name there."""
 
 
 class Snapshot(NamedTuple):
@@ -28,7 +33,11 @@ class Snapshot(NamedTuple):
     @property
     def has_same_layout(self) -> bool:
         """Whether the two runs' projections are of the same elements."""
-        return len(self.ours) > 1 and self.difference.error < c.UNSEEN_JUMPS and not self.difference.relation
+        return len(self.ours) > 1 and self.difference.error < u.OTHER_LAYOUT and not self.difference.relation
+
+    def since(self, start: "Snapshot") -> tuple[list[float], list[float]]:
+        """How the weight has moved in each run."""
+        return list(map(sub, self.ours, start.ours)), list(map(sub, self.theirs, start.theirs))
 
 
 class StateDifference(NamedTuple):
@@ -60,6 +69,8 @@ class Step(NamedTuple):
     """Whether, in each run, code that no hook saw has changed the weight."""
     state: StateDifference | None = None
     """The part of the state that differs most; None if there is none to compare."""
+    by_optimizer: tuple[Snapshot, Snapshot] | None = None
+    """The weight before and after the optimizers' own steps, where other code changes it too."""
 
 
 class Weight(NamedTuple):
@@ -78,46 +89,79 @@ class Weight(NamedTuple):
     before: Snapshot
     step: Step | None = None
     after: Snapshot | None = None
+    """After the update; for a buffer, after the last call that changes it."""
     pooled: tuple[tuple[str, ...], tuple[str, ...]] | None = None
     """If it stands for weights that each run stores in its own way, such as fused ones: their paths in each run."""
 
+    @property
+    def key(self) -> WeightKey:
+        return self.module, self.label
 
-def weights_of(graph: Graph) -> dict[tuple[str, str], Weight]:
-    gradients: dict[Hashable, float] = {}
-    for value in graph.observations:
-        if value.subject is not None and value.of_weight:
-            key = value_of(graph.weight_gradients.get(value, value.subject))
-            gradients[key] = max(gradients.get(key, 0.0), value.error)
-    for value, subject in graph.weight_gradients.items():
-        gradients[value_of(subject)] = max(gradients.get(value_of(subject), 0.0), value.error)
-    unknown = unknown_gradient_error(graph)
+    @property
+    def is_matrix(self) -> bool:
+        return len(self.shape) > 1
+
+
+def weights_of(graph: Graph) -> dict[WeightKey, Weight]:
+    gradients, unknown = _gradient_errors(graph), unknown_gradient_error(graph)
     ours, theirs = (_Untaken(side, graph.pairing.has_updates) for side in graph.pairing.sides)
-    weights: dict[tuple[str, str], Weight] = {}
-    for value in graph.observations:
-        leaf, other = value.target, value.golden
-        is_weight = value.role in ("weight", "state") and not value.call.region
-        if not (is_weight and leaf and other and leaf.size == other.size and leaf.is_float):
-            continue
+    weights: dict[WeightKey, Weight] = {}
+    for value, leaf, other in _weights_in_use(graph):
         is_trained = leaf.section != "buffers" and not leaf.label.startswith(("running_", "moving_"))
         error = math.inf if unknown and not is_trained else gradients.get(value_of(leaf), unknown)
         names = value.call.module, leaf.label, value.call.name, other.call.name, value.call.source
         weight = Weight(*names, leaf.shape, is_trained, error, _snapshot(graph, leaf, other, value))
         held, other_held = ours.take(leaf), theirs.take(other)
-        if held and not held.is_observed and not other_held:
-            other_held = theirs.unchanged(other)
-        elif other_held and not other_held.is_observed and not held:
-            held = ours.unchanged(leaf)
-        weights.setdefault(weight[:2], _with_step(graph, weight, held, other_held) if held or other_held else weight)
-    # The optimizer also holds the weights of layers that are never called.
-    for path, held in ours.by_path.items():
-        other_held = theirs.by_path.get(path)
-        if other_held is not None and held.before.shape == other_held.before.shape:
-            module, _, label = path.rpartition(".")
-            names = module, label, held.call.name, other_held.call.name, held.call.source
-            error = gradients.get(value_of(held.before), math.inf if unknown else 0.0)
-            weight = Weight(*names, held.before.shape, True, error, _snapshot(graph, held.before, other_held.before))
-            weights.setdefault(weight[:2], _with_step(graph, weight, held, other_held))
+        if held or other_held:
+            weight = _with_step(
+                graph, weight, held or ours.like(other_held, leaf), other_held or theirs.like(held, other)
+            )
+        weights.setdefault(weight.key, weight)
+    for weight in _weights_not_in_use(graph, ours, theirs, gradients, math.inf if unknown else 0.0):
+        weights.setdefault(weight.key, weight)
+    for key, after in _buffers_after(graph).items():
+        if key in weights:
+            weights[key] = weights[key]._replace(after=after)
     return weights
+
+
+def _gradient_errors(graph: Graph) -> dict[Hashable, float]:
+    """By the target's weight: the largest error of its gradient, or of one call's share of that."""
+    subjects = {value: value.subject for value in graph.observations if value.subject and value.of_weight}
+    errors: dict[Hashable, float] = {}
+    for value, subject in (subjects | graph.weight_gradients).items():
+        errors[value_of(subject)] = max(errors.get(value_of(subject), 0.0), value.error)
+    return errors
+
+
+def _weights_in_use(graph: Graph) -> Iterator[tuple[Observation, Leaf, Leaf]]:
+    for value in graph.observations:
+        leaf, other = value.target, value.golden
+        is_weight = value.role in ("weight", "state") and not value.call.region
+        if is_weight and leaf and other and leaf.size == other.size and leaf.is_float:
+            yield value, leaf, other
+
+
+def _weights_not_in_use(
+    graph: Graph, ours: "_Untaken", theirs: "_Untaken", gradients: dict[Hashable, float], unknown: float
+) -> Iterator[Weight]:
+    """The optimizer also holds the weights of layers that are never called."""
+    for path, held in ours.by_path.items():
+        other = theirs.by_path.get(path)
+        if other is not None and held.before.shape == other.before.shape:
+            module, _, label = path.rpartition(".")
+            names = module, label, held.call.name, other.call.name, held.call.source
+            error = gradients.get(value_of(held.before), unknown)
+            weight = Weight(*names, held.before.shape, True, error, _snapshot(graph, held.before, other.before))
+            yield _with_step(graph, weight, held, other)
+
+
+def _buffers_after(graph: Graph) -> dict[WeightKey, Snapshot]:
+    return {
+        (leaf.call.module, leaf.label): _snapshot(graph, leaf, value.golden, value)
+        for leaf, value in graph.at.items()
+        if leaf.section == "buffers_after" and leaf.is_float and value.golden
+    }
 
 
 def unknown_gradient_error(graph: Graph) -> float:
@@ -144,9 +188,12 @@ class _Untaken:
             self.by_path.pop(held.before.label, None)
         return held
 
-    def unchanged(self, leaf: Leaf) -> HeldWeight | None:
-        """A weight that is in no frame has stayed as it was, if the recorder has looked."""
-        if not self._side.dump.header.watches_weights:
+    def like(self, other: HeldWeight | None, leaf: Leaf) -> HeldWeight | None:
+        """For a weight that is in no frame of this run, while the `other` run updates it by hand.
+
+        It has stayed as it was, if the recorder has looked.
+        """
+        if other is None or other.is_observed or not self._side.dump.header.watches_weights:
             return None
         return HeldWeight(_first_frame(self._side), leaf, None, leaf, {})
 
@@ -168,6 +215,9 @@ def _with_step(graph: Graph, weight: Weight, ours: HeldWeight | None, theirs: He
         return weight._replace(step=step)
     if ours.before.size != theirs.before.size:  # each rank of one run updates only its shard
         return weight
+    if any(step.other_code) and ours.stepped and theirs.stepped:
+        start, end = (_snapshot(graph, *leaves) for leaves in zip(ours.stepped, theirs.stepped))
+        step = step._replace(by_optimizer=(start, end))
     before, after = _snapshot(graph, ours.before, theirs.before), _snapshot(graph, ours.after, theirs.after)
     return weight._replace(step=step, before=before, after=after)
 
@@ -217,7 +267,7 @@ def _state_difference(graph: Graph, ours: HeldWeight, theirs: HeldWeight) -> Sta
 def _snapshot(graph: Graph, leaf: Leaf, other: Leaf, value: Observation | None = None) -> Snapshot:
     both = leaf.fingerprint and other.fingerprint
     ours, theirs = (
-        fingerprint.unpack(one.fingerprint or b"", one.norm) if both else [one.norm] for one in (leaf, other)
+        fingerprint.unpack(own.fingerprint or b"", own.norm) if both else [own.norm] for own in (leaf, other)
     )
     difference = graph.ruler.measure(leaf, other) if value is None else value.difference
     return Snapshot(ours, theirs, difference, storage_blur(leaf, other) * max(leaf.norm, other.norm))
@@ -225,4 +275,4 @@ def _snapshot(graph: Graph, leaf: Leaf, other: Leaf, value: Observation | None =
 
 def storage_blur(*leaves: Leaf) -> float:
     """The share of a weight's norm that its dtype and its summary leave open."""
-    return 2 * max(*(roundoff(leaf.dtype) for leaf in leaves), c.REGION_ROUNDINGS * c.FLOAT32)
+    return 2 * max(*(roundoff(leaf.dtype) for leaf in leaves), u.SUMMARY_BLUR)

@@ -8,6 +8,7 @@ from msprobe_core.compare.combine.diagnosis import Diagnosis
 from msprobe_core.compare.combine.unpaired_results import unpaired_results
 from msprobe_core.compare.pair.leaves import gradient_of
 from msprobe_core.compare.pair.run import INPUTS, Side, value_of
+from msprobe_core.compare.predict.constants import GRADIENT_GAIN
 from msprobe_core.compare.predict.rounding import result_bound
 from msprobe_core.dump.records import Call, Dump, Leaf
 from msprobe_core.dump.schema import UNOBSERVED_UPDATE
@@ -95,11 +96,9 @@ def _unchecked_gradients(diagnosis: Diagnosis) -> list[Doubt]:
     left = [[leaf for value, leaf in found.items() if value not in own] for found, own in zip(gradients, compared)]
     ours, theirs = (math.hypot(*(leaf.norm for leaf in leaves)) for leaves in left)
     ours, whole = ours / diagnosis.graph.loss_scale, math.hypot(*(leaf.norm for leaf in gradients[1].values()))
-    roundoff = diagnosis.precision.roundoff
-    if (
-        abs(ours - theirs)
-        <= result_bound(roundoff, is_gradient=True) * max(ours, theirs) + diagnosis.precision.rounding * whole
-    ):
+    precision = diagnosis.precision
+    bound = result_bound(precision.roundoff, is_gradient=True) + GRADIENT_GAIN * precision.weight_drift
+    if abs(ours - theirs) <= bound * max(ours, theirs) + precision.rounding * whole:
         return []
     example = max(left[ours < theirs], key=lambda leaf: leaf.norm).row
     message = (

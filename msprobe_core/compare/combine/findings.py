@@ -11,15 +11,17 @@ from msprobe_core.account import Doubt
 from msprobe_core.compare.align.exchanges import Exchange, contributions, exchanges
 from msprobe_core.compare.blame.pooled_weights import pooled_weights
 from msprobe_core.compare.blame.updates import blame_step
-from msprobe_core.compare.blame.weights import Weight, weights_of
+from msprobe_core.compare.blame.weights import Weight, WeightKey, weights_of
 from msprobe_core.compare.combine.completeness import missing_work
 from msprobe_core.compare.combine.diagnosis import Diagnosis
 from msprobe_core.compare.combine.isolation import IsolatedRun
 from msprobe_core.compare.combine.layers import Layer, estimated_layers, isolated_layers
 from msprobe_core.compare.combine.outcomes import BEYOND_BOUND
+from msprobe_core.compare.combine.step_errors import StepErrors, step_errors
 from msprobe_core.compare.graph.loss_scale import clipped_norm
 from msprobe_core.compare.graph.nodes import Observation
 from msprobe_core.compare.pair.run import Side, content_of
+from msprobe_core.compare.predict.update_constants import MARGINAL
 from msprobe_core.compare.rules.explain import explain_update
 from msprobe_core.compare.rules.update import UpdateCase
 from msprobe_core.compare.verdict import Cause, Coverage, Layout, Part
@@ -39,6 +41,10 @@ class Candidate(NamedTuple):
     """Whether it is a trained weight that differs. Where an earlier step was compared, the update is judged instead."""
     content: Hashable = None
     """What the target's tensor holds, by which another rank can know it."""
+    is_movement: bool = False
+    """Whether it is a weight that the optimizer moves otherwise, which the steps before this one may explain."""
+    is_marginal: bool = False
+    """Whether drifted weights can take a value so little beyond its bound. The steps before this one then decide."""
 
 
 @dataclass
@@ -50,7 +56,10 @@ class Findings:
     """The error of this rank's contribution to each communication."""
     spoilt: set[Hashable] = field(default_factory=set)
     """Where communication was not recorded: the contents of the tensors that this rank's causes have made wrong."""
-    weights: dict[tuple[str, str], Weight] = field(default_factory=dict)
+    weights: dict[WeightKey, Weight] = field(default_factory=dict)
+    pooled: list[Weight] = field(default_factory=list)
+    errors: StepErrors | None = None
+    """None for a step that was isolated, or could not be compared."""
     methods: Counter[str] = field(default_factory=Counter)
     notes: list[str] = field(default_factory=list)
     environment: dict[str, tuple[Any, Any]] = field(default_factory=dict)
@@ -64,14 +73,23 @@ class Findings:
     layers: list[Layer] = field(default_factory=list)
 
     @property
+    def updated(self) -> list[Weight]:
+        return [*self.weights.values(), *self.pooled]
+
+    @property
+    def departs(self) -> bool:
+        return any(not candidate.drifted for candidate in self.candidates)
+
+    @property
     def is_beyond_bound(self) -> bool:
         return any(doubt.reason == BEYOND_BOUND for doubt in self.doubts)
 
 
 def condense(diagnosis: Diagnosis, step: int, rank: int, with_weights: bool = True) -> Findings:
-    """The weights are needed only where another step is compared too."""
+    """The weights are needed only where another step is compared too, or where they have drifted before this one."""
     pairing, precision = diagnosis.pairing, diagnosis.precision
     ours, theirs = pairing.unpaired()
+    with_weights = with_weights or precision.drift.typical > precision.drift.usual
     weights = weights_of(diagnosis.graph) if with_weights or pairing.has_updates else {}
     pooled = pooled_weights(diagnosis.graph, precision.rounding)
     deviations, update = blame_step([*weights.values(), *pooled], precision.rounding, diagnosis.exact)
@@ -94,10 +112,13 @@ def condense(diagnosis: Diagnosis, step: int, rank: int, with_weights: bool = Tr
     met, hints = exchanges(diagnosis.target, rank), _update_hints(diagnosis)
     found = [one for one in _candidates(diagnosis, met) if not (skips_update and one.cause.phase != "forward")]
     clipped = clipped_norm(pairing.target), clipped_norm(pairing.golden)
+    is_explained = any(
+        not (candidate.drifted or candidate.is_marginal) for candidate in found if candidate.cause.phase != "optimizer"
+    )
     for deviation in deviations:
         cause = explain_update(UpdateCase(deviation, hints, diagnosis.graph.loss_scale, clipped), doubts)
-        if deviation.stage == "settings" or all(one.drifted for one in found if one.cause.phase != "optimizer"):
-            found.append(Candidate(cause, deviation.stage == "settings", 1.0))
+        if deviation.stage == "settings" or not is_explained:
+            found.append(Candidate(cause, deviation.stage == "settings", 1.0, is_movement=deviation.stage == "update"))
     findings = Findings(
         part=part,
         candidates=found,
@@ -105,6 +126,7 @@ def condense(diagnosis: Diagnosis, step: int, rank: int, with_weights: bool = Tr
         sent={exchange: _sent_error(diagnosis, call) for call, exchange in met.items()},
         spoilt=_spoilt(diagnosis) if found and not pairing.target.sees_every_op else set(),
         weights=weights if with_weights else {},
+        pooled=pooled if with_weights else [],
         methods=diagnosis.methods(),
         notes=_remarks(diagnosis),
         environment=_setup_differences(pairing.target, pairing.golden),
@@ -115,6 +137,7 @@ def condense(diagnosis: Diagnosis, step: int, rank: int, with_weights: bool = Tr
         _add_isolation(findings, IsolatedRun(diagnosis))
     else:
         findings.layers = estimated_layers(diagnosis)
+        findings.errors = step_errors(diagnosis, with_weights)
     findings.candidates = [
         one._replace(cause=msgspec.structs.replace(one.cause, step=step, rank=rank)) for one in findings.candidates
     ]
@@ -208,9 +231,16 @@ def _dtypes(side: Side) -> str:
 
 def _candidates(diagnosis: Diagnosis, met: dict[Call, Exchange]) -> list[Candidate]:
     places = {value: place for place, value in enumerate(diagnosis.observations)} if diagnosis.findings else {}
+    has_drift = diagnosis.precision.drift.largest > 0
     found = [
         Candidate(
-            cause, certain, places[value] / len(places), _delivery(value, met), value.role == "state", _content(value)
+            cause,
+            certain,
+            places[value] / len(places),
+            _delivery(value, met),
+            value.role == "state",
+            _content(value),
+            is_marginal=has_drift and not certain and _is_marginal(value),
         )
         for (value, certain, _), cause in diagnosis.findings
     ]
@@ -233,6 +263,11 @@ def _candidates(diagnosis: Diagnosis, met: dict[Call, Exchange]) -> list[Candida
             found = [one for one in found if one.cause.phase != "optimizer"]  # the ops of its step only show the effect
             found.append(Candidate(cause, True, 1.0))
     return found
+
+
+def _is_marginal(value: Observation) -> bool:
+    is_near = value.error <= MARGINAL * value.allowed and value.worst_row <= MARGINAL * value.row_allowed
+    return value.is_suspect and is_near and value.departure is None and value.role != "state"
 
 
 def _content(value: Observation) -> Hashable:

@@ -2,18 +2,17 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from functools import partial
 from itertools import groupby
 
 from msgspec.structs import replace
 
 from msprobe_core.account import Doubt
-from msprobe_core.compare.blame.updates import blame_between
 from msprobe_core.compare.combine.findings import Candidate, Findings
-from msprobe_core.compare.rules.explain import explain_update
-from msprobe_core.compare.rules.update import UpdateCase
+from msprobe_core.compare.combine.history import DRIFTED_APART, History
+from msprobe_core.compare.combine.ranks import own_candidates
 from msprobe_core.compare.verdict import Cause, Coverage, Verdict, located
 
-_DELIVERED_GAIN = 10.0  # a sum over ranks may cancel, and the contributions' errors are estimates
 _NOTHING = Doubt("nothing_compared", "the runs have no step in common", "record the same steps in both")
 
 
@@ -28,7 +27,7 @@ def judge(
     placed_notes = []
     for findings in everything:
         part = findings.part
-        part.departs = any(not candidate.drifted for candidate in findings.candidates)
+        part.departs = findings.departs
         all_doubts += [replace(doubt, step=part.step, rank=part.rank) for doubt in findings.doubts]
         placed_notes += [(note, part.step, part.rank) for note in findings.notes]
     return Verdict(
@@ -55,66 +54,42 @@ def judge(
 def _causes(everything: list[Findings], exact: bool) -> list[Cause]:
     """Those of the first step that departs; later steps add only what is certain on its own."""
     causes: list[Cause] = []
-    earlier: dict[int, Findings] = {}
-    has_drifted = False
+    histories: dict[int, History] = defaultdict(partial(History, exact))
+    with_weights: set[int] = set()
+    has_drifted = has_parted = False
     for _, group in groupby(everything, lambda findings: findings.part.step):
         ranks = list(group)
-        if not causes:
-            causes += [cause for now in ranks for cause in _update_causes(earlier.get(now.part.rank), now, exact)]
-        blamed = {(cause.rank, cause.module) for cause in causes}
-        for candidate in _own_causes(ranks):
-            cause = candidate.cause
-            if (candidate.drifted and cause.rank in earlier) or (has_drifted and cause.rule == "input_data"):
-                continue
-            if not blamed or (candidate.certain and (cause.rank, cause.module) not in blamed):
-                causes.append(cause)
+        if not (causes or has_parted):
+            causes = _review(ranks, histories)
+        with_weights.update(cause.rank for cause in causes)
+        candidates = [
+            candidate
+            for candidate in own_candidates(ranks)
+            if not (candidate.drifted and candidate.cause.rank in with_weights)
+            # Outputs that have drifted may be fed back as the next step's inputs.
+            and not (has_drifted and candidate.cause.rule == "input_data")
+        ]
+        causes += _new_causes(candidates, causes, has_parted)
         if any(findings.skips_update for findings in ranks):
             break
-        # Outputs that have drifted may be fed back as the next step's inputs.
-        has_drifted = has_drifted or any(findings.is_beyond_bound for findings in ranks)
-        earlier.update({findings.part.rank: findings for findings in ranks if findings.weights})
+        has_drifted |= any(findings.is_beyond_bound for findings in ranks)
+        has_parted |= any(doubt.reason == DRIFTED_APART for findings in ranks for doubt in findings.doubts)
+        with_weights.update(findings.part.rank for findings in ranks if findings.weights)
     return causes
 
 
-def _update_causes(before: Findings | None, now: Findings, exact: bool) -> list[Cause]:
-    if before is None:
-        return []
-    deviations = blame_between(before.weights, now.weights, now.part.step - before.part.step, exact)
-    causes = [explain_update(UpdateCase(deviation, before.update_hints), before.doubts) for deviation in deviations]
-    for cause in causes:
-        cause.step, cause.rank = before.part.step, before.part.rank
+def _review(ranks: list[Findings], histories: dict[int, History]) -> list[Cause]:
+    """The causes that lie before this step. With none, each rank's findings are held to its earlier steps."""
+    causes = [cause for now in ranks for cause in histories[now.part.rank].causes_before(now)]
+    if not causes:
+        for now in ranks:
+            histories[now.part.rank].review(now)
     return causes
 
 
-def _own_causes(ranks: list[Findings]) -> list[Candidate]:
-    """The candidates of one step that no other rank's contribution explains, the earliest first."""
-    sent: dict[object, float] = defaultdict(float)
-    for findings in ranks:
-        for exchange, error in findings.sent.items():
-            sent[exchange] = max(sent[exchange], error)
-    candidates = [candidate for findings in ranks for candidate in findings.candidates]
-    at_fault = {candidate.cause.rank for candidate in candidates if candidate.exchange is None}
-    own = [
-        candidate
-        for candidate in candidates
-        if candidate.exchange is None
-        or (
-            not (at_fault - {candidate.cause.rank} and sent[candidate.exchange])
-            and candidate.cause.output_error > _DELIVERED_GAIN * sent[candidate.exchange]
-        )
-    ]
-    if len(ranks) == 1:
-        return own
-    own = _not_received(own, ranks) or own
-    if any(one.cause.phase != "optimizer" and not one.drifted for one in own):  # gradients are reduced out of sight
-        own = [one for one in own if one.certain or one.cause.phase != "optimizer"]
-    return sorted(own, key=lambda one: (one.exchange is not None, round(one.progress, 3), -one.cause.output_error))
-
-
-def _not_received(candidates: list[Candidate], ranks: list[Findings]) -> list[Candidate]:
-    """A tensor that another rank's cause has made wrong came from there, even if no record shows how."""
-    spoilt = {findings.part.rank: findings.spoilt for findings in ranks}
-    anywhere = set().union(*spoilt.values())
-    return [
-        one for one in candidates if one.certain or one.content not in anywhere or one.content in spoilt[one.cause.rank]
-    ]
+def _new_causes(candidates: list[Candidate], known: list[Cause], has_parted: bool) -> list[Cause]:
+    if not (known or has_parted):
+        return [candidate.cause for candidate in candidates]
+    blamed = {(cause.rank, cause.module) for cause in known}
+    certain = (candidate.cause for candidate in candidates if candidate.certain)
+    return [cause for cause in certain if (cause.rank, cause.module) not in blamed]

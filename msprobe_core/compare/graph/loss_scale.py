@@ -25,12 +25,19 @@ def find_loss_scale(pairing: Pairing) -> float:
     ratios = [leaf.norm / other.norm for leaf, other in pairs if leaf.size > 1]
     typical = median_low(ratios or [1.0])
     # The gradient of the loss is the scale itself, without the rounding of the backward pass.
-    of_losses = (leaf.norm / other.norm for leaf, other in pairs if leaf.size == 1 and leaf.section == "input")
+    of_losses = [leaf.norm / other.norm for leaf, other in pairs if leaf.size == 1 and leaf.section == "input"]
     noise = _LEAST_FACTOR + 2 * max(side.precision.roundoff for side in pairing.sides)
     shown = next((ratio for ratio in of_losses if _apart(ratio, typical) < noise), power_of_two(typical) or typical)
     is_common = sum(is_about(ratio, shown) for ratio in ratios) >= _MOST * len(ratios)
-    if is_common and min(_apart(shown, 1.0), _apart(shown, stated or 1.0)) > noise and _is_undone(pairing, shown):
+
+    def is_new(factor: float) -> bool:
+        return min(_apart(factor, 1.0), _apart(factor, stated or 1.0)) > noise
+
+    if is_common and is_new(shown) and _is_undone(pairing, shown):
         return shown
+    # Beside a fault the gradients have no common factor, and the updates differ.
+    if removed := next((ratio for ratio in of_losses if is_new(ratio) and _is_removed(pairing, ratio)), None):
+        return removed
     if stated is not None:
         return stated
     is_half = any("float16" in side.precision.compute for side in pairing.sides)
@@ -79,6 +86,23 @@ def _is_undone(pairing: Pairing, factor: float) -> bool:
         if ours and theirs:
             return is_about(ours, theirs) and _apart(ours, theirs) < _LEFT_OVER * _apart(factor, 1.0)
     return False
+
+
+def _is_removed(pairing: Pairing, factor: float) -> bool:
+    """Whether the target divides its weights' gradients by this much more than the golden run, before it uses them."""
+    computed, other_computed = map(_computed_norm, pairing.sides)
+    for measure in (clipped_norm, _received_norm):
+        ours, theirs = map(measure, pairing.sides)
+        if ours and theirs and computed and other_computed and computed + other_computed + ours + theirs < math.inf:
+            return _apart(computed / ours, factor * other_computed / theirs) < _LEFT_OVER * min(
+                _apart(factor, 1.0), 1.0
+            )
+    return False
+
+
+def _computed_norm(side: Side) -> float:
+    records = (call for call in side.dump.calls if call.kind == "parameters_grad")
+    return math.hypot(*(leaf.norm for call in records for leaf in call.tensors("output")))
 
 
 def _received_norm(side: Side) -> float:

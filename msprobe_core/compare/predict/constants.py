@@ -1,4 +1,4 @@
-"""Every constant of the bound and of the search, with its reason.
+"""The constants of the bound and of the search, with their reasons. Those for updates are in `update_constants.py`.
 
 `python -m benchmarks.headroom` measures how much of each bound the healthy pairs of the benchmarks use.
 """
@@ -86,12 +86,6 @@ UNSEEN_JUMPS = 0.45
 # Weights
 STORAGE_ROUNDINGS = 1.5
 """A loaded weight was rounded once, to its dtype; its estimate scatters."""
-NOISY_ROWS = 0.6
-"""Adam steps at random where a gradient is only noise. This is the error of a sixth of the rows."""
-SIGN_GAIN = 5.0
-"""Adam steps by a gradient's sign, of which an error e flips a share e: an error of 2√e, with scatter."""
-SAME_GRADIENTS = 1e-4
-"""Of an update made from equal gradients: room for another spelling of one optimizer."""
 
 # Results
 RESULT_GAIN = 2.0

@@ -117,8 +117,8 @@ class ErrorModel:
         leaf = value.leaf
         if value.role == "weight":
             return Terms(rounding=self._precision.storage(value))
-        if value.role == "state":  # earlier updates, each as far off as jumps make it
-            return Terms(jump_bound(self._precision.rounding, 0, 0.0) if leaf.is_float else 0.0)
+        if value.role == "state":
+            return Terms(self._precision.drift.bound(value))
         if not leaf.is_float and not isinstance(leaf.value, float):
             return Terms(math.inf if value.inherited >= 1 and leaf.is_tensor else 0.0)
         if value in self._tables:
@@ -173,6 +173,8 @@ class ErrorModel:
         return forecast(self._graph, value)
 
     def _computation(self, value: Observation, code: Code) -> Computation:
+        """A little drift lies in few elements of a weight and is measured badly, so it counts as an approximation."""
+        is_approximated = code.is_approximated or (code.is_unseen and not self._precision.same_platform)
         return Computation(
             roundoff=max(self._precision.of(value), self._precision.of_products(code.traits, code.is_unseen)),
             method=value.difference.method,
@@ -180,7 +182,7 @@ class ErrorModel:
             steps=code.steps,
             is_simple=code.is_simple,
             sums=bool(value.inherited or value.drift) or not code.is_simple,
-            is_approximated=code.is_approximated or (code.is_unseen and not self._precision.same_platform),
+            is_approximated=is_approximated or self._precision.drift.largest > 0,
             scatters=code.is_gathered or value.leaf.size < c.FEW_ELEMENTS,
         )
 
@@ -194,7 +196,8 @@ class ErrorModel:
         if is_conditioned or terms.jump or terms.underflow > terms.rounding:
             # Only rounding may widen the results' bound: a fault would excuse itself.
             limit = result_bound(self._precision.roundoff, value.magnified, value.phase == "backward")
-            if all(operand.error <= limit or operand.is_hidden for operand in value.operands(code.gap)):
+            operands = (operand for operand in value.operands(code.gap) if not self._precision.drift.is_random(operand))
+            if all(operand.error <= limit or operand.is_hidden for operand in operands):
                 value.magnified = max(value.magnified, value.error)
 
     def _weigh_unpaired(self, value: Observation) -> None:

@@ -7,6 +7,7 @@ from msprobe_core.compare.graph.nodes import Graph, Node, Observation, Unpaired
 from msprobe_core.compare.pair.run import INPUTS, Side, value_of
 from msprobe_core.compare.predict.families import family_of, moving
 from msprobe_core.compare.predict.operation import Family, Operand, Operation, Prediction, crest, excess, rms
+from msprobe_core.compare.predict.update_constants import ALIGNED_GAIN
 from msprobe_core.dump.records import Call, Leaf
 from msprobe_core.ops.traits import Trait
 
@@ -41,6 +42,9 @@ def forecast(graph: Graph, value: Observation) -> Forecast:
     """From the larger of the two tensors, so that a wrong one of zeros is not taken for a cancellation."""
     assert value.target is not None and value.golden is not None
     size = max(rms(value.target), rms(value.golden))
+    if value.leaf.section == "buffers_after" and (given := _floats(value.call)):
+        # A running mean of values that are centred on zero is what a cancellation left.
+        return Forecast(Prediction(None, excess(_MOMENTUM * rms(given[0]), size)))
     if value.role != "passed":
         return _of_own_call(graph, value, size)
     found = _of_shorter_spelling(graph, value, size)
@@ -52,8 +56,6 @@ def forecast(graph: Graph, value: Observation) -> Forecast:
 def _of_own_call(graph: Graph, value: Observation, size: float) -> Forecast:
     call, side = value.call, graph.pairing.target
     leaves = _floats(call)
-    if value.leaf.section == "buffers_after" and leaves:  # a running mean of values that are centred on zero
-        return Forecast(Prediction(None, excess(_MOMENTUM * rms(leaves[0]), size)))
     nodes = [graph.at.get(leaf) for leaf in leaves]
     found = _ask(side, call, value.leaf, size, nodes)
     is_one_op = side.op(call) == graph.pairing.golden.op(graph.pairing.partner[call])
@@ -155,7 +157,9 @@ def operand_of(leaf: Leaf, node: Node | None, name: str) -> Operand:
     shape, size, mean = leaf.tensor.shape, rms(leaf), leaf.statistics[2] or 0.0
     if node is None:
         return Operand(shape, size, mean, name=name)
-    return Operand(shape, size, mean, node.carried, node.row_error, node.row_peak, node.bias, name, crest(leaf))
+    is_drift = isinstance(node, Observation) and node.role == "state" and len(shape) > 1
+    error = node.carried * ALIGNED_GAIN if is_drift else node.carried
+    return Operand(shape, size, mean, error, node.row_error, node.row_peak, node.bias, name, crest(leaf))
 
 
 def _result(leaf: Leaf, size: float) -> Operand:

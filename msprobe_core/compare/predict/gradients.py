@@ -2,7 +2,7 @@
 
 import math
 
-from msprobe_core.compare.graph.nodes import Graph, Observation
+from msprobe_core.compare.graph.nodes import Graph, Observation, Unrecorded
 from msprobe_core.compare.pair.estimate import is_masked
 from msprobe_core.compare.pair.run import Side
 from msprobe_core.compare.predict.constants import SIZES_PREDICT
@@ -20,6 +20,7 @@ from msprobe_core.dump.records import Call, Leaf
 from msprobe_core.ops.traits import Trait
 
 _STEEP = Trait.EXPONENTIAL | Trait.ATTENTION | Trait.PERIODIC | Trait.DISTANCES
+_VANISHED = 1e-6  # a gradient that is this small beside its source, in both runs, is what rounding left of zero
 
 
 def gradient_forecast(graph: Graph, gradient: Observation) -> Forecast:
@@ -35,10 +36,20 @@ def gradient_forecast(graph: Graph, gradient: Observation) -> Forecast:
         result = Operand(gradient.leaf.tensor.shape, norm / math.sqrt(gradient.leaf.size))
         operation = Operation("add", [operand_of(leaf, node, "") for leaf, node in shares], result)
         return Forecast(adding(operation)._replace(magnification=magnification), adding, operation)
+    if norm < _VANISHED * (given := _largest_in_unrecorded_code(gradient)):
+        return Forecast(Prediction(None, excess(given, norm)))
     if gradient.scope is not gradient.call:
         return GENERAL
     return Forecast(
         Prediction(None, backward_magnification(graph.pairing.target, gradient.call, gradient.subject, norm))
+    )
+
+
+def _largest_in_unrecorded_code(gradient: Observation) -> float:
+    """The norm of the largest gradient that was at hand there."""
+    given = (node for code in gradient.upstream if isinstance(code, Unrecorded) for node in code.upstream)
+    return max(
+        (node.leaf.norm for node in given if isinstance(node, Observation) and node.phase == "backward"), default=0.0
     )
 
 

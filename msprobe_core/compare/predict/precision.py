@@ -7,6 +7,8 @@ from msprobe_core.compare.graph.nodes import Graph, Observation
 from msprobe_core.compare.measure.patterns import fits
 from msprobe_core.compare.pair.run import Side
 from msprobe_core.compare.predict import constants as c
+from msprobe_core.compare.predict import update_constants as u
+from msprobe_core.compare.predict.drift import WeightDrift
 from msprobe_core.compare.predict.rounding import Computation, rounding
 from msprobe_core.dump.records import Call
 from msprobe_core.numerics.dtypes import roundoff
@@ -28,8 +30,8 @@ class Precision:
         platforms = {(side.dump.framework, str(side.dump.environment.get("device"))) for side in sides}
         self.same_platform = len(platforms) == 1
         self._has_cpu = any(device.lower() == "cpu" for _, device in platforms)
-        matrices = (one for one in graph.observations if one.role == "state" and len(one.leaf.shape) > 1)
-        self.weight_drift = min(c.GAIN * c.STATISTICS_GAIN * max((one.error for one in matrices), default=0.0), 0.1)
+        self.drift = WeightDrift(graph, self.rounding)
+        self.weight_drift = min(u.DRIFT_GAIN * self.drift.largest, u.LARGEST_DRIFT_NOISE)
         """The noise that weights make which have drifted apart in earlier steps, whatever the dtype."""
         self.drift_ceiling = max(c.DRIFT_CEILING * self.roundoff, c.LIBRARY, self.weight_drift)
 

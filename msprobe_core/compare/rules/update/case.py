@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from msprobe_core.compare.blame.updates import Deviation
+from msprobe_core.compare.blame.deviations import Deviation
 
 
 class UpdateCase(NamedTuple):
@@ -12,6 +12,8 @@ class UpdateCase(NamedTuple):
     loss_scale: float = 1.0
     clipped_norms: tuple[float | None, float | None] = None, None
     """The norm of all gradients as each run's clipping saw it."""
+    gap: tuple[int | None, int] | None = None
+    """Where steps were left out: the compared step before them, if there is one, and the compared step after them."""
 
     @property
     def what(self) -> str:

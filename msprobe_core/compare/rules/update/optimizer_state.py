@@ -1,8 +1,9 @@
 """What the optimizer keeps from earlier steps differs, as after a resume that did not load it."""
 
-from msprobe_core.compare.predict import constants as c
 from msprobe_core.compare.rules.case import Reason
 from msprobe_core.compare.rules.update.case import UpdateCase
+
+_STATE_GAIN = 5.0  # a state explains an update whose error is at most this many times its own
 
 
 def optimizer_state(case: UpdateCase) -> Reason | None:
@@ -10,7 +11,7 @@ def optimizer_state(case: UpdateCase) -> Reason | None:
     if deviation.stage not in ("state", "update") or step is None or step.state is None:
         return None
     name, error, (ours, theirs) = step.state
-    if not error or error * c.GAIN < min(deviation.error, 1.0):
+    if not error or error * _STATE_GAIN < min(deviation.error, 1.0):
         return None
     if not (ours and theirs):
         how = f"is missing or zero {'in the golden run' if ours else 'here'}"

@@ -2,22 +2,23 @@
 
 import math
 
+from msprobe_core.compare.blame.deviations import Deviation
 from msprobe_core.compare.blame.weights import Step
 from msprobe_core.compare.rules.case import Reason
 from msprobe_core.compare.rules.update.case import UpdateCase
 
+_NEGLIGIBLE = 0.01  # of the other run's movement
+
 
 def weight_update(case: UpdateCase) -> Reason | None:
     deviation, weight, ratio = case.deviation, case.deviation.weight, case.deviation.ratio
-    if deviation.is_broken:
-        how = "to NaN or Inf in one run only"
-    elif ratio < 0.01 or ratio > 100:
-        how = "not at all here" if ratio < 1 else "only here"
-    elif deviation.is_stretched:
-        how = f"{ratio:.3g} times as far as in the golden run"
-    else:
-        how = "in another direction than in the golden run"
+    how = _how(deviation)
     evidence = {"factor": ratio} if ratio < math.inf else {}
+    if not weight.is_trained and weight.after is not None:
+        return Reason(
+            f"code after this step's last call of the layer, and before the next step, moves {case.what} {how}",
+            evidence,
+        )
     if not weight.is_trained:
         return Reason(
             f"this step moves {case.what} {how}: look at the layer's mode, its momentum, and how often it runs",
@@ -28,6 +29,18 @@ def weight_update(case: UpdateCase) -> Reason | None:
     update, advice = _update_and_advice(weight.step if deviation.stage == "update" else None)
     advice = "; ".join(case.hints) or advice
     return Reason(f"{update} moves {case.what} {how}, and the recorded gradients do not explain it: {advice}", evidence)
+
+
+def _how(deviation: Deviation) -> str:
+    if deviation.is_broken:
+        return "to NaN or Inf in one run only"
+    if deviation.ratio < _NEGLIGIBLE:
+        return "not at all here"
+    if deviation.ratio > 1 / _NEGLIGIBLE:
+        return "only here"
+    if deviation.is_stretched:
+        return f"{deviation.ratio:.3g} times as far as in the golden run"
+    return "in another direction than in the golden run"
 
 
 def _update_and_advice(step: Step | None) -> tuple[str, str]:
