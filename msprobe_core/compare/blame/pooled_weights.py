@@ -21,7 +21,7 @@ from msprobe_core.compare.blame.weights import (
     storage_blur,
     unknown_gradient_error,
 )
-from msprobe_core.compare.graph.nodes import Graph
+from msprobe_core.compare.graph.nodes import Graph, Observation
 from msprobe_core.compare.pair.estimate import Difference
 from msprobe_core.compare.pair.run import Side, value_of
 from msprobe_core.compare.predict import constants as c
@@ -54,7 +54,7 @@ def _stored_otherwise(graph: Graph, side: Side) -> Iterator[Leaf]:
     """The parameters that have no partner of the same layout, each once."""
     seen = set()
     for value in graph.observations:
-        is_alike = not value.difference.relation and value.error < OTHER_LAYOUT
+        is_alike = not value.difference.relation and value.error < max(OTHER_LAYOUT, _drift_bound(value))
         if value.role in ("weight", "state") and value.target and value.golden and is_alike:
             seen.add(value_of(value.target if side is graph.pairing.target else value.golden))
     for call in side.calls:
@@ -62,6 +62,11 @@ def _stored_otherwise(graph: Graph, side: Side) -> Iterator[Leaf]:
             if value_of(leaf) not in seen and leaf.is_float and leaf.size:
                 seen.add(value_of(leaf))
                 yield leaf
+
+
+def _drift_bound(value: Observation) -> float:
+    """An optimizer moves a bias before a norm at random, until the two runs' values are unrelated."""
+    return value.allowed if value.role == "state" else 0.0
 
 
 def _held(side: Side, parameters: list[Leaf], has_updates: bool) -> dict[str, HeldWeight]:

@@ -4,7 +4,8 @@ import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from statistics import median
 
-from msprobe_core.compare.blame.deviations import Deviation, gathered, ratio_of, wrong_deviations
+from msprobe_core.compare.blame.deviations import Deviation as Deviation
+from msprobe_core.compare.blame.deviations import gathered, ratio_of, wrong_deviations
 from msprobe_core.compare.blame.movements import Disturbance, movement
 from msprobe_core.compare.blame.weights import Step, Weight, WeightKey
 from msprobe_core.compare.predict import constants as c
@@ -84,8 +85,8 @@ def _received_gradients(stepped: _Stepped, rounding: float, exact: bool) -> Iter
             inherited = max(weight.gradient_error, typical)
             bound = 0.0 if exact and not inherited else c.GAIN * inherited + rounding
             found = Deviation(weight, "gradient", step.error, bound, ratio_of(*step.norms))
-            if weight.is_matrix and found.is_stretched and inherited < u.TELLING:
-                found = found._replace(bound=min(bound, u.LARGEST_STRETCH))
+            if weight.is_matrix and found.is_stretched:
+                found = found._replace(bound=min(bound, max(u.LARGEST_STRETCH, u.STRETCH_GAIN * inherited)))
             yield found
 
 

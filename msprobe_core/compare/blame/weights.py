@@ -48,6 +48,11 @@ class StateDifference(NamedTuple):
     norms: tuple[float, float]
     """0 where an optimizer has none yet."""
 
+    @property
+    def stretch(self) -> float:
+        """How far the two norms are apart."""
+        return abs(self.norms[0] - self.norms[1]) / (max(self.norms) or 1.0)
+
 
 class Step(NamedTuple):
     """What the optimizers do with a weight."""

@@ -21,7 +21,7 @@ from msprobe_core.compare.combine.step_errors import StepErrors, step_errors
 from msprobe_core.compare.graph.loss_scale import clipped_norm
 from msprobe_core.compare.graph.nodes import Observation
 from msprobe_core.compare.pair.run import Side, content_of
-from msprobe_core.compare.predict.update_constants import MARGINAL
+from msprobe_core.compare.predict.update_constants import LARGEST_DRIFT_NOISE, MARGINAL
 from msprobe_core.compare.rules.explain import explain_update
 from msprobe_core.compare.rules.update import UpdateCase
 from msprobe_core.compare.verdict import Cause, Coverage, Layout, Part
@@ -190,7 +190,8 @@ def _beyond_bound(diagnosis: Diagnosis) -> list[Doubt]:
 
 def _why_unexplained(diagnosis: Diagnosis) -> tuple[str, str]:
     """The reason, and what would settle it."""
-    if any(finding.value.role == "state" for finding, _ in diagnosis.findings):
+    has_drifted = diagnosis.precision.weight_drift == LARGEST_DRIFT_NOISE
+    if has_drifted or any(finding.value.role == "state" for finding, _ in diagnosis.findings):
         return "because the weights have drifted apart", "compare earlier steps"
     if any(value.is_tie for value in diagnosis.observations):
         return "after a near tie was broken differently", "compare on other data, or in higher precision"

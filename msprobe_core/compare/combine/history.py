@@ -53,6 +53,7 @@ class History:
 
     def _forget(self) -> None:
         self._updates, self._between, self._gradients = Series[WeightKey](), Series[WeightKey](), Series[WeightKey]()
+        self._states = Series[WeightKey]()
         self._boundaries, self._factors, self._outputs = Series[str](), Series[str](), Series[str]()
 
     def causes_before(self, now: Findings) -> list[Cause]:
@@ -77,6 +78,7 @@ class History:
             self._review_update(now, moves)
             self._review_results(now, now.errors, self._last)
         self._updates.add(_errors_of(moves))
+        self._states.add((move.weight.key, _state_stretch(move)) for move in moves)
         self._gradients.add((key, weight.gradient_error) for key, weight in now.weights.items())
         if now.errors is not None and now.errors.boundaries:
             self._boundaries.add((row, value.error) for row, value in now.errors.boundaries.items())
@@ -99,8 +101,20 @@ class History:
         known = {candidate.cause.module: candidate for candidate in now.candidates if candidate.is_movement}
         now.candidates = [candidate for candidate in now.candidates if not candidate.is_movement]
         if not now.departs:
-            causes = _explained(wrong_deviations(moves), now)
+            causes = _explained(wrong_deviations(moves) or self._state_jumps(moves), now)
             now.candidates += [known.get(cause.module) or Candidate(cause, False, 1.0) for cause in causes]
+
+    def _state_jumps(self, moves: list[Deviation]) -> list[Deviation]:
+        """The weights for which an optimizer's state has a wholly different size than it had a step before."""
+        found = []
+        for move in moves:
+            key = move.weight.key
+            bound = max(
+                u.LARGEST_STRETCH, u.JUMP * self._states.usual(key), u.STRETCH_GAIN * self._gradients.usual(key)
+            )
+            if _state_stretch(move) > bound:
+                found.append(move._replace(stage="state"))
+        return gathered(found, len(moves))
 
     def _review_results(self, now: Findings, errors: StepErrors, last: Findings) -> None:
         """Drifted weights widen the bound of the results. Their errors in the last steps tell better what is usual."""
@@ -114,7 +128,9 @@ class History:
             jump.cause.step, jump.cause.rank = now.part.step, now.part.rank
             now.candidates = [jump, *(found for found in now.candidates if found.certain)]  # the others follow from it
         elif has_jumped:
-            message = f"the error of the outputs or the loss jumps to {now.part.largest_error:.1e}, with no module to blame"
+            message = (
+                f"the error of the outputs or the loss jumps to {now.part.largest_error:.1e}, with no module to blame"
+            )
             now.doubts.append(Doubt(BEYOND_BOUND, message, _FROM_A_CHECKPOINT))
         elif errors.largest_drift and not (now.departs or self._gradient_jumps(now)):
             _excuse_by_drift(now, errors)
@@ -122,12 +138,18 @@ class History:
     def _first_jump(self, errors: StepErrors, from_update: float) -> Candidate | None:
         """In a forward value's error, beyond `from_update`. Or in its norm, which drift moves far less."""
         for place, (row, value) in enumerate(errors.boundaries.items()):
-            usual, usual_factor, progress = self._boundaries.usual(row), self._factors.usual(row), place / len(errors.boundaries)
+            usual, usual_factor, progress = (
+                self._boundaries.usual(row),
+                self._factors.usual(row),
+                place / len(errors.boundaries),
+            )
             if value.phase == "forward" and value.error > u.JUMP * usual + from_update + errors.rounding:
                 return Candidate(value.cause(row, "the error", value.error, usual), False, progress)
             least = max(u.JUMP * usual_factor, u.STRETCH_SHARE * value.error, u.LEAST_FACTOR, errors.rounding)
             if value.factor > least and errors.output_bound < math.inf:
-                return Candidate(value.cause(row, "the difference of the norms", value.factor, usual_factor), False, progress)
+                return Candidate(
+                    value.cause(row, "the difference of the norms", value.factor, usual_factor), False, progress
+                )
         return None
 
     def _gradient_jumps(self, now: Findings) -> bool:
@@ -136,6 +158,11 @@ class History:
 
 def _errors_of(moves: Iterable[Deviation]) -> Iterable[tuple[WeightKey, float]]:
     return ((move.weight.key, move.error) for move in moves if move.length)
+
+
+def _state_stretch(move: Deviation) -> float:
+    step = move.weight.step
+    return step.state.stretch if step and step.state else 0.0
 
 
 def _moved_apart(earlier: Mapping[WeightKey, Weight], later: Mapping[WeightKey, Weight]) -> float:

@@ -16,6 +16,8 @@ TELLING = 0.15
 """A gradient with less error than this fixes the length of its update."""
 LARGEST_STRETCH = 0.4
 """Noise changes the length of one matrix's update by less than this. A factor of two is an error of 0.5."""
+STRETCH_GAIN = 2.0
+"""A sum of gradients, such as a moment, changes its length by less than this times their error."""
 COMMON_STRETCH = 0.25
 """Noise changes the length of the median matrix's update by less than this."""
 STRETCH_SHARE = 0.8

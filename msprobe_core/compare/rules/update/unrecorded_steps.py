@@ -16,7 +16,7 @@ def unrecorded_steps(case: UpdateCase) -> Reason | None:
         )
     else:
         message = (
-            f"the cause lies between steps {last} and {step}, in steps that were not compared: they give a difference"
-            f" of {error:.1e} to the movement of {what}. Record steps {last}-{step}"
+            f"the cause lies between steps {last} and {step}, in steps that were not compared: over them, the"
+            f" movement of {case.what} differs by {error:.1e}. Record steps {last}-{step}"
         )
     return Reason(message, {"after_step": last, "before_step": step})
