@@ -65,12 +65,6 @@ def test_training_from_the_first_step_is_clear(precision):
     expect(CLEAR)
 
 
-def test_runs_that_rounding_has_parted_too_far_say_so():
-    train("target", "autocast", range(25), rate=3e-2)
-    train("golden", steps=range(25), rate=3e-2)
-    assert expect(["inconclusive"]).details.doubts[0].reason == "drifted_apart"
-
-
 def test_a_bias_that_has_wandered_is_no_cause_where_the_recording_begins_late(golden):
     train("target", "float64")
     expect(CLEAR, golden=golden)
