@@ -15,6 +15,7 @@ from msprobe_core.compare.align.match.sequences import map_tokens
 from msprobe_core.compare.align.merge.merged import MergedDump
 from msprobe_core.compare.align.merge.merger import Merged, Merger
 from msprobe_core.compare.align.merge.updates import merge_updates, merge_weight_gradients
+from msprobe_core.compare.align.shapes import differ_in_axes
 from msprobe_core.compare.align.structure.outline import Outline
 from msprobe_core.compare.align.structure.run import Run
 from msprobe_core.compare.align.whole_results import WholeResults
@@ -47,6 +48,7 @@ class Alignment:
         is_rearranged = not tokens.is_identity or len(self.layout.target.ranks) > 1
         return (
             ours != theirs
+            or differ_in_axes(*(run.batches[0].passes[0].data.tensor for run in self.merger.runs))
             or have_parted(tokens.target.leftovers, tokens.golden.leftovers)
             or (is_rearranged and not self.doubts)
         )

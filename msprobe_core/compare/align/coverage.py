@@ -83,9 +83,14 @@ def notes(merger: Merger, whole: WholeResults) -> Iterator[str]:
         yield f"the runs went on with other tokens, as sampling does: the common {tokens.count:,} were compared"
     if not _has_weight_gradients(merger):
         yield from whole.notes
+    if names := list(dict.fromkeys(merger.judged_by_outputs)):
+        yield f"weights that are packed or padded in one run were judged by their layers' outputs: {_some(names)}"
     for run, other, left in zip(merger.runs, merger.runs[::-1], (ours, theirs)):
         if left.repeated:
             yield f"the {run.name} run passes {left.repeated:,} {tokens.unit}s again: each was compared once"
+        if left.cached:
+            count = sum(left.cached.values())
+            yield f"the {other.name} run takes {count:,} tokens from its cache of prefixes: each was compared once"
         if run.is_inference and other.has_gradients:
             yield f"the {run.name} run is inference, so only the forward passes were compared"
 

@@ -59,12 +59,14 @@ def _run_layout(merger: Merger, which: int, experts: int) -> RunLayout:
 
 
 def _tensor_parallel(merger: Merger, which: int) -> int:
-    """The most shards that the ranks of one replica have of a weight, as its module uses it."""
+    """The most shards that one replica has of a weight, as its module uses it, or of a packed weight's output."""
     run = merger.runs[which]
     most = 1
     for merged in merger.merged.values():
+        shares = merged.pair[:2][which].versions[0]
+        if merger.judged_by_outputs:
+            most = max(most, len({share.column for share in shares}))
         if merged.place.startswith("parameters.") and merged.module is not None:
-            shares = merged.pair[:2][which].versions[0]
             most = max(most, len({run.coordinates[share.piece.rank].tensor for share in shares}))
     return most
 
@@ -81,10 +83,11 @@ def _batching(run: Run, arrangement: Arrangement) -> list[str]:
         traits = [f"{'decoding' if arrangement.steps else 'prefill'} in {count} calls"]
     else:
         traits = [f"{count} {kind}"] if count > 1 else []
-    rows = [row for grid in arrangement.grids.values() for row in grid != NONE if row.any()]
-    if any(not row[0] for row in rows):
+    rows = [row for grid in arrangement.grids.values() for row in grid if (row != NONE).any()]
+    padded = [row != NONE for row in rows if arrangement.is_padded[row[row != NONE]].any()]
+    if any(not row[0] for row in padded):
         traits.append("padded on the left")
-    if any(not row[-2:].any() for row in rows):
+    if any(not row[-2:].any() for row in padded):
         traits.append("padded on the right")
     if arrangement.is_packed.any():
         traits.append("packed")

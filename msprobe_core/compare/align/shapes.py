@@ -4,8 +4,8 @@ from collections import Counter
 from typing import NamedTuple
 
 from msprobe_core.compare.pair.similarity import agree
-from msprobe_core.dump.records import Call, Dump, Leaf
-from msprobe_core.numerics.dtypes import is_float
+from msprobe_core.dump.records import Call, Dump, Leaf, Tensor
+from msprobe_core.numerics.dtypes import canonical_dtype, is_float
 
 
 class OtherShape(NamedTuple):
@@ -26,9 +26,16 @@ def other_shape(target: Dump, golden: Dump, same_ranks: bool, same_steps: bool) 
     if not all(any(_is_equal(_data(length), leaf, dumps) for other in rest for leaf in other) for length in fewer):
         sizes = {leaf.size for other in more for leaf in other}
         return OtherShape(any(_data(length).size not in sizes for length in fewer))
+    if ours and theirs and differ_in_axes(_data(ours[0]).tensor, _data(theirs[0]).tensor):
+        return OtherShape(False)
     if (not same_steps and 0 < len(fewer) < len(more)) or (min(worlds) > 1 and _shapes(target) != _shapes(golden)):
         return OtherShape(False)
     return None
+
+
+def differ_in_axes(ids: Tensor, other: Tensor) -> bool:
+    """Whether one run is given its token ids flat, and the other as a batch."""
+    return {len(ids.shape), len(other.shape)} == {1, 2} and not is_float(canonical_dtype(ids.dtype))
 
 
 def _inputs(dump: Dump) -> list[list[Leaf]]:

@@ -203,6 +203,8 @@ class Readings:
         if same is not None and same.detail >= detail and same.description == description:
             return same
         self._complete(entry, summary, same)
+        if "numbers" in entry:  # to be judged again: a later argument's name may show that they are positions
+            detail = Detail.NONE
         return _Reading(description, *_content(summary), entry, detail)
 
     def _complete(self, entry: Entry, summary: Summary | None, same: _Reading | None) -> None:

@@ -19,6 +19,12 @@ PIPELINE = "train tp=2 pp=2 micro=2 no_reduction=layers.3.attn.out"
 SAMPLE = {
     "train": ["train tp=2 sp", "train dp=2 ddp same_data", PIPELINE],
     "serve": ["serve engine fused"],
+    "engine": [
+        *("engine served packed prefix", "engine served forward", "engine continuous", "engine served prefix=wrong"),
+        *("engine served scaled=model.layers.1.self_attn.attn", "engine served scaled=logits_processor"),
+        *("engine served wrong_rows", "engine continuous scaled=lm_head"),
+    ],
+    "engine one": ["engine served one prefill"],
     "generate padded=right": [
         *("generate generated samples", "generate chunks step_each", "generate chunks stale_slot"),
         *("generate chunks position_offset", "generate generated no_mask", "generate packed no_restart"),

@@ -1,5 +1,6 @@
 """Which axes of an activation number the tokens, judged by its shape in every batch."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -81,14 +82,25 @@ def _read(
         return None
     if shapes[0] == grid.shape:
         return AxisReading(axes, [_stretch(held, grid)])
+    return _read_some(held, batch, axes, arrangement, grid)
+
+
+def _read_some(
+    held: list[Piece], batch: Batch, axes: tuple[int, ...], arrangement: Arrangement, grid: Array
+) -> AxisReading | None:
+    """For pieces that have no row for some of the batch's places."""
+    shape, chosen = tuple(held[0].shape[axis] for axis in axes), arrangement.chosen.get(batch)
+    if chosen is not None and axes in (FLAT, BATCH_FIRST) and math.prod(held[0].shape[:-1]) == len(chosen):
+        is_whole = len(axes) == len(held[0].shape) - 1
+        return AxisReading(axes, [_stretch(held, chosen)], is_loose=True) if is_whole else None
     if axes == FLAT:
         unpadded, last = grid[grid != NONE], arrangement.ends[batch]
         rows = arrangement.grids[batch]
         last_in_row = rows[np.arange(len(rows)), -1 - np.argmax(rows[:, ::-1] != NONE, 1)]
-        fitting = (tokens for tokens in (unpadded, last_in_row, last) if tokens.shape == shapes[0])
+        fitting = (tokens for tokens in (unpadded, last_in_row, last) if tokens.shape == shape)
         tokens = next(fitting, None)
         return None if tokens is None else AxisReading(axes, [_stretch(held, tokens)], is_loose=tokens is not unpadded)
-    (rows_held, columns), (count, length) = shapes[0], grid.shape
+    (rows_held, columns), (count, length) = shape, grid.shape
     if (rows_held, columns) == (1, length):
         return AxisReading(
             axes, [Stretch(held, np.tile(np.arange(length), count), grid.ravel())], is_loose=True, is_shared=True

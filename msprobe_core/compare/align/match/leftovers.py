@@ -1,6 +1,7 @@
 """The tokens that only one run has: which are harmless, and which mean that the runs did other work."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -25,15 +26,17 @@ class Leftovers:
     others: int = 0
     repeated: int = 0
     """Those of segments that the run also has in another pass, where they were compared."""
+    cached: dict[int, int] = field(default_factory=dict)
+    """The lengths of beginnings that were compared in another sequence, by the place of the token after each.
+
+    An engine that caches prefixes computes them once.
+    """
 
     @classmethod
     def of(cls, stream: Stream) -> "Leftovers":
         left, free = cls(), stream.is_free
         segments = list(stream.segments()) if free.any() else []
-        compared: dict[int, list[bytes]] = {}
-        for segment in segments:
-            if not free[segment.start]:
-                compared.setdefault(stream.symbol[segment.start], []).append(stream.symbol[segment].tobytes())
+        is_compared = _finder_of_beginnings(stream, [segment for segment in segments if not free[segment.start]])
         for segment in segments:
             symbols, unmatched = stream.symbol[segment], free[segment]
             if not unmatched.any():
@@ -43,12 +46,16 @@ class Leftovers:
                 left.last_steps += int(stream.partner[segment.start - 1] != NONE and stream.is_gap[segment.stop])
             elif not unmatched.all():
                 first, last = np.flatnonzero(~unmatched)[[0, -1]]
-                left.others += left._unless_padding(symbols[:first]) + int(unmatched[first:last].sum())
+                if len(np.unique(symbols[:first])) > 1 and is_compared(symbols[:first]):
+                    left.cached[segment.start + first] = first
+                else:
+                    left.others += left._unless_padding(symbols[:first])
+                left.others += int(unmatched[first:last].sum())
                 if last + 2 == len(symbols):
                     left.last[symbols[-1]] += 1
                 else:
                     left.endings += left._unless_padding(symbols[last + 1 :])
-            elif any(known.startswith(symbols.tobytes()) for known in compared.get(symbols[0], ())):
+            elif is_compared(symbols):
                 left.repeated += len(symbols)
             elif stream.batches[stream.batch[segment.start]].are_ids:
                 left.others += left._unless_padding(symbols)
@@ -70,6 +77,14 @@ class Leftovers:
             return len(symbols)
         self.padding.update(symbols.tolist())
         return 0
+
+
+def _finder_of_beginnings(stream: Stream, segments: list[slice]) -> Callable[[Array], bool]:
+    """Tells whether one of the segments begins with some symbols."""
+    texts: dict[int, list[bytes]] = {}
+    for segment in segments:
+        texts.setdefault(stream.symbol[segment.start], []).append(stream.symbol[segment].tobytes())
+    return lambda symbols: any(text.startswith(symbols.tobytes()) for text in texts.get(symbols[0], ()))
 
 
 def have_parted(ours: Leftovers, theirs: Leftovers) -> bool:

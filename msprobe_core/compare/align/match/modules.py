@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from msprobe_core.compare.align.match.regrouping import absorb_wrapped, distinct, fuse, whole_size
+from msprobe_core.compare.align.match.heads import adopt_head
+from msprobe_core.compare.align.match.regrouping import absorb_wrapped, distinct, fuse, size_packed_weights, whole_size
 from msprobe_core.compare.align.structure.outline import dotted
 from msprobe_core.compare.align.structure.run import Module, Run, WeightVersions
 from msprobe_core.compare.pair.pairing import Overrides, Pairing
@@ -27,11 +28,13 @@ def pair_modules(
     target: Run, golden: Run, plugins: Plugins, overrides: Callable[[Side, Side], Overrides] | None
 ) -> dict[Module, Counterpart]:
     """By the target's module. Wrapped and separate projections are first regrouped as the other run has them."""
-    absorb_wrapped(target, golden)
-    absorb_wrapped(golden, target)
-    pairs = _pair(target, golden, plugins, overrides, {})
+    for run, other_run in ((target, golden), (golden, target)):
+        size_packed_weights(run)
+        absorb_wrapped(run, other_run)
+    heads = adopt_head(target, golden) or {inner: outer for outer, inner in adopt_head(golden, target).items()}
+    pairs = _pair(target, golden, plugins, overrides, heads)
     alike = {module: other.module for module, other in pairs.items() if _size(module) == _size(other.module)}
-    settled = {*alike, *alike.values()}
+    settled = {*alike, *alike.values(), *heads, *heads.values()}
     families = [
         (target.roots, golden.roots),
         *((module.children, other.module.children) for module, other in pairs.items()),
@@ -40,7 +43,24 @@ def pair_modules(
     for ours, theirs in families:
         fused |= fuse(theirs, ours, lambda module: module not in settled)
         fused |= {joined: other for other, joined in fuse(ours, theirs, lambda module: module not in settled).items()}
-    return _pair(target, golden, plugins, overrides, fused) if fused else pairs
+    if fused:
+        pairs = _pair(target, golden, plugins, overrides, heads | fused)
+    return {module: other for module, other in pairs.items() if not _takes_more(module, other.module)}
+
+
+def _takes_more(module: Module, other: Module) -> bool:
+    """Whether one keeps the width of its input and the other divides it, as an activation with its product does.
+
+    They are then other functions, and are left to the modules around them.
+    """
+    ratios = set()
+    for side in (module, other):
+        call = side.calls[0]
+        given, made = ([piece for piece in end if piece.is_float] for end in (call.inputs.values(), call.outputs))
+        if side.weights or side.children or len(given) != 1 or len(made) != 1 or not made[0].size:
+            return False
+        ratios.add(given[0].size / made[0].size)
+    return len(ratios) == 2 and min(ratios) == 1
 
 
 def record_name(module: Module, direction: str = "forward") -> str:

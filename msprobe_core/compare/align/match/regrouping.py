@@ -42,6 +42,16 @@ def _list_lengths(run: Run) -> dict[str, int]:
     return lengths
 
 
+def size_packed_weights(run: Run) -> None:
+    """A layer that has packed its matrix for a kernel keeps an empty one. Its input and output show the shape."""
+    for module in run.walk():
+        empty = [weight for weight in module.weights.values() if not any(piece.size for piece in weight.pieces)]
+        inputs, outputs = list(module.calls[0].inputs.values()), module.calls[0].outputs
+        if len(empty) == 1 and not module.children and inputs and outputs and inputs[0].is_float:
+            shape = (*outputs[0].shape[-1:], *inputs[0].shape[-1:])
+            empty[0].pieces[:] = [piece.unread(shape) for piece in empty[0].pieces]
+
+
 def absorb_wrapped(run: Run, other: Run) -> None:
     """A parallel layer may wrap a plain one and keep the bias itself. It is then one layer, as in the other run."""
     layers = {without_wrappers(layer.path): layer for layer in other.walk() if layer.weights and not layer.children}

@@ -1,9 +1,10 @@
 """Number the tokens that both runs have, and say where each run put them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from msprobe_core.compare.align.match.heads import chosen_rows
 from msprobe_core.compare.align.match.leftovers import Leftovers, have_parted
 from msprobe_core.compare.align.match.streams import NONE, Stream
 from msprobe_core.compare.align.match.symbols import symbols_of
@@ -26,15 +27,19 @@ class Arrangement:
     given: Array
     """The position that the run gave it, or NONE."""
     is_padded: Array
-    """Whether a row of its sequence holds tokens that the other run lacks, or masked ones."""
+    """Whether a row of its sequence holds padding: masked tokens, or one token over and over at an end."""
     is_unmasked: Array
     """Whether some of that padding is not masked."""
     is_packed: Array
     """Whether its sequence begins after another one, in the same row."""
     follows_cache: Array
-    """Whether its sequence began in an earlier batch."""
+    """Whether its sequence began in an earlier batch, or with a prefix that the run had cached."""
+    is_step: Array
+    """Whether it was fed alone, as decoding does."""
     ends: dict[Batch, Array]
     """The last token of each sequence in a batch, in order."""
+    chosen: dict[Batch, Array]
+    """The tokens for which a batch has logits, where it is known that those are not all."""
     steps: int
     """How many tokens were fed one at a time."""
     position_taker: Module | None
@@ -92,7 +97,12 @@ def map_tokens(target: Run, golden: Run) -> TokenMap:
         if {shape[not way[0]] for shape in ours} == {shape[not way[1]] for shape in theirs}
     ]
     others = (_map_tokens(*map(read_tokens, (target, golden), way)) for way in ways)
-    return next((found for found in others if found.is_complete), usual)
+    best = next((found for found in others if found.is_complete), usual)
+    sides = [
+        replace(side, chosen=chosen_rows(run, side.grids, side.ends))
+        for run, side in ((target, best.target), (golden, best.golden))
+    ]
+    return replace(best, target=sides[0], golden=sides[1])
 
 
 def _map_tokens(*sides: tuple[list[Tokens], Module | None]) -> TokenMap:
@@ -110,8 +120,13 @@ def _map_tokens(*sides: tuple[list[Tokens], Module | None]) -> TokenMap:
         if any(other_batch.are_ids or other_batch.real.shape[1] > 1 for other_batch in other_batches)
         else "sample"
     )
-    arrangements = _arrangement(ours, here, first, taker), _arrangement(theirs, there, first, other_taker)
-    return TokenMap(*arrangements, sequence, position, unit)
+    target, golden = _arrangement(ours, here, first, taker), _arrangement(theirs, there, first, other_taker)
+    for side, places, other in ((target, here, golden), (golden, there, target)):
+        for place, length in side.leftovers.cached.items():
+            goes_on = first == first[places == place]
+            position[goes_on] += length
+            other.follows_cache[goes_on] = True
+    return TokenMap(target, golden, sequence, position, unit)
 
 
 def _previous(ours: Stream, here: Array, theirs: Stream, there: Array) -> Array:
@@ -138,15 +153,17 @@ def _arrangement(stream: Stream, places: Array, first: Array, taker: Module | No
     batch, row, column, count = stream.batch[places], stream.row[places], stream.column[places], len(places)
     grids, ends = {}, {}
     padded, unmasked, packed = np.zeros((3, count), bool)
+    leftovers = Leftovers.of(stream)
+    is_filler = stream.is_free & np.isin(stream.symbol, list(leftovers.padding))
     order = np.argsort(batch, kind="stable")
-    for tokens, numbers in zip(
-        stream.batches, np.split(order, np.searchsorted(batch[order], range(1, len(stream.batches))))
-    ):
+    by_batch = np.split(order, np.searchsorted(batch[order], range(1, len(stream.batches))))
+    for index, (tokens, numbers) in enumerate(zip(stream.batches, by_batch)):
         grid = grids[tokens.batch] = np.full(tokens.real.shape, NONE)
         grid[row[numbers], column[numbers]] = numbers
         found = grid != NONE
-        padded[first[numbers[~found.all(1)[row[numbers]]]]] = True
-        unmasked[first[numbers[(tokens.real & ~found).any(1)[row[numbers]]]]] = True
+        has_filler = np.isin(row[numbers], stream.row[is_filler & (stream.batch == index)])
+        padded[first[numbers[has_filler | ~tokens.real.all(1)[row[numbers]]]]] = True
+        unmasked[first[numbers[has_filler]]] = True
         packed[numbers] = (found.cumsum(1) > 1)[row[numbers], column[numbers]]
         flat = grid[found]
         goes_on = (first[flat[1:]] == first[flat[:-1]]) & (row[flat[1:]] == row[flat[:-1]])
@@ -161,9 +178,11 @@ def _arrangement(stream: Stream, places: Array, first: Array, taker: Module | No
         is_unmasked=unmasked[first],
         is_packed=packed[first],
         follows_cache=(time > time[first]) & (replica == replica[first]),
+        is_step=stream.is_step[places],
         ends=ends,
+        chosen={},
         steps=int(stream.is_step[places].sum())
         or sum(len(grid) for grid in list(grids.values())[1:] if grid.shape[1] == 1),
         position_taker=taker,
-        leftovers=Leftovers.of(stream),
+        leftovers=leftovers,
     )

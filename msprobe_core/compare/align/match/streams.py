@@ -1,5 +1,6 @@
 """A run's tokens laid end to end, so that runs of them can be looked for in the other run."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -60,12 +61,16 @@ class Stream:
 def _lanes(batches: list[Tokens]) -> list[list[_Segment]]:
     lanes: list[list[_Segment]] = []
     open_lanes: dict[tuple[int, int, int, int], list[_Segment]] = {}
+    awaited: Counter[int] = Counter()
     for number, tokens in enumerate(batches):
         replica, time, rows = tokens.batch.replica, tokens.batch.time, len(tokens.real)
         for row in range(rows):
             columns = np.flatnonzero(tokens.real[row])
             positions = np.arange(len(columns)) if tokens.positions is None else tokens.positions[row, columns]
             cuts = np.flatnonzero(np.diff(positions) != 1) + 1
+            if rows == 1 and tokens.positions is not None and len(columns):
+                cuts = _between_steps(positions, cuts, awaited if time else Counter())
+                awaited = Counter((positions[np.append(cuts, len(positions)) - 1] + 1).tolist())
             parts = [part for part in np.split(columns, cuts) if len(part)]
             segments = [_Segment(number, row, part, len(part) == 1 and time > 0 and tokens.are_ids) for part in parts]
             # The row is packed, or is an engine's flat batch, in which neighbouring tokens belong to different
@@ -80,3 +85,15 @@ def _lanes(batches: list[Tokens]) -> list[list[_Segment]]:
             lane += segments
             open_lanes[replica, time, rows, row] = lane
     return lanes
+
+
+def _between_steps(positions: Array, cuts: Array, awaited: Counter[int]) -> Array:
+    """In a flat batch, two requests may decode at neighbouring positions. `awaited` has where the last call's go on."""
+    starts = [0, *cuts.tolist()]
+    others = awaited - Counter(positions[starts].tolist())
+    for start in starts:
+        is_open = awaited[positions[start]] and start + 1 not in starts and start + 1 < len(positions)
+        if is_open and others[positions[start + 1]] > 0:
+            others[positions[start + 1]] -= 1
+            starts.append(start + 1)
+    return np.array(sorted(starts[1:]), int)

@@ -32,8 +32,9 @@ class Activations:
 
     def pair(self, ours: Pieces, theirs: Pieces, is_positional: bool, is_gradient: bool) -> Pair | None:
         """None where the pieces cannot be assembled. A positional tensor depends on where a run put each token."""
+        ours, theirs = _without_empty_batches(ours), _without_empty_batches(theirs)
         held = [piece for side in (ours, theirs) for pieces in side.values() for piece in pieces]
-        if any(piece.row_axes < 0 or piece.tensor.masked or not piece.size for piece in held):
+        if not (ours and theirs) or any(piece.row_axes < 0 or piece.tensor.masked or not piece.size for piece in held):
             return None
         pair = self._by_tokens(ours, theirs, is_positional, is_gradient)
         return compare_numbered(pair) if pair and any(piece.is_numbered for piece in held) else pair
@@ -125,6 +126,11 @@ class Activations:
             replace(whole, versions=[[Share(piece, axes, rows, rows)] for piece in side]) for side in sides
         )
         return Pair.alike(target, golden)
+
+
+def _without_empty_batches(tensor: Pieces) -> Pieces:
+    """A batch that holds only the beginning of a prompt has no logits."""
+    return {batch: pieces for batch, pieces in tensor.items() if any(piece.size for piece in pieces)}
 
 
 def _splits(reading: AxisReading) -> list[Split]:

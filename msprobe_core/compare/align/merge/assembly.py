@@ -117,6 +117,20 @@ class Pair(NamedTuple):
         ours, theirs = self.target.sketch, self.golden.sketch
         return _with_norms(ours, theirs), _with_norms(theirs, ours)
 
+    @property
+    def error(self) -> float:
+        return relative_error(*self.sketches())
+
+    def plus(self, which: int, term: "Pair") -> "Pair | None":
+        """With another tensor added to the target's (0) or the golden one (1). None unless their rows are alike."""
+        sides, added = list(self[:2]), term[:2][which]
+        own = sides[which]
+        if (own.shape, len(own.versions)) != (added.shape, len(added.versions)):
+            return None
+        versions = [first + second for first, second in zip(own.versions, added.versions)]
+        sides[which] = replace(own, versions=versions, has_terms=True)
+        return Pair(sides[0], sides[1], self.tokens)
+
     def settled(self, may_be_partial: bool) -> "Pair":
         """Decide what versions that differ are.
 

@@ -45,6 +45,8 @@ class Merger:
         """The golden row of each forward row that has another place in its record."""
         self.unassembled: list[str] = []
         """The weights whose pieces do not fit together."""
+        self.judged_by_outputs: list[str] = []
+        """The weights of inference that are packed for a kernel, or are tables that one run has padded."""
         self.factors: Array | None = None
         """For each token, how many times the golden gradients its batch's are."""
         self.loss_scale = (target.files.header.loss_scale or 1.0) / (golden.files.header.loss_scale or 1.0)
@@ -116,10 +118,18 @@ class Merger:
         labels = self.counterparts[module].labels
         for label in sorted(labels, key=lambda label: len(module.weights[label].pieces[0].shape), reverse=True):
             if (layout := self.weight_layout(module, label)) is None:
-                self.unassembled += module.weights[label].names
+                names = self.judged_by_outputs if self._outputs_suffice(module, label) else self.unassembled
+                names += module.weights[label].names
             elif layout.is_rearranged and module not in self._rearranged:
                 self._rearranged.add(module)
                 self.activations.interleaved.update(layout.shape[:1] if layout.order is not None else layout.shape)
+
+    def _outputs_suffice(self, module: Module, label: str) -> bool:
+        other = self.counterparts[module]
+        ours, theirs = module.weights[label].pieces[0], other.module.weights[other.labels[label]].pieces[0]
+        looks_up = all(not piece.is_float for piece in module.calls[0].inputs.values())
+        is_padded = looks_up and len(ours.shape) == 2 and ours.shape[1:] == theirs.shape[1:]
+        return (is_padded or ours.is_unread or theirs.is_unread) and any(run.is_inference for run in self.runs)
 
     def _forward(self, module: Module) -> None:
         if module in self.counterparts:
@@ -179,7 +189,9 @@ class Merger:
             if not (is_wanted and places[0] in ours and places[1] in theirs):
                 continue
             held = ours[places[0]], theirs[places[1]]
-            key: Hashable = tuple(_values(chain.from_iterable(side.values())) for side in held)
+            key: Hashable = tuple(map(_all_values, held))
+            if not (number or is_result or is_gradient):
+                key = self._sum_of_terms(module, places, key)
             known = self._known.get(key)
             if is_result and known and None in (known.pair.target.chosen, known.pair.golden.chosen):
                 key = key, "result"  # a partial sum that leaves the model is wrong
@@ -193,6 +205,27 @@ class Merger:
                 (builder.gradients if is_gradient else builder.tensors)[own][place] = tensor
             if places[0] != places[1] and not is_gradient and self._known[key]:
                 self.rows[dotted(record_name(module), places[0])] = dotted(record_name(other), places[1])
+
+    def _sum_of_terms(self, module: Module, places: tuple[str, str], key: Hashable) -> Hashable:
+        """One run may hand on two terms where the other has their sum, as when the next norm adds the residual.
+
+        Returns the key of that sum if it is nearer to the other run's tensor than the first term is, and else `key`.
+        """
+        modules = module, self.counterparts[module].module
+        spares = [_second_term(own, place, other) for own, place, other in zip(modules, places, modules[::-1])]
+        if (spares[0] is None) == (spares[1] is None):
+            return key
+        which = int(spares[0] is None)
+        held = [own.tensors[place] for own, place in zip(modules, places)]
+        terms = [spare or pieces for spare, pieces in zip(spares, held)]
+        sum_key = key, _all_values(terms[which])
+        if sum_key not in self._known:
+            first, second = (self.activations.pair(ours, theirs, False, False) for ours, theirs in (held, terms))
+            total = first.plus(which, second) if first and second else None
+            if first is None or total is None or total.error >= first.error:
+                return key
+            self._known[sum_key] = self._add_activation(total.settled(True), module, places, False)
+        return sum_key
 
     def _add_activation(self, pair: Pair, module: Module, places: tuple[str, str], is_gradient: bool) -> Merged:
         modules = module, self.counterparts[module].module
@@ -210,6 +243,21 @@ class Merger:
 
 def _values(pieces: Iterable[Piece]) -> Hashable:
     return tuple(piece.value for piece in pieces)
+
+
+def _all_values(tensor: Pieces) -> Hashable:
+    return _values(chain.from_iterable(tensor.values()))
+
+
+def _second_term(module: Module, place: str, other: Module) -> Pieces | None:
+    """The next tensor among the inputs or outputs, if it has the shape of that at `place` and the other has no such."""
+    places = [at for at in module.tensors if is_output(at) == is_output(place)]
+    for following in places[places.index(place) + 1 :][:1]:
+        first, second = module.tensors[place], module.tensors[following]
+        is_alike = first.keys() == second.keys() and all(first[at][0].shape == second[at][0].shape for at in first)
+        if is_alike and _is_float(second) and following not in other.tensors:
+            return second
+    return None
 
 
 def _places(module: Module, other: Module, outputs: bool, with_integers: bool) -> list[tuple[str, str]]:

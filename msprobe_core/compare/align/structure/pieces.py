@@ -42,6 +42,14 @@ class Piece:
         tensor = replace(tensor, requires_grad=first.tensor.requires_grad)
         return cls(first.rank, first.record, tensor, first.files, tuple(parts), axis)
 
+    def unread(self, shape: tuple[int, ...]) -> "Piece":
+        """A tensor of this shape of which no value is known."""
+        return Piece(self.rank, self.record, Tensor(self.tensor.type, self.tensor.dtype, shape), self.files)
+
+    @property
+    def is_unread(self) -> bool:
+        return any(part.tensor.norm is None for part in self.parts or [self])
+
     @property
     def shape(self) -> tuple[int, ...]:
         return self.tensor.shape
@@ -121,6 +129,8 @@ class Piece:
 
     def agrees_with(self, other: "Piece") -> bool:
         """Whether two ranks hold the same tensor, but for the order of their sums."""
+        if self.size and (self.is_unread or other.is_unread):
+            return self is other
         if self.shape != other.shape or not self.size or self.content == other.content:
             return self.shape == other.shape
         if self.is_numbered or other.is_numbered:
