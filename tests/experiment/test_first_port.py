@@ -41,6 +41,9 @@ def test_each_of_two_faults_keeps_its_reason_and_no_third_is_claimed():
 def test_a_crash_comes_with_the_mistake_that_led_to_it():
     with pytest.raises(MsprobeError, match=r"(?s)failed in 6 .*already differs.*in 4 .*stride is 1 here and 2"):
         compare_models(*models(stride=1), IMAGES[0])
+    norm = ms.nn.LayerNorm((4,))
+    (gradient,) = ms.grad(lambda x: norm(x).sum(), None, [norm.beta])(ms.ops.ones((2, 4)))
+    assert gradient.tolist() == [2.0] * 4
 
 
 @pytest.mark.parametrize(

@@ -48,7 +48,7 @@ def wait_for(condition, process):
 
 def drafts(folder):
     with suppress(OSError):
-        return len(list(folder.glob(".compare.*/drafts/*")))
+        return len(list(folder.glob(".compare_*/drafts/*")))
     return 0
 
 

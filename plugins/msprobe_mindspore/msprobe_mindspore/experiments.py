@@ -54,8 +54,14 @@ class RuntimeExperiments(Experiments):
     def differentiate(
         self, run: Callable[..., Any], inputs: Sequence[Any], parameters: Sequence[Any]
     ) -> Sequence[Any | None]:
+        failures: list[BaseException] = []
+
         def loss(_: Any, *given: Any) -> Any:
-            value = run(*given)
+            try:
+                value = run(*given)
+            except BaseException as error:  # if it left through `grad`, the program's next `grad` would count as nested
+                failures.append(error)
+                value = None
             return ms.Tensor(0.0) if value is None else value
 
         # Given one position and not several, MindSpore would return a gradient and not a tuple of them.
@@ -63,6 +69,8 @@ class RuntimeExperiments(Experiments):
         trained = [parameter for parameter in parameters if parameter.requires_grad]
         with tracking(True):
             gradients = ms.grad(loss, tuple(range(len(inputs) + 1)), trained or None)(spare, *inputs)
+        if failures:
+            raise failures[0]
         of_inputs, of_trained = gradients if trained else (gradients, ())
         by_id = dict(zip(map(id, trained), of_trained))
         return [*(of_inputs[1:] if inputs else ()), *(by_id.get(id(parameter)) for parameter in parameters)]
