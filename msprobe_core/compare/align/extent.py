@@ -13,8 +13,9 @@ from msprobe_core.record.config import Selection
 class Extent:
     """The steps and ranks that were found at the path of one run."""
 
-    def __init__(self, name: str, path: Path, found: list[Location]) -> None:
-        self.name, self._path, self._found = name, path, found
+    def __init__(self, name: str, path: Path, found: list[Location], shift: int = 0) -> None:
+        """`shift` makes the target's number of a step out of this run's."""
+        self.name, self.shift, self._path, self._found = name, shift, path, found
         first = found[0].path
         self._is_one_dump = path in (first, first.parent)
         self._is_one_step = self._is_one_dump or path == first.parent.parent
@@ -32,8 +33,11 @@ class Extent:
                 return [Doubt("unfinished_run", message, "record it again, or choose the steps with --step")]
         return []
 
-    def lacks(self, places: list[Location]) -> list[Location]:
-        """Those of the other run's `places` that neither this run's path nor its configuration leaves out."""
+    def lacks(self, places: list[Location], shift: int) -> list[Location]:
+        """Those of the other run's `places` that neither this run's path nor its configuration leaves out.
+
+        `shift` is the other run's.
+        """
         if not places or self._is_one_dump:
             return []
         first = self._found[0]
@@ -43,13 +47,16 @@ class Extent:
             return places
         steps, ranks = (_selection(text, first) for text in (header.steps, header.ranks))
         places = [place for place in places if place.rank in ranks]
+        offset = shift - self.shift
         if self._is_one_step:
             own_ranks = {place.rank for place in self._found}
-            is_only_step = len({place.step for place in places} - {first.step}) <= 1
+            is_only_step = len({place.step + offset for place in places} - {first.step}) <= 1
             return [
-                place for place in places if place.step == first.step or (is_only_step and place.rank not in own_ranks)
+                place
+                for place in places
+                if place.step + offset == first.step or (is_only_step and place.rank not in own_ranks)
             ]
-        return [place for place in places if place.step in steps]
+        return [place for place in places if place.step + offset in steps]
 
 
 def _selection(text: str, place: Location) -> Selection:
@@ -63,7 +70,8 @@ def account_for_the_rest(
     notes = []
     doubts = [doubt for run in runs for doubt in run.unreached(steps)]
     for run, other, places in zip(runs, reversed(runs), left):
-        if missing := other.lacks([place for place in places if place.step in steps and place.rank in ranks]):
+        chosen = [place for place in places if place.step + run.shift in steps and place.rank in ranks]
+        if missing := other.lacks(chosen, run.shift):
             message = f"only the {run.name} has {describe_places(missing)}"
             doubts.append(Doubt("missing_steps", message, "record the rest, or choose with --step and --rank"))
         elif places:

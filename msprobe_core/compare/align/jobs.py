@@ -5,14 +5,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from msprobe_core.account import Doubt
+from msprobe_core.compare.align.beginning import Beginning, after_warm_up, where_resumed
 from msprobe_core.compare.align.extent import Extent, account_for_the_rest, describe_places
 from msprobe_core.compare.align.rounds import Round, find_rounds
-from msprobe_core.compare.align.warm_up import warm_up_steps
 from msprobe_core.dump.locations import Location, find_dumps
 from msprobe_core.errors import MsprobeError
 from msprobe_core.record.config import Selection
 
-_RUNS = ("target", "golden run")
 _SAME_DUMP = Doubt("same_dump", "the target and the golden run are the same dump", "give the two runs' own folders")
 
 
@@ -22,7 +21,7 @@ class Job(NamedTuple):
     noise: Location | None
     reference: Location | None = None
     as_loaded: bool = True
-    """Whether this is the first step of training, so that no optimizer has touched the weights."""
+    """Whether the weights cannot have drifted apart: in the first step of training, or the first after a resume."""
     whole: Round | None = None
     """For runs of different shape, all the dumps that are assembled. The others here are their first."""
 
@@ -45,29 +44,17 @@ def plan(
     ranks: Selection,
     reference: Path | None = None,
 ) -> Plan:
-    ours, theirs = find_dumps(target), find_dumps(golden)
-    skipped = warm_up_steps(ours, theirs)
-    notes = [
-        f"left out, since it only warms up: {describe_places(places)} of the {name}"
-        for name, places in zip(_RUNS, skipped)
-        if places
-    ]
-    ours, theirs = ([one for one in found if one not in extra] for found, extra in zip((ours, theirs), skipped))
-    goldens = _counterparts(ours, theirs, shift=ours[0].step - theirs[0].step if any(skipped) else 0)
+    found = find_dumps(target), find_dumps(golden)
+    ours, theirs, notes, shift, loaded_step = where_resumed(*found) or after_warm_up(*found)
+    goldens = _counterparts(ours, theirs, shift)
     noises, references = (
         _companions(noise, "noise", golden, theirs),
         _companions(reference, "reference", golden, theirs),
     )
     jobs = [
-        Job(
-            one,
-            other,
-            noises.get(other),
-            references.get(other),
-            as_loaded=0 in (one.step, other.step) if any(skipped) else one.step == 0,
-        )
-        for one, other in goldens.items()
-        if one.step in steps and one.rank in ranks
+        Job(place, other, noises.get(other), references.get(other), as_loaded=place.step == loaded_step)
+        for place, other in goldens.items()
+        if place.step in steps and place.rank in ranks
     ]
     if not jobs:
         unselected = ", of which --step and --rank select none" if goldens else ""
@@ -75,20 +62,22 @@ def plan(
             f"Nothing to compare: {target} has {describe_places(ours)}, and {golden} has {describe_places(theirs)}"
             f"{unselected}. Give two step or rank folders to compare those."
         )
-    for name, path, found in (("noise", noise, noises), ("reference", reference, references)):
-        if path is not None and (unmeasured := [job.golden for job in jobs if job.golden not in found]):
+    for name, path, partners in (("noise", noise, noises), ("reference", reference, references)):
+        if path is not None and (unmeasured := [job.golden for job in jobs if job.golden not in partners]):
             notes.append(f"the {name} run lacks {describe_places(unmeasured)}, which got the usual tolerances")
     doubts = []
     if any(job.target.path.resolve() == job.golden.path.resolve() for job in jobs):
         doubts.append(_SAME_DUMP)
-    extents = Extent("target", target, ours), Extent("golden run", golden, theirs)
+    extents = Extent("target", target, ours), Extent("golden run", golden, theirs, shift)
     used = set(goldens.values())
     left = [place for place in ours if place not in goldens], [place for place in theirs if place not in used]
     left_notes, left_doubts = account_for_the_rest(extents, left, steps, ranks)
     notes, doubts = notes + left_notes, doubts + left_doubts
-    chosen_ranks = [{one.rank for one in found if one.rank in ranks} for found in (ours, theirs)]
+    chosen_ranks = [{place.rank for place in found if place.rank in ranks} for found in (ours, theirs)]
     same_ranks = len(ours) == len(theirs) == 1 or chosen_ranks[0] == chosen_ranks[1]
-    return Plan(jobs, notes, doubts, same_ranks, len({one.step for one in ours}) == len({one.step for one in theirs}))
+    return Plan(
+        jobs, notes, doubts, same_ranks, len({place.step for place in ours}) == len({place.step for place in theirs})
+    )
 
 
 def plan_assembled(
@@ -101,27 +90,31 @@ def plan_assembled(
 ) -> Plan:
     """For runs of different shape: a job for each round, whose assembled runs stand as rank 0."""
     ours, theirs, noises, references = (_chosen(path, steps, ranks) for path in (target, golden, noise, reference))
-    rounds = find_rounds(ours, theirs)
+    resumed = where_resumed(ours, theirs) if ours and theirs else None
+    ours, theirs, notes, shift, loaded_step = resumed or Beginning(ours, theirs, [])
+    rounds = find_rounds(ours, theirs, shift)
     jobs = []
-    for one in (one for one in rounds if one.target and one.golden):
-        own = {place.step for place in one.golden}
-        further = (tuple(place for place in run if place.step in own) for run in (noises, references))
-        first, whole = replace(one.target[0], rank=0), Round(one.target, one.golden, *further)
-        jobs.append(Job(first, one.golden[0], None, as_loaded=first.step == 0, whole=whole))
-    extents = Extent("target", target, find_dumps(target)), Extent("golden run", golden, find_dumps(golden))
+    for whole in rounds:
+        if whole.target and whole.golden:
+            own = {place.step for place in whole.golden}
+            further = (tuple(place for place in run if place.step in own) for run in (noises, references))
+            first, places = replace(whole.target[0], rank=0), Round(whole.target, whole.golden, *further)
+            jobs.append(Job(first, whole.golden[0], None, as_loaded=first.step == loaded_step, whole=places))
+    extents = Extent("target", target, find_dumps(target)), Extent("golden run", golden, find_dumps(golden), shift)
     # The runs' ranks do not correspond, so the first stands for each step.
     left = (
-        [place for one in rounds if not one.golden for place in one.target if place.rank == ours[0].rank],
-        [place for one in rounds if not one.target for place in one.golden if place.rank == theirs[0].rank],
+        [place for whole in rounds if not whole.golden for place in whole.target if place.rank == ours[0].rank],
+        [place for whole in rounds if not whole.target for place in whole.golden if place.rank == theirs[0].rank],
     )
-    return Plan(jobs, *account_for_the_rest(extents, left, steps, Selection()))
+    left_notes, doubts = account_for_the_rest(extents, left, steps, Selection())
+    return Plan(jobs, notes + left_notes, doubts)
 
 
 def _chosen(path: Path | None, steps: Selection, ranks: Selection) -> list[Location]:
     """A run's only step or rank is the one to compare, whichever of the other run's are selected."""
     found = [] if path is None else find_dumps(path)
-    any_step, any_rank = len({one.step for one in found}) == 1, len({one.rank for one in found}) == 1
-    return [one for one in found if (any_step or one.step in steps) and (any_rank or one.rank in ranks)]
+    any_step, any_rank = len({place.step for place in found}) == 1, len({place.rank for place in found}) == 1
+    return [place for place in found if (any_step or place.step in steps) and (any_rank or place.rank in ranks)]
 
 
 def _companions(path: Path | None, name: str, golden: Path, theirs: list[Location]) -> dict[Location, Location]:
@@ -138,7 +131,7 @@ def _counterparts(ours: list[Location], theirs: list[Location], shift: int = 0) 
     """By step and rank. Where each side has just one step, or just one dump, the user has chosen them."""
     if len(ours) == len(theirs) == 1:
         return {ours[0]: theirs[0]}
-    any_step = len({one.step for one in ours}) == len({one.step for one in theirs}) == 1
-    by_place = {(None if any_step else one.step + shift, one.rank): one for one in theirs}
-    pairs = ((one, by_place.get((None if any_step else one.step, one.rank))) for one in ours)
-    return {one: other for one, other in pairs if other is not None}
+    any_step = len({place.step for place in ours}) == len({place.step for place in theirs}) == 1
+    by_place = {(None if any_step else place.step + shift, place.rank): place for place in theirs}
+    pairs = ((place, by_place.get((None if any_step else place.step, place.rank))) for place in ours)
+    return {place: other for place, other in pairs if other is not None}

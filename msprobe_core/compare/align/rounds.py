@@ -21,9 +21,12 @@ class Round(NamedTuple):
     reference: Places = ()
 
 
-def find_rounds(target: list[Location], golden: list[Location]) -> list[Round]:
-    """Step by step; or, where one run has a step for each call or micro-batch, update by update."""
-    ours, theirs = (_by_step(run) for run in (target, golden))
+def find_rounds(target: list[Location], golden: list[Location], shift: int = 0) -> list[Round]:
+    """Step by step; or, where one run has a step for each call or micro-batch, update by update.
+
+    `shift` makes the target's number of a step out of the golden run's.
+    """
+    ours, theirs = _by_step(target), {step + shift: ranks for step, ranks in _by_step(golden).items()}
     if ours.keys() != theirs.keys():
         steps = len(ours) + len(theirs)
         ours, theirs = _by_update(ours), _by_update(theirs)
@@ -33,7 +36,7 @@ def find_rounds(target: list[Location], golden: list[Location]) -> list[Round]:
 
 
 def _by_step(run: list[Location]) -> dict[int, Places]:
-    return {step: tuple(ranks) for step, ranks in groupby(run, lambda one: one.step)}
+    return {step: tuple(ranks) for step, ranks in groupby(run, lambda place: place.step)}
 
 
 def _by_update(steps: dict[int, Places]) -> dict[int, Places]:
