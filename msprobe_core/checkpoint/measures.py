@@ -136,4 +136,4 @@ def _bits(block: StoredPiece, dtype: np.dtype[Any]) -> Array:
         if values.dtype.itemsize <= 4:
             return (values.astype(np.float32) + np.float32(0)).view(np.uint32).astype(np.uint64)  # -0 becomes 0
     bits = (values + 0).view(np.uint64)
-    return bits ^ (bits >> np.uint64(32))  # a product keeps nothing of the high bits alone
+    return bits ^ (bits >> np.uint64(32))  # mix high bits into low ones, which a product never does

@@ -49,7 +49,7 @@ def same_values(target: StoredWeight, golden: StoredWeight, measured: WeightDiff
     if measured.is_zero:
         return cast
     if measured.nonfinite or not (is_float(target.dtype.name) and is_float(golden.dtype.name)):
-        return None  # a rounded index is another index
+        return None  # integers are indices, which no cast may change
     if is_quantised_from(target, golden, measured) or is_quantised_from(golden, target, measured):
         return cast
     if cast and measured.largest_relative <= roundoff(dtype.name):

@@ -23,9 +23,9 @@ def other_shape(target: Dump, golden: Dump, same_ranks: bool, same_steps: bool) 
         (ours, theirs, (target, golden)) if len(ours) <= len(theirs) else (theirs, ours, (golden, target))
     )
     rest = iter(more)
-    if not all(any(_is_equal(_data(length), leaf, dumps) for other in rest for leaf in other) for length in fewer):
+    if not all(any(_is_equal(_data(inputs), leaf, dumps) for other in rest for leaf in other) for inputs in fewer):
         sizes = {leaf.size for other in more for leaf in other}
-        return OtherShape(any(_data(length).size not in sizes for length in fewer))
+        return OtherShape(any(_data(inputs).size not in sizes for inputs in fewer))
     if ours and theirs and differ_in_axes(_data(ours[0]).tensor, _data(theirs[0]).tensor):
         return OtherShape(False)
     if (not same_steps and 0 < len(fewer) < len(more)) or (min(worlds) > 1 and _shapes(target) != _shapes(golden)):

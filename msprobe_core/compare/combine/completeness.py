@@ -49,7 +49,8 @@ def missing_work(diagnosis: Diagnosis) -> list[Doubt]:
 def _raised(side: Side) -> Call | None:
     """A call whose exception left the model. One that the model itself caught is part of its work."""
     return next(
-        (call for call in side.calls if call.raised and not any(not one.raised for one in call.ancestors())), None
+        (call for call in side.calls if call.raised and not any(not ancestor.raised for ancestor in call.ancestors())),
+        None,
     )
 
 
@@ -88,9 +89,9 @@ def _unchecked_gradients(diagnosis: Diagnosis) -> list[Doubt]:
     if diagnosis.pairing.has_updates and not all(gradients):
         return []  # `autograd.grad` accumulates into no weight, and the update is judged instead
     pairs = [
-        (one.target, one.golden)
-        for one in diagnosis.observations
-        if one.of_weight and one.difference.relation != "shape"
+        (value.target, value.golden)
+        for value in diagnosis.observations
+        if value.of_weight and value.difference.relation != "shape"
     ]
     compared = [{value_of(leaf) for pair in pairs if (leaf := pair[which])} for which in (0, 1)]
     left = [[leaf for value, leaf in found.items() if value not in own] for found, own in zip(gradients, compared)]

@@ -96,8 +96,8 @@ def condense(diagnosis: Diagnosis, step: int, rank: int, with_weights: bool = Tr
     results = diagnosis.errors | ({"update": update} if update else {})
     skips_update = _skips(pairing.target) != _skips(pairing.golden)
     doubts = [*diagnosis.doubts, *([_SKIPPED] if skips_update else missing_work(diagnosis))]
-    differs = any(one.error and one.allowed < float("inf") for one in diagnosis.observations) or any(
-        one.error for one in results.values()
+    differs = any(value.error and value.allowed < float("inf") for value in diagnosis.observations) or any(
+        result.error for result in results.values()
     )
     part = Part(
         step=step,
@@ -110,7 +110,11 @@ def condense(diagnosis: Diagnosis, step: int, rank: int, with_weights: bool = Tr
         golden_only=[call.name for call in theirs],
     )
     met, hints = exchanges(diagnosis.target, rank), _update_hints(diagnosis)
-    found = [one for one in _candidates(diagnosis, met) if not (skips_update and one.cause.phase != "forward")]
+    found = [
+        candidate
+        for candidate in _candidates(diagnosis, met)
+        if not (skips_update and candidate.cause.phase != "forward")
+    ]
     clipped = clipped_norm(pairing.target), clipped_norm(pairing.golden)
     is_explained = any(
         not (candidate.drifted or candidate.is_marginal) for candidate in found if candidate.cause.phase != "optimizer"
@@ -139,14 +143,18 @@ def condense(diagnosis: Diagnosis, step: int, rank: int, with_weights: bool = Tr
         findings.layers = estimated_layers(diagnosis)
         findings.errors = step_errors(diagnosis, with_weights)
     findings.candidates = [
-        one._replace(cause=msgspec.structs.replace(one.cause, step=step, rank=rank)) for one in findings.candidates
+        candidate._replace(cause=msgspec.structs.replace(candidate.cause, step=step, rank=rank))
+        for candidate in findings.candidates
     ]
     return findings
 
 
 def _add_isolation(findings: Findings, run: IsolatedRun) -> None:
-    known = {id(one.cause): one for one in findings.candidates}
-    causes = run.confirm([one.cause for one in known.values()], [one.cause for one in known.values() if one.certain])
+    known = {id(candidate.cause): candidate for candidate in findings.candidates}
+    causes = run.confirm(
+        [candidate.cause for candidate in known.values()],
+        [candidate.cause for candidate in known.values() if candidate.certain],
+    )
     findings.candidates = [known.get(id(cause)) or Candidate(cause, False, run.progress(cause)) for cause in causes]
     findings.layers = isolated_layers(run)
     findings.notes = run.notes + findings.notes
@@ -200,9 +208,13 @@ def _why_unexplained(diagnosis: Diagnosis) -> tuple[str, str]:
 
 def _update_hints(diagnosis: Diagnosis) -> list[str]:
     objections = diagnosis.objections.items()
-    hints = [one.message for call, found in objections if call.kind == "optimizer" for one in found]
+    hints = [candidate.message for call, found in objections if call.kind == "optimizer" for candidate in found]
     clipping = (
-        one.message for call, found in objections if call.region == "clip_grad" for one in found if one.decisive
+        candidate.message
+        for call, found in objections
+        if call.region == "clip_grad"
+        for candidate in found
+        if candidate.decisive
     )
     hints += [f"in their clipping, {message}" for message in dict.fromkeys(clipping)][:1]
     ours, theirs = (
@@ -246,8 +258,11 @@ def _candidates(diagnosis: Diagnosis, met: dict[Call, Exchange]) -> list[Candida
         for (value, certain, _), cause in diagnosis.findings
     ]
     # Dumps that do not list each parameter's settings have those of the optimizer as a whole.
-    for call, objections in () if diagnosis.pairing.has_updates else diagnosis.objections.items():
-        if call.kind == "optimizer" and (messages := [one.message for one in objections if one.decisive]):
+    objected = {} if diagnosis.pairing.has_updates else diagnosis.objections
+    for call, objections in objected.items():
+        if call.kind == "optimizer" and (
+            messages := [objection.message for objection in objections if objection.decisive]
+        ):
             other = diagnosis.pairing.partner[call]
             cause = Cause(
                 phase="optimizer",
@@ -261,7 +276,9 @@ def _candidates(diagnosis: Diagnosis, met: dict[Call, Exchange]) -> list[Candida
                 message="the optimizer's " + "; ".join(messages),
                 rule="optimizer_setting",
             )
-            found = [one for one in found if one.cause.phase != "optimizer"]  # the ops of its step only show the effect
+            found = [
+                candidate for candidate in found if candidate.cause.phase != "optimizer"
+            ]  # the ops of its step only show the effect
             found.append(Candidate(cause, True, 1.0))
     return found
 
@@ -277,7 +294,7 @@ def _content(value: Observation) -> Hashable:
 
 def _spoilt(diagnosis: Diagnosis) -> set[Hashable]:
     """A cause's own tensor is among them only if the model hands it out: else it may have come from another rank."""
-    wrong = [one for one in diagnosis.observations if one.error > diagnosis.precision.rounding]
+    wrong = [value for value in diagnosis.observations if value.error > diagnosis.precision.rounding]
     blamed = {_content(finding.value) for finding, _ in diagnosis.findings}
     outermost = (call for call in diagnosis.target.calls if (call.forward or call).parent is None)
     handed_out = {content_of(leaf) for call in outermost for leaf in call.tensors("output")}
@@ -315,8 +332,8 @@ def _remarks(diagnosis: Diagnosis) -> list[str]:
         remarks.append("only one run has a backward pass, so only the forward pass was compared")
     if any(header.filtered for header in headers):
         remarks.append("the recording left calls out, and only those that it kept were compared")
-    matrices = [one for one in values if one.role == "weight" and len(one.leaf.shape) > 1]
-    if len(matrices) > 2 and all(one.error > 0.5 for one in matrices) and diagnosis.findings:
+    matrices = [value for value in values if value.role == "weight" and len(value.leaf.shape) > 1]
+    if len(matrices) > 2 and all(matrix.error > 0.5 for matrix in matrices) and diagnosis.findings:
         remarks.append("every weight differs: start both runs from the same checkpoint or the same seed")
     if diagnosis.graph.loss_scale != 1:
         remarks.append(f"the target's gradients were divided by a loss scale of {diagnosis.graph.loss_scale:g}")
@@ -324,12 +341,16 @@ def _remarks(diagnosis: Diagnosis) -> list[str]:
         name, reason = next(iter(unreadable.items()))
         remarks.append(f"{len(unreadable)} tensor files were unreadable, so summaries stood in ({name}: {reason})")
     # Behind a cause, scores may seem to tie only because they are wrong.
-    ties = (one for one in values if one.is_tie and (one.inherited <= one.drift or not diagnosis.findings))
+    ties = (value for value in values if value.is_tie and (value.inherited <= value.drift or not diagnosis.findings))
     if tie := next(ties, None):
         remarks.append(f"a near tie was broken differently in {tie.call.name}")
-    if padded := next((one for one in values if one.difference.rows and one.difference.rows.padding_differs), None):
+    if padded := next(
+        (value for value in values if value.difference.rows and value.difference.rows.padding_differs), None
+    ):
         remarks.append(f"padded positions differ from {padded.call.name} on, and were left out")
-    with_nan = (one for one in values if one.leaf.tensor.nonfinite and "nan" in one.leaf.nonfinite and not one.error)
-    if shared := next((one for one in with_nan if one.allowed < float("inf")), None):
+    with_nan = (
+        value for value in values if value.leaf.tensor.nonfinite and "nan" in value.leaf.nonfinite and not value.error
+    )
+    if shared := next((value for value in with_nan if value.allowed < float("inf")), None):
         remarks.append(f"both runs have NaN from {shared.call.name} on; `msprobe overflow_check` finds its origin")
     return remarks

@@ -1,7 +1,6 @@
 """The evidence that two calls, one of each run, are the same call."""
 
 import math
-import re
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -9,20 +8,14 @@ from msprobe_core.compare.pair.estimate import estimate, statistics_error
 from msprobe_core.compare.pair.run import INPUTS, Side, value_of
 from msprobe_core.dump.records import Call, Leaf
 from msprobe_core.numerics.pairwise import AGREE
+from msprobe_core.ops.paths import without_wrappers
 
 ENOUGH = 2.0
 """The score that pairs two calls: more than any one weak sign gives."""
 
-_WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|_backbone)(\.|$)")
-
 
 def bare_path(call: Call) -> str:
     return without_wrappers(call.module)
-
-
-def without_wrappers(path: str) -> str:
-    """A path without what DDP, FSDP, compile and checkpoint wrappers add."""
-    return _WRAPPERS.sub("", path).rstrip(".")
 
 
 def agree(target: Leaf, golden: Leaf) -> bool:

@@ -65,7 +65,8 @@ STATISTICS_GAIN = 4.0
 FEW_ELEMENTS = 64
 """Fewer than this scatter."""
 DRIFT_SHARE = 0.5
-"""Of the largest rounding error so far, which counts as inherited: it comes back when a large element is taken away."""
+"""The share of the largest rounding error so far that every later value may inherit. A huge element hides the errors of
+the others in a relative error, and they show again when a norm or a slice removes that element."""
 DRIFT_CEILING = 12.0
 """Roundings; three regions' worth. A larger error is no measure of a run's general noise."""
 ROW_GAIN = 6.0
@@ -93,7 +94,8 @@ RESULT_GAIN = 2.0
 GRADIENT_GAIN = 3.0
 """Further, for gradients: they pass through every layer again, and take up the error of its values."""
 MAGNIFIED_GAIN = 4.0
-"""On the largest error that a cancellation or a jump on the way explains: sixteen such places."""
+"""A cancellation or a jump on the way magnifies errors. Results may be off by this times the largest such error, which
+allows for sixteen of them that add in squares."""
 LARGEST_OUTPUT_ERROR = 0.15
 """Outputs that are farther apart are not called close, whatever explains it."""
 

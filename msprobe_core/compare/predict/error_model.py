@@ -83,8 +83,9 @@ class ErrorModel:
         self._override(value, mixes_padding)
         if not value.is_hidden:
             value.magnified = min(value.magnified, value.error)
-        for floor in self._floors if value.allowed < math.inf else ():
-            floor(value)
+        if value.allowed < math.inf:
+            for floor in self._floors:
+                floor(value)
         if self._exact and not (value.inherited or value.drift) and value.allowed < math.inf:
             value.allowed, value.is_tie = 0.0, False
         if mixes_padding:
@@ -141,7 +142,7 @@ class ErrorModel:
             plain = general_gain(how) * max(value.inherited, c.DRIFT_SHARE * value.drift)
             magnified = plain * prediction.magnification
         else:
-            # The other run may spell the op out, and magnify its own roundings on the way.
+            # The other run may compute the op in steps, and magnify its own roundings on the way.
             spelt_out = max((node.carried for node in code.gap if node.carried > node.inherited), default=0.0)
             magnified = _margin(value, found) * max(prediction.error, spelt_out)
             plain = magnified / prediction.magnification

@@ -66,7 +66,7 @@ def _of_own_call(graph: Graph, value: Observation, size: float) -> Forecast:
 
 
 def _of_shorter_spelling(graph: Graph, value: Observation, size: float) -> Forecast:
-    """Two spellings of one function magnify error alike. If one of them is a single op, its family tells how much."""
+    """Two implementations of a function magnify error alike. If one is a single op, its family tells how much."""
     for which, leaf in enumerate((value.target, value.golden)):
         assert leaf is not None
         tip = next((node for node in value.upstream if _holds(node, leaf, which == 0)), None)

@@ -24,7 +24,7 @@ class Precision:
         self._dtypes = max(side.precision.roundoff for side in sides)
         self._has_float16 = any(side.precision.compute == "float16" for side in sides)
         self._reduced = reduced_ops(sides)
-        self.roundoff = max(self._dtypes, c.TF32 * bool(self._reduced))
+        self.roundoff = max(self._dtypes, c.TF32) if self._reduced else self._dtypes
         self.rounding = rounding(Computation(self.roundoff, is_region=True))
         """What a few ops in a row add to exact inputs."""
         platforms = {(side.dump.framework, str(side.dump.environment.get("device"))) for side in sides}

@@ -66,11 +66,12 @@ class Leftovers:
     @property
     def generated(self) -> int:
         """The steps, unless all feed one symbol: finished sequences are fed padding."""
-        return (self.steps.total() - self.last_steps) * (len(self.steps) > 1)
+        return self.steps.total() - self.last_steps if len(self.steps) > 1 else 0
 
     @property
     def missing(self) -> int:
-        return self.generated + self.endings + self.others + self.padding.total() * (len(self.padding) > 1)
+        padding = self.padding.total() if len(self.padding) > 1 else 0
+        return self.generated + self.endings + self.others + padding
 
     def _unless_padding(self, symbols: Array) -> int:
         if len(np.unique(symbols)) > 1:

@@ -10,10 +10,11 @@ from msprobe_core.compare.align.structure.outline import dotted
 from msprobe_core.compare.align.structure.run import Module, Run, WeightVersions
 from msprobe_core.compare.pair.pairing import Overrides, Pairing
 from msprobe_core.compare.pair.run import Side
-from msprobe_core.compare.pair.similarity import bare_path, without_wrappers
+from msprobe_core.compare.pair.similarity import bare_path
 from msprobe_core.compare.pair.vocabulary import Vocabulary
 from msprobe_core.dump.names import parse_name
 from msprobe_core.dump.records import Call, Node, Record, Tensor
+from msprobe_core.ops.paths import without_wrappers
 from msprobe_core.plugins import Plugins
 
 
@@ -91,7 +92,7 @@ def _pair(
         )
         for call, other in pairing.partner.items()
     }
-    # Replicas that disagree look like a larger weight, and then only the names are left.
+    # Replicas with different weights are assembled like shards, so their sizes do not match. Pair those by name.
     spare = {(bare_path(call), call.number): modules[call] for call in theirs.calls if call not in pairing.reverse}
     for module in (modules[call] for call in ours.calls if call not in pairing.partner and call.leaves):
         if other := spare.pop((without_wrappers(module.path), module.number), None):

@@ -9,14 +9,16 @@ from msprobe_core.compare.align.structure.outline import dotted, is_output
 from msprobe_core.compare.align.structure.paths import numbers
 from msprobe_core.compare.align.structure.pieces import Piece, copy_classes
 from msprobe_core.compare.align.structure.run import Module, Pieces, Run, WeightVersions
-from msprobe_core.compare.pair.similarity import without_wrappers
+from msprobe_core.ops.paths import without_wrappers
 
 
 def number_experts(run: Run, other: Run) -> int:
     """Where each rank numbers its experts from 0, number them on. Returns into how many groups the ranks fall."""
     ours, theirs = _list_lengths(run), _list_lengths(other)
+    if not any(ours[above] < theirs[above] for above in list(ours)):
+        return 1
     held: dict[str, dict[int, dict[int, Piece]]] = defaultdict(lambda: defaultdict(dict))
-    for rank, local, piece in run.held_weights() if any(ours[above] < theirs[above] for above in list(ours)) else ():
+    for rank, local, piece in run.held_weights():
         for above, number, _ in numbers(run.paths[rank, local]):
             if ours[without_wrappers(above)] < theirs[without_wrappers(above)]:
                 held[above][number].setdefault(rank, piece)

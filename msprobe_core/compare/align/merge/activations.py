@@ -65,7 +65,7 @@ class Activations:
 
     def _common(self, ours: AxisReading, theirs: AxisReading, is_positional: bool) -> Array:
         """Positions and padding may differ between healthy runs, so what follows them is compared where they do not."""
-        here, there = (np.concatenate([stretch.tokens for stretch in stream.stretches]) for stream in (ours, theirs))
+        here, there = (np.concatenate([stretch.tokens for stretch in reading.stretches]) for reading in (ours, theirs))
         common: Array = np.intersect1d(here, there)
         common = common[common != NONE]
         target, golden = self._sides
@@ -91,7 +91,7 @@ class Activations:
         return False
 
     def _pair(self, sides: tuple[AxisReading, AxisReading], found: tuple[Split, Split], common: Array) -> Pair:
-        rows = np.full(self.tokens.count + 1, NONE)  # NONE itself finds the last
+        rows = np.full(self.tokens.count + 1, NONE)  # the extra last element makes `rows[NONE]` give NONE
         rows[common] = np.arange(len(common))
         width = sum(found[0].sizes)
         is_joined = any(len(reading.sizes) > 1 for reading in found) or any(

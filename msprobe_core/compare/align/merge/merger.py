@@ -72,7 +72,7 @@ class Merger:
         for root in reversed(target.roots):
             self._backward(root)
         paired = {
-            id(label) for module in self.counterparts for pair in self.weight_pairs(module) for label in pair[1::2]
+            id(weight) for module in self.counterparts for pair in self.weight_pairs(module) for weight in pair[1::2]
         }
         for run, builder in zip(self.runs, self.builders):
             for module in run.walk():

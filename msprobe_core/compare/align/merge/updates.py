@@ -13,7 +13,7 @@ from msprobe_core.compare.align.merge.weights import Sections
 from msprobe_core.compare.align.structure.outline import UPDATE_SECTIONS, dotted
 from msprobe_core.compare.align.structure.pieces import Piece
 from msprobe_core.compare.align.structure.run import Module, Run, WeightVersions
-from msprobe_core.compare.pair.similarity import without_wrappers
+from msprobe_core.ops.paths import without_wrappers
 
 _SETTLED = 1e-5  # a received gradient this close needs no second look
 

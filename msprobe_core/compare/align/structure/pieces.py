@@ -178,5 +178,6 @@ def copy_classes(pieces: Sequence[Piece]) -> tuple[int, ...]:
     classes = []
     for piece in pieces:
         classes.append(next((number for number, first in enumerate(firsts) if piece.agrees_with(first)), len(firsts)))
-        firsts += [piece] * (classes[-1] == len(firsts))
+        if classes[-1] == len(firsts):
+            firsts.append(piece)
     return tuple(classes)
