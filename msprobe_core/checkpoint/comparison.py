@@ -91,7 +91,7 @@ def _leave_out_plain_files(target: Checkpoint, golden: Checkpoint) -> None:
 
 
 def _has_same_bytes(first: Path, second: Path) -> bool:
-    filecmp.clear_cache()  # it goes by sizes and times
+    filecmp.clear_cache()  # its cache would trust a file whose size and time are unchanged
     return filecmp.cmp(first, second, shallow=False)
 
 

@@ -284,5 +284,5 @@ def _check(calls: list[Call], header: Header) -> None:
 
 
 def _source(frames: list[str]) -> str:
-    sources = (source for frame in frames for source in source_lines([frame]))  # no further than the first that counts
+    sources = (source for frame in frames for source in source_lines([frame]))  # lazy: later frames are not parsed
     return next((source for source in sources if not _LIBRARY.search(source)), "")

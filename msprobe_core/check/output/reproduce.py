@@ -66,7 +66,7 @@ class Scripts:
             return None
         findings = [item for item in findings if item.excess is not None and not item.gradient_of.startswith("node")]
         if verdict.findings and not findings:
-            return None  # no one element or gradient of an input shows it
+            return None  # no finding is of an element that a script could test
         arguments = decode(case)
         dtypes = {path: dtype_of(entry) for path, entry in arguments.entries.items()}
         result = next((item.dtype for item in verdict.findings if item.phase == "forward"), "")

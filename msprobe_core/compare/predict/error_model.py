@@ -55,7 +55,8 @@ class ErrorModel:
         side = self._graph.pairing.sides[not node.in_target]
         if side.traits(node.call) & Trait.UNINITIALISED:
             node.carried = 1.0
-        elif not (node.gradient or node.leaf).norm:  # what a cancellation leaves is noise, and not zeros
+        elif not (node.gradient or node.leaf).norm:
+            # Exact zeros need no allowance: terms that cancel leave noise, not zeros.
             return
         elif node.gradient is not None:
             self._magnify(node, backward_magnification(side, node.call, node.leaf, node.gradient.norm))
@@ -195,7 +196,7 @@ class ErrorModel:
         if value.error > terms.smooth and not self._jumps.is_likely(value, code):
             self.doubtful_gradients.append(value)
         if is_conditioned or terms.jump or terms.underflow > terms.rounding:
-            # Only rounding may widen the results' bound: a fault would excuse itself.
+            # Widen the results' bound only if the operands are within it. Otherwise a fault would widen its own bound.
             limit = result_bound(self._precision.roundoff, value.magnified, value.phase == "backward")
             operands = (operand for operand in value.operands(code.gap) if not self._precision.drift.is_random(operand))
             if all(operand.error <= limit or operand.is_hidden for operand in operands):

@@ -102,7 +102,8 @@ def latest_run(folders: Sequence[RankFolder]) -> list[RankFolder]:
         return []
     newest, newest_folder = noted[-1]
     launches = [(manifest.started, folder) for manifest, folder in noted if manifest.job == newest.job]
-    # A rank that died before it wrote has only a folder of the launch before, which began nearer to that one's time.
+    # A rank that died before writing has only its folder of the previous launch. Leave out folders whose start is
+    # nearer to that launch's than to the latest one's.
     starts = [started for started, folder in launches if folder.rank == newest_folder.rank]
     earliest = (starts[-2] + starts[-1]) / 2 if len(starts) > 1 else 0.0
     by_rank = {folder.rank: folder for started, folder in launches if started >= earliest}
