@@ -15,12 +15,14 @@ if TYPE_CHECKING:
 @hookimpl
 def msprobe_data_collectors() -> dict[str, type[Collector]]:
     from msprobe_core.record import tasks
+    from msprobe_core.record.tracing.trace_session import Trace
 
     return {
         "statistics": tasks.Statistics,
         "tensor": tasks.Tensor,
         "structure": tasks.Structure,
         "overflow_check": tasks.OverflowCheck,
+        "trace": Trace,
     }
 
 

@@ -32,7 +32,7 @@ class RunFiles(NamedTuple):
         return {match[0]: int(match[1]) if match[1] else None for match in found if match}
 
 
-_DUMP = RunFiles("step*/*", r"step\d+/(?:rank(\d*)|proc\d+)")
+_DUMP = RunFiles("[st]*/*", r"(?:step\d+|trace)/(?:rank(\d*)|proc\d+)")
 
 
 class RunFolder:

@@ -15,7 +15,7 @@ _MARK = re.compile(r"[0-9]{10}\.[0-9]+")
 
 def mark_unrecorded(dump_path: Path, began: float) -> None:
     with suppress(OSError, ValueError):  # the recording will report a folder that cannot be written
-        if any(dump_path.glob("step*/*")):
+        if any(dump_path.glob("step*/*")) or any(dump_path.glob("trace/rank*")):
             (dump_path / _FOLDER).mkdir(exist_ok=True)
             (dump_path / _FOLDER / repr(began)).touch()
 

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from msprobe_core.dump.entries import Entry
 from msprobe_core.errors import MsprobeError
 from msprobe_core.numerics.dtypes import Array
+from msprobe_core.numerics.sampling import sample_of
 from msprobe_core.numerics.summary import Detail, Summary, summarise
 from msprobe_core.record.calls.api_facts import ApiFacts, facts_of
 from msprobe_core.record.experiments import Experiments
@@ -188,6 +189,11 @@ class Tensors(ABC):
         """The tensor's summary, or None if it has no values. An accelerator may return a token for `fetch` instead."""
         return self._summarise_on_host(tensor, Detail.NONE)
 
+    def summarise_sample(self, tensor: Any) -> Summary | Any | None:
+        """`summarise` for the part that `sample_of` takes."""
+        array = self.to_numpy(tensor)
+        return None if array is None or not array.size else summarise(sample_of(array))
+
     def fetch(self, tokens: Sequence[Any]) -> list[Summary]:
         """Turn tokens into summaries, with one wait for the device."""
         raise NotImplementedError
@@ -352,6 +358,10 @@ class HookManager(ABC):
     def pending_update(self, optimizer: Any) -> Update | None:
         """Asked as a step begins and after its closure; None until gradients exist."""
         return None
+
+    def losses_reported_to(self, report: Callable[[Any], None]) -> AbstractContextManager[None]:
+        """Call `report` with each tensor that the program takes gradients of. Without this, a trace has no loss."""
+        return nullcontext()
 
     def may_train(self) -> bool:
         """False where a recording that begins now is of inference, so that no weight need be watched for a change."""

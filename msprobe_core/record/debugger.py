@@ -27,6 +27,7 @@ from msprobe_core.record.collectors import Collector
 from msprobe_core.record.config import Config, load_config
 from msprobe_core.record.service import Service, Settings, folder_of
 from msprobe_core.record.session import Session
+from msprobe_core.record.tracing.trace_session import Trace, TraceSession
 
 log = logging.getLogger("msprobe")
 
@@ -208,7 +209,7 @@ class Debugger:
             atexit.unregister(at_exit)
         self._batches.close()
         self._session.close(complete, expected_start=self._is_started_by_user and at_exit is not None)
-        self._session = Session(self._config, self.hooks, self._collector_class, self._observe)
+        self._session = self._new_session()
 
     def __enter__(self) -> Debugger:
         self.start()
@@ -247,9 +248,13 @@ class Debugger:
         tasks = {name: collector.Options for name, collector in collectors.items()}
         config = load_config(self._config_path, self._overrides, tasks)
         self._config, self._collector_class = config, collectors[config.task]
-        self._session = Session(config, self.hooks, self._collector_class, self._observe)
+        self._session = self._new_session()
         self.config = Settings(str(config.dump_path), config.task, config.level)
         self.service = Service(replace(self.config), lambda: self._session.end_step())
+
+    def _new_session(self) -> Session:
+        kind = TraceSession if self._collector_class is Trace else Session
+        return kind(self._config, self.hooks, self._collector_class, self._observe)
 
     def _continues(self, earlier: Debugger) -> bool:
         """Programs make their debugger again in every step, or one for each model. Equal settings mean one run."""

@@ -21,7 +21,7 @@ from msprobe_mindspore.apis import Primitives, add_functions, add_methods, add_p
 from msprobe_mindspore.autograd import MindSporeAutograd, has_gradient_hooks
 from msprobe_mindspore.compiled import Compiler
 from msprobe_mindspore.experiments import MindSporeExperiments
-from msprobe_mindspore.internals import dispatching_inline, reduced_precision
+from msprobe_mindspore.internals import dispatching_inline, executor, reduced_precision
 from msprobe_mindspore.patches import PatchSet
 from msprobe_mindspore.tensors import MindSporeTensors
 
@@ -155,6 +155,17 @@ class MindSporeHooks(RuntimeHooks):
 
     def pending_update(self, optimizer: Any) -> Update | None:
         return optimizers.pending_update(optimizer, self._gradients[id(optimizer)])
+
+    def losses_reported_to(self, report: Callable[[Any], None]) -> AbstractContextManager[None]:
+        def end_graph(
+            original: Callable[..., Any], runner: Any, function: Any, output: Any, /, *args: Any, **kwargs: Any
+        ) -> None:
+            original(runner, function, output, *args, **kwargs)
+            loss = output[0] if isinstance(output, tuple) and output else output
+            if isinstance(loss, self.tensors.type):
+                report(loss)
+
+        return patched(type(executor), "end_graph", end_graph)
 
     def is_tracing(self) -> bool:
         return bool(self._compiler.running)

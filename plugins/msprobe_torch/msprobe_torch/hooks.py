@@ -66,6 +66,15 @@ class TorchHooks(HookManager):
     def pending_update(self, optimizer: Any) -> Update | None:
         return self._optimizers.pending_update(optimizer)
 
+    def losses_reported_to(self, report: Callable[[Any], None]) -> AbstractContextManager[None]:
+        def backward(original: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any) -> Any:
+            loss = tensors[0] if isinstance(tensors, list | tuple) and tensors else tensors
+            if isinstance(loss, torch.Tensor) and not compiled.is_tracing():
+                report(loss)
+            return original(tensors, *args, **kwargs)
+
+        return patched(torch.autograd, "backward", backward)
+
     def may_train(self) -> bool:
         return torch.is_grad_enabled()
 

@@ -11,10 +11,11 @@ import torch
 
 from msprobe_core.dump.entries import Entry
 from msprobe_core.numerics.dtypes import Array, canonical_dtype, numpy_dtype
+from msprobe_core.numerics.sampling import sample_of
 from msprobe_core.numerics.summary import NATIVE_KINDS, Detail, Scanner, Summary, memory_scanner, summarise
 from msprobe_core.record.backend import Tensors
 from msprobe_torch import collectives
-from msprobe_torch.accelerator.summaries import DTYPES, DeviceSummaries, is_capturing, refuse_capture
+from msprobe_torch.accelerator.summaries import DTYPES, DeviceSummaries, in_base_format, is_capturing, refuse_capture
 from msprobe_torch.unwrapping import unobserved, unwrap
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
@@ -57,6 +58,12 @@ class TorchTensors(Tensors):
 
     def summarise(self, tensor: Any) -> Any:
         return self.read(tensor)[1]
+
+    def summarise_sample(self, tensor: Any) -> Any:
+        with unobserved():
+            refuse_capture(tensor.device)
+            values = tensor if _is_ordinary(tensor) else unwrap(tensor)[0]
+            return None if values is None else self.summarise(sample_of(in_base_format(values)))
 
     def fetch(self, tokens: Sequence[Any]) -> list[Summary]:
         with unobserved():

@@ -58,7 +58,7 @@ class DeviceSummaries:
 
     def begin(self, tensor: Any, detail: Detail = Detail.NONE) -> _Token:
         """A small tensor is copied, which is one operation, and summarised on the host once it is fetched."""
-        tensor, shape = _in_base_format(tensor).detach(), tuple(tensor.shape)
+        tensor, shape = in_base_format(tensor).detach(), tuple(tensor.shape)
         token = _Token(shape, detail, [], [])
         if tensor.numel() < reductions.FEWEST or plan_detail(shape, tensor.is_floating_point(), Detail.ROWS)[0]:
             token.results.append(tensor.clone(memory_format=torch.contiguous_format))
@@ -108,7 +108,7 @@ def refuse_capture(device: Any) -> None:
         )
 
 
-def _in_base_format(tensor: Any) -> Any:
+def in_base_format(tensor: Any) -> Any:
     """A view of a tensor in one of an NPU's private formats, such as NZ, would show its tiles as they are stored."""
     if tensor.device.type != "npu":
         return tensor

@@ -1,0 +1,241 @@
+"""Follow one rank of two traces step by step, and find what departs first."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import numpy as np
+
+from msprobe_core.account import Doubt
+from msprobe_core.compare.predict import constants as c
+from msprobe_core.compare.traces.course import Course
+from msprobe_core.compare.traces.jumps import JumpFinder, StepErrors
+from msprobe_core.compare.traces.partners import PairedReadings, WeightPartners, batch_error
+from msprobe_core.compare.traces.recent import PARTED, RecentValues
+from msprobe_core.compare.verdict import Cause
+from msprobe_core.dump.trace import FIRST_STATE, GRADIENT, UPDATE, WEIGHT, StepOfTrace
+from msprobe_core.numerics.dtypes import Array
+from msprobe_core.ops.aliases import MINDSPORE
+from msprobe_core.ops.arguments import DEFINING, DEFINING_IN_TRAINING
+
+Phase = Literal["forward", "backward", "optimizer"]
+RULES: dict[str, Phase] = {
+    "weight": "forward",
+    "input_data": "forward",
+    "loss": "forward",
+    "received_gradient": "backward",
+    "optimizer_setting": "optimizer",
+    "optimizer_state": "optimizer",
+    "weight_update": "optimizer",
+    "bits": "optimizer",
+}
+"""In the order of a step: each can make those after it depart."""
+
+_SETTINGS = DEFINING | DEFINING_IN_TRAINING | {"step"}
+_FROM_ONE_CHECKPOINT = "start both runs from one checkpoint of step {} or earlier, and trace them again"
+
+
+class RankWalk:
+    def __init__(
+        self, partners: WeightPartners, rank: int, roundoff: float, continuity: str, same_batches: bool
+    ) -> None:
+        """`same_batches` is false where the runs divide their batches among different numbers of ranks."""
+        self.doubts: dict[str, Doubt] = {}
+        self.first_difference: int | None = None
+        self.parted_at: int | None = None
+        """From here on, rounding may explain any error. Batches, settings and lost state are still compared."""
+        self.largest: dict[str, float] = {}
+        self.compared = 0
+        self.has_gradients = self.has_other_batches = False
+        self._partners, self._rank, self._same_batches = partners, rank, same_batches
+        self._arithmetic = roundoff, continuity
+        self._jumps = JumpFinder(partners, *self._arithmetic)
+        self._batch_errors = RecentValues()
+        self._batches_agreed = False
+        self._settings: list[list[dict[str, Any]]] = []
+        self._largest_rate = 0.0
+        self._step = -2
+        self._follows_unseen_steps = False
+
+    def compare(self, target: StepOfTrace, golden: StepOfTrace, course: Course | None) -> Cause | None:
+        self._follows_unseen_steps = target.number != self._step + 1 and min(target.number, golden.number) > 0
+        if target.number != self._step + 1:
+            self._jumps = JumpFinder(self._partners, *self._arithmetic)
+        self._step = target.number
+        if target.held.lost or golden.held.lost:
+            self._doubt("lost_values", "some of the step could not be read", "see the run's log")
+        if not (target.header.weights and golden.header.weights):
+            return self._without_update(target, golden)
+        paired = self._partners.pair(target, golden)
+        if not len(paired.rows):
+            return None
+        if not self.compared:
+            self._jumps.note_golden_dtypes(paired.rows, [golden.header.weights[n].dtype for n in paired.positions[1]])
+        self.compared += len(paired.rows)
+        self.has_gradients |= bool(target.held.settings and golden.held.settings)
+        has_losses = target.held.loss is not None and golden.held.loss is not None and self._same_batches
+        losses = (target.held.loss or 0.0, golden.held.loss or 0.0) if has_losses else (0.0, 0.0)
+        loss_jumps = self._jumps.loss_jumps(*losses)
+        measured = self._jumps.measure(paired)
+        if self.first_difference is None and (measured.errors.any() or losses[0] != losses[1]):
+            self.first_difference = self._step
+        if course is not None:
+            course.add_errors(self._step, paired.rows, measured.errors[:, GRADIENT if self.has_gradients else WEIGHT])
+        if self.parted_at is not None:
+            measured.jumped[:], loss_jumps = False, False
+        self._mark_nonfinite(paired, measured)
+        cause = next(self._causes(target, golden, paired, measured, losses if loss_jumps else None), None)
+        if self.parted_at is None and self._jumps.usual_error > PARTED:
+            self._part("rounding has grown until the gradients differ by a third, which would hide a fault")
+        return cause
+
+    def _causes(
+        self,
+        target: StepOfTrace,
+        golden: StepOfTrace,
+        paired: PairedReadings,
+        measured: StepErrors,
+        losses: tuple[float, float] | None,
+    ) -> Iterator[Cause]:
+        """In the order of `RULES`. `losses` are given if they have jumped."""
+        jumped, rows = measured.jumped, paired.rows
+        is_first = self._batch_errors.count == 0
+        other_batch = self._other_batch(target, golden, departs=losses is not None or jumped[:, GRADIENT].any())
+        if self._follows_unseen_steps and jumped[:, WEIGHT].any():
+            self._part("the weights differ after steps that were not traced", "untraced_steps")
+            return
+        if jumped[:, WEIGHT].any():
+            when = "from the start" if is_first else "after a change that no optimizer's step was seen to make"
+            yield self._of_weights("weight", f"{{}} differs {when}", measured, rows, WEIGHT)
+        if other_batch:
+            yield self._cause("input_data", "the model is given another batch")
+        if losses is not None:
+            message = f"the loss is {losses[0]:.6g} here and {losses[1]:.6g} in the golden run"
+            if is_first and not jumped[:, GRADIENT].any():
+                self._doubt("result_differs", f"{message}, though the gradients agree", "record this step in full")
+            else:
+                yield self._cause("loss", f"{message}: the forward pass or the labels depart")
+        if jumped[:, GRADIENT].any():
+            yield self._of_weights("received_gradient", "the gradient of {} departs", measured, rows, GRADIENT)
+        yield from self._other_settings(target, golden, paired)
+        for place, state in enumerate(self._partners.states, FIRST_STATE):
+            is_zero = [readings[:, place, -1] == 0 for readings in (paired.target, paired.golden)]
+            if is_zero[0].all() != is_zero[1].all():
+                run = "here and not in the golden run" if is_zero[0].all() else "in the golden run and not here"
+                yield self._cause("optimizer_state", f"the optimizer's {state} is empty {run}: its state was lost")
+            if jumped[:, place].any():
+                yield self._of_weights("optimizer_state", f"the optimizer's {state} of {{}} departs", measured, rows, place)
+        yield from self._other_settings(target, golden, paired, of_count=True)
+        if jumped[:, UPDATE].any():
+            yield self._of_weights("weight_update", "the update of {} departs", measured, rows, UPDATE)
+
+    def _other_batch(self, target: StepOfTrace, golden: StepOfTrace, departs: bool) -> bool:
+        """Batches that differ from the first step on, as by their padding, are to blame only if more departs."""
+        error = batch_error(target.held.batch, golden.held.batch) if self._same_batches else math.nan
+        # The input of one model may be the output of another.
+        recent = max(float(self._batch_errors.largest()), self._jumps.usual_error if error < 1 else 0.0)
+        agrees = error <= c.GAIN * recent + c.OP_ROUNDINGS * self._arithmetic[0] + c.GAIN * c.RESOLUTION and error < 1
+        is_cause = not agrees and (self._batches_agreed or (departs and not math.isnan(error)))
+        self._batch_errors.add(error if agrees else 0.0)
+        self._batches_agreed = agrees
+        self.has_other_batches |= not agrees and not is_cause
+        return is_cause
+
+    def _other_settings(
+        self, target: StepOfTrace, golden: StepOfTrace, paired: PairedReadings, of_count: bool = False
+    ) -> Iterator[Cause]:
+        """A setting that only one optimizer has shows in the updates."""
+        if not (target.held.settings and golden.held.settings):
+            return
+        if len(target.held.settings) == len(golden.held.settings) == 1:
+            groups = {(0, 0): 0}
+        else:
+            positions = reversed(paired.positions.T.tolist())
+            groups = {(target.header.weights[a].group, golden.header.weights[b].group): a for a, b in positions}
+        for (our_group, their_group), position in groups.items():
+            ours, theirs = _defining(target.held.settings[our_group]), _defining(golden.held.settings[their_group])
+            self._largest_rate = max(self._largest_rate, abs(theirs.get("lr", 0.0)))
+            for key in sorted(ours.keys() & theirs.keys()):
+                # A schedule that is computed in float32 is inexact near zero.
+                allowed = c.RESOLUTION * self._largest_rate if key == "lr" else 0.0
+                if (key == "step") == of_count and not _are_equal(ours[key], theirs[key], allowed):
+                    name = target.header.weights[position].name if len(groups) > 1 else ""
+                    what = "count of steps" if of_count else f"{key} for {name}" if name else key
+                    values = [f"{v:.6g}" if isinstance(v, float) else v for v in (ours[key], theirs[key])]
+                    message = f"the optimizer's {what} is {values[0]} here and {values[1]} in the golden run"
+                    rule = "optimizer_state" if of_count else "optimizer_setting"
+                    yield self._cause(rule, message, name, evidence={key: [ours[key], theirs[key]]})
+
+    def _mark_nonfinite(self, paired: PairedReadings, measured: StepErrors) -> None:
+        ours, theirs = (~np.isfinite(readings[..., -1]) for readings in (paired.target, paired.golden))
+        measured.jumped[ours != theirs] = True
+        if (ours & theirs).any():
+            self._doubt("nonfinite", "both runs have NaN or Inf", "record this step, and run `msprobe overflow_check`")
+
+    def _without_update(self, target: StepOfTrace, golden: StepOfTrace) -> Cause | None:
+        """Gradients are being accumulated, or a loss scaler has skipped the step."""
+        if self._other_batch(target, golden, departs=False):
+            return self._cause("input_data", "the model is given another batch")
+        if bool(target.header.weights) == bool(golden.header.weights):
+            return None
+        idle, run = (golden, "the golden run") if target.header.weights else (target, "the target")
+        if not idle.held.scaled:
+            return self._cause("weight_update", f"only {run} makes no update in this step")
+        if self.parted_at is None:
+            self._part(f"the loss scaler of {run} alone has skipped an update", "skipped_update")
+        return None
+
+    def _of_weights(self, rule: str, message: str, measured: StepErrors, rows: Array, place: int) -> Cause:
+        """A wrong gradient flows back into all earlier layers, so the last of those that depart strongly is named."""
+        errors = np.where(measured.jumped[:, place], np.nan_to_num(measured.errors[:, place], nan=np.inf), -1)
+        strong = np.flatnonzero(errors >= errors.max() / 2)
+        chosen = strong[-1] if place == GRADIENT else errors.argmax()
+        name, others = self._partners.names[rows[chosen]], int(measured.jumped[:, place].sum()) - 1
+        error, recent, ratio = (float(table[chosen, place]) for table in (errors[:, None].repeat(place + 1, 1), measured.recent, measured.ratios))
+        message = message.format(name)
+        if math.isinf(error):
+            message += ": it has NaN or Inf in one run only"
+        else:
+            message += f": its error is {error:.1e}"
+            message += f", after at most {recent:.1e} in the steps before" if self._batch_errors.count > 1 else ""
+            message += f", and its norm is {ratio:.3g} times the golden one" if abs(ratio - 1) > max(error / 2, 0.01) and place != WEIGHT else ""
+        message += f"; {others} more of the {len(rows)} weights too" if others else ""
+        return self._cause(rule, message, name, error, {"weight": name, "recent_error": recent, "weights": others + 1})
+
+    def _cause(
+        self, rule: str, message: str, weight: str = "", error: float = 0.0, evidence: dict[str, Any] | None = None
+    ) -> Cause:
+        return Cause(
+            step=self._step,
+            rank=self._rank,
+            phase=RULES[rule],
+            module=weight.rpartition(".")[0],
+            record="",
+            golden_record=None,
+            source="",
+            input_error=0.0,
+            output_error=error,
+            message=message,
+            rule=rule,
+            evidence=evidence or {},
+        )
+
+    def _part(self, why: str, reason: str = "parted_by_rounding") -> None:
+        self.parted_at = self._step if self.parted_at is None else self.parted_at
+        self._doubt(reason, why, _FROM_ONE_CHECKPOINT.format(self._step))
+
+    def _doubt(self, reason: str, message: str, remedy: str) -> None:
+        self.doubts.setdefault(reason, Doubt(reason, f"at step {self._step}, {message}", remedy, self._step, self._rank))
+
+
+def _defining(settings: dict[str, Any]) -> dict[str, Any]:
+    named = {MINDSPORE.arguments.get(key, key): value for key, value in settings.items()}
+    return {key: value for key, value in named.items() if key in _SETTINGS and value is not None}
+
+
+def _are_equal(ours: Any, theirs: Any, allowed: float) -> bool:
+    if isinstance(ours, list) and isinstance(theirs, list) and len(ours) == len(theirs):
+        return all(_are_equal(a, b, allowed) for a, b in zip(ours, theirs))
+    if isinstance(ours, float | int) and isinstance(theirs, float | int):
+        return math.isclose(ours, theirs, rel_tol=c.RESOLUTION, abs_tol=allowed)
+    return bool(ours == theirs)
