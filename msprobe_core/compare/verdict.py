@@ -92,6 +92,21 @@ class Layout(msgspec.Struct, kw_only=True):
     golden: RunLayout
 
 
+class TracedSteps(msgspec.Struct, kw_only=True):
+    """The steps of two long runs that were compared, by the target's numbers."""
+
+    first: int
+    last: int
+    golden_offset: int = 0
+    """What to add for the golden run's number, where one run has resumed from the other."""
+    clean_until: int
+    """The last step before the first cause, or before the runs are too far apart to show one."""
+    first_difference: int | None
+    """The first step in which any bit differs."""
+    scripts: tuple[str, str] | None = None
+    """The names of the target's program and of the golden one."""
+
+
 class Verdict(msgspec.Struct, kw_only=True):
     """Stages add causes, doubts and notes. Only `derive_outcomes` sets `verdict`, here and in the parts."""
 
@@ -115,6 +130,8 @@ class Verdict(msgspec.Struct, kw_only=True):
     parts: list[Part] = []
     layout: Layout | None = None
     """What was inferred of runs of different shape."""
+    trace: TracedSteps | None = None
+    """Only for two traces or two monitored runs. These have one part for each rank, at its last step."""
 
     def part_of(self, cause: Cause) -> tuple[int, int]:
         """Its step and rank. Runs that were assembled have one part for each step, as rank 0."""

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from msprobe_core.account import Doubt, Outcome, is_clear
 from msprobe_core.compare.verdict import Cause, Coverage, Verdict
+from msprobe_core.errors import MsprobeError
 from msprobe_core.workflow.request import PathLike, Request
 
 if TYPE_CHECKING:
@@ -60,6 +61,8 @@ class Comparison:
         """The rows of all tables, with their `step`, `rank` and `error`. Without the files, it compares again."""
         from msprobe_core.report.tables.dataframe import read_frame
 
+        if self.details.trace is not None:
+            raise MsprobeError("A comparison of traces has no rows. Record a step in full, and compare that.")
         if self.tables and all(path.is_file() for path in self.tables.values()):
             return read_frame(self.tables, self._errors)
         # A cluster writes where it can read, which the temporary folder of this machine need not be.
@@ -148,6 +151,12 @@ def compare(
 
 
 def carry_out(request: Request) -> Comparison:
+    from msprobe_core.dump.trace import find_traces
+
+    if find_traces(request.target) or find_traces(request.golden):
+        from msprobe_core.workflow.long_runs.traces import compare_traces
+
+        return compare_traces(request)
     from msprobe_core.workflow.coordinator import run
 
     return run(request)

@@ -27,7 +27,7 @@ RULES: dict[str, Phase] = {
     "optimizer_setting": "optimizer",
     "optimizer_state": "optimizer",
     "weight_update": "optimizer",
-    "bits": "optimizer",
+    "exact": "optimizer",
 }
 """In the order of a step: each can make those after it depart."""
 
@@ -108,13 +108,13 @@ class RankWalk:
             when = "from the start" if is_first else "after a change that no optimizer's step was seen to make"
             yield self._of_weights("weight", f"{{}} differs {when}", measured, rows, WEIGHT)
         if other_batch:
-            yield self._cause("input_data", "the model is given another batch")
+            yield self.cause("input_data", "the model is given another batch")
         if losses is not None:
             message = f"the loss is {losses[0]:.6g} here and {losses[1]:.6g} in the golden run"
             if is_first and not jumped[:, GRADIENT].any():
                 self._doubt("result_differs", f"{message}, though the gradients agree", "record this step in full")
             else:
-                yield self._cause("loss", f"{message}: the forward pass or the labels depart")
+                yield self.cause("loss", f"{message}: the forward pass or the labels depart")
         if jumped[:, GRADIENT].any():
             yield self._of_weights("received_gradient", "the gradient of {} departs", measured, rows, GRADIENT)
         yield from self._other_settings(target, golden, paired)
@@ -122,9 +122,11 @@ class RankWalk:
             is_zero = [readings[:, place, -1] == 0 for readings in (paired.target, paired.golden)]
             if is_zero[0].all() != is_zero[1].all():
                 run = "here and not in the golden run" if is_zero[0].all() else "in the golden run and not here"
-                yield self._cause("optimizer_state", f"the optimizer's {state} is empty {run}: its state was lost")
+                yield self.cause("optimizer_state", f"the optimizer's {state} is empty {run}: its state was lost")
             if jumped[:, place].any():
-                yield self._of_weights("optimizer_state", f"the optimizer's {state} of {{}} departs", measured, rows, place)
+                yield self._of_weights(
+                    "optimizer_state", f"the optimizer's {state} of {{}} departs", measured, rows, place
+                )
         yield from self._other_settings(target, golden, paired, of_count=True)
         if jumped[:, UPDATE].any():
             yield self._of_weights("weight_update", "the update of {} departs", measured, rows, UPDATE)
@@ -164,7 +166,7 @@ class RankWalk:
                     values = [f"{v:.6g}" if isinstance(v, float) else v for v in (ours[key], theirs[key])]
                     message = f"the optimizer's {what} is {values[0]} here and {values[1]} in the golden run"
                     rule = "optimizer_state" if of_count else "optimizer_setting"
-                    yield self._cause(rule, message, name, evidence={key: [ours[key], theirs[key]]})
+                    yield self.cause(rule, message, name, evidence={key: [ours[key], theirs[key]]})
 
     def _mark_nonfinite(self, paired: PairedReadings, measured: StepErrors) -> None:
         ours, theirs = (~np.isfinite(readings[..., -1]) for readings in (paired.target, paired.golden))
@@ -175,12 +177,12 @@ class RankWalk:
     def _without_update(self, target: StepOfTrace, golden: StepOfTrace) -> Cause | None:
         """Gradients are being accumulated, or a loss scaler has skipped the step."""
         if self._other_batch(target, golden, departs=False):
-            return self._cause("input_data", "the model is given another batch")
+            return self.cause("input_data", "the model is given another batch")
         if bool(target.header.weights) == bool(golden.header.weights):
             return None
         idle, run = (golden, "the golden run") if target.header.weights else (target, "the target")
         if not idle.held.scaled:
-            return self._cause("weight_update", f"only {run} makes no update in this step")
+            return self.cause("weight_update", f"only {run} makes no update in this step")
         if self.parted_at is None:
             self._part(f"the loss scaler of {run} alone has skipped an update", "skipped_update")
         return None
@@ -191,18 +193,25 @@ class RankWalk:
         strong = np.flatnonzero(errors >= errors.max() / 2)
         chosen = strong[-1] if place == GRADIENT else errors.argmax()
         name, others = self._partners.names[rows[chosen]], int(measured.jumped[:, place].sum()) - 1
-        error, recent, ratio = (float(table[chosen, place]) for table in (errors[:, None].repeat(place + 1, 1), measured.recent, measured.ratios))
+        error, recent, ratio = (
+            float(table[chosen, place])
+            for table in (errors[:, None].repeat(place + 1, 1), measured.recent, measured.ratios)
+        )
         message = message.format(name)
         if math.isinf(error):
             message += ": it has NaN or Inf in one run only"
         else:
             message += f": its error is {error:.1e}"
             message += f", after at most {recent:.1e} in the steps before" if self._batch_errors.count > 1 else ""
-            message += f", and its norm is {ratio:.3g} times the golden one" if abs(ratio - 1) > max(error / 2, 0.01) and place != WEIGHT else ""
+            message += (
+                f", and its norm is {ratio:.3g} times the golden one"
+                if abs(ratio - 1) > max(error / 2, 0.01) and place != WEIGHT
+                else ""
+            )
         message += f"; {others} more of the {len(rows)} weights too" if others else ""
-        return self._cause(rule, message, name, error, {"weight": name, "recent_error": recent, "weights": others + 1})
+        return self.cause(rule, message, name, error, {"weight": name, "recent_error": recent, "weights": others + 1})
 
-    def _cause(
+    def cause(
         self, rule: str, message: str, weight: str = "", error: float = 0.0, evidence: dict[str, Any] | None = None
     ) -> Cause:
         return Cause(
@@ -225,7 +234,9 @@ class RankWalk:
         self._doubt(reason, why, _FROM_ONE_CHECKPOINT.format(self._step))
 
     def _doubt(self, reason: str, message: str, remedy: str) -> None:
-        self.doubts.setdefault(reason, Doubt(reason, f"at step {self._step}, {message}", remedy, self._step, self._rank))
+        self.doubts.setdefault(
+            reason, Doubt(reason, f"at step {self._step}, {message}", remedy, self._step, self._rank)
+        )
 
 
 def _defining(settings: dict[str, Any]) -> dict[str, Any]:

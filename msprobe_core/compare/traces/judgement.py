@@ -21,10 +21,10 @@ from msprobe_core.record.config import Selection
 class TraceComparison:
     """Add each rank, and then `conclude`."""
 
-    def __init__(self, steps: Selection) -> None:
-        self.verdict = Verdict(causes=[], coverage=Coverage(), methods={"traces": 1})
+    def __init__(self, steps: Selection, exact: bool = False) -> None:
+        self.verdict = Verdict(causes=[], coverage=Coverage())
         self.courses: dict[int, Course] = {}
-        self._selected = steps
+        self._selected, self._exact = steps, exact
         self._traced: dict[int, TracedSteps] = {}
 
     def add_ranks(self, target: dict[int, Path], golden: dict[int, Path], ranks: Selection) -> None:
@@ -81,6 +81,8 @@ class TraceComparison:
             ours, theirs = target.read(step), golden.read(step + offset)
             course.add_point(step, *(math.nan if s.held.loss is None else s.held.loss for s in (ours, theirs)))
             cause = walk.compare(ours, theirs, course)
+            if cause is None and self._exact and walk.first_difference == step:
+                cause = walk.cause("exact", "some bits differ, and --exact demands equal ones")
             if first_cause is None and cause is not None:
                 first_cause = cause
                 self.verdict.causes.append(cause)
@@ -88,7 +90,6 @@ class TraceComparison:
         self._traced[rank] = TracedSteps(
             first=common[0],
             last=chosen[-1],
-            count=common.index(chosen[-1]) + 1,
             golden_offset=offset,
             clean_until=min(end for end in ends if end is not None) - 1,
             first_difference=walk.first_difference,

@@ -28,7 +28,9 @@ def golden_offset(target: TraceReader, golden: TraceReader, roundoff: float) -> 
     if not (found and ours.header.weights and theirs.header.weights):
         return 0
     limit = _AS_NEAR * min(found)[0]
-    near = [(not has_same_batch, offset != 0, apart, offset) for apart, has_same_batch, offset in found if apart <= limit]
+    near = [
+        (not has_same_batch, offset != 0, apart, offset) for apart, has_same_batch, offset in found if apart <= limit
+    ]
     has_other_batch, _, _, offset = min(near)
     # Runs that have nothing in common are equally far apart in all steps.
     return 0 if has_other_batch and 0 in (place[-1] for place in near) else offset
@@ -102,7 +104,9 @@ class WeightPartners:
         pairs = []
         for position, weight in enumerate(target.header.weights):
             if weight.name not in self._partners:
-                free = [n for n, w in enumerate(golden.header.weights) if w.shape == weight.shape and w.name not in taken]
+                free = [
+                    n for n, w in enumerate(golden.header.weights) if w.shape == weight.shape and w.name not in taken
+                ]
                 if (nearest := _nearest(target.readings[position], golden.readings, free)) is not None:
                     self._partners[weight.name] = golden.header.weights[nearest].name
                     taken.add(self._partners[weight.name])

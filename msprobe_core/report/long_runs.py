@@ -1,0 +1,49 @@
+"""What the terminal and the page say of two long runs."""
+
+import shlex
+
+from msprobe_core.compare.verdict import TracedSteps, Verdict
+from msprobe_core.report.causes import where
+
+
+def headline(verdict: Verdict, steps: TracedSteps) -> str:
+    if verdict.causes:
+        cause = verdict.causes[0]
+        if cause.module:
+            return f"the runs part in {where(cause)}"
+        return f"the runs part at step {cause.step} ({cause.phase}, rank {cause.rank})"
+    if verdict.verdict == "inconclusive":
+        clean = f"up to step {steps.clean_until}" if steps.clean_until >= steps.first else "in what could be compared"
+        return f"nothing departs {clean}, but that is no all-clear"
+    return "every step is the same" if verdict.verdict == "identical" else "no step departs by more than rounding"
+
+
+def summary(verdict: Verdict, steps: TracedSteps) -> list[tuple[str, str]]:
+    """Labelled lines: what was compared, and the commands that go on from here."""
+    ranks = len(verdict.parts)
+    rows = [("Compared", f"steps {steps.first} to {steps.last} of {ranks} rank{'s' if ranks > 1 else ''}")]
+    chosen = steps_to_record(verdict, steps)
+    if not chosen or steps.scripts is None:
+        return rows
+    if verdict.causes:
+        purpose = "for the call and its line, record the step in full"
+    else:
+        purpose = "a small fault that is there from the start passes for rounding; to rule it out, record in full"
+    rows.append(("Next", f"{purpose}. Add the launcher, options and arguments that you traced with"))
+    for run, script, offset in zip(("target", "golden"), steps.scripts, (0, steps.golden_offset)):
+        rows.append(("", f"msprobe run --step {span(chosen, offset)} -o {run}_step {shlex.quote(script)}"))
+    return [*rows, ("", "msprobe compare -tp target_step -gp golden_step")]
+
+
+def steps_to_record(verdict: Verdict, steps: TracedSteps) -> range:
+    """Of the target. Weights that were changed between two steps need both."""
+    if verdict.causes:
+        cause = verdict.causes[0]
+        return range(max(cause.step - 1, steps.first) if cause.rule == "weight" else cause.step, cause.step + 1)
+    if any(doubt.reason in ("no_update", "unpaired_weights") for doubt in verdict.doubts):
+        return range(steps.first, steps.first + 1)
+    return range(0) if steps.first_difference is None else range(steps.first_difference, steps.first_difference + 1)
+
+
+def span(steps: range, offset: int = 0) -> str:
+    return f"{steps[0] + offset}-{steps[-1] + offset}" if len(steps) > 1 else str(steps[0] + offset)
