@@ -11,7 +11,8 @@ from msprobe_core.errors import MsprobeError, did_you_mean
 
 # By name: the module, and the line in --help. Only the chosen command's module is imported.
 _COMMANDS = {
-    "compare": ("compare", "name the call to blame for the difference between two dumps"),
+    "diagnose": ("diagnose", "run two programs, find the step at which they part, and name the call to blame"),
+    "compare": ("compare", "name the call to blame for the difference between two dumps, or the step for two traces"),
     "run": ("run", "record a script without changing it"),
     "graph_visualize": ("graph_visualize", "write the report page for one dump or two"),
     "overflow_check": ("overflow_check", "name the call that made the first NaN or Inf of a run"),
@@ -19,7 +20,7 @@ _COMMANDS = {
     "acc_check": ("acc_check", "judge each call of a dump against a high-precision reference"),
     "api_precision_compare": ("api_precision_compare", "judge one device's check results against another's"),
     "run_overflow_check": ("run_overflow_check", "replay the calls of a dump that met NaN or Inf"),
-    "monitor": ("monitor", "list the earliest anomalies of a monitored run, and write its page"),
+    "monitor": ("monitor", "list the earliest anomalies of a monitored run, or show where two runs part"),
     "csv2tensorboard": ("csv2tensorboard", "turn a monitor's CSV files into TensorBoard events"),
     "config_check": ("config_check", "compare two runs' settings, two checkpoints, or two verl or slime logs"),
     "op_generate": ("op_generate", "write a script that tests one call of a dump"),

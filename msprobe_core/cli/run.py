@@ -30,7 +30,9 @@ from msprobe_core.record.isolation.golden import GoldenSteps
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-c", "--config", help="a config.json or YAML file; the options below override it")
     parser.add_argument("-o", "--dump-path", "--dump_path", help="where to write (default: ./dump_path)")
-    parser.add_argument("--task", help="statistics (default), tensor, structure or overflow_check")
+    parser.add_argument(
+        "--task", help="statistics (default), tensor, structure, overflow_check, or trace for a long run"
+    )
     parser.add_argument("--level", help="L0 for modules, L1 for APIs, or mix (the default without a config)")
     parser.add_argument("--step", type=_numbers, help="the steps to record, such as 0,2-5 (default: all)")
     parser.add_argument("--rank", type=_numbers, help="the ranks to record, such as 0,2-5 (default: all)")
@@ -39,6 +41,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--seed", type=_seed, help="seed Python, NumPy and the framework before the script starts")
     parser.add_argument("--no-dropout", action="store_true", help="make every dropout keep all its input")
+    parser.add_argument("--stop-file", type=Path, help=argparse.SUPPRESS)  # for `msprobe diagnose`
     parser.add_argument("-f", "--framework", help="the framework to record (default: the first to run a model)")
     parser.add_argument("-m", "--module", action="store_true", help="SCRIPT is a module's name, as with python -m")
     parser.add_argument("script", metavar="SCRIPT", help="the Python program")
@@ -73,7 +76,9 @@ def run(args: argparse.Namespace) -> int:
     sys.argv = [args.script, *args.arguments]
     sys.path[0] = str(Path.cwd() if args.module else script.resolve().parent)
     pid, scratch = os.getpid(), Path(tempfile.mkdtemp(prefix="msprobe-run-"))
-    settings = RunSettings(frameworks, options, config, scratch, args.seed, dropout=not args.no_dropout)
+    settings = RunSettings(
+        frameworks, options, config, scratch, args.seed, dropout=not args.no_dropout, stop_file=args.stop_file
+    )
     _give_runpy_its_source()
     try:
         with AutomaticRun(settings, plugins):

@@ -5,6 +5,9 @@ import shlex
 from msprobe_core.compare.verdict import TracedSteps, Verdict
 from msprobe_core.report.causes import where
 
+NEEDS_DUMPS = ("no_update", "unpaired_weights")
+"""The reasons of doubts that only steps in full can settle."""
+
 
 def headline(verdict: Verdict, steps: TracedSteps) -> str:
     if verdict.causes:
@@ -40,7 +43,7 @@ def steps_to_record(verdict: Verdict, steps: TracedSteps) -> range:
     if verdict.causes:
         cause = verdict.causes[0]
         return range(max(cause.step - 1, steps.first) if cause.rule == "weight" else cause.step, cause.step + 1)
-    if any(doubt.reason in ("no_update", "unpaired_weights") for doubt in verdict.doubts):
+    if any(doubt.reason in NEEDS_DUMPS for doubt in verdict.doubts):
         return range(steps.first, steps.first + 1)
     return range(0) if steps.first_difference is None else range(steps.first_difference, steps.first_difference + 1)
 

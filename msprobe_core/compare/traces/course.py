@@ -28,7 +28,7 @@ class Course:
 
     def add_errors(self, step: int, rows: Array, errors: Array) -> None:
         column = (step - self.first) // self.stride
-        self.errors[rows, column] = np.maximum(self.errors[rows, column], np.where(np.isnan(errors), np.inf, errors))
+        np.maximum.at(self.errors[:, column], rows, np.where(np.isnan(errors), np.inf, errors))
 
     def add_point(self, step: int, target: float, golden: float) -> None:
         place = (step - self.first) // self._point_stride

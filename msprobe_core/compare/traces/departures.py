@@ -44,7 +44,6 @@ class RankWalk:
         self.first_difference: int | None = None
         self.parted_at: int | None = None
         """From here on, rounding may explain any error. Batches, settings and lost state are still compared."""
-        self.largest: dict[str, float] = {}
         self.compared = 0
         self.has_gradients = self.has_other_batches = False
         self._partners, self._rank, self._same_batches = partners, rank, same_batches
@@ -52,12 +51,11 @@ class RankWalk:
         self._jumps = JumpFinder(partners, *self._arithmetic)
         self._batch_errors = RecentValues()
         self._batches_agreed = False
-        self._settings: list[list[dict[str, Any]]] = []
         self._largest_rate = 0.0
         self._step = -2
         self._follows_unseen_steps = False
 
-    def compare(self, target: StepOfTrace, golden: StepOfTrace, course: Course | None) -> Cause | None:
+    def compare(self, target: StepOfTrace, golden: StepOfTrace, course: Course) -> Cause | None:
         self._follows_unseen_steps = target.number != self._step + 1 and min(target.number, golden.number) > 0
         if target.number != self._step + 1:
             self._jumps = JumpFinder(self._partners, *self._arithmetic)
@@ -79,8 +77,7 @@ class RankWalk:
         measured = self._jumps.measure(paired)
         if self.first_difference is None and (measured.errors.any() or losses[0] != losses[1]):
             self.first_difference = self._step
-        if course is not None:
-            course.add_errors(self._step, paired.rows, measured.errors[:, GRADIENT if self.has_gradients else WEIGHT])
+        course.add_errors(self._step, paired.rows, measured.errors[:, GRADIENT if self.has_gradients else WEIGHT])
         if self.parted_at is not None:
             measured.jumped[:], loss_jumps = False, False
         self._mark_nonfinite(paired, measured)
@@ -194,20 +191,19 @@ class RankWalk:
         chosen = strong[-1] if place == GRADIENT else errors.argmax()
         name, others = self._partners.names[rows[chosen]], int(measured.jumped[:, place].sum()) - 1
         error, recent, ratio = (
-            float(table[chosen, place])
-            for table in (errors[:, None].repeat(place + 1, 1), measured.recent, measured.ratios)
+            float(errors[chosen]),
+            float(measured.recent[chosen, place]),
+            measured.ratios[chosen, place],
         )
         message = message.format(name)
         if math.isinf(error):
             message += ": it has NaN or Inf in one run only"
         else:
             message += f": its error is {error:.1e}"
-            message += f", after at most {recent:.1e} in the steps before" if self._batch_errors.count > 1 else ""
-            message += (
-                f", and its norm is {ratio:.3g} times the golden one"
-                if abs(ratio - 1) > max(error / 2, 0.01) and place != WEIGHT
-                else ""
-            )
+            if self._batch_errors.count > 1:
+                message += f", after at most {recent:.1e} in the steps before"
+            if place != WEIGHT and abs(ratio - 1) > max(error / 2, 0.01):
+                message += f", and its norm is {ratio:.3g} times the golden one"
         message += f"; {others} more of the {len(rows)} weights too" if others else ""
         return self.cause(rule, message, name, error, {"weight": name, "recent_error": recent, "weights": others + 1})
 

@@ -90,7 +90,9 @@ class StatisticsWalk:
         first = self._statistics[rows[jumped.argmax()]]
         in_table = jumped & (self._tables[rows] == self._tables[rows[jumped.argmax()]])
         # Activations are listed as they are computed. Among the others, the largest error is nearest to the fault.
-        place = jumped.argmax() if first.table == "actv" else np.where(in_table, np.nan_to_num(errors, nan=2), 0).argmax()
+        place = (
+            jumped.argmax() if first.table == "actv" else np.where(in_table, np.nan_to_num(errors, nan=2), 0).argmax()
+        )
         named = self._statistics[rows[place]]
         return Cause(
             step=step,

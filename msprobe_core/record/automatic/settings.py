@@ -20,6 +20,11 @@ class RunSettings:
     dropout: bool = True
     child_rank: int | None = None
     """In a child process, its place among the children."""
+    stop_file: Path | None = None
+    """Once it exists, it holds the number of the last step that the program is to run."""
+
+    def stops_before(self, step: int) -> bool:
+        return self.stop_file is not None and self.stop_file.exists() and step > int(self.stop_file.read_text())
 
     @property
     def model_mark(self) -> Path:

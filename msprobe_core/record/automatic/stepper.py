@@ -53,7 +53,7 @@ class Stepper(Relay):
         super().__init__(self.debugger.hooks)
         config, folder = settings.config, settings.provisional_folder(framework)
         self.provisional = ProvisionalStep(config, self.hooks, plugins.collectors()[config.task], self.feeding, folder)
-        self._program = program
+        self._program, self._settings = program, settings
         self._guard = Guard(self.hooks, lambda error: None, active=True)  # a module may be only half built
         self._thread = threading.get_ident()
         self._rank: int | None = None
@@ -197,6 +197,8 @@ class Stepper(Relay):
             self._rank = self._program.rank_for(self)
         elif self._is_updated or (what in self._ran and not self._expects_optimizer()):
             self.debugger.step()
+            if self._settings.stops_before(self.debugger.current_step):
+                sys.exit()
             self._ran.clear()
         self._has_begun, self._is_updated = True, False
         self._ran.add(what)

@@ -46,7 +46,9 @@ def diagnose(
 def _decisive_comparison(passes: Passes, runs: Path, say: Callable[[str], None]) -> Request:
     golden_trace = passes.trace_golden()
     if not find_traces(golden_trace):
-        raise MsprobeError(f"The golden program ran no model with weights. See {golden_trace}.log, or use `msprobe run`.")
+        raise MsprobeError(
+            f"The golden program ran no model with weights. See {golden_trace}.log, or use `msprobe run`."
+        )
     traces = Request(target=passes.trace_target(golden_trace), golden=golden_trace)
     traced = carry_out(replace(traces, output=runs / "traces")).details
     assert traced.trace is not None
@@ -69,14 +71,11 @@ def _decisive_comparison(passes: Passes, runs: Path, say: Callable[[str], None])
         again = Request(target=passes.record("golden", "golden_again", golden_steps, "again"), golden=golden)
         if carry_out(again).causes:
             return replace(again, amend=_as_variation)
-    if _needs_isolation(recorded):
-        place = recorded.causes[0].step if recorded.causes else recorded.doubts[0].step
-        if steps == range(place or steps[0], (place or steps[0]) + 1):
-            tensors = passes.record("golden", "golden_tensors", golden_steps, "with its tensors", ["--task", "tensor"])
-            source = tensors / f"step{golden_steps[0]}" if golden_steps != steps else tensors
-            isolated = passes.record("target", "isolated", steps, "in isolation", ["--isolate", str(source.absolute())])
-            dumps = replace(dumps, target=isolated, golden=tensors)
-            recorded = carry_out(dumps).details
+    if _needs_isolation(recorded) and golden_steps == steps:  # isolation finds the golden step by its number
+        tensors = passes.record("golden", "golden_tensors", steps, "with its tensors", ["--task", "tensor"])
+        isolated = passes.record("target", "isolated", steps, "in isolation", ["--isolate", str(tensors.absolute())])
+        dumps = replace(dumps, target=isolated, golden=tensors)
+        recorded = carry_out(dumps).details
     # The traces' page shows a cause that only they have seen.
     return traces if traced.causes and recorded.causes[0] is traced.causes[0] else dumps
 
@@ -101,7 +100,7 @@ def _with_traces(traced: Verdict, steps: range, page: Path, verdict: Verdict) ->
 
 
 def _needs_isolation(verdict: Verdict) -> bool:
-    if verdict.layout is not None:
+    if verdict.layout is not None or len({part.step for part in verdict.parts}) > 1:
         return False
     if not verdict.causes:
         return bool(verdict.doubts) and verdict.doubts[0].reason in _SETTLED_BY_ISOLATION

@@ -52,7 +52,9 @@ class Passes:
         self._count += 1
         self._latest_step, self._reported = 0, time.monotonic()
         self._say(f"pass {self._count}: {doing}")
-        return self._commands[run].run([*self._options, *options], folder, last_step, lambda: self._watch(folder, golden))
+        return self._commands[run].run(
+            [*self._options, *options], folder, last_step, lambda: self._watch(folder, golden)
+        )
 
     def _watch(self, folder: Path, golden: Path | None) -> int | None:
         """The step after which to stop. It lies ahead, so that all ranks learn of it in time."""
