@@ -21,18 +21,21 @@ def headline(verdict: Verdict, steps: TracedSteps) -> str:
     return "every step is the same" if verdict.verdict == "identical" else "no step departs by more than rounding"
 
 
-def summary(verdict: Verdict, steps: TracedSteps) -> list[tuple[str, str]]:
-    """Labelled lines: what was compared, and the commands that go on from here."""
+def extent(verdict: Verdict, steps: TracedSteps) -> str:
     ranks = len(verdict.parts)
-    rows = [("Compared", f"steps {steps.first} to {steps.last} of {ranks} rank{'s' if ranks > 1 else ''}")]
+    return f"steps {steps.first} to {steps.last} of {ranks} rank{'s' if ranks > 1 else ''}"
+
+
+def next_steps(verdict: Verdict, steps: TracedSteps) -> list[tuple[str, str]]:
+    """The commands that go on from two traces, as labelled lines."""
     chosen = steps_to_record(verdict, steps)
     if not chosen or steps.scripts is None:
-        return rows
+        return []
     if verdict.causes:
         purpose = "for the call and its line, record the step in full"
     else:
         purpose = "a small fault that is there from the start passes for rounding; to rule it out, record in full"
-    rows.append(("Next", f"{purpose}. Add the launcher, options and arguments that you traced with"))
+    rows = [("Next", f"{purpose}. Add the launcher, options and arguments that you traced with")]
     for run, script, offset in zip(("target", "golden"), steps.scripts, (0, steps.golden_offset)):
         rows.append(("", f"msprobe run --step {span(chosen, offset)} -o {run}_step {shlex.quote(script)}"))
     return [*rows, ("", "msprobe compare -tp target_step -gp golden_step")]

@@ -93,7 +93,7 @@ class StatisticsWalk:
         place = (
             jumped.argmax() if first.table == "actv" else np.where(in_table, np.nan_to_num(errors, nan=2), 0).argmax()
         )
-        named = self._statistics[rows[place]]
+        named, (ours, theirs) = self._statistics[rows[place]], values[:, place]
         return Cause(
             step=step,
             rank=self._rank,
@@ -104,6 +104,6 @@ class StatisticsWalk:
             source="",
             input_error=0.0,
             output_error=float(errors[place]),
-            message=f"the {named.op} of {named.label} is {values[0, place]:.4g} here and {values[1, place]:.4g} in the golden run",
+            message=f"the {named.op} of {named.label} is {ours:.4g} here and {theirs:.4g} in the golden run",
             rule="statistic",
         )

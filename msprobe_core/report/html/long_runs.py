@@ -39,7 +39,7 @@ def write_page(path: Path, verdict: Verdict, course: Course, names: tuple[str, s
         names=names,
         course=course,
         headline=words.headline(verdict, steps),
-        summary=words.summary(verdict, steps),
+        summary=[("Compared", words.extent(verdict, steps)), *words.next_steps(verdict, steps)],
         marked=marked if marked <= course.last else None,
         mark_at=_across(course, marked),
         curves=_curves(course),
