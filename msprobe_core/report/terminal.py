@@ -10,7 +10,7 @@ from rich.text import Text
 from msprobe_core.compare.verdict import Cause, Verdict
 from msprobe_core.io.cells import printable
 from msprobe_core.io.phrases import counted, first_of
-from msprobe_core.report import PAGE
+from msprobe_core.report import PAGE, long_runs
 from msprobe_core.report.causes import by_reason, where
 
 _MOST_CAUSES = 3
@@ -21,6 +21,8 @@ _STYLES = {"identical": "bold green", "close": "bold green", "diverged": "bold r
 
 def _headline(verdict: Verdict) -> str:
     """One sentence that follows the verdict's word."""
+    if verdict.trace is not None:
+        return long_runs.headline(verdict, verdict.trace)
     if verdict.causes:
         return f"the first cause is in {where(verdict.causes[0])}"
     return {
@@ -83,6 +85,8 @@ def _summary(verdict: Verdict, output: Path | None) -> list[tuple[str, str]]:
     methods = " and ".join(methods.rsplit(", ", 1))
     compared = f"{counted(coverage.paired, 'record')} in {counted(steps, 'step')} of {counted(ranks, 'rank')}"
     rows = [("Compared", f"{compared}, from {methods}" if methods else compared)]
+    if verdict.trace is not None:
+        rows = [("Compared", long_runs.extent(verdict, verdict.trace))]
     if verdict.layout:
         rows.insert(0, ("Layout", verdict.layout.description))
     if coverage.target_only or coverage.golden_only:
@@ -96,6 +100,8 @@ def _summary(verdict: Verdict, output: Path | None) -> list[tuple[str, str]]:
         rows += [(label, sentence) for sentence in sentences[:_MOST_NOTES]]
         if len(sentences) > _MOST_NOTES:
             rows.append((label, f"{len(sentences) - _MOST_NOTES} more in verdict.json"))
+    if verdict.trace is not None:
+        rows += long_runs.next_steps(verdict, verdict.trace)
     return rows + ([] if output is None else [("Report", str(output / PAGE))])
 
 

@@ -174,7 +174,7 @@ def test_a_trace_and_a_dump_do_not_mix(tmp_path, golden):
         run.step(1)
     debugger.close()
     assert list(tmp_path.glob("earlier/*/trace/rank0/trace.bin"))
-    with pytest.raises(MsprobeError, match="is a trace and .* is not"):
+    with pytest.raises(MsprobeError, match=r"is a trace and .* is not"):
         compare(tmp_path, golden)
 
 
