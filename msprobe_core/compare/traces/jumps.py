@@ -18,6 +18,8 @@ _ONE_JUMP = 8.0
 """How far the error of one weight must exceed its recent ones."""
 _COMMON_JUMP = 4.0
 """The same for the median over the weights, which scatters less."""
+_STRETCH_JUMP = 2.0
+"""The same for the change of a gradient's norm, if that is unusual too. Unstable training turns an error into one."""
 _LOSS_JUMP = 12.0
 """The same for the loss, a single number."""
 _ROUNDINGS = 4.0
@@ -97,7 +99,8 @@ class JumpFinder:
         is_common = (errors > _COMMON_JUMP * usual + floors).sum(axis=0) > is_live.sum(axis=0) / 2
         is_common[WEIGHT] = False
         jumped |= is_common & (errors > _COMMON_JUMP * usual + floors)
-        jumped[:, GRADIENT] |= self._is_stretched(stretches[:, GRADIENT], rows, floors[:, GRADIENT])
+        is_stretched = self._is_stretched(stretches[:, GRADIENT], rows, floors[:, GRADIENT])
+        jumped[:, GRADIENT] |= is_stretched & (stretches[:, GRADIENT] > _STRETCH_JUMP * own[:, GRADIENT])
 
         self._errors.add(errors, rows)
         self._stretches.add(stretches, rows)

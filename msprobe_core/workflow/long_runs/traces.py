@@ -43,7 +43,7 @@ def _files(request: Request) -> tuple[dict[int, Path], dict[int, Path]]:
     target, golden = find_traces(request.target), find_traces(request.golden)
     if not (target and golden):
         traced, other = (request.target, request.golden) if target else (request.golden, request.target)
-        raise MsprobeError(f"{traced} is a trace and {other} is not. Record both runs with --task trace, or neither.")
+        raise MsprobeError(f"{traced} is a trace and {other} is not. Check the path, or record both with --task trace.")
     for option in _OF_DUMPS.split():
         if getattr(request, option):
             raise MsprobeError(f"--{option} is for dumps, and these are traces. Leave it out.")
