@@ -57,7 +57,9 @@ def write(folder, steps, seed):
     readings = np.random.default_rng(0).uniform(1, 2, (300, 5, READING))
     readings *= 1 + 1e-7 * np.random.default_rng(seed).standard_normal(readings.shape)
     readings[:, 1] = 0
-    step = TracedStep(loss=1.0, batch=[], settings=[{}], scaled=False, lost=False, readings=readings.astype("<f4").tobytes())
+    step = TracedStep(
+        loss=1.0, batch=[], settings=[{}], scaled=False, lost=False, readings=readings.astype("<f4").tobytes()
+    )
     writer = TraceWriter(trace_file(folder, 0))
     for number in range(steps):
         writer.add(header, number, step)

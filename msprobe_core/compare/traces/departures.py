@@ -97,7 +97,7 @@ class RankWalk:
         """In the order of `RULES`. `losses` are given if they have jumped."""
         jumped, rows = measured.jumped, paired.rows
         is_first = self._batch_errors.count == 0
-        other_batch = self._other_batch(target, golden, departs=losses is not None or jumped[:, GRADIENT].any())
+        other_batch = self._other_batch(target, golden, departs=losses is not None or bool(jumped[:, GRADIENT].any()))
         if self._follows_unseen_steps and jumped[:, WEIGHT].any():
             self._part("the weights differ after steps that were not traced", "untraced_steps")
             return
@@ -131,9 +131,9 @@ class RankWalk:
     def _other_batch(self, target: StepOfTrace, golden: StepOfTrace, departs: bool) -> bool:
         """Batches that differ from the first step on, as by their padding, are to blame only if more departs."""
         error = batch_error(target.held.batch, golden.held.batch) if self._same_batches else math.nan
-        # The input of one model may be the output of another.
-        recent = max(float(self._batch_errors.largest()), self._jumps.usual_error if error < 1 else 0.0)
-        agrees = error <= c.GAIN * recent + c.OP_ROUNDINGS * self._arithmetic[0] + c.GAIN * c.RESOLUTION and error < 1
+        # The input of one model may be the output of another, and drift as that does.
+        drift = c.GAIN * float(self._batch_errors.largest())
+        agrees = error < 1 and error <= drift + max(c.OP_ROUNDINGS * self._arithmetic[0], c.LIBRARY)
         is_cause = not agrees and (self._batches_agreed or (departs and not math.isnan(error)))
         self._batch_errors.add(error if agrees else 0.0)
         self._batches_agreed = agrees

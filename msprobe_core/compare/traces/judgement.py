@@ -86,7 +86,7 @@ class TraceComparison:
             if first_cause is None and cause is not None:
                 first_cause = cause
                 self.verdict.causes.append(cause)
-        ends = [chosen[-1] + 1, walk.parted_at, first_cause and first_cause.step]
+        ends = [chosen[-1] + 1, walk.parted_at, first_cause.step if first_cause else None]
         self._traced[rank] = TracedSteps(
             first=common[0],
             last=chosen[-1],

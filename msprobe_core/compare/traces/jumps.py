@@ -19,11 +19,13 @@ _ONE_JUMP = 8.0
 _COMMON_JUMP = 4.0
 """The same for the median over the weights, which scatters less."""
 _STRETCH_JUMP = 2.0
-"""The same for the change of a gradient's norm, if that is unusual too. Unstable training turns an error into one."""
+"""The same for the change of a gradient's norm, if that has the direction of a fault."""
 _LOSS_JUMP = 12.0
 """The same for the loss, a single number."""
 _ROUNDINGS = 4.0
 """What is allowed after steps that agreed in every bit."""
+_FAINT = 0.3
+"""Of the usual size of a gradient's elements. A smaller gradient is allowed the error of one of this size."""
 _YOUNG = 4
 """In its first steps Adam turns small errors into larger ones, and there are too few steps to go by."""
 _CROSSING = {"smooth": 0.0, "kinks": 0.1, "jumps": 0.3}
@@ -46,9 +48,9 @@ class JumpFinder:
         self._sizes = np.array([max(math.prod(weight.shape), 1) for weight in partners.weights])
         self._is_matrix = np.array([len(weight.shape) > 1 for weight in partners.weights], bool)
         self._storage = np.array([roundoff(weight.dtype) for weight in partners.weights])
-        self._errors, self._stretches, self._norms = partners.recent(), partners.recent(), partners.recent()
+        self._errors, self._norms = partners.recent(), partners.recent()
         self._medians = RecentValues(FIRST_STATE + len(partners.states))
-        self._median_stretches, self._losses = RecentValues(), RecentValues()
+        self._stretches, self._losses = RecentValues(len(partners.names)), RecentValues()
         self._left = np.zeros((2, len(partners.names), READING))
         """Each run's weights as its last update left them."""
         self._is_known = np.zeros(len(partners.names), bool)
@@ -65,7 +67,7 @@ class JumpFinder:
         """Ask before `measure`. Near its least, a loss is a small difference of large numbers."""
         error = abs(target - golden) / (max(abs(target), abs(golden)) or 1.0)
         usual = float(self._medians.largest()[GRADIENT])
-        floor = max(self._first_floor(self._losses) / c.GRADIENT_GAIN, self._floor / 2, usual / 2)
+        floor = max(self._first_floor(self._losses) / c.GRADIENT_GAIN, self._floor / 2, usual / _LOSS_JUMP)
         if self._continuity == "jumps":
             floor = max(floor, _CROSSING["kinks"])
         bound = max(_LOSS_JUMP * float(self._losses.largest()), floor)
@@ -75,47 +77,44 @@ class JumpFinder:
     def measure(self, paired: PairedReadings) -> StepErrors:
         target, golden, rows = paired.target, paired.golden, paired.rows
         norms = np.maximum(target[..., -1], golden[..., -1])
-        scales = self._scales(norms, rows)
+        scales = np.maximum(norms, self._norms.mean()[rows])  # an easy batch has a small gradient, and no small error
         apart = distance(target, golden)
         drift = share(apart[:, WEIGHT], scales[:, WEIGHT])
         apart[:, WEIGHT], is_moved = self._changes_between_steps(paired)
-        errors = share(apart, scales)
-        stretches = share(np.abs(target[..., -1] - golden[..., -1]), scales)
-        is_live = norms > 0
-        medians = np.array([_median(errors[is_live[:, place], place]) for place in range(errors.shape[1])])
-        recent, recent_medians = self._errors.largest()[rows], self._medians.largest()
-        floors = self._floors(rows, scales)
+        errors, is_live = share(apart, scales), norms > 0
+        medians = np.array([_quantile(errors[is_live[:, place], place]) for place in range(errors.shape[1])])
+        recent, usual = self._errors.largest()[rows], self._medians.largest()
+        floors, faintness = self._floors(rows, scales), self._faintness(rows, scales)
+        floors[:, GRADIENT] *= faintness
 
-        own = np.maximum(recent, recent_medians)
+        own = np.maximum(recent, usual)
         own[:, WEIGHT] = np.maximum(recent[:, WEIGHT], drift * is_moved)
         own[:, FIRST_STATE:] = np.maximum(own[:, FIRST_STATE:], own[:, GRADIENT, None])
         own[:, UPDATE] = np.maximum(own[:, UPDATE], self._update_error(errors, rows))
         jumped = errors > _ONE_JUMP * own + floors
 
-        usual = recent_medians.copy()
         usual[FIRST_STATE:] = np.maximum(usual[FIRST_STATE:], usual[GRADIENT])
         given = medians[GRADIENT:].max()
         usual[UPDATE] = max(usual[UPDATE], math.sqrt(given) if self._errors.count < _YOUNG else given)
-        is_common = (errors > _COMMON_JUMP * usual + floors).sum(axis=0) > is_live.sum(axis=0) / 2
+        is_unusual = errors > _COMMON_JUMP * usual + floors
+        is_common = is_unusual.sum(axis=0) > is_live.sum(axis=0) / 2
         is_common[WEIGHT] = False
-        jumped |= is_common & (errors > _COMMON_JUMP * usual + floors)
-        is_stretched = self._is_stretched(stretches[:, GRADIENT], rows, floors[:, GRADIENT])
-        jumped[:, GRADIENT] |= is_stretched & (stretches[:, GRADIENT] > _STRETCH_JUMP * own[:, GRADIENT])
+        jumped |= is_common & is_unusual
+
+        stretches = share(target[:, GRADIENT, -1] - golden[:, GRADIENT, -1], scales[:, GRADIENT])
+        is_large = np.abs(stretches) > _STRETCH_JUMP * own[:, GRADIENT] + floors[:, GRADIENT]
+        jumped[:, GRADIENT] |= is_large & self._has_direction(stretches, errors[:, GRADIENT], rows)
 
         self._errors.add(errors, rows)
-        self._stretches.add(stretches, rows)
         self._norms.add(norms, rows)
         self._medians.add(medians)
+        errors[:, GRADIENT] /= faintness
         return StepErrors(errors, recent, jumped, share(target[..., -1], golden[..., -1]))
 
-    def _scales(self, norms: Array, rows: Array) -> Array:
-        """What an error is a share of. A batch that is easy has a small gradient, and no small error."""
-        scales = np.maximum(norms, self._norms.mean()[rows])
-        # A gradient that is zero but for rounding, as that of a bias before a norm, is held to the others.
-        roots = np.sqrt(self._sizes[rows])
-        usual = _median(norms[:, GRADIENT] / roots)
-        scales[:, GRADIENT] = np.maximum(scales[:, GRADIENT], 0.3 * usual * roots)
-        return np.asarray(scales)
+    def _faintness(self, rows: Array, scales: Array) -> Array:
+        """How much smaller than the others each gradient is. That of a bias before a norm is nothing but rounding."""
+        elements = scales[:, GRADIENT] / np.sqrt(self._sizes[rows])
+        return np.asarray(np.fmax(share(_FAINT * _quantile(elements), elements), 1.0))
 
     def _changes_between_steps(self, paired: PairedReadings) -> tuple[Array, Array]:
         """How differently the weights were changed since their last update, and whether both runs changed them."""
@@ -147,14 +146,15 @@ class JumpFinder:
         may_be_noise = (given > 0) & ~self._is_matrix[rows] & (self._errors.count < _YOUNG)
         return np.where(may_be_noise, 1.0, np.sqrt(given))
 
-    def _is_stretched(self, stretches: Array, rows: Array, floors: Array) -> Array:
-        """Noise turns a gradient and nearly keeps its norm, so a wrong factor shows there far below the error."""
-        own = np.maximum(self._stretches.largest()[rows, GRADIENT], self._median_stretches.largest())
-        usual = _COMMON_JUMP * self._median_stretches.largest()
-        self._median_stretches.add(_median(stretches))
-        is_common = (stretches > usual + floors).mean() > 0.5
-        return np.asarray(stretches > (usual if is_common else _ONE_JUMP * own) + floors)
+    def _has_direction(self, stretches: Array, errors: Array, rows: Array) -> Array:
+        """Noise nearly keeps a gradient's norm, and unstable training changes all norms, each by another factor."""
+        common, sizes = _quantile(stretches), np.abs(stretches)
+        is_one_factor = len(rows) > 3 and _quantile(np.abs(stretches - common), 0.75) < abs(common) / _ONE_JUMP
+        is_unusual = sizes > _COMMON_JUMP * self._stretches.largest()[rows]
+        self._stretches.add(sizes, rows)
+        return np.asarray(is_unusual & (is_one_factor | (sizes > _COMMON_JUMP * _quantile(errors, 0.25))))
 
 
-def _median(values: Array) -> float:
-    return float(np.partition(values, len(values) // 2)[len(values) // 2]) if len(values) else 0.0
+def _quantile(values: Array, share_below: float = 0.5) -> float:
+    place = int(len(values) * share_below)
+    return float(np.partition(values, place)[place]) if len(values) else 0.0
