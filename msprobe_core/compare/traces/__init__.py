@@ -1,1 +1,1 @@
-"""Two traces: the first step at which the runs part, and in what (traces.md)."""
+"""Two traces: the first step at which the runs part, and in what (long-runs.md)."""

@@ -10,13 +10,12 @@ from msprobe_core.account import Doubt
 from msprobe_core.compare.predict import constants as c
 from msprobe_core.compare.traces.course import Course
 from msprobe_core.compare.traces.jumps import JumpFinder, StepErrors
+from msprobe_core.compare.traces.optimizer_settings import COUNT, GroupSettings
 from msprobe_core.compare.traces.partners import PairedReadings, WeightPartners, batch_error
 from msprobe_core.compare.traces.recent import PARTED, RecentValues
 from msprobe_core.compare.verdict import Cause
 from msprobe_core.dump.trace import FIRST_STATE, GRADIENT, UPDATE, WEIGHT, StepOfTrace
 from msprobe_core.numerics.dtypes import Array
-from msprobe_core.ops.aliases import MINDSPORE
-from msprobe_core.ops.arguments import DEFINING, DEFINING_IN_TRAINING
 
 Phase = Literal["forward", "backward", "optimizer"]
 RULES: dict[str, Phase] = {
@@ -31,7 +30,6 @@ RULES: dict[str, Phase] = {
 }
 """In the order of a step: each can make those after it depart."""
 
-_SETTINGS = DEFINING | DEFINING_IN_TRAINING | {"step"}
 _FROM_ONE_CHECKPOINT = "start both runs from one checkpoint of step {} or earlier, and trace them again"
 
 
@@ -51,7 +49,7 @@ class RankWalk:
         self._jumps = JumpFinder(partners, *self._arithmetic)
         self._batch_errors = RecentValues()
         self._batches_agreed = False
-        self._largest_rate = 0.0
+        self._settings = GroupSettings()
         self._step = -2
         self._follows_unseen_steps = False
 
@@ -114,19 +112,7 @@ class RankWalk:
                 yield self.cause("loss", f"{message}: the forward pass or the labels depart")
         if jumped[:, GRADIENT].any():
             yield self._of_weights("received_gradient", "the gradient of {} departs", measured, rows, GRADIENT)
-        yield from self._other_settings(target, golden, paired)
-        for place, state in enumerate(self._partners.states, FIRST_STATE):
-            is_zero = [readings[:, place, -1] == 0 for readings in (paired.target, paired.golden)]
-            if is_zero[0].all() != is_zero[1].all():
-                run = "here and not in the golden run" if is_zero[0].all() else "in the golden run and not here"
-                yield self.cause("optimizer_state", f"the optimizer's {state} is empty {run}: its state was lost")
-            if jumped[:, place].any():
-                yield self._of_weights(
-                    "optimizer_state", f"the optimizer's {state} of {{}} departs", measured, rows, place
-                )
-        yield from self._other_settings(target, golden, paired, of_count=True)
-        if jumped[:, UPDATE].any():
-            yield self._of_weights("weight_update", "the update of {} departs", measured, rows, UPDATE)
+        yield from self._of_optimizer(target, golden, paired, measured)
 
     def _other_batch(self, target: StepOfTrace, golden: StepOfTrace, departs: bool) -> bool:
         """Batches that differ from the first step on, as by their padding, are to blame only if more departs."""
@@ -140,30 +126,24 @@ class RankWalk:
         self.has_other_batches |= not agrees and not is_cause
         return is_cause
 
-    def _other_settings(
-        self, target: StepOfTrace, golden: StepOfTrace, paired: PairedReadings, of_count: bool = False
+    def _of_optimizer(
+        self, target: StepOfTrace, golden: StepOfTrace, paired: PairedReadings, measured: StepErrors
     ) -> Iterator[Cause]:
-        """A setting that only one optimizer has shows in the updates."""
-        if not (target.held.settings and golden.held.settings):
-            return
-        if len(target.held.settings) == len(golden.held.settings) == 1:
-            groups = {(0, 0): 0}
-        else:
-            positions = reversed(paired.positions.T.tolist())
-            groups = {(target.header.weights[a].group, golden.header.weights[b].group): a for a, b in positions}
-        for (our_group, their_group), position in groups.items():
-            ours, theirs = _defining(target.held.settings[our_group]), _defining(golden.held.settings[their_group])
-            self._largest_rate = max(self._largest_rate, abs(theirs.get("lr", 0.0)))
-            for key in sorted(ours.keys() & theirs.keys()):
-                # A schedule that is computed in float32 is inexact near zero.
-                allowed = c.RESOLUTION * self._largest_rate if key == "lr" else 0.0
-                if (key == "step") == of_count and not _are_equal(ours[key], theirs[key], allowed):
-                    name = target.header.weights[position].name if len(groups) > 1 else ""
-                    what = "count of steps" if of_count else f"{key} for {name}" if name else key
-                    values = [f"{v:.6g}" if isinstance(v, float) else v for v in (ours[key], theirs[key])]
-                    message = f"the optimizer's {what} is {values[0]} here and {values[1]} in the golden run"
-                    rule = "optimizer_state" if of_count else "optimizer_setting"
-                    yield self.cause(rule, message, name, evidence={key: [ours[key], theirs[key]]})
+        others = list(self._settings.differences(target, golden, paired.positions))
+        for other in (other for other in others if other.key != COUNT):
+            yield self.cause("optimizer_setting", str(other), other.weight, evidence={other.key: other.values})
+        for place, state in enumerate(self._partners.states, FIRST_STATE):
+            has_ours, has_theirs = (readings[:, place, -1].any() for readings in (paired.target, paired.golden))
+            if has_ours != has_theirs:
+                run = "here and not in the golden run" if has_theirs else "in the golden run and not here"
+                yield self.cause("optimizer_state", f"the optimizer's {state} is empty {run}: its state was lost")
+            if measured.jumped[:, place].any():
+                message = f"the optimizer's {state} of {{}} departs"
+                yield self._of_weights("optimizer_state", message, measured, paired.rows, place)
+        for other in others:
+            yield self.cause("optimizer_state", str(other), other.weight, evidence={other.key: other.values})
+        if measured.jumped[:, UPDATE].any():
+            yield self._of_weights("weight_update", "the update of {} departs", measured, paired.rows, UPDATE)
 
     def _mark_nonfinite(self, paired: PairedReadings, measured: StepErrors) -> None:
         ours, theirs = (~np.isfinite(readings[..., -1]) for readings in (paired.target, paired.golden))
@@ -233,16 +213,3 @@ class RankWalk:
         self.doubts.setdefault(
             reason, Doubt(reason, f"at step {self._step}, {message}", remedy, self._step, self._rank)
         )
-
-
-def _defining(settings: dict[str, Any]) -> dict[str, Any]:
-    named = {MINDSPORE.arguments.get(key, key): value for key, value in settings.items()}
-    return {key: value for key, value in named.items() if key in _SETTINGS and value is not None}
-
-
-def _are_equal(ours: Any, theirs: Any, allowed: float) -> bool:
-    if isinstance(ours, list) and isinstance(theirs, list) and len(ours) == len(theirs):
-        return all(_are_equal(a, b, allowed) for a, b in zip(ours, theirs))
-    if isinstance(ours, float | int) and isinstance(theirs, float | int):
-        return math.isclose(ours, theirs, rel_tol=c.RESOLUTION, abs_tol=allowed)
-    return bool(ours == theirs)
