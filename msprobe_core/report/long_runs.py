@@ -33,6 +33,8 @@ def next_steps(verdict: Verdict, steps: TracedSteps) -> list[tuple[str, str]]:
         return []
     if verdict.causes:
         purpose = "for the call and its line, record the step in full"
+    elif chosen[0] != steps.first_difference:
+        purpose = "to settle the doubt, record the step in full"
     else:
         purpose = "a small fault that is there from the start passes for rounding; to rule it out, record in full"
     rows = [("Next", f"{purpose}. Add the launcher, options and arguments that you traced with")]
@@ -48,6 +50,9 @@ def steps_to_record(verdict: Verdict, steps: TracedSteps) -> range:
         return range(max(cause.step - 1, steps.first) if cause.rule == "weight" else cause.step, cause.step + 1)
     if any(doubt.reason in NEEDS_DUMPS for doubt in verdict.doubts):
         return range(steps.first, steps.first + 1)
+    for doubt in verdict.doubts:
+        if doubt.reason in ("lasting_jump", "result_differs", "nonfinite") and doubt.step is not None:
+            return range(doubt.step, doubt.step + 1)
     return range(0) if steps.first_difference is None else range(steps.first_difference, steps.first_difference + 1)
 
 

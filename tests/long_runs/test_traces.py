@@ -86,6 +86,21 @@ def test_faults_stand_out_of_bfloat16(tmp_path):
         assert step == 15 and rule in FAULTS[fault]
 
 
+def test_a_small_jump_behind_a_relu_is_a_doubt_if_it_stays(tmp_path):
+    def trace(name, faulty_steps):
+        run = Run(reorders=bool(faulty_steps))
+        run.model.hidden.register_forward_hook(lambda module, inputs, output: output.relu())
+        numbers = iter(range(16))
+        run.model.hidden.weight.register_hook(
+            lambda gradient: gradient * (1.05 if next(numbers) in faulty_steps else 1)
+        )
+        return run.trace(tmp_path / name, range(16))
+
+    golden = trace("golden", ())
+    assert compare(trace("once", [7]), golden).verdict == "close"
+    assert [(d.reason, d.step) for d in compare(trace("stays", range(7, 16)), golden).doubts] == [("lasting_jump", 7)]
+
+
 @pytest.mark.parametrize("keeps_state", [True, False])
 def test_a_resumed_run_finds_its_place_by_its_weights(tmp_path, golden, keeps_state):
     run = Run()

@@ -9,7 +9,7 @@ import numpy as np
 from msprobe_core.account import Doubt
 from msprobe_core.compare.predict import constants as c
 from msprobe_core.compare.traces.course import Course
-from msprobe_core.compare.traces.jumps import JumpFinder, StepErrors
+from msprobe_core.compare.traces.jumps import LASTING, JumpFinder, StepErrors
 from msprobe_core.compare.traces.optimizer_settings import COUNT, GroupSettings
 from msprobe_core.compare.traces.partners import PairedReadings, WeightPartners, batch_error
 from msprobe_core.compare.traces.recent import PARTED, RecentValues
@@ -80,6 +80,11 @@ class RankWalk:
             measured.jumped[:], loss_jumps = False, False
         self._mark_nonfinite(paired, measured)
         cause = next(self._causes(target, golden, paired, measured, losses if loss_jumps else None), None)
+        if self.parted_at is None and measured.has_lasted:
+            message = (
+                "the gradients' error jumps and stays, though by no more than a ReLU or a router that flips explains"
+            )
+            self._doubt("lasting_jump", message, "record that step in full", self._step - LASTING + 1)
         if self.parted_at is None and self._jumps.usual_error > PARTED:
             self._part("rounding has grown until the gradients differ by a third, which would hide a fault")
         return cause
@@ -209,7 +214,6 @@ class RankWalk:
         self.parted_at = self._step if self.parted_at is None else self.parted_at
         self._doubt(reason, why, _FROM_ONE_CHECKPOINT.format(self._step))
 
-    def _doubt(self, reason: str, message: str, remedy: str) -> None:
-        self.doubts.setdefault(
-            reason, Doubt(reason, f"at step {self._step}, {message}", remedy, self._step, self._rank)
-        )
+    def _doubt(self, reason: str, message: str, remedy: str, step: int | None = None) -> None:
+        step = self._step if step is None else step
+        self.doubts.setdefault(reason, Doubt(reason, f"at step {step}, {message}", remedy, step, self._rank))

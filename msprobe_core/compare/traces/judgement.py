@@ -87,6 +87,7 @@ class TraceComparison:
                 first_cause = cause
                 self.verdict.causes.append(cause)
         ends = [chosen[-1] + 1, walk.parted_at, first_cause.step if first_cause else None]
+        ends += [doubt.step for doubt in walk.doubts.values()]
         self._traced[rank] = TracedSteps(
             first=common[0],
             last=chosen[-1],

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from msprobe_core.compare.predict import constants as c
+from msprobe_core.compare.predict.update_constants import SAME_GRADIENTS
 from msprobe_core.compare.traces.partners import PairedReadings, WeightPartners, distance
 from msprobe_core.compare.traces.recent import RecentValues, share
 from msprobe_core.dump.trace import FIRST_STATE, GRADIENT, READING, UPDATE, WEIGHT
@@ -30,6 +31,8 @@ _YOUNG = 4
 """In its first steps Adam turns small errors into larger ones, and there are too few steps to go by."""
 _CROSSING = {"smooth": 0.0, "kinks": 0.1, "jumps": 0.3}
 """What one value that crosses a kink, or one token that is routed elsewhere, does to a small model's gradient."""
+LASTING = 5
+"""Steps. A crossing leaves only a small error behind, so a jump that stays for this long may be a fault."""
 
 
 class StepErrors(NamedTuple):
@@ -39,6 +42,8 @@ class StepErrors(NamedTuple):
     jumped: Array
     ratios: Array
     """The target's norms over the golden ones."""
+    has_lasted: bool
+    """Whether a jump that a crossing would explain has now stayed for `LASTING` steps."""
 
 
 class JumpFinder:
@@ -54,6 +59,9 @@ class JumpFinder:
         self._left = np.zeros((2, len(partners.names), READING))
         """Each run's weights as its last update left them."""
         self._is_known = np.zeros(len(partners.names), bool)
+        self._excused = np.zeros(len(partners.names))
+        """The error of each gradient at a jump that was taken for a crossing, as long as it stays."""
+        self._excused_steps = 0
 
     def note_golden_dtypes(self, rows: Array, dtypes: list[str]) -> None:
         self._storage[rows] = np.maximum(self._storage[rows], list(map(roundoff, dtypes)))
@@ -105,16 +113,29 @@ class JumpFinder:
         is_large = np.abs(stretches) > _STRETCH_JUMP * own[:, GRADIENT] + floors[:, GRADIENT]
         jumped[:, GRADIENT] |= is_large & self._has_direction(stretches, errors[:, GRADIENT], rows)
 
+        smooth_floor = max(self._floor, self._first_floor(self._medians)) * faintness
+        self._follow_excused(
+            errors[:, GRADIENT], errors[:, GRADIENT] > _ONE_JUMP * own[:, GRADIENT] + smooth_floor, rows
+        )
         self._errors.add(errors, rows)
         self._norms.add(norms, rows)
         self._medians.add(medians)
         errors[:, GRADIENT] /= faintness
-        return StepErrors(errors, recent, jumped, share(target[..., -1], golden[..., -1]))
+        return StepErrors(
+            errors, recent, jumped, share(target[..., -1], golden[..., -1]), self._excused_steps == LASTING
+        )
+
+    def _follow_excused(self, errors: Array, is_jump: Array, rows: Array) -> None:
+        was_excused = self._excused[rows] > 0
+        if was_excused.any() and _quantile(errors[was_excused] / self._excused[rows][was_excused]) > 0.5:
+            self._excused_steps += 1
+        else:
+            self._excused[rows], self._excused_steps = np.where(is_jump, errors, 0.0), 1
 
     def _faintness(self, rows: Array, scales: Array) -> Array:
         """How much smaller than the others each gradient is. That of a bias before a norm is nothing but rounding."""
         elements = scales[:, GRADIENT] / np.sqrt(self._sizes[rows])
-        return np.asarray(np.fmax(share(_FAINT * _quantile(elements), elements), 1.0))
+        return np.asarray(np.fmax(_FAINT * _quantile(elements) / np.where(elements == 0, np.inf, elements), 1.0))
 
     def _changes_between_steps(self, paired: PairedReadings) -> tuple[Array, Array]:
         """How differently the weights were changed since their last update, and whether both runs changed them."""
@@ -131,7 +152,7 @@ class JumpFinder:
         floors[:, WEIGHT] = c.OP_ROUNDINGS * storage + c.GAIN * c.RESOLUTION
         # An update is the difference of two weights, each of which was rounded.
         rounded = (c.STORAGE_ROUNDINGS * self._storage[rows] + c.RESOLUTION) * scales[:, WEIGHT]
-        floors[:, UPDATE] = c.SAME_GRADIENTS + share(rounded, scales[:, UPDATE])
+        floors[:, UPDATE] = SAME_GRADIENTS + share(rounded, scales[:, UPDATE])
         self._is_known[rows] = True
         return floors
 
