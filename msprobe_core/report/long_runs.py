@@ -15,6 +15,8 @@ def headline(verdict: Verdict, steps: TracedSteps) -> str:
         if cause.module:
             return f"the runs part in {where(cause)}"
         return f"the runs part at step {cause.step} ({cause.phase}, rank {cause.rank})"
+    if any(doubt.reason == "not_repeatable" for doubt in verdict.doubts):
+        return "the golden program does not repeat itself, so the target cannot be held to it"
     if verdict.verdict == "inconclusive":
         clean = f"up to step {steps.clean_until}" if steps.clean_until >= steps.first else "in what could be compared"
         return f"nothing departs {clean}, but that is no all-clear"

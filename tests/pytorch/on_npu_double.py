@@ -11,6 +11,7 @@ import pytest
 import torch
 from torch import nn
 
+from msprobe import compare
 from msprobe.pytorch import PrecisionDebugger, seed_all
 from msprobe_core.dump.reader import read_dump
 from msprobe_core.numerics import fingerprint
@@ -125,6 +126,20 @@ def check_mindspeed_ops_and_seeding():
     assert [call.name for call in dump("mindspeed").calls] == [f"MindSpeed.npu_ffn.{n}.forward" for n in (0, 1)]
     seed_all(7, mode=True)
     assert ("manual_seed_all", 7) in npu_double.driver_calls and torch.are_deterministic_algorithms_enabled()
+
+
+def check_trace_waits_once_a_step():
+    for device in ("cpu", "npu"):
+        torch.manual_seed(0)
+        model, x = nn.Linear(300, 300).to(device), torch.randn(4, 300).to(device)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, foreach=False)
+        npu_double.syncs.clear()
+        for _ in range(3):
+            with PrecisionDebugger(task="trace", dump_path=f"trace-{device}", model=model) as debugger:
+                model(x).square().mean().backward()
+                optimizer.step()
+        debugger.close()
+    assert len(npu_double.syncs) == 3 and compare("trace-npu", "trace-cpu")
 
 
 if __name__ == "__main__":

@@ -137,4 +137,6 @@ def _as_variation(verdict: Verdict) -> Verdict:
     message = f"the golden program does not repeat itself: in step {cause.step} of its second run, {cause.message}"
     remedy = "seed all that it draws, such as its own generators and its loader's order, and diagnose again"
     verdict.causes, verdict.doubts = [], [Doubt("not_repeatable", message, remedy)]
+    if verdict.trace is not None:
+        verdict.trace.scripts = None  # there is no step to record next
     return verdict
