@@ -29,7 +29,7 @@ Function = Callable[..., Any]
 PerModel = Function | tuple[Function | None, Function | None] | None
 
 _INFERENCE_ONLY = "a model was built in inference mode and can have no gradients, so only the forward pass was compared"
-_NO_BACKWARD = "a model's backend gives no gradients, so only the forward pass was compared"
+_NO_BACKWARD = "a model gives no gradients, so only the forward pass was compared"
 
 
 def compare_models(
@@ -46,7 +46,7 @@ def compare_models(
 ) -> Comparison:
     """Run two models on the same inputs, and name each module of the target that is wrong on the golden inputs.
 
-    Either model may be one that a backend has a `Runner` for, or a `Runner` itself.
+    Either model may be a `torch.export` program, a plain function, a `Runner`, or what a backend has one for.
 
     `inputs` is a tuple of positional arguments or a dict of keywords. Tensors and NumPy arrays are converted for each
     model, floating ones to its dtype. Dropout is off meanwhile, and the models are left as they were.
@@ -66,7 +66,7 @@ def compare_models(
     programs = [side for side in sides if isinstance(side, Program)]
     runners = [side for side in sides if isinstance(side, Runner)]
     if runners and (loss is not None or copy_weights is not False):
-        raise MsprobeError(f"A model of {runners[0].framework} takes no `loss` and no `copy_weights`. Leave them out.")
+        raise MsprobeError("A model without modules takes no `loss` and no `copy_weights`. Leave them out.")
     models = [program.model for program in programs]
     notes = []
     if gradients and not all(runner.has_gradients for runner in runners):
@@ -120,11 +120,12 @@ def _compare(
 def _side(
     frameworks: Frameworks, inputs: Inputs, model: Any, role: str, call: Function | None, loss: Function | None
 ) -> Program | Runner:
-    runner = frameworks.runner(model)
+    model = frameworks.as_module(model)
+    runner = frameworks.runner(model) or frameworks.function(model, inputs)
     if runner is None:
         return Program(frameworks.model(model, role), inputs, call, loss)
     if call is not None:
-        raise MsprobeError(f"The {role} model is run by its backend. Give `call` as a pair, with None in its place.")
+        raise MsprobeError(f"The {role} model is no module. Give `call` as a pair, with None in its place.")
     return runner
 
 

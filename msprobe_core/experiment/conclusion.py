@@ -10,6 +10,7 @@ from msprobe_core.compare.combine.outcomes import BEYOND_BOUND
 from msprobe_core.compare.verdict import Cause, Verdict
 from msprobe_core.experiment.attention import name_attention_faults
 from msprobe_core.experiment.compiled import CallSaver, Departure, Replay, departures
+from msprobe_core.experiment.outputs_only import judge_by_outputs, output_cause
 from msprobe_core.experiment.programs import Hidden, unhidden
 from msprobe_core.experiment.results.checks import Check, worst_beyond, worst_results
 from msprobe_core.experiment.trial import Trial
@@ -38,6 +39,7 @@ def conclude(trial: Trial, remarks: list[str], verdict: Verdict) -> Verdict:
     notes = _judge_results(trial, checks, verdict) if _check_repeated(trial, verdict) else []
     if sum(cause.rule == "weight" and cause.output_error > _UNRELATED for cause in verdict.causes) > 1:
         notes.insert(0, "the models have different weights: `copy_weights=True` gives the target the golden ones")
+    notes += judge_by_outputs([side.dump for side in trial.sides], checks, verdict)
     name_attention_faults(trial, verdict)
     if any(cause.phase == "forward" for cause in verdict.causes):  # which changes the gradients of fused weights too
         verdict.doubts = [doubt for doubt in verdict.doubts if doubt.reason != "unpaired_gradients"]
@@ -70,7 +72,7 @@ def _judge_results(trial: Trial, checks: list[Check], verdict: Verdict) -> list[
     if differences and not any(cause.phase == "forward" for cause in verdict.causes):
         # Outputs that differ are given different gradients, so the root's backward pass shows nothing of its own.
         inner = [cause for cause in verdict.causes if cause.module]
-        verdict.causes = inner + [_output_cause(trial, difference) for difference in differences[:_MOST_NAMED]]
+        verdict.causes = inner + [output_cause(trial.dump, difference) for difference in differences[:_MOST_NAMED]]
     elif trial.forward.differences:
         notes += trial.forward.differences[:_MOST_NAMED]
     elif verdict.causes and trial.forward.outputs:
@@ -129,23 +131,6 @@ def _diagnose_plain_run(trial: Trial, checks: list[Check], verdict: Verdict) -> 
     else:
         verdict.results["gradients"] = plain.details.results["gradients"]
     return []
-
-
-def _output_cause(trial: Trial, difference: str) -> Cause:
-    call = [call for call in trial.dump.calls if call.kind == "module" and call.parent is None][-1:]
-    return Cause(
-        phase="forward",
-        module="",
-        record=call[0].name if call else "",
-        golden_record=None,
-        source=call[0].source if call else "",
-        input_error=0.0,
-        output_error=1.0,
-        method="tensors",
-        message=difference,
-        rule="returned_value",
-        confirmed=True,
-    )
 
 
 def _check_compiled(trial: Trial, verdict: Verdict) -> list[str]:

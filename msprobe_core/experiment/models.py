@@ -9,6 +9,7 @@ import numpy as np
 
 from msprobe_core.errors import MsprobeError
 from msprobe_core.experiment.inputs import Inputs
+from msprobe_core.experiment.outputs_only import FunctionRunner
 from msprobe_core.experiment.runner import Runner
 from msprobe_core.experiment.state.interrupts import Interrupts, deferring_interrupts
 from msprobe_core.experiment.state.snapshot import ModelSnapshot
@@ -46,6 +47,20 @@ class Frameworks:
             return model
         offers = (backend.runner(model) for backend in self._backends if backend.runner is not None)
         return next((runner for runner in offers if runner is not None), None)
+
+    def function(self, model: Any, inputs: Inputs) -> Runner | None:
+        """None unless it can be called, and is neither a module nor a class."""
+        is_function = callable(model) and not isinstance(model, type)
+        if not is_function or any(hooks.is_module(model) for hooks in self._hooks):
+            return None
+        return FunctionRunner(model, inputs, self._hooks)
+
+    def as_module(self, model: Any) -> Any:
+        """The model itself, unless it is a program that its backend can run as modules."""
+        for hooks in self._hooks:
+            if hooks.experiments is not None:
+                model = hooks.experiments.as_module(model)
+        return model
 
     def model(self, module: Any, role: str) -> "LiveModel":
         hooks = next((hooks for hooks in self._hooks if hooks.is_module(module)), None)

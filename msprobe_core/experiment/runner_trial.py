@@ -9,6 +9,7 @@ from msprobe_core.compare.combine.isolation import Rounding
 from msprobe_core.compare.combine.outcomes import BEYOND_BOUND
 from msprobe_core.compare.pair.run import Side
 from msprobe_core.compare.pair.vocabulary import Vocabulary
+from msprobe_core.compare.predict.rounding import result_bound
 from msprobe_core.compare.verdict import Cause, Verdict
 from msprobe_core.dump.locations import find_dumps
 from msprobe_core.dump.reader import read_dump
@@ -16,8 +17,9 @@ from msprobe_core.dump.records import Call, Dump
 from msprobe_core.errors import MsprobeError
 from msprobe_core.experiment import passes
 from msprobe_core.experiment.inputs import Inputs
+from msprobe_core.experiment.outputs_only import judge_by_outputs, output_cause
 from msprobe_core.experiment.programs import PassResults, Program
-from msprobe_core.experiment.results.checks import Check, bounded
+from msprobe_core.experiment.results.checks import Check, bounded, worst_results
 from msprobe_core.experiment.results.forward import ForwardResults
 from msprobe_core.experiment.results.leaves import LeafFinder
 from msprobe_core.experiment.results.seeds import Arrays
@@ -77,9 +79,17 @@ class RunnerTrial:
         checks = self._forward.checks(self._results["target"], self._rounding)
         for part in verdict.parts:
             part.differs |= any(check.error for check in checks)
-        for difference in (*self._forward.differences, *map(str, self._beyond(checks, verdict))):
-            verdict.doubts.append(Doubt(BEYOND_BOUND, difference, "have the runner add the call that gives it"))
-        verdict.notes[:0] = [*self._try_replacing(verdict), *self._forward.notes, *remarks]
+        hidden = judge_by_outputs([self._dumps[role] for role in _ROLES], checks, verdict)
+        differences = [*self._forward.differences, *map(str, self._beyond(checks, verdict, bool(hidden)))]
+        if hidden:
+            bound = result_bound(self._rounding.roundoff)
+            verdict.results = verdict.results or worst_results(check._replace(bound=bound) for check in checks)
+            verdict.causes = verdict.causes or [output_cause(self._dumps["target"], own) for own in differences[:1]]
+        else:
+            verdict.doubts += [
+                Doubt(BEYOND_BOUND, own, "have the runner add the call that gives it") for own in differences
+            ]
+        verdict.notes[:0] = [*self._try_replacing(verdict), *hidden, *self._forward.notes, *remarks]
         return verdict
 
     def _try_replacing(self, verdict: Verdict) -> list[str]:
@@ -116,9 +126,11 @@ class RunnerTrial:
                 found[ModuleOutput(call.module, number, place)] = values.astype(numpy_dtype(leaf.dtype))
         return found
 
-    def _beyond(self, checks: list[Check], verdict: Verdict) -> list[Check]:
-        """The diagnosis knows how far rounding carries through the whole model."""
+    def _beyond(self, checks: list[Check], verdict: Verdict, is_hidden: bool = False) -> list[Check]:
+        """The diagnosis knows how far rounding carries through the whole model, if it could see inside."""
         carried = max((result.bound for kind, result in verdict.results.items() if kind != "gradients"), default=0.0)
+        if is_hidden:
+            carried = max(carried, result_bound(self._rounding.roundoff))
         return [
             check for check in bounded(checks, self._rounding, {}) if check.is_beyond and not check.error <= carried
         ]

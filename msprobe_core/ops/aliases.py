@@ -27,6 +27,7 @@ _COMMON_OPS = _aliases(
     split="chunk splitwithsizes tensorsplit",
     to="float half bfloat16 double type typeas",
     silu="swish",
+    layernorm="nativelayernorm",
     batchnorm="batchnorm1d batchnorm2d batchnorm3d syncbatchnorm",
     maskedfill="maskedfillscalar",
     crossentropy="crossentropyloss",

@@ -53,6 +53,10 @@ class Experiments(ABC):
         `run` returns None if there is nothing to differentiate. Gradients that the parameters hold stay as they are.
         """
 
+    def as_module(self, model: Any) -> Any:
+        """A module that runs an exported program of this framework. Anything else is returned as it is."""
+        return model
+
     def call_outermost(self, module: Any, isolated: Callable[[], Any], args: Any, kwargs: Any) -> Any:
         """Run `isolated`, which stands for the program's call of a module on these arguments."""
         return isolated()

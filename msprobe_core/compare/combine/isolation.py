@@ -268,6 +268,8 @@ class IsolatedRun:
     def _own_lines(self, fault: Boundary, call: Call, golden: Call) -> str:
         """The lines since the last boundary in which the runs have other ops."""
         pairing = self._diagnosis.pairing
+        if fault.kind == "output" and not (call.children and golden.children):
+            return ""  # the code of one was not seen
         ours = _ops_before(pairing.target, call, fault.kind, self._paired)
         theirs = _ops_before(pairing.golden, golden, fault.kind, {one.golden_record for one in self.boundaries})
         names = set(map(pairing.target.op, ours)) & set(map(pairing.golden.op, theirs))

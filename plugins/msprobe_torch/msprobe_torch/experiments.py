@@ -9,7 +9,7 @@ import torch
 
 from msprobe_core.numerics.dtypes import Array
 from msprobe_core.record.experiments import Experiments, OnGradient
-from msprobe_torch import compiler, seeding
+from msprobe_torch import compiler, exported, seeding
 from msprobe_torch.strides import has_plain_memory, strided, strided_like
 from msprobe_torch.unwrapping import unobserved
 
@@ -35,6 +35,9 @@ class TorchExperiments(Experiments):
 
     def tensor(self, values: Array, beside: Any = None) -> Any:
         return _on_host(values).to("cpu" if beside is None else beside.device, copy=True)
+
+    def as_module(self, model: Any) -> Any:
+        return exported.as_modules(model) if isinstance(model, torch.export.ExportedProgram) else model
 
     def substitute(self, tensor: Any, values: Array, on_gradient: OnGradient) -> Any:
         return _Substitute.apply(tensor, values, on_gradient)
