@@ -14,6 +14,7 @@ from msprobe_core.experiment.outputs_only import judge_by_outputs, output_cause
 from msprobe_core.experiment.programs import Hidden, unhidden
 from msprobe_core.experiment.results.checks import Check, worst_beyond, worst_results
 from msprobe_core.experiment.trial import Trial
+from msprobe_core.io.phrases import first_of
 from msprobe_core.record.backend import HookManager
 from msprobe_core.record.calls.module_tree import ModuleTree
 from msprobe_core.record.isolation.golden import GRADIENT
@@ -24,6 +25,7 @@ _UNRELATED = 0.5
 _OF_SETUP = ("setting", "weight")  # rules that do not rest on the values of one pass
 _FOLLOWING_GAIN = 3.0  # a result that the dumps lack may be this much farther off than those that they have
 _MOST_NAMED = 3
+_MENDED = "with the golden outputs in place of these causes"
 _MOST_SHAPES = 3  # of a compiled module's inputs: a prompt, a single token and one more
 
 
@@ -40,7 +42,9 @@ def conclude(trial: Trial, remarks: list[str], verdict: Verdict) -> Verdict:
     if sum(cause.rule == "weight" and cause.output_error > _UNRELATED for cause in verdict.causes) > 1:
         notes.insert(0, "the models have different weights: `copy_weights=True` gives the target the golden ones")
     notes += judge_by_outputs([side.dump for side in trial.sides], checks, verdict)
-    name_attention_faults(trial, verdict)
+    if echoes := name_attention_faults(trial, verdict):
+        verdict.complete, notes = None, [note for note in notes if not note.startswith(_MENDED)]
+        notes.append(f"the wrong mask or table reaches {first_of(echoes, _MOST_NAMED)}: fix it and compare again")
     if any(cause.phase == "forward" for cause in verdict.causes):  # which changes the gradients of fused weights too
         verdict.doubts = [doubt for doubt in verdict.doubts if doubt.reason != "unpaired_gradients"]
     notes += _check_compiled(trial, verdict)
@@ -106,12 +110,12 @@ def _try_mending(trial: Trial, verdict: Verdict) -> str:
     remaining = worst_beyond(trial.checks_after_mending(frozenset(cause.module for cause in verdict.causes)))
     blamed = {cause.module for cause in verdict.causes if cause.phase == "forward"}
     if remaining is not None and remaining.kind == "gradients" and trial.leaks_gradients(blamed):
-        return "with the golden outputs in place of these causes, the outputs are within rounding"
+        return f"{_MENDED}, the outputs are within rounding"
     verdict.complete = remaining is None
     outcome = "the results are within rounding, so the list is whole"
     if remaining is not None:
         outcome = f"{remaining}, so there is another cause: mend these and compare again"
-    return f"with the golden outputs in place of these causes, {outcome}"
+    return f"{_MENDED}, {outcome}"
 
 
 def _diagnose_plain_run(trial: Trial, checks: list[Check], verdict: Verdict) -> list[str]:

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from msprobe import compare, compare_models
 from msprobe_core.record.building.builder import DumpBuilder
 from msprobe_core.report.causes import by_reason
+from tests.pytorch.models import Lambda
 
 HEADS, SIZE, LENGTH = 4, 8, 12
 HEALTHY = {
@@ -159,6 +160,32 @@ def test_all_faults_are_named_and_each_is_one_entry_for_all_layers(dtype, tmp_pa
     assert all([cause.module for cause in entry] == ["0", "1"] for entry in entries)
     assert "base is 100 here and 10000 in" in str(result) and "6. the attention mask differs" in str(result)
     assert "a soft cap of 5 here" in (tmp_path / "report.html").read_text()
+
+
+class Masked(nn.Module):
+    def __init__(self, window, is_fused):
+        super().__init__()
+        self.options = lambda: (window, is_fused)
+        self.attention = Lambda(self.attend, qkv=nn.Linear(32, 96), out=nn.Linear(32, 32))
+
+    @staticmethod
+    def attend(own, x, mask):
+        q, k, v = own.qkv(x).chunk(3, -1)
+        if mask.dtype == torch.bool:
+            return own.out(F.scaled_dot_product_attention(q, k, v, mask))
+        return own.out((q @ k.mT / 32**0.5 + mask).softmax(-1) @ v)
+
+    def forward(self, x):
+        window, is_fused = self.options()
+        visible = torch.ones(LENGTH, LENGTH, dtype=torch.bool).tril().triu(1 - window)
+        return self.attention(x, visible if is_fused else torch.where(visible, 0.0, -1e9))
+
+
+def test_a_mask_is_traced_to_the_module_that_made_it():
+    result = compare_models(Masked(6, False), Masked(4, True), torch.randn(2, LENGTH, 32), copy_weights=True)
+    (cause,) = result.causes
+    assert "last 6 positions (causal) here, and to a window of the last 4" in cause.message
+    assert cause.message.endswith("of the root")
 
 
 def test_a_scale_in_the_weights_is_no_fault_beside_a_real_one():

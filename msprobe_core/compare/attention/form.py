@@ -9,6 +9,7 @@ import numpy as np
 from msprobe_core.compare.pair.run import Side
 from msprobe_core.dump.records import Call, Leaf
 from msprobe_core.numerics.dtypes import Array
+from msprobe_core.ops.paths import prefixes
 
 Shape = tuple[int, ...]
 
@@ -104,4 +105,4 @@ class Attention:
 
     def is_within(self, module: str) -> bool:
         """Whether the module is the one that computes it, or one around that."""
-        return not module or f"{self.product.module}.".startswith(f"{module}.")
+        return module in prefixes(self.product.module)

@@ -15,6 +15,7 @@ from msprobe_core.compare.rules.attention.case import AttentionCase, AttentionFa
 from msprobe_core.compare.rules.case import guarded
 from msprobe_core.compare.verdict import Cause
 from msprobe_core.dump.records import Call
+from msprobe_core.ops.paths import prefixes
 from msprobe_core.ops.traits import Trait
 
 _EXACT_RULES = ("setting", "weight", "input_data", "rounded_angles", "removed_dropout", "cast")
@@ -38,9 +39,13 @@ def attention_cases(target: Side, golden: Side, causes: list[Cause], doubts: lis
 
 
 def explain_attention(cases: list[AttentionCase], causes: list[Cause], doubts: list[Doubt]) -> list[list[Cause]]:
-    """For each cause, what takes its place: itself, or one for each fault. No module is added or acquitted."""
+    """For each cause, what takes its place: itself, or one for each fault.
+
+    An attention whose only faults were handed to it, in a mask or a table that isolation could not replace, has none.
+    """
     faults: dict[int, dict[str, tuple[str, AttentionFault]]] = defaultdict(dict)
     superseded: set[int] = set()
+    echoes: set[int] = set()
     forward = [cause for cause in causes if cause.phase == "forward"]
     calls = {call.name: call for case in cases[:1] for call in case.ours.side.calls}
     while cases:
@@ -50,12 +55,19 @@ def explain_attention(cases: list[AttentionCase], causes: list[Cause], doubts: l
                 before = (cause for cause in forward if _has_made(cause, calls.get(cause.record), fault, case.ours))
                 cause = next(before, None)
                 if cause is not None:
+                    if (inside := _cause_inside(forward, fault, case.ours)) and inside is not cause:
+                        echoes.update([id(inside)] if inside.rule == "own_error" else [])
                     fault = fault._replace(call=calls[cause.record])
                 elif (cause := _cause_inside(forward, fault, case.ours)) is None:
                     continue
+                elif outside := [call for call in fault.makers if cause.module not in prefixes(call.module)]:
+                    fault = fault._replace(
+                        message=f"{fault.message}; it is made from a tensor of {outside[0].module or 'the root'}"
+                    )
                 faults[id(cause)].setdefault(fault.message, (rule.__name__, fault))
                 if _is_superseded(cause, calls.get(cause.record), fault, case.ours):
                     superseded.add(id(cause))
+    superseded |= {key for key in echoes if not faults[key]}
     return [_explained(cause, list(faults[id(cause)].values()), id(cause) not in superseded) for cause in causes]
 
 
