@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from safetensors import safe_open
@@ -70,10 +71,19 @@ def _read_safetensors(path: Path) -> Checkpoint:
         elif _bits(code) < 8:
             found.unread[name] = f"its rows of {code} do not fill whole bytes"
         else:
-            dtype = numpy_dtype(_DTYPES.get(code) or _KINDS[code[0]] + code[1:].lower())
-            found.weights[name] = StoredWeight.stored(path, position, dtype, shape)
+            found.weights[name] = StoredWeight.stored(path, position, numpy_dtype(_dtype_name(code)), shape)
         position += sizes[name]
     return found
+
+
+def safetensors_code(dtype: np.dtype[Any]) -> str | None:
+    integers = (f"{kind}{bits}" for kind in "IU" for bits in (8, 16, 32, 64))
+    codes = *_DTYPES, "F8_E5M2", "F16", "F32", "F64", "C64", *integers
+    return next((code for code in codes if _dtype_name(code) == dtype.name), None)
+
+
+def _dtype_name(code: str) -> str:
+    return _DTYPES.get(code) or _KINDS[code[0]] + code[1:].lower()
 
 
 def _bits(code: str) -> int:

@@ -1,7 +1,7 @@
 """`compare_models`: one call on two models."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -13,7 +13,7 @@ from msprobe_core.experiment.conclusion import conclude
 from msprobe_core.experiment.crash import explaining_a_crash
 from msprobe_core.experiment.inputs import Inputs
 from msprobe_core.experiment.models import Frameworks, LiveModel
-from msprobe_core.experiment.programs import Program
+from msprobe_core.experiment.programs import Function, PerModel, Program, per_model
 from msprobe_core.experiment.runner import Runner
 from msprobe_core.experiment.runner_trial import RunnerTrial
 from msprobe_core.experiment.state.interrupts import deferring_interrupts
@@ -24,9 +24,6 @@ from msprobe_core.io.settings import choose
 from msprobe_core.plugins import Plugins
 from msprobe_core.workflow import Comparison
 from msprobe_core.workflow.request import PathLike, Request
-
-Function = Callable[..., Any]
-PerModel = Function | tuple[Function | None, Function | None] | None
 
 _INFERENCE_ONLY = "a model was built in inference mode and can have no gradients, so only the forward pass was compared"
 _NO_BACKWARD = "a model gives no gradients, so only the forward pass was compared"
@@ -61,7 +58,7 @@ def compare_models(
     level = choose(level, ("L0", "mix"), "level")
     frameworks = Frameworks()
     given = frameworks.inputs(inputs)
-    options = zip((target, golden), ("target", "golden"), _per_model(call, "call"), _per_model(loss, "loss"))
+    options = zip((target, golden), ("target", "golden"), per_model(call, "call"), per_model(loss, "loss"))
     sides = [_side(frameworks, given, *option) for option in options]
     programs = [side for side in sides if isinstance(side, Program)]
     runners = [side for side in sides if isinstance(side, Runner)]
@@ -131,12 +128,3 @@ def _side(
 
 def _can_differentiate(model: LiveModel) -> bool:
     return all(map(model.experiments.can_differentiate, model.parameters()))
-
-
-def _per_model(option: PerModel, name: str) -> tuple[Function | None, ...]:
-    functions = tuple(option) if isinstance(option, tuple | list) else (option, option)
-    if len(functions) != 2 or not all(function is None or callable(function) for function in functions):
-        raise MsprobeError(
-            f"`{name}` must be a function, or two: the target's and the golden one. It is {option!r:.80}."
-        )
-    return functions

@@ -17,9 +17,20 @@ from msprobe_core.record.backend import Args, Kwargs
 from msprobe_core.record.calls.module_tree import named_modules
 from msprobe_core.record.values.nested import output_tensors
 
+Function = Callable[..., Any]
+PerModel = Function | tuple[Function | None, Function | None] | None
 Hidden = Callable[..., Any]
 """Runs `action(*args)` out of a recorder's sight."""
 Observing = Callable[[], AbstractContextManager[Hidden]]
+
+
+def per_model(option: PerModel, name: str) -> tuple[Function | None, ...]:
+    functions = tuple(option) if isinstance(option, tuple | list) else (option, option)
+    if len(functions) != 2 or not all(function is None or callable(function) for function in functions):
+        raise MsprobeError(
+            f"`{name}` must be a function, or two: the target's and the golden one. It is {option!r:.80}."
+        )
+    return functions
 
 
 def unhidden(action: Callable[..., Any], *args: Any) -> Any:

@@ -188,6 +188,21 @@ def test_a_mask_is_traced_to_the_module_that_made_it():
     assert cause.message.endswith("of the root")
 
 
+def test_a_fused_projection_in_another_layout_is_named_and_a_mapping_regroups_it():
+    def model(by_head):
+        def attend(own, x):
+            fused = own.qkv(x).unflatten(-1, (HEADS, 3, SIZE) if by_head else (3, HEADS, SIZE))
+            q, k, v = (part.transpose(1, 2) for part in fused.unbind(3 if by_head else 2))
+            return own.out(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
+
+        return nn.Sequential(Lambda(attend, qkv=nn.Linear(32, 96), out=nn.Linear(32, 32)))
+
+    given = model(False), model(True), torch.randn(2, LENGTH, 32)
+    assert any("read in another layout" in reason for reason in reasons(compare_models(*given, copy_weights=True)))
+    entry = {"golden": "*.qkv.weight", "split": [32] * 3, "groups": HEADS, "regroup": 1}
+    assert compare_models(*given, copy_weights={"*.qkv.weight": entry})
+
+
 def test_a_scale_in_the_weights_is_no_fault_beside_a_real_one():
     target, golden, x = models({"scale": 1.0, "mask": "none"}, FUSED)
     for parameter in target[0].q.parameters():

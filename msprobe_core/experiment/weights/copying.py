@@ -11,7 +11,7 @@ import yaml
 
 from msprobe_core.errors import MsprobeError
 from msprobe_core.experiment.models import Frameworks, LiveModel, cast
-from msprobe_core.experiment.programs import Program
+from msprobe_core.experiment.programs import PerModel, Program, per_model
 from msprobe_core.experiment.weights.by_names import crossed_names
 from msprobe_core.experiment.weights.dataflow import Dataflow, Run, trace
 from msprobe_core.experiment.weights.mapping import Mapped, WeightMapping, as_mapping
@@ -65,7 +65,7 @@ class CopiedWeights(dict[str, Transfer]):
 
 
 def copy_weights(
-    target: Any, golden: Any, inputs: Any = None, *, mapping: WeightMapping | None = None
+    target: Any, golden: Any, inputs: Any = None, *, mapping: WeightMapping | None = None, call: PerModel = None
 ) -> CopiedWeights:
     """Give the target the golden model's parameters and buffers. Returns their sources, by the target's names.
 
@@ -74,11 +74,13 @@ def copy_weights(
 
     `mapping`, or the YAML file that it names, decides by the target's name: a golden name, a list of them to join, or
     a function that takes all golden arrays by name. `*` stands for a layer's number, and None leaves a weight out.
+    `call` is as for `compare_models`.
     """
     frameworks = Frameworks()
     models = frameworks.model(target, "target"), frameworks.model(golden, "golden")
     given = None if inputs is None else frameworks.inputs(inputs)
-    runs = None if given is None else tuple(Program(model, given, None, None).run for model in models)
+    sides = zip(models, per_model(call, "call"))
+    runs = None if given is None else tuple(Program(model, given, own, None).run for model, own in sides)
     return transfer(*models, frameworks.plugins, runs, mapping or {})
 
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,6 @@ from msprobe_core.experiment.weights.slots import Slot
 from msprobe_core.io.documents import read_document
 from msprobe_core.io.settings import parse_settings
 from msprobe_core.numerics.dtypes import Array
-from msprobe_core.numerics.grouping import grouped
 from msprobe_core.ops.paths import INDEX
 
 Source = str | list[str] | Mapping[str, Any] | Callable[[Mapping[str, Array]], Any] | None
@@ -36,7 +35,7 @@ class Mapped:
         self.left_out: list[str] = []
         self._goldens, self._arrays = {slot.name: slot for slot in theirs}, arrays
         targets = {slot.name: slot for slot in ours}
-        for name, (source, stars) in _expanded(_entries(mapping), targets, self._goldens).items():
+        for name, (source, stars) in _expanded(entries_of(mapping), targets, self._goldens).items():
             if source is None:
                 self.left_out.append(name)
             else:
@@ -70,46 +69,79 @@ class Mapped:
         self.values[slot], self.recipes[slot] = values, recipe
 
     def _recipe(self, slot: Slot, source: Source, stars: tuple[str, ...]) -> Recipe:
-        written: dict[str, Any] = dict(source) if isinstance(source, Mapping) else {"golden": source}
-        if isinstance(written.get("golden"), str):
-            written["golden"] = [written["golden"]]
-        recipe = parse_settings(written, Recipe, f"The mapping's entry for {slot.name}")
-        if not recipe.golden:
-            raise MsprobeError(f"The mapping gives {slot.name} no golden name. Write None to leave it out.")
-        recipe = msgspec.structs.replace(recipe, golden=tuple(_filled(name, stars) for name in recipe.golden))
+        recipe = parse_recipe(slot.name, source, stars)
         other = self._goldens.get(recipe.golden[0])
         if isinstance(source, str) and other is not None and other.form == slot.form:
             return plain_recipe(slot, other)
         return recipe
 
 
+def parse_recipe(name: str, source: Source, stars: tuple[str, ...]) -> Recipe:
+    """The entry for the weight of this name, with `stars` in the place of its `*`."""
+    written: dict[str, Any] = dict(source) if isinstance(source, Mapping) else {"golden": source}
+    if isinstance(written.get("golden"), str):
+        written["golden"] = [written["golden"]]
+    recipe = parse_settings(written, Recipe, f"The mapping's entry for {name}")
+    if not recipe.golden:
+        raise MsprobeError(f"The mapping gives {name} no golden name. Write None to leave it out.")
+    return msgspec.structs.replace(recipe, golden=tuple(filled(golden, stars) for golden in recipe.golden))
+
+
 def as_mapping(
     recipes: Mapping[Slot, Recipe], left_out: list[str], ours: list[Slot], theirs: list[Slot]
 ) -> dict[str, Any]:
-    """Plain data that `Mapped` reads. Layers that are all filled alike share one entry with `*`."""
+    """Plain data that `Mapped` reads. It also converts a checkpoint, where no model tells a shape or a class."""
     goldens = {slot.name: slot for slot in theirs}
+    first_names = {id(slot.tensor): slot.name for slot in reversed(theirs)}  # which a checkpoint keeps of tied weights
+    entries: dict[str, dict[str, Any] | None] = {}
+    for slot in filter(recipes.__contains__, ours):
+        names = tuple(first_names[id(goldens[name].tensor)] for name in recipes[slot].golden)
+        entries[slot.name] = _entry(slot, msgspec.structs.replace(recipes[slot], golden=names), goldens)
+    used = {id(goldens[name].tensor) for recipe in recipes.values() for name in recipe.golden}
+    spare = [slot.name for slot in theirs if not slot.is_required and id(slot.tensor) not in used]
+    entries |= dict.fromkeys(name for name in (*left_out, *spare) if name not in entries)
+    return _with_patterns(entries, [slot.name for slot in ours], list(goldens))
+
+
+def _entry(slot: Slot, recipe: Recipe, goldens: Mapping[str, Slot]) -> dict[str, Any]:
+    empty = {name: np.empty(goldens[name].shape, np.dtype([])) for name in recipe.golden}  # which take no memory
+    if recipe.values(empty).shape != slot.shape:
+        recipe = msgspec.structs.replace(recipe, shape=slot.shape)
+    fields: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(recipe))
+    is_single = len(fields) == 1 and len(recipe.golden) == 1
+    if is_single and plain_recipe(slot, goldens[recipe.golden[0]]).transpose:
+        fields["transpose"] = False
+    return fields
+
+
+def _with_patterns(entries: Mapping[str, Any], targets: list[str], goldens: list[str]) -> dict[str, Any]:
+    """Layers that are all filled alike share one entry. `*` stands for as many of a name's first numbers as it can."""
     mapping: dict[str, Any] = {}
-    for slots in grouped(ours, lambda slot: slot.pattern).values():
-        entries = {slot.name: _entry(slot, recipes[slot], goldens) for slot in slots if slot in recipes}
-        shared = [_entry(slot, recipes[slot], goldens, INDEX.findall(slot.name)) for slot in slots if slot in recipes]
-        if len(shared) == len(slots) > 1 and all(entry == shared[0] for entry in shared):
-            others = (slot for slot in ours if slot.pattern != slots[0].pattern)
-            if not any(_matcher(slots[0].pattern).fullmatch(slot.name) for slot in others):
-                entries = {slots[0].pattern: shared[0]}
-        mapping |= entries
-    return mapping | dict.fromkeys(left_out)
+    shared: set[str] = set()
+    for name in (name for name in entries if name not in shared):
+        key, entry, known = name, _spelt(entries[name], []), targets if entries[name] else [*targets, *goldens]
+        for count in range(len(INDEX.findall(name)), 0, -1):
+            pattern = INDEX.sub("*", name, count=count)
+            matches = list(filter(None, map(matcher(pattern).fullmatch, known)))
+            alike = [_spelt(entries[match[0]], match.groups()) for match in matches if match[0] in entries]
+            if len(alike) == len(matches) > 1 and all(own == alike[0] for own in alike):
+                key, entry = pattern, alike[0]
+                shared.update(match[0] for match in matches)
+                break
+        mapping[key] = entry
+    return mapping
 
 
-def _entry(slot: Slot, recipe: Recipe, goldens: Mapping[str, Slot], indices: list[str] | None = None) -> Any:
-    """With `*` in the golden names for the `indices` that they repeat."""
-    names = [_starred(name, indices or []) for name in recipe.golden]
-    if recipe == plain_recipe(slot, goldens[recipe.golden[0]]):
-        return names[0]
-    fields = msgspec.json.decode(msgspec.json.encode(recipe))
-    return names if len(fields) == 1 and len(names) > 1 else fields | {"golden": names if len(names) > 1 else names[0]}
+def _spelt(fields: dict[str, Any] | None, indices: Sequence[str]) -> Any:
+    """An entry in its shortest form, with `*` in the golden names for the `indices` that they repeat."""
+    if fields is None:
+        return None
+    names = [_starred(name, indices) for name in fields["golden"]]
+    golden = names if len(names) > 1 else names[0]
+    return golden if len(fields) == 1 else fields | {"golden": golden}
 
 
-def _starred(name: str, indices: list[str]) -> str:
+def _starred(name: str, indices: Sequence[str]) -> str:
     for index in indices:
         done, star, rest = name.rpartition("*")
         match = INDEX.search(rest)
@@ -119,7 +151,7 @@ def _starred(name: str, indices: list[str]) -> str:
     return name
 
 
-def _entries(mapping: WeightMapping) -> Mapping[str, Source]:
+def entries_of(mapping: WeightMapping) -> Mapping[str, Source]:
     entries = read_document(Path(mapping)) if isinstance(mapping, str | os.PathLike) else mapping
     if not isinstance(entries, Mapping):
         raise MsprobeError(f"A mapping holds `target's name: golden name` for each weight, not {entries!r:.80}.")
@@ -133,7 +165,7 @@ def _expanded(
     found: dict[str, tuple[Source, tuple[str, ...]]] = {}
     for key, source in sorted(entries.items(), key=lambda entry: -str(entry[0]).count("*")):
         names = [*targets, *goldens] if source is None else targets
-        matches = list(filter(None, map(_matcher(str(key)).fullmatch, names)))
+        matches = list(filter(None, map(matcher(str(key)).fullmatch, names)))
         if not matches:
             hint = did_you_mean(str(key), targets) or " Its keys are the names of the target's weights."
             raise MsprobeError(f"The mapping names {key!r}, which is no weight of the target.{hint}")
@@ -141,11 +173,11 @@ def _expanded(
     return found
 
 
-def _matcher(pattern: str) -> re.Pattern[str]:
+def matcher(pattern: str) -> re.Pattern[str]:
     return re.compile("([^.]*)".join(map(re.escape, pattern.split("*"))))
 
 
-def _filled(name: str, stars: tuple[str, ...]) -> str:
+def filled(name: str, stars: tuple[str, ...]) -> str:
     for star in stars:
         name = name.replace("*", star, 1)
     return name
@@ -165,13 +197,13 @@ class _ArraysOfLayer(Mapping[str, Array]):
         self.read: list[str] = []
 
     def __getitem__(self, name: str) -> Array:
-        name = _filled(name, self._stars)
+        name = filled(name, self._stars)
         values = self._arrays[name]
         self.read.append(name)
         return values
 
     def __contains__(self, name: object) -> bool:
-        return _filled(str(name), self._stars) in self._arrays
+        return filled(str(name), self._stars) in self._arrays
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._arrays)

@@ -70,7 +70,7 @@ class Proposal:
             biases = [self._bias_of(source) for source in sources]
             bias, names = self._bias_of(slot), tuple(other.name for other in biases if other is not None)
             if bias is not None and self.is_free(bias) and len(names) == len(sources):
-                self.add(bias, Recipe(names, recipe.split, recipe.part, recipe.groups), reason)
+                self.add(bias, Recipe(names, recipe.split, recipe.part, recipe.groups, regroup=recipe.regroup), reason)
             return
         others = {(other.label, other.form): other for other in self.module_of(sources[0])}
         for mate in self.module_of(slot):

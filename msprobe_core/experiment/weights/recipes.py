@@ -27,27 +27,37 @@ class Recipe(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
     axis: int = 0
     """Of the golden weights, along which they are joined or split."""
     transpose: bool = False
+    regroup: Positive | None = None
+    """With `split`: all parts are taken, and joined again in this many runs."""
+    shape: tuple[Positive, ...] | None = None
+    """What the result is reshaped to, last."""
 
     def values(self, arrays: Mapping[str, Array]) -> Array:
+        if self.regroup and not self.split:
+            raise ValueError("`regroup` needs `split`")
         parts = [arrays[name] for name in self.golden]
         array = parts[0]
         if len(parts) > 1 or self.split:
             parts = [np.moveaxis(part, self.axis, 0) for part in parts]
             runs = np.concatenate([part.reshape(self.groups, -1, *part.shape[1:]) for part in parts], axis=1)
-            if self.split:
-                runs = self._part_of(runs)
+            if self.split and self.regroup:
+                parts = [self._part_of(runs, part) for part in range(len(self.split))]
+                runs = np.concatenate([part.reshape(self.regroup, -1, *part.shape[2:]) for part in parts], axis=1)
+            elif self.split:
+                runs = self._part_of(runs, self.part)
             array = np.moveaxis(runs.reshape(-1, *runs.shape[2:]), 0, self.axis)
-        return array.squeeze().T if self.transpose else array
+        array = array.squeeze().T if self.transpose else array
+        return array if self.shape is None else array.reshape(self.shape)
 
-    def _part_of(self, runs: Array) -> Array:
+    def _part_of(self, runs: Array, part: int) -> Array:
         if sum(self.split) != self.groups * runs.shape[1]:
             raise ValueError(f"`split` must add up to {self.groups * runs.shape[1]}")
         if any(size % self.groups for size in self.split):
             raise ValueError("`groups` must divide each size of `split`")
-        if not 0 <= self.part < len(self.split):
+        if not 0 <= part < len(self.split):
             raise ValueError(f"`part` must be from 0 to {len(self.split) - 1}")
-        start = sum(self.split[: self.part])
-        return runs[:, start // self.groups : (start + self.split[self.part]) // self.groups]
+        start = sum(self.split[:part])
+        return runs[:, start // self.groups : (start + self.split[part]) // self.groups]
 
 
 class GoldenArrays(Mapping[str, Array]):

@@ -1,5 +1,7 @@
 """The heads are split, shared or joined in another way."""
 
+import math
+from collections.abc import Sequence
 from itertools import pairwise, permutations
 
 import numpy as np
@@ -9,8 +11,11 @@ from msprobe_core.compare.attention.form import Attention
 from msprobe_core.compare.attention.heads import Order, joining_order, misfit
 from msprobe_core.compare.rules.attention.case import AttentionCase, AttentionFault
 from msprobe_core.dump.records import Call
+from msprobe_core.numerics.dtypes import Array
 
 _MOST_HEADS = 8  # in a message
+_COARSE = 2e-3  # a tolerance that only half precision has
+_CHANCE = 0.1  # two sorted samples of n numbers are some 2 / √n apart
 
 
 def attention_heads(case: AttentionCase) -> list[AttentionFault]:
@@ -47,13 +52,33 @@ def _swapping(case: AttentionCase) -> list[AttentionFault]:
 
 def _reordering(case: AttentionCase) -> list[AttentionFault]:
     """Only the values tell: the features of the queries and the keys may be in any order that they share."""
-    if "values" not in case.heads:
+    if len(case.heads) < len(case.ours.operands):
         return []
     own, golden = (heads.used for heads in case.heads["values"])
-    if not misfit(np.sort(own, None), np.sort(golden, None)) <= case.tolerance < misfit(own, golden):
+    if misfit(own, golden) <= case.tolerance:
         return []
-    message = "the attention's values are the golden numbers in other places: they are split into heads in another way"
+    if _are_same_numbers([own], [golden], case.tolerance):
+        message = (
+            "the attention's values are the golden numbers in other places: they are split into heads in another way"
+        )
+        return [_fault(case, message, "values", 0)]
+    ours, theirs = ([both[side].projected for both in case.heads.values()] for side in (0, 1))
+    if not _are_same_numbers(ours, theirs, case.tolerance):
+        return []
+    message = (
+        "the queries, keys and values together are the golden numbers, shared out in another way: the fused projection"
+        " is read in another layout (in three blocks, or head by head)"
+    )
     return [_fault(case, message, "values", 0)]
+
+
+def _are_same_numbers(ours: Sequence[Array | None], theirs: Sequence[Array | None], tolerance: float) -> bool:
+    """In half precision any two large samples of one distribution are as near, so nothing is told."""
+    known = [[array.ravel() for array in arrays if array is not None] for arrays in (ours, theirs)]
+    if len(known[0]) + len(known[1]) < len(ours) + len(theirs):
+        return False
+    own, golden = (np.sort(np.concatenate(arrays)) for arrays in known)
+    return tolerance < _COARSE and misfit(own, golden) <= min(tolerance, _CHANCE / math.sqrt(own.size))
 
 
 def _sharing(case: AttentionCase) -> list[AttentionFault]:
