@@ -23,6 +23,7 @@ _COMMANDS = {
     "monitor": ("monitor", "list the earliest anomalies of a monitored run, or show where two runs part"),
     "csv2tensorboard": ("csv2tensorboard", "turn a monitor's CSV files into TensorBoard events"),
     "config_check": ("config_check", "compare two runs' settings, two checkpoints, or two verl or slime logs"),
+    "convert": ("convert", "give a checkpoint the names and the layout of a port, by a mapping"),
     "op_generate": ("op_generate", "write a script that tests one call of a dump"),
     "data2db": ("data2db", "put the statistics of a dump or a monitor into SQLite"),
     "doctor": ("doctor", "list the plugins, frameworks and devices that are found, or check an accelerator"),
