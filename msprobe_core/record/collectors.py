@@ -67,8 +67,6 @@ class Collector:
         self.context = context
         self.options: Any = context.config.options
         self.step = 0
-        self.summarises_only = False
-        """Set if `tensor` would add nothing to a summary and `keep` keeps all, so that neither need be called."""
         self.finished = False
         """Set once the task has all that it wants; nothing more is recorded."""
 

@@ -54,7 +54,6 @@ class StepRecording:
         """Where parameters are not watched, the entries of the gradients that ops gave."""
         self.when_resolved = collector.context.values.when_resolved
         self._values = collector.context.values
-        self._summarises_only = collector.summarises_only
         self._warn_once = warn_once
         self._passes: dict[Hashable, list[Any]] = {}
         """By running backward pass, the keys that it has put in `unfinished`."""
@@ -69,9 +68,6 @@ class StepRecording:
         self._values.clear()
         sketches = self.collector.wants_sketches and context.config.sketches
         self._values.begin_step(self.writer.blocks if sketches else None)
-        native = self._values.native_reader(self._unreadable) if self._summarises_only else None
-        self.read_tensor: Callable[[Record, NamedTensors | None, bool, Any, str], Entry] = native or self._read_tensor
-        """Adds a tensor of a record to a list, if there is one, and gives its entry."""
         context.store.begin_step(self.writer.folder)
 
     def count(self, label: str) -> int:
@@ -105,7 +101,7 @@ class StepRecording:
     def emit(self, record: Record, parent: str | None) -> None:
         if record.is_extra:
             self.writer.add_frame(record.name, record.body)
-        elif self._summarises_only or self._offer(record, parent):
+        elif self._offer(record, parent):
             self.writer.add(record.name, record.body, parent)
         if parent is None and len(self.writer.unwritten) > _MOST_UNWRITTEN:
             self.checkpoint()
@@ -141,7 +137,8 @@ class StepRecording:
         self.guarded(self.writer.publish, complete)
         self.guard.active = False
 
-    def _read_tensor(self, record: Record, found: NamedTensors | None, produced: bool, tensor: Any, path: str) -> Entry:
+    def read_tensor(self, record: Record, found: NamedTensors | None, produced: bool, tensor: Any, path: str) -> Entry:
+        """Add a tensor of a record to `found`, if there is such a list, and give its entry."""
         if found is not None:
             found.append((path, tensor))
         row = f"{record.name}.{path}" if path else record.name
@@ -150,11 +147,8 @@ class StepRecording:
                 return self._values.entry(tensor, row, produced, produced and record.allocates, record.sketched)
             return self.collector.tensor(record, tensor, row, produced)
         except Exception as error:
-            return self._unreadable(tensor, row, error)
-
-    def _unreadable(self, tensor: Any, row: str, error: Exception) -> Entry:
-        self.report_failure(row, error)
-        return {"type": "opaque", "value": type(tensor).__qualname__}
+            self.report_failure(row, error)
+            return {"type": "opaque", "value": type(tensor).__qualname__}
 
     def _offer(self, record: Record, parent: str | None) -> bool:
         """Whether the collector keeps the record."""

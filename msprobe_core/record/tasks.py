@@ -90,8 +90,6 @@ class Statistics(Collector):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._checksum = next((mode for mode in ("md5", "xor") if mode in self.options.summary_mode), None)
-        self.summarises_only = type(self) is Statistics and not (self._checksum or self.options.tensor_list)
-        self.summarises_only &= not context.slicer.is_needed
 
     def saves(self, record: Record) -> bool:
         return any(word in record.name for word in self.options.tensor_list) if self.options.tensor_list else False

@@ -7,22 +7,15 @@ A tensor is read again whenever the program's own code may have run since its la
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import partial
 from threading import Lock, get_ident
 from typing import Any, NamedTuple
 
 from msprobe_core.dump.entries import NO_STATISTICS, Entry, add_summary, exact_type
 from msprobe_core.dump.tensors.blocks import BlockWriter
-from msprobe_core.numerics.native import warn_of_missing_kernels
 from msprobe_core.numerics.summary import Detail, Summary
 from msprobe_core.record.backend import Tensors
 from msprobe_core.record.values.token_guard import TokenGuard, blocks_of
 from msprobe_core.record.values.vocabulary import VocabularySizes
-
-try:
-    from msprobe_core.record.values import _readings
-except ImportError:
-    _readings = None  # type: ignore[assignment]
 
 UNSET = "uninitialised"
 """The key that marks an entry whose memory holds no values yet. It has no statistics."""
@@ -55,12 +48,6 @@ class _Pending:
     fetched: Summary | None = None
 
 
-class _Watched(Summary):
-    """That of a tensor that may give token ids away. The C reader hands it back, as it does all other types."""
-
-    __slots__ = ()
-
-
 class Readings:
     """It keeps no tensor alive."""
 
@@ -83,8 +70,7 @@ class Readings:
         self._blocks, self._fetched = blocks, time.monotonic()
         self._details = (Detail.NONE, Detail.NONE) if blocks is None else (Detail.VALUES, Detail.ROWS)
         """Without a sketch and with one."""
-        read = self._read_briefly if blocks is None else self._tensors.read_in_detail
-        self._read: Reader = read if self._guard is None else partial(_read_watching, read, self._guard)
+        self._read: Reader = self._read_briefly if blocks is None else self._tensors.read_in_detail
 
     def clear(self) -> None:
         self._latest.clear()
@@ -115,15 +101,6 @@ class Readings:
         detail = self._details[True] if sketched else Detail.NONE
         description, summary = self._read(tensor, detail)
         return self._note(description, summary, detail, self._latest.get(id(tensor)), row, unset=False).entry
-
-    def native_reader(self, fail: Callable[[Any, str, Exception], Entry]) -> Callable[..., Entry] | None:
-        """For this step, `StepRecording.read_tensor` through `entry`, in C. None where that could not be built."""
-        if _readings is None:
-            warn_of_missing_kernels()
-            return None
-        add_block = self._blocks and self._blocks.add
-        state = self._latest, self._unchanged, self._read, self._details, add_block, self._note, fail, exact_type
-        return partial(_readings.read_tensor, (*state, _Reading, Summary))
 
     def forget(self, tensor: Any) -> None:
         """After a reading that has no row, so that no later entry takes it for its origin."""
@@ -219,13 +196,6 @@ class Readings:
         blocks = blocks_of(summary) if self._guard is None else self._guard.conceal(entry, summary, row)
         if self._blocks is not None:
             entry.update((key, self._blocks.add(block)) for key, block in blocks.items() if block is not None)
-
-
-def _read_watching(read: Reader, guard: TokenGuard, tensor: Any, detail: Detail) -> tuple[Entry, Any]:
-    description, summary = read(tensor, detail)
-    if type(summary) is Summary and guard.watches(description, summary):
-        summary = _Watched(*summary)
-    return description, summary
 
 
 def _content(summary: Summary | None) -> tuple[Any, bytes | None]:

@@ -36,7 +36,7 @@ class TokenGuard:
         self._norms: deque[float] = deque(maxlen=_REMEMBERED)
         self._known_norms: frozenset[float] = frozenset()
 
-    def watches(self, description: Entry, summary: Summary) -> bool:
+    def _watches(self, description: Entry, summary: Summary) -> bool:
         """Whether `conceal` may change a tensor of floats."""
         shape = description.get("global_shape") or description["shape"]
         return self.vocabulary.concerns(tuple(shape)) or summary.norm in self._known_norms
@@ -46,7 +46,7 @@ class TokenGuard:
         kind = exact_type(entry["dtype"])
         if kind is not None and not _WEIGHT_ROW.search(row):
             return self._of_integers(entry, summary, row)
-        if kind is None and self.watches(entry, summary):
+        if kind is None and self._watches(entry, summary):
             return self._of_floats(entry, summary, row)
         return blocks_of(summary)
 
