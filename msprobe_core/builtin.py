@@ -8,8 +8,8 @@ from msprobe_core.hookspecs import hookimpl
 
 if TYPE_CHECKING:
     from msprobe_core.compare.comparators import Comparator
-    from msprobe_core.ops.registry import ApiRegistry
     from msprobe_core.record.collectors import Collector
+    from msprobe_core.registry import ApiRegistry
 
 
 @hookimpl

@@ -14,7 +14,7 @@ from typing import Any
 
 import pluggy
 
-from msprobe_core.ops.registry import ApiRegistry
+from msprobe_core.registry import ApiRegistry
 
 hookspec = pluggy.HookspecMarker("msprobe")
 hookimpl = pluggy.HookimplMarker("msprobe")

@@ -10,7 +10,7 @@ import pluggy
 
 from msprobe_core import hookspecs
 from msprobe_core.errors import MsprobeError, did_you_mean
-from msprobe_core.ops.registry import ApiRegistry
+from msprobe_core.registry import ApiRegistry
 
 log = logging.getLogger("msprobe")
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from msprobe_core.ops.registry import ApiRegistry
+from msprobe_core.registry import ApiRegistry
 
 Settings = dict[str, Any]
 

@@ -20,8 +20,8 @@ from msprobe_core.dump.entries import add_summary
 from msprobe_core.dump.parser import Parser, as_read
 from msprobe_core.hookspecs import hookimpl
 from msprobe_core.numerics.summary import summarise
-from msprobe_core.ops.registry import ApiRegistry
 from msprobe_core.plugins import Plugins
+from msprobe_core.registry import ApiRegistry
 from msprobe_torch.check.lookup import find_op
 
 NOT_OPS = """save load from_file compile hub manual_seed set_num_threads set_default_dtype import_module os _print warn

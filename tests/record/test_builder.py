@@ -9,8 +9,8 @@ from msprobe_core.compare.pair.vocabulary import Vocabulary
 from msprobe_core.dump.locations import find_dumps
 from msprobe_core.dump.reader import read_dump
 from msprobe_core.dump.records import Call
-from msprobe_core.ops.registry import ApiRegistry
 from msprobe_core.ops.traits import Trait
+from msprobe_core.registry import ApiRegistry
 
 RANDOM = np.random.default_rng(0)
 X, FIRST, SECOND = (RANDOM.normal(size=shape).astype(np.float32) for shape in ((6, 8), (8, 8), (8, 8)))

@@ -5,8 +5,8 @@ from typing import Any
 
 from msprobe_core.dump.records import Call, Leaf
 from msprobe_core.ops.names import normal_name
-from msprobe_core.ops.registry import ApiRegistry
 from msprobe_core.ops.traits import Trait, traits_of
+from msprobe_core.registry import ApiRegistry
 
 Settings = dict[str, tuple[str, Any]]
 """By canonical name: the framework's own name, and the value."""

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from msprobe_core.hookspecs import Backend, hookimpl
-from msprobe_core.ops.registry import ApiRegistry
 from msprobe_core.record.detection import is_mindtorch
+from msprobe_core.registry import ApiRegistry
 
 if TYPE_CHECKING:
     from msprobe_core.check.reference.operators import Operators
