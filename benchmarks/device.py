@@ -26,7 +26,7 @@ from msprobe.pytorch import PrecisionDebugger
 from msprobe_core.workflow.device_check import attempt, check_device
 from msprobe_torch import npu
 from msprobe_torch.accelerator.trial import TorchTrial
-from msprobe_torch.precision import reduced_precision
+from msprobe_torch.reduced_floats import reduced_precision
 
 FAULTY_MODULE = "blocks.1.mlp"
 FAULTS = {"float32": 1.01, "TF32": 1.05, "bfloat16": 1.25}

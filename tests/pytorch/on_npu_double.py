@@ -15,7 +15,7 @@ from msprobe import compare
 from msprobe.pytorch import PrecisionDebugger, seed_all
 from msprobe_core.dump.reader import read_dump
 from msprobe_core.numerics import fingerprint
-from msprobe_torch.precision import reduced_precision
+from msprobe_torch.reduced_floats import reduced_precision
 from tests.pytorch import npu_double, summaries_on_npu_double
 from tests.pytorch.models import Lambda
 

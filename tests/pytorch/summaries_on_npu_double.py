@@ -23,7 +23,7 @@ from msprobe_core.numerics.summary import Detail, summarise
 from msprobe_core.record.values import readings
 from msprobe_torch.accelerator import reductions
 from msprobe_torch.accelerator.summaries import DeviceSummaries
-from msprobe_torch.tensors import TorchTensors
+from msprobe_torch.values.tensors import TorchTensors
 from tests.numerics.arrays import arrays
 from tests.pytorch import npu_double
 

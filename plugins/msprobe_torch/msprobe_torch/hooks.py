@@ -14,15 +14,16 @@ from msprobe_core.record import dropout
 from msprobe_core.record.backend import HookManager, Observer, Update
 from msprobe_core.record.config import Config
 from msprobe_core.record.patching import patched
-from msprobe_torch import collectives, compiled, npu, seeding
-from msprobe_torch.autograd import TorchAutograd
-from msprobe_torch.experiments import TorchExperiments
-from msprobe_torch.extensions import triton_file
-from msprobe_torch.interception import Interception
-from msprobe_torch.mode import FunctionCache, is_only_mode
-from msprobe_torch.optimizers import OptimizerSteps
-from msprobe_torch.precision import reduced_precision
-from msprobe_torch.tensors import TorchTensors
+from msprobe_torch import npu, seeding
+from msprobe_torch.calls import collectives, compiled_regions
+from msprobe_torch.calls.extensions import triton_file
+from msprobe_torch.calls.interception import Interception
+from msprobe_torch.calls.mode import FunctionCache, is_only_mode
+from msprobe_torch.experiments.substitution import TorchExperiments
+from msprobe_torch.reduced_floats import reduced_precision
+from msprobe_torch.training.autograd import TorchAutograd
+from msprobe_torch.training.optimizers import OptimizerSteps
+from msprobe_torch.values.tensors import TorchTensors
 
 
 class TorchHooks(HookManager):
@@ -52,7 +53,7 @@ class TorchHooks(HookManager):
         return module.named_children()
 
     def unwrap(self, module: Any) -> Any:
-        return compiled.uncompiled(module)
+        return compiled_regions.uncompiled(module)
 
     def parameters(self, module: Any) -> Mapping[str, Any]:
         return {name: parameter for name, parameter in module._parameters.items() if parameter is not None}
@@ -69,7 +70,7 @@ class TorchHooks(HookManager):
     def losses_reported_to(self, report: Callable[[Any], None]) -> AbstractContextManager[None]:
         def backward(original: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any) -> Any:
             loss = tensors[0] if isinstance(tensors, list | tuple) and tensors else tensors
-            if isinstance(loss, torch.Tensor) and not compiled.is_tracing():
+            if isinstance(loss, torch.Tensor) and not compiled_regions.is_tracing():
                 report(loss)
             return original(tensors, *args, **kwargs)
 
@@ -87,7 +88,7 @@ class TorchHooks(HookManager):
         return not _has_hooks(module) and is_only_mode()
 
     def is_tracing(self) -> bool:
-        return compiled.is_tracing()
+        return compiled_regions.is_tracing()
 
     shield = torch._C.DisableTorchFunction
 

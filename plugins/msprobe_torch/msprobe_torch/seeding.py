@@ -15,7 +15,7 @@ from msprobe_core.record.backend import Args, Kwargs
 from msprobe_core.record.patching import patched
 from msprobe_core.record.seeding import reseeding, reseeding_host, seed_host
 from msprobe_torch import npu
-from msprobe_torch.compiled import is_tracing
+from msprobe_torch.calls.compiled_regions import is_tracing
 
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")

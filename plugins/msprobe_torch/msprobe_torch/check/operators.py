@@ -15,7 +15,7 @@ from msprobe_core.numerics.dtypes import Array, numpy_dtype
 from msprobe_core.record.detection import is_mindtorch
 from msprobe_torch.check.attention import attention_elsewhere, attention_gradients_elsewhere
 from msprobe_torch.check.lookup import find_op
-from msprobe_torch.tensors import TorchTensors
+from msprobe_torch.values.tensors import TorchTensors
 
 _STAND_INS = {"npu_fusion_attention": attention_elsewhere, "npu_fusion_attention_grad": attention_gradients_elsewhere}
 

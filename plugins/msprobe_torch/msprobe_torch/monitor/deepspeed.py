@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from msprobe_torch.master_weights import masters_of
 from msprobe_torch.monitor.optimizers import TorchAccess
+from msprobe_torch.training.master_weights import masters_of
 
 _MOMENTS = frozenset(("exp_avg", "exp_avg_sq", "momentum_buffer"))
 

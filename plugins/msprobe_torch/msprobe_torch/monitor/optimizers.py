@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from msprobe_core.monitor.access import Callback, OnGradient, StatefulAccess
-from msprobe_torch.autograd import with_main_grad
 from msprobe_torch.monitor import buffers
+from msprobe_torch.training.autograd import with_main_grad
 
 
 class TorchAccess(StatefulAccess):

@@ -12,7 +12,7 @@ import torch
 from msprobe_core.record.backend import Api, Observer
 from msprobe_core.record.calls.arguments import signature_of
 from msprobe_core.record.patching import ImportPatch, patched
-from msprobe_torch.compiled import is_tracing
+from msprobe_torch.calls.compiled_regions import is_tracing
 
 # An autotuner launches a kernel many times over the same tensors, so it is the outermost launcher that is recorded.
 _LAUNCHERS = {

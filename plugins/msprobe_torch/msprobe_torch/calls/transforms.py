@@ -8,7 +8,7 @@ from torch._functorch import eager_transforms
 
 from msprobe_core.record.backend import Api, Observer
 from msprobe_core.record.patching import patched
-from msprobe_torch.compiled import is_tracing
+from msprobe_torch.calls.compiled_regions import is_tracing
 
 _GRADIENTS = Api("Func", "gradients")
 

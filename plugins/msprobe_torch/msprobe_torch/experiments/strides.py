@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from msprobe_torch.unwrapping import is_transformed
+from msprobe_torch.values.unwrapping import is_transformed
 
 
 def has_plain_memory(tensor: Any) -> bool:

@@ -9,9 +9,10 @@ import torch
 
 from msprobe_core.numerics.dtypes import Array
 from msprobe_core.record.experiments import Experiments, OnGradient
-from msprobe_torch import compiler, exported, seeding
-from msprobe_torch.strides import has_plain_memory, strided, strided_like
-from msprobe_torch.unwrapping import unobserved
+from msprobe_torch import exported, seeding
+from msprobe_torch.experiments import compile_stages
+from msprobe_torch.experiments.strides import has_plain_memory, strided, strided_like
+from msprobe_torch.values.unwrapping import unobserved
 
 _SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
 
@@ -128,7 +129,7 @@ class TorchExperiments(Experiments):
         return module._non_persistent_buffers_set
 
     def uncompiled(self, model: Any) -> Any:
-        return compiler.running_eagerly(model)
+        return compile_stages.running_eagerly(model)
 
 
 def _on_host(values: Array) -> Any:

@@ -25,7 +25,7 @@ from msprobe_core.record.backend import Args, Kwargs
 from msprobe_core.record.calls.module_tree import ModulePath, ModuleTree
 from msprobe_core.record.isolation.golden import GRADIENT
 from msprobe_core.record.isolation.observers import AroundModules
-from msprobe_torch.compiler import TorchCompiler
+from msprobe_torch.experiments.compile_stages import TorchCompiler
 from msprobe_torch.hooks import TorchHooks
 
 _COLUMNS = "module_name check_type tensor_index status max_abs_diff mean_abs_diff max_rel_diff shape note".split()

@@ -14,10 +14,10 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack,
 from torch.utils._device import DeviceContext
 
 from msprobe_core.record.backend import Args, Kwargs, Observer
-from msprobe_torch.apis import TorchFunction, Usage
-from msprobe_torch.callsites import call_site, caller_of, dispatching_frame
-from msprobe_torch.collectives import Collectives
-from msprobe_torch.compiled import is_tracing
+from msprobe_torch.calls.callsites import call_site, caller_of, dispatching_frame
+from msprobe_torch.calls.collectives import Collectives
+from msprobe_torch.calls.compiled_regions import is_tracing
+from msprobe_torch.calls.functions import TorchFunction, Usage
 
 
 class FunctionCache:

@@ -10,7 +10,7 @@ import torch
 
 from msprobe_core.record.backend import Observer
 from msprobe_core.record.patching import patched, patched_in_place, subclasses
-from msprobe_torch.compiled import is_tracing
+from msprobe_torch.calls.compiled_regions import is_tracing
 
 ScaleOf = Callable[[Any], Any]
 """Gives the scale of the object that has just scaled a loss: a number, a tensor of one, or None."""

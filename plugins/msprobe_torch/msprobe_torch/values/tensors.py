@@ -14,9 +14,9 @@ from msprobe_core.numerics.dtypes import Array, canonical_dtype, numpy_dtype
 from msprobe_core.numerics.sampling import sample_of
 from msprobe_core.numerics.summary import NATIVE_KINDS, Detail, Scanner, Summary, memory_scanner, summarise
 from msprobe_core.record.backend import Tensors
-from msprobe_torch import collectives
 from msprobe_torch.accelerator.summaries import DTYPES, DeviceSummaries, in_base_format, is_capturing, refuse_capture
-from msprobe_torch.unwrapping import unobserved, unwrap
+from msprobe_torch.calls import collectives
+from msprobe_torch.values.unwrapping import unobserved, unwrap
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _KINDS = {getattr(torch, name): kind for name, kind in NATIVE_KINDS.items()}

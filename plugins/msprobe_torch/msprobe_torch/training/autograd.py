@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from msprobe_core.record.backend import Autograd, Edge
-from msprobe_torch.unwrapping import is_transformed, unobserved, without_dispatch_modes
+from msprobe_torch.values.unwrapping import is_transformed, unobserved, without_dispatch_modes
 
 _AccumulateGrad = torch._C._functions.AccumulateGrad
 _Cast = getattr(torch._C._functions, "ToCopyBackward0", None)

@@ -9,8 +9,8 @@ import torch
 
 from msprobe_core.record.backend import Api, Args, Kwargs
 from msprobe_core.record.calls.arguments import signature_of
-from msprobe_torch import schemas
-from msprobe_torch.callsites import CallSite
+from msprobe_torch.calls import schemas
+from msprobe_torch.calls.callsites import CallSite
 
 _VIEW_PROPERTIES = {"T", "mT", "H", "mH", "real", "imag"}
 # Calls that compute no tensor: they ask about one, convert it to Python, or manage its hooks and memory.

@@ -13,16 +13,16 @@ from torch import nn
 from msprobe_core.record.backend import Api, Observer, PreHookedCall
 from msprobe_core.record.calls.arguments import signature_of
 from msprobe_core.record.patching import patched, patched_in_place
-from msprobe_torch.autograd import ENGINE_ENTRY, FUNCTION_BASE
-from msprobe_torch.callsites import reflected
-from msprobe_torch.collectives import Collectives
-from msprobe_torch.compiled import CompiledRegions, is_tracing, uncompiled
-from msprobe_torch.extensions import extensions_reported_to
-from msprobe_torch.loss_scaling import scalers_reported_to
-from msprobe_torch.mode import ApiMode, FunctionCache, has_foreign_torch_function
-from msprobe_torch.optimizers import OptimizerSteps
-from msprobe_torch.transforms import transforms_reported_to
-from msprobe_torch.undispatched import undispatched_collectives
+from msprobe_torch.calls.callsites import reflected
+from msprobe_torch.calls.collectives import Collectives
+from msprobe_torch.calls.compiled_regions import CompiledRegions, is_tracing, uncompiled
+from msprobe_torch.calls.extensions import extensions_reported_to
+from msprobe_torch.calls.mode import ApiMode, FunctionCache, has_foreign_torch_function
+from msprobe_torch.calls.transforms import transforms_reported_to
+from msprobe_torch.calls.undispatched import undispatched_collectives
+from msprobe_torch.training.autograd import ENGINE_ENTRY, FUNCTION_BASE
+from msprobe_torch.training.loss_scaling import scalers_reported_to
+from msprobe_torch.training.optimizers import OptimizerSteps
 
 # In evaluation these run one fused kernel, unless they find a mode.
 _FAST_PATHS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)

@@ -14,8 +14,8 @@ import torch.distributed as dist
 from msprobe_core.dump.entries import Entry
 from msprobe_core.record.backend import Api, Args, Kwargs, Observer
 from msprobe_core.record.patching import patched, patched_in_place
-from msprobe_torch import schemas
-from msprobe_torch.undispatched import npu_batch_functions
+from msprobe_torch.calls import schemas
+from msprobe_torch.calls.undispatched import npu_batch_functions
 
 _BUFFERS = ("tensor_list", "gather_list", "output", "output_tensor", "output_tensor_list", "output_tensor_lists")
 _SENDS, _RECEIVES = ("send", "isend"), ("recv", "irecv")

@@ -13,8 +13,8 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from msprobe_core.record.backend import Args, Kwargs, Observer, Update, Weight, WeightGroup
-from msprobe_torch.compiled import is_tracing
-from msprobe_torch.master_weights import Master, masters_of
+from msprobe_torch.calls.compiled_regions import is_tracing
+from msprobe_torch.training.master_weights import Master, masters_of
 
 
 @dataclass

@@ -14,7 +14,7 @@ import torch
 
 from msprobe_core.record.backend import Api, Observer
 from msprobe_core.record.patching import ImportPatch, patched
-from msprobe_torch.precision import autocast_dtype
+from msprobe_torch.reduced_floats import autocast_dtype
 
 _DYNAMO, _EVAL_FRAME = "torch._dynamo", "torch._dynamo.eval_frame"
 _is_compiling, _is_jit_tracing = torch.compiler.is_compiling, torch._C._is_tracing

@@ -1,0 +1,1 @@
+"""Seeing the calls of ops, collectives, extensions and compiled regions."""

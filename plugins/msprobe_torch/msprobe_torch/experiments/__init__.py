@@ -1,0 +1,1 @@
+"""What experiments on live models need of PyTorch."""

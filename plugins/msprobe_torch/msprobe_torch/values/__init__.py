@@ -1,0 +1,1 @@
+"""Reading tensors on the host."""
