@@ -18,7 +18,7 @@ import torch
 import transformers
 
 import msprobe
-from msprobe_core.compare.combine.isolation import Rounding
+from msprobe_core.compare.predict.precision import Rounding
 from msprobe_core.dump.isolation import read_isolation
 from msprobe_core.numerics.dtypes import roundoff
 

@@ -18,10 +18,10 @@ def msprobe_data_collectors() -> dict[str, type[Collector]]:
     from msprobe_core.record.tracing.trace_session import Trace
 
     return {
-        "statistics": tasks.Statistics,
-        "tensor": tasks.Tensor,
-        "structure": tasks.Structure,
-        "overflow_check": tasks.OverflowCheck,
+        "statistics": tasks.StatisticsTask,
+        "tensor": tasks.TensorTask,
+        "structure": tasks.StructureTask,
+        "overflow_check": tasks.OverflowCheckTask,
         "trace": Trace,
     }
 

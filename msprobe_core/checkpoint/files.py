@@ -31,7 +31,7 @@ def is_readable(path: Path) -> bool:
 def read_file(path: Path) -> Checkpoint:
     reader = _reader(path) or _read_torch
     found = reader(path)
-    if reader is not _read_torch:  # which knows the entries that are inside the model, and has done it
+    if reader is not _read_torch:  # that reader leaves out the training state itself
         leave_out_training_state(found)
     return found
 

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Callable, Collection, Hashable
 from typing import Any, NamedTuple, get_args
 
-from msprobe_core.compare.combine.isolation import Rounding
 from msprobe_core.compare.predict.constants import LARGEST_OUTPUT_ERROR
+from msprobe_core.compare.predict.precision import Rounding
 from msprobe_core.experiment.models import LiveModel
 from msprobe_core.experiment.results.leaves import LeafFinder
 from msprobe_core.experiment.results.outputs import output_error
@@ -34,7 +34,7 @@ class CompiledDifference(NamedTuple):
         return self.error > self.bound
 
 
-class Departure(NamedTuple):
+class StageDeparture(NamedTuple):
     place: ModulePath
     difference: CompiledDifference
     stage: Stage
@@ -147,7 +147,7 @@ class Replay:
         return [Replay(self._model, *saved, self._precision, self._gradients) for saved in saver.saved.values()]
 
 
-def departures(replay: Replay, compiler: Compiler) -> tuple[list[Departure], float]:
+def departures(replay: Replay, compiler: Compiler) -> tuple[list[StageDeparture], float]:
     """The smallest modules within this one that depart when compiled, and the error of its own compiled outputs."""
 
     def compare(stage: Stage) -> list[CompiledDifference]:
@@ -163,7 +163,7 @@ def departures(replay: Replay, compiler: Compiler) -> tuple[list[Departure], flo
     if inner:
         return inner, error
     stage = next((stage for stage in earlier if any(departure.is_beyond for departure in compare(stage))), last)
-    return [Departure(replay.place, worst, stage)], error
+    return [StageDeparture(replay.place, worst, stage)], error
 
 
 def _error(ours: Arrays, eager: Arrays, path: str) -> float:

@@ -9,7 +9,7 @@ from msprobe_core.compare.combine.isolation import REARRANGED
 from msprobe_core.compare.combine.outcomes import BEYOND_BOUND
 from msprobe_core.compare.verdict import Cause, Verdict
 from msprobe_core.experiment.attention import name_attention_faults
-from msprobe_core.experiment.compiled import CallSaver, Departure, Replay, departures
+from msprobe_core.experiment.compiled import CallSaver, Replay, StageDeparture, departures
 from msprobe_core.experiment.outputs_only import judge_by_outputs, output_cause
 from msprobe_core.experiment.programs import Hidden, unhidden
 from msprobe_core.experiment.results.checks import Check, worst_beyond, worst_results
@@ -36,7 +36,9 @@ def conclude(trial: Trial, remarks: list[str], verdict: Verdict) -> Verdict:
     for part in verdict.parts:
         part.results = verdict.results
         part.differs |= any(check.error for check in checks)
-        part.largest_error = max((one.error for kind, one in part.results.items() if kind != "gradients"), default=0.0)
+        part.largest_error = max(
+            (result.error for kind, result in part.results.items() if kind != "gradients"), default=0.0
+        )
     verdict.doubts[:0] = trial.forward.doubts
     notes = _judge_results(trial, checks, verdict) if _check_repeated(trial, verdict) else []
     if sum(cause.rule == "weight" and cause.output_error > _UNRELATED for cause in verdict.causes) > 1:
@@ -100,8 +102,8 @@ def _set_aside_harmless(trial: Trial, verdict: Verdict) -> list[str]:
     """Of two unlike modules, an output that is far off while float32 results agree is another quantity."""
     if trial.rounding.is_coarse or not trial.forward.outputs or trial.forward.doubts:
         return []
-    far = (one for one in verdict.causes if one.rule == "own_error" and one.output_error > REARRANGED)
-    harmless = [one for one in far if one.phase == "forward" and one.record != one.golden_record]
+    far = (cause for cause in verdict.causes if cause.rule == "own_error" and cause.output_error > REARRANGED)
+    harmless = [cause for cause in far if cause.phase == "forward" and cause.record != cause.golden_record]
     verdict.causes = [cause for cause in verdict.causes if cause not in harmless]
     return [f"in {cause.module or 'the model'}, with no effect on the results: {cause.message}" for cause in harmless]
 
@@ -114,7 +116,7 @@ def _try_mending(trial: Trial, verdict: Verdict) -> str:
     verdict.complete = remaining is None
     outcome = "the results are within rounding, so the list is whole"
     if remaining is not None:
-        outcome = f"{remaining}, so there is another cause: mend these and compare again"
+        outcome = f"{remaining}, so there is another cause: fix these and compare again"
     return f"{_MENDED}, {outcome}"
 
 
@@ -150,7 +152,7 @@ def _check_compiled(trial: Trial, verdict: Verdict) -> list[str]:
                 replay = Replay(model, *saved, trial.precision, trial.target.has_gradients)
                 found, error = departures(replay, compiler)
             blamed = {cause.module for cause in verdict.causes if cause.rule == "compiler"}
-            verdict.causes += [_compiler_cause(trial, one) for one in found if one.place.path not in blamed]
+            verdict.causes += [_compiler_cause(trial, check) for check in found if check.place.path not in blamed]
             if found:
                 verdict.complete = None
             for part in verdict.parts:
@@ -166,7 +168,7 @@ def _saving(hooks: HookManager, saver: CallSaver) -> Iterator[Hidden]:
         yield unhidden
 
 
-def _compiler_cause(trial: Trial, departure: Departure) -> Cause:
+def _compiler_cause(trial: Trial, departure: StageDeparture) -> Cause:
     place, (path, error, bound), stage = departure
     record, is_gradient = f"{place.label}.forward.0", path.endswith(GRADIENT)
     subject = f"the gradient of its {path.removesuffix(GRADIENT)}" if is_gradient else "its output"

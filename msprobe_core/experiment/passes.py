@@ -20,7 +20,7 @@ from msprobe_core.record.isolation.isolator import Isolator, Replace
 from msprobe_core.record.isolation.matching import IsolationPlan
 from msprobe_core.record.isolation.observers import AroundModules
 from msprobe_core.record.session import Session
-from msprobe_core.record.tasks import Statistics
+from msprobe_core.record.tasks import StatisticsTask
 
 
 class Measured(NamedTuple):
@@ -34,7 +34,7 @@ class RecordedPass(NamedTuple):
     results: PassResults
 
 
-class BoundaryTensors(Statistics):
+class BoundaryTensors(StatisticsTask):
     """Saves what isolation needs: no op's tensors, and no weights."""
 
     _is_wanted = False
@@ -51,7 +51,7 @@ class BoundaryTensors(Statistics):
         return super().tensor(record, tensor, row, produced)
 
 
-def tensors_of(rows: Collection[str]) -> type[Statistics]:
+def tensors_of(rows: Collection[str]) -> type[StatisticsTask]:
     class ChosenTensors(BoundaryTensors):
         def wants(self, record: Record, row: str) -> bool:
             return row in rows
@@ -63,7 +63,7 @@ def record(
     program: Program,
     folder: Path,
     level: str,
-    collector: type[Statistics] = Statistics,
+    collector: type[StatisticsTask] = StatisticsTask,
     isolate: GoldenRun | None = None,
 ) -> RecordedPass:
     config = load_config(None, {"dump_path": folder, "level": level}, {"statistics": collector.Options})

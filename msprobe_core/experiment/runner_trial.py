@@ -5,10 +5,10 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from msprobe_core.account import Doubt
-from msprobe_core.compare.combine.isolation import Rounding
 from msprobe_core.compare.combine.outcomes import BEYOND_BOUND
 from msprobe_core.compare.pair.run import Side
 from msprobe_core.compare.pair.vocabulary import Vocabulary
+from msprobe_core.compare.predict.precision import Rounding
 from msprobe_core.compare.predict.rounding import result_bound
 from msprobe_core.compare.verdict import Cause, Verdict
 from msprobe_core.dump.locations import find_dumps

@@ -7,8 +7,9 @@ faulty one is not.
 
 import numpy as np
 
-from msprobe_core.compare.combine.isolation import Rounding, innermost, module_of
+from msprobe_core.compare.combine.isolation import innermost, module_of
 from msprobe_core.compare.pair.run import Side
+from msprobe_core.compare.predict.precision import Rounding
 from msprobe_core.dump.isolation import Boundary
 from msprobe_core.experiment import passes
 from msprobe_core.experiment.programs import Program

@@ -7,9 +7,10 @@ from copy import copy
 from functools import cached_property
 from pathlib import Path
 
-from msprobe_core.compare.combine.isolation import Rounding, innermost, leaks_gradient, module_of
+from msprobe_core.compare.combine.isolation import innermost, leaks_gradient, module_of
 from msprobe_core.compare.pair.run import Side
 from msprobe_core.compare.pair.vocabulary import Vocabulary
+from msprobe_core.compare.predict.precision import Rounding
 from msprobe_core.dump.isolation import Isolation, read_isolation, write_isolation
 from msprobe_core.experiment import passes
 from msprobe_core.experiment.programs import PassResults, Program

@@ -33,7 +33,7 @@ class Trait(Flag):
     APPROXIMATED = auto()  # each library approximates it in its own way
     CHOOSING = auto()  # may choose either index between equal values
     STEPPED = auto()  # its result jumps where an input crosses a point
-    KINKED = auto()  # its gradient jumps where an input crosses a point
+    NONSMOOTH = auto()  # it has a non-differentiable point, where its gradient jumps
     RANDOM = auto()  # depends on the random state
     SAMPLING = auto()  # its results are independent random draws
     OVERWRITING = auto()  # in place, keeps nothing of its first argument
@@ -90,10 +90,13 @@ _TABLE = (
     (Trait.TWO_FORMULAS, "gelu"),
     (Trait.PERIODIC, "sin cos polar"),
     (Trait.APPROXIMATED, "gelu silu erf mish softplus elu sin cos log log1p pow rsqrt"),
-    (Trait.CHOOSING | Trait.KINKED, "argmax argmin argsort topk sort max min median kthvalue mode multinomial"),
+    (Trait.CHOOSING | Trait.NONSMOOTH, "argmax argmin argsort topk sort max min median kthvalue mode multinomial"),
     (Trait.STEPPED, "round floor ceil trunc sign floordiv floordivide remainder mod fmod"),
-    (Trait.KINKED, "relu relu6 leakyrelu prelu hardtanh hardswish abs clamp clip clampmin clampmax threshold l1loss"),
-    (Trait.KINKED, "maximum minimum amax amin where maxpool1d maxpool2d maxpool3d adaptivemaxpool2d"),
+    (
+        Trait.NONSMOOTH,
+        "relu relu6 leakyrelu prelu hardtanh hardswish abs clamp clip clampmin clampmax threshold l1loss",
+    ),
+    (Trait.NONSMOOTH, "maximum minimum amax amin where maxpool1d maxpool2d maxpool3d adaptivemaxpool2d"),
     (Trait.RANDOM, "dropout dropout1d dropout2d dropout3d"),
     (Trait.RANDOM | Trait.SAMPLING, "rand randn randint randperm randlike randnlike randintlike random uniform normal"),
     (Trait.RANDOM | Trait.SAMPLING, "bernoulli multinomial exponential cauchy lognormal geometric poisson"),

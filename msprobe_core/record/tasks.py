@@ -80,7 +80,7 @@ def checksum(array: Array, mode: str) -> Any:
     return f"0x{int(np.bitwise_xor.reduce(raw[:whole].view('<u8'))) ^ tail:016x}"
 
 
-class Statistics(Collector):
+class StatisticsTask(Collector):
     """Summaries, checksums on request, and the tensors of the records in `tensor_list`."""
 
     Options: ClassVar[type[TaskOptions]] = StatisticsOptions
@@ -112,7 +112,7 @@ class Statistics(Collector):
         return entry
 
 
-class Tensor(Statistics):
+class TensorTask(StatisticsTask):
     """Every tensor. With `bench_path`, only those of calls that turn that dump's inputs into other outputs."""
 
     Options: ClassVar[type[TaskOptions]] = TensorOptions
@@ -152,13 +152,13 @@ class Tensor(Statistics):
         return bool(differing) and differing <= {"output", "buffers_after"}
 
 
-class Structure(Collector):
+class StructureTask(Collector):
     """The hierarchy of calls and nothing else."""
 
     wants_data = False
 
 
-class OverflowCheck(Collector):
+class OverflowCheckTask(Collector):
     """The records and tensors of the first calls that meet NaN or Inf."""
 
     Options: ClassVar[type[TaskOptions]] = OverflowOptions

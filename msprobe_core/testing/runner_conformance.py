@@ -19,7 +19,7 @@ from msprobe_core.record.automatic.program import AutomaticRun
 from msprobe_core.record.automatic.settings import RunSettings
 from msprobe_core.record.building.builder import DumpBuilder
 from msprobe_core.record.config import load_config
-from msprobe_core.record.tasks import Statistics
+from msprobe_core.record.tasks import StatisticsTask
 from msprobe_core.testing.subject import FIRST, INPUT, SECOND
 
 _HIDDEN = INPUT @ FIRST.T
@@ -100,7 +100,7 @@ class RunnerConformance(ABC):
             pytest.skip("the backend does not watch programs")
         plain = np.asarray(self.call(self.model(FIRST, SECOND), INPUT))
         options = {"dump_path": tmp_path / "dump", "level": "mix", "step": [1, 2]}
-        config = load_config(None, options, {"statistics": Statistics.Options})
+        config = load_config(None, options, {"statistics": StatisticsTask.Options})
         with AutomaticRun(RunSettings([self.framework], options, config, tmp_path), plugins):
             model = self.model(FIRST, SECOND)
             for _ in range(4):

@@ -15,7 +15,7 @@ from msprobe_core.errors import MsprobeError
 from msprobe_core.ops.names import is_collective
 from msprobe_core.ops.traits import Trait, traits_of
 from msprobe_core.record.collectors import Context, Record
-from msprobe_core.record.tasks import Statistics
+from msprobe_core.record.tasks import StatisticsTask
 
 log = logging.getLogger("msprobe")
 
@@ -31,7 +31,7 @@ def open_transport(link: Link, rank: int) -> Transport:
     return RpcTransport(link, rank)
 
 
-class Sender(Statistics):
+class Sender(StatisticsTask):
     """The dump keeps the statistics."""
 
     wants_extra_frames = False

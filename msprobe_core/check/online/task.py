@@ -6,7 +6,7 @@ from typing import Any
 
 from msprobe_core.check.online.settings import Link
 from msprobe_core.record.collectors import Context
-from msprobe_core.record.tasks import Tensor, TensorOptions
+from msprobe_core.record.tasks import TensorOptions, TensorTask
 
 
 class OnlineOptions(TensorOptions, kw_only=True):
@@ -33,7 +33,7 @@ class OnlineOptions(TensorOptions, kw_only=True):
         return Link(**{name: getattr(self, name) for name in Link.__struct_fields__})
 
 
-class OnlineTensorTask(Tensor):
+class OnlineTensorTask(TensorTask):
     """Saves every tensor. With `online_run_ut` a sender is made in its place, so saving pays nothing for the choice."""
 
     Options = OnlineOptions

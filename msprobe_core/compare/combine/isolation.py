@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Container, Iterator
-from typing import NamedTuple
 
 from msprobe_core.account import Doubt
 from msprobe_core.compare.blame.proof import computes
@@ -12,8 +11,7 @@ from msprobe_core.compare.measure.patterns import constant_factor
 from msprobe_core.compare.pair.run import INPUTS, Side, value_of
 from msprobe_core.compare.predict import constants as c
 from msprobe_core.compare.predict.operation import rms
-from msprobe_core.compare.predict.precision import reduced_ops
-from msprobe_core.compare.predict.rounding import Computation, jump_bound, result_bound, rounding
+from msprobe_core.compare.predict.precision import Rounding
 from msprobe_core.compare.rules.code.lines import one_sided_lines
 from msprobe_core.compare.verdict import Cause
 from msprobe_core.dump.isolation import ISOLATION, Boundary, read_isolation
@@ -22,10 +20,7 @@ from msprobe_core.dump.records import Call, Leaf
 from msprobe_core.ops.traits import Trait
 
 # `python -m benchmarks.experiments distortions` measures how much of its bound a healthy module uses.
-_FLOOR_GAIN = 3.0  # the floor has the roundings of inputs and weights, and the module adds those of its own ops
 _ATTENTION_GAIN = 2.0  # a softmax's gradient subtracts sums that the module rounds and the floor does not
-_UNMEASURED_ROUNDINGS = 16.0  # without a floor, leaving room for cancellation
-_JUMP_ROUNDINGS = 4.0  # how far a module's own ops may have moved a value by the time that it meets a jump
 _TRAINED_GAIN = 10.0  # on the error of weights that have drifted in earlier steps
 _HEALED = 3.0  # how much smaller an error must be without isolation, to show that two differences cancel
 REARRANGED = 0.15  # a value that is this far off, and harmless, is another quantity and not a wrong one
@@ -38,46 +33,6 @@ _UNMEASURED_RUN = Doubt(
 )
 
 
-class Rounding(NamedTuple):
-    """What rounding explains between two runs."""
-
-    roundoff: float
-    same_platform: bool = True
-
-    @classmethod
-    def of(cls, target: Side, golden: Side) -> "Rounding":
-        sides = target, golden
-        platforms = {(side.dump.framework, str(side.dump.environment.get("device"))) for side in sides}
-        roundoff = max(target.precision.roundoff, golden.precision.roundoff, c.TF32 * bool(reduced_ops(sides)))
-        return cls(roundoff, len(platforms) == 1)
-
-    @property
-    def is_coarse(self) -> bool:
-        return self.roundoff > c.FLOAT32
-
-    def bound(self, floor: float | None, has_jumps: bool = False) -> float:
-        """`floor` is the golden model's own error where its inputs and weights are rounded."""
-        own = rounding(Computation(self.roundoff, is_approximated=floor is None or not self.same_platform))
-        smooth = max(own, _UNMEASURED_ROUNDINGS * self.roundoff) if floor is None else _FLOOR_GAIN * floor + own
-        return max(smooth, jump_bound(_JUMP_ROUNDINGS * self.roundoff, 0, 0.0) * has_jumps)
-
-    @property
-    def result_ceiling(self) -> float:
-        """The most that a measured floor explains of an output. A model that magnifies rounding more hides faults."""
-        return min(max(c.MAGNIFIED_GAIN * result_bound(self.roundoff), self.bound(0.0)), c.LARGEST_OUTPUT_ERROR)
-
-    def is_negligible(self, rms: tuple[float, float], scale: float) -> bool:
-        """Whether a value and the golden one are zero but for rounding, beside values of the size `scale`."""
-        return rms[0] <= math.sqrt(self.roundoff) * scale and rms[1] <= c.SUMMATION * c.FLOAT32 * scale
-
-    def summation(self, terms: int) -> float:
-        """Of a sum that is rounded after each term, as some kernels' gradients of norms and embeddings are.
-
-        Its error is a random walk at first. Then the sum outgrows its terms, and loses a part of each.
-        """
-        return min(self.roundoff * (math.sqrt(terms) + terms / 4), c.UNSEEN_JUMPS)
-
-
 class IsolatedRun:
     """A maker is the module call whose own code lies between two boundaries."""
 
@@ -87,32 +42,43 @@ class IsolatedRun:
         self.doubts = [] if isolation and isolation.boundaries else [_UNMEASURED_RUN]
         self.notes = list(dict.fromkeys(isolation.notes)) if isolation else []
         self.boundaries = isolation.boundaries if isolation else []
-        self.differs = any(one.error for one in self.boundaries)
-        self.has_floors = any(one.floor is not None for one in self.boundaries)
+        self.differs = any(boundary.error for boundary in self.boundaries)
+        self.has_floors = any(boundary.floor is not None for boundary in self.boundaries)
         self._rounding = Rounding.of(self._target, diagnosis.pairing.golden)
         self._calls = {call.name: call for call in diagnosis.target.calls}
         self._golden_calls = {call.name: call for call in diagnosis.golden.calls}
-        self._paired = {one.record for one in self.boundaries if one.kind == "output"}
+        self._paired = {boundary.record for boundary in self.boundaries if boundary.kind == "output"}
         self._modules = set(map(module_of, self._paired))
-        self._scale = max((one.rms[1] for one in self.boundaries if not (one.is_gradient or one.discrete)), default=0.0)
-        self._gradient_scale = max((one.rms[1] for one in self.boundaries if one.is_gradient), default=0.0)
+        self._scale = max(
+            (boundary.rms[1] for boundary in self.boundaries if not (boundary.is_gradient or boundary.discrete)),
+            default=0.0,
+        )
+        self._gradient_scale = max(
+            (boundary.rms[1] for boundary in self.boundaries if boundary.is_gradient), default=0.0
+        )
         self._traits: dict[str, Trait] = {}
-        self._softmaxes = {maker: self._softmax(maker) for maker in {one.maker for one in self.boundaries}}
-        beyond = [one for one in self.boundaries if one.isolated and one.error > self._bound(one)]
+        self._softmaxes = {maker: self._softmax(maker) for maker in {boundary.maker for boundary in self.boundaries}}
+        beyond = [
+            boundary for boundary in self.boundaries if boundary.isolated and boundary.error > self._bound(boundary)
+        ]
         self._cancelling = _cancelling(beyond)
         if self._cancelling:
             names = ", ".join(sorted(name or "the model" for name in self._cancelling)[:4])
             self.notes.append(f"{names} divide their work differently from the golden modules, with the same result")
-        beyond = [one for one in beyond if module_of(one.maker) not in self._cancelling]
-        wrong = {self._calls[one.maker] for one in beyond if not one.is_gradient and one.maker in self._calls}
+        beyond = [boundary for boundary in beyond if module_of(boundary.maker) not in self._cancelling]
+        wrong = {
+            self._calls[boundary.maker]
+            for boundary in beyond
+            if not boundary.is_gradient and boundary.maker in self._calls
+        }
         spoilt = {outer.name for call in wrong if leaks_gradient(call, self.boundaries) for outer in call.ancestors()}
-        beyond = [one for one in beyond if not (one.is_gradient and one.maker in spoilt)]
-        blamed = {module_of(one.maker) for one in beyond if one.kind != "weight gradient"}
+        beyond = [boundary for boundary in beyond if not (boundary.is_gradient and boundary.maker in spoilt)]
+        blamed = {module_of(boundary.maker) for boundary in beyond if boundary.kind != "weight gradient"}
         self._faults: dict[str, Boundary] = {}
         """The first boundary beyond its bound of each module that has one."""
-        for one in beyond:
-            if blamed.isdisjoint(one.sharers):  # a tied weight's gradient has the errors of all its users
-                self._faults.setdefault(module_of(one.maker), one)
+        for boundary in beyond:
+            if blamed.isdisjoint(boundary.sharers):  # a tied weight's gradient has the errors of all its users
+                self._faults.setdefault(module_of(boundary.maker), boundary)
 
     def confirm(self, found: list[Cause], certain: list[Cause]) -> list[Cause]:
         """The causes that the comparison `found`, and those that only the boundaries show; confirmed ones first.
@@ -137,17 +103,19 @@ class IsolatedRun:
 
     def _stands(self, cause: Cause, module: str, is_certain: bool) -> bool:
         """For a cause in a module whose boundaries are within their bounds. Marks it if it is confirmed even so."""
-        made = [one for one in self.boundaries if module_of(one.maker) == module]
+        made = [boundary for boundary in self.boundaries if module_of(boundary.maker) == module]
         is_beyond = cause.output_error > self._rounding.bound(0.0) and cause.phase != "optimizer"
         if cause.rule in _OF_PRECISION and self.has_floors and not is_beyond:
             self.notes.append(f"in {cause.module or 'the model'}, with no effect on these inputs: {cause.message}")
             return False
-        alike = [one for one in made if one.is_gradient == (cause.phase == "backward") and one.isolated]
-        bounds = [self._capped(one, self._rounding.bound(one.floor or 0.0)) for one in alike]
+        alike = [
+            boundary for boundary in made if boundary.is_gradient == (cause.phase == "backward") and boundary.isolated
+        ]
+        bounds = [self._capped(boundary, self._rounding.bound(boundary.floor or 0.0)) for boundary in alike]
         if self.has_floors and bounds and not is_certain and cause.output_error <= max(bounds):
             return False
         # The comparison sees inside the module, where a fault shows before a residual sum has diluted it.
-        cause.confirmed = is_beyond and bool(made) and all(one.isolated for one in made)
+        cause.confirmed = is_beyond and bool(made) and all(boundary.isolated for boundary in made)
         return True
 
     def progress(self, cause: Cause) -> float:
@@ -172,7 +140,7 @@ class IsolatedRun:
         traits = self._jumps(boundary.maker)
         if self._rounding.is_coarse and traits & (Trait.CHOOSING | Trait.STEPPED):
             return math.inf
-        has_jumps = boundary.is_gradient and (boundary.floor is None or Trait.KINKED in traits)
+        has_jumps = boundary.is_gradient and (boundary.floor is None or Trait.NONSMOOTH in traits)
         has_softmax, scores = self._softmaxes[boundary.maker]
         floor = boundary.floor and boundary.floor * (_ATTENTION_GAIN if has_softmax and boundary.is_gradient else 1.0)
         bound = self._rounding.bound(floor, has_jumps) + _TRAINED_GAIN * self._weight_drift(boundary.maker)
@@ -189,7 +157,7 @@ class IsolatedRun:
         if boundary.is_gradient:
             ceiling = c.UNSEEN_JUMPS
             if boundary.kind != "weight gradient":
-                # A dump lacks the share that comes through a tensor inside an object, and the floor shows that share.
+                # The dump misses gradient that flows through a tensor inside an object. The floor measures how much.
                 ceiling += boundary.floor or 0.0
             is_negligible = max(boundary.rms) <= math.sqrt(self._rounding.roundoff) * self._gradient_scale
         else:
@@ -271,7 +239,9 @@ class IsolatedRun:
         if fault.kind == "output" and not (call.children and golden.children):
             return ""  # the code of one was not seen
         ours = _ops_before(pairing.target, call, fault.kind, self._paired)
-        theirs = _ops_before(pairing.golden, golden, fault.kind, {one.golden_record for one in self.boundaries})
+        theirs = _ops_before(
+            pairing.golden, golden, fault.kind, {boundary.golden_record for boundary in self.boundaries}
+        )
         names = set(map(pairing.target.op, ours)) & set(map(pairing.golden.op, theirs))
         ours = [op for op in ours if pairing.target.op(op) not in names]
         theirs = [op for op in theirs if pairing.golden.op(op) not in names]
@@ -283,10 +253,12 @@ class IsolatedRun:
             call = self._calls.get(maker)
             ops = [] if call is None else list(self._own_ops(call))
             hides_ops = call and call.children and not self._target.dump.holds("inner_ops")
-            traits = Trait.KINKED if hides_ops else Trait.NONE
-            for op in ops if len(ops) > 1 else ():  # one op alone has the golden inputs themselves
+            traits = Trait.NONSMOOTH if hides_ops else Trait.NONE
+            if len(ops) == 1:  # a lone op gets the golden inputs themselves, so no rounding comes before its jump
+                ops = []
+            for op in ops:
                 own = self._target.traits(op)
-                traits |= own & Trait.KINKED
+                traits |= own & Trait.NONSMOOTH
                 if op in self._diagnosis.pairing.partner and any(leaf.is_float for leaf in op.tensors(*INPUTS)):
                     traits |= own & Trait.STEPPED
                 if Trait.CHOOSING in own and any(map(self._may_be_another_choice, op.tensors("output"))):
@@ -309,7 +281,7 @@ class IsolatedRun:
 
 def leaks_gradient(call: Call, boundaries: list[Boundary]) -> bool:
     """Whether a module passes back a gradient that no golden one replaces, as that of a bias which all layers share."""
-    replaced = sum(one.record == call.name and one.kind == "input gradient" for one in boundaries)
+    replaced = sum(boundary.record == call.name and boundary.kind == "input gradient" for boundary in boundaries)
     return any(len(record.tensors("output")) > replaced for record in call.backward)
 
 
@@ -343,10 +315,10 @@ def _cancelling(beyond: list[Boundary]) -> set[str]:
             continue
         around = {module_of(healed.maker).rpartition(".")[0]}
         moved = {
-            module_of(one.maker)
-            for one in beyond[:place]
-            if one.error > REARRANGED and (one.accumulated or 0.0) > _HEALED * left
-            if innermost(module_of(one.maker), around) in around
+            module_of(earlier.maker)
+            for earlier in beyond[:place]
+            if earlier.error > REARRANGED and (earlier.accumulated or 0.0) > _HEALED * left
+            if innermost(module_of(earlier.maker), around) in around
         }
         modules |= moved and {*moved, module_of(healed.maker)}
     return modules

@@ -26,7 +26,7 @@ class Jumps:
         perturbation, size = max(value.inherited, value.drift), value.leaf.size or 1
         if value.phase != "backward":
             return jump_bound(perturbation, size, 2 / math.sqrt(size)) if self._both_step(value, code) else 0.0
-        if code.traits & Trait.KINKED:
+        if code.traits & Trait.NONSMOOTH:
             return self._of_gradient(value, perturbation, size)
         if code.is_unseen and not self._is_handed_on(value):
             return min(self._of_gradient(value, perturbation, size), c.UNSEEN_JUMPS)
@@ -62,7 +62,7 @@ class Jumps:
 
     def is_likely(self, gradient: Observation, code: Code) -> bool:
         """Whether anything but the error itself speaks for a jump, or for a cancellation, in the code that made it."""
-        is_known = bool(code.traits & (Trait.KINKED | Trait.STEPPED))
+        is_known = bool(code.traits & (Trait.NONSMOOTH | Trait.STEPPED))
         return is_known or self._shows_relu(gradient) or self._shows_cancellation(gradient)
 
     def _shows_relu(self, gradient: Observation) -> bool:

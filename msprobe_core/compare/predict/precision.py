@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from msprobe_core.compare.graph.nodes import Graph, Observation
 from msprobe_core.compare.measure.patterns import fits
@@ -9,12 +10,55 @@ from msprobe_core.compare.pair.run import Side
 from msprobe_core.compare.predict import constants as c
 from msprobe_core.compare.predict import update_constants as u
 from msprobe_core.compare.predict.drift import WeightDrift
-from msprobe_core.compare.predict.rounding import Computation, rounding
+from msprobe_core.compare.predict.rounding import Computation, jump_bound, result_bound, rounding
 from msprobe_core.dump.records import Call
 from msprobe_core.numerics.dtypes import roundoff
 from msprobe_core.ops.traits import Trait
 
 _TF32_SWITCHES = {"tf32": Trait.PRODUCTS | Trait.ATTENTION, "tf32_conv": Trait.CONVOLUTION, "tf32_rnn": Trait.RECURRENT}
+_FLOOR_GAIN = 3.0  # the floor has the roundings of inputs and weights, and the module adds those of its own ops
+_UNMEASURED_ROUNDINGS = 16.0  # without a floor, leaving room for cancellation
+_JUMP_ROUNDINGS = 4.0  # how far a module's own ops may have moved a value by the time that it meets a jump
+
+
+class Rounding(NamedTuple):
+    """What rounding explains between two runs."""
+
+    roundoff: float
+    same_platform: bool = True
+
+    @classmethod
+    def of(cls, target: Side, golden: Side) -> "Rounding":
+        sides = target, golden
+        platforms = {(side.dump.framework, str(side.dump.environment.get("device"))) for side in sides}
+        coarsest = max(target.precision.roundoff, golden.precision.roundoff)
+        return cls(max(coarsest, c.TF32) if reduced_ops(sides) else coarsest, len(platforms) == 1)
+
+    @property
+    def is_coarse(self) -> bool:
+        return self.roundoff > c.FLOAT32
+
+    def bound(self, floor: float | None, has_jumps: bool = False) -> float:
+        """`floor` is the golden model's own error where its inputs and weights are rounded."""
+        own = rounding(Computation(self.roundoff, is_approximated=floor is None or not self.same_platform))
+        smooth = max(own, _UNMEASURED_ROUNDINGS * self.roundoff) if floor is None else _FLOOR_GAIN * floor + own
+        return max(smooth, jump_bound(_JUMP_ROUNDINGS * self.roundoff, 0, 0.0)) if has_jumps else smooth
+
+    @property
+    def result_ceiling(self) -> float:
+        """The most that a measured floor explains of an output. A model that magnifies rounding more hides faults."""
+        return min(max(c.MAGNIFIED_GAIN * result_bound(self.roundoff), self.bound(0.0)), c.LARGEST_OUTPUT_ERROR)
+
+    def is_negligible(self, rms: tuple[float, float], scale: float) -> bool:
+        """Whether a value and the golden one are zero but for rounding, beside values of the size `scale`."""
+        return rms[0] <= math.sqrt(self.roundoff) * scale and rms[1] <= c.SUMMATION * c.FLOAT32 * scale
+
+    def summation(self, terms: int) -> float:
+        """Of a sum that is rounded after each term, as some kernels' gradients of norms and embeddings are.
+
+        Its error is a random walk at first. Then the sum outgrows its terms, and loses a part of each.
+        """
+        return min(self.roundoff * (math.sqrt(terms) + terms / 4), c.UNSEEN_JUMPS)
 
 
 class Precision:
@@ -24,12 +68,10 @@ class Precision:
         self._dtypes = max(side.precision.roundoff for side in sides)
         self._has_float16 = any(side.precision.compute == "float16" for side in sides)
         self._reduced = reduced_ops(sides)
-        self.roundoff = max(self._dtypes, c.TF32) if self._reduced else self._dtypes
+        self.roundoff, self.same_platform = Rounding.of(*sides)
         self.rounding = rounding(Computation(self.roundoff, is_region=True))
         """What a few ops in a row add to exact inputs."""
-        platforms = {(side.dump.framework, str(side.dump.environment.get("device"))) for side in sides}
-        self.same_platform = len(platforms) == 1
-        self._has_cpu = any(device.lower() == "cpu" for _, device in platforms)
+        self._has_cpu = any(str(side.dump.environment.get("device")).lower() == "cpu" for side in sides)
         self.drift = WeightDrift(graph, self.rounding)
         self.weight_drift = min(u.DRIFT_GAIN * self.drift.largest, u.LARGEST_DRIFT_NOISE)
         """The noise that weights make which have drifted apart in earlier steps, whatever the dtype."""

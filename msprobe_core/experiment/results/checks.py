@@ -7,8 +7,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from msprobe_core.compare.combine.isolation import Rounding
 from msprobe_core.compare.predict import constants as c
+from msprobe_core.compare.predict.precision import Rounding
 from msprobe_core.compare.verdict import Result
 
 ResultKind = Literal["loss", "outputs", "state", "gradients"]

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from msprobe_core.account import Doubt
-from msprobe_core.compare.combine.isolation import Rounding
+from msprobe_core.compare.predict.precision import Rounding
 from msprobe_core.experiment.programs import PassResults
 from msprobe_core.experiment.results.checks import Check, ResultKind
 from msprobe_core.experiment.results.leaves import Leaves, ResultLeaf

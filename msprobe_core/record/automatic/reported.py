@@ -6,14 +6,14 @@ from contextlib import contextmanager
 
 from msprobe_core.errors import MsprobeError
 from msprobe_core.record.automatic.settings import RunSettings
-from msprobe_core.record.automatic.stepper import Program
+from msprobe_core.record.automatic.stepper import WatchedProgram
 from msprobe_core.record.building.builder import DumpBuilder
 
 
 class ReportedSteps:
     """What `Backend.watch` is given."""
 
-    def __init__(self, framework: str, settings: RunSettings, program: Program) -> None:
+    def __init__(self, framework: str, settings: RunSettings, program: WatchedProgram) -> None:
         self._framework, self._settings, self._program = framework, settings, program
         self._builder: DumpBuilder | None = None
         self._lock = threading.RLock()

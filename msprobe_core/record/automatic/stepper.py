@@ -30,7 +30,7 @@ _Role = Method | Literal["uses weights", "no model", "builds a model", "other"]
 """What an op outside any call of a model is a part of."""
 
 
-class Program(Protocol):
+class WatchedProgram(Protocol):
     """What the steppers of all frameworks share."""
 
     def may_record(self, recorder: object) -> bool: ...
@@ -41,7 +41,7 @@ class Program(Protocol):
 
 
 class Stepper(Relay):
-    def __init__(self, framework: str, settings: RunSettings, plugins: Plugins, program: Program) -> None:
+    def __init__(self, framework: str, settings: RunSettings, plugins: Plugins, program: WatchedProgram) -> None:
         class AutomaticDebugger(Debugger):
             _is_started_by_user = False
 

@@ -13,9 +13,9 @@ from msprobe_core.record.building.records import AddedCall, BuiltStep, Named
 from msprobe_core.record.collectors import Collector, Record
 from msprobe_core.record.config import Config, load_config
 from msprobe_core.record.session import Session
-from msprobe_core.record.tasks import Statistics, Tensor
+from msprobe_core.record.tasks import StatisticsTask, TensorTask
 
-_TASKS = {"statistics": Statistics, "tensor": Tensor}
+_TASKS = {"statistics": StatisticsTask, "tensor": TensorTask}
 _NONE: Named = MappingProxyType({})
 
 

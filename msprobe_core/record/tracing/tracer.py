@@ -124,7 +124,7 @@ class Tracer(PassiveObserver):
         if api.facts.multiplies or api.facts.is_compiled:
             for tensor in self._tensors_in(output):
                 arithmetic.note_dtype(self._hooks.tensors.describe(tensor)["dtype"])
-        if traits & (Trait.CHOOSING | Trait.STEPPED | Trait.KINKED) or api.facts.is_compiled:
+        if traits & (Trait.CHOOSING | Trait.STEPPED | Trait.NONSMOOTH) or api.facts.is_compiled:
             autograd = self._hooks.autograd
             # A mask, a count of right answers and the clipping of gradients have no gradient themselves.
             if autograd is None or any(map(autograd.edges, self._tensors_in(args if self._in_model else output))):

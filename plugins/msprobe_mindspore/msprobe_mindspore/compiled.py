@@ -26,7 +26,7 @@ _GRAPH_MODE = (
 )
 
 
-class Compiler:
+class GraphCompilation:
     """Knows whether compiled code is running, and hides the recorder from a call that has to be compiled first."""
 
     def __init__(self, hide: Callable[[], AbstractContextManager[Any]]) -> None:
@@ -97,7 +97,7 @@ class Compiler:
 class _Calls:
     """Reports the calls of compiled code to one observer."""
 
-    def __init__(self, compiler: Compiler, observer: Observer, apis: bool) -> None:
+    def __init__(self, compiler: GraphCompilation, observer: Observer, apis: bool) -> None:
         self._compiler, self._observer, self._apis = compiler, observer, apis
         self._name = ""
         self._arguments: tuple[Args, Kwargs] = ((), {})

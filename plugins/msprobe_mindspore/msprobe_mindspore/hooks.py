@@ -19,7 +19,7 @@ from msprobe_core.record.patching import patched, subclasses
 from msprobe_mindspore import cells, collectives, kernels, optimizers, seeding
 from msprobe_mindspore.apis import Primitives, add_functions, add_methods, add_primitives
 from msprobe_mindspore.autograd import MindSporeAutograd, has_gradient_hooks
-from msprobe_mindspore.compiled import Compiler
+from msprobe_mindspore.compiled import GraphCompilation
 from msprobe_mindspore.experiments import MindSporeExperiments
 from msprobe_mindspore.internals import dispatching_inline, executor, reduced_precision
 from msprobe_mindspore.patches import PatchSet
@@ -91,7 +91,7 @@ class MindSporeHooks(RuntimeHooks):
         self.experiments = MindSporeExperiments()
         self._primitives = Primitives()
         self._kernel_config: Config | None = None
-        self._compiler = Compiler(self._hide)
+        self._compiler = GraphCompilation(self._hide)
         self._gradients: dict[int, Sequence[Any]] = {}
         """By the id of each optimizer that is running, its argument."""
         self._further_patches: list[PatchSet] = []

@@ -118,14 +118,15 @@ class TorchHooks(HookManager):
         return torch.initial_seed()
 
     def devices(self) -> list[str]:
-        return ["cpu"] + ["cuda"] * torch.cuda.is_available() + ["npu"] * bool(npu.driver())
+        is_found = {"cpu": True, "cuda": torch.cuda.is_available(), "npu": bool(npu.driver())}
+        return [device for device in is_found if is_found[device]]
 
     def around_batches(self, around: Callable[..., Any]) -> AbstractContextManager[None]:
         return patched(_BaseDataLoaderIter, "__next__", around)
 
     @contextmanager
     def kernel_dump(self, config: Config, folder: Path) -> Iterator[None]:
-        dump = npu.KernelDump(config, folder, self)
+        dump = npu.NpuKernelDump(config, folder, self)
         with self.observe(dump, apis=True):
             yield
         dump.finish()

@@ -31,7 +31,7 @@ def version() -> str:
     return str(sys.modules["torch_npu"].__version__)
 
 
-class KernelDump(PassiveObserver):
+class NpuKernelDump(PassiveObserver):
     """Switches the device's own dump on for one API call, forward or backward."""
 
     def __init__(self, config: Config, folder: Path, hooks: HookManager) -> None:
