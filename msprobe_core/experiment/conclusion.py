@@ -26,6 +26,7 @@ _OF_SETUP = ("setting", "weight")  # rules that do not rest on the values of one
 _FOLLOWING_GAIN = 3.0  # a result that the dumps lack may be this much farther off than those that they have
 _MOST_NAMED = 3
 _MENDED = "with the golden outputs in place of these causes"
+_OF_VALUES = ("own_error", "shape")
 _MOST_SHAPES = 3  # of a compiled module's inputs: a prompt, a single token and one more
 
 
@@ -47,8 +48,6 @@ def conclude(trial: Trial, remarks: list[str], verdict: Verdict) -> Verdict:
     if echoes := name_attention_faults(trial, verdict):
         verdict.complete, notes = None, [note for note in notes if not note.startswith(_MENDED)]
         notes.append(f"the wrong mask or table reaches {first_of(echoes, _MOST_NAMED)}: fix it and compare again")
-    if any(cause.phase == "forward" for cause in verdict.causes):  # which changes the gradients of fused weights too
-        verdict.doubts = [doubt for doubt in verdict.doubts if doubt.reason != "unpaired_gradients"]
     notes += _check_compiled(trial, verdict)
     if trial.unpaired_weights and not verdict.causes:
         names = ", ".join(trial.unpaired_weights[:_MOST_NAMED])
@@ -102,7 +101,7 @@ def _set_aside_harmless(trial: Trial, verdict: Verdict) -> list[str]:
     """Of two unlike modules, an output that is far off while float32 results agree is another quantity."""
     if trial.rounding.is_coarse or not trial.forward.outputs or trial.forward.doubts:
         return []
-    far = (cause for cause in verdict.causes if cause.rule == "own_error" and cause.output_error > REARRANGED)
+    far = (cause for cause in verdict.causes if cause.rule in _OF_VALUES and cause.output_error > REARRANGED)
     harmless = [cause for cause in far if cause.phase == "forward" and cause.record != cause.golden_record]
     verdict.causes = [cause for cause in verdict.causes if cause not in harmless]
     return [f"in {cause.module or 'the model'}, with no effect on the results: {cause.message}" for cause in harmless]
@@ -113,6 +112,8 @@ def _try_mending(trial: Trial, verdict: Verdict) -> str:
     blamed = {cause.module for cause in verdict.causes if cause.phase == "forward"}
     if remaining is not None and remaining.kind == "gradients" and trial.leaks_gradients(blamed):
         return f"{_MENDED}, the outputs are within rounding"
+    if remaining is not None and "" in blamed:
+        return "the root's own code cannot be replaced, so a further cause may show once it is fixed"
     verdict.complete = remaining is None
     outcome = "the results are within rounding, so the list is whole"
     if remaining is not None:

@@ -1,7 +1,7 @@
 """Whatever a model returns or writes is a result."""
 
 import dataclasses
-from collections import deque, namedtuple
+from collections import OrderedDict, deque, namedtuple
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 
+import msprobe
 from tests.experiment.small import WIDTH, Layer, X, compared, linear, scaled_gradient
 
 Pair = namedtuple("Pair", "first second")
@@ -175,3 +176,30 @@ def test_an_array_of_strings_is_compared():
         return lambda a, b: np.array(list("abcdefghijklmnopq"))[a.argmax(-1).numpy() + shift]
 
     assert compared(heads(labels(0), labels(0))) and not compared(heads(labels(1), labels(0)))
+
+
+class Encoder(nn.Module):
+    """Its head reads only the first token, so the last layer may leave out the others."""
+
+    def __init__(self, prunes):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.last, self.head = nn.Linear(8, 8), LastLayer(prunes), nn.Linear(8, 8)
+
+    def forward(self, x):
+        return self.head(self.last(self.first(x))[:, 0])
+
+
+class LastLayer(nn.Module):
+    def __init__(self, prunes):
+        super().__init__()
+        self.add_module("pruned" if prunes else "whole", nn.Linear(8, 8))
+
+    def forward(self, x):
+        return self.pruned(x[:, :1]).tanh() if hasattr(self, "pruned") else self.whole(x).tanh()
+
+
+def test_tokens_that_reach_no_result_may_be_left_out():
+    target, golden = (nn.Sequential(OrderedDict([(name, Encoder(name == "port"))])) for name in ("port", "original"))
+    result = msprobe.compare_models(target, golden, torch.randn(4, 5, 8))
+    assert result, result

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from msprobe_core.compare.blame.weights import Weight
 from msprobe_core.compare.predict import update_constants as u
 
-Stage = Literal["settings", "gradient", "state", "update", "outside", "between"]
+Stage = Literal["settings", "gradient", "state", "update", "decay", "outside", "between"]
 """`outside` is code beside the optimizer's step. `between` is the time from one compared step to the next."""
 
 

@@ -25,6 +25,7 @@ def blame_step(weights: Collection[Weight], rounding: float, exact: bool) -> tup
         or wrong_deviations(list(_received_gradients(stepped, rounding, exact)), rounding)
         or _without_state(moves)
         or _moved_by_other_code(stepped)
+        or _other_decay(moves)
         or wrong_deviations(moves)
     )
     return earliest, _whole_update(moves)
@@ -111,6 +112,20 @@ def _moved_by_other_code(stepped: _Stepped) -> list[Deviation]:
         if max(lengths) > weight.after.resolution and not is_compensation:
             found.append(Deviation(weight, "outside", 1.0, 0.0, ratio_of(*lengths), max(lengths)))
     return gathered(found, len(stepped))
+
+
+def _other_decay(moves: list[Deviation]) -> list[Deviation]:
+    """Weight decay is a small part of an update, and shows in the norms, which are exact and which noise keeps."""
+    matrices = [move for move in moves if move.weight.is_matrix and move.weight.before.has_same_layout]
+    found = []
+    for move in matrices:
+        before, after = move.weight.before, move.weight.after
+        assert after is not None
+        growth = (after.norms[0] - before.norms[0]) - (after.norms[1] - before.norms[1])
+        if abs(growth) > u.DECAY_SHARE * move.error * move.length + after.rounding > 0:
+            found.append(move._replace(stage="decay", ratio=1 + growth / max(after.norms), bound=0.0))
+    alike = max(([move for move in found if (move.ratio > 1) == grows] for grows in (True, False)), key=len)
+    return gathered(alike) if len(alike) >= u.SEVERAL and len(alike) > len(matrices) / 2 else []
 
 
 def _whole_update(moves: list[Deviation]) -> Result | None:

@@ -29,6 +29,9 @@ class Snapshot(NamedTuple):
     difference: Difference
     resolution: float
     """The length of an update that storage and fingerprints would blur."""
+    norms: tuple[float, float] = 0.0, 0.0
+    rounding: float = 0.0
+    """The most that a factor, rounded to the weight's dtype in each run, changes its norm by."""
 
     @property
     def has_same_layout(self) -> bool:
@@ -275,7 +278,10 @@ def _snapshot(graph: Graph, leaf: Leaf, other: Leaf, value: Observation | None =
         fingerprint.unpack(own.fingerprint or b"", own.norm) if both else [own.norm] for own in (leaf, other)
     )
     difference = graph.ruler.measure(leaf, other) if value is None else value.difference
-    return Snapshot(ours, theirs, difference, storage_blur(leaf, other) * max(leaf.norm, other.norm))
+    norm, rounding = max(leaf.norm, other.norm), roundoff(leaf.dtype) + roundoff(other.dtype)
+    return Snapshot(
+        ours, theirs, difference, storage_blur(leaf, other) * norm, (leaf.norm, other.norm), rounding * norm
+    )
 
 
 def storage_blur(*leaves: Leaf) -> float:

@@ -5,12 +5,13 @@ from msprobe_core.compare.verdict import Verdict
 
 BEYOND_BOUND = "beyond_bound"
 """The reason of a doubt about a result that differs with no call to blame. A cause explains it."""
+_EXPLAINED_BY_A_CAUSE = (BEYOND_BOUND, "unpaired_gradients")
 
 
 def derive_outcomes(verdict: Verdict) -> None:
     """Call it once, when no stage has anything to add. It puts the doubts before the notes."""
     if verdict.causes:
-        verdict.doubts = [doubt for doubt in verdict.doubts if doubt.reason != BEYOND_BOUND]
+        verdict.doubts = [doubt for doubt in verdict.doubts if doubt.reason not in _EXPLAINED_BY_A_CAUSE]
     blamed = {verdict.part_of(cause) for cause in verdict.causes}
     doubted = {(doubt.step, doubt.rank) for doubt in verdict.doubts}
     first_step = min((step for step, _ in blamed), default=0)

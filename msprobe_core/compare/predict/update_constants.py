@@ -32,6 +32,8 @@ SEVERAL = 3
 """So many wrong weights can have a common cause."""
 OTHER_LAYOUT = 0.45
 """Two weights that are farther apart are taken to hold their elements in different orders."""
+DECAY_SHARE = 0.5
+"""Noise changes a weight's norm by less than this share of its update's error. Weight decay does by all of it."""
 COMPENSATION = 0.5
 """Code beside the optimizer does part of the other optimizer's work if it leaves under this share of their error."""
 

@@ -140,7 +140,9 @@ class Matcher(IsolationPlan):
             return [named]
         sizes = {values.size for values in inputs.values()}
         later = (other for other in alike if self._position[other] > self._latest or not self._taken)
-        heavy = (other for other in later if self._golden_size(other) == size > 0)
+        around = self._candidates.get(call.parent) if call.parent else None
+        inside = (other for other in later if not around or not set(around).isdisjoint(other.ancestors()))
+        heavy = (other for other in inside if self._golden_size(other) == size > 0)
         return [other for other in heavy if sizes & {leaf.size for leaf in other.tensors(*INPUTS)}][:1]
 
     def _is_open_to(self, other: Call, call: IsolatedCall) -> bool:

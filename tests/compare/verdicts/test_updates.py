@@ -145,3 +145,25 @@ def test_optimizer_groups_may_be_arranged_in_any_way(level):
 def test_the_weight_decay_of_one_parameter_is_named(level):
     assert not torch.equal(*regrouped_optimizer(level, undecayed="fc2.weight"))
     assert expect(DIVERGED, at=["fc2"], says="decay").causes[0].phase == "optimizer"
+
+
+@pytest.mark.parametrize(("decay", "verdicts"), [(0.0, DIVERGED), (0.01, CLEAR)])
+def test_adamw_by_hand_needs_its_weight_decay(decay, verdicts):
+    def run(folder, is_target):
+        model = mlp(act=nn.GELU())
+        optimizer = torch.optim.AdamW(model.parameters(), 2e-4, weight_decay=0.01)
+
+        def step():
+            output = model(X)
+            ((output - Y).square().sum() / Y.numel() * 3 / 3 if is_target else F.mse_loss(output, Y)).backward()
+            if not is_target:
+                return optimizer.step()
+            for weight in model.parameters():
+                weight.data.mul_(1 - 2e-4 * decay).sub_(2e-4 * weight.grad / (weight.grad.abs() + 1e-8))
+            return None
+
+        record(folder, model, step)
+        return joined(model.parameters())
+
+    assert (apart(*both(run)) > 1e-6) == (not decay)
+    expect(verdicts, says="more in the golden run, as weight decay does")

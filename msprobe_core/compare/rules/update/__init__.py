@@ -9,6 +9,7 @@ from msprobe_core.compare.rules.update.other_code import other_code
 from msprobe_core.compare.rules.update.pooled_gradient import pooled_gradient
 from msprobe_core.compare.rules.update.received_gradient import received_gradient
 from msprobe_core.compare.rules.update.unrecorded_steps import unrecorded_steps
+from msprobe_core.compare.rules.update.weight_decay import weight_decay
 from msprobe_core.compare.rules.update.weight_update import weight_update
 
 RULES = (
@@ -20,5 +21,6 @@ RULES = (
     received_gradient,
     optimizer_state,
     other_code,
+    weight_decay,
     weight_update,
 )
