@@ -48,7 +48,9 @@ def forecast(graph: Graph, value: Observation) -> Forecast:
     if value.role != "passed":
         return _of_own_call(graph, value, size)
     found = _of_shorter_spelling(graph, value, size)
-    if found is GENERAL and value.scope is value.call:  # a layer that the table knows, spelt out in one run
+    if (
+        found is GENERAL and value.scope is value.call
+    ):  # a layer that the table knows, written as several ops in one run
         return Forecast(Prediction(None, magnification_of(graph.pairing.target, value.call, value.target, size)))
     return found
 

@@ -9,7 +9,7 @@ import numpy as np
 from msprobe_core.account import Doubt
 from msprobe_core.compare.predict import constants as c
 from msprobe_core.compare.traces.course import Course
-from msprobe_core.compare.traces.jumps import LASTING, JumpFinder, StepErrors
+from msprobe_core.compare.traces.jumps import LASTING, JumpFinder, TracedErrors
 from msprobe_core.compare.traces.optimizer_settings import COUNT, GroupSettings
 from msprobe_core.compare.traces.partners import PairedReadings, WeightPartners, batch_error
 from msprobe_core.compare.traces.recent import PARTED, RecentValues
@@ -94,7 +94,7 @@ class RankWalk:
         target: StepOfTrace,
         golden: StepOfTrace,
         paired: PairedReadings,
-        measured: StepErrors,
+        measured: TracedErrors,
         losses: tuple[float, float] | None,
     ) -> Iterator[Cause]:
         """In the order of `RULES`. `losses` are given if they have jumped."""
@@ -132,7 +132,7 @@ class RankWalk:
         return is_cause
 
     def _of_optimizer(
-        self, target: StepOfTrace, golden: StepOfTrace, paired: PairedReadings, measured: StepErrors
+        self, target: StepOfTrace, golden: StepOfTrace, paired: PairedReadings, measured: TracedErrors
     ) -> Iterator[Cause]:
         others = list(self._settings.differences(target, golden, paired.positions))
         for other in (other for other in others if other.key != COUNT):
@@ -150,7 +150,7 @@ class RankWalk:
         if measured.jumped[:, UPDATE].any():
             yield self._of_weights("weight_update", "the update of {} departs", measured, paired.rows, UPDATE)
 
-    def _mark_nonfinite(self, paired: PairedReadings, measured: StepErrors) -> None:
+    def _mark_nonfinite(self, paired: PairedReadings, measured: TracedErrors) -> None:
         ours, theirs = (~np.isfinite(readings[..., -1]) for readings in (paired.target, paired.golden))
         measured.jumped[ours != theirs] = True
         if (ours & theirs).any():
@@ -169,7 +169,7 @@ class RankWalk:
             self._part(f"the loss scaler of {run} alone has skipped an update", "skipped_update")
         return None
 
-    def _of_weights(self, rule: str, message: str, measured: StepErrors, rows: Array, place: int) -> Cause:
+    def _of_weights(self, rule: str, message: str, measured: TracedErrors, rows: Array, place: int) -> Cause:
         """A wrong gradient flows back into all earlier layers, so the last of those that depart strongly is named."""
         errors = np.where(measured.jumped[:, place], np.nan_to_num(measured.errors[:, place], nan=np.inf), -1)
         strong = np.flatnonzero(errors >= errors.max() / 2)

@@ -30,12 +30,12 @@ _FAINT = 0.3
 _YOUNG = 4
 """In its first steps Adam turns small errors into larger ones, and there are too few steps to go by."""
 _CROSSING = {"smooth": 0.0, "kinks": 0.1, "jumps": 0.3}
-"""What one value that crosses a kink, or one token that is routed elsewhere, does to a small model's gradient."""
+"""What one value that crosses a non-differentiable point, or one rerouted token, does to a small model's gradient."""
 LASTING = 5
 """Steps. A crossing leaves only a small error behind, so a jump that stays for this long may be a fault."""
 
 
-class StepErrors(NamedTuple):
+class TracedErrors(NamedTuple):
     errors: Array
     """By paired weight and place. That of the weight is of what changed it since the last update."""
     recent: Array
@@ -82,7 +82,7 @@ class JumpFinder:
         self._losses.add(error)
         return error > bound
 
-    def measure(self, paired: PairedReadings) -> StepErrors:
+    def measure(self, paired: PairedReadings) -> TracedErrors:
         target, golden, rows = paired.target, paired.golden, paired.rows
         norms = np.maximum(target[..., -1], golden[..., -1])
         scales = np.maximum(norms, self._norms.mean()[rows])  # an easy batch has a small gradient, and no small error
@@ -96,7 +96,7 @@ class JumpFinder:
         floors[:, GRADIENT] *= faintness
 
         own = np.maximum(recent, usual)
-        own[:, WEIGHT] = np.maximum(recent[:, WEIGHT], drift * is_moved)
+        own[:, WEIGHT] = np.maximum(recent[:, WEIGHT], np.where(is_moved, drift, 0.0))
         own[:, FIRST_STATE:] = np.maximum(own[:, FIRST_STATE:], own[:, GRADIENT, None])
         own[:, UPDATE] = np.maximum(own[:, UPDATE], self._update_error(errors, rows))
         jumped = errors > _ONE_JUMP * own + floors
@@ -121,7 +121,7 @@ class JumpFinder:
         self._norms.add(norms, rows)
         self._medians.add(medians)
         errors[:, GRADIENT] /= faintness
-        return StepErrors(
+        return TracedErrors(
             errors, recent, jumped, share(target[..., -1], golden[..., -1]), self._excused_steps == LASTING
         )
 

@@ -111,7 +111,8 @@ def _needs_isolation(verdict: Verdict) -> bool:
 def _holds_traced_gradients(dump: Path, trace: Path) -> bool:
     """Whether the second run of a program has given its optimizers the gradients of the first, to the last digit."""
     traces, found = find_traces(trace), []
-    for place in find_dumps(dump) if any(dump.glob("step*")) else ():
+    places = find_dumps(dump) if any(dump.glob("step*")) else []
+    for place in places:
         with closing(TraceReader(traces[place.rank])) as reader:
             traced = reader.read(place.step).readings[:, GRADIENT, -1] if place.step in reader.places else np.zeros(0)
         norms = [leaf.norm for call in read_dump(place.path).calls for leaf in call.tensors("gradients")]

@@ -28,7 +28,7 @@ _TABLES |= {"grad_unreduced": "backward", "grad_reduced": "backward"}
 _SIZES = ("norm", "max", "min", "mean")
 
 
-class _Reading(NamedTuple):
+class _MonitoredValue(NamedTuple):
     step: int
     statistic: Statistic
     value: float
@@ -98,14 +98,14 @@ def _compare_rank(
 
 def _paired_steps(
     target: Path, golden: Path, steps: Selection
-) -> Iterator[tuple[int, dict[Statistic, _Reading], dict[Statistic, _Reading]]]:
+) -> Iterator[tuple[int, dict[Statistic, _MonitoredValue], dict[Statistic, _MonitoredValue]]]:
     streams = [
         _readings(side, table, paths)
         for side, folder in enumerate((target, golden))
         for table, paths in find_tables(folder).items()
     ]
     for step, found in groupby(heapq.merge(*streams, key=lambda pair: pair[1].step), lambda pair: pair[1].step):
-        sides: tuple[dict[Statistic, _Reading], ...] = {}, {}
+        sides: tuple[dict[Statistic, _MonitoredValue], ...] = {}, {}
         for side, reading in found:
             statistic = reading.statistic
             while statistic in sides[side]:  # a module that is called again
@@ -115,11 +115,11 @@ def _paired_steps(
             yield step, sides[0], sides[1]
 
 
-def _readings(side: int, table: str, paths: list[Path]) -> Iterator[tuple[int, _Reading]]:
+def _readings(side: int, table: str, paths: list[Path]) -> Iterator[tuple[int, _MonitoredValue]]:
     for row in (row for path in paths for row in read_rows(path) if not row.is_empty):
         size = max((abs(row.values[op]) for op in _SIZES if op in row.values), default=0.0)
         for op, value in row.values.items():
             if op != "id" or not math.isnan(value):  # there it stands for "not a single number"
                 statistic = Statistic(table, row_label(row.stage, row.name), op, _TABLES.get(table, "optimizer"), 0)
                 scale = size if op in _SIZES else max(abs(value), 1.0)
-                yield side, _Reading(row.step, statistic, value, scale)
+                yield side, _MonitoredValue(row.step, statistic, value, scale)
