@@ -2,11 +2,11 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from itertools import permutations
+from itertools import combinations, permutations
 
 from msprobe_core.checkpoint.findings import Fusion, WeightFinding, Weights
 from msprobe_core.checkpoint.measures import is_rounded
-from msprobe_core.checkpoint.names import module_of, numbers, pattern, role_words
+from msprobe_core.checkpoint.names import PARAMETER_KINDS, module_of, numbers, pattern, role_words, split_parameter
 from msprobe_core.checkpoint.quantised import quantisation_of
 from msprobe_core.checkpoint.relations import Relation, relate
 from msprobe_core.checkpoint.weights import StoredWeight
@@ -36,10 +36,36 @@ def with_breaches(
 
     findings = _marked(findings, _against_names(_pairs(findings), could_be))
     findings = _marked(findings, _against_other_layers([*filter(is_telling, _pairs(findings))], could_be))
+    findings = _marked(findings, _other_parameters([*filter(is_telling, _pairs(findings))], golden, could_be))
+    findings = _marked(findings, _mixed_modules([*filter(is_telling, _pairs(findings))], could_be))
     for rule in (_fused_out_of_order, _fused_against_names, _fused_otherwise):
         findings = _marked(findings, rule(_fused(findings)))
     findings = _marked(findings, _layers_out_of_order([*filter(is_telling, _pairs(findings)), *_fused(findings)]))
     return _marked(findings, _other_forms(_pairs(findings), target, golden))
+
+
+def paired_by_values_alone(findings: list[WeightFinding], golden: Weights) -> list[tuple[str, str]]:
+    """The target and golden modules that could be swapped with a neighbour in every layer and break no rule."""
+    modules = grouped(_pairs(findings), lambda found: tuple(split_parameter(name)[0] for name in found[:2]))
+    alike: dict[Hashable, dict[tuple[str, str], list[set[str]]]] = {}
+    for (ours, theirs), group in modules.items():
+        names = group[0][:2]
+        shapes = tuple(sorted(golden[found.golden].shape for found in group))
+        if ours != theirs:
+            layer = alike.setdefault((numbers(names[0]), shapes), {})
+            label = tuple(split_parameter(pattern(name))[0] for name in names)
+            layer[label[0], label[1]] = [set(role_words(f"{module}.weight")) for module in label]
+    unsure: set[tuple[str, str]] = set()
+    for layer in alike.values():
+        for (first, first_words), (second, second_words) in combinations(layer.items(), 2):
+            if not (_has_own_word(first_words, second_words) or _has_own_word(second_words, first_words)):
+                unsure |= {first, second}
+    return sorted(unsure)
+
+
+def _has_own_word(words: list[set[str]], others: list[set[str]]) -> bool:
+    """Whether both names of a pair have a word that the names of the other pair lack."""
+    return bool(set.intersection(*words) - set.union(*others))
 
 
 def _pairs(findings: list[WeightFinding]) -> list[WeightFinding]:
@@ -86,6 +112,29 @@ def _against_other_layers(pairs: list[WeightFinding], could_be: Callable[[str, s
                     is_neighbour = holder and numbers(holder.target)[:depth] == numbers(found.target)[:depth]
                     if holder and is_neighbour and could_be(found.target, holder.golden):
                         yield found, Relation("misplaced", f"as in other layers it should hold {holder.golden}")
+
+
+def _other_parameters(
+    pairs: list[WeightFinding], golden: Weights, could_be: Callable[[str, str], bool]
+) -> Iterator[_Breach]:
+    """A bias holds a weight, or a mean a variance, although the golden module has a bias or a mean that fits."""
+    names = {split_parameter(name): name for name in golden}
+    for found in pairs:
+        kind, (module, source_kind) = split_parameter(found.target)[1], split_parameter(found.golden)
+        due = names.get((module, kind))
+        if due and kind != source_kind and kind in PARAMETER_KINDS and could_be(found.target, due):
+            yield found, Relation("misplaced", f"by its name it should hold the golden {due}")
+
+
+def _mixed_modules(pairs: list[WeightFinding], could_be: Callable[[str, str], bool]) -> Iterator[_Breach]:
+    """A module has the weight of one golden module and the bias of another, and the bias of the first is elsewhere."""
+    holders = {split_parameter(found.golden): found for found in pairs}
+    for module, group in grouped(pairs, lambda found: split_parameter(found.target)[0]).items():
+        known = [found for found in group if split_parameter(found.target)[1] in PARAMETER_KINDS]
+        for found, sibling in permutations(known, 2):
+            holder = holders.get((split_parameter(sibling.golden)[0], split_parameter(found.golden)[1]))
+            if holder and split_parameter(holder.target)[0] != module and could_be(found.target, holder.golden):
+                yield found, Relation("misplaced", f"{sibling.target} is from another module: {sibling.golden}")
 
 
 def _fused_out_of_order(fused: list[WeightFinding]) -> Iterator[_Breach]:

@@ -22,6 +22,14 @@ _SYNONYMS = {
     "kv": "k v",
     "attn": "attention",
 }
+_PARAMETERS = {
+    **dict.fromkeys(("weight", "w", "kernel", "gamma", "g", "scale"), "weight"),
+    **dict.fromkeys(("bias", "b", "beta", "offset", "shift"), "bias"),
+    **dict.fromkeys(("running_mean", "moving_mean", "mean"), "mean"),
+    **dict.fromkeys(("running_var", "moving_variance", "variance", "var"), "variance"),
+}
+_PARAMETER = re.compile(rf"(.*?)[./_]({'|'.join(_PARAMETERS)})")
+PARAMETER_KINDS = frozenset(_PARAMETERS.values())
 
 
 def pair_by_name(targets: Collection[str], goldens: Collection[str]) -> dict[str, str]:
@@ -61,6 +69,15 @@ def pattern(name: str, depth: int = 0) -> str:
 
 def module_of(name: str) -> str:
     return name.rpartition(".")[0]
+
+
+@lru_cache(maxsize=1 << 18)
+def split_parameter(name: str) -> tuple[str, str]:
+    """The module and its parameter, in one spelling: `norm` and `bias` for `norm.b`, `norm/beta` and `norm_bias`."""
+    if match := _PARAMETER.fullmatch(name):
+        return match[1], _PARAMETERS[match[2]]
+    module, _, last = name.rpartition(".")
+    return module, _PARAMETERS.get(last, last)
 
 
 def role_words(name: str) -> tuple[str, ...]:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from msprobe_core.checkpoint.comparison import CheckpointComparison
+from msprobe_core.checkpoint.consistency import paired_by_values_alone
 from msprobe_core.checkpoint.findings import WeightFinding
 from msprobe_core.checkpoint.names import pair_by_name, template
 from msprobe_core.io.atomic import write_file
@@ -66,6 +67,7 @@ def _describe(comparison: CheckpointComparison) -> list[str]:
         [_line(finding) for finding in faults],
         [f"  {'unread':<13}{doubt}" for doubt in comparison.doubts.values()],
         [f"{line} (x{count})" if count > 1 else line for line, count in changes.items()],
+        _unconfirmed(comparison),
         _left_out(comparison),
     ]
     lines = [verdict]
@@ -77,6 +79,12 @@ def _describe(comparison: CheckpointComparison) -> list[str]:
     if len(counts) > 1:
         lines += ["", ", ".join(f"{count} {status}" for status, count in counts.items()) + "."]
     return lines
+
+
+def _unconfirmed(comparison: CheckpointComparison) -> list[str]:
+    modules = paired_by_values_alone(comparison.findings, comparison.golden.weights)
+    title = "These are paired by their values alone. The files cannot show a swap among them, so check each:"
+    return [title, *(f"  {ours} <- {theirs}" for ours, theirs in modules)] if modules else []
 
 
 def _left_out(comparison: CheckpointComparison) -> list[str]:

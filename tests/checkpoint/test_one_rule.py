@@ -156,3 +156,37 @@ def test_a_coarse_weight_elsewhere_hides_no_error_in_a_fused_one(compare, model)
 )
 def test_integers_are_never_rounded(compare, golden, target):
     assert statuses(compare({"ids": golden}, {"ids": target})) == {"ids": "differs"}
+
+
+NORMS = ("attention_norm.weight", "attention_norm.bias", "output_norm.weight", "output_norm.bias")
+
+
+def norms_as(names, order=range(4)):
+    golden = {f"layers.{layer}.{name}": torch.randn(8) for layer in LAYERS for name in NORMS}
+    port = {
+        f"h.{layer}.{name}": golden[f"layers.{layer}.{NORMS[at]}"] for layer in LAYERS for name, at in zip(names, order)
+    }
+    return golden, port
+
+
+@pytest.mark.parametrize(
+    "names", ["n1.w n1.b n2.w n2.b", "n1/scale n1/offset n2/scale n2/offset", "n1_g n1_b n2_g n2_b"]
+)
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 3, 2, 1), (0, 1, 3, 2), (1, 0, 3, 2), (0, 2, 1, 3)])
+def test_a_module_takes_each_parameter_from_its_like_in_one_module(compare, names, order):
+    golden, port = norms_as(names.split(), order)
+    for pair in ((golden, port), (port, golden)):
+        compare(*pair)
+        assert compare.is_clear == (order == (0, 1, 2, 3)), compare.printed
+
+
+def test_parameters_may_move_into_the_module_around_them(compare):
+    compare(*norms_as(["first_gain", "first_add", "last.weight", "last_add"]))
+    assert compare.is_clear, compare.printed
+
+
+def test_pairings_that_no_name_confirms_are_listed(compare):
+    compare(*norms_as(["norm1.w", "norm1.b", "norm2.w", "norm2.b"], (2, 3, 0, 1)))
+    assert "check each:\n  h.*.norm1 <- layers.*.output_norm\n  h.*.norm2 <- layers.*.attention_norm" in compare.printed
+    compare(*norms_as(["attn_ln.w", "attn_ln.b", "mlp_ln.w", "mlp_ln.b"]))
+    assert compare.is_clear and "values alone" not in compare.printed
