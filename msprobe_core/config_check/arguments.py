@@ -6,10 +6,12 @@ from typing import Any
 
 from msprobe_core.config_check.shell.commands import PYTHON
 from msprobe_core.config_check.shell.state import starts_unresolved
+from msprobe_core.io.free_text import digest, is_digest, is_setting
 
 LAUNCHER = re.compile(r"(.*/)?(torchrun|msrun|deepspeed|accelerate|mpirun|torch\.distributed\.(launch|run))")
 _FLAG = re.compile(r"(?:--(?=\w)|-(?=[A-Za-z]\b|[A-Za-z_]{2}))([\w.-]+)(?:=(.*))?", re.DOTALL)
 _OVERRIDE = re.compile(r"\+{0,2}([A-Za-z_][\w.-]*)=(?!=)(.*)", re.DOTALL)
+_MOST_SHORT_OPTIONS = 3  # in one word, as in `-xzf`
 _MODULE = re.compile(r"[\w.]+")
 
 
@@ -26,13 +28,19 @@ def parse_flags(words: Sequence[str]) -> dict[str, Any]:
                 current = positional
             current.append(word)
             continue
-        given.append((match[1], [] if match[2] is None else [match[2]]))
+        given.append((_key(word, match[1]), [] if match[2] is None else [match[2]]))
         is_open = match[2] is None or sum(map(match[2].count, "[{")) > sum(map(match[2].count, "]}"))
         current = given[-1][1] if is_open else positional
     settings = _by_key(given)
     if positional:
         settings["(positional)"] = positional
     return settings
+
+
+def _key(word: str, name: str) -> str:
+    """After one dash, an unknown name may be a letter with its value, as in `-pswordfish`."""
+    may_hold_value = word == f"-{name}" or word.startswith(f"-{name}=")
+    return digest(name) if may_hold_value and len(name) > _MOST_SHORT_OPTIONS and not is_setting(name) else name
 
 
 def _by_key(given: list[tuple[str, list[str]]]) -> dict[str, Any]:
@@ -81,5 +89,5 @@ def as_first_packed(settings: dict[str, Any]) -> dict[str, Any]:
     return {
         key: " ".join(value) if isinstance(value, list) else value
         for key, value in settings.items()
-        if re.fullmatch(r"[\w.-]+", key) and key not in ("m", "u")
+        if (re.fullmatch(r"[\w.-]+", key) or is_digest(key)) and key not in ("m", "u")
     }

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from msprobe_core.config_check.arguments import LAUNCHER, as_first_packed, parse_flags, parse_launch
+from msprobe_core.config_check.directives import read_directives
 from msprobe_core.config_check.environment import VARIABLES
 from msprobe_core.config_check.shell.commands import PYTHON, commands_as_written, commands_of
 from msprobe_core.config_check.shell.interpreter import ShellCommand
@@ -69,7 +70,7 @@ def _from_script(path: Path) -> FileSettings:
     main = _training(commands)
     if main is None:
         raise MsprobeError(f"{path} starts no training: it has no command with arguments. Give the script that has.")
-    settings = _of_command(main)
+    settings = _of_command(main) | read_directives(text)
     counts: Counter[str] = Counter()
     for command in commands:
         name = _label(command)

@@ -7,6 +7,7 @@ from typing import Any
 from msprobe_core.checkpoint.names import pair_unique
 from msprobe_core.config_check.environment import COUNTERPARTS
 from msprobe_core.config_check.values import DTYPES, meaning
+from msprobe_core.io.free_text import digest, is_digest
 
 _ALIASES = {
     alias: names.split()[0]
@@ -44,6 +45,8 @@ def pair_keys(bench: Mapping[str, Any], cmp: Mapping[str, Any]) -> Iterator[tupl
         (lambda key: (split_key(key)[0], _last_part(key)), "pure name"),
         (lambda key: (split_key(key)[0], _ALIASES.get(_last_part(key), key)), "mapping"),
     ]
+    if any(map(is_digest, [*ours, *theirs])):  # the other side may have such a name in clear
+        spellings.append((digest, "pure name"))
     for spell, how in spellings:
         for key, other in pair_unique(*({name: spell(name) for name in side} for side in (ours, theirs))).items():
             if _share_sections(key, other):

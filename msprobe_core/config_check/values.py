@@ -21,8 +21,13 @@ _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,4})?"
 _UNSET = re.compile(r"<unset:\$\w+>")
 _IN_KEY = re.compile(r"<text:[0-9a-f]{12}>|[^\s._:()#-]+")
 _KEY_WORD = re.compile(
-    r"[a-z]{0,24}\d{0,4}|[a-z]{1,12}\d{1,2}[a-z]{1,12}\d{0,2}|\d{1,2}[a-z]{1,4}"
-    r"|[A-Z]{1,16}\d{0,2}|([A-Z]?[a-z]{2,14}){1,4}\d{0,2}"
+    r"[a-z]{0,15}\d{0,4}|[a-z]{1,12}\d{1,2}[a-z]{1,12}\d{0,2}|\d{1,2}[a-z]{1,4}"
+    r"|[A-Z]{1,16}\d{0,2}|[A-Z]?[a-z]{2,15}([A-Z][a-z]{2,14}){0,3}\d{0,2}"
+)
+# The keys under such a section are the secrets themselves, or the people who own them.
+_CREDENTIALS = re.compile(
+    r"(?<![a-z])((api|access|secret)[_-]?(key|token)s?|secrets?|passwords?|credentials|logins|users|accounts)\.",
+    re.IGNORECASE,
 )
 
 
@@ -38,17 +43,18 @@ def meaning(value: Any) -> Hashable:
     return Decimal(text) if re.fullmatch(_NUMBER, text, re.ASCII) else _WORDS.get(text.lower(), text)
 
 
-def conceal_setting(value: Any) -> Any:
+def conceal_setting(value: Any, section: str = "") -> Any:
     """JSON data in which all that is not plainly a setting is a digest. Concealing twice changes nothing."""
     # Groups of digits with spaces between them may be a card's or a telephone's number.
     if isinstance(value, str) and not is_setting(value) and not re.fullmatch(r"[\d +]+", value):
         value = _structure(value)
     if isinstance(value, Mapping):
-        return {conceal_name(str(key)): conceal_setting(item) for key, item in value.items()}
+        concealed = conceal if _CREDENTIALS.search(section) else conceal_name
+        return {concealed(str(key)): conceal_setting(item, f"{section}{key}.") for key, item in value.items()}
     if isinstance(value, set | frozenset):
         value = sorted(value, key=str)
     if isinstance(value, list | tuple):
-        return [conceal_setting(item) for item in value]
+        return [conceal_setting(item, section) for item in value]
     if isinstance(value, bool | float | None) or (isinstance(value, int) and is_setting(str(value))):
         return value
     text = str(value)
@@ -59,6 +65,8 @@ def conceal_setting(value: Any) -> Any:
 
 def conceal_name(key: str) -> str:
     """A key stays readable if it is made of words. A path, a URL or a token may be a key too."""
+    if section := _CREDENTIALS.search(key):
+        key = key[: section.end()] + conceal(key[section.end() :])
     parts = _IN_KEY.findall(key)
     is_plain = all(is_digest(part) or _KEY_WORD.fullmatch(part) or is_setting(part) for part in parts)
     return key if is_plain else digest(key)

@@ -182,6 +182,14 @@ def test_a_change_of_any_token_that_reaches_the_command_is_found():
         ("source /no/such.sh || A=§; python train.py --a $A", "1", "2", "a is"),
         ("echo § > a.log; python train.py --a $(cat a.log)", "1", "2", "a is"),
         ("cd /no/such || A=§; python train.py --a $A", "1", "2", "a is"),
+        ("#!/bin/bash\n\n#SBATCH --nodes=§\nsrun python train.py", "2", "4", "sbatch: nodes is 2 in bench and 4"),
+        ("#SBATCH -J a -N§ # it's small\npython train.py", "2", "4", "sbatch: nodes is 2 in bench and 4"),
+        ("#PBS -l walltime=1:00:00,nodes=§\npython train.py", "2", "4", "pbs: nodes is 2 in bench and 4"),
+        ("#BSUB -n §\npython train.py", "2", "4", "bsub: n is 2 in bench and 4"),
+        ("#$ -l gpu=§\npython train.py", "2", "4", "sge: gpu is 2 in bench and 4"),
+        ("python train.py --time § -ualice", "2", "4", "time is 2 in bench and 4"),
+        ("python train.py -u§", "alice", "carol", "is True in bench"),
+        ({"run.yaml": "noise:\n  level: §"}, "1", "2", "noise.level is 1"),
         ("swift sft --lr §", "1", "2", "lr is 1 in bench and 2 in cmp"),
         ({"model.yaml": "§:\n  freeze: true"}, "vision", "text", "vision.freeze is True in bench and text.freeze"),
         ({"data.yaml": 'template: "§"'}, "Answer: ", "Answer:", "template is"),
@@ -206,6 +214,12 @@ def test_a_difference_is_named(files, first, second, line):
         ("python train.py --batch §", "16", "$((2 * 8))"),
         ('python "$(dirname "$0")/train.py" --seed $(date +%s) --data $HOME/$UNSET # §', "a", "b"),
         ("export MASTER_PORT=§ CUDA_VISIBLE_DEVICES=§\npython train.py", "1", "2"),
+        ("#SBATCH §\npython train.py", "-N2 -J first -t 10", "--nodes 2 --job-name='a b' --time=1:00:00"),
+        ("##SBATCH -N §\n#PBS -l walltime=§\ncd .\n#SBATCH -N §\npython train.py", "1", "2"),
+        ("export DB_PASSWORD=§\npython train.py", "84712093", "529173"),
+        ({"run.yaml": "logging:\n  level: §"}, "info", "debug"),
+        ({"run.yaml": "base: &base {eps: 1}\nadam: {§}"}, "<<: *base", "eps: 1"),
+        ("python train.py §quokka 3", "-", "--"),
         ("export §\npython train.py", "NCCL_DETERMINISTIC=true", "HCCL_DETERMINISTIC=true"),
     ],
 )
@@ -249,3 +263,13 @@ def test_a_script_is_not_run(newline):
 def test_a_bad_script_is_named(capsys, text, said):
     Path("run.sh").write_text(text)
     assert main(["config_check", "-d", "run.sh"]) == 2 and said in capsys.readouterr().err
+
+
+def test_text_in_the_place_of_a_key_is_concealed():
+    files = {
+        "train.sh": "#SBATCH -Jalice\nmysql -ualice -pswordfish\npython train.py -palice -lr 1 -batch_size 2",
+        "run.yaml": "api_keys: {swordfish: 1}\nhosts: [{users: {alice: 1}}]\nmix: {swordfishandmorewords: 1}",
+    }
+    packed = b"".join(packs.Pack(pack("run", files)).members.values()).decode()
+    assert "alice" not in packed and "swordfish" not in packed
+    assert '"lr"' in packed and '"batch_size"' in packed and '"api_keys.<text:' in packed
