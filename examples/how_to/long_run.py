@@ -32,5 +32,5 @@ optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
 for step in range(200):
     ids = torch.randint(100, (8, 8 + step // 15))
     optimizer.zero_grad()
-    F.cross_entropy(model(ids), ids[:, 0] % 5).backward()
+    F.cross_entropy(model(ids), ids.amax(1) % 5).backward()
     optimizer.step()

@@ -75,7 +75,9 @@ class RankWalk:
         measured = self._jumps.measure(paired)
         if self.first_difference is None and (measured.errors.any() or losses[0] != losses[1]):
             self.first_difference = self._step
-        course.add_errors(self._step, paired.rows, measured.errors[:, GRADIENT if self.has_gradients else WEIGHT])
+        shown = measured.errors[:, GRADIENT if self.has_gradients else WEIGHT]
+        is_noise = (measured.recent[:, GRADIENT] > PARTED) | (self._batch_errors.count == 0)
+        course.add_errors(self._step, paired.rows, np.where(is_noise, shown / measured.faintness, shown))
         if self.parted_at is not None:
             measured.jumped[:], loss_jumps = False, False
         self._mark_nonfinite(paired, measured)

@@ -42,6 +42,7 @@ class TracedErrors(NamedTuple):
     jumped: Array
     ratios: Array
     """The target's norms over the golden ones."""
+    faintness: Array
     has_lasted: bool
     """Whether a jump that a crossing would explain has now stayed for `LASTING` steps."""
 
@@ -120,9 +121,8 @@ class JumpFinder:
         self._errors.add(errors, rows)
         self._norms.add(norms, rows)
         self._medians.add(medians)
-        errors[:, GRADIENT] /= faintness
         return TracedErrors(
-            errors, recent, jumped, share(target[..., -1], golden[..., -1]), self._excused_steps == LASTING
+            errors, recent, jumped, share(target[..., -1], golden[..., -1]), faintness, self._excused_steps == LASTING
         )
 
     def _follow_excused(self, errors: Array, is_jump: Array, rows: Array) -> None:
