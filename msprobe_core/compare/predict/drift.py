@@ -21,6 +21,7 @@ class WeightDrift:
         self._random = _with_noise_for_gradient(graph, rounding) if states else set()
 
     def is_random(self, value: Observation) -> bool:
+        """Whether it is a weight whose gradient is mere noise, or that gradient."""
         return value in self._random
 
     def bound(self, value: Observation) -> float:
@@ -46,11 +47,12 @@ def _is_rounded(value: Observation) -> bool:
 
 
 def _with_noise_for_gradient(graph: Graph, rounding: float) -> set[Observation]:
-    """The vectors that change no result, such as a bias before a norm. An optimizer moves them at random."""
+    """The vectors that change no result, such as a bias before a norm, and their gradients. They move at random."""
     gradients = [(value, graph.at.get(subject)) for value, subject in graph.weight_gradients.items() if value.target]
     floor = c.GAIN * rounding * math.hypot(*(value.leaf.norm for value, _ in gradients))
     return {
-        weight
+        node
         for value, weight in gradients
         if weight and len(weight.leaf.shape) < 2 and value.error > u.NOISE_ERROR and value.leaf.norm < floor
+        for node in (weight, value)
     }

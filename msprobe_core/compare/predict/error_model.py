@@ -199,7 +199,8 @@ class ErrorModel:
             # Widen the results' bound only if the operands are within it. Otherwise a fault would widen its own bound.
             limit = result_bound(self._precision.roundoff, value.magnified, value.phase == "backward")
             operands = (operand for operand in value.operands(code.gap) if not self._precision.drift.is_random(operand))
-            if all(operand.error <= limit or operand.is_hidden for operand in operands):
+            is_rounding = all(operand.error <= limit or operand.is_hidden for operand in operands)
+            if is_rounding or self._precision.drift.is_random(value):
                 value.magnified = max(value.magnified, value.error)
 
     def _weigh_unpaired(self, value: Observation) -> None:
