@@ -37,6 +37,7 @@ CASES = {
     "received_gradient": (case("gradient"), "2 times the golden one", case("update")),
     "optimizer_state": (case("update", with_state(1.0, (0, 3))), "zero here", case("update", with_state(1e-3, (3, 3)))),
     "other_code": (case("outside", ratio=0.0), "weights in the golden run", case("update")),
+    "weight_decay": (case("decay", ratio=0.99), "1.0e-02 of their norm more here", case("update", ratio=0.99)),
     "weight_update": (case("update", ratio=math.inf), "moves weight only here", case("gradient")),
 }
 
