@@ -52,6 +52,10 @@ def _reach(band: Band) -> str:
         return "every position"
     if band == Band(ahead=0):
         return "itself and all before it (causal)"
+    if band == Band(0, 0):
+        return "itself alone"
+    if band == Band(behind=0):
+        return "itself and all after it"
     if band.ahead == 0:
         return f"a window of the last {band.behind + 1:g} positions (causal)"
     behind, ahead = (
