@@ -19,6 +19,8 @@ _ROUNDS = 2000  # about a millisecond for each new text, and for each guess at o
 _LONGEST_SETTING = 200
 _LONGEST_NAME = 48
 _FEWEST_IDS = 5
+_LEAST_IDENTIFIER = 10**9
+_LARGEST_IDENTIFIER = 10**_LONGEST_SETTING
 _LARGEST_AXIS = 8
 _MOST_WORDS = 6  # in one item, such as `cosine_with_min_lr`
 _MOST_SPACED_ITEMS = 3  # `0.9 0.95` is a setting; more may be a sentence or a card's number
@@ -52,10 +54,17 @@ def conceal_name(text: str) -> str:
 
 
 def conceal_sequence(items: Sequence[Any]) -> Any:
-    """A list with its texts concealed, or one digest in place of what may be token ids."""
+    """A list with its texts and identifiers concealed, or one digest in place of what may be token ids."""
     if may_be_token_ids(items):
         return digest(repr(list(items)))
-    return [conceal(item) if isinstance(item, str) else item for item in items]
+    return [conceal(str(item)) if isinstance(item, str) or may_identify(item) else item for item in items]
+
+
+def may_identify(value: Any) -> bool:
+    """Whether it is an integer like an account's or a telephone's number: too long for a size, not round, no limit."""
+    if type(value) is not int or not _LEAST_IDENTIFIER <= value < _LARGEST_IDENTIFIER:
+        return False
+    return not (is_setting(str(value)) or is_setting(str(value + 1)))
 
 
 def may_be_token_ids(items: Sequence[Any]) -> bool:

@@ -7,7 +7,7 @@ from msprobe_core.io.quoted_code import conceal_code
 @pytest.mark.parametrize(
     "line",
     [
-        "y = self.out(x)  # the residual is added later",
+        "y = x[:9223372036854775807] * 0.7978845608028654 + 1_000_000_000",
         'y = F.pad(x, (1, 1), mode="reflect") + torch.einsum("bij,bjk->bik", a, b)',
         'loss = model(**{"pixels": batch["frames"]}).get("aux_head")',
         "x = x.view(2, 128, 12, 64, 1).permute([0, 2, 1, 3, 4])",
@@ -23,8 +23,9 @@ def test_ordinary_code_is_quoted_whole(line):
         ('model(x, token="swordfish")', 'model(x, token="...")'),
         (r"ask('it\'s # private', f'{user}:pw')", "ask('...', f'...')"),
         ('ask("""Dear Alice,', 'ask("""...'),
-        ("model(x)  # password: swordfish", "model(x)  # password: ..."),
-        ("model(x)  # use hf_S3CRET01 here", "model(x)  # use ..."),
+        ("model(x)  # password: swordfish", "model(x)"),
+        ("model(x, '#a b c d')  # Margaret's ill", "model(x, '...')"),
+        ("model(x, account=4111222233334444)", "model(x, account=...)"),
         ("model(tensor([[15496, 11, 995, 0, 13]]))", "model(tensor([[...]]))"),
     ],
 )

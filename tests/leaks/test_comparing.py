@@ -11,6 +11,8 @@ from msprobe_core.numerics.numbering import estimate_differing, numbers_of, tall
 from msprobe_core.record.values.positions import PositionFinder
 
 IDS = torch.randint(20, 60, (4, 24), generator=torch.Generator().manual_seed(0))
+ACCOUNT = 4111222233334444
+PROMPT = "Dear Alice", ACCOUNT, np.int64(ACCOUNT)
 
 
 class Model(nn.Module):
@@ -18,13 +20,22 @@ class Model(nn.Module):
         super().__init__()
         self.embed, self.mix, self.head = nn.Embedding(200, 16), nn.Linear(16, 16), nn.Linear(16, 200)
         self.api_key, self.stop_ids = "S3CRET01", [51, 33, 97, 21, 45]
+        self.account, self.phones = ACCOUNT, [ACCOUNT + 1, 3]
 
     def forward(self, ids, prompt, labels):
         logits = self.head(self.mix(self.embed(ids)).tanh())
         return logits, logits.argmax(-1)
 
 
-def record(folder, batches=(IDS,), change=None, prompt="Dear Alice", labels=None, level="L0", released=False):
+def record(
+    folder,
+    batches=(IDS,),
+    change=None,
+    prompt=PROMPT,
+    labels=None,
+    level="L0",
+    released=False,
+):
     """As `released`, nothing is concealed."""
     torch.manual_seed(0)
     model = Model()
@@ -49,7 +60,8 @@ def record(folder, batches=(IDS,), change=None, prompt="Dear Alice", labels=None
 @pytest.fixture(scope="module", params=[False, True], ids=["new", "released"])
 def golden(request, tmp_path_factory):
     folder = record(tmp_path_factory.mktemp("golden"), level="mix", released=request.param)
-    assert (b"S3CRET01" in (folder / "step0/rank0/dump.json").read_bytes()) == request.param
+    for secret in (b"S3CRET01", b"41112222"):
+        assert (secret in (folder / "step0/rank0/dump.json").read_bytes()) == request.param
     return folder
 
 
@@ -77,6 +89,16 @@ def test_the_same_tokens_in_other_places_are_close(golden, tmp_path, batches):
 def test_a_wrong_table_is_named_though_the_batches_differ(golden, tmp_path, change, module):
     result = compare(record(tmp_path, IDS.flip(0).split(2), change), golden)
     assert [cause.module for cause in result.causes[:1]] == [module], result
+
+
+@pytest.mark.parametrize("account", [ACCOUNT, 5111222233334444])
+def test_a_long_integer_is_named_only_if_it_differs(golden, tmp_path, account):
+    def change(model):
+        model.account = account
+        model.register_forward_hook(lambda module, inputs, outputs: (2 * outputs[0], outputs[1]))
+
+    said = str(compare(record(tmp_path, change=change, level="mix"), golden))
+    assert ("account is" in said) == (account != ACCOUNT) and "phones" not in said
 
 
 def test_other_tokens_that_repeat_alike_are_no_all_clear(golden, tmp_path):

@@ -10,7 +10,14 @@ from typing import Any
 import numpy as np
 
 from msprobe_core.dump.entries import NO_STATISTICS, Entry, add_summary, encodable, number
-from msprobe_core.io.free_text import conceal, conceal_key, conceal_name, conceal_sequence, may_be_token_ids
+from msprobe_core.io.free_text import (
+    conceal,
+    conceal_key,
+    conceal_name,
+    conceal_sequence,
+    may_be_token_ids,
+    may_identify,
+)
 from msprobe_core.numerics.summary import summarise
 from msprobe_core.record.backend import Tensors
 from msprobe_core.record.values.token_guard import replace_fingerprint
@@ -37,6 +44,8 @@ class Encoder:
         `around` holds the ids of the containers around `value`, so that a cycle ends.
         """
         kind = type(value)
+        if not self._for_operators and issubclass(kind, (int, np.integer)) and may_identify(int(value)):
+            return {"type": "str", "value": conceal(str(int(value)))}
         if kind is int or kind is bool:
             return {"type": kind.__name__, "value": value}
         if kind is float:
@@ -153,7 +162,8 @@ def _key(key: Any) -> str:
 
 
 def _concealed_key(key: Any, concealed: Callable[[str], str]) -> str:
-    return _key(key) if isinstance(key, int | float | enum.Enum) else concealed(_key(key))
+    is_plain = isinstance(key, int | float | enum.Enum) and not may_identify(key)
+    return _key(key) if is_plain else concealed(_key(key))
 
 
 def _opaque(value: Any) -> Entry:
