@@ -60,6 +60,13 @@ def conceal_sequence(items: Sequence[Any]) -> Any:
     return [conceal(str(item)) if isinstance(item, str) or may_identify(item) else item for item in items]
 
 
+def conceal_identifiers(value: Any) -> Any:
+    """A long integer, or a list that holds one, as it is recorded. Any other value stays as it is."""
+    if isinstance(value, list) and any(map(may_identify, value)):
+        return conceal_sequence(value)
+    return conceal(str(value)) if may_identify(value) else value
+
+
 def may_identify(value: Any) -> bool:
     """Whether it is an integer like an account's or a telephone's number: too long for a size, not round, no limit."""
     if type(value) is not int or not _LEAST_IDENTIFIER <= value < _LARGEST_IDENTIFIER:

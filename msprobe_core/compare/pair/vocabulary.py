@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from msprobe_core.dump.records import Call, Leaf
+from msprobe_core.io.free_text import conceal_identifiers
 from msprobe_core.ops.names import normal_name
 from msprobe_core.ops.traits import Trait, traits_of
 from msprobe_core.registry import ApiRegistry
@@ -64,6 +65,8 @@ class Vocabulary:
                 own[name] = sequences[name] = [*sequences.get(name, ()), leaf.value]
             else:
                 own[leaf.label] = leaf.value
+        if call.kind != "api":  # a released dump has long integers in clear
+            own = {name: conceal_identifiers(value) for name, value in own.items()}
         return self.canonical(call, own)
 
     def canonical(self, call: Call, own: dict[str, Any]) -> Settings:

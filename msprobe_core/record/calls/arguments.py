@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from msprobe_core.dump.entries import encodable, number
-from msprobe_core.io.free_text import conceal, conceal_sequence, may_identify
+from msprobe_core.io.free_text import conceal, conceal_identifiers, conceal_sequence
 
 _PLAIN = frozenset((bool, int, float, str, type(None)))
 _LONGEST_SETTING = 200  # characters or items; more is data, not a setting
@@ -28,10 +28,8 @@ def plain_settings(attributes: Mapping[str, Any]) -> dict[str, Any]:
     for name in _public(tuple(attributes)):
         value = attributes[name]
         kind = type(value)
-        if kind is int and may_identify(value):
-            settings[name] = conceal(str(value))
-        elif kind is bool or kind is int or value is None:
-            settings[name] = value
+        if kind is bool or kind is int or value is None:
+            settings[name] = conceal_identifiers(value)
         elif isinstance(value, float):
             settings[name] = number(float(value))
         elif kind is str and len(value) <= _LONGEST_SETTING:
