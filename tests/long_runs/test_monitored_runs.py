@@ -31,6 +31,7 @@ def test_two_monitored_runs(tmp_path, monitored):
     golden = monitored("golden")
     status, healthy = verdict(monitored("healthy", reorders=True))
     assert (status, healthy["verdict"]) == (0, "close")
+    assert verdict(golden)[1]["doubts"][0]["reason"] == "same_dump"
     status, short = verdict(monitored("short", steps=9))
     assert (status, [doubt["reason"] for doubt in short["doubts"]]) == (1, ["missing_steps"])
     status, faulty = verdict(monitored("faulty", True, {7: lambda run: setattr(run.model, "gain", 1.2)}))

@@ -57,7 +57,11 @@ def _decisive_comparison(passes: Passes, runs: Path, say: Callable[[str], None])
         steps = range(steps[0], min(steps[0] + _MOST_STEPS, traced.trace.last + 1))
     if not steps:
         return traces
-    say(f"step {traced.causes[0].step} departs: {traced.causes[0].message}" if traced.causes else "no step departs")
+    say(
+        f"step {traced.causes[0].step} departs: {traced.causes[0].message}"
+        if traced.causes
+        else "the traces show no cause"
+    )
     golden_steps = range(steps.start + traced.trace.golden_offset, steps.stop + traced.trace.golden_offset)
     golden = passes.record("golden", "golden", golden_steps)
     repeats = _holds_traced_gradients(golden, golden_trace)

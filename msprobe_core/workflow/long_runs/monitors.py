@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
@@ -40,6 +40,8 @@ def compare_monitors(target: Path, golden: Path, output: Path, steps: Selection)
     with staging(output, "") as stage:
         verdict = Verdict(causes=[], coverage=Coverage())
         ours, theirs = (_rank_folders(path, verdict) for path in (target, golden))
+        if ours == theirs:
+            verdict.doubts.append(Doubt("same_dump", "both paths lead to one run", "check the two paths"))
         if alone := sorted(ours.keys() ^ theirs.keys()):
             verdict.doubts.append(Doubt("missing_ranks", f"only one run has rank {alone[0]}", "monitor the same ranks"))
         ranks = {rank: _compare_rank(ours[rank], theirs[rank], rank, steps, verdict) for rank in ours if rank in theirs}
@@ -49,7 +51,7 @@ def compare_monitors(target: Path, golden: Path, output: Path, steps: Selection)
         verdict.causes = sorted(verdict.causes, key=lambda cause: cause.step)[:1]
         verdict.trace, course = compared[verdict.causes[0].rank if verdict.causes else min(compared)]
         verdict.trace.clean_until = min(found[0].clean_until for found in compared.values())
-        verdict.doubts = list(dict.fromkeys(verdict.doubts))
+        verdict.doubts, verdict.notes = list(dict.fromkeys(verdict.doubts)), list(dict.fromkeys(verdict.notes))
         verdict.notes.append("statistics hide small differences. `msprobe diagnose` sees those, and names the call")
         derive_outcomes(verdict)
         write_result(stage.folder, verdict, course, target, golden)
@@ -67,22 +69,20 @@ def _compare_rank(
 ) -> tuple[TracedSteps, Course] | None:
     """The files are read twice: first for their names and steps, so that memory does not grow with the run."""
     statistics: dict[Statistic, None] = {}
-    common, lone_steps, lone_names = [], [], set()
+    common, lone_steps, lone_rows = [], [], set()
     for step, ours, theirs in _paired_steps(target, golden, steps):
         shared = [statistic for statistic in ours if statistic in theirs]
         statistics.update(dict.fromkeys(shared))
         if shared:
             common.append(step)
-            lone_names |= {statistic.label for statistic in ours.keys() ^ theirs.keys()}
+            lone_rows |= ours.keys() ^ theirs.keys()
         elif common:  # the steps before those that both have are those that a resumed run lacks
             lone_steps.append(step)
     if not common:
         return None
     if lone_steps:
         verdict.doubts.append(Doubt("missing_steps", f"only one run has step {lone_steps[0]}", "choose steps with -s"))
-    if lone_names:
-        message = f"{len(lone_names)} of the rows are in one run only, such as {min(lone_names)}"
-        verdict.doubts.append(Doubt("unpaired_rows", message, "monitor both runs with one configuration"))
+    _account_for_rows(lone_rows, statistics, verdict)
     order = [*_TABLES]
     ordered = sorted(statistics, key=lambda s: order.index(s.table) if s.table in order else len(order))
     walk = StatisticsWalk(ordered, rank, common[0], common[-1])
@@ -94,6 +94,19 @@ def _compare_rank(
     walk.add_to(verdict)
     verdict.parts.append(Part(step=common[-1], rank=rank, differs=walk.steps.first_difference is not None))
     return walk.steps, walk.course
+
+
+def _account_for_rows(lone: set[Statistic], shared: Iterable[Statistic], verdict: Verdict) -> None:
+    """An activation that only one run has, such as a mask, counts through the weights' gradients."""
+    if not lone:
+        return
+    labels = {statistic.label for statistic in lone}
+    message = f"{len(labels)} of the rows are in one run only, such as {min(labels)}"
+    has_gradients = any(statistic.table.startswith("grad_") for statistic in shared)
+    if has_gradients and all(statistic.table.startswith("actv") for statistic in lone):
+        verdict.notes.append(message)
+    else:
+        verdict.doubts.append(Doubt("unpaired_rows", message, "monitor both runs with one configuration"))
 
 
 def _paired_steps(
