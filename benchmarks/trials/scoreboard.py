@@ -13,6 +13,7 @@ import msgspec
 from msprobe import MsprobeError, compare
 
 RIGHT = {True: "named first", False: "clear"}
+NEAR_LINES = 2
 
 
 class Trial(msgspec.Struct):
@@ -26,6 +27,8 @@ class Trial(msgspec.Struct):
     """How far the results really differ."""
     is_dropped: bool = False
     """The fault changed no result by more than rounding does, so no verdict is right or wrong. It has no dump."""
+    source: str = ""
+    """`file name:line` of the fault, where it has one."""
 
 
 def parse_arguments(description, models):
@@ -47,14 +50,19 @@ def run(args, record):
     """Score each level and return the exit status. `record(model, seed, level, folder)` returns the trials."""
     is_all_right = True
     for level in args.levels:
-        tally = Counter()
+        tally, details = Counter(), Counter()
         for model in args.models:
             with nullcontext(args.store) if args.store else tempfile.TemporaryDirectory() as store:
                 folder = Path(store, f"seed{args.seed}", level, model)
                 for trial in _stored(folder, record, model, args.seed, level):
                     if re.search(args.match, trial.name):
-                        tally[bool(trial.modules), _score(trial, folder, args.verbose)] += 1
+                        tally[bool(trial.modules), _score(trial, folder, args.verbose, details)] += 1
         _summarise(level, tally)
+        if details:
+            print(
+                f"{level}: {details['near']} of {details['faults']} faults within {NEAR_LINES} lines;"
+                f" {details['lists of ops']} explained by a list of ops"
+            )
         is_all_right &= bool(tally) and all(outcome in (RIGHT[is_fault], "dropped") for is_fault, outcome in tally)
     return int(not is_all_right)
 
@@ -78,13 +86,26 @@ def outcome_of(trial, result):
     return "named first" if result.causes[0].module in trial.modules else "misplaced"
 
 
-def _score(trial, folder, is_verbose):
+def is_near(trial, cause):
+    """Whether the cause names the fault's module and, within a few, its line."""
+    file, _, line = trial.source.rpartition(":")
+    named_file, _, named_line = cause.source.rpartition(":")
+    is_in_file = cause.module in trial.modules and Path(named_file).name == file
+    return is_in_file and abs(int(named_line) - int(line)) <= NEAR_LINES
+
+
+def _score(trial, folder, is_verbose, details):
     if trial.is_dropped:
         return "dropped"
     target, golden = folder / trial.target, folder / trial.golden
     try:
         result = compare(target, golden, workers=1)
         outcome, got = outcome_of(trial, result), _described(result)
+        if trial.source and trial.modules:
+            first = result.causes[:1]
+            details["faults"] += 1
+            details["near"] += sum(is_near(trial, cause) for cause in first)
+            details["lists of ops"] += sum(" computes " in cause.message for cause in first)
     except MsprobeError as error:
         outcome, got = "refused", str(error)
     if outcome != RIGHT[bool(trial.modules)]:
@@ -99,7 +120,7 @@ def _described(result):
     if not result.causes:
         return "; ".join([result.verdict, *result.details.notes])
     first = result.causes[0]
-    return f"{result.verdict} in {first.module!r} ({first.phase}, {first.record}): {first.message}"
+    return f"{result.verdict} in {first.module!r} ({first.phase}, {first.record}, {Path(first.source).name}): {first.message}"
 
 
 def _summarise(level, tally):
