@@ -21,6 +21,7 @@ class Subject:
         self._class = getattr(transformers, self._architecture.model_class)
         torch.manual_seed(seed)
         self._batch = getattr(batches, self._architecture.inputs)()
+        self.attention_mask = self._batch.get("attention_mask")
         model = self._new(torch.float32)
         for weight in model.parameters():
             if weight.ndim == 1:  # norms and biases leave their initial ones and zeros, as in training

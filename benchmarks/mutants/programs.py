@@ -29,6 +29,9 @@ class ModelStep:
         dtype = str(next(model.parameters()).dtype).removeprefix("torch.")
         results = copy.deepcopy(self.subject).step(model, dtype, debugger)  # a mutant may write into its batch
         results.pop("update", None)  # Adam makes a full step of a gradient that is only noise
+        if (is_token := self.subject.attention_mask) is not None:  # what padded positions hold is no result
+            for output in results["outputs"].values():
+                output *= is_token[..., None]
         return results
 
 

@@ -2,9 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
+from msprobe_core.compare.blame.conventions import is_convention
+from msprobe_core.compare.blame.trail import UNDONE
+from msprobe_core.compare.pair.pairing import Pairing
 from msprobe_core.compare.comparators import Objection, SettingDifference
 from msprobe_core.compare.graph.nodes import Graph, Observation, Unpaired, Unrecorded
 from msprobe_core.compare.pair.run import Side, changes_nothing
@@ -22,34 +25,46 @@ class Proof(NamedTuple):
     is_plugins: bool = False
 
 
-def proofs(graph: Graph, objections: Mapping[Call, list[Objection]]) -> Iterator[Proof]:
+def proofs(graph: Graph, objections: Mapping[Call, list[Objection]], rounding: float) -> Iterator[Proof]:
+    """`rounding` is what a few ops add to exact inputs."""
     pairing = graph.pairing
-    decisive = [call for call, found in objections.items() if any(one.decisive for one in found)]
-    decisive = [call for call in decisive if call not in graph.scaling_calls]
-    differing_constants = Counter(call.parent for call in decisive if call.kind == "api")
-
-    @cache
-    def spelt_alike(parent: Call | None, other: Call | None) -> bool:
-        sides = (pairing.target, parent, pairing.partner), (pairing.golden, other, pairing.reverse)
-        return not any(
-            call not in paired and computes(side, call)
-            for side, one, paired in sides
-            for call in side.children.get(one, ())
-        )
-
-    for call in decisive:
+    decisive = {call: [objection for objection in found if objection.decisive] for call, found in objections.items()}
+    calls = [call for call, found in decisive.items() if found and call not in graph.scaling_calls]
+    constants = Counter(call.parent for call in calls if call.kind == "api")
+    are_written_alike = cache(partial(_are_written_alike, pairing))
+    for call in calls:
         made = [graph.at[leaf] for leaf in call.tensors("output", "buffers_after") if leaf in graph.at]
-        if made and not (call.region and pairing.has_updates):
-            # A constant can be applied in another place, or in other steps.
-            is_constant = call.kind == "api" and bool(pairing.target.traits(call) & (Trait.ARITHMETIC | Trait.CHOOSING))
-            is_alone = differing_constants[call.parent] == 1 and spelt_alike(call.parent, pairing.partner[call].parent)
-            is_plugins = any(one.decisive and not isinstance(one, SettingDifference) for one in objections[call])
-            yield Proof(
-                max(made, key=lambda one: one.error), call, is_constant and not is_alone and not is_plugins, is_plugins
-            )
+        if not made or (call.region and pairing.has_updates):
+            continue
+        value = max(made, key=lambda output: output.error)
+        is_alone = constants[call.parent] == 1 and are_written_alike(call.parent, pairing.partner[call].parent)
+        # A constant can be applied in another place, or in other steps.
+        may_be_moved = _takes_constant(pairing.target, call) and (value.is_suspect or not is_alone)
+        is_plugins = not all(isinstance(objection, SettingDifference) for objection in decisive[call])
+        yield Proof(value, call, not is_plugins and (may_be_moved or _restores_agreement(value, rounding)), is_plugins)
     for value in graph.observations:
-        if value.error and value.phase == "forward" and not value.is_suspect and _has_other_function(graph, value):
+        is_faint = value.error and value.phase == "forward" and not value.is_suspect
+        if is_faint and _has_other_function(graph, value) and not _restores_agreement(value, rounding):
             yield Proof(value, None)
+
+
+def _takes_constant(side: Side, call: Call) -> bool:
+    return call.kind == "api" and bool(side.traits(call) & (Trait.ARITHMETIC | Trait.CHOOSING))
+
+
+def _are_written_alike(pairing: Pairing, module: Call | None, other: Call | None) -> bool:
+    sides = (pairing.target, module, pairing.partner), (pairing.golden, other, pairing.reverse)
+    return not any(
+        call not in paired and computes(side, call)
+        for side, parent, paired in sides
+        for call in side.children.get(parent, ())
+    )
+
+
+def _restores_agreement(value: Observation, rounding: float) -> bool:
+    """As `scale=1` does for queries that were scaled before: the result agrees far better than an operand."""
+    operands = (up for up in value.operands(value.gap()) if up.leaf.is_float and not is_convention(up, rounding))
+    return any(up.error > UNDONE * max(value.error, rounding) for up in operands)
 
 
 def computes(side: Side, call: Call) -> bool:
@@ -62,20 +77,21 @@ def is_inert(call: Call) -> bool:
 
 def _has_other_function(graph: Graph, value: Observation) -> bool:
     """Whether one activation function stands for another, or for none, with nothing else around it that differs."""
-    sides = graph.pairing.target, graph.pairing.golden
-    if value.role == "output":
-        calls = [[value.call], [graph.pairing.partner[value.call]]]
-        if value.call.kind == "api" or value.call.op == calls[1][0].op:
-            return False
-    else:
-        gap = value.gap()
-        if not gap or any(isinstance(node, Unrecorded) for node in gap):
-            return False
-        unpaired = [node for node in gap if isinstance(node, Unpaired)]
-        calls = [
-            [node.call for node in unpaired if node.in_target == (side is sides[0]) and computes(side, node.call)]
-            for side in sides
-        ]
+    sides, calls = graph.pairing.sides, _own_calls(graph, value)
     names = [[side.op(call) for call in own] for side, own in zip(sides, calls)]
     are_activations = all(side.traits(call) & Trait.ACTIVATION for side, own in zip(sides, calls) for call in own)
     return are_activations and max(map(len, names)) == 1 and names[0] != names[1]
+
+
+def _own_calls(graph: Graph, value: Observation) -> tuple[list[Call], list[Call]]:
+    """Those by which each run computes the value from compared ones. Empty if some are unrecorded."""
+    pairing = graph.pairing
+    if value.role == "output":
+        return [value.call], [pairing.partner[value.call]]
+    found: tuple[list[Call], list[Call]] = [], []
+    for node in value.gap():
+        if not isinstance(node, Unpaired):
+            return [], []
+        if computes(pairing.sides[not node.in_target], node.call):
+            found[not node.in_target].append(node.call)
+    return found

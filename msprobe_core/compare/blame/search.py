@@ -1,25 +1,24 @@
-"""Find the causes: the values beyond their bound whose error no earlier cause explains, and nothing later undoes."""
+"""Find the causes: the values beyond their bound that no earlier cause explains, and after which the runs stay apart."""
 
 import math
-import sys
-from collections.abc import Container, Iterable, Sequence
-from functools import cached_property
+from collections.abc import Container, Iterable
 from typing import NamedTuple
 
+from msprobe_core.compare.blame.dilution import may_be_cancellation
+from msprobe_core.compare.blame.echoes import Echoes
+from msprobe_core.compare.blame.folded_weights import may_be_folded
+from msprobe_core.compare.blame.other_layers import OtherLayers
 from msprobe_core.compare.blame.proof import Proof
-from msprobe_core.compare.graph.nodes import Graph, Node, Observation, Unpaired, Unrecorded
-from msprobe_core.compare.measure.patterns import is_permutation
-from msprobe_core.compare.pair.run import value_of
+from msprobe_core.compare.blame.trail import OFF, Question, Tracker, Trail
+from msprobe_core.compare.graph.nodes import Graph, Node, Observation
 from msprobe_core.compare.predict import constants as c
-from msprobe_core.compare.predict.operation import excess, rms
 from msprobe_core.compare.predict.precision import Precision
 from msprobe_core.compare.predict.rounding import result_bound
-from msprobe_core.compare.predict.ties import is_tie
 from msprobe_core.dump.records import Call
-from msprobe_core.numerics.dtypes import is_float
-from msprobe_core.ops.traits import Trait
 
 _MOST_FINDINGS = 1000  # in one step of one rank; more means unrelated weights, which a note says in one line
+_UNRELATED = 0.45  # a weight that is farther off may be the same one in another form, such as 1 + w against w
+_OWN_VALUES = 2  # a folded weight changes its layer's output, which the other run's further layers then correct
 
 
 class Finding(NamedTuple):
@@ -32,48 +31,25 @@ class Finding(NamedTuple):
 
 class Search:
     def __init__(self, graph: Graph, precision: Precision, results: Container[Node], exact: bool) -> None:
-        self._graph, self._precision, self._results, self._exact = graph, precision, results, exact
-        self._side = graph.pairing.target
-        self._sees_every_op = self._side.sees_every_op and graph.pairing.golden.sees_every_op
-        self._spread: dict[Node, float] = {}
-        """The error that the causes so far bring to each value."""
-        self._proven: set[Observation] = set()
-        self._harmless: set[Node] = set()
-        """The suspects that came to nothing, and the values that they spoilt."""
+        self._graph, self._precision, self._exact = graph, precision, exact
+        self._tracker = Tracker(graph, precision, results, exact)
+        self._other_layers = OtherLayers(self._tracker)
+        self._echoes = Echoes()
+        self._proofs: dict[Observation, Proof] = {}
+        self._new_differences: dict[Observation, Question] = {}
+        self._into_gradients = False
 
     def findings(self, proofs: Iterable[Proof]) -> list[Finding]:
         """In the order of the target run."""
-        proven = {
-            proof.value: proof
-            for proof in sorted(proofs, key=lambda proof: (not proof.may_be_undone, proof.is_plugins))
-        }
-        self._proven = {value for value, proof in proven.items() if not proof.may_be_undone}
-        found: list[Finding] = []
-        spread, is_recomputed = self._spread, False
-        for node in self._graph.nodes:
-            brought = 0.0
-            for up in node.upstream if spread else ():
-                if up in spread and spread[up] > brought:
-                    brought = spread[up]
-            if isinstance(node, Observation) and len(found) < _MOST_FINDINGS:
-                is_echo = is_recomputed and node.phase == "backward"  # the graph lacks the values that it saved
-                finding = None if is_echo else self._finding(node, proven.get(node), brought)
-                if finding is not None:
-                    found.append(finding)
-                    is_recomputed = is_recomputed or node.role == "recomputed"
-                if not finding and self._is_replaced(node):
-                    continue
-                if finding or brought:
-                    is_magnified = not finding and node.tolerated < node.error <= node.allowed
-                    brought = max(c.FADING * brought, 0.0 if is_magnified else node.error, sys.float_info.min)
-            if brought:
-                spread[node] = brought
+        strongest_last = sorted(proofs, key=lambda proof: (not proof.may_be_undone, proof.is_plugins))
+        self._proofs = {proof.value: proof for proof in strongest_last}
+        self._tracker.proven = {value for value, proof in self._proofs.items() if not proof.may_be_undone}
+        found = self._sweep()
+        # Behind a forward fault all gradients are wrong. Without one, a forward value may matter to them alone.
+        if self._tracker.harmless and all(finding.value.phase != "forward" for finding in found):
+            self._into_gradients = True
+            return self._sweep()
         return found
-
-    def _is_replaced(self, value: Observation) -> bool:
-        """In an isolated run, no earlier cause reaches past a golden value."""
-        is_golden = value.role == "passed" and not value.is_hidden and value.error <= self._precision.rounding / 2
-        return is_golden and bool(self._side.dump.header.isolated)
 
     def magnifier(self) -> list[Finding]:
         """For outputs beyond their bound with no cause: the call that blew rounding up to that size, if one did."""
@@ -81,182 +57,94 @@ class Search:
         for value in self._graph.observations:
             is_magnified = max(value.tolerated, limit) < value.error <= value.allowed < math.inf
             is_forward = value.phase == "forward" and value.role == "output" and not value.is_tie
-            if is_magnified and is_forward and self._reaches_result(value, limit):
+            if is_magnified and is_forward and self._follow(Question(value, limit)).lasts:
                 return [Finding(value)]
         return []
 
-    def _finding(self, value: Observation, proof: Proof | None, brought: float) -> Finding | None:
-        if proof is not None and (proof.is_plugins or (not proof.may_be_undone and value in self._live)):
+    def _sweep(self) -> list[Finding]:
+        self._echoes = Echoes()
+        self._tracker.echoes = self._echoes.errors
+        found: dict[Node, Finding] = {}
+        has_recomputed = False
+        for node in self._graph.nodes:
+            if isinstance(node, Observation):
+                # The graph lacks the values that a recomputed call saves, so it cannot trace what they spoil.
+                is_spoilt = has_recomputed and node.phase == "backward"
+                if not is_spoilt and (finding := self._finding(node)):
+                    found[node] = finding
+                    has_recomputed |= node.role == "recomputed"
+                if len(found) == _MOST_FINDINGS:
+                    break
+                if node not in found and self._is_replaced(node):
+                    continue
+            self._echoes.hand_on(node, is_cause=node in found)
+        return list(found.values())
+
+    def _is_replaced(self, value: Observation) -> bool:
+        """In an isolated run, no earlier cause reaches past a golden value."""
+        if not self._graph.pairing.target.dump.header.isolated:
+            return False
+        return value.role == "passed" and not value.is_hidden and value.error <= self._precision.rounding / 2
+
+    def _finding(self, value: Observation) -> Finding | None:
+        if (proof := self._proofs.get(value)) and self._holds(proof):
             return Finding(value, True, proof.call)
-        if (proof is None and not value.is_suspect) or not self._is_judged(value):
+        questions = self._questions(value)
+        if not questions or not self._is_judged(value) or self._echoes.explain(value):
             return None
-        directed = c.SIMPLE_GAIN * value.inherited + self._precision.rounding
-        if proof is not None and value.error > directed and self._reaches_result(value, directed):
-            return Finding(value, True, proof.call)
-        if not value.is_suspect:
-            return None
-        conditioning = value.allowed / value.tolerated if 0 < value.tolerated < value.allowed < math.inf else 1.0
-        if max(value.error, 0.0 if value.is_beyond_bound else value.worst_row) <= c.ECHO * brought * conditioning:
-            return None
-        # A parameter is a fault even where this batch does not feel it, unless it is stored in another way.
-        is_parameter = value.role == "weight" and value.leaf.section != "buffers" and is_float(value.leaf.dtype)
-        if is_parameter and value.error < c.UNSEEN_JUMPS and not self._is_convention(value):
-            return Finding(value, True)
-        if self._exact and value.role == "output" and not (value.inherited or value.difference.relation):
-            return Finding(value)
-        if value.is_beyond_bound and self._reaches_result(value, value.tolerated):
-            return Finding(value, value.role == "weight")
-        is_in_rows = value.worst_row > value.row_allowed and self._reaches_result(value, value.row_allowed, True)
-        return Finding(value) if is_in_rows else None
+        if self._exact and value.role == "output" and value.is_suspect:
+            if not (value.inherited or value.difference.relation):
+                return Finding(value)
+        for trail in map(self._follow, questions):
+            if not value.is_tie and (trail.lasts or self._is_unused_parameter(value, trail)):
+                return Finding(value, value.role == "weight")
+        return None
+
+    def _holds(self, proof: Proof) -> bool:
+        value = proof.value
+        if proof.is_plugins or (not proof.may_be_undone and value in self._tracker.live):
+            return True
+        noise = c.SIMPLE_GAIN * value.inherited + self._precision.rounding
+        return value.error > noise and self._is_judged(value) and self._follow(Question(value, noise)).lasts
 
     def _is_judged(self, value: Observation) -> bool:
-        """Updates are judged by the weights. Adam makes a full step of noise, so only equal inputs prove anything."""
-        is_plain_op = value.role == "output" and not value.inherited
+        """Inside an optimizer, the new weights are judged instead, if the dumps have them.
+
+        If not, only an op with equal inputs is judged: Adam turns a gradient that is mere noise into a full step.
+        """
         if value.call.region is None:
             return value.call not in self._graph.update_ops
-        return not self._graph.pairing.has_updates and (value.call.region != "optimizer" or is_plain_op)
+        has_equal_inputs = value.role == "output" and not value.inherited
+        return not self._graph.pairing.has_updates and (value.call.region != "optimizer" or has_equal_inputs)
 
-    def _reaches_result(self, suspect: Observation, noise: float, by_rows: bool = False) -> bool:
-        """Follow its error through the values that show it, to a result or until it is too diluted to be seen."""
-        may_fade, conventions = self._may_fade(suspect), {suspect} if self._is_convention(suspect) else set()
-        noise = min(noise, (suspect.worst_row if by_rows else suspect.error) / 2)
-        followed: set[Node] = {suspect}
-        has_rival = bool(conventions or self._proven) or any(
-            other is not suspect and other not in self._harmless for other in self._suspects
-        )
-        pending: list[tuple[Node, Observation]] = [(suspect, suspect)]
-        while pending:
-            node, last = pending.pop()  # `last` is the latest value on this way that showed the error
-            if node in self._results and (node is last or self._is_unchecked(node)):
-                return True
-            is_convention = last in conventions
-            for later in self._users(node):
-                if later in followed or (type(later) is Unpaired and later.gradient and last.phase == "forward"):
-                    continue
-                crosses = isinstance(later, Observation) and later.phase != last.phase
-                is_weak = is_convention or crosses or type(later) is Unrecorded
-                is_contested = has_rival or (crosses and self._forward_is_wrong)
-                if is_weak and is_contested and self._has_other_source(later, followed, noise):
-                    continue
-                if (
-                    not isinstance(later, Observation)
-                    or later.is_hidden
-                    or (by_rows and not later.worst_row and later.error)
-                ):
-                    pending.append((later, last))
-                elif is_convention and later.is_tie and is_tie(self._graph, later, later.drift):
-                    continue  # the same values in another order break a true tie the other way
-                elif self._shows(later, max(noise, self._usual(suspect), _trained(later, suspect)), by_rows, followed):
-                    pending.append((later, later))
-                    if is_convention and self._is_convention(later):
-                        conventions.add(later)
-                elif may_fade and later.phase == suspect.phase and self._fades(last, node, later, by_rows):
-                    return True
-                else:
-                    continue
-                followed.add(later)
-        self._harmless |= followed
-        return False
+    def _questions(self, value: Observation) -> list[Question]:
+        """One for each way in which the value is suspect."""
+        found = [self._new_differences[value]] if value in self._new_differences else []
+        is_absent = value.target is None or value.golden is None
+        if value.is_beyond_bound or is_absent or (value.is_tie and self._tracker.is_convention(value)):
+            found.append(Question(value, value.tolerated, fades_after=self._fades_after(value)))
+        if value.worst_row > value.row_allowed:
+            found.append(Question(value, value.row_allowed, by_rows=True))
+        return found
 
-    def _users(self, node: Node) -> Sequence[Node]:
-        """Where the ops that use a value are known, it goes to them and not to all the later code."""
-        is_traced = self._sees_every_op and isinstance(node, Observation) and node.phase == "forward"
-        if is_traced and isinstance(node, Observation) and value_of(node.leaf) in self._side.first_use:
-            return [later for later in node.downstream if type(later) is not Unrecorded]
-        return node.downstream
+    def _fades_after(self, value: Observation) -> int | None:
+        if value.role == "weight":
+            return _OWN_VALUES if may_be_folded(self._graph.pairing, value.call) else 0
+        is_innocent = value.role == "state" or ("cancel" not in OFF and may_be_cancellation(self._graph, value))
+        return None if is_innocent else 0
 
-    def _is_unchecked(self, result: Node) -> bool:
-        """A result in another layout has the same statistics whatever order its elements are in."""
-        return isinstance(result, Observation) and result.difference.relation == "unknown" and result.leaf.size > 0
-
-    def _shows(self, value: Observation, noise: float, by_rows: bool, followed: set[Node]) -> bool:
-        """Whether a value has more error than it would have without the suspect."""
-        error = value.worst_row if by_rows else value.error
-        others = [up for up in value.upstream if up not in followed]
-        earlier = (2 * up.carried for up in others if up in self._spread)
-        return error > max([noise, *earlier, *map(self._usual, others)])
-
-    def _usual(self, node: Node) -> float:
-        """The error that rounding gives the values after a node."""
-        return 0.0 if self._exact else c.GAIN * c.DRIFT_SHARE * node.drift + self._precision.rounding / 2
-
-    def _has_other_source(self, node: Node, followed: set[Node], noise: float) -> bool:
-        """Whether another wrong value arrives here too, and so is the likelier source of what comes out."""
-        others = [up for up in node.upstream if up not in followed and up not in self._harmless]
-        return node in self._proven or any(
-            (up.is_suspect or up.inherited > noise)
-            and up.error > max(noise, self._usual(up))
-            and not self._is_convention(up)
-            if isinstance(up, Observation)
-            else isinstance(node, Observation)
-            and node.phase == "backward"
-            and up.inherited > max(noise, self._usual(up))
-            for up in others
-        )
-
-    def _fades(self, last: Observation, via: Node, value: Observation, by_rows: bool) -> bool:
-        """Whether `value` may still hold the error of `last`, below its noise. If not, the error was undone."""
-        if value not in self._live or last.difference.relation or not is_float(last.leaf.dtype):
+    def _is_unused_parameter(self, value: Observation, trail: Trail) -> bool:
+        """A parameter is wrong even if this batch does not feel it, unless something else differs that can undo it."""
+        if value.role != "weight" or value.leaf.section == "buffers" or not value.leaf.is_float:
             return False
-        traits = self._side.traits(value.call) if value.role == "output" else Trait.NONE
-        if isinstance(via, Unpaired) and via.call.kind == "api":
-            traits |= (self._side if via.in_target else self._graph.pairing.golden).traits(via.call)
-        is_unseen = type(via) is Unrecorded and not self._sees_every_op and not self._is_convention(last)
-        # Gradients are summed wherever a value has several users.
-        is_sum = traits & Trait.ADDITIVE or is_unseen or (value.phase == "backward" and value.role != "output")
-        share = min(1.0, rms(last.leaf) / (rms(value.leaf) or 1.0)) if is_sum else 1.0
-        before, after = (one.worst_row if by_rows else one.error for one in (last, value))
-        return before * share <= c.UNDONE * max(after, self._precision.roundoff)
+        is_in_other_form = value.error >= _UNRELATED or self._tracker.is_convention(value)
+        return not (is_in_other_form or trail.meets_another or may_be_folded(self._graph.pairing, value.call))
 
-    def _may_fade(self, suspect: Observation) -> bool:
-        """False where its error may be innocent, so that only a result that shows it counts against it."""
-        is_known = suspect.role == "output" and bool(self._side.traits(suspect.call))
-        if suspect.role == "state" or is_known or suspect.target is None or suspect.golden is None:
-            return suspect.role != "state"
-        # Code of which nothing is known may have subtracted large values from one another.
-        nodes = [*suspect.upstream, *suspect.gap()]
-        given = (up for node in nodes for up in (node.upstream if type(node) is Unrecorded else [node]))
-        largest = max(
-            (rms(up.leaf) for up in given if isinstance(up, Observation) and up.phase == suspect.phase), default=0.0
-        )
-        return (
-            suspect.error > suspect.allowed * excess(largest, max(rms(suspect.target), rms(suspect.golden)))
-            or suspect.error <= suspect.allowed
-        )
-
-    def _is_convention(self, value: Observation) -> bool:
-        """Whether it differs as two spellings do: in shape, in order, or in how a mask is written."""
-        if value.target is None or value.golden is None:
-            return False
-        if value.difference.relation in ("shape", "layout", "mask") or value.leaf.dtype == "bool":
-            return True
-        noise = self._precision.rounding / 2 + value.drift
-        return is_permutation(value.target, value.golden, value.error, noise)
-
-    @cached_property
-    def _suspects(self) -> list[Observation]:
-        return [value for value in self._graph.observations if value.is_suspect and not self._is_convention(value)]
-
-    @cached_property
-    def _forward_is_wrong(self) -> bool:
-        """Then every gradient is wrong too, which proves nothing against a value that was undone going forward."""
-        limit = result_bound(self._precision.roundoff)
-        values = self._graph.observations
-        return any(value.error > limit and value.phase == "forward" and value in self._results for value in values)
-
-    @cached_property
-    def _live(self) -> set[Node]:
-        """The values from which some difference, however small, leads to a result."""
-        live: set[Node] = set()
-        for node in reversed(self._graph.nodes):
-            differs = not isinstance(node, Observation) or node.error or node.is_hidden
-            is_seen = self._sees_every_op and type(node) is Unrecorded
-            if differs and not is_seen and (node in self._results or not live.isdisjoint(node.downstream)):
-                live.add(node)
-        return live
-
-
-def _trained(value: Observation, suspect: Observation) -> float:
-    """The error that a value may have from weights that earlier updates have moved apart, unless those are in doubt."""
-    operands = () if suspect.role == "state" else value.operands(value.gap())
-    return max((2 * up.error for up in operands if up.role == "state"), default=0.0)
+    def _follow(self, question: Question) -> Trail:
+        value = question.value
+        agreeing = self._other_layers.where_undone(value)
+        trail = self._tracker.follow(question._replace(into_gradients=self._into_gradients, agreeing=agreeing))
+        self._new_differences.update({later.value: later for later in trail.new_differences})
+        if not trail.lasts:
+            self._tracker.harmless.update(trail.ways)
+        return trail

@@ -95,7 +95,7 @@ class Diagnosis:
         """The causes among the calls of this step and rank, in the order of the run: one for each module."""
         blamed: set[str] = set()
         search = Search(graph, self.precision, {*self.results, *replaced_values(graph)}, rules.exact)
-        found = search.findings(proofs(graph, self.objections))
+        found = search.findings(proofs(graph, self.objections, self.precision.rounding))
         for finding in found or (search.magnifier() if self.unexplained else []):
             site, noise = locate(self.pairing, finding), self.precision.rounding + 2 * finding.value.drift
             if site.module not in blamed and len(blamed) < _MOST_CAUSES:

@@ -226,6 +226,7 @@ class Observation(Node):
 class Graph:
     def __init__(self, pairing: Pairing, ruler: Ruler) -> None:
         self.pairing, self.ruler = pairing, ruler
+        self.sees_every_op = all(side.sees_every_op for side in pairing.sides)
         self.nodes: list[Node] = []
         """Each after all that it was computed from."""
         self.observations: list[Observation] = []
