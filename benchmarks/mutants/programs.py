@@ -74,7 +74,9 @@ class Sampling(Script):
     file = sampling.__file__
 
     def _steps(self, model):
-        return self._extensions(model.eval(), batches.text(6, 4)["input_ids"], torch.Generator().manual_seed(self._seed))
+        return self._extensions(
+            model.eval(), batches.text(6, 4)["input_ids"], torch.Generator().manual_seed(self._seed)
+        )
 
     def _extensions(self, model, ids, generator):
         while True:

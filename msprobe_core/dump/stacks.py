@@ -2,8 +2,20 @@
 
 import re
 from collections.abc import Iterable
+from typing import NamedTuple
 
-_FRAME = re.compile(r"File (.*?), line (\d+), in [^\n]*(?:\n(.*))?", re.S)
+_FRAME = re.compile(r"File (.*?), line (\d+), in ([^\n]*)(?:\n(.*))?", re.S)
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+    code: str
+
+    @property
+    def source(self) -> str:
+        return f"{self.file}:{self.line}"
 
 
 def spell_frame(file: str, line: int, function: str, code: str) -> str:
@@ -12,4 +24,9 @@ def spell_frame(file: str, line: int, function: str, code: str) -> str:
 
 def source_lines(frames: Iterable[str]) -> dict[str, str]:
     """By `file:line`, in order, the text of each frame's line as it ran. A local file may be another version."""
-    return {f"{match[1]}:{match[2]}": (match[3] or "").strip() for match in map(_FRAME.match, frames) if match}
+    return {frame.source: frame.code for frame in parse_frames(frames)}
+
+
+def parse_frames(frames: Iterable[str]) -> list[Frame]:
+    matches = filter(None, map(_FRAME.match, frames))
+    return [Frame(match[1], int(match[2]), match[3].rstrip(", "), (match[4] or "").strip()) for match in matches]

@@ -23,8 +23,9 @@ class OtherLayers:
             agreeing: list[Observation] = []
             for other in self._suspects.get(place, [])[:_MOST_LAYERS]:
                 trail = tracker.follow(Question(other, other.tolerated))
-                if not trail.lasts:
-                    agreeing += [*trail.ends, *filter(tracker.is_convention, (way.last for way in trail.ways.values()))]
+                if trail.undone_in and not trail.lasts:
+                    reordered = filter(tracker.is_convention, {way.last for way in trail.ways.values()})
+                    agreeing += [*trail.undone_in, *reordered]
             self._agreeing[place] = frozenset(map(place_of, agreeing))
         return self._agreeing[place]
 

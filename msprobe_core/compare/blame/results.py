@@ -50,6 +50,13 @@ def find_results(graph: Graph) -> dict[Observation, Kind]:
     return results
 
 
+def borrowed_gradients(graph: Graph) -> set[Observation]:
+    """The gradients of weights whose modules are never called. No record of a module's gradients is paired for them."""
+    borrowed = graph.pairing.target.borrowed
+    values = graph.observations if borrowed else []
+    return {value for value in values if value.subject is not None and value_of(value.subject) in borrowed}
+
+
 def _is_refused(leaf: Leaf) -> bool:
     """Whether it was given to the innermost call that raised. The run ended there, so nothing can undo its error."""
     call = leaf.call

@@ -9,8 +9,9 @@ from msprobe_core.compare.blame.echoes import Echoes
 from msprobe_core.compare.blame.folded_weights import may_be_folded
 from msprobe_core.compare.blame.other_layers import OtherLayers
 from msprobe_core.compare.blame.proof import Proof
-from msprobe_core.compare.blame.trail import OFF, Question, Tracker, Trail
+from msprobe_core.compare.blame.trail import Question, Tracker, Trail
 from msprobe_core.compare.graph.nodes import Graph, Node, Observation
+from msprobe_core.compare.pair.similarity import AGREE
 from msprobe_core.compare.predict import constants as c
 from msprobe_core.compare.predict.precision import Precision
 from msprobe_core.compare.predict.rounding import result_bound
@@ -120,17 +121,23 @@ class Search:
     def _questions(self, value: Observation) -> list[Question]:
         """One for each way in which the value is suspect."""
         found = [self._new_differences[value]] if value in self._new_differences else []
-        is_absent = value.target is None or value.golden is None
-        if value.is_beyond_bound or is_absent or (value.is_tie and self._tracker.is_convention(value)):
+        if value.is_beyond_bound or self._lacks_path(value) or (value.is_tie and self._tracker.is_convention(value)):
             found.append(Question(value, value.tolerated, fades_after=self._fades_after(value)))
         if value.worst_row > value.row_allowed:
             found.append(Question(value, value.row_allowed, by_rows=True))
         return found
 
+    def _lacks_path(self, gradient: Observation) -> bool:
+        """Whether a value that both runs compute alike gets a gradient in one only. No bound excuses that."""
+        if gradient.target is not None and gradient.golden is not None:
+            return False
+        forward = self._graph.at.get(gradient.subject) if gradient.subject else None
+        return forward is not None and forward.error < AGREE and not forward.is_hidden
+
     def _fades_after(self, value: Observation) -> int | None:
         if value.role == "weight":
             return _OWN_VALUES if may_be_folded(self._graph.pairing, value.call) else 0
-        is_innocent = value.role == "state" or ("cancel" not in OFF and may_be_cancellation(self._graph, value))
+        is_innocent = value.role == "state" or may_be_cancellation(self._graph, value)
         return None if is_innocent else 0
 
     def _is_unused_parameter(self, value: Observation, trail: Trail) -> bool:

@@ -4,7 +4,6 @@ Agreement counts only if it proves that the difference was undone. A difference 
 """
 
 import heapq
-import os
 from collections.abc import Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -16,11 +15,12 @@ from msprobe_core.compare.graph.nodes import Graph, Node, Observation, Unpaired,
 from msprobe_core.compare.pair.run import value_of
 from msprobe_core.compare.predict import constants as c
 from msprobe_core.compare.predict.precision import Precision
+from msprobe_core.compare.predict.ties import is_tie
 from msprobe_core.numerics.dtypes import roundoff
 
-OFF = set(os.environ.get("OFF", "").split())
 UNDONE = 3.0
 """An error that falls by more than this in one call, beyond what a sum dilutes, was undone there."""
+_PLAINLY_UNDONE = 10.0  # behind a fault, errors fall threefold by chance; they do not fall tenfold
 _ECHO_GAIN = 2.0  # on an error that joins from an earlier cause, or from weights that training has moved apart
 
 
@@ -59,8 +59,8 @@ class Way(NamedTuple):
 class Trail:
     ways: dict[Node, Way]
     """All that the difference may have reached."""
-    ends: list[Observation] = field(default_factory=list)
-    """The values that agree again."""
+    undone_in: list[Observation] = field(default_factory=list)
+    """The values that agree again so well that they are evidence for other layers."""
     lasts: bool = False
     """Whether it reaches a result, or fades on the way to one."""
     new_differences: list[Question] = field(default_factory=list)
@@ -149,7 +149,9 @@ class _Walk:
     def _arrive(self, node: Node) -> Way | None:
         """The way on from a node; None if the difference ends there."""
         ways = self._found.ways
-        via = max(self._sources[node], key=lambda up: (place_of(ways[up].last) not in self._undone, self._strength(up, node)))
+        via = max(
+            self._sources[node], key=lambda up: (place_of(ways[up].last) not in self._undone, self._strength(up, node))
+        )
         others = [up for up in node.upstream if up not in ways]
         way = ways[via]._replace(floor=max([ways[via].floor, *map(self._error_from, others)]))
         if not isinstance(node, Observation) or node.is_hidden:
@@ -165,6 +167,8 @@ class _Walk:
         if error <= way.floor:
             self._end(way, via, value)
             return None
+        if way.is_convention and value.is_tie and is_tie(self._tracker.graph, value, value.drift):
+            return None  # the same scores in another order break a true tie the other way
         if self._is_doubtful(way, via, value) and self._is_likelier(rivals, value):
             return None
         is_convention = self._tracker.is_convention(value)
@@ -178,7 +182,7 @@ class _Walk:
     def _was_undone_before(self, way: Way, via: Node, value: Observation) -> bool:
         """In this place of another layer, or in the forward pass of the unrecorded code that makes this gradient."""
         if value.phase != way.last.phase and type(via) is Unrecorded and value.scope is not None:
-            return bool(self._found.ends)
+            return bool(self._undone)
         return place_of(value) in self._agreeing
 
     def _strength(self, source: Node, node: Node) -> float:
@@ -190,7 +194,7 @@ class _Walk:
         """What a source that the difference has not reached gives a value."""
         error = self._tracker.echoes.get(source, 0.0)
         if isinstance(source, Observation) and source.role == "state" and self._question.value.role != "state":
-            error = error if "trained" in OFF else max(error, source.error)
+            error = max(error, source.error)
         return max(_ECHO_GAIN * error, self._tracker.noise_after(source))
 
     def _noise_of(self, value: Observation) -> float:
@@ -202,7 +206,9 @@ class _Walk:
         A mask in another form need change nothing. Unrecorded code need not use a value again once it has undone it.
         """
         undone = self._undone.get(place_of(way.last))
-        is_unseen = undone is not None and (undone is not way.last or (type(via) is Unrecorded and value.role == "passed"))
+        is_unseen = undone is not None and (
+            undone is not way.last or (type(via) is Unrecorded and value.role == "passed")
+        )
         has_fallen = self._strength(via, value) > UNDONE * self._question.error_of(value)
         return way.is_convention or is_unseen or has_fallen or value.phase != way.last.phase
 
@@ -214,17 +220,17 @@ class _Walk:
 
     def _end(self, way: Way, via: Node, value: Observation) -> None:
         """The value agrees. That is either proof that the difference was undone, or says nothing."""
-        question, precision = self._question, self._tracker.precision
-        expected = self._strength(via, value)
-        is_undone = expected > UNDONE * max(question.error_of(value), precision.roundoff)
-        if is_undone or not self._can_fade(way, via, expected) or place_of(value) in self._agreeing:
-            self._found.ends.append(value)
-            self._undone.setdefault(place_of(way.last), way.last)
+        tracker, expected = self._tracker, self._strength(via, value)
+        fall = expected / max(self._question.error_of(value), tracker.precision.roundoff)
+        if fall <= UNDONE and self._can_fade(way, via, expected) and place_of(value) not in self._agreeing:
+            self._found.lasts = value in tracker.live and value.phase == self._question.value.phase
+            return
+        self._undone.setdefault(place_of(way.last), way.last)
+        if fall > _PLAINLY_UNDONE:
+            self._found.undone_in.append(value)
             is_used = type(via) is not Unrecorded or value.role == "output"
-            if way.is_convention or (is_used and is_written_differently(self._tracker.graph, value)):
+            if way.is_convention or (is_used and is_written_differently(tracker.graph, value)):
                 self._agreeing.add(place_of(value))  # one mask, or one residual stream, goes through all layers
-        elif value in self._tracker.live and value.phase == question.value.phase:
-            self._found.lasts = True
 
     def _can_fade(self, way: Way, via: Node, expected: float) -> bool:
         last, least = way.last, self._question.fades_after

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from msprobe_core.account import Doubt
 from msprobe_core.compare.blame.proof import proofs
 from msprobe_core.compare.blame.replaced import replaced_values
-from msprobe_core.compare.blame.results import check_results, find_results
+from msprobe_core.compare.blame.results import borrowed_gradients, check_results, find_results
 from msprobe_core.compare.blame.search import Finding, Search
-from msprobe_core.compare.blame.site import locate
 from msprobe_core.compare.comparators import CallPair, Objection
 from msprobe_core.compare.graph.nodes import Observation
 from msprobe_core.compare.graph.timeline import build_graph
+from msprobe_core.compare.locate.finding import locate
 from msprobe_core.compare.pair.common_part import common_part
 from msprobe_core.compare.pair.dropout_rates import rate_mismatches
 from msprobe_core.compare.pair.pairing import Overrides, Pairing
@@ -94,13 +94,16 @@ class Diagnosis:
         self.findings: list[tuple[Finding, Cause]] = []
         """The causes among the calls of this step and rank, in the order of the run: one for each module."""
         blamed: set[str] = set()
-        search = Search(graph, self.precision, {*self.results, *replaced_values(graph)}, rules.exact)
+        search = Search(
+            graph, self.precision, {*self.results, *replaced_values(graph), *borrowed_gradients(graph)}, rules.exact
+        )
         found = search.findings(proofs(graph, self.objections, self.precision.rounding))
         for finding in found or (search.magnifier() if self.unexplained else []):
-            site, noise = locate(self.pairing, finding), self.precision.rounding + 2 * finding.value.drift
+            site, noise = locate(graph, finding), self.precision.rounding + 2 * finding.value.drift
             if site.module not in blamed and len(blamed) < _MOST_CAUSES:
                 cause = explain(Case(graph, finding.value, site, self.objections, noise), self.doubts)
-                self.findings += [(finding, cause)] * (cause.module not in blamed)
+                if cause.module not in blamed:
+                    self.findings.append((finding, cause))
                 blamed.add(cause.module)
 
     @property

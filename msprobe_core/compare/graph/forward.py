@@ -14,12 +14,12 @@ from msprobe_core.compare.graph.nodes import (
     Unpaired,
     Unrecorded,
 )
+from msprobe_core.compare.graph.overwritten import overwrites, overwritten
 from msprobe_core.compare.measure.ruler import plain_error
 from msprobe_core.compare.pair.ends import is_used_later
 from msprobe_core.compare.pair.estimate import Difference
 from msprobe_core.compare.pair.run import INPUTS, RESULTS, STATE, value_of
 from msprobe_core.dump.records import Call, Leaf
-from msprobe_core.ops.traits import Trait
 
 
 class ForwardPass:
@@ -28,6 +28,7 @@ class ForwardPass:
         self._graph, self._pairing, self._as_loaded = graph, graph.pairing, as_loaded
         self._known: dict[tuple[Hashable, Hashable], Observation] = {}
         self._weights_read: dict[str, set[str]] = defaultdict(set)
+        self._overwritten = overwritten(graph.pairing.target)
 
     def visit(self, call: Call, scope: Scope) -> None:
         """Observe a target call and all inside it."""
@@ -37,7 +38,9 @@ class ForwardPass:
                 self.visit(child, scope)
             return
         paired = self._pairing.leaves(call)
-        pairs = [pair for pair in paired if pair[0].is_tensor]
+        pairs = [pair for pair in paired if pair[0].is_tensor and pair[0] not in self._overwritten]
+        if self._overwritten and call.leaves and call.leaves[-1] in self._overwritten:
+            return
         given: list[Node] = [
             self._input(call, leaf, other, scope) for leaf, other in pairs if leaf.section not in RESULTS
         ]
@@ -153,7 +156,7 @@ class ForwardPass:
             if value in nodes or (made := side.producers.get(value)) is None:
                 continue
             inputs = [value_of(given) for given in made.call.tensors(*INPUTS, *STATE)]
-            if made.call.op.endswith("_") and side.traits(made.call) & Trait.OVERWRITING:
+            if overwrites(side, made.call):
                 del inputs[:1]
             if value not in expanded:
                 expanded.add(value)

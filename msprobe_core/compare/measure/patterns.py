@@ -43,6 +43,14 @@ def in_proportion(first: tuple[Leaf, Leaf], second: tuple[Leaf, Leaf], scale: fl
     return bool(abs(ours @ theirs) > 0.95 * np.linalg.norm(ours) * np.linalg.norm(theirs))
 
 
+def differ_alike(first: tuple[Leaf, Leaf], second: tuple[Leaf, Leaf], scale: float) -> bool:
+    """Whether two pairs have one difference, in direction and size. `scale` divides all but the first golden tensor."""
+    if not all(leaf.fingerprint and leaf.size == first[0].size for leaf in (*first, *second)):
+        return False
+    a, b, c, d = (np.array(unpack(leaf.fingerprint or b"", leaf.norm)) for leaf in (*first, *second))
+    return bool(np.linalg.norm(a - b * scale - (c - d)) < 0.2 * np.linalg.norm(c - d))
+
+
 def fits(leaf: Leaf, dtype: str) -> bool:
     """Whether the dtype holds the tensor's extremes exactly, as it would if the tensor had been rounded to it."""
     return all((math.frexp(value or 0.0)[0] / roundoff(dtype)).is_integer() for value in leaf.statistics[:2])

@@ -120,6 +120,13 @@ class Side:
         return {value_of(leaf): call.index for call in reversed(self.calls) for leaf in call.tensors(*INPUTS)}
 
     @cached_property
+    def borrowed(self) -> dict[Hashable, str]:
+        """The path of each weight that an op takes outside the weight's own module."""
+        calls = (call for call in self.calls if call.form.weights)
+        named = ((leaf, call.form.weights.get(leaf.path)) for call in calls for leaf in call.leaves)
+        return {value_of(leaf): path for leaf, path in named if path and ".parameters." not in leaf.origin}
+
+    @cached_property
     def last_calls(self) -> set[Call]:
         """The calls whose outputs are those of the outermost modules."""
         return {self.last_inside(call) for call in self.children.get(None, ()) if call.kind == "module"}

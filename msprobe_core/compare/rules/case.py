@@ -6,9 +6,9 @@ from functools import cached_property, partial, update_wrapper
 from typing import Any, NamedTuple, TypeVar
 
 from msprobe_core.account import Doubt
-from msprobe_core.compare.blame.site import Site, unpaired_calls
 from msprobe_core.compare.comparators import Objection
 from msprobe_core.compare.graph.nodes import Graph, Observation
+from msprobe_core.compare.locate.site import Site, unpaired_calls
 from msprobe_core.dump.records import Call
 
 Subject = TypeVar("Subject")

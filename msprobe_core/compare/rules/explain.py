@@ -15,7 +15,7 @@ def explain(case: Case, doubts: list[Doubt]) -> Cause:
     site = reason.site or case.site
     other = case.graph.pairing.partner.get(site.call)
     theirs = other if other and site.source == site.call.source else next(iter(case.unpaired[1]), None)
-    theirs = theirs or (case.graph.pairing.partner.get(value.call) if other else None)
+    theirs = site.missing or theirs or (case.graph.pairing.partner.get(value.call) if other else None)
     return Cause(
         phase=value.phase,
         module=site.module,

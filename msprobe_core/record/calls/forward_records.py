@@ -17,6 +17,7 @@ from msprobe_core.record.calls.margins import margins_of
 from msprobe_core.record.calls.module_tree import ModulePath, ModuleTree
 from msprobe_core.record.calls.plain_layers import PlainLayer
 from msprobe_core.record.calls.stacks import Stack, Stacks
+from msprobe_core.record.calls.weight_owners import WeightOwners
 from msprobe_core.record.collectors import Record
 from msprobe_core.record.gradients.backward_records import BackwardRecords, ParameterHooks
 from msprobe_core.record.gradients.graph_hooks import GradientWatch, NamedTensors
@@ -93,6 +94,7 @@ class ForwardRecords:
         self.parameters = ParameterHooks(recording, self._autograd if recording.collector.wants_data else None)
         self.is_evaluating = False
         self._known_modules = 0
+        self._owners = WeightOwners(recording.hooks, ())
         self._note_vocabulary()
 
     def begin_module(
@@ -177,6 +179,8 @@ class ForwardRecords:
                 call.body["defaults"] = api.defaults
             if facts.chooses and self._inputs and (margins := margins_of(self._hooks, api, args, kwargs)) is not None:
                 call.body["margins"] = margins
+            if call.layer is None and calls and (weights := self._owners.borrowed(args, call.path)):
+                call.body["weights"] = weights
         return call
 
     def end_api(self, call: OpenCall, api: Api, output: Any) -> None:
@@ -279,7 +283,7 @@ class ForwardRecords:
         """Before any weight of a model is read."""
         places = list(self._tree.places.values())
         if len(places) != self._known_modules:
-            self._known_modules = len(places)
+            self._known_modules, self._owners = len(places), WeightOwners(self._hooks, places)
             modules = [module for place in places if (module := place.module()) is not None]
             self._values.vocabulary.note_model((module, self._hooks.parameters(module)) for module in modules)
 

@@ -2,9 +2,9 @@
 
 import msgspec
 
-from msprobe_core.compare.blame.site import unpaired_calls
 from msprobe_core.compare.combine.diagnosis import Diagnosis
 from msprobe_core.compare.graph.nodes import Observation
+from msprobe_core.compare.locate.site import unpaired_calls
 from msprobe_core.compare.pair.estimate import is_masked
 from msprobe_core.compare.pair.vocabulary import Vocabulary
 from msprobe_core.dump.records import Call

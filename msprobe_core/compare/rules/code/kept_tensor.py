@@ -1,6 +1,6 @@
 """An op takes a tensor that no recorded call has made, and that differs."""
 
-from msprobe_core.compare.blame.site import makers
+from msprobe_core.compare.locate.site import makers
 from msprobe_core.compare.rules.case import Case, Reason, named
 
 

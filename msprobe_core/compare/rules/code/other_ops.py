@@ -1,8 +1,9 @@
 """The runs compute the value with other ops."""
 
-from msprobe_core.compare.blame.site import innermost_around, telling
+from msprobe_core.compare.locate.site import telling
 from msprobe_core.compare.rules.case import Case, Reason, named
 from msprobe_core.dump.records import Call
+from msprobe_core.dump.stacks import source_lines
 
 
 def other_ops(case: Case) -> Reason | None:
@@ -15,14 +16,16 @@ def other_ops(case: Case) -> Reason | None:
     if set(map(pairing.target.op, ours)) == set(map(pairing.golden.op, theirs)):
         return Reason(f"both runs compute {names} here, with other arguments or in another order") if ours else None
     evidence = {"ops": [[call.name for call in calls[:8]] for calls in (ours, theirs)]}
-    if ours and theirs:
-        which = ", and their gradients differ" * (case.value.phase == "backward")
-        return Reason(f"it computes {names} where the golden run computes {other_names}{which}", evidence)
-    if ours:
+    if (missing := case.site.missing) is not None:
+        line = source_lines(missing.stack).get(missing.source)
+        action = f"calls {named(missing)}" if missing.kind == "module" else f"computes {other_names}"
+        return Reason(f"only the golden run {action}{f', in `{line}`' if line else ''}", evidence)
+    if not theirs:
         return Reason(f"only this run computes {names}", evidence)
-    skipped = innermost_around(theirs)
-    where = f", in {named(skipped)}" if skipped and skipped not in pairing.reverse else ""
-    return Reason(f"only the golden run computes {other_names}{where}", evidence)
+    if not ours:
+        return Reason(f"only the golden run computes {other_names}", evidence)
+    which = ", and their gradients differ" if case.value.phase == "backward" else ""
+    return Reason(f"it computes {names} where the golden run computes {other_names}{which}", evidence)
 
 
 def _listed(calls: list[Call]) -> str:

@@ -1,7 +1,7 @@
 """The same op, given inputs that agree, gives another result."""
 
-from msprobe_core.compare.blame.site import Site
 from msprobe_core.compare.graph.nodes import Observation
+from msprobe_core.compare.locate.site import Site
 from msprobe_core.compare.pair.run import INPUTS
 from msprobe_core.compare.pair.similarity import agree
 from msprobe_core.compare.rules.case import Case, Reason, named

@@ -1,6 +1,6 @@
 """The model is given other data."""
 
-from msprobe_core.compare.blame.site import makers
+from msprobe_core.compare.locate.site import makers
 from msprobe_core.compare.pair.run import INPUTS
 from msprobe_core.compare.rules import values
 from msprobe_core.compare.rules.case import Case, Reason, first_reason

@@ -2,7 +2,7 @@
 
 import math
 
-from msprobe_core.compare.blame.site import Site
+from msprobe_core.compare.locate.site import Site
 from msprobe_core.compare.predict.angle_tables import angle_tables
 from msprobe_core.compare.rules.case import Case, Reason
 from msprobe_core.numerics.dtypes import roundoff

@@ -1,4 +1,4 @@
-"""Which call of the target run a finding is laid to."""
+"""A place in the target's code, and the calls around a value that help to find it."""
 
 import re
 from collections.abc import Sequence
@@ -6,7 +6,6 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from msprobe_core.compare.blame.proof import computes, is_inert
-from msprobe_core.compare.blame.search import Finding
 from msprobe_core.compare.graph.nodes import Observation, Unpaired
 from msprobe_core.compare.pair.pairing import Pairing
 from msprobe_core.compare.pair.run import Side, value_of
@@ -20,6 +19,8 @@ class Site(NamedTuple):
     call: Call
     module: str
     source: str
+    missing: Call | None = None
+    """The golden run's call that the target lacks here."""
 
     @classmethod
     def of(cls, call: Call, source: str = "") -> "Site":
@@ -56,45 +57,24 @@ def makers(pairing: Pairing, value: Observation) -> tuple[Leaf | None, Leaf | No
     )
 
 
-def locate(pairing: Pairing, finding: Finding) -> Site:
-    value, call = finding.value, finding.value.call
-    if finding.objected is not None or value.role != "passed":
-        return Site.of(finding.objected or call)
-    ours, theirs = unpaired_calls(pairing, value)
-    if ours or theirs:
-        return _among_unpaired(pairing, value, telling(pairing.target, ours, pairing.golden, theirs), theirs)
-    owner = call if value.scope is call else call.parent
-    if value.phase == "backward" and value.scope is not call and pairing.target.sees_every_op:
-        return Site.of(call)  # its gradient was changed where no op ran, so by a hook on its output
-    if owner is None:
-        return Site.of(call)
-    if not owner.leaves:  # at level L1 a wrong argument shows only at an op, inside the module that chose it
-        around = {outer for made in makers(pairing, value) if made for outer in made.call.ancestors()}
-        chain = (owner, *owner.ancestors())
-        owner = next((one for one in chain if one in around or pairing.partner.get(one) in around), owner)
-    return Site.of(owner, call.source)
-
-
-def _among_unpaired(pairing: Pairing, value: Observation, ours: list[Call], theirs: list[Call]) -> Site:
-    around = value.scope
-    if around is value.call and pairing.partner.get(around) not in pairing.golden.children:
-        return Site.of(around)  # the golden module does it all in unrecorded code
-    holder = innermost_around(ours) if ours else None
-    if holder is not None and holder.module != ours[0].module:  # several layers: no one of them is to blame
-        return Site.of(holder)
-    if ours and not (theirs and around is value.call and ours[0].module == around.module):
-        return Site.of(ours[0])
-    if not ours:
-        last = telling(pairing.golden, theirs, pairing.target, [])[0]
-        around = next((pairing.reverse[call] for call in last.ancestors() if call in pairing.reverse), None)
-    if around is None:
-        return Site(value.call, "", value.call.source)
-    return Site.of(around, ours[0].source if ours else value.call.source if value.call.parent is around else "")
+def origin_name(side: Side, leaf: Leaf) -> str:
+    """A tensor in words, by the call that computed it before it was only moved. Users know a module best."""
+    made = side.producers.get(value_of(leaf), leaf)
+    while not computes(side, made.call) and made.path == "output.0" and len(made.call.tensors("output")) == 1:
+        earlier = side.producers.get(value_of(made.call.leaves[0]))
+        if earlier is None or earlier.call.index >= made.call.index:
+            break
+        made = earlier
+    outer = made.call.parent
+    if outer is not None and outer.module and value_of(made) in map(value_of, outer.tensors("output")):
+        return f"the output of {outer.module}"
+    call = made.call.name.removesuffix(".forward")
+    return f"output {made.path[7:]} of {call}" if len(made.call.tensors("output")) > 1 else f"the output of {call}"
 
 
 def innermost_around(calls: list[Call]) -> Call | None:
     """The innermost module that is, or holds, each of the calls."""
-    chains = [[one for one in (call, *call.ancestors()) if one.kind == "module"] for call in calls]
+    chains = [[outer for outer in (call, *call.ancestors()) if outer.kind == "module"] for call in calls]
     return next((module for module in chains[0] if all(module in chain for chain in chains)), None)
 
 

@@ -1,0 +1,1 @@
+"""Which call and which source line a finding is laid to."""
