@@ -120,7 +120,8 @@ def _described(result):
     if not result.causes:
         return "; ".join([result.verdict, *result.details.notes])
     first = result.causes[0]
-    return f"{result.verdict} in {first.module!r} ({first.phase}, {first.record}, {Path(first.source).name}): {first.message}"
+    place = f"{first.phase}, {first.record}, {Path(first.source).name}"
+    return f"{result.verdict} in {first.module!r} ({place}): {first.message}"
 
 
 def _summarise(level, tally):

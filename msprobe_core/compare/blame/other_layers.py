@@ -1,4 +1,4 @@
-"""A difference that is undone in one layer is no evidence in the others. What counts there is the value that undoes it."""
+"""A difference that is undone in one layer is no evidence in the others."""
 
 from collections import defaultdict
 from collections.abc import Hashable

@@ -1,4 +1,4 @@
-"""Find the causes: the values beyond their bound that no earlier cause explains, and after which the runs stay apart."""
+"""Find the causes: the values beyond their bound that no earlier cause explains, and that nothing undoes."""
 
 import math
 from collections.abc import Container, Iterable
@@ -93,9 +93,8 @@ class Search:
         questions = self._questions(value)
         if not questions or not self._is_judged(value) or self._echoes.explain(value):
             return None
-        if self._exact and value.role == "output" and value.is_suspect:
-            if not (value.inherited or value.difference.relation):
-                return Finding(value)
+        if self._exact and value.role == "output" and not (value.inherited or value.difference.relation):
+            return Finding(value)
         for trail in map(self._follow, questions):
             if not value.is_tie and (trail.lasts or self._is_unused_parameter(value, trail)):
                 return Finding(value, value.role == "weight")

@@ -27,10 +27,8 @@ def locate(graph: Graph, finding: Finding) -> Site:
 def _first_in_other_layout(pairing: Pairing, value: Observation) -> Observation:
     """A wrong transposition hides until a reshape gives both tensors one shape again. Returns where it began."""
     while value.phase == "forward":
-        gap = value.gap()
-        calls = [call for own in unpaired_calls(pairing, value) for call in own]
-        calls += [value.call] if value.role == "output" else []
-        hidden = [up for up in value.operands(gap) if up.difference.relation == "layout"]
+        calls = [value.call] if value.role == "output" else unpaired_calls(pairing, value)[0]
+        hidden = [up for up in value.operands(value.gap()) if up.difference.relation == "layout"]
         if not hidden or any(computes(pairing.target, call) for call in calls):
             break
         value = hidden[0]

@@ -1,5 +1,6 @@
 """Where in the target's code a line of the golden run is missing."""
 
+from collections import Counter
 from collections.abc import Iterable
 from pathlib import PurePath
 
@@ -30,16 +31,15 @@ def _same_place(missing: Call, ours: list[Call], theirs: list[Call]) -> str:
     wanted = next((frame for frame in parse_frames(missing.stack) if frame.source == missing.source), None)
     if wanted is None:
         return ""
-    golden_lines = [frame for frame in _frames(theirs) if frame.file == wanted.file and frame.code]
+    own_lines = _unique_lines(ours)
     shared = [
-        (abs(golden.line - wanted.line), abs(own.line - golden.line), own.file, own.line - golden.line)
-        for own in _frames(ours)
-        for golden in golden_lines
-        if (own.code, own.function) == (golden.code, golden.function) and _is_near(own, golden, wanted)
+        (abs(golden.line - wanted.line), own.file, own.line - golden.line)
+        for text, golden in _unique_lines(theirs).items()
+        if (own := own_lines.get(text)) and golden.file == wanted.file and _is_near(own, golden, wanted)
     ]
     if not shared:
         return ""
-    *_, file, shift = min(shared)
+    _, file, shift = min(shared)
     return f"{file}:{max(1, wanted.line + shift)}"
 
 
@@ -49,6 +49,9 @@ def _is_near(own: Frame, golden: Frame, wanted: Frame) -> bool:
     return is_unmoved or golden.function == wanted.function
 
 
-def _frames(calls: Iterable[Call]) -> list[Frame]:
+def _unique_lines(calls: Iterable[Call]) -> dict[tuple[str, str], Frame]:
+    """By their function and text. A text that stands in two lines tells no place."""
     stacks = {id(call.stack): call.stack for call in calls}
-    return parse_frames({frame for stack in stacks.values() for frame in stack})
+    frames = parse_frames({frame for stack in stacks.values() for frame in stack})
+    counts = Counter((frame.function, frame.code) for frame in frames)
+    return {text: frame for frame in frames if frame.code and counts[text := (frame.function, frame.code)] == 1}

@@ -72,6 +72,21 @@ def match_by_evidence(ours: list[Call], theirs: list[Call], target: Features, go
     return [(ours[place], theirs[other_place]) for place, other_place in matched.items()]
 
 
+def match_by_line(ours: list[Call], theirs: list[Call], target: Features, golden: Features) -> Matches:
+    """Ops that the same lines of code make equally often, where a fault has left them no values in common."""
+    keys, other_keys = ([_line_key(call) for call in calls] for calls in (ours, theirs))
+    counts, other_counts = Counter(keys), Counter(other_keys)
+    shared = [key if key is not None and counts[key] == other_counts[key] else () for key in keys]
+    return _in_order(ours, theirs, shared, other_keys)
+
+
+def _line_key(call: Call) -> Hashable:
+    if call.kind != "api" or call.parent is None or len(call.stack) <= len(call.parent.stack):
+        return None
+    sizes = [leaf.size for leaf in call.tensors("output")[:1]]
+    return call.op, *sizes, *call.stack[: len(call.stack) - len(call.parent.stack)]
+
+
 def match_by_order(ours: list[Call], theirs: list[Call], target: Features, golden: Features) -> Matches:
     """The last resort, where a fault has left no values in common: as many calls of one op and size, in order."""
     ours = [call for call in ours if not _moves_indices(call, target)]

@@ -110,7 +110,7 @@ class Pairing:
         while ours and (opened := self._open_largest(ours, theirs)) is not None:
             ours, theirs = opened
             apply(matching.match_by_name, matching.match_by_evidence)
-        apply(matching.match_by_order)
+        apply(matching.match_by_line, matching.match_by_order)
         return [pair for pair in found if pair[0] in self.target.children and pair[1] in self.golden.children]
 
     def _free(self, calls: list[Call]) -> list[Call]:

@@ -57,7 +57,7 @@ def _tracked(call: Call, *sections: str) -> list[bool | None]:
 
 
 def _cuts_after(side: Side, leaf: Leaf) -> list[Call]:
-    """The last op that takes what is computed from a tracked tensor out of the graph. An earlier one may be for a log."""
+    """The last op that takes a tracked tensor's results out of the graph. An earlier one may be for a log."""
     following, cuts = {value_of(leaf)}, []
     for call in side.calls:
         if call.kind == "api" and not following.isdisjoint(map(value_of, _floats(call, *INPUTS))):

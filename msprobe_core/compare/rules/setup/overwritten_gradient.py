@@ -14,12 +14,13 @@ def overwritten_gradient(case: Case) -> Reason | None:
     if value.phase != "backward" or value.role != "passed" or value.target is None or value.golden is None:
         return None
     now = value.target.call.index
-    records = [call for call in case.graph.pairing.target.dump.calls[max(0, now - _MOST_RECORDS) : now]]
-    for record in records:
+    for record in case.graph.pairing.target.dump.calls[max(0, now - _MOST_RECORDS) : now]:
         kernel = record.forward
         if kernel is not None and _is_custom(case, kernel) and _has_spoilt(case, record):
-            message = f"the backward of {named(kernel)} writes into its incoming gradient, which {named(value.call)} still needs"
-            return Reason(f"{message}: work on a copy", {"spoilt": value.leaf.row}, Site.of(kernel))
+            message = f"the backward of {named(kernel)} writes into its incoming gradient"
+            return Reason(
+                f"{message}, which {named(value.call)} still needs", {"spoilt": value.leaf.row}, Site.of(kernel)
+            )
     return None
 
 

@@ -9,6 +9,8 @@ from msprobe_core.compare.pair.run import INPUTS, value_of
 from msprobe_core.compare.rules.case import Case, Reason, named
 from msprobe_core.dump.records import Call, Leaf
 
+_FARTHEST = 200  # tensors that are looked at on the way back to an argument
+
 
 def wrong_argument(case: Case) -> Reason | None:
     if case.value.phase != "forward" or case.value.role not in ("output", "passed"):
@@ -42,7 +44,19 @@ def _used_by_one_run(case: Case, which: int) -> set[Hashable]:
     if case.value.role == "output" and pairing.target.op(call) == pairing.golden.op(pairing.partner[call]):
         own, other = (call, pairing.partner[call])[:: -1 if which else 1]
         leaves += own.tensors(*INPUTS) if len(own.tensors(*INPUTS)) > len(other.tensors(*INPUTS)) else []
-    return set(map(value_of, leaves))
+    return _with_sources(case, which, leaves)
+
+
+def _with_sources(case: Case, which: int, leaves: list[Leaf]) -> set[Hashable]:
+    """Also what they were made from by moves, or by calls without a partner, as a mask is from the padding."""
+    pairing, side = case.graph.pairing, case.graph.pairing.sides[which]
+    values = list(dict.fromkeys(map(value_of, leaves)))
+    for value in values:
+        made = side.producers.get(value)
+        is_lone = made is not None and made.call not in (pairing.partner, pairing.reverse)[which]
+        if made and (is_lone or not computes(side, made.call)) and len(values) < _FARTHEST:
+            values += set(map(value_of, made.call.tensors(*INPUTS))).difference(values)
+    return set(values)
 
 
 def _other_values(case: Case, module: Call, innermost: Call) -> Iterator[tuple[str, str]]:
