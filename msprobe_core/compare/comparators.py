@@ -11,6 +11,7 @@ from msprobe_core.dump.records import Call, Leaf
 from msprobe_core.io.free_text import conceal_sequence, same_text
 from msprobe_core.numerics.dtypes import Array, roundoff
 from msprobe_core.ops.arguments import DEFINING, DEFINING_IN_TRAINING, WITHOUT_EFFECT
+from msprobe_core.ops.traits import Trait
 
 
 @dataclass(frozen=True)
@@ -72,8 +73,10 @@ class SettingsComparator:
             rank += pairing.target.op(target) in ("unsqueeze", "stack")  # their `dim` is an axis of the result
             ours, theirs = pairing.target.vocabulary.settings(target), pairing.golden.vocabulary.settings(golden)
             found += [
-                one if not one.decisive or _is_read(pair, one) else replace(one, decisive=False)
-                for one in setting_differences(ours, theirs, rank)
+                difference
+                if not difference.decisive or _is_read(pair, difference)
+                else replace(difference, decisive=False)
+                for difference in setting_differences({**_kernel_size(pair), **ours}, theirs, rank)
             ]
         are_classes = target.kind != "api" and UNKNOWN_CLASS not in (target.op, golden.op)
         if are_classes and pairing.target.op(target) != pairing.golden.op(golden) and not _has_modules(target):
@@ -85,6 +88,7 @@ def setting_differences(ours: Settings, theirs: Settings, rank: int) -> list[Set
     """The most telling first. `rank` is the number of axes that a `dim` counts among."""
     training = all(side.get("training", side.get("train", ("", True)))[1] for side in (ours, theirs))
     found = []
+    ours, theirs = _with_explicit_padding(ours, theirs), _with_explicit_padding(theirs, ours)
     for name, (spelling, value) in ours.items():
         other = theirs.get(name, (name, value))[1]
         if name in WITHOUT_EFFECT or _is_concealed_twin(value, other):
@@ -97,7 +101,24 @@ def setting_differences(ours: Settings, theirs: Settings, rank: int) -> list[Set
             found.append(
                 SettingDifference(message, defining and _both_chosen(name, value, other), name, (value, other))
             )
-    return sorted(found, key=lambda one: (not one.decisive, one.is_weak))
+    return sorted(found, key=lambda difference: (not difference.decisive, difference.is_weak))
+
+
+def _with_explicit_padding(settings: Settings, others: Settings) -> Settings:
+    """`"valid"` is 0, and `"same"` half of an odd kernel. With a stride it is something else, and stays as it is."""
+    spelling, padding = settings.get("padding", ("", None))
+    if padding == "valid":
+        return {**settings, "padding": (spelling, 0)}
+    if padding != "same":
+        return settings
+    kernel, stride, dilation = (
+        _normal(name, {**others, **settings}.get(name, ("", default))[1], 0)
+        for name, default in (("kernel_size", None), ("stride", 1), ("dilation", 1))
+    )
+    sizes = kernel if isinstance(kernel, list) else [kernel]
+    if stride != 1 or type(dilation) is not int or not all(type(size) is int and size % 2 for size in sizes):
+        return settings
+    return {**settings, "padding": (spelling, [dilation * (size // 2) for size in sizes])}
 
 
 def _is_read(pair: CallPair, difference: SettingDifference) -> bool:
@@ -112,6 +133,14 @@ def _is_read(pair: CallPair, difference: SettingDifference) -> bool:
         or any(_equal(value, given) for op in call.children for _, given in side.vocabulary.settings(op).values())
         for side, call, value in zip(pair.pairing.sides, calls, difference.values)
     )
+
+
+def _kernel_size(pair: CallPair) -> Settings:
+    """A convolution op has it only as the shape of its weight."""
+    tensors = pair.tensors
+    if pair.target.kind != "api" or Trait.CONVOLUTION not in pair.pairing.target.traits(pair.target) or not tensors[1:]:
+        return {}
+    return {"kernel_size": ("kernel_size", tensors[1][0].shape[2:])}
 
 
 def _has_modules(call: Call) -> bool:

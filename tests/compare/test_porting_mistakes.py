@@ -149,7 +149,7 @@ def test_a_wrong_argument_is_blamed_on_the_module_that_chose_it(diagnose, level)
 def test_a_weight_of_a_layer_that_is_never_called_is_blamed_though_it_drowns_in_bfloat16(diagnose):
     block = Lambda(lambda self, x: x + (x + self.idle.bias).sigmoid() / 100, idle=linear())
     model = nn.Sequential(linear(), block, linear()).bfloat16()
-    assert only_cause(diagnose(model, batch().bfloat16(), editing("1.idle.bias", torch.zeros_like)))[0] == "1"
+    assert only_cause(diagnose(model, batch().bfloat16(), editing("1.idle.bias", torch.zeros_like)))[0] == "1.idle"
 
 
 @LEVELS

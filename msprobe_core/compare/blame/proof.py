@@ -39,7 +39,9 @@ def proofs(graph: Graph, objections: Mapping[Call, list[Objection]], rounding: f
         value = max(made, key=lambda output: output.error)
         is_alone = constants[call.parent] == 1 and are_written_alike(call.parent, pairing.partner[call].parent)
         # A constant can be applied in another place, or in other steps.
-        may_be_moved = _takes_constant(pairing.target, call) and ((value.is_suspect and value.leaf.is_float) or not is_alone)
+        may_be_moved = _takes_constant(pairing.target, call) and (
+            (value.is_suspect and value.leaf.is_float) or not is_alone
+        )
         is_plugins = not all(isinstance(objection, SettingDifference) for objection in decisive[call])
         yield Proof(value, call, not is_plugins and (may_be_moved or _restores_agreement(value, rounding)), is_plugins)
     for value in graph.observations:

@@ -23,8 +23,8 @@ def replaced_values(graph: Graph) -> set[Observation]:
         elif boundary.kind == "input":
             # The record has the substitute. What it stands for is the last result of its shape that nothing took.
             shapes = [leaf.shape for leaf in call.tensors(*INPUTS) if leaf.row == boundary.row]
-            before = (one for one in side.children.get(call.parent, ()) if one.kind == "api" and one.index < call.index)
-            made = (leaf for one in before for leaf in one.tensors("output") if leaf.shape in shapes)
+            before = (op for op in side.children.get(call.parent, ()) if op.kind == "api" and op.index < call.index)
+            made = (leaf for op in before for leaf in op.tensors("output") if leaf.shape in shapes)
             leaves += [leaf for leaf in made if value_of(leaf) not in side.first_use][-1:]
     values = (graph.at[leaf] for leaf in leaves if leaf in graph.at)
     return {value for value in values if value.difference.relation not in ("layout", "shape")}

@@ -152,9 +152,12 @@ def check_results(
 
 def _together(bounds: dict[Observation, float], scale: float) -> tuple[Result, float]:
     """The error and the bound of all gradients as one vector, and how far the two norms of that are apart."""
-    norms = [(one.target.norm / scale if one.target else 0.0, one.golden.norm if one.golden else 0.0) for one in bounds]
+    norms = [
+        (value.target.norm / scale if value.target else 0.0, value.golden.norm if value.golden else 0.0)
+        for value in bounds
+    ]
     total = math.hypot(*map(max, norms)) or 1.0
-    error = math.hypot(*(max(pair) * one.error for pair, one in zip(norms, bounds))) / total
+    error = math.hypot(*(max(pair) * value.error for pair, value in zip(norms, bounds))) / total
     bound = math.hypot(*(max(pair) * min(limit, 2.0) for pair, limit in zip(norms, bounds.values()))) / total
     ours, theirs = (math.hypot(*side) for side in zip(*norms))
     return Result(error, bound), abs(ours - theirs) / total

@@ -65,11 +65,11 @@ class BackwardPass:
         incoming, outgoing = self._gradients(call, other)
         # A module's further outputs are often used inside it too, and then their gradients are not all incoming.
         early = self._main_output(call, incoming) if call in graph.scopes else incoming
-        arrived: list[Node] = [self._observe(self._arriving(one, scope), one, call, scope.call) for one in early]
+        arrived: list[Node] = [self._observe(self._arriving(pair, scope), pair, call, scope.call) for pair in early]
         if call not in graph.scopes:
             saved = _saved(self._pairing.target, call)
             given = (*arrived, *filter(None, map(graph.at.get, saved)))
-            scope.add([self._send_back(given, one, call, "output") for one in outgoing] or arrived)
+            scope.add([self._send_back(given, pair, call, "output") for pair in outgoing] or arrived)
             return
         inner = Scope(graph, call)
         inner.add([*arrived, graph.scopes[call].node()])
@@ -77,16 +77,16 @@ class BackwardPass:
             inner.add([scope.node()])
         for child in reversed(children):
             self.visit(child, inner)
-        for one in incoming:
-            if one not in early:
-                inner.add([self._observe([*self._arriving(one, scope), inner.node()], one, call, call)])
+        for pair in incoming:
+            if pair not in early:
+                inner.add([self._observe([*self._arriving(pair, scope), inner.node()], pair, call, call)])
         for value in map(value_of, call.tensors("parameters")):
             if not (self._pairing.target.sees_every_op and self._shares[0].get(value)):
                 self._shares[0][value].append(inner.node())
         role: Role = "passed" if children else "output"
         sent = [
-            self._send_back(self._arriving(one, inner) if children else [inner.node()], one, call, role)
-            for one in outgoing
+            self._send_back(self._arriving(pair, inner) if children else [inner.node()], pair, call, role)
+            for pair in outgoing
         ]
         scope.add(sent or arrived or [inner.node()])
 
@@ -98,7 +98,7 @@ class BackwardPass:
                 continue
             self._recomputed.add(call)
             for first in self._pairing.leaves(call) if call in self._pairing.partner else ():
-                leaf, other = (_again(one, runs.get(one.call)) for one, runs in zip(first, seconds))
+                leaf, other = (_again(tensor, runs.get(tensor.call)) for tensor, runs in zip(first, seconds))
                 if (leaf, other) != first and first[0] in self._graph.at:
                     made = leaf, other, UNMEASURED, call, call
                     self._graph.observe(Observation([self._graph.at[first[0]]], *made, "backward", "recomputed"))
@@ -107,9 +107,11 @@ class BackwardPass:
         if len(incoming) < 2:
             return incoming
         uses = self._pairing.target.first_use
-        unused = (one for one in incoming if not one.subject or uses.get(value_of(one.subject), math.inf) > call.index)
+        unused = (
+            pair for pair in incoming if not pair.subject or uses.get(value_of(pair.subject), math.inf) > call.index
+        )
         main = next(unused, incoming[0])
-        return [one for one in incoming if one.subject is main.subject]
+        return [pair for pair in incoming if pair.subject is main.subject]
 
     def visit_parameters(self, record: Call) -> None:
         """Observe a `parameters_grad` record, after the calls that it comes from."""
@@ -199,7 +201,9 @@ class BackwardPass:
             # What is handed on beside the result, such as a position bias, has the gradient of all its users.
             handed_on = set(map(value_of, outputs)).intersection(map(value_of, call.tensors(*INPUTS)))
             for section, gradients in found.items():
-                found[section] = [one for one in gradients if not one.subject or value_of(one.subject) not in handed_on]
+                found[section] = [
+                    pair for pair in gradients if not pair.subject or value_of(pair.subject) not in handed_on
+                ]
         return found["input"], found["output"]
 
     def _subject_values(self, gradients: _Gradients) -> list[Hashable]:

@@ -37,8 +37,8 @@ def code_of(graph: Graph, value: Observation) -> Code:
     calls += [(target, value.call)] * (value.role != "passed")
     each = [side.traits(call) for side, call in calls]
     traits = near = Trait.NONE
-    for one in each:
-        traits |= one
+    for kind in each:
+        traits |= kind
     for up in (up for node in unpaired for up in node.upstream if isinstance(up, Observation) and up.role == "output"):
         near |= target.traits(up.call)
     is_known_layer = value.role != "passed" and bool(each[-1])
@@ -49,10 +49,12 @@ def code_of(graph: Graph, value: Observation) -> Code:
     # Two spellings of one function magnify error alike, so the simpler one tells how much.
     is_traced = not is_unseen or (is_seen and all(type(up) is not Unrecorded for up in value.upstream))
     spellings = (
-        [one for (side, call), one in zip(calls, each) if side is own or call is value.call]
+        [kind for (side, call), kind in zip(calls, each) if side is own or call is value.call]
         for own in graph.pairing.sides
     )
-    is_simple = is_traced and len(calls) < _MOST_SIMPLE and any(all(one & _SIMPLE for one in own) for own in spellings)
+    is_simple = (
+        is_traced and len(calls) < _MOST_SIMPLE and any(all(kind & _SIMPLE for kind in own) for own in spellings)
+    )
     is_approximated = bool((traits | near) & Trait.APPROXIMATED) and not (
         unpaired and (traits | near) & Trait.TWO_FORMULAS
     )

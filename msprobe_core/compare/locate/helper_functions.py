@@ -1,7 +1,5 @@
 """A function that is given the wrong tensor is not to blame. The line that calls it is."""
 
-from itertools import dropwhile, takewhile
-
 from msprobe_core.compare.graph.nodes import Graph, Observation
 from msprobe_core.compare.pair.run import INPUTS, value_of
 from msprobe_core.dump.records import Call
@@ -21,7 +19,7 @@ def line_that_passes(graph: Graph, value: Observation) -> str:
     siblings = graph.pairing.golden.children.get(other.parent, [])
     holders = [sibling for sibling in siblings if value_of(taken.golden) in map(value_of, sibling.leaves)]
     misled = [sibling for sibling in siblings if _is_misled(graph, sibling, value)]
-    frames = _own_frames(call)
+    frames = own_frames(call)
     for depth, frame in frames:
         callers = list(other.stack[depth + 1 :])
         has_it, times_misled = (
@@ -40,11 +38,12 @@ def _is_misled(graph: Graph, golden: Call, value: Observation) -> bool:
 
 def shared_line(call: Call, other: Call) -> str:
     """The innermost line that leads to both calls, as the one that picks an implementation of attention does."""
-    theirs = {(frame.function, frame.code) for _, frame in _own_frames(other)}
-    return next((frame.source for _, frame in _own_frames(call) if (frame.function, frame.code) in theirs), call.source)
+    theirs = {(frame.function, frame.code) for frame in parse_frames(other.stack)}
+    return next((frame.source for _, frame in own_frames(call) if (frame.function, frame.code) in theirs), call.source)
 
 
-def _own_frames(call: Call) -> list[tuple[int, Frame]]:
-    """With their depths: those from the call's line outwards, as far as they lie in that line's file."""
-    frames = dropwhile(lambda item: item[1].source != call.source, enumerate(parse_frames(call.stack)))
-    return list(takewhile(lambda item: item[1].file == call.source.rpartition(":")[0], frames))
+def own_frames(call: Call) -> list[tuple[int, Frame]]:
+    """With their depths: those of its module's own code, from the call's line outwards, in that line's file."""
+    depth = len(call.stack) - len(call.parent.stack) if call.parent else len(call.stack)
+    file = call.source.rpartition(":")[0]
+    return [item for item in enumerate(parse_frames(call.stack[:depth])) if item[1].file == file]

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import PurePath
 
 from msprobe_core.compare.graph.nodes import Observation
+from msprobe_core.compare.locate.helper_functions import own_frames
 from msprobe_core.compare.locate.site import Site
 from msprobe_core.compare.pair.pairing import Pairing
 from msprobe_core.dump.records import Call
@@ -28,10 +29,12 @@ def site_of_missing(pairing: Pairing, value: Observation, theirs: list[Call]) ->
 
 def _same_place(missing: Call, ours: list[Call], theirs: list[Call]) -> str:
     """Count from the nearest line that both runs have. Empty if they have none."""
-    wanted = next((frame for frame in parse_frames(missing.stack) if frame.source == missing.source), None)
-    if wanted is None:
+    own_lines, frames = _unique_lines(ours), [frame for _, frame in own_frames(missing)]
+    if not frames:
         return ""
-    own_lines = _unique_lines(ours)
+    functions = {function for function, _ in own_lines}
+    # If a whole function is not run, the line that calls it is missing.
+    wanted = next((frame for frame in frames if frame.function in functions), frames[0])
     shared = [
         (abs(golden.line - wanted.line), own.file, own.line - golden.line)
         for text, golden in _unique_lines(theirs).items()

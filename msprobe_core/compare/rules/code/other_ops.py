@@ -18,8 +18,8 @@ def other_ops(case: Case) -> Reason | None:
     evidence = {"ops": [[call.name for call in calls[:8]] for calls in (ours, theirs)]}
     if (missing := case.site.missing) is not None:
         line = source_lines(missing.stack).get(missing.source)
-        action = f"calls {named(missing)}" if missing.kind == "module" else f"computes {other_names}"
-        return Reason(f"only the golden run {action}{f', in `{line}`' if line else ''}", evidence)
+        where = f", in {named(missing)}" if missing.kind == "module" else ""
+        return Reason(f"only the golden run computes {other_names}{where}{f': `{line}`' if line else ''}", evidence)
     if not theirs:
         return Reason(f"only this run computes {names}", evidence)
     if not ours:

@@ -9,13 +9,13 @@ from msprobe_core.compare.rules.case import Case, Reason
 
 def unused_value(case: Case) -> Reason | None:
     value, side = case.value, case.graph.pairing.target
-    if value.phase != "forward" or not case.graph.sees_every_op or not all(case.unpaired):
+    if value.phase != "forward" or not case.graph.sees_every_op or not all(case.unpaired) or case.site.missing:
         return None
     for node in [node for node in value.gap() if isinstance(node, Unpaired) and not node.in_target]:
         for operand in node.upstream:
             leaf = operand.target if isinstance(operand, Observation) else None
             if leaf and leaf.is_float and leaf.requires_grad is not None and value_of(leaf) not in side.first_use:
                 message = f"the golden run uses {origin_name(side, leaf)} here, and this run never uses it"
-                source = shared_line(case.unpaired[0][-1], node.call)
+                source = shared_line(case.unpaired[0][0], node.call)
                 return Reason(message, {"unused": leaf.row}, case.site._replace(source=source))
     return None

@@ -11,7 +11,7 @@ def ill_conditioned(case: Case) -> Reason | None:
         value.role != "output"
         or value.is_suspect
         or value.error <= value.tolerated
-        or any(one.decisive for one in case.objections.get(value.call, ()))
+        or any(objection.decisive for objection in case.objections.get(value.call, ()))
     ):
         return None
     origin = value

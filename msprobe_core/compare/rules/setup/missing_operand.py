@@ -21,7 +21,7 @@ def missing_operand(case: Case) -> Reason | None:
         for leaf in (*held, *given):
             if has_more and leaf not in paired and (leaf.norm or leaf.nonfinite):
                 is_held = own.kind != "api" or not (
-                    rest.parent and any(one.label == leaf.label for one in rest.parent.tensors("parameters"))
+                    rest.parent and any(weight.label == leaf.label for weight in rest.parent.tensors("parameters"))
                 )
                 is_weight = leaf.section in STATE or ".parameters." in leaf.origin or side.is_weight(leaf)
                 how = "exists only" if is_held and is_weight else f"is passed to {named(own)} only"

@@ -5,6 +5,6 @@ from msprobe_core.compare.rules.case import Case, Reason
 
 
 def objection(case: Case) -> Reason | None:
-    found = [one for one in case.objections.get(case.site.call, ()) if not isinstance(one, SettingDifference)]
-    messages = [one.message for one in found if one.decisive]
+    found = [item for item in case.objections.get(case.site.call, ()) if not isinstance(item, SettingDifference)]
+    messages = [item.message for item in found if item.decisive]
     return Reason("; ".join(messages)) if messages else None

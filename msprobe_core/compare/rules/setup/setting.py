@@ -10,13 +10,17 @@ def setting(case: Case) -> Reason | None:
     own, around = _differences(case, call), _differences(case, call.parent) if call.kind == "api" else []
     if case.value.phase == "backward" and (case.value.role == "passed" or case.value.inherited):
         return None  # the forward results agreed
-    found = [one for one in own if one.decisive]
+    found = [difference for difference in own if difference.decisive]
     if not found and (case.value.role == "output" or not case.graph.pairing.target.sees_every_op):
-        found = [one for one in own if _is_argument(case, one) or (one.is_numeric and case.value.role != "output")][:2]
+        found = [
+            difference
+            for difference in own
+            if _is_argument(case, difference) or (difference.is_numeric and case.value.role != "output")
+        ][:2]
     # Users know a constant by the name under which its module keeps it.
-    found = [next((kept for kept in around if kept.values == one.values), one) for one in found]
-    evidence = {one.name: list(one.values) for one in found}
-    message = "; ".join(dict.fromkeys(one.message for one in found))
+    found = [next((kept for kept in around if kept.values == difference.values), difference) for difference in found]
+    evidence = {difference.name: list(difference.values) for difference in found}
+    message = "; ".join(dict.fromkeys(difference.message for difference in found))
     return Reason(message.replace("the constant", f"the constant in {named(call)}"), evidence) if found else None
 
 
@@ -28,7 +32,9 @@ def hints(case: Case) -> list[str]:
     found = case.objections.get(call, []) + (
         case.objections.get(call.parent, []) if call.kind == "api" and call.parent else []
     )
-    return [one.message for one in sorted(found, key=lambda one: getattr(one, "is_weak", False))][:2]
+    return [
+        difference.message for difference in sorted(found, key=lambda difference: getattr(difference, "is_weak", False))
+    ][:2]
 
 
 def _is_argument(case: Case, difference: SettingDifference) -> bool:
@@ -39,4 +45,4 @@ def _is_argument(case: Case, difference: SettingDifference) -> bool:
 
 def _differences(case: Case, call: Call | None) -> list[SettingDifference]:
     found = case.objections.get(call, []) if call else []
-    return [one for one in found if isinstance(one, SettingDifference)]
+    return [difference for difference in found if isinstance(difference, SettingDifference)]

@@ -40,6 +40,8 @@ def _used_by_one_run(case: Case, which: int) -> set[Hashable]:
     pairing, call = case.graph.pairing, case.value.call
     if any(computes(pairing.sides[not which], lone) for lone in case.unpaired[not which]):
         return set()
+    if any(up.difference.relation == "layout" for up in case.value.operands(case.value.gap())):
+        return set()  # the difference began earlier, and shows only here
     leaves = [leaf for lone in case.unpaired[which] for leaf in lone.tensors(*INPUTS)]
     if case.value.role == "output" and pairing.target.op(call) == pairing.golden.op(pairing.partner[call]):
         own, other = (call, pairing.partner[call])[:: -1 if which else 1]
