@@ -167,11 +167,11 @@ class _Walk:
         if error <= way.floor:
             self._end(way, via, value)
             return None
-        if way.is_convention and value.is_tie and is_tie(self._tracker.graph, value, value.drift):
+        is_convention = self._tracker.is_convention(value)
+        if way.is_convention and value.is_tie and not is_convention and is_tie(self._tracker.graph, value, value.drift):
             return None  # the same scores in another order break a true tie the other way
         if self._is_doubtful(way, via, value) and self._is_likelier(rivals, value):
             return None
-        is_convention = self._tracker.is_convention(value)
         if self._was_undone_before(way, via, value) and not is_convention:
             if self._tracker.graph.at.get(value.subject) not in found.ways:  # else it differs as its forward value does
                 found.new_differences.append(self._question._replace(value=value, noise=way.floor))

@@ -104,11 +104,3 @@ NOISE_GAIN = 4.0
 """A second golden run is one sample of the noise."""
 REFERENCE_GAIN = 3.0
 """The target may be this much farther from the reference than the golden run is."""
-
-# The search
-UNDONE = 3.0
-"""An error that falls by more than this in one call, beyond what a sum dilutes, was undone there."""
-ECHO = 6.0
-"""Behind a fault, errors are large and grow unevenly. A second fault must stand out this far."""
-FADING = 0.8
-"""Of an earlier fault's error, for each call since: a large element hides it for a few calls, not for a layer."""

@@ -18,6 +18,8 @@ def wrong_argument(case: Case) -> Reason | None:
     pairing, call = case.graph.pairing, case.site.call
     modules = [outer for outer in (call, *call.ancestors()) if outer.kind == "module" and outer in pairing.partner]
     for module in reversed(modules):  # an argument may be handed down through several
+        if pairing.target.op(module) != pairing.golden.op(pairing.partner[module]):
+            continue  # another class may take other arguments for the same job
         for label, difference in (*_lone_tensors(case, module), *_other_values(case, module, modules[0])):
             site = Site.of(module.parent or module, module.source)
             return Reason(f"it calls {named(module)} with {difference}", {"argument": label}, site)
@@ -67,11 +69,10 @@ def _other_values(case: Case, module: Call, innermost: Call) -> Iterator[tuple[s
     decided = [
         found.values for found in case.objections.get(case.site.call, ()) if isinstance(found, SettingDifference)
     ]
-    has_branches = any(case.unpaired) and pairing.target.op(innermost) == pairing.golden.op(pairing.partner[innermost])
     for leaf, other in pairing.leaves(module):
         values = leaf.value, other.value
         if _is_choice(leaf) and _is_choice(other) and leaf.value != other.value:
-            is_flag = has_branches and module is innermost and values in decided + _own(case, module)
+            is_flag = any(case.unpaired) and module is innermost and values in decided + _own(case, module)
             if values in decided or is_flag:
                 yield leaf.label, f"{leaf.label} {leaf.value!r} here and {other.value!r} in the golden run"
 
