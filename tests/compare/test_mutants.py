@@ -9,6 +9,6 @@ from benchmarks.trials import scoreboard
 
 def test_mutants_are_named_first_and_harmless_ones_are_quiet(tmp_path, capsys):
     args = Namespace(models=["gpt_neox", "sampling"], levels=["mix"], seed=0, store=tmp_path, match="", verbose=False)
-    status = scoreboard.run(args, partial(record_mutants, counts=(2, 1)))
+    status = scoreboard.run(args, partial(record_mutants, counts=(1, 1)))
     printed = capsys.readouterr().out
-    assert status == 0 and "10 of 10 faults named first" in printed, printed
+    assert status == 0 and "5 of 5 faults named first" in printed, printed

@@ -11,11 +11,11 @@ from msprobe_core.compare.blame.other_layers import OtherLayers
 from msprobe_core.compare.blame.proof import Proof
 from msprobe_core.compare.blame.trail import Question, Tracker, Trail
 from msprobe_core.compare.graph.nodes import Graph, Node, Observation
-from msprobe_core.compare.pair.similarity import AGREE
 from msprobe_core.compare.predict import constants as c
 from msprobe_core.compare.predict.precision import Precision
 from msprobe_core.compare.predict.rounding import result_bound
 from msprobe_core.dump.records import Call
+from msprobe_core.numerics.pairwise import AGREE
 
 _MOST_FINDINGS = 1000  # in one step of one rank; more means unrelated weights, which a note says in one line
 _UNRELATED = 0.45  # a weight that is farther off may be the same one in another form, such as 1 + w against w

@@ -173,7 +173,8 @@ class _Walk:
         if self._is_doubtful(way, via, value) and self._is_likelier(rivals, value):
             return None
         if self._was_undone_before(way, via, value) and not is_convention:
-            if self._tracker.graph.at.get(value.subject) not in found.ways:  # else it differs as its forward value does
+            forward = self._tracker.graph.at.get(value.subject) if value.subject else None
+            if forward is None or forward not in found.ways:  # else it is a gradient that differs as its value does
                 found.new_differences.append(self._question._replace(value=value, noise=way.floor))
             return None
         own = min(error, self._strength(via, value)) if rivals else error

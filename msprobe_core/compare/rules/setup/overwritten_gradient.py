@@ -27,7 +27,7 @@ def overwritten_gradient(case: Case) -> Reason | None:
 def _is_custom(case: Case, call: Call) -> bool:
     """The framework's own ops and layers do no such thing."""
     side = case.graph.pairing.target
-    return not side.traits(call) and call not in side.children
+    return call not in side.children and (call.prefix == "Function" or not side.traits(call))
 
 
 def _has_spoilt(case: Case, record: Call) -> bool:
