@@ -14,6 +14,8 @@ from msprobe_core.compare.pair.run import Side, changes_nothing
 from msprobe_core.dump.records import Call
 from msprobe_core.ops.traits import Trait
 
+_GROSS = 10.0  # times a value's bound, which no healthy one comes near
+
 
 class Proof(NamedTuple):
     value: Observation
@@ -23,6 +25,8 @@ class Proof(NamedTuple):
     may_be_undone: bool = False
     """Whether other code near it differs too, so that it may be another spelling of one computation."""
     is_plugins: bool = False
+    is_measured: bool = False
+    """Whether it rests on the size of an error, which an earlier cause may explain."""
 
 
 def proofs(graph: Graph, objections: Mapping[Call, list[Objection]], rounding: float) -> Iterator[Proof]:
@@ -48,6 +52,20 @@ def proofs(graph: Graph, objections: Mapping[Call, list[Objection]], rounding: f
         is_faint = value.error and value.phase == "forward" and not value.is_suspect
         if is_faint and _has_other_function(graph, value) and not _restores_agreement(value, rounding):
             yield Proof(value, None)
+        elif value.error > _GROSS * value.allowed > 0 and _is_same_arithmetic(graph, value, objections):
+            yield Proof(value, None, is_measured=True)
+
+
+def _is_same_arithmetic(graph: Graph, value: Observation, objections: Mapping[Call, list[Objection]]) -> bool:
+    """One op with the same arguments is no other implementation, so a later norm that hides its error is no excuse."""
+    pairing, call = graph.pairing, value.call
+    if value.role != "output" or value.phase != "forward" or value.difference.relation or call in objections:
+        return False
+    other = pairing.partner[call]
+    is_same = call.op == other.op and len(call.leaves) == len(other.leaves) == len(pairing.leaves(call))
+    are_known = not any(up.is_hidden for up in value.operands(value.gap()))
+    is_in_model = call.kind == "api" and call.parent is not None and not call.region
+    return is_same and are_known and is_in_model and bool(pairing.target.traits(call) & Trait.ARITHMETIC)
 
 
 def _takes_constant(side: Side, call: Call) -> bool:

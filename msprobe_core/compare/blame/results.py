@@ -27,7 +27,7 @@ def find_results(graph: Graph) -> dict[Observation, Kind]:
     for leaf, value in graph.at.items():
         call = leaf.call
         if value.phase == "backward" and call.kind != "debug":
-            if leaf.section == "output" and _is_final_gradient(graph, value, is_whole):
+            if leaf.section == "output" and _is_final_gradient(graph, value, call, is_whole):
                 results[value] = "gradients"
         elif leaf.section == "buffers_after" or call.kind == "debug" or _is_refused(leaf):
             results.setdefault(value, "state")
@@ -99,7 +99,7 @@ def _updates_kept_tensor(graph: Graph, value: Observation) -> bool:
     return False
 
 
-def _is_final_gradient(graph: Graph, value: Observation, is_whole: bool) -> bool:
+def _is_final_gradient(graph: Graph, value: Observation, record: Call, is_whole: bool) -> bool:
     """That of the model's input, or a weight's where no `parameters_grad` record has it."""
     side, subject = graph.pairing.target, value.subject
     if not is_whole:
@@ -107,7 +107,7 @@ def _is_final_gradient(graph: Graph, value: Observation, is_whole: bool) -> bool
     if subject is None:
         is_layer = side.traits(value.call) & (Trait.PRODUCTS | Trait.NORMALISING)
         return not side.dump.holds("modules") and bool(is_layer)
-    is_given = subject.call.parent is None and value_of(subject) not in side.producers
+    is_given = (record.forward or record).parent is None and value_of(subject) not in side.producers
     return is_given and not value.of_weight and value.golden is not None
 
 

@@ -89,7 +89,7 @@ class Search:
 
     def _finding(self, value: Observation) -> Finding | None:
         if (proof := self._proofs.get(value)) and self._holds(proof):
-            return Finding(value, True, proof.call)
+            return Finding(value, not proof.is_measured, proof.call)
         questions = self._questions(value)
         if not questions or not self._is_judged(value) or self._echoes.explain(value):
             return None
@@ -102,6 +102,8 @@ class Search:
 
     def _holds(self, proof: Proof) -> bool:
         value = proof.value
+        if proof.is_measured and self._echoes.explain(value):
+            return False
         if proof.is_plugins or (not proof.may_be_undone and value in self._tracker.live):
             return True
         noise = c.SIMPLE_GAIN * value.inherited + self._precision.rounding
