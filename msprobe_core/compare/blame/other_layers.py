@@ -27,6 +27,8 @@ class OtherLayers:
                     reordered = filter(tracker.is_convention, {way.last for way in trail.ways.values()})
                     agreeing += [*trail.undone_in, *reordered]
             self._agreeing[place] = frozenset(map(place_of, agreeing))
+        if place in self._agreeing[place] and not tracker.is_convention(value):
+            return frozenset()  # other layers differ here only in order, and this one differs in more
         return self._agreeing[place]
 
     @cached_property
