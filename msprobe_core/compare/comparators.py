@@ -126,7 +126,8 @@ def _is_read(pair: CallPair, difference: SettingDifference) -> bool:
     calls = pair.target, pair.golden
     if pair.target.kind != "module" or all(side.traits(call) for side, call in zip(pair.pairing.sides, calls)):
         return True
-    if difference.name != "eps" or any(map(_has_modules, calls)):  # any other shows in the values or in an op
+    # Only a small change of `eps` hides in rounding. Other settings show in the values or in an op's arguments.
+    if difference.name != "eps" or any(map(_has_modules, calls)):
         return False
     return all(
         not side.sees_every_op

@@ -40,7 +40,7 @@ class TraceHeader(msgspec.Struct, kw_only=True):
     environment: dict[str, Any]
     roundoff: float
     """Of the coarsest dtype that the run computes in."""
-    continuity: Literal["smooth", "kinks", "jumps"]
+    continuity: Literal["smooth", "nonsmooth", "jumps"]
     """Whether the model has ops whose gradient jumps, as ReLU's does, or whose result jumps, as a router's does."""
     weights: list[TracedWeight]
     states: list[str]

@@ -12,7 +12,7 @@ from msprobe_core.dump.records import Dump
 from msprobe_core.errors import MsprobeError
 from msprobe_core.experiment.programs import Hidden, PassResults, Program
 from msprobe_core.record.calls.module_tree import ModuleTree
-from msprobe_core.record.collectors import Record
+from msprobe_core.record.collectors import LiveRecord
 from msprobe_core.record.config import load_config
 from msprobe_core.record.guard import Guard
 from msprobe_core.record.isolation.golden import GoldenRun, Match
@@ -39,21 +39,21 @@ class BoundaryTensors(StatisticsTask):
 
     _is_wanted = False
 
-    def saves(self, record: Record) -> bool:
+    def saves(self, record: LiveRecord) -> bool:
         return self._is_wanted
 
-    def wants(self, record: Record, row: str) -> bool:
+    def wants(self, record: LiveRecord, row: str) -> bool:
         is_state = row.removeprefix(record.name).startswith((".parameters.", ".buffers"))
         return record.api is None and not is_state
 
-    def tensor(self, record: Record, tensor: Any, row: str, produced: bool) -> Any:
+    def tensor(self, record: LiveRecord, tensor: Any, row: str, produced: bool) -> Any:
         self._is_wanted = self.wants(record, row)
         return super().tensor(record, tensor, row, produced)
 
 
 def tensors_of(rows: Collection[str]) -> type[StatisticsTask]:
     class ChosenTensors(BoundaryTensors):
-        def wants(self, record: Record, row: str) -> bool:
+        def wants(self, record: LiveRecord, row: str) -> bool:
             return row in rows
 
     return ChosenTensors

@@ -16,7 +16,7 @@ from msprobe_core.record.values.readings import Readings
 from msprobe_core.record.values.slicing import Slicer
 
 
-class Record:
+class LiveRecord:
     """A record that is being made."""
 
     __slots__ = ("allocates", "api", "body", "held", "is_extra", "name", "sketched")
@@ -74,15 +74,15 @@ class Collector:
         self.step = step
         self.context.slicer.begin_step()
 
-    def tensor(self, record: Record, tensor: Any, row: str, produced: bool) -> Entry:
+    def tensor(self, record: LiveRecord, tensor: Any, row: str, produced: bool) -> Entry:
         """The entry for one tensor of `record`. Inputs come before the call runs, outputs after it."""
         return self.context.values.entry(tensor, row, produced, produced and record.allocates, record.sketched)
 
-    def run(self, record: Record, func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+    def run(self, record: LiveRecord, func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         """Make a selected API call. An exception from here reaches the program, as the call's own would."""
         return func(*args, **kwargs)
 
-    def keep(self, record: Record) -> bool:
+    def keep(self, record: LiveRecord) -> bool:
         """Whether a finished record goes into the dump."""
         return True
 
@@ -93,7 +93,7 @@ class Collector:
     def close(self) -> None:
         """The run has ended."""
 
-    def hold(self, record: Record, tensor: Any, row: str, entry: Entry) -> Entry:
+    def hold(self, record: LiveRecord, tensor: Any, row: str, entry: Entry) -> Entry:
         """Keep a copy of the tensor's present values in `record.held`. Returns the entry to use for it."""
         array = self.context.hooks.tensors.to_numpy(tensor)
         if array is not None:
@@ -101,6 +101,6 @@ class Collector:
             record.held.append((row, entry, array.copy()))
         return entry
 
-    def save_held(self, record: Record) -> None:
+    def save_held(self, record: LiveRecord) -> None:
         for row, entry, array in record.held:
             entry["data_name"] = self.context.store.save(row, array)

@@ -11,7 +11,7 @@ from msprobe_core.dump.entries import Entry
 from msprobe_core.dump.writer import StepWriter
 from msprobe_core.io.free_text import describe_error
 from msprobe_core.record.calls.scope import RecordedScope
-from msprobe_core.record.collectors import Collector, Record
+from msprobe_core.record.collectors import Collector, LiveRecord
 from msprobe_core.record.gradients.graph_hooks import NamedTensors
 from msprobe_core.record.guard import Guard, WarnOnce
 from msprobe_core.record.levels import Level
@@ -83,7 +83,7 @@ class StepRecording:
             f"could not record {what} ({cause}). Training goes on, and the dump in {self.writer.folder} is incomplete.",
         )
 
-    def reader(self, record: Record, found: NamedTensors | None, wanted: bool, produced: bool = False) -> OnTensor:
+    def reader(self, record: LiveRecord, found: NamedTensors | None, wanted: bool, produced: bool = False) -> OnTensor:
         """A function that adds each tensor to `found`, and gives its entry if that is `wanted`."""
         if wanted:
             return partial(self.read_tensor, record, found, produced)
@@ -98,7 +98,7 @@ class StepRecording:
         else:
             use(float(value))
 
-    def emit(self, record: Record, parent: str | None) -> None:
+    def emit(self, record: LiveRecord, parent: str | None) -> None:
         if record.is_extra:
             self.writer.add_frame(record.name, record.body)
         elif self._offer(record, parent):
@@ -137,7 +137,9 @@ class StepRecording:
         self.guarded(self.writer.publish, complete)
         self.guard.active = False
 
-    def read_tensor(self, record: Record, found: NamedTensors | None, produced: bool, tensor: Any, path: str) -> Entry:
+    def read_tensor(
+        self, record: LiveRecord, found: NamedTensors | None, produced: bool, tensor: Any, path: str
+    ) -> Entry:
         """Add a tensor of a record to `found`, if there is such a list, and give its entry."""
         if found is not None:
             found.append((path, tensor))
@@ -150,7 +152,7 @@ class StepRecording:
             self.report_failure(row, error)
             return {"type": "opaque", "value": type(tensor).__qualname__}
 
-    def _offer(self, record: Record, parent: str | None) -> bool:
+    def _offer(self, record: LiveRecord, parent: str | None) -> bool:
         """Whether the collector keeps the record."""
         if not self.collector.wants_data:
             self.writer.add_structure(record.name, parent)

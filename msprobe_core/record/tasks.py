@@ -14,7 +14,7 @@ from msprobe_core.dump.parser import Parser, as_read
 from msprobe_core.dump.reader import read_dump
 from msprobe_core.dump.records import Call
 from msprobe_core.numerics.dtypes import Array
-from msprobe_core.record.collectors import Collector, Context, Record
+from msprobe_core.record.collectors import Collector, Context, LiveRecord
 from msprobe_core.record.config import TaskOptions
 from msprobe_core.record.values.readings import UNSET
 from msprobe_core.record.values.slicing import Slice
@@ -91,10 +91,10 @@ class StatisticsTask(Collector):
         super().__init__(context)
         self._checksum = next((mode for mode in ("md5", "xor") if mode in self.options.summary_mode), None)
 
-    def saves(self, record: Record) -> bool:
+    def saves(self, record: LiveRecord) -> bool:
         return any(word in record.name for word in self.options.tensor_list) if self.options.tensor_list else False
 
-    def tensor(self, record: Record, tensor: Any, row: str, produced: bool) -> Entry:
+    def tensor(self, record: LiveRecord, tensor: Any, row: str, produced: bool) -> Entry:
         whole, slicer = tensor, self.context.slicer
         if slicer.is_needed:
             tensor = slicer.cut(record.name, record.body, record.api, whole, row[len(record.name) + 1 :])
@@ -130,22 +130,22 @@ class TensorTask(StatisticsTask):
         if self._bench and not paths:
             log.warning("msprobe: `bench_path` has no step %d of rank %d to compare with.", step, self.context.rank)
 
-    def saves(self, record: Record) -> bool:
+    def saves(self, record: LiveRecord) -> bool:
         return not self._bench
 
-    def tensor(self, record: Record, tensor: Any, row: str, produced: bool) -> Entry:
+    def tensor(self, record: LiveRecord, tensor: Any, row: str, produced: bool) -> Entry:
         entry = super().tensor(record, tensor, row, produced)
         searching = record.name in self._expected and self._differences != self.options.diff_nums
         return self.hold(record, tensor, row, entry) if searching else entry
 
-    def keep(self, record: Record) -> bool:
+    def keep(self, record: LiveRecord) -> bool:
         if record.held and self._departs(record, self._expected[record.name]):
             self._differences += 1
             self.save_held(record)
         return True
 
     @staticmethod
-    def _departs(record: Record, expected: Call) -> bool:
+    def _departs(record: LiveRecord, expected: Call) -> bool:
         call = Call.of(record.name, Parser().record(record.name, as_read(record.body)))
         sums = {leaf.path: leaf.md5 for leaf in expected.leaves}
         differing = {leaf.section for leaf in call.leaves if sums.get(leaf.path) not in (None, leaf.md5)}
@@ -167,10 +167,10 @@ class OverflowCheckTask(Collector):
         super().__init__(context)
         self._found = 0
 
-    def tensor(self, record: Record, tensor: Any, row: str, produced: bool) -> Entry:
+    def tensor(self, record: LiveRecord, tensor: Any, row: str, produced: bool) -> Entry:
         return self.hold(record, tensor, row, super().tensor(record, tensor, row, produced))
 
-    def keep(self, record: Record) -> bool:
+    def keep(self, record: LiveRecord) -> bool:
         self.context.values.resolve()
         if self.finished or not any("nonfinite" in entry for _, entry, _ in record.held):
             return False

@@ -14,7 +14,7 @@ from msprobe_core.dump.entries import Entry
 from msprobe_core.errors import MsprobeError
 from msprobe_core.ops.names import is_collective
 from msprobe_core.ops.traits import Trait, traits_of
-from msprobe_core.record.collectors import Context, Record
+from msprobe_core.record.collectors import Context, LiveRecord
 from msprobe_core.record.tasks import StatisticsTask
 
 log = logging.getLogger("msprobe")
@@ -51,7 +51,7 @@ class Sender(StatisticsTask):
         self._withheld: set[str] = set()
         self._unsent: Counter[str] = Counter()
 
-    def saves(self, record: Record) -> bool:
+    def saves(self, record: LiveRecord) -> bool:
         return False
 
     def begin_step(self, step: int) -> None:
@@ -61,7 +61,7 @@ class Sender(StatisticsTask):
         self._awaiting.clear()
         self._withheld.clear()
 
-    def tensor(self, record: Record, tensor: Any, row: str, produced: bool) -> Entry:
+    def tensor(self, record: LiveRecord, tensor: Any, row: str, produced: bool) -> Entry:
         entry = super().tensor(record, tensor, row, produced)
         if record.api is None or self._reason_to_withhold(record):
             return entry
@@ -72,7 +72,7 @@ class Sender(StatisticsTask):
             self._awaiting.add(record.name)
         return self.hold(record, tensor, row, entry)
 
-    def keep(self, record: Record) -> bool:
+    def keep(self, record: LiveRecord) -> bool:
         if record.api is None:
             return True
         forward = record.body.get("forward")
@@ -101,7 +101,7 @@ class Sender(StatisticsTask):
         for reason, count in (+self._unsent).items():
             log.warning("msprobe: the checker was not sent %d %s.", count, reason)
 
-    def _reason_to_withhold(self, record: Record) -> str:
+    def _reason_to_withhold(self, record: LiveRecord) -> str:
         if "forward" in record.body:
             return "" if record.body["forward"] in self._awaiting else _REPEATED
         return _RECOMPUTED if record.body.get("is_recompute") and not self.options.online_run_ut_recompute else ""

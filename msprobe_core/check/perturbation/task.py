@@ -20,7 +20,7 @@ from msprobe_core.ops.names import is_collective, kernel_name
 from msprobe_core.ops.traits import Trait, traits_of
 from msprobe_core.plugins import Plugins
 from msprobe_core.record.backend import Api, Args, Kwargs
-from msprobe_core.record.collectors import Collector, Context, Record
+from msprobe_core.record.collectors import Collector, Context, LiveRecord
 from msprobe_core.record.config import TaskOptions
 
 log = logging.getLogger("msprobe")
@@ -68,7 +68,7 @@ class Perturbation(Collector):
         self._host = self._operators_on("cpu" if context.hooks.mixes_devices else "auto")
         self._findings = PerturbationFindings(context.config.dump_path, context.rank, options.pert_mode, framework)
         self._preheat = Preheat(options.preheat_step, options.max_sample) if options.if_preheat else None
-        self._awaiting: dict[str, tuple[PerturbedCall, Record]] = {}
+        self._awaiting: dict[str, tuple[PerturbedCall, LiveRecord]] = {}
         """By forward record: the calls that are probed when their gradient arrives."""
 
     def begin_step(self, step: int) -> None:
@@ -77,12 +77,12 @@ class Perturbation(Collector):
         if self._preheat is not None:
             self._preheat.begin_step()
 
-    def tensor(self, record: Record, tensor: Any, row: str, produced: bool) -> Entry:
+    def tensor(self, record: LiveRecord, tensor: Any, row: str, produced: bool) -> Entry:
         entry = self.context.hooks.tensors.describe(tensor)
         is_incoming = record.body.get("forward") in self._awaiting and row.startswith(f"{record.name}.input")
         return self.hold(record, tensor, row, entry) if is_incoming else entry
 
-    def run(self, record: Record, func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+    def run(self, record: LiveRecord, func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         if record.api is not None and _can_repeat(record.api):
             try:
                 if (repair := self._probe_forward(record, func, args, kwargs)) is not None:
@@ -91,7 +91,7 @@ class Perturbation(Collector):
                 self._give_up(record, error)
         return func(*args, **kwargs)
 
-    def keep(self, record: Record) -> bool:
+    def keep(self, record: LiveRecord) -> bool:
         if record.held:
             probe, forward = self._awaiting.pop(record.body["forward"])
             results = walk(Parser().record(forward.name, as_read(forward.body)).output or (), "output")
@@ -109,7 +109,7 @@ class Perturbation(Collector):
         log.warning("msprobe: %s", self._findings.summary(self.options.handler_type == "fix"))
 
     def _probe_forward(
-        self, record: Record, func: Callable[..., Any], args: Args, kwargs: Kwargs
+        self, record: LiveRecord, func: Callable[..., Any], args: Args, kwargs: Kwargs
     ) -> Callable[[], Any] | None:
         """Returns the function that replaces the call, if it is to be fixed."""
         autograd, fixes = self.context.hooks.autograd, self.options.handler_type == "fix"
@@ -163,7 +163,7 @@ class Perturbation(Collector):
                     self._preheat.add(key, reading.change.ratio, confirmed)
         return self._preheat.limit(key)
 
-    def _give_up(self, record: Record, error: Exception) -> None:
+    def _give_up(self, record: LiveRecord, error: Exception) -> None:
         self._findings.failures[record.name.rsplit(".", 2)[0]] += 1
         log.debug("msprobe: could not perturb %s", record.name, exc_info=error)
 

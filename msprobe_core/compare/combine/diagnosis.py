@@ -116,7 +116,7 @@ class Diagnosis:
         return self.graph.at.get(leaf)
 
     def methods(self) -> Counter[str]:
-        measured = (one.difference for one in self.observations if one.target and one.golden)
+        measured = (value.difference for value in self.observations if value.target and value.golden)
         return Counter(difference.method for difference in measured if difference.relation != "unknown")
 
 

@@ -169,7 +169,7 @@ class Pairing:
 def _wrapped(call: Call, side: Side) -> list[Call]:
     """A module, the only module inside it, and so on."""
     chain = [call]
-    while len(inside := [one for one in side.children.get(chain[-1], ()) if one.kind == "module"]) == 1:
+    while len(inside := [child for child in side.children.get(chain[-1], ()) if child.kind == "module"]) == 1:
         chain += inside
     return chain
 

@@ -48,7 +48,7 @@ def is_collective(call: Call) -> bool:
     return call.kind == "api" and (call.form.group_ranks is not None or call.prefix.endswith("Distributed"))
 
 
-class Precision(NamedTuple):
+class RunDtypes(NamedTuple):
     """The dtypes chosen for the whole run."""
 
     compute: str
@@ -142,12 +142,12 @@ class Side:
         return any(call.is_backward for call in self.dump.calls)
 
     @cached_property
-    def precision(self) -> Precision:
+    def precision(self) -> RunDtypes:
         """The dtype of most matrix products and that of most weights. A minority in another dtype is a stray cast."""
         products = [call for call in self.calls if self._multiplies(call)] or self.calls
         compute = _majority(call.form.computes_in or leaf.dtype for call in products for leaf in call.tensors("output"))
         weights = (leaf.dtype for call in products for leaf in call.tensors("parameters"))
-        return Precision(compute, _majority(weights, compute))
+        return RunDtypes(compute, _majority(weights, compute))
 
     def is_weight(self, leaf: Leaf) -> bool:
         """Whether a tensor is a parameter or buffer. In a dump without modules that is told from how an op uses it."""
@@ -184,8 +184,8 @@ def _inside_custom_functions(calls: list[Call]) -> set[Call]:
     inner_ops: set[Call] = set()
     for call in calls:
         if call.children and call.kind == "api":
-            plain = (one.kind == "api" and not is_collective(one) for one in call.children)
-            if all(plain) and all(inner in inner_ops for one in call.children for inner in one.children):
+            plain = (child.kind == "api" and not is_collective(child) for child in call.children)
+            if all(plain) and all(inner in inner_ops for child in call.children for inner in child.children):
                 inner_ops.update(call.children)
     return inner_ops
 

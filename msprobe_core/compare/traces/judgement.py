@@ -66,7 +66,7 @@ class TraceComparison:
         headers = [trace.headers[0] for trace in (target, golden)]
         reduces = any(value for h in headers for key, value in h.environment.items() if key.startswith("tf32"))
         roundoff = max(*(header.roundoff for header in headers), c.TF32 if reduces else c.FLOAT32)
-        continuity = max((header.continuity for header in headers), key=("smooth", "kinks", "jumps").index)
+        continuity = max((header.continuity for header in headers), key=("smooth", "nonsmooth", "jumps").index)
         offset = golden_offset(target, golden, c.OP_ROUNDINGS * roundoff)
         common = [step for step in target.places if step + offset in golden.places]
         chosen = [step for step in common if step in self._selected]

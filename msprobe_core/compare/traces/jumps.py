@@ -29,7 +29,7 @@ _FAINT = 0.3
 """Of the usual size of a gradient's elements. A smaller gradient is allowed the error of one of this size."""
 _YOUNG = 4
 """In its first steps Adam turns small errors into larger ones, and there are too few steps to go by."""
-_CROSSING = {"smooth": 0.0, "kinks": 0.1, "jumps": 0.3}
+_CROSSING = {"smooth": 0.0, "nonsmooth": 0.1, "jumps": 0.3}
 """What one value that crosses a non-differentiable point, or one rerouted token, does to a small model's gradient."""
 LASTING = 5
 """Steps. A crossing leaves only a small error behind, so a jump that stays for this long may be a fault."""
@@ -78,7 +78,7 @@ class JumpFinder:
         usual = float(self._medians.largest()[GRADIENT])
         floor = max(self._first_floor(self._losses) / c.GRADIENT_GAIN, self._floor / 2, usual / _LOSS_JUMP)
         if self._continuity == "jumps":
-            floor = max(floor, _CROSSING["kinks"])
+            floor = max(floor, _CROSSING["nonsmooth"])
         bound = max(_LOSS_JUMP * float(self._losses.largest()), floor)
         self._losses.add(error)
         return error > bound

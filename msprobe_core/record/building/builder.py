@@ -10,7 +10,7 @@ from msprobe_core.errors import MsprobeError
 from msprobe_core.io.portable_paths import portable_path
 from msprobe_core.record.building.arrays import ArrayHooks
 from msprobe_core.record.building.records import AddedCall, BuiltStep, Named
-from msprobe_core.record.collectors import Collector, Record
+from msprobe_core.record.collectors import Collector, LiveRecord
 from msprobe_core.record.config import Config, load_config
 from msprobe_core.record.session import Session
 from msprobe_core.record.tasks import StatisticsTask, TensorTask
@@ -162,7 +162,7 @@ class DumpBuilder:
                 raise MsprobeError(f"The {name} of {path or op} must be a dictionary, not {type(named).__name__}.")
         step = self._open()
         if step is None or not (is_module or self.wants_ops):
-            return AddedCall(Record("", {}), path)
+            return AddedCall(LiveRecord("", {}), path)
         body = {"source": encodable(portable_path(source)), "settings": settings}
         if computes_in is not None:
             body["computes_in"] = computes_in

@@ -14,7 +14,7 @@ from msprobe_core.record.backend import Api
 from msprobe_core.record.building.dataflow import ArrayOrigins
 from msprobe_core.record.calls.arguments import plain_settings
 from msprobe_core.record.calls.margins import margins_of
-from msprobe_core.record.collectors import Record
+from msprobe_core.record.collectors import LiveRecord
 from msprobe_core.record.step import StepRecording
 from msprobe_core.record.values.nested import are_several
 
@@ -26,7 +26,7 @@ _WEIGHTS = ("parameters", "buffers", "parameters_after")
 class AddedCall:
     """What `add_gradients` takes. It holds none of the call's arrays."""
 
-    record: Record
+    record: LiveRecord
     path: str | None
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     """Of its arrays, by their paths in the record, such as `input.0`."""
@@ -100,7 +100,9 @@ class BuiltStep:
         if not (incoming or outgoing):
             return
         body: Entry = {"forward": call.record.name, "gradient_of": {"input": [*incoming], "output": [*outgoing]}}
-        backward = AddedCall(Record(other_direction(call.record.name, "backward"), body, call.record.api), call.path)
+        backward = AddedCall(
+            LiveRecord(other_direction(call.record.name, "backward"), body, call.record.api), call.path
+        )
         backward.record.sketched, call.has_gradients = call.record.sketched, True
         body["input"] = self._encode(backward, "input", [*incoming.values()])
         body["output"] = self._encode(backward, "output", [*outgoing.values()], () if call.record.api else None)
@@ -114,7 +116,7 @@ class BuiltStep:
                 f"{call.record.name} is an op. Add the gradients of weights to the call of their module."
             )
         label = f"{call.record.name.rpartition('.forward')[0]}.parameters_grad"
-        added = AddedCall(Record(f"{label}.{self._recording.count(label)}", {}), call.path)
+        added = AddedCall(LiveRecord(f"{label}.{self._recording.count(label)}", {}), call.path)
         for path, gradient in self._gradients(call, "parameters", gradients).items():
             name = path.partition(".")[2]
             added.record.body[name] = [self._read(added, gradient, name, None)]
@@ -124,20 +126,20 @@ class BuiltStep:
         label, settings = f"Optimizer.{optimizer}.step", _plain(settings)
         groups = [{"settings": settings, "parameters": [*sections["parameters"]]}]
         body = {"settings": settings, "source": source, "groups": groups}
-        update = AddedCall(Record(f"{label}.{self._recording.count(label)}", body), None)
+        update = AddedCall(LiveRecord(f"{label}.{self._recording.count(label)}", body), None)
         body.update((section, self._encode(update, section, arrays)) for section, arrays in sections.items())
         self._writer.add_frame(update.record.name, body)
 
-    def _forward_record(self, path: str | None, op: str, is_module: bool, body: Entry) -> Record:
+    def _forward_record(self, path: str | None, op: str, is_module: bool, body: Entry) -> LiveRecord:
         self._recording.has_calls = True
         if is_module:
             self._holds("modules")
             label = ".".join(filter(None, ("Module", path, op.rpartition(".")[2] or UNKNOWN_CLASS)))
-            return Record(f"{label}.forward.{self._recording.count(label)}", body)
+            return LiveRecord(f"{label}.forward.{self._recording.count(label)}", body)
         self._holds("inner_ops", "outer_ops")
         self._writer.header["level"] = "mix"
         api = Api("Op", op)
-        record = Record(f"{api.facts.label}.{self._recording.count(api.facts.label)}.forward", body, api)
+        record = LiveRecord(f"{api.facts.label}.{self._recording.count(api.facts.label)}.forward", body, api)
         record.sketched = not path
         return record
 

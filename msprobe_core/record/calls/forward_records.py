@@ -18,17 +18,18 @@ from msprobe_core.record.calls.module_tree import ModulePath, ModuleTree
 from msprobe_core.record.calls.plain_layers import PlainLayer
 from msprobe_core.record.calls.stacks import Stack, Stacks
 from msprobe_core.record.calls.weight_owners import WeightOwners
-from msprobe_core.record.collectors import Record
+from msprobe_core.record.collectors import LiveRecord
 from msprobe_core.record.gradients.backward_records import BackwardRecords, ParameterHooks
 from msprobe_core.record.gradients.graph_hooks import GradientWatch, NamedTensors
 from msprobe_core.record.step import StepRecording
 from msprobe_core.record.values.encoder import Encoder, OnTensor
+from msprobe_core.record.values.nested import are_several
 
 _CONSTRUCTORS = frozenset(("tensor", "astensor", "newtensor", "asarray", "longtensor", "inttensor"))
 """Their argument is data, such as a list of token ids."""
 
 
-class OpenCall(Record):
+class OpenCall(LiveRecord):
     """A forward call that has begun."""
 
     __slots__ = (
@@ -327,7 +328,7 @@ class ForwardRecords:
         found: NamedTensors = []
         wanted = call.selected and self._outputs
         if wanted or call.watch is not None:
-            outputs = output if isinstance(output, tuple) and not hasattr(output, "_asdict") else (output,)
+            outputs = output if are_several(output) else (output,)
             on_tensor = self._recording.reader(call, found, wanted, produced)
             encoded = self._encoder.encode_sequence(outputs, "output", on_tensor)
             if wanted:

@@ -7,7 +7,7 @@ from typing import Any
 from msprobe_core.dump.entries import Entry
 from msprobe_core.record.calls.arguments import plain_settings
 from msprobe_core.record.calls.module_tree import ModuleTree
-from msprobe_core.record.collectors import Record
+from msprobe_core.record.collectors import LiveRecord
 from msprobe_core.record.step import StepRecording
 
 
@@ -16,7 +16,7 @@ class OptimizerStep:
         """Under a filter, only the weights of selected modules are recorded, unless it selects the step itself."""
         label = f"Optimizer.{type(optimizer).__name__}.step"
         body = {"settings": plain_settings(recording.hooks.settings(optimizer))}
-        self._record = Record(f"{label}.{recording.count(label)}", body | ({"source": source} if source else {}))
+        self._record = LiveRecord(f"{label}.{recording.count(label)}", body | ({"source": source} if source else {}))
         self._recording, self._tree, self._optimizer = recording, tree, optimizer
         self._updated: dict[str, Any] = {}
         self.has_masters = False

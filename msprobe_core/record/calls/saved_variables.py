@@ -3,13 +3,13 @@
 from functools import partial
 from typing import Any
 
-from msprobe_core.record.collectors import Record
+from msprobe_core.record.collectors import LiveRecord
 from msprobe_core.record.step import StepRecording
 
 
 def save_variable(recording: StepRecording, variable: Any, name: str, save_backward: bool) -> None:
     number = recording.count(name)
-    record = Record(f"{name}.{number}.debug", {})
+    record = LiveRecord(f"{name}.{number}.debug", {})
     on_tensor = recording.reader(record, None, True)
     recording.writer.add(record.name, recording.encoder.encode(variable, "", lambda t, path: on_tensor(t, path[1:])))
     if save_backward and recording.hooks.autograd is not None:
@@ -22,7 +22,7 @@ class _SavedGradients:
 
     def __init__(self, recording: StepRecording, name: str) -> None:
         self._recording = recording
-        self._record = Record(name, {})
+        self._record = LiveRecord(name, {})
         self._removers: list[Any] = []
 
     def watch(self, variable: Any) -> None:

@@ -8,7 +8,7 @@ from msprobe_core.dump.entries import Entry
 from msprobe_core.dump.names import ACCUMULATED, other_direction
 from msprobe_core.record.backend import Autograd
 from msprobe_core.record.calls.module_tree import ModulePath
-from msprobe_core.record.collectors import Record
+from msprobe_core.record.collectors import LiveRecord
 from msprobe_core.record.step import StepRecording
 from msprobe_core.record.values.encoder import numbered
 
@@ -36,14 +36,14 @@ class BackwardRecords:
     """The paths, in the forward record, of the tensors whose gradients come in and go out."""
 
     def __init__(
-        self, recording: StepRecording, forward: Record, parent: str | None, module: str, is_frame: bool = False
+        self, recording: StepRecording, forward: LiveRecord, parent: str | None, module: str, is_frame: bool = False
     ) -> None:
         self._recording, self.guarded = recording, recording.guarded
         self._forward, self._api, self._sketched = forward.name, forward.api, forward.sketched
         self._parent, self._module, self._is_frame = parent, module, is_frame
         self._is_extra = forward.is_extra
         self._passes = 0
-        self._record: Record | None = None
+        self._record: LiveRecord | None = None
         self._selected = True
 
     def unfinished(self, finish: Callable[[], None]) -> None:
@@ -84,7 +84,7 @@ class BackwardRecords:
         if api is None:
             recording.checkpoint()
 
-    def _begin(self) -> Record:
+    def _begin(self) -> LiveRecord:
         name, api, scope = _backward_of(self._forward), self._api, self._recording.scope
         if self._passes:  # a graph that was retained is passed through again, under a number of its own
             label = name.rpartition(".backward")[0]
@@ -102,7 +102,7 @@ class BackwardRecords:
             "forward": self._forward,
             "gradient_of": {"input": outputs, "output": inputs},
         }
-        record = self._record = Record(name, body, api)
+        record = self._record = LiveRecord(name, body, api)
         record.sketched, record.is_extra = self._sketched, self._is_extra
         return record
 
@@ -119,9 +119,9 @@ class ParameterGradients:
     def __init__(self, recording: StepRecording, autograd: Autograd, label: str, is_extra: bool) -> None:
         self._recording, self._autograd, self._is_extra = recording, autograd, is_extra
         self._label, self._sums_label = f"{label}.parameters_grad", f"{label}.{ACCUMULATED}"
-        self._sums: Record | None = None
+        self._sums: LiveRecord | None = None
         """What the parameters hold after their latest gradients, where those were added to earlier ones."""
-        self._record: Record | None = None
+        self._record: LiveRecord | None = None
         self._watched: dict[str, tuple[Any, Callable[[], None]]] = {}
         """By name: the parameter, and what ends the watch."""
 
@@ -154,7 +154,7 @@ class ParameterGradients:
         if self._record is not None and name in self._record.body:
             self._finish()
         if self._record is None:
-            self._record = Record(f"{self._label}.{self._recording.count(self._label)}", {})
+            self._record = LiveRecord(f"{self._label}.{self._recording.count(self._label)}", {})
             self._record.is_extra = self._is_extra
             if len(self._watched) > 1:
                 self._recording.until_backward_ends(self, self._finish)
@@ -172,7 +172,7 @@ class ParameterGradients:
                 self._sums.body.pop(name, None)
             return
         if self._sums is None:
-            self._sums = Record(f"{self._sums_label}.{self._recording.count(self._sums_label)}", {})
+            self._sums = LiveRecord(f"{self._sums_label}.{self._recording.count(self._sums_label)}", {})
             self._sums.is_extra = True
         total = self._autograd.add(held, gradient)
         self._sums.body[name] = [self._recording.read_tensor(self._sums, None, True, total, name)]

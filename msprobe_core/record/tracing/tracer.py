@@ -23,7 +23,7 @@ class Arithmetic:
     """How finely and how smoothly a run computes. The ops of its first step show that."""
 
     roundoff: float = 0.0
-    continuity: Literal["smooth", "kinks", "jumps"] = "smooth"
+    continuity: Literal["smooth", "nonsmooth", "jumps"] = "smooth"
 
     def note_dtype(self, dtype: str) -> None:
         self.roundoff = max(self.roundoff, roundoff(canonical_dtype(dtype)))
@@ -129,7 +129,7 @@ class Tracer(PassiveObserver):
             # A mask, a count of right answers and the clipping of gradients have no gradient themselves.
             if autograd is None or any(map(autograd.edges, self._tensors_in(args if self._in_model else output))):
                 jumps = traits & (Trait.CHOOSING | Trait.STEPPED) or arithmetic.continuity == "jumps"
-                arithmetic.continuity = "jumps" if jumps else "kinks"
+                arithmetic.continuity = "jumps" if jumps else "nonsmooth"
 
     def _tensors_in(self, value: Any) -> list[Any]:
         found: list[Any] = []

@@ -8,7 +8,7 @@ from msgspec.structs import asdict
 
 from msprobe_core.compare.verdict import Cause
 from msprobe_core.report.causes import by_reason
-from msprobe_core.report.html.cause_details import Context
+from msprobe_core.report.html.cause_details import CauseContext
 from msprobe_core.report.html.shell import pack
 from msprobe_core.report.html.wording import measured_at
 
@@ -17,14 +17,14 @@ _MOST_CARDS = 12
 
 class Card(NamedTuple):
     cause: Cause
-    context: Context | None
+    context: CauseContext | None
     alike: list[Cause]
     """Later causes with the same reason."""
 
 
 def cards_of(
     causes: Sequence[Cause],
-    context: Callable[[Cause], Context | None],
+    context: Callable[[Cause], CauseContext | None],
     part_of: Callable[[Cause], tuple[int, int]] = attrgetter("step", "rank"),
 ) -> dict[str, Any]:
     """The templates' variables for the causes."""

@@ -25,7 +25,7 @@ class Setting(msgspec.Struct):
     blamed: bool = False
 
 
-class Context(msgspec.Struct):
+class CauseContext(msgspec.Struct):
     way: list[tuple[str, str]]
     """The record and the label of each call from the root down to this one."""
     code: str
@@ -39,21 +39,25 @@ class Context(msgspec.Struct):
     """Whether rounding would explain its error, so that it is blamed on other evidence."""
 
 
-def contexts(diagnosis: Diagnosis) -> dict[str, Context]:
+def contexts(diagnosis: Diagnosis) -> dict[str, CauseContext]:
     """By the name of the record that a cause may blame."""
     partner = diagnosis.pairing.partner
     found = {}
     for call in [call for call in diagnosis.objections if call.kind == "optimizer"][:_MOST_CONTEXTS]:
         reasons = "; ".join(objection.message for objection in diagnosis.objections[call] if objection.decisive)
         code = _code(call.source, call), _code(partner[call].source, partner[call])
-        found[call.name] = Context(_way(call), *code, settings=_settings(diagnosis, call, reasons))
+        found[call.name] = CauseContext(_way(call), *code, settings=_settings(diagnosis, call, reasons))
     by_name = {call.name: call for call in diagnosis.target.calls} if diagnosis.findings else {}
     for number, (finding, cause) in enumerate(diagnosis.findings[:_MOST_CONTEXTS]):
         observed = finding.value
         record = by_name.get(cause.record, observed.call)
         call = record.forward or record
-        lone = [one for one in unpaired_calls(diagnosis.pairing, observed)[1] if one.source == cause.golden_source]
-        context = Context(
+        lone = [
+            other_call
+            for other_call in unpaired_calls(diagnosis.pairing, observed)[1]
+            if other_call.source == cause.golden_source
+        ]
+        context = CauseContext(
             way=_way(call),
             code=_code(cause.source, call, observed.call),
             golden_code=_code(cause.golden_source, partner.get(call), partner.get(observed.call), *lone[:1]),
@@ -74,11 +78,11 @@ def _picture(diagnosis: Diagnosis, value: Observation) -> Picture | None:
     return picture(*arrays, scale, is_masked(value.target) and is_masked(value.golden))
 
 
-def lone_context(record: Call, vocabulary: Vocabulary) -> Context:
+def lone_context(record: Call, vocabulary: Vocabulary) -> CauseContext:
     """For a call of a dump that is shown by itself."""
     call = record.forward or record
     settings = [Setting(own, value, None) for own, value in settings_of(vocabulary, call).values()]
-    return Context(_way(call), _code(call.source, call), settings=settings)
+    return CauseContext(_way(call), _code(call.source, call), settings=settings)
 
 
 def _settings(diagnosis: Diagnosis, call: Call, reason: str) -> list[Setting]:
@@ -101,10 +105,10 @@ def _settings(diagnosis: Diagnosis, call: Call, reason: str) -> list[Setting]:
 
 def _way(call: Call) -> list[tuple[str, str]]:
     way, outer = [], ""
-    for one in [*reversed(call.ancestors()), call]:
-        is_named = one.kind == "module" and one.module
-        way.append((one.name, one.module.removeprefix(f"{outer}.") if is_named else one.op))
-        outer = one.module
+    for around in [*reversed(call.ancestors()), call]:
+        is_named = around.kind == "module" and around.module
+        way.append((around.name, around.module.removeprefix(f"{outer}.") if is_named else around.op))
+        outer = around.module
     return way
 
 

@@ -7,7 +7,7 @@ from msprobe_core.compare.combine.diagnosis import Diagnosis
 from msprobe_core.compare.combine.layers import Layer
 from msprobe_core.compare.verdict import Cause, Verdict
 from msprobe_core.report.html.cards import cards_of
-from msprobe_core.report.html.cause_details import Context, contexts
+from msprobe_core.report.html.cause_details import CauseContext, contexts
 from msprobe_core.report.html.excerpts import Excerpt, Place, decode, encode, label, within_budget
 from msprobe_core.report.html.pair_data import comparison_table
 from msprobe_core.report.html.shell import compile_templates, pack, render, write_html
@@ -34,7 +34,7 @@ def write_page(path: Path, verdict: Verdict, excerpts: Mapping[Place, bytes], la
     order = [verdict.part_of(cause) for cause in verdict.causes] + [(part.step, part.rank) for part in parts]
     decoded = {place: decode(excerpts[place]) for place in dict.fromkeys(order) if place in excerpts}
 
-    def context(cause: Cause) -> Context | None:
+    def context(cause: Cause) -> CauseContext | None:
         part = decoded.get(verdict.part_of(cause))
         return part.contexts.get(cause.record) if part else None
 

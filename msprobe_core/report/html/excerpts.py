@@ -7,7 +7,7 @@ import msgspec
 
 from msprobe_core.dump.records import Dump
 from msprobe_core.io.portable_paths import portable_path
-from msprobe_core.report.html.cause_details import Context
+from msprobe_core.report.html.cause_details import CauseContext
 
 Place = tuple[int, int]
 """A step and a rank."""
@@ -26,7 +26,7 @@ class Label(msgspec.Struct):
 
 class Excerpt(msgspec.Struct):
     runs: list[Label]
-    contexts: dict[str, Context]
+    contexts: dict[str, CauseContext]
     table: bytes
 
 

@@ -13,7 +13,7 @@ from msprobe_core.dump.reader import read_dump
 from msprobe_core.dump.records import Dump
 from msprobe_core.plugins import Plugins
 from msprobe_core.report.html.cards import cards_of
-from msprobe_core.report.html.cause_details import Context, lone_context
+from msprobe_core.report.html.cause_details import CauseContext, lone_context
 from msprobe_core.report.html.excerpts import Label, Place, label, within_budget
 from msprobe_core.report.html.run_data import RunData
 from msprobe_core.report.html.shell import pack, write_html
@@ -28,7 +28,7 @@ class Survey:
         self._runs: list[Label] = []
         self._tables: dict[Place, bytes] = {}
         self._outcomes: dict[Place, str] = {}
-        self._contexts: dict[tuple[int, str], Context] = {}
+        self._contexts: dict[tuple[int, str], CauseContext] = {}
         self.records = 0
         self.has_values = False
         self.notes: list[str] = []
