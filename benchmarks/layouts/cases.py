@@ -14,6 +14,8 @@ class Case(NamedTuple):
     """The first cause's module, or several with `|` between them; None where the fault has no one place."""
     rank: int | None = None
     position: int | None = None
+    at_fault: str | None = None
+    """Whether `rank` is the only one at fault, or the first of several."""
 
     @property
     def runs(self):
@@ -25,6 +27,11 @@ def against(golden, *cases):
     program = golden.split()[0]
     cases = [(case,) if isinstance(case, str) else case for case in cases]
     return [Case(f"{program} {target}".strip(), golden, *expected) for target, *expected in cases]
+
+
+def rollout(sampler, scorer, rule=None, position=4):
+    sampling = f"rollout {sampler}".strip()
+    return Case(sampling, f"{sampling} scores={scorer}", rule, "", 0, position)
 
 
 HEALTHY = [
@@ -57,6 +64,10 @@ HEALTHY = [
     *against("engine model=qwen3", "served model=qwen3 packed"),
     *against("engine one", "served one prefill"),
     *against("engine served", "", "served tp=2"),
+    *(rollout("reports", way) for way in ("gather", "entropy", "logsumexp", "index", "rows")),
+    *(rollout(sampler, "gather") for sampler in ("", "reports dtype=bfloat16", "by_hand")),
+    rollout("reports top_k=5", "gather filters"),
+    Case("rollout reports scores=entropy", "rollout reports"),
     *against(
         "generate padded=right",
         *("generated", "generated static", "generated no_cache", "generated samples", "chunks", "chunks step_each"),
@@ -135,6 +146,15 @@ FAULTS = [
         ("pp=2 micro=4 schedule divides_twice", "mean_for_sum"),
         ("pp=2 micro=2 virtual=2 schedule scaled=layers.2.attn.v", "", "layers.2.attn.v", 0),
         ("tp=2 pp=2 micro=2 no_reduction=layers.3.attn.out", "missing_reduction", "layers.3.attn.out", 2),
+        ("dp=2 ddp rate=1", "optimizer_setting", None, 1, None, "this rank"),
+        ("dp=2 ddp rate=all", "optimizer_setting", None, 0, None, "all of these"),
+        ("tp=2 rate=1", "optimizer_setting", None, 1, None, "this rank"),
+        ("dp=2 ddp weighted=1", "loss_weight", "", 1, None, "this rank"),
+        ("dp=2 ddp smoothed=1", "other_loss", "", 1, None, "this rank"),
+        ("dp=2 ddp smoothed=all", "other_loss", "", 0, None, "all of these"),
+        ("tp=2 inline output_on_rank_1=layers.1.mlp.out", "", "layers.1.mlp.out", 1, None, "this rank"),
+        ("tp=2 scaled=layers.2.norm1", "", "layers.2.norm1", 0, None, "all of these"),
+        ("tp=2 scaled_on_rank_1=layers.1.mlp.out", "", "layers.1.mlp.out", 1, None, "this rank"),
         ("cp=2 local_positions", "position_offset", "rotary"),
     ),
     *against("finetune model=cnn", ("model=cnn dp=2 scaled=4", "", "module.4", 1)),
@@ -181,9 +201,20 @@ FAULTS = [
         ("served wrong_rows", "", ""),
         ("served prefix=wrong", "cache", _ATTENTION, 0, 8),
         ("served lost_slot", "cache", "model.layers.1.self_attn", 0, 13),
+        ("served lost_slot=0", "cache", _ATTENTION, 0, 13),
         ("continuous scaled=model.layers.1.mlp.up_proj", "", "model.layers.1.mlp.up_proj"),
         ("continuous scaled=lm_head", "", "lm_head"),
     ),
+    rollout("reports", "gather temperature=1", "temperature"),
+    rollout("", "entropy temperature=0.25", "temperature"),
+    rollout("reports dtype=bfloat16", "logsumexp temperature=0.125", "temperature"),
+    rollout("reports", "gather unshifted", "label_shift", 5),
+    rollout("by_hand", "entropy unshifted", "label_shift", 5),
+    rollout("reports top_k=5", "gather", "filter"),
+    rollout("top_p=0.8", "logsumexp", "filter"),
+    rollout("reports", "index rolled", "log_probs"),
+    Case("rollout reports scores=gather temperature=1", "rollout reports", "temperature", ""),
+    Case("engine served dtype=bfloat16 lost_slot", "engine dtype=bfloat16", "cache", "model.layers.1.self_attn", 0, 13),
     *against("engine served", ("scaled=model.layers.1.mlp.down_proj", "", "model.layers.1.mlp.down_proj")),
     *against(
         "generate padded=right",

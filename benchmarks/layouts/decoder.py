@@ -265,6 +265,8 @@ def load(model, whole):
         if split.has("scaled", path) or (split.has("scaled_on_rank_1", path) and dist.get_rank() == 1):
             state[name] = state[name] * 1.05
     model.load_state_dict(state)
+    if "output_on_rank_1" in split.run and dist.get_rank() == 1:
+        model.get_submodule(split.run.get("output_on_rank_1")).register_forward_hook(lambda _, __, y: 1.1 * y)
     return model.to(getattr(torch, split.run.get("dtype", "float32")))
 
 

@@ -7,6 +7,7 @@ from torch import nn
 from torch.nn import functional
 
 VOCABULARY = 500
+LARGEST_ROUNDING = 0.02  # of the logits in bfloat16; these runs have no update
 PROMPTS, NEW_TOKENS, SHARED, CHUNK, LONGEST = (12, 11, 5), 4, 8, 9, 16
 
 
@@ -21,6 +22,7 @@ def tiny_model(family):
         num_attention_heads=4,
         num_key_value_heads=2,
         head_dim=32,
+        max_position_embeddings=128,
         initializer_range=0.1,
         tie_word_embeddings=False,
     )
@@ -226,7 +228,8 @@ def _serve(run, model, texts):
                 source = 2 * LONGEST if run.get("prefix") == "wrong" else 0
                 attention.cache[0][:, LONGEST : LONGEST + SHARED] = attention.cache[0][:, source : source + SHARED]
         if number == 3 and "lost_slot" in run:
-            attentions[1].cache[0][:, 2] = 0
+            for attention in attentions[int(run.get("lost_slot") or 1) :]:
+                attention.cache[0][:, 2] = 0
         ids = torch.cat([texts[request][span.start : span.stop] for request, span in work]).int()
         hidden = model.forward(ids, positions) if "forward" in run else model(input_ids=ids, positions=positions)
         last = torch.tensor([len(span) for _, span in work]).cumsum(0) - 1

@@ -10,6 +10,7 @@ def mislabelled(case, target, golden):
     """Why the losses, updates and logits contradict the case; empty if they bear it out."""
     error = true_error(target, golden)
     rounding = max(ROUNDING["bfloat16" if "autocast" in run else run.get("dtype", "float32")] for run in case.runs)
+    rounding = min(rounding, getattr(case.runs[0].program, "LARGEST_ROUNDING", rounding))
     return "" if (error < rounding) == (case.rule is None) else f"the true error is {error:.1e}"
 
 
@@ -24,5 +25,6 @@ def miss(case, result):
         and (case.module is None or first.module in case.module.split("|"))
         and case.rank in (None, first.rank)
         and case.position in (None, first.evidence.get("position"))
+        and case.at_fault in (None, first.evidence.get("at_fault"))
     )
     return "" if right else f"{first.rule} in {first.module or 'the root'} on rank {first.rank}: {first.message}"

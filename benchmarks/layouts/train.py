@@ -57,6 +57,8 @@ class Trainer:
         self.model = self._wrapped(self.models[0])
         self.named = [item for model in self.models for item in model.named_parameters()]
         kind, rate = (torch.optim.AdamW, 1e-2) if "adam" in run else (torch.optim.SGD, 0.5)
+        if "rate" in run and run.get("rate") in ("all", str(dist.get_rank())):
+            rate *= 1.5
         self.optimizer = kind([parameter for _, parameter in self.named], lr=rate, foreach=False)
 
     def _wrapped(self, model):
@@ -87,6 +89,10 @@ class Trainer:
 
         def loss_of(logits, labels):
             total = decoder.summed_loss(logits, labels, self.split)
+            if run.get("weighted") == str(dist.get_rank()):
+                total = total / 2
+            if run.get("smoothed") in ("all", str(dist.get_rank())):
+                total = 0.9 * total - 0.1 * logits.log_softmax(-1).mean(-1).sum()
             if "mean_of_means" in run:
                 return total / (labels != IGNORED).sum() / len(parts)
             return total / counted * self.data.size * (len(parts) if "undivided" in run else 1)

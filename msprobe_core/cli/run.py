@@ -4,10 +4,8 @@ Under a launcher: torchrun --nproc-per-node 2 -m msprobe run train.py
 """
 
 import argparse
-import linecache
 import multiprocessing.util
 import os
-import runpy
 import shutil
 import sys
 import tempfile
@@ -21,6 +19,7 @@ from msprobe_core.io.settings import choose
 from msprobe_core.plugins import Plugins
 from msprobe_core.record.automatic.program import AutomaticRun
 from msprobe_core.record.automatic.provisional import keep
+from msprobe_core.record.automatic.script import run_script
 from msprobe_core.record.automatic.settings import RunSettings
 from msprobe_core.record.backend import environment_rank
 from msprobe_core.record.config import load_config
@@ -73,19 +72,13 @@ def run(args: argparse.Namespace) -> int:
 
     if environment_rank() in config.ranks and not config.only_loads:
         mark_unrecorded(dump_path, time.time())
-    sys.argv = [args.script, *args.arguments]
-    sys.path[0] = str(Path.cwd() if args.module else script.resolve().parent)
     pid, scratch = os.getpid(), Path(tempfile.mkdtemp(prefix="msprobe-run-"))
     settings = RunSettings(
         frameworks, options, config, scratch, args.seed, dropout=not args.no_dropout, stop_file=args.stop_file
     )
-    _give_runpy_its_source()
     try:
         with AutomaticRun(settings, plugins):
-            if args.module:
-                runpy.run_module(args.script, run_name="__main__", alter_sys=True)
-            else:
-                runpy.run_path(args.script, run_name="__main__")
+            run_script(args.script, args.arguments, args.module)
     except MsprobeError:
         raise
     except Exception as error:  # the script's own failure, reported as Python would report it
@@ -112,8 +105,8 @@ def _conclude(settings: RunSettings) -> None:
         shutil.rmtree(scratch, ignore_errors=True)
     if not has_run:
         print(
-            f"msprobe: nothing was recorded: no {' or '.join(settings.frameworks)} model ran on the main thread of the"
-            " script or of a process that it started with multiprocessing. A program without weights is one step, 0,"
+            f"msprobe: nothing was recorded: no {' or '.join(settings.frameworks)} model ran in the script, or in a"
+            " Python process that it started without a shell. A program without weights is one step, 0,"
             " for the tasks statistics, tensor and structure, and needs level L1 or mix if it has no modules.",
             file=sys.stderr,
         )
@@ -132,13 +125,11 @@ def _numbers(text: str) -> list[str]:
     return text.strip("[]").split(",")
 
 
-def _give_runpy_its_source() -> None:
-    """Its frames lie under the script's. They have no source where it is frozen, which MindSpore's tracing needs."""
-    name = runpy.run_path.__code__.co_filename
-    linecache.cache.setdefault(name, (0, None, linecache.getlines(runpy.__file__), name))
-
-
 def _from_script(traceback: TracebackType | None) -> TracebackType | None:
-    while traceback is not None and traceback.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
+    while traceback is not None and traceback.tb_frame.f_globals.get("__name__") in (
+        __name__,
+        run_script.__module__,
+        "runpy",
+    ):
         traceback = traceback.tb_next
     return traceback

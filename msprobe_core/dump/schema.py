@@ -179,6 +179,8 @@ class Record(Struct, frozen=True, gc=False, kw_only=True):
     computes_in: str | None = None
     """The 16-bit or narrower dtype of the products in its own code, as under autocast, whatever dtype it returns."""
     margins: tuple[float, ...] | None = None
+    picked: tuple[float, ...] | None = None
+    """The number that an op outside the model takes from each row of logits."""
     weights: dict[str, str] = {}
     """By its place, the path of each parameter of another module that an op takes."""
     removed_dropout: tuple[float | None, ...] = ()

@@ -11,6 +11,7 @@ from typing import Any
 from msprobe_core.errors import MsprobeError
 from msprobe_core.experiment.conclusion import conclude
 from msprobe_core.experiment.crash import explaining_a_crash
+from msprobe_core.experiment.generation import compare_generation
 from msprobe_core.experiment.inputs import Inputs
 from msprobe_core.experiment.models import Frameworks, LiveModel
 from msprobe_core.experiment.programs import Function, PerModel, Program, per_model
@@ -53,12 +54,16 @@ def compare_models(
     differentiate, and `call(model, *args, **kwargs)` makes the call; either may be a pair, for the target and the
     golden model. `level="L0"` records no ops, which is faster and gives fewer reasons.
 
+    With `call=(generate, score)`, one call decodes and the other passes the text whole. The forward passes and the
+    log-probabilities are then compared token by token.
+
     Bad input raises `MsprobeError`.
     """
     level = choose(level, ("L0", "mix"), "level")
     frameworks = Frameworks()
     given = frameworks.inputs(inputs)
-    options = zip((target, golden), ("target", "golden"), per_model(call, "call"), per_model(loss, "loss"))
+    calls = per_model(call, "call")
+    options = zip((target, golden), ("target", "golden"), calls, per_model(loss, "loss"))
     sides = [_side(frameworks, given, *option) for option in options]
     programs = [side for side in sides if isinstance(side, Program)]
     runners = [side for side in sides if isinstance(side, Runner)]
@@ -85,6 +90,8 @@ def compare_models(
             mapping = copy_weights if isinstance(copy_weights, Mapping | str | os.PathLike) else {}
             sources = transfer(models[0], models[1], frameworks.plugins, runs, mapping).modules
             programs[0].weights_changed()
+        if calls[0] is not calls[1] and (comparison := compare_generation(programs, out)) is not None:
+            return comparison
         return _compare(programs, frameworks.plugins, out, level, gradients, notes, sources)
 
     with deferring_interrupts() as interrupts, ExitStack() as undo:

@@ -40,3 +40,7 @@ _CHOICES = {
 def choice_of(op: str) -> Choice | None:
     """`op` may be in any spelling, such as MindSpore's `TopkExt`."""
     return _CHOICES.get(normal_name(op).removesuffix("ext"))
+
+
+PICKING = frozenset(("gather", "takealongdim", "getitem", "crossentropy", "nllloss", "logsumexp", "multinomial"))
+"""The ops that can take one number from each row of logits."""

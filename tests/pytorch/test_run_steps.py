@@ -199,10 +199,42 @@ def test_children_are_followed_and_numbered(run, launch, ranks):
     assert [dump.calls[0].leaves[0].tensor.max for dump in dumps.values()] == list(range(ranks))
 
 
-@pytest.mark.parametrize(
-    ("script", "level"),
-    [("x.tanh()", "L0"), ("ThreadPoolExecutor().submit(lambda: network()(x)).result()", "mix")],
-)
-def test_a_run_that_records_nothing_says_why(run, capfd, script, level):
-    assert run(script, "--level", level) == {}
+def test_a_run_that_records_nothing_says_why(run, capfd):
+    assert run("x.tanh()", "--level", "L0") == {}
     assert "nothing was recorded" in capfd.readouterr().err
+
+
+def test_a_model_is_followed_from_thread_to_thread(run):
+    dumps = run("""
+        model = network()
+        for _ in range(2):
+            with ThreadPoolExecutor() as pool:
+                pool.submit(lambda: model(x).exp()).result()
+        model(x).sin()
+    """)
+    assert ops(dumps) == {(step, 0): ["linear", "tanh", last] for step, last in enumerate(("exp", "exp", "sin"))}
+
+
+def test_a_python_subprocess_is_followed(run, tmp_path):
+    (tmp_path / "prepare.py").write_text("import sys; print(sys.argv[1:])")
+    (tmp_path / "serve.py").write_text(HEAD + "network()(x)")
+    dumps = run("""
+        import subprocess, sys
+        assert subprocess.check_output([sys.executable, "-m", "prepare", "-a", "b"], text=True) == "['-a', 'b']\\n"
+        subprocess.run(args=[sys.executable, "-u", "serve.py"], check=True)
+    """)
+    assert ops(dumps) == {(0, 0): ["linear", "tanh"]}
+
+
+def test_a_weight_loader_begins_no_step(run):
+    dumps = run("""
+        class Layer(nn.Linear):
+            def weight_loader(self, parameter, loaded):
+                parameter.data.copy_(loaded)
+        model = nn.Sequential(Layer(4, 4), Layer(4, 4))
+        for layer in model:
+            layer.weight_loader(layer.weight, torch.eye(4))
+        model(x)
+    """)
+    assert ops(dumps) == {(0, 0): ["linear", "linear"]}
+    assert {call.module for call in dumps[0, 0].calls} == {"", "0", "1"}

@@ -6,10 +6,18 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from msprobe_core.account import Doubt
-from msprobe_core.compare.align.coverage import missing_ranks, missing_work, notes, unchecked_results
+from msprobe_core.compare.align.choices.log_probs import LogProbs
+from msprobe_core.compare.align.coverage import (
+    has_weight_gradients,
+    missing_ranks,
+    missing_work,
+    notes,
+    unchecked_log_probs,
+    unchecked_results,
+)
 from msprobe_core.compare.align.layout import describe
 from msprobe_core.compare.align.match.leftovers import have_parted
-from msprobe_core.compare.align.match.modules import pair_modules
+from msprobe_core.compare.align.match.modules import layer_outputs, pair_modules
 from msprobe_core.compare.align.match.regrouping import number_experts
 from msprobe_core.compare.align.match.sequences import map_tokens
 from msprobe_core.compare.align.merge.merged import MergedDump
@@ -39,6 +47,7 @@ class Alignment:
     notes: list[str]
     magnitudes: dict[str, float]
     """Of the golden results that have no rows, such as a loss."""
+    log_probs: LogProbs | None
 
     @property
     def is_needed(self) -> bool:
@@ -69,11 +78,12 @@ def align(
     """Raises CannotAlign if the runs have no data in common, or a dump lacks what is needed."""
     target, golden = runs = Run("target", ours), Run("golden", theirs)
     experts = number_experts(target, golden), number_experts(golden, target)
-    tokens = map_tokens(target, golden)
+    counterparts = pair_modules(target, golden, plugins, mapping)
+    tokens = map_tokens(target, golden, layer_outputs(counterparts))
     absent = [doubt for run in runs for doubt in missing_ranks(run)]
     if not tokens.count:
         raise CannotAlign(str(absent[0]) if absent else "the runs have no input in common: give both the same data")
-    merger = Merger(target, golden, tokens, pair_modules(target, golden, plugins, mapping))
+    merger = Merger(target, golden, tokens, counterparts)
     merger.merge_passes()
     if absent and not _are_whole_models(merger):  # what the other ranks hold would be taken for a fault
         raise CannotAlign(str(absent[0]))
@@ -83,10 +93,12 @@ def align(
     elif not doubts and target.contributions and golden.contributions:
         merge_weight_gradients(merger)
     whole = WholeResults(merger, {} if noise is None else noise.magnitudes)
+    log_probs = None if has_weight_gradients(merger) else LogProbs.of(merger)
     doubts += unchecked_results(merger, whole)
+    doubts += unchecked_log_probs(merger, log_probs)
     dumps = [
-        builder.dump([problem for outline in builder.run.outlines for problem in outline.problems])
-        for builder in merger.builders
+        builder.dump(other, [problem for outline in builder.run.outlines for problem in outline.problems])
+        for builder, other in zip(merger.builders, merger.builders[::-1])
     ]
     calls, other_calls = (builder.calls for builder in merger.builders)
     partners = {
@@ -95,9 +107,8 @@ def align(
     }
     layout = describe(merger, experts)
     overrides = Overrides(partners, merger.rows)
-    return Alignment(
-        dumps[0], dumps[1], layout, merger, overrides, doubts, list(notes(merger, whole)), whole.magnitudes
-    )
+    remarks = list(notes(merger, whole, log_probs))
+    return Alignment(dumps[0], dumps[1], layout, merger, overrides, doubts, remarks, whole.magnitudes, log_probs)
 
 
 def _are_whole_models(merger: Merger) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from msprobe_core.account import Doubt
+from msprobe_core.compare.align.choices.log_probs import LogProbs
 from msprobe_core.compare.align.match.leftovers import have_parted
 from msprobe_core.compare.align.match.sequences import TokenMap
 from msprobe_core.compare.align.merge.merger import Merger
@@ -38,7 +39,7 @@ def unchecked_results(merger: Merger, whole: WholeResults) -> Iterator[Doubt]:
             yield Doubt("several_updates", message, "call step() after each update")
     if names := list(dict.fromkeys(merger.unassembled)):
         yield Doubt("not_assembled", f"the pieces of {_some(names)} do not make up a weight that both runs have")
-    if _has_weight_gradients(merger):  # they judge the outputs, and all code after the model
+    if has_weight_gradients(merger):  # they judge the outputs, and all code after the model
         return
     main = sorted(_outputs(merger), key=lambda output: output.is_loss)[:1]
     if not any(output.is_compared for output in main):
@@ -47,6 +48,22 @@ def unchecked_results(merger: Merger, whole: WholeResults) -> Iterator[Doubt]:
     yield from whole.doubts
     if not whole.has_proof:
         yield from _dropped_last_tokens(merger.tokens)
+
+
+def unchecked_log_probs(merger: Merger, log_probs: LogProbs | None) -> Iterator[Doubt]:
+    """A run that decodes reports log-probabilities, and the other computes something that cannot be held to them."""
+    sides = merger.tokens.target, merger.tokens.golden
+    if (log_probs is not None and len(log_probs.common)) or have_parted(sides[0].leftovers, sides[1].leftovers):
+        return
+    for run, side, other, other_side in zip(merger.runs, sides, merger.runs[::-1], sides[::-1]):
+        reports = side.steps and any(choice.kind == "picked" for rank in run.outlines for choice in rank.choices)
+        ends = [end for outline in other.outlines for end in outline.ends if end.piece.size > 1]
+        if reports and ends and not other_side.steps:
+            message = (
+                f"the {other.name} run ends in the result of {ends[0].op} at {ends[0].source}, which could not be"
+                f" matched with the log-probabilities of the {run.name} run"
+            )
+            yield Doubt("unpaired_result", message, "compute them with log_softmax, logsumexp or cross_entropy")
 
 
 def _dropped_last_tokens(tokens: TokenMap) -> Iterator[Doubt]:
@@ -72,16 +89,24 @@ def _outputs(merger: Merger) -> list[_Output]:
     ]
 
 
-def _has_weight_gradients(merger: Merger) -> bool:
+def has_weight_gradients(merger: Merger) -> bool:
     return any(merged.place.startswith("gradients") for merged in merger.merged.values())
 
 
-def notes(merger: Merger, whole: WholeResults) -> Iterator[str]:
+def notes(merger: Merger, whole: WholeResults, log_probs: LogProbs | None) -> Iterator[str]:
+    if log_probs is not None and (result := log_probs.result) is not None:
+        yield (
+            f"the log-probabilities of {result.tokens:,} tokens differ by up to {result.error:.1e}: the importance"
+            f" ratio is from {result.min_ratio:.4g} to {result.max_ratio:.4g},"
+            f" and the KL divergence about {result.kl:.1e}"
+        )
+    elif log_probs is not None and len(log_probs.common) and merger.tokens.target.steps + merger.tokens.golden.steps:
+        yield "a dump lacks each token's log-probability, so only the temperature, filter and labels were compared"
     tokens = merger.tokens
     ours, theirs = tokens.target.leftovers, tokens.golden.leftovers
     if have_parted(ours, theirs):
         yield f"the runs went on with other tokens, as sampling does: the common {tokens.count:,} were compared"
-    if not _has_weight_gradients(merger):
+    if not has_weight_gradients(merger):
         yield from whole.notes
     if names := list(dict.fromkeys(merger.judged_by_outputs)):
         yield f"weights that are packed or padded in one run were judged by their layers' outputs: {_some(names)}"

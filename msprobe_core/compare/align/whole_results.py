@@ -83,13 +83,15 @@ class WholeResults:
                 yield _WholeResult.of(name, ours), _WholeResult.of(name, theirs)
 
     def _check_ends(self) -> None:
-        ours, theirs = (_ends(run) for run in self._merger.runs)
+        decodes = any(side.steps for side in self._sides)
+        scores = all(any(outline.choices for outline in run.outlines) for run in self._merger.runs)
+        ours, theirs = (_ends(run, without_choices=decodes and scores) for run in self._merger.runs)
         if len(ours) == len(theirs):
             for pair in zip(ours, theirs):
                 self._check(*pair)
             return
         target, golden = self._merger.runs
-        is_other_job = any(side.steps for side in self._sides) or target.has_gradients != golden.has_gradients
+        is_other_job = decodes or target.has_gradients != golden.has_gradients
         for run, own, others in zip(self._merger.runs, (ours, theirs), (theirs, ours)):
             for result in own:
                 if any(self._agree(result, other) for other in others):
@@ -159,10 +161,14 @@ def _keeps_padding(result: _WholeResult, side: Arrangement) -> bool:
     return any(length in piece.shape for piece in result.pieces for length in lengths if length > 1)
 
 
-def _ends(run: Run) -> list[_WholeResult]:
-    """What the program computes from the model's outputs: one result for each place in its code."""
+def _ends(run: Run, without_choices: bool) -> list[_WholeResult]:
+    """What the program computes from the model's outputs: one result for each place in its code.
+
+    Its choices of tokens may be left to the comparison of log-probabilities.
+    """
     by_place: dict[tuple[str, str, bool], list[Piece]] = defaultdict(list)
     for outline in run.outlines:
-        for end in outline.ends:
+        chosen = {choice.result.value for choice in outline.choices if without_choices}
+        for end in (end for end in outline.ends if end.piece.size and end.piece.value not in chosen):
             by_place[end.op, end.source, end.piece.size == 1].append(end.piece)
     return [_WholeResult.of(f"the result of {op} at {source}", pieces) for (op, source, _), pieces in by_place.items()]

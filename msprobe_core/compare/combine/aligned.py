@@ -10,7 +10,7 @@ from msprobe_core.compare.combine.diagnosis import Diagnosis, Rules
 from msprobe_core.compare.combine.findings import Candidate, Findings
 from msprobe_core.compare.pair.pairing import Overrides
 from msprobe_core.compare.pair.run import Side
-from msprobe_core.compare.rules.layout.explain import causes_without_a_tensor, explain
+from msprobe_core.compare.rules.layout.explain import cause_after_the_model, causes_without_a_tensor, explain
 from msprobe_core.compare.verdict import Cause
 from msprobe_core.plugins import Plugins
 
@@ -35,9 +35,16 @@ class AlignedDiagnosis(Diagnosis):
             rank = ranks.get((candidate.cause.record, candidate.cause.row))
             cause = self._explained(candidate.cause) if rank is None else structs.replace(candidate.cause, rank=rank)
             candidates += [candidate._replace(cause=cause)] if cause else []
-        findings.candidates = [
-            candidate._replace(cause=structs.replace(candidate.cause, step=step)) for candidate in candidates
-        ]
+        if (after := cause_after_the_model(alignment, logits_agree=not candidates)) is not None:
+            candidates.append(Candidate(after, True, 1.0))
+        if alignment.log_probs is not None and alignment.log_probs.result is not None:
+            findings.part.results["log_probs"] = alignment.log_probs.result
+            findings.part.differs |= alignment.log_probs.result.error > 0
+        firsts: dict[tuple[str, str, str], Candidate] = {}  # a rule may lay several layers' errors to one module
+        for candidate in candidates:
+            cause = structs.replace(candidate.cause, step=step)
+            firsts.setdefault((cause.module, cause.phase, cause.rule), candidate._replace(cause=cause))
+        findings.candidates = list(firsts.values())
         findings.layout, findings.needs_layout = alignment.layout, alignment.is_needed
         findings.doubts += [doubt for doubt in self.doubts if doubt not in findings.doubts]
         if not unlike_data:  # a cause about different data already explains these doubts

@@ -43,7 +43,7 @@ def judge(
         environment={key: pair for findings in reversed(everything) for key, pair in findings.environment.items()},
         results={
             kind: max(found, key=lambda result: result.error)
-            for kind in ("loss", "outputs", "gradients", "update")
+            for kind in ("loss", "outputs", "gradients", "update", "log_probs")
             if (found := [part.results[kind] for part in parts if kind in part.results])
         },
         parts=parts,

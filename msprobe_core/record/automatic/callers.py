@@ -43,6 +43,11 @@ def runs_model(hooks: HookManager, method: Method) -> bool:
     return bool(tensors_in(hooks, [given.get(name) for name in (*positional[1:], *starred) if name]))
 
 
+def loads_weights(method: Method) -> bool:
+    """The methods that it calls are given tensors too, and run no model."""
+    return "load" in method.frame.f_code.co_name.split("_") or method.frame.f_code.co_name.endswith("loader")
+
+
 def tensors_in(hooks: HookManager, value: Any) -> list[Any]:
     found: list[Any] = []
     Encoder(hooks.tensors).encode(value, "", lambda tensor, path: found.append(tensor))

@@ -1,7 +1,10 @@
 """One process of a recorded program: find its framework, and follow it into the processes that it starts."""
 
 import os
+import pickle
+import subprocess
 import sys
+import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -13,6 +16,7 @@ from msprobe_core.hookspecs import Backend
 from msprobe_core.plugins import Plugins
 from msprobe_core.record.automatic.callers import is_inside
 from msprobe_core.record.automatic.reported import ReportedSteps
+from msprobe_core.record.automatic.script import split_command
 from msprobe_core.record.automatic.settings import RunSettings
 from msprobe_core.record.automatic.stepper import Stepper
 from msprobe_core.record.backend import count_ranks, has_launcher
@@ -33,9 +37,10 @@ class AutomaticRun:
         """The stepper or the reporter that records."""
         self._undo = ExitStack()
         self._importing = 0
-        self._next_rank = 0
+        self._next_rank = settings.child_rank or 0
         """For processes that form no group. They are numbered as they start, and this one as it first runs a model."""
         self._own_rank = settings.child_rank
+        self._last_subprocess: subprocess.Popen[Any] | None = None
         self._pid = os.getpid()
 
     def __enter__(self) -> "AutomaticRun":
@@ -43,6 +48,7 @@ class AutomaticRun:
             seed_host(self._settings.seed, False)
         self._undo.enter_context(ImportPatch({backend.package for backend in self._waiting.values()}, self._import))
         self._undo.enter_context(patched(BaseProcess, "start", self._start_process))
+        self._undo.enter_context(patched(subprocess.Popen, "__init__", self._start_subprocess))
         if self._settings.child_rank is not None:
             self._undo.enter_context(patched(SimpleQueue, "put", self._hand_over))
         self._watch_imported()
@@ -85,13 +91,32 @@ class AutomaticRun:
         if self._pid != os.getpid() or is_inside(helpers, sys._getframe()):
             original(process)
             return
-        settings = replace(self._settings, child_rank=self._next_rank)
-        self._next_rank += 1
-        process.run = _FollowedRun(process, settings, self._undo)
+        process.run = _FollowedRun(process, self._settings_of_child(None), self._undo)
         try:
             original(process)
         finally:
             del process.run
+
+    def _start_subprocess(
+        self, original: Callable[..., None], process: Any, args: Any, *rest: Any, **options: Any
+    ) -> None:
+        libraries = tuple(path for stepper in self._steppers for path in stepper.hooks.library_paths())
+        is_plain = self._pid == os.getpid() and not (rest or options.get("shell") or options.get("executable"))
+        if is_plain and (command := split_command(args, libraries)) is not None:
+            settings = self._settings_of_child(process)
+            with tempfile.NamedTemporaryFile(dir=settings.scratch, prefix="settings-", delete=False) as file:
+                pickle.dump(settings, file)
+            args = [*command[0], "-m", __package__, file.name, *command[1]]
+        original(process, args, *rest, **options)
+
+    def _settings_of_child(self, process: "subprocess.Popen[Any] | None") -> RunSettings:
+        """A subprocess that has ended before any model ran, such as one that prepares data, gives its number back."""
+        has_ended = getattr(self._last_subprocess, "returncode", None) is not None
+        if has_ended and not self._settings.model_mark.exists():
+            self._next_rank -= 1
+        self._last_subprocess = process
+        self._next_rank += 1
+        return replace(self._settings, child_rank=self._next_rank - 1)
 
     def _hand_over(self, original: Callable[..., None], /, *args: Any) -> None:
         """A pool kills its workers once it has their results, so the step is written before a result leaves."""

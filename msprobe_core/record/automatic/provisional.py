@@ -38,8 +38,6 @@ class ProvisionalStep:
         self._folder = folder
         self._session: Session | None = None
         self._calls = 0
-        self.is_misleading = False
-        """Set if a model has run where it is not recorded. The calls around it must not pass for the run."""
 
     def add(self, rank: int | None, module: Any = None) -> None:
         """An op is about to run, or a `module` without weights."""
@@ -61,7 +59,7 @@ class ProvisionalStep:
         if session is not None:
             session.end_step(complete)
             session.release()
-            if self.is_misleading or not session.has_calls:
+            if not session.has_calls:
                 shutil.rmtree(self._folder, ignore_errors=True)
 
     def drop(self) -> None:

@@ -1,5 +1,6 @@
 """One observer that stays on a framework for the whole program, and passes its calls to whoever is recording."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
@@ -19,8 +20,10 @@ class Relay(PassiveObserver):
         self.target: Observer = _NOBODY
         self.is_early = True
         """Whether ops are observed although nobody records them, to find where the program's work begins."""
+        self.thread = threading.current_thread()
+        """The one whose ops are observed outside any model, too."""
         self._wants_apis = False
-        self._observed: str | None = None
+        self._observed: tuple[str | None, threading.Thread] | None = None
         self._api_hooks = ExitStack()
         self._is_installed = False
 
@@ -46,6 +49,10 @@ class Relay(PassiveObserver):
         finally:
             self.target, self._wants_apis = _NOBODY, False
             self._observe_apis()
+
+    def move_to_this_thread(self) -> None:
+        self.thread = threading.current_thread()
+        self._observe_apis()
 
     def end_early_observation(self) -> None:
         self.is_early = False
@@ -85,8 +92,8 @@ class Relay(PassiveObserver):
 
     def _observe_apis(self) -> None:
         wanted = "early" if self.is_early else "all" if self._wants_apis else None
-        if self._is_installed and wanted != self._observed:
-            self._observed = wanted
+        if self._is_installed and (wanted, self.thread) != self._observed:
+            self._observed = wanted, self.thread
             self._api_hooks.close()
             if wanted is not None:
                 observe = self.hooks.observe_early if self.is_early else partial(self.hooks.observe, apis=True)

@@ -55,7 +55,7 @@ class Stepper(Relay):
         self.provisional = ProvisionalStep(config, self.hooks, plugins.collectors()[config.task], self.feeding, folder)
         self._program, self._settings = program, settings
         self._guard = Guard(self.hooks, lambda error: None, active=True)  # a module may be only half built
-        self._thread = threading.get_ident()
+        self._changing_threads, self._has_changed_threads = threading.Lock(), False
         self._rank: int | None = None
         self._has_begun = self._has_models = self._is_updated = self._in_model = self._in_op = False
         self._ran_ops_first = False
@@ -71,11 +71,11 @@ class Stepper(Relay):
         """That of the method through which a model was entered, until it is seen to have returned."""
 
     def call_module(self, module: Any, func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
-        if self._in_model or not self._is_main_line():
-            if not self._has_begun and threading.get_ident() != self._thread and has_weights(self.hooks, module):
-                self.provisional.is_misleading = True
-            return self.target.call_module(module, func, args, kwargs)
         frame = sys._getframe(1)
+        if not self._in_model and threading.current_thread() is not self.thread:
+            self._follow_to_this_thread(module, frame)
+        if self._in_model or not self._is_main_line():
+            return self.target.call_module(module, func, args, kwargs)
         if callers.is_inside(self.hooks.data_packages, frame):
             return self.target.call_module(module, func, args, kwargs) if self._has_begun else func(*args, **kwargs)
         if not has_weights(self.hooks, module):
@@ -142,9 +142,21 @@ class Stepper(Relay):
             self._is_updated, self._method_frame = True, None
             self._as_op(self.debugger.stop)
 
+    def _follow_to_this_thread(self, module: Any, frame: FrameType) -> None:
+        """Steps are counted on the first thread that runs a model, until it ends or the main thread runs one."""
+        with self._changing_threads:
+            is_taken = (self._has_begun or self._has_changed_threads) and self.thread.is_alive()
+            if is_taken and threading.current_thread() is not threading.main_thread():
+                return
+            in_backward = self.hooks.autograd is not None and self.hooks.autograd.in_backward()
+            if in_backward or callers.is_inside(self.hooks.data_packages, frame) or not has_weights(self.hooks, module):
+                return
+            self._has_changed_threads = True
+            self.move_to_this_thread()
+
     def _is_main_line(self) -> bool:
         in_update = self._optimizer is not None and not self._in_closure
-        if threading.get_ident() != self._thread or in_update or not self._program.may_record(self):
+        if threading.current_thread() is not self.thread or in_update or not self._program.may_record(self):
             return False
         return self.hooks.autograd is None or not self.hooks.autograd.in_backward()
 
@@ -174,6 +186,8 @@ class Stepper(Relay):
         methods = callers.module_methods(hooks, frame)
         if building := next((method for method in methods if method.frame.f_code.co_name == "__init__"), None):
             return "builds a model" if has_weights(hooks, building.module) else "other"
+        if any(map(callers.loads_weights, methods)):
+            return "other"
         if entered := next(filter(partial(callers.runs_model, hooks), methods), None):
             return entered if has_weights(hooks, entered.module) else "no model"
         if methods:

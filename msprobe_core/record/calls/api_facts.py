@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from msprobe_core.ops.choices import choice_of
+from msprobe_core.ops.choices import PICKING, choice_of
+from msprobe_core.ops.names import normal_name
 from msprobe_core.ops.traits import Trait, traits_of
 
 _PRODUCTS = Trait.PRODUCTS | Trait.MATRIX_PRODUCT | Trait.CONVOLUTION | Trait.ATTENTION | Trait.RECURRENT
@@ -15,6 +16,8 @@ class ApiFacts:
     communicates: bool
     chooses: bool
     """Whether its records have margins."""
+    picks: bool
+    """Whether it can take one number from each row of logits."""
     allocates: bool
     """Whether its outputs are memory that holds no values yet."""
     multiplies: bool
@@ -29,6 +32,7 @@ def facts_of(prefix: str, name: str) -> ApiFacts:
         label=f"{prefix}.{name}",
         communicates=prefix.endswith("Distributed"),
         chooses=choice_of(name) is not None,
+        picks=normal_name(name) in PICKING,
         allocates=allocates,
         multiplies=bool(traits_of(name) & _PRODUCTS),
         is_compiled=prefix in ("Compiled", "Jit"),

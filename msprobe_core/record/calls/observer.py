@@ -16,6 +16,7 @@ from msprobe_core.record.calls.backward_threads import BackwardThreads
 from msprobe_core.record.calls.forward_records import ForwardRecords, OpenCall
 from msprobe_core.record.calls.module_tree import ModulePath, ModuleTree
 from msprobe_core.record.calls.optimizer_steps import OptimizerStep
+from msprobe_core.record.calls.picks import note_picked
 from msprobe_core.record.calls.stacks import Stacks
 from msprobe_core.record.calls.unobserved_updates import UnobservedUpdates
 from msprobe_core.record.step import StepRecording
@@ -94,6 +95,8 @@ class CallObserver(PassiveObserver):
         call, output = self._run_api(api, func, args, kwargs, written or (args, kwargs))
         if call is not None:
             result = args[0] if output is None and api.in_place and args else output
+            if api.facts.picks and args and call.selected and not self._threads.open_calls():
+                self._recording.guarded(note_picked, self._recording, call, args[0], output)
             self._recording.guarded(self._records.end_api, call, api, result)
         return output
 

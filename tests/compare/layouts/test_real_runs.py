@@ -16,8 +16,10 @@ from tests.workflow.conftest import command  # noqa: F401
 
 DATA_PARALLEL, TENSOR_PARALLEL = "finetune model=bert dp=2", "finetune model=llama tp=2"
 PIPELINE = "train tp=2 pp=2 micro=2 no_reduction=layers.3.attn.out"
+ON_ONE_RANK = [f"train dp=2 ddp {fault}=1" for fault in ("rate", "weighted", "smoothed")]
+ON_ONE_RANK.append("train tp=2 inline output_on_rank_1=layers.1.mlp.out")
 SAMPLE = {
-    "train": ["train tp=2 sp", "train dp=2 ddp same_data", PIPELINE],
+    "train": ["train tp=2 sp", "train dp=2 ddp same_data", PIPELINE, *ON_ONE_RANK],
     "serve": ["serve engine fused"],
     "engine": [
         *("engine served packed prefix", "engine served forward", "engine continuous", "engine served prefix=wrong"),
@@ -25,6 +27,12 @@ SAMPLE = {
         *("engine served wrong_rows", "engine continuous scaled=lm_head"),
     ],
     "engine one": ["engine served one prefill"],
+    "engine model=qwen3": ["engine served model=qwen3 packed"],
+    "rollout reports scores=entropy": ["rollout reports"],
+    "rollout reports scores=gather unshifted": ["rollout reports"],
+    "rollout reports scores=index rolled": ["rollout reports"],
+    "rollout scores=entropy temperature=0.25": ["rollout"],
+    "rollout top_p=0.8 scores=logsumexp": ["rollout top_p=0.8"],
     "generate padded=right": [
         *("generate generated samples", "generate chunks step_each", "generate chunks stale_slot"),
         *("generate chunks position_offset", "generate generated no_mask", "generate packed no_restart"),

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from msprobe_core.compare.align.match.heads import adopt_head
 from msprobe_core.compare.align.match.regrouping import absorb_wrapped, distinct, fuse, size_packed_weights, whole_size
 from msprobe_core.compare.align.structure.outline import dotted
-from msprobe_core.compare.align.structure.run import Module, Run, WeightVersions
+from msprobe_core.compare.align.structure.run import Module, Pieces, Run, WeightVersions
 from msprobe_core.compare.pair.pairing import Overrides, Pairing
 from msprobe_core.compare.pair.run import Side
 from msprobe_core.compare.pair.similarity import bare_path
@@ -62,6 +62,12 @@ def _takes_more(module: Module, other: Module) -> bool:
             return False
         ratios.add(given[0].size / made[0].size)
     return len(ratios) == 2 and min(ratios) == 1
+
+
+def layer_outputs(counterparts: dict[Module, Counterpart]) -> list[tuple[Pieces, Pieces]]:
+    pairs = ((module, other.module) for module, other in counterparts.items() if module.weights)
+    outputs = ((ours.tensors.get("output.0"), theirs.tensors.get("output.0")) for ours, theirs in pairs)
+    return [(ours, theirs) for ours, theirs in outputs if ours and theirs]
 
 
 def record_name(module: Module, direction: str = "forward") -> str:

@@ -4,13 +4,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from msprobe_core.compare.align.match.equal_steps import reassign_equal_steps
 from msprobe_core.compare.align.match.heads import chosen_rows
 from msprobe_core.compare.align.match.leftovers import Leftovers, have_parted
 from msprobe_core.compare.align.match.streams import NONE, Stream
 from msprobe_core.compare.align.match.symbols import symbols_of
 from msprobe_core.compare.align.match.tiling import tile
 from msprobe_core.compare.align.structure.batches import Batch
-from msprobe_core.compare.align.structure.run import Module, Run
+from msprobe_core.compare.align.structure.run import Module, Pieces, Run
 from msprobe_core.compare.align.structure.tokens import Tokens, read_tokens
 from msprobe_core.numerics.dtypes import Array
 
@@ -53,6 +54,8 @@ class TokenMap:
     sequence: Array
     position: Array
     """Each token's place in its sequence."""
+    symbol: Array
+    """Equal for equal tokens."""
     unit: str
     """`token` or `sample`."""
 
@@ -82,13 +85,13 @@ class TokenMap:
         return len(ours) == len(theirs) and all(map(np.array_equal, ours, theirs))
 
 
-def map_tokens(target: Run, golden: Run) -> TokenMap:
+def map_tokens(target: Run, golden: Run, outputs: list[tuple[Pieces, Pieces]]) -> TokenMap:
     """Inputs have the batch on their first axis, unless tokens are missing so and none are with the axes exchanged.
 
     Reversed sequences would then pass for a batch in another order. So the shapes must speak for it too: they differ,
-    and agree in the length of the sequences.
+    and agree in the length of the sequences. `outputs` are those of the layers that both runs have.
     """
-    usual = _map_tokens(read_tokens(target, False), read_tokens(golden, False))
+    usual = _map_tokens(outputs, read_tokens(target, False), read_tokens(golden, False))
     ours, theirs = ({grid.shape for grid in side.grids.values()} for side in (usual.target, usual.golden))
     ways = [
         way
@@ -96,7 +99,7 @@ def map_tokens(target: Run, golden: Run) -> TokenMap:
         if not usual.is_complete and ours != theirs
         if {shape[not way[0]] for shape in ours} == {shape[not way[1]] for shape in theirs}
     ]
-    others = (_map_tokens(*map(read_tokens, (target, golden), way)) for way in ways)
+    others = (_map_tokens(outputs, *map(read_tokens, (target, golden), way)) for way in ways)
     best = next((found for found in others if found.is_complete), usual)
     sides = [
         replace(side, chosen=chosen_rows(run, side.grids, side.ends))
@@ -105,11 +108,13 @@ def map_tokens(target: Run, golden: Run) -> TokenMap:
     return replace(best, target=sides[0], golden=sides[1])
 
 
-def _map_tokens(*sides: tuple[list[Tokens], Module | None]) -> TokenMap:
+def _map_tokens(outputs: list[tuple[Pieces, Pieces]], *sides: tuple[list[Tokens], Module | None]) -> TokenMap:
     (batches, taker), (other_batches, other_taker) = sides
     symbols = symbols_of(batches, other_batches)
     ours, theirs = Stream(batches, symbols[: len(batches)]), Stream(other_batches, symbols[len(batches) :])
     tile(ours, theirs)
+    reassign_equal_steps(ours, theirs, outputs)
+    reassign_equal_steps(theirs, ours, [(other, own) for own, other in outputs])
     there = np.flatnonzero(theirs.partner != NONE)
     there = there[np.lexsort((theirs.column[there], theirs.row[there], theirs.batch[there]))]
     here = theirs.partner[there]
@@ -126,7 +131,7 @@ def _map_tokens(*sides: tuple[list[Tokens], Module | None]) -> TokenMap:
             goes_on = first == first[places == place]
             position[goes_on] += length
             other.follows_cache[goes_on] = True
-    return TokenMap(target, golden, sequence, position, unit)
+    return TokenMap(target, golden, sequence, position, theirs.symbol[there], unit)
 
 
 def _previous(ours: Stream, here: Array, theirs: Stream, there: Array) -> Array:

@@ -74,7 +74,7 @@ def _sequels(start: int, here: _Search, there: _Search) -> Array:
     places = places[there.is_anchored(places)]
     counts_on = (stream.position[places] == stream.position[before] + 1) & (stream.position[before] != NONE)
     delay = stream.time[places] - stream.time[before]
-    fits = ~stream.is_step[places] | (delay == 1) | (counts_on & (delay > 0))
+    fits = ~stream.is_step[places] | (delay == 1) | counts_on
     return np.asarray(places[fits & counts_on] if (fits & counts_on).any() else places[fits])
 
 

@@ -17,6 +17,9 @@ from msprobe_core.numerics import fingerprint
 from msprobe_core.numerics.dtypes import Array
 from msprobe_core.numerics.row_sketch import RowSketch
 
+_GroupSettings = tuple[int, str, dict[str, Any]]
+"""A rank, the path of a parameter, and the optimizer's settings for it there."""
+
 
 @dataclass
 class MergedDump(Dump):
@@ -82,13 +85,13 @@ class Builder:
         count = sum(is_output(other) == is_output(place) for other in self.gradients[module])
         return f"{record_name(module, 'backward')}.{'input' if is_output(place) else 'output'}.{count}"
 
-    def dump(self, problems: list[str]) -> MergedDump:
+    def dump(self, other: "Builder", problems: list[str]) -> MergedDump:
         calls: list[Call] = []
         for root in self.run.roots:
             self._add_forward(root, calls)
         for root in reversed(self.run.roots):
             self._add_backward(root, calls)
-        calls += self._optimizer_step()
+        calls += self._optimizer_step(other)
         for index, call in enumerate(calls):
             call.index = index
         files, rates = self.run.files, None
@@ -150,24 +153,43 @@ class Builder:
             call.forward, call.module = forward, module.path
             calls.append(call)
 
-    def _optimizer_step(self) -> list[Call]:
-        if self.update is None or not self.updates:
-            return []
-        run, sections = self.run, self.updates
-        settings = {
-            run.parameter_path(outline.rank, name): group.settings
-            for outline in run.outlines[::-1]
+    def ranks_set_otherwise(self, other: "Builder") -> list[int]:
+        return sorted({rank for rank, _, _ in self._set_otherwise(other)})
+
+    def _set_otherwise(self, other: "Builder") -> list[_GroupSettings]:
+        """The optimizer's settings that differ from all of the other run's. They count over those of other ranks."""
+        known = {repr(settings): settings for _, _, settings in other._group_settings()}.values()
+        return [
+            (rank, name, own)
+            for rank, name, own in self._group_settings()
+            if all(any(theirs.get(key, value) != value for key, value in own.items()) for theirs in known)
+        ]
+
+    def _group_settings(self) -> list[_GroupSettings]:
+        return [
+            (outline.rank, self.run.parameter_path(outline.rank, name), group.settings)
+            for outline in self.run.outlines
             for update in outline.updates
             for group in update.groups
             for name in group.parameters
-        }
+        ]
+
+    def _optimizer_step(self, other: "Builder") -> list[Call]:
+        if self.update is None or not self.updates:
+            return []
+        sections, settings = self.updates, {name: own for _, name, own in reversed(self._group_settings())}
+        odd = self._set_otherwise(other)
+        settings |= {name: own for _, name, own in reversed(odd)}
+        updates = (
+            update for outline in self.run.outlines if odd and outline.rank == odd[0][0] for update in outline.updates
+        )
         names = dict.fromkeys(name for section in sections.values() for name in section)
         record = Record(
             parameters=sections["parameters"],
             gradients=sections["gradients"],
             parameters_after=sections["parameters_after"],
             groups=tuple(ParameterGroup(settings.get(first_part(name), {}), (name,)) for name in names),
-            settings=self.update.settings,
+            settings=next(updates, self.update).settings,
             source=self.update.source,
         )
         return [Call.of(self.update.name, record, is_frame=True)]

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from msprobe_core.compare.align.choices.flow import LogitsFlow, TokenChoice
 from msprobe_core.compare.align.structure.pieces import Piece
 from msprobe_core.compare.pair.ends import last_values
 from msprobe_core.compare.pair.leaves import gradient_of
@@ -12,6 +13,7 @@ from msprobe_core.compare.pair.run import Side
 from msprobe_core.compare.pair.vocabulary import Vocabulary
 from msprobe_core.dump.records import Call, Dump, Leaf, ParameterGroup
 from msprobe_core.dump.schema import UNOBSERVED_UPDATE
+from msprobe_core.ops.aliases import PYTORCH
 
 UPDATE_SECTIONS = ("parameters", "gradients", "parameters_after")
 _OTHER_END = {"input": "output", "output": "input"}
@@ -81,6 +83,7 @@ class Outline:
     contributions: dict[str, list[Piece]] = field(default_factory=lambda: defaultdict(list))
     """By the parameter's path, what each backward pass gave to its gradient."""
     ends: list[End] = field(default_factory=list)
+    choices: list[TokenChoice] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     dropout_rates: set[float | None] = field(default_factory=set)
     """Those of the dropouts that were switched off, anywhere in the rank."""
@@ -112,6 +115,7 @@ class _OutlineReader:
         outline.dropout_rates.update(self._dump.header.removed_dropout or ())
         outline.dropout_rates.update(rate for call in self._dump.calls for rate in call.form.removed_dropout)
         outline.calls += map(self._module_call, self._children[None])
+        outline.choices += LogitsFlow(Side(self._dump, Vocabulary([PYTORCH])), self._piece).choices()
         for leaf in last_values(Side(self._dump, Vocabulary(()))):
             if leaf.is_float:
                 outline.ends.append(End(leaf.call.op, leaf.call.source, self._piece(leaf)))

@@ -30,6 +30,10 @@ class Reason(NamedTuple):
     """Where the fault lies, if not where its effect was blamed. It is one of the suspected run's."""
     is_general: bool = False
     """Whether it concerns the gradients of the whole model, and no one module."""
+    rank: int | None = None
+    """Where the fault lies, if the tensor does not show it."""
+    shown_by: Merged | None = None
+    """Another tensor, whose rows show the ranks at fault."""
 
 
 @dataclass(frozen=True)
@@ -117,11 +121,14 @@ class Blamed:
         return (amended - self.expected).norm < EXPLAINED * (self.actual - self.expected).norm
 
     @cached_property
+    def row_errors(self) -> Array:
+        sizes = np.maximum(self.actual.norms, self.expected.norms)
+        return np.asarray(self.actual.distances(self.expected) / np.maximum(sizes, np.median(sizes) or 1.0))
+
+    @cached_property
     def departing(self) -> Array:
         """Which rows are off: nearer, on a log scale, to the worst row than to the inherited error."""
-        sizes = np.maximum(self.actual.norms, self.expected.norms)
-        errors = self.actual.distances(self.expected) / np.maximum(sizes, np.median(sizes) or 1.0)
-        noise = max(self.noise, self.roundoff)
+        errors, noise = self.row_errors, max(self.noise, self.roundoff)
         return np.asarray(errors >= min(math.sqrt(noise * errors.max()), errors.max()))
 
     @property

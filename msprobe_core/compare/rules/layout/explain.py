@@ -1,6 +1,6 @@
 """Restate a cause found in the assembled dumps: on which rank, at which token, and by which fault of layout."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 from msgspec.structs import replace
@@ -14,46 +14,88 @@ from msprobe_core.compare.align.structure.run import Module
 from msprobe_core.compare.rules.case import guarded
 from msprobe_core.compare.rules.layout import parallel, tokens
 from msprobe_core.compare.rules.layout.blamed import Blamed, Reason, Rule
+from msprobe_core.compare.rules.layout.first_token import first_token
 from msprobe_core.compare.rules.layout.parallel.same_data import same_data
+from msprobe_core.compare.rules.layout.ranks import THIS_RANK, first_wrong, with_ranks, with_ranks_of_settings
+from msprobe_core.compare.rules.layout.tokens.log_probs import other_probabilities
 from msprobe_core.compare.verdict import Cause
-from msprobe_core.numerics.dtypes import Array
 from msprobe_core.numerics.row_sketch import RowSketch
 
 RULES: tuple[Rule, ...] = (*parallel.RULES, *tokens.RULES)
 _OF_GRADIENTS = ("received_gradient", "loss_scale")
+_OF_THE_LOSS = ("other_loss", "loss_weight")
 
 
 def explain(alignment: Alignment, cause: Cause, doubts: list[Doubt]) -> tuple[Cause, bool]:
     """The cause, and whether it accounts for the gradients of all weights."""
+    if cause.rule == "optimizer_setting":
+        return with_ranks_of_settings(cause, alignment.merger), False
     merged = _subject(alignment, cause)
     if merged is None:
         return cause, False
     layouts = alignment.layout.target, alignment.layout.golden
     sides = [Blamed(alignment.merger, merged, which, layouts[which], cause.input_error) for which in (0, 1)]
-    share = _first_wrong(sides[0], sides[0].assembly.chosen or 0)
-    evidence = cause.evidence | _position(sides[0]) | {"rank_record": share.piece.record}
+    share = first_wrong(sides[0])
+    evidence = cause.evidence | first_token(sides[0]) | {"rank_record": share.piece.record}
     cause = replace(cause, rank=share.piece.rank, evidence=evidence)
     if merged.module is not None and merged.module.parts and cause.module == merged.module.path:
         cause = replace(cause, module=_part(merged.module, sides[0], share))
     reasons = ((blamed, reason) for blamed in sides for rule in guarded(RULES, doubts) if (reason := rule(blamed)))
     blamed, reason = next(reasons, (sides[0], None))
     if reason is None or (reason.rule == "replicas_disagree" and cause.rule == "setting"):
-        return _with_other_ranks(cause, sides[0]), False
-    if reason.rule != "replicas_disagree":  # the fault is common to the ranks that hold those rows
-        share = _first_wrong(sides[0], 0)
+        return with_ranks(cause, sides[0]), False
+    if reason.rule == "replicas_disagree" or (reason.rank is not None and not blamed.which):
+        rank = cause.rank if reason.rank is None else reason.rank
+        cause, evidence = replace(cause, rank=rank), evidence | {"ranks": [rank], "at_fault": THIS_RANK}
+    else:  # the fault is common to the ranks that hold those rows
+        share = first_wrong(sides[0], 0)
         cause, evidence = replace(cause, rank=share.piece.rank), evidence | {"rank_record": share.piece.record}
     message = "in the golden run, " * blamed.which + reason.message
     if "position" in evidence and any(reason.rule == rule.__name__ for rule in tokens.RULES):
         message += f" (first at position {evidence['position']} of sequence {evidence['sequence']})"
     cause = replace(cause, rule=reason.rule, message=message, evidence=evidence | reason.evidence)
+    if reason.shown_by is not None:
+        shown = Blamed(alignment.merger, reason.shown_by, 0, layouts[0], 0.0)
+        cause = with_ranks(replace(cause, rank=first_wrong(shown).piece.rank), shown)
+    if reason.rule in _OF_THE_LOSS:
+        cause = _at_the_loss(alignment, cause)
     return _moved(alignment, cause, blamed, reason), reason.is_general
+
+
+def _at_the_loss(alignment: Alignment, cause: Cause) -> Cause:
+    target, golden = alignment.merger.runs
+    ours = [end.source for outline in target.outlines if outline.rank == cause.rank for end in outline.ends]
+    theirs = [end.source for outline in golden.outlines for end in outline.ends]
+    return replace(cause, source=ours[0], golden_source=theirs[0]) if ours and theirs else cause
 
 
 def causes_without_a_tensor(alignment: Alignment) -> list[Cause]:
     if (found := same_data(alignment.merger)) is None:
         return []
-    (rank, reason), (ours, theirs) = found, (run.roots[0] for run in alignment.merger.runs)
-    cause = Cause(
+    return [_of_the_root(alignment, *found)]
+
+
+def cause_after_the_model(alignment: Alignment, logits_agree: bool) -> Cause | None:
+    """Where the runs make other log-probabilities of their logits."""
+    log_probs = alignment.log_probs
+    if log_probs is None or (found := other_probabilities(log_probs, logits_agree)) is None:
+        return None
+    (reason, token), tokens = found, log_probs.tokens
+    ours, theirs = (side.choices[side.made_by[token]] for side in log_probs.sides)
+    place = {"position": int(tokens.position[token]), "sequence": int(tokens.sequence[token])}
+    return replace(
+        _of_the_root(alignment, ours.result.rank, reason),
+        source=ours.source,
+        golden_source=theirs.source,
+        input_error=log_probs.logits.error,
+        output_error=log_probs.result.error if log_probs.result else 0.0,
+        evidence=reason.evidence | place | {"rank_record": ours.result.record},
+    )
+
+
+def _of_the_root(alignment: Alignment, rank: int, reason: Reason) -> Cause:
+    ours, theirs = (run.roots[0] for run in alignment.merger.runs)
+    return Cause(
         rank=rank,
         phase="forward",
         module="",
@@ -67,7 +109,6 @@ def causes_without_a_tensor(alignment: Alignment) -> list[Cause]:
         rule=reason.rule,
         evidence=reason.evidence,
     )
-    return [cause]
 
 
 def _subject(alignment: Alignment, cause: Cause) -> Merged | None:
@@ -95,47 +136,6 @@ def _moved(alignment: Alignment, cause: Cause, blamed: Blamed, reason: Reason) -
     source, golden_source = (module.calls[0].source for module in found)
     places = {"record": record, "golden_record": golden_record, "source": source, "golden_source": golden_source}
     return replace(cause, phase=phase, module=found[0].path, **places)
-
-
-def _first_wrong(blamed: Blamed, version: int) -> Share:
-    """The piece of the lowest rank among those that may be off."""
-    return min(_suspects(blamed, version), key=lambda share: share.piece.rank)
-
-
-def _suspects(blamed: Blamed, version: int) -> list[Share]:
-    assembly = blamed.assembly
-    shares = [share for share in assembly.versions[version] if blamed.departing[share.rows].any()]
-    if len({share.column for share in shares}) > 1:  # a row does not show which of its columns are off
-        difference = (blamed.actual - blamed.expected).features.ravel()
-        parts = [assembly.join([share]).features.ravel() for share in shares]
-        shares = [share for share, part in zip(shares, parts) if _are_parallel(part, difference)] or shares
-    return shares or assembly.versions[0]
-
-
-def _with_other_ranks(cause: Cause, blamed: Blamed) -> Cause:
-    """Where ranks hold columns or partial sums of the rows that are off, any of them may be at fault."""
-    chosen = blamed.assembly.chosen
-    versions = range(len(blamed.assembly.versions)) if chosen is None else [chosen]
-    shares = [share for version in versions for share in _suspects(blamed, version)]
-    row = next(share.rows[0] for share in shares if share.piece.rank == cause.rank)
-    ranks = sorted({share.piece.rank for share in shares if row in share.rows})
-    if len(ranks) < 2:
-        return cause
-    message = f"{cause.message}; ranks {', '.join(map(str, ranks))} share these rows, and any or all may be at fault"
-    return replace(cause, message=message, evidence=cause.evidence | {"ranks": ranks})
-
-
-def _are_parallel(one: Array, other: Array) -> bool:
-    """More so than not: a shard that was replaced is at 45° to the difference, and one that was scaled is in line."""
-    return bool(abs(one @ other) > 0.6 * np.linalg.norm(one) * np.linalg.norm(other))
-
-
-def _position(blamed: Blamed) -> dict[str, Any]:
-    common, departing = blamed.merger.tokens, blamed.departing_tokens
-    if not len(departing) or common.unit != "token":
-        return {}
-    first = departing[common.position[departing].argmin()]
-    return {"position": int(common.position[first]), "sequence": int(common.sequence[first])}
 
 
 def _part(module: Module, blamed: Blamed, share: Share) -> str:

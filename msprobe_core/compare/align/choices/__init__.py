@@ -1,0 +1,1 @@
+"""The choice of a token: what two runs compute from their logits, token by token."""
