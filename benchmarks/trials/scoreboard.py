@@ -61,7 +61,7 @@ def run(args, record):
         if details:
             print(
                 f"{level}: {details['near']} of {details['faults']} faults within {NEAR_LINES} lines;"
-                f" {details['lists of ops']} explained by a list of ops"
+                f" {details['lists of ops']} explained by the lines that one run alone has"
             )
         is_all_right &= bool(tally) and all(outcome in (RIGHT[is_fault], "dropped") for is_fault, outcome in tally)
     return int(not is_all_right)
@@ -105,7 +105,7 @@ def _score(trial, folder, is_verbose, details):
             first = result.causes[:1]
             details["faults"] += 1
             details["near"] += sum(is_near(trial, cause) for cause in first)
-            details["lists of ops"] += sum(" computes " in cause.message for cause in first)
+            details["lists of ops"] += sum("ops" in cause.evidence for cause in first)
     except MsprobeError as error:
         outcome, got = "refused", str(error)
     if outcome != RIGHT[bool(trial.modules)]:

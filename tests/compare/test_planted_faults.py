@@ -46,7 +46,7 @@ def test_porting_mistakes_from_modules_alone(store, case, task):
         (Case("decoder", "stray_cast@2"), "forward", "rounded to bfloat16"),
         (Case("decoder", "nan@1"), "forward", "NaN first appears"),
         (Case("decoder", "two_percent@1"), "forward", "1.02 times the golden one"),
-        (Case("encoder", "extra_tanh@1"), "forward", "only this run computes tanh"),
+        (Case("encoder", "extra_tanh@1"), "forward", "(tanh, at "),
         (Case("encoder", "other_data"), "forward", "the input data differs"),
         (Case("decoder", "detached_value@2"), "backward", "detach cuts the gradient here"),
         (Case("decoder", "not_rescaled", both="accumulate"), "backward", "2 times the golden one"),

@@ -171,7 +171,7 @@ def test_a_frozen_table_is_named(diagnose, level):
         (editing("head.weight", lambda weight: weight.half().float()), "the golden one rounded to float16"),
         (setting("", "gain", torch.tensor(1.0)), "gain is 1 here and 4 in the golden run"),
         (setting("embed", "padding_idx", None), "padding_idx is None here and 0 in the golden run"),
-        (setting("", "norm", nn.Identity()), "only the golden run computes layer_norm, in norm"),
+        (setting("", "norm", nn.Identity()), "which calls norm"),
         (
             lambda model: setattr(model.head, "weight", model.embed.weight),
             "embed and head share their weight only here",

@@ -1,9 +1,8 @@
-"""The runs compute the value with other ops."""
+"""The runs reach the value through other lines of code."""
 
 from msprobe_core.compare.locate.site import telling
 from msprobe_core.compare.rules.case import Case, Reason, named
-from msprobe_core.dump.records import Call
-from msprobe_core.dump.stacks import source_lines
+from msprobe_core.compare.rules.code.lines import one_sided_lines
 
 
 def other_ops(case: Case) -> Reason | None:
@@ -12,22 +11,26 @@ def other_ops(case: Case) -> Reason | None:
         telling(pairing.target, ours, pairing.golden, theirs),
         telling(pairing.golden, theirs, pairing.target, ours),
     )
-    names, other_names = _listed(ours), _listed(theirs)
-    if set(map(pairing.target.op, ours)) == set(map(pairing.golden.op, theirs)):
-        return Reason(f"both runs compute {names} here, with other arguments or in another order") if ours else None
+    if not (ours or theirs):
+        return None
     evidence = {"ops": [[call.name for call in calls[:8]] for calls in (ours, theirs)]}
-    if (missing := case.site.missing) is not None:
-        line = source_lines(missing.stack).get(missing.source)
-        where = f", in {named(missing)}" if missing.kind == "module" else ""
-        return Reason(f"only the golden run computes {other_names}{where}{f': `{line}`' if line else ''}", evidence)
-    if not theirs:
-        return Reason(f"only this run computes {names}", evidence)
-    if not ours:
-        return Reason(f"only the golden run computes {other_names}", evidence)
-    which = ", and their gradients differ" if case.value.phase == "backward" else ""
-    return Reason(f"it computes {names} where the golden run computes {other_names}{which}", evidence)
+    lines, missing = one_sided_lines(ours, theirs), case.site.missing
+    if set(map(pairing.target.op, ours)) == set(map(pairing.golden.op, theirs)):
+        lines += ", with other arguments or in another order"
+    elif missing is not None and missing.kind == "module":
+        lines = f"{one_sided_lines([], [missing])}, which calls {named(missing)}"
+    elif missing is not None:
+        lines = one_sided_lines([], [call for call in theirs if call.source == missing.source] or [missing])
+    return Reason(lines + _proof(case), evidence)
 
 
-def _listed(calls: list[Call]) -> str:
-    names = list(dict.fromkeys(named(call) if call.kind == "api" else call.op for call in calls))
-    return ", ".join(names[:6]) + (" and more" if len(names) > 6 else "")
+def _proof(case: Case) -> str:
+    """What the nearest compared values on both sides of those lines show. Nothing if they could not be measured."""
+    value = case.value
+    before = list(value.operands(value.gap()))
+    if not before or value.difference.relation or any(own.is_hidden for own in before):
+        return ""
+    error = max(own.error for own in before)
+    given = "the gradients" if value.phase == "backward" else "the values"
+    going_in = f"differ by {error:.1e}" if error else "are equal"
+    return f"; {given} that go in {going_in}, and {case.what} then differs by {value.error:.1e}"
