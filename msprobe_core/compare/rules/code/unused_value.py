@@ -11,6 +11,8 @@ def unused_value(case: Case) -> Reason | None:
     value, side = case.value, case.graph.pairing.target
     if value.phase != "forward" or not case.graph.sees_every_op or not all(case.unpaired) or case.site.missing:
         return None
+    if side.dump.header.isolated:
+        return None  # the run goes on with the golden tensor in the place of its own
     for node in [node for node in value.gap() if isinstance(node, Unpaired) and not node.in_target]:
         for operand in node.upstream:
             leaf = operand.target if isinstance(operand, Observation) else None
