@@ -8,14 +8,14 @@ import numpy as np
 from msprobe_core.dump.entries import number
 from msprobe_core.numerics.dtypes import Array
 from msprobe_core.record.backend import Tensors
-from msprobe_core.record.collectors import Record
+from msprobe_core.record.collectors import LiveRecord
 from msprobe_core.record.step import StepRecording
 
 _MOST_PICKED = 1 << 16  # a batch of tokens
 _MOST_PROBABILITIES = 1 << 24
 
 
-def note_picked(recording: StepRecording, record: Record, scores: Any, output: Any) -> None:
+def note_picked(recording: StepRecording, record: LiveRecord, scores: Any, output: Any) -> None:
     """Only where there is at most one for each row. A whole row would show which token is the likeliest."""
     context, tensors = recording.collector.context, recording.hooks.tensors
     is_wanted = recording.collector.wants_sketches and context.config.sketches and tensors.can_fetch()
