@@ -4,8 +4,7 @@ import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from statistics import median
 
-from msprobe_core.compare.blame.deviations import Deviation as Deviation
-from msprobe_core.compare.blame.deviations import gathered, ratio_of, wrong_deviations
+from msprobe_core.compare.blame.deviations import Deviation, gathered, ratio_of, wrong_deviations
 from msprobe_core.compare.blame.movements import Disturbance, movement
 from msprobe_core.compare.blame.weights import Step, Weight, WeightKey
 from msprobe_core.compare.predict import constants as c

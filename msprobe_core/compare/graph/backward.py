@@ -71,6 +71,7 @@ class BackwardPass:
             given = (*arrived, *filter(None, map(graph.at.get, saved)))
             scope.add([self._send_back(given, pair, call, "output") for pair in outgoing] or arrived)
             return
+        self._hand_inwards(early, arrived)
         inner = Scope(graph, call)
         inner.add([*arrived, graph.scopes[call].node()])
         if len(early) < len(incoming) or not early:
@@ -89,6 +90,12 @@ class BackwardPass:
             for pair in outgoing
         ]
         scope.add(sent or arrived or [inner.node()])
+
+    def _hand_inwards(self, incoming: list[_Gradients], measured: list[Node]) -> None:
+        """The calls without partners inside a module get its measured gradients, not the shares that led to those."""
+        for gradients, node in zip(incoming, measured):
+            for shares, value in zip(self._shares, self._subject_values(gradients)):
+                shares[value] = [node]
 
     def visit_recomputations(self, now: int) -> None:
         """Gradients are computed from the second run of a call, which must repeat the first."""

@@ -1,7 +1,7 @@
 """Turn a finding into a cause, with the first rule that applies."""
 
 from msprobe_core.account import Doubt
-from msprobe_core.compare.blame.updates import Deviation
+from msprobe_core.compare.blame.deviations import Deviation
 from msprobe_core.compare.rules import code, setup, update, values
 from msprobe_core.compare.rules.case import Case, Reason, first_reason, guarded
 from msprobe_core.compare.rules.setup.setting import hints

@@ -104,3 +104,23 @@ def test_clipping_does_not_turn_a_factor_into_a_scale(level):
 @pytest.mark.parametrize(("ratio", "scale"), [(65_000, 65_536), (1 / 63, 1 / 64), (32, 1), (100, 1), (0, 1)])
 def test_the_guess(ratio, scale):
     assert guess_loss_scale(ratio) == scale
+
+
+class _Spelt(nn.Linear):
+    def forward(self, x):
+        return x @ self.weight.T + self.bias
+
+
+def test_a_loss_that_is_not_averaged_is_not_blamed_on_a_layer_that_is_written_differently():
+    def run(folder, is_target):
+        model = nn.Sequential(nn.Linear(16, 32), nn.SiLU(), (_Spelt if is_target else nn.Linear)(32, 8))
+
+        def step():
+            loss = (model(X) - Y).square().mean() if is_target else F.mse_loss(model(X), Y)
+            loss.backward(torch.tensor(1.0 if is_target else 0.25))
+
+        record(folder, model, step)
+        return model[0].weight.grad
+
+    assert apart(*both(run)) > 0.7
+    assert {cause.module for cause in expect(DIVERGED).causes} == {""}
