@@ -85,7 +85,8 @@ def align(
         raise CannotAlign(str(absent[0]) if absent else "the runs have no input in common: give both the same data")
     merger = Merger(target, golden, tokens, counterparts)
     merger.merge_passes()
-    if absent and not _are_whole_models(merger):  # what the other ranks hold would be taken for a fault
+    # With ranks missing, the shards that they hold would be reported as a fault.
+    if absent and not _are_whole_models(merger):
         raise CannotAlign(str(absent[0]))
     doubts = absent + list(missing_work(merger))
     if not doubts and target.updated and golden.updated:

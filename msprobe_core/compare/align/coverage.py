@@ -39,7 +39,8 @@ def unchecked_results(merger: Merger, whole: WholeResults) -> Iterator[Doubt]:
             yield Doubt("several_updates", message, "call step() after each update")
     if names := list(dict.fromkeys(merger.unassembled)):
         yield Doubt("not_assembled", f"the pieces of {_some(names)} do not make up a weight that both runs have")
-    if has_weight_gradients(merger):  # they judge the outputs, and all code after the model
+    # A wrong output, or wrong code after the model, would show in the weights' gradients.
+    if has_weight_gradients(merger):
         return
     main = sorted(_outputs(merger), key=lambda output: output.is_loss)[:1]
     if not any(output.is_compared for output in main):
@@ -132,7 +133,7 @@ def missing_ranks(run: Run) -> Iterator[Doubt]:
 def _missing_tokens(tokens: TokenMap) -> Iterator[Doubt]:
     ours, theirs = tokens.target.leftovers, tokens.golden.leftovers
     ends = [left.padding + left.last for left in (ours, theirs)]
-    # Unless one of them decodes, two runs that each have tokens of their own agree only if those are one padding.
+    # If each run ends in tokens of its own, the data differs, unless all are one padding token or a run decodes.
     are_others = all(ends) and len(ends[0] + ends[1]) > 1 and not (tokens.target.steps or tokens.golden.steps)
     if tokens.is_scrambled:
         yield Doubt("other_tokens", "the tokens of a sequence are in another order in each run", _SAME_DATA)

@@ -97,7 +97,8 @@ class WholeResults:
                 if any(self._agree(result, other) for other in others):
                     continue
                 message = f"only the {run.name} run ends in {result.name}, which is unchecked"
-                if is_other_job or (result.is_number and not others):  # sampling against scoring, or logging
+                # No doubt if one run samples and the other scores, or if it is a number that is only logged.
+                if is_other_job or (result.is_number and not others):
                     self.notes.append(message)
                 else:
                     self.doubts.append(Doubt("unpaired_result", message, _SAME_WORK))

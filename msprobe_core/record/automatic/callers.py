@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from msprobe_core.record.backend import HookManager
 from msprobe_core.record.calls.module_tree import named_modules
-from msprobe_core.record.values.encoder import Encoder
+from msprobe_core.record.values.encoder import tensors_in
 
 _NOT_RUNNING = ("_", "load", "save")  # private methods, and those whose tensors are a checkpoint
 
@@ -40,18 +40,12 @@ def runs_model(hooks: HookManager, method: Method) -> bool:
     if code.co_filename.startswith(hooks.library_paths()) and code.co_name not in ("forward", "construct"):
         return False
     positional, *starred = inspect.getargs(code)
-    return bool(tensors_in(hooks, [given.get(name) for name in (*positional[1:], *starred) if name]))
+    return bool(tensors_in(hooks.tensors, [given.get(name) for name in (*positional[1:], *starred) if name]))
 
 
 def loads_weights(method: Method) -> bool:
     """The methods that it calls are given tensors too, and run no model."""
     return "load" in method.frame.f_code.co_name.split("_") or method.frame.f_code.co_name.endswith("loader")
-
-
-def tensors_in(hooks: HookManager, value: Any) -> list[Any]:
-    found: list[Any] = []
-    Encoder(hooks.tensors).encode(value, "", lambda tensor, path: found.append(tensor))
-    return found
 
 
 def is_inside(packages: tuple[str, ...], frame: FrameType) -> bool:

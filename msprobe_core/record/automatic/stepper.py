@@ -25,6 +25,7 @@ from msprobe_core.record.backend import Api, Args, Kwargs, Observer
 from msprobe_core.record.calls.module_tree import has_weights
 from msprobe_core.record.debugger import Debugger
 from msprobe_core.record.guard import Guard
+from msprobe_core.record.values.encoder import tensors_in
 
 _Role = Method | Literal["uses weights", "no model", "builds a model", "other"]
 """What an op outside any call of a model is a part of."""
@@ -195,7 +196,8 @@ class Stepper(Relay):
         computes = not api.in_place and not traits_of(api.name) & (Trait.REARRANGING | Trait.CAST)
         if not computes or hooks.autograd is None or hooks.autograd.mark() is None:
             return "no model"
-        return "uses weights" if any(map(hooks.autograd.edges, callers.tensors_in(hooks, arguments))) else "no model"
+        given = tensors_in(hooks.tensors, arguments)
+        return "uses weights" if any(hooks.autograd.edges(tensor) for _, tensor in given) else "no model"
 
     def _enter(self, method: Method) -> None:
         if method.frame is not self._method_frame or self._is_updated:

@@ -15,7 +15,7 @@ from msprobe_core.record.backend import Api, Args, HookManager, Kwargs, PassiveO
 from msprobe_core.record.calls.module_tree import ModuleTree, has_weights
 from msprobe_core.record.guard import Guard
 from msprobe_core.record.tracing.step_readings import Pending, StepReadings
-from msprobe_core.record.values.encoder import Encoder
+from msprobe_core.record.values.encoder import tensors_in
 
 
 @dataclass
@@ -132,9 +132,7 @@ class Tracer(PassiveObserver):
                 arithmetic.continuity = "jumps" if jumps else "nonsmooth"
 
     def _tensors_in(self, value: Any) -> list[Any]:
-        found: list[Any] = []
-        Encoder(self._hooks.tensors).encode(value, "", lambda tensor, path: found.append(tensor))
-        return found
+        return [tensor for _, tensor in tensors_in(self._hooks.tensors, value)]
 
     def _in_backward(self) -> bool:
         return self._hooks.autograd is not None and self._hooks.autograd.in_backward()

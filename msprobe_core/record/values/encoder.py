@@ -119,6 +119,13 @@ class Encoder:
         }
 
 
+def tensors_in(tensors: Tensors, value: Any) -> list[tuple[str, Any]]:
+    """The path and the tensor of each one that a record of `value` would have."""
+    found: list[tuple[str, Any]] = []
+    Encoder(tensors).encode(value, "", lambda tensor, path: found.append((path, tensor)))
+    return found
+
+
 @lru_cache(maxsize=256)
 def numbered(path: str, count: int) -> tuple[str, ...]:
     """The paths of a sequence's items."""

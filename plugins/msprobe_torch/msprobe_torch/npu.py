@@ -14,9 +14,9 @@ from msprobe_core.dump.names import other_direction, parse_name
 from msprobe_core.errors import MsprobeError, did_you_mean
 from msprobe_core.record.backend import Api, Args, HookManager, Kwargs, PassiveObserver
 from msprobe_core.record.config import Config
-from msprobe_core.record.gradients.graph_hooks import GradientWatch, NamedTensors
+from msprobe_core.record.gradients.graph_hooks import GradientWatch
 from msprobe_core.record.guard import Guard
-from msprobe_core.record.values.encoder import Encoder
+from msprobe_core.record.values.encoder import tensors_in
 
 log = logging.getLogger("msprobe")
 
@@ -96,15 +96,10 @@ class NpuKernelDump(PassiveObserver):
         if autograd is None or (mark := autograd.mark()) is None:
             return func(*args, **kwargs)
         with self._hooks.shield():
-            watch = GradientWatch(autograd, mark, self._tensors_in((args, kwargs)))
+            watch = GradientWatch(autograd, mark, tensors_in(self._hooks.tensors, (args, kwargs)))
         output = func(*args, **kwargs)
-        self.guarded(watch.attach, self._tensors_in(output), self)
+        self.guarded(watch.attach, tensors_in(self._hooks.tensors, output), self)
         return output
-
-    def _tensors_in(self, value: Any) -> NamedTensors:
-        found: NamedTensors = []
-        Encoder(self._hooks.tensors).encode(value, "", lambda tensor, path: found.append((path, tensor)))
-        return found
 
     def _switch(self, on: bool) -> None:
         if on == self._is_on:

@@ -135,7 +135,8 @@ class _OutlineReader:
     def _module_call(self, call: Call) -> ModuleCall:
         tensors = {leaf.path: self._piece(leaf) for leaf in call.tensors("input", "kwargs", "output")}
         gradients = {}
-        for leaf in call.backward[0].tensors("input", "output") if call.backward else ():
+        recorded = call.backward[0].tensors("input", "output") if call.backward else []
+        for leaf in recorded:
             place = gradient_of(leaf)
             if place is None:  # mindstudio-probe's gradients stand in the order of their tensors
                 place = leaf.path.replace(leaf.section, _OTHER_END[leaf.section])
