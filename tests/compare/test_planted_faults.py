@@ -88,3 +88,9 @@ def test_independent_faults_are_each_reported_and_nothing_else(store, changes, m
 def test_a_difference_is_followed_back_to_the_rank_that_made_it(store):
     causes = verdict(store, Case("decoder", "no_scale@1 on_rank_1", both="two_ranks")).causes
     assert [(cause.rank, cause.module) for cause in causes] == [(1, "layers.1.attn")]
+
+
+def test_rounded_rotary_angles_are_found_from_modules_alone(store):
+    """The table is computed from large integers, which cannot cancel."""
+    (case,) = (case for case in cases.FAULTS if (case.model, case.target) == ("decoder", "cast_everything"))
+    assert miss(case, compare(*dumps_of(case, "statistics", "L0", store))) == ""

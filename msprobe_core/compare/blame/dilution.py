@@ -27,6 +27,6 @@ def may_be_cancellation(graph: Graph, value: Observation) -> bool:
     is_known = value.role == "output" and bool(graph.pairing.target.traits(value.call))
     if is_known or value.target is None or value.golden is None:
         return False
-    operands = [up for up in value.operands(value.gap()) if up.phase == value.phase]
+    operands = [up for up in value.operands(value.gap()) if up.phase == value.phase and up.leaf.is_float]
     largest = max((rms(up.leaf) for up in operands), default=0.0)
     return value.allowed < value.error <= value.allowed * excess(largest, max(rms(value.target), rms(value.golden)))
