@@ -92,5 +92,5 @@ def test_a_difference_is_followed_back_to_the_rank_that_made_it(store):
 
 def test_rounded_rotary_angles_are_found_from_modules_alone(store):
     """The table is computed from large integers, which cannot cancel."""
-    (case,) = (case for case in cases.FAULTS if (case.model, case.target) == ("decoder", "cast_everything"))
-    assert miss(case, compare(*dumps_of(case, "statistics", "L0", store))) == ""
+    (case,) = (case for case in FAULTS if (case.model, case.target) == ("decoder", "cast_everything"))
+    assert miss(case, verdict(store, case, "statistics", "L0")) == ""
