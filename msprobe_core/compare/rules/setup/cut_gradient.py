@@ -4,7 +4,7 @@ from msprobe_core.compare.blame.proof import computes
 from msprobe_core.compare.graph.nodes import Observation
 from msprobe_core.compare.locate.site import Site
 from msprobe_core.compare.pair.run import INPUTS, STATE, Side, value_of
-from msprobe_core.compare.rules.case import Case, Reason
+from msprobe_core.compare.rules.case import Case, Reason, named
 from msprobe_core.dump.records import Call, Leaf
 
 _FARTHEST = 200  # tensors that are looked at on the way to the cut
@@ -29,8 +29,8 @@ def cut_gradient(case: Case) -> Reason | None:
         call, message = _described(side, cuts, where)
         chain = (outer if is_ours else pairing.reverse.get(outer) for outer in [call, *call.ancestors()])
         return Reason(message, site=Site.of(next(filter(None, chain), value.call)))
-    fallback = Reason(f"the gradient is cut {where}", site=_own_code(value, bool(untracked)))
-    return _frozen_weight(case, untracked, where) or fallback
+    message = f"the gradient is cut {where}: no gradient comes back to {named(value.call)}"
+    return _frozen_weight(case, untracked, where) or Reason(message, site=_own_code(value, bool(untracked)))
 
 
 def _floats(call: Call, *sections: str) -> list[Leaf]:
