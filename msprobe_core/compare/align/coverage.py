@@ -11,6 +11,7 @@ from msprobe_core.compare.align.merge.merger import Merger
 from msprobe_core.compare.align.structure.outline import is_output
 from msprobe_core.compare.align.structure.run import Run
 from msprobe_core.compare.align.whole_results import WholeResults
+from msprobe_core.io.phrases import first_of
 
 _SAME_DATA = "give both the same data"
 
@@ -28,17 +29,22 @@ def missing_work(merger: Merger) -> Iterator[Doubt]:
         yield Doubt("no_update", message, "record the optimizer's step too")
 
 
-def unchecked_results(merger: Merger, whole: WholeResults) -> Iterator[Doubt]:
-    trained = [run for run in merger.runs if run.has_gradients and any(run.updated for run in merger.runs)]
-    for run in trained if len(trained) == 2 else ():
+def _unchecked_updates(merger: Merger) -> Iterator[Doubt]:
+    if not (all(run.has_gradients for run in merger.runs) and any(run.updated for run in merger.runs)):
+        return
+    for run in merger.runs:
         if idle := [outline.rank for outline in run.outlines if not outline.updates]:
             message = f"the {run.name} run makes no optimizer step on {_ranks(idle)}, so the update is unchecked"
             yield Doubt("no_update", message)
         if any(outline.updates_twice for outline in run.outlines):
             message = f"the {run.name} run updates its weights more than once in a step"
             yield Doubt("several_updates", message, "call step() after each update")
+
+
+def unchecked_results(merger: Merger, whole: WholeResults) -> Iterator[Doubt]:
+    yield from _unchecked_updates(merger)
     if names := list(dict.fromkeys(merger.unassembled)):
-        yield Doubt("not_assembled", f"the pieces of {_some(names)} do not make up a weight that both runs have")
+        yield Doubt("not_assembled", f"the pieces of {first_of(names, 3)} do not make up a weight that both runs have")
     # A wrong output, or wrong code after the model, would show in the weights' gradients.
     if has_weight_gradients(merger):
         return
@@ -110,7 +116,7 @@ def notes(merger: Merger, whole: WholeResults, log_probs: LogProbs | None) -> It
     if not has_weight_gradients(merger):
         yield from whole.notes
     if names := list(dict.fromkeys(merger.judged_by_outputs)):
-        yield f"weights that are packed or padded in one run were judged by their layers' outputs: {_some(names)}"
+        yield f"weights that are packed or padded in one run were judged by their layers' outputs: {first_of(names, 3)}"
     for run, other, left in zip(merger.runs, merger.runs[::-1], (ours, theirs)):
         if left.repeated:
             yield f"the {run.name} run passes {left.repeated:,} {tokens.unit}s again: each was compared once"
@@ -138,7 +144,10 @@ def _missing_tokens(tokens: TokenMap) -> Iterator[Doubt]:
     if tokens.is_scrambled:
         yield Doubt("other_tokens", "the tokens of a sequence are in another order in each run", _SAME_DATA)
     for name, left, own in zip(("target", "golden"), (ours, theirs), ends):
-        if (missing := left.missing or own.total() * are_others) and not have_parted(ours, theirs):
+        missing = left.missing
+        if are_others and not missing:
+            missing = own.total()
+        if missing and not have_parted(ours, theirs):
             message = (
                 f"only the {name} run has {missing:,} of its {tokens.unit}s, beside the {tokens.count:,} that were"
                 " compared"
@@ -147,8 +156,5 @@ def _missing_tokens(tokens: TokenMap) -> Iterator[Doubt]:
 
 
 def _ranks(ranks: list[int]) -> str:
-    return f"rank{'s' * (len(ranks) > 1)} {_some([str(rank) for rank in ranks])}"
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
+    noun = "ranks" if len(ranks) > 1 else "rank"
+    return f"{noun} {first_of([str(rank) for rank in ranks], 3)}"
