@@ -64,6 +64,8 @@ class TracedStep(msgspec.Struct, kw_only=True):
     lost: bool
     """Whether some of the step could not be read."""
     readings: bytes
+    removed_dropout: list[float] | None = None
+    """If dropout is switched off, the rates at which it would have run. A model in evaluation mode has none."""
 
 
 def trace_file(dump_path: Path, rank: int) -> Path:

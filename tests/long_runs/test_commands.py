@@ -41,3 +41,25 @@ def test_the_recorder_goes_between_the_launcher_and_the_program(command, launche
 def test_a_command_that_cannot_be_run_is_refused(command, message):
     with pytest.raises(MsprobeError, match=message):
         UserCommand.parse(command, "--golden")
+
+
+FORGETS_TO_TRAIN = """
+import sys, torch
+net = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Dropout(0.1))
+optimizer = torch.optim.SGD(net.parameters(), 0.1)
+for step in range(5):
+    optimizer.zero_grad()
+    net(torch.randn(4, 8)).square().mean().backward()
+    optimizer.step()
+    if step == 2:
+        net.train(sys.argv[1] == "golden")
+"""
+
+
+def test_a_model_left_in_evaluation_mode_shows_though_dropout_is_off(cli, tmp_path):
+    (tmp_path / "train.py").write_text(FORGETS_TO_TRAIN)
+    for name in ("golden", "target"):
+        cli("run", "--task", "trace", "--seed", "0", "--no-dropout", "-o", name, "train.py", name)
+    done = cli("compare", "-tp", "target", "-gp", "golden", "--check", status=1)
+    assert "step 3" in done.stdout
+    assert "dropout would run nowhere here, and at a rate of 0.1 in the golden run" in done.stdout

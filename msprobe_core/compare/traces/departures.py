@@ -21,6 +21,7 @@ Phase = Literal["forward", "backward", "optimizer"]
 RULES: dict[str, Phase] = {
     "weight": "forward",
     "input_data": "forward",
+    "removed_dropout": "forward",
     "loss": "forward",
     "received_gradient": "backward",
     "optimizer_setting": "optimizer",
@@ -31,6 +32,17 @@ RULES: dict[str, Phase] = {
 """In the order of a step: each can make those after it depart."""
 
 _FROM_ONE_CHECKPOINT = "start both runs from one checkpoint of step {} or earlier, and trace them again"
+
+
+def _other_dropout(ours: list[float] | None, theirs: list[float] | None) -> str:
+    """Where both runs have dropout switched off, no value shows a wrong rate, or a model left in evaluation mode."""
+    if ours is None or theirs is None:
+        return ""
+    here, there = (" and ".join(f"at a rate of {rate:.4g}" for rate in rates) for rates in (ours, theirs))
+    if here == there:
+        return ""
+    message = f"dropout would run {here or 'nowhere'} here, and {there or 'nowhere'} in the golden run"
+    return message if here and there else f"{message}: look for an eval() without a train()"
 
 
 class RankWalk:
@@ -111,6 +123,8 @@ class RankWalk:
             yield self._of_weights("weight", f"{{}} differs {when}", measured, rows, WEIGHT)
         if other_batch:
             yield self.cause("input_data", "the model is given another batch")
+        if message := _other_dropout(target.held.removed_dropout, golden.held.removed_dropout):
+            yield self.cause("removed_dropout", message)
         if losses is not None:
             message = f"the loss is {losses[0]:.6g} here and {losses[1]:.6g} in the golden run"
             if is_first and not jumped[:, GRADIENT].any():

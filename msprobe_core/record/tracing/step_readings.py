@@ -11,6 +11,7 @@ from msprobe_core.dump import trace
 from msprobe_core.dump.trace import TracedInput, TracedStep, TracedWeight
 from msprobe_core.numerics.dtypes import Array, canonical_dtype, is_float, numpy_dtype
 from msprobe_core.numerics.summary import Detail, Summary
+from msprobe_core.record import dropout
 from msprobe_core.record.backend import Tensors, Update, Weight
 from msprobe_core.record.calls.arguments import plain_settings
 from msprobe_core.record.calls.module_tree import ParameterPath
@@ -35,6 +36,7 @@ class _WeightReadings:
 class StepReadings:
     def __init__(self, tensors: Tensors) -> None:
         self.is_scaled = self.has_lost = False
+        self.dropout_rates: set[float] = set()
         self._tensors = tensors
         self._tokens: list[Any] = []
         self._fetched: dict[int, Summary] = {}
@@ -108,6 +110,7 @@ class StepReadings:
             scaled=self.is_scaled,
             lost=self.has_lost,
             readings=stored,
+            removed_dropout=sorted(self.dropout_rates) if dropout.is_removed() else None,
         )
         return [weight.description for weight in weights], states, step
 

@@ -69,6 +69,11 @@ class Tracer(PassiveObserver):
         self.readings.is_scaled = True
         self._loss_scale = self.guard.run(self.readings.number, scale)
 
+    def dropout_removed(self, rate: float | None) -> None:
+        is_training = self._hooks.autograd is None or self._hooks.autograd.mark() is not None
+        if rate and is_training:
+            self.readings.dropout_rates.add(float(rate))
+
     def note_loss(self, loss: Any) -> None:
         if not self._in_backward():  # a checkpointed block runs a backward pass of its own
             self.guard.run(self.readings.add_loss, loss, self._loss_scale)
