@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 from msprobe_core.dump.records import Dump
+from msprobe_core.errors import MsprobeError
 from msprobe_core.experiment import passes
 from msprobe_core.experiment.programs import Program
 from msprobe_core.experiment.temporary_dumps import record_and_compare
@@ -15,10 +16,13 @@ from msprobe_core.workflow.request import PathLike, Request
 def compare_generation(programs: list[Program], out: PathLike | None) -> Comparison | None:
     """None unless the calls give their models token ids in other portions. The target runs first."""
     with tempfile.TemporaryDirectory(prefix="msprobe-") as scratch:
-        recorded = {
-            name: passes.record(program, Path(scratch, name), "L0").dump
-            for program, name in zip(programs, ("target", "golden"))
-        }
+        try:
+            recorded = {
+                name: passes.record(program, Path(scratch, name), "L0").dump
+                for program, name in zip(programs, ("target", "golden"))
+            }
+        except MsprobeError:  # a model failed; the usual experiment meets that again, and explains it
+            return None
         ours, theirs = map(_token_counts, recorded.values())
         if not (ours and theirs) or len(ours) == len(theirs) or set(ours) == set(theirs):
             return None
