@@ -19,8 +19,9 @@ def cut_gradient(case: Case) -> Reason | None:
     leaf = value.subject
     if leaf is not None and not is_ours:
         leaf = dict(pairing.leaves(leaf.call)).get(leaf)
+    message = f"the gradient is cut {where}: no gradient comes back to {named(value.call)}"
     if leaf is None:
-        return Reason(f"the gradient is cut {where}", site=_own_code(value, False))
+        return Reason(message, site=_own_code(value, False))
     if leaf.section in STATE or ".parameters." in leaf.origin:
         return Reason(f"{leaf.label} gets no gradient {where}", site=Site.of(value.call))
     untracked = _untracked_sources(side, leaf)
@@ -29,7 +30,6 @@ def cut_gradient(case: Case) -> Reason | None:
         call, message = _described(side, cuts, where)
         chain = (outer if is_ours else pairing.reverse.get(outer) for outer in [call, *call.ancestors()])
         return Reason(message, site=Site.of(next(filter(None, chain), value.call)))
-    message = f"the gradient is cut {where}: no gradient comes back to {named(value.call)}"
     return _frozen_weight(case, untracked, where) or Reason(message, site=_own_code(value, bool(untracked)))
 
 
