@@ -72,9 +72,11 @@ class _RunResults:
 
     def _is_spare_output(self, output: Leaf, partner: Call, other: "_RunResults") -> bool:
         """Whether an output without a partner is checked in another place, or is one that the other run cannot show."""
-        if not output.size or self._is_compared(output) or is_used_later(self._side, output):
+        if not output.size or is_used_later(self._side, output):
             return True
-        if any(leaf.section == "output" and leaf.plain and leaf.plain.type == "opaque" for leaf in partner.leaves):
+        if self._is_compared(output) and output.call.op != partner.op:
+            return True  # a port need not return the hidden states that the original does
+        if _count_objects(partner) > _count_objects(output.call):
             return True  # a cache that one library keeps in tensors, and the other in an object
         if output.size == 1 and (self._side.has_backward or self._side.dump.framework != other._side.dump.framework):
             return True  # a loss: a wrong one shows in the gradients, and a port may lack it
@@ -146,6 +148,11 @@ class _RunResults:
     def _outer_values(self) -> list[Leaf]:
         calls = (self._side.last_inside(call) for call in self._outermost if not call.region)
         return [leaf for call in calls for leaf in call.tensors("output")]
+
+
+def _count_objects(call: Call) -> int:
+    """Those of its outputs whose content was not recorded."""
+    return sum(leaf.plain.type == "opaque" for leaf in call.leaves if leaf.section == "output" and leaf.plain)
 
 
 def _is_number(leaf: Leaf) -> bool:

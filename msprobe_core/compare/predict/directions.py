@@ -85,6 +85,7 @@ def other_norm(value: Observation, direction: Direction, how: Computation) -> De
     """For code of which little is known. Noise turns a vector and keeps its length, also at a jump."""
     gain = general_gain(how._replace(is_simple=True))
     noise = gain * max(value.inherited, c.DRIFT_SHARE * value.drift) + value.terms.rounding + value.terms.underflow
+    noise += direction.chance * value.terms.inherited  # the whole error of one large element shows in the norm
     jumps = min(value.error, value.terms.jump)
     bound = min(noise + jumps**2 + jumps * direction.chance, c.LARGEST_STRETCH + c.SIMPLE_GAIN * value.bias)
     return Departure("factor", direction.factor, bound) if direction.factor > bound else None

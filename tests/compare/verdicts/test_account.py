@@ -67,6 +67,7 @@ OUTPUTS = {
     "second is short": (lambda a, b: (a, b[1:]), lambda a, b: (a, b), NOT_CLEAR),
     "second is dropped": (lambda a, b: (a,), lambda a, b: (a, b.exp()), NOT_CLEAR),
     "second is added": (lambda a, b: (a, b.exp()), lambda a, b: (a,), NOT_CLEAR),
+    "an inner value is added": (lambda a, b: {"y": a + b, "b": b}, lambda a, b: {"y": a + b}, NOT_CLEAR),
     "keys are swapped": (lambda a, b: {"std": a, "mean": b}, lambda a, b: {"mean": a, "std": b}, DIVERGED),
     "keys in another order": (lambda a, b: {"std": b, "mean": a}, lambda a, b: {"mean": a, "std": b}, CLEAR),
     "tuple against dict": (lambda a, b: (a, b), lambda a, b: {"mean": a, "std": b}, CLEAR),
