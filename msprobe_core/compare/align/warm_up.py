@@ -22,7 +22,9 @@ def warm_up_steps(ours: list[Location], theirs: list[Location]) -> tuple[list[Lo
         return [], []
     with suppress(MsprobeError):  # a damaged dump is reported where it is compared
         starts = [_start(steps[0]) for steps in firsts]
-        for which in () if _alike(*starts) else (0, 1):
+        if _alike(*starts):
+            return [], []
+        for which in (0, 1):
             for later in firsts[which][1 : 1 + _MOST_STEPS]:
                 if _alike(_start(later), starts[1 - which]):
                     extra = [place for place in (ours, theirs)[which] if place.step < later.step]

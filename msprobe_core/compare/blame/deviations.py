@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from statistics import median
 from typing import Literal, NamedTuple
 
-from msprobe_core.compare.blame.weights import Weight
+from msprobe_core.compare.blame.weights import ComparedWeight
 from msprobe_core.compare.predict import update_constants as u
 
 Stage = Literal["settings", "gradient", "state", "update", "decay", "outside", "between"]
@@ -15,7 +15,7 @@ Stage = Literal["settings", "gradient", "state", "update", "decay", "outside", "
 class Deviation(NamedTuple):
     """How one weight's gradient or movement compares."""
 
-    weight: Weight
+    weight: ComparedWeight
     stage: Stage
     error: float
     bound: float

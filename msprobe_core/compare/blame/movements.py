@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from msprobe_core.compare.blame.deviations import Deviation, Stage, ratio_of
-from msprobe_core.compare.blame.weights import Snapshot, Weight
+from msprobe_core.compare.blame.weights import ComparedWeight, Snapshot
 from msprobe_core.compare.predict import update_constants as u
 
 
@@ -23,7 +23,9 @@ class Disturbance(NamedTuple):
     exact: bool = False
 
 
-def movement(weight: Weight, stage: Stage, start: Snapshot, end: Snapshot, disturbance: Disturbance) -> Deviation:
+def movement(
+    weight: ComparedWeight, stage: Stage, start: Snapshot, end: Snapshot, disturbance: Disturbance
+) -> Deviation:
     ours, theirs = end.since(start)
     lengths = math.hypot(*ours), math.hypot(*theirs)
     longest = max(lengths)

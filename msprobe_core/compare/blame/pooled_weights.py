@@ -13,9 +13,9 @@ import numpy as np
 
 from msprobe_core.compare.blame.held_weights import HeldWeight, held_weights
 from msprobe_core.compare.blame.weights import (
+    ComparedWeight,
     Snapshot,
     Step,
-    Weight,
     path_of,
     step_of,
     storage_blur,
@@ -35,7 +35,7 @@ _Measure = Callable[[Side, list[Leaf], list[Leaf]], Array | None]
 """Takes a pool's weights, and a tensor of the same shape for each of them."""
 
 
-def pooled_weights(graph: Graph, rounding: float) -> list[Weight]:
+def pooled_weights(graph: Graph, rounding: float) -> list[ComparedWeight]:
     pairing = graph.pairing
     if not all(side.is_whole and side.has_backward and side.dump.header.format for side in pairing.sides):
         return []
@@ -57,8 +57,9 @@ def _stored_otherwise(graph: Graph, side: Side) -> Iterator[Leaf]:
         is_alike = not value.difference.relation and value.error < max(OTHER_LAYOUT, _drift_bound(value))
         if value.role in ("weight", "state") and value.target and value.golden and is_alike:
             seen.add(value_of(value.target if side is graph.pairing.target else value.golden))
-    for call in side.calls:
-        for leaf in call.tensors("parameters") if call.kind == "module" else ():
+    modules = (call for call in side.calls if call.kind == "module")
+    for module in modules:
+        for leaf in module.tensors("parameters"):
             if value_of(leaf) not in seen and leaf.is_float and leaf.size:
                 seen.add(value_of(leaf))
                 yield leaf
@@ -98,7 +99,7 @@ def _count_weights(call: Call) -> int:
     return sum(leaf.size for leaf in call.tensors("parameters")) + sum(inside)
 
 
-def _pooled(graph: Graph, ours: _Parts, theirs: _Parts, rounding: float) -> Weight | None:
+def _pooled(graph: Graph, ours: _Parts, theirs: _Parts, rounding: float) -> ComparedWeight | None:
     """None if the two do not hold the same values. Their gradients' norms are then all that can be compared."""
     pool = _Pool(graph, ours, theirs)
     if len({sum(held.before.size for held in parts.values()) for parts in (ours, theirs)}) > 1:
@@ -112,7 +113,7 @@ def _pooled(graph: Graph, ours: _Parts, theirs: _Parts, rounding: float) -> Weig
         return None
     first, other_first = next(iter(ours)), next(iter(theirs))
     step = pool.step(measure, noise)
-    return Weight(
+    return ComparedWeight(
         module=first.call.module,
         label=first.label,
         record=first.call.name,

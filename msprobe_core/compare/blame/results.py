@@ -20,26 +20,16 @@ _SUBJECTS = {"outputs": "the outputs differ", "loss": "the loss differs"}
 
 def find_results(graph: Graph) -> dict[Observation, Kind]:
     """What the program returns, differentiates or keeps. Anything else that nothing uses is only logged."""
-    side = graph.pairing.target
     feeding = _feeding(graph)
-    is_whole = side.is_whole and graph.pairing.golden.is_whole
+    is_whole = all(side.is_whole for side in graph.pairing.sides)
     results: dict[Observation, Kind] = dict.fromkeys(graph.ends, "outputs")
     for leaf, value in graph.at.items():
-        call = leaf.call
-        if value.phase == "backward" and call.kind != "debug":
-            if leaf.section == "output" and _is_final_gradient(graph, value, call, is_whole):
-                results[value] = "gradients"
-        elif leaf.section == "buffers_after" or call.kind == "debug" or _is_refused(leaf):
-            results.setdefault(value, "state")
-        elif leaf.section != "output" or (call.region and graph.pairing.has_updates):
-            continue
-        elif (call in side.last_calls and (not _outermost(call).module or value not in feeding)) or (
-            call.parent is None and call.kind == "api" and not call.region and _is_outcome(graph, value, feeding)
-        ):
-            results[value] = "outputs"
-        elif not is_whole or (value not in feeding and (is_collective(call) or _updates_kept_tensor(graph, value))):
-            results.setdefault(value, "state")
-    has_only_ops = not side.dump.holds("modules")
+        kind = _kind_at(graph, leaf, value, feeding, is_whole)
+        if kind == "state":
+            results.setdefault(value, kind)
+        elif kind is not None:
+            results[value] = kind
+    has_only_ops = not graph.pairing.target.dump.holds("modules")
     for value in graph.observations:
         if value.role == "recomputed":
             results[value] = "state"
@@ -48,6 +38,24 @@ def find_results(graph: Graph) -> dict[Observation, Kind]:
         elif results.get(value) == "outputs" and value.leaf.size == 1 and value.leaf.is_float:
             results[value] = "loss"
     return results
+
+
+def _kind_at(graph: Graph, leaf: Leaf, value: Observation, feeding: set[Node], is_whole: bool) -> Kind | None:
+    """What one of the places at which a value is recorded makes it. None if it is no result there."""
+    call = leaf.call
+    if call.kind == "debug":
+        return "state"
+    if value.phase == "backward":
+        return "gradients" if leaf.section == "output" and _is_final_gradient(graph, value, call, is_whole) else None
+    if leaf.section == "buffers_after" or _is_refused(leaf):
+        return "state"
+    if leaf.section != "output" or (call.region and graph.pairing.has_updates):
+        return None
+    if _is_returned(graph, call, value, feeding) or _is_outcome(graph, call, value, feeding):
+        return "outputs"
+    if not is_whole or (value not in feeding and (is_collective(call) or _updates_kept_tensor(graph, value))):
+        return "state"
+    return None
 
 
 def borrowed_gradients(graph: Graph) -> set[Observation]:
@@ -63,8 +71,12 @@ def _is_refused(leaf: Leaf) -> bool:
     return call.raised and leaf.section in INPUTS and not any(child.raised for child in call.children)
 
 
-def _outermost(call: Call) -> Call:
-    return (call.ancestors() or [call])[-1]
+def _is_returned(graph: Graph, call: Call, value: Observation, feeding: set[Node]) -> bool:
+    """Whether it is the model's output, or that of an outermost module which nothing goes on with."""
+    if call not in graph.pairing.target.last_calls:
+        return False
+    outermost = [call, *call.ancestors()][-1]
+    return not outermost.module or value not in feeding
 
 
 def _feeding(graph: Graph) -> set[Node]:
@@ -78,11 +90,11 @@ def _feeding(graph: Graph) -> set[Node]:
     return feeding | {graph.at[leaf] for leaf in inside if leaf in graph.at}
 
 
-def _is_outcome(graph: Graph, value: Observation, feeding: set[Node]) -> bool:
-    """For a value made outside the model: the loss, or in a step without gradients whatever the step ends in."""
-    if not graph.pairing.target.has_backward:
-        return value not in feeding
-    return bool(value.call.backward) and value not in feeding
+def _is_outcome(graph: Graph, call: Call, value: Observation, feeding: set[Node]) -> bool:
+    """Whether it is made outside the model, as the loss, or in a step without gradients as what the step ends in."""
+    if call.parent is not None or call.kind != "api" or call.region or value in feeding:
+        return False
+    return bool(value.call.backward) or not graph.pairing.target.has_backward
 
 
 def _updates_kept_tensor(graph: Graph, value: Observation) -> bool:

@@ -89,8 +89,9 @@ class Tracker:
 
     def users(self, node: Node) -> Sequence[Node]:
         """Where the ops that use a value are known, it goes to them and not to all the later code."""
-        is_traced = self.graph.sees_every_op and isinstance(node, Observation) and node.phase == "forward"
-        if is_traced and isinstance(node, Observation) and value_of(node.leaf) in self.graph.pairing.target.first_use:
+        if not (self.graph.sees_every_op and isinstance(node, Observation) and node.phase == "forward"):
+            return node.downstream
+        if value_of(node.leaf) in self.graph.pairing.target.first_use:
             return [later for later in node.downstream if type(later) is not Unrecorded]
         return node.downstream
 

@@ -6,17 +6,19 @@ from statistics import median
 
 from msprobe_core.compare.blame.deviations import Deviation, gathered, ratio_of, wrong_deviations
 from msprobe_core.compare.blame.movements import Disturbance, movement
-from msprobe_core.compare.blame.weights import Step, Weight, WeightKey
+from msprobe_core.compare.blame.weights import ComparedWeight, Step, WeightKey
 from msprobe_core.compare.predict import constants as c
 from msprobe_core.compare.predict import update_constants as u
 from msprobe_core.compare.verdict import Result
 
 RecentErrors = Mapping[WeightKey, Sequence[float]]
 """The errors of each weight's movements in the steps just before."""
-_Stepped = list[tuple[Weight, Step]]
+_Stepped = list[tuple[ComparedWeight, Step]]
 
 
-def blame_step(weights: Collection[Weight], rounding: float, exact: bool) -> tuple[list[Deviation], Result | None]:
+def blame_step(
+    weights: Collection[ComparedWeight], rounding: float, exact: bool
+) -> tuple[list[Deviation], Result | None]:
     """The deviations at the earliest stage of the optimizer's step that has any, and the error of the whole update."""
     stepped, moves = _stepped(weights), updates_of(weights, {}, exact)
     earliest = (
@@ -30,22 +32,22 @@ def blame_step(weights: Collection[Weight], rounding: float, exact: bool) -> tup
     return earliest, _whole_update(moves)
 
 
-def updates_of(weights: Collection[Weight], recent: RecentErrors, exact: bool) -> list[Deviation]:
+def updates_of(weights: Collection[ComparedWeight], recent: RecentErrors, exact: bool) -> list[Deviation]:
     """How each weight that was updated has moved, right or wrong."""
     stepped = _stepped(weights)
     same_inputs = not any(step.error or weight.before.difference.error for weight, step in stepped)
     moves = []
     for weight, step in stepped:
         if weight.after is not None:
-            noise = max(step.error, weight.before.difference.error if weight.before.has_same_layout else 0.0)
+            noise = max(step.error, weight.before.comparable_error)
             disturbance = Disturbance(noise, recent.get(weight.key, ()), same_inputs, exact=exact)
             moves.append(movement(weight, "update", weight.before, weight.after, disturbance))
     return moves
 
 
 def moves_between(
-    earlier: Mapping[WeightKey, Weight],
-    later: Mapping[WeightKey, Weight],
+    earlier: Mapping[WeightKey, ComparedWeight],
+    later: Mapping[WeightKey, ComparedWeight],
     steps_apart: int,
     recent: RecentErrors,
     exact: bool,
@@ -59,13 +61,13 @@ def moves_between(
     for key, weight in earlier.items():
         if key in later:
             start, is_updated = weight.after or weight.before, is_next and weight.after is not None
-            noise = max(weight.gradient_error, start.difference.error if start.has_same_layout else 0.0) * steps_apart
+            noise = max(weight.gradient_error, start.comparable_error) * steps_apart
             disturbance = Disturbance(noise, recent.get(key, ()), same_inputs and not is_updated, is_updated, exact)
             moves.append(movement(weight, "between", start, later[key].before, disturbance))
     return moves
 
 
-def _stepped(weights: Collection[Weight]) -> _Stepped:
+def _stepped(weights: Collection[ComparedWeight]) -> _Stepped:
     return [(weight, weight.step) for weight in weights if weight.step is not None]
 
 

@@ -38,6 +38,11 @@ class Snapshot(NamedTuple):
         """Whether the two runs' projections are of the same elements."""
         return len(self.ours) > 1 and self.difference.error < u.OTHER_LAYOUT and not self.difference.relation
 
+    @property
+    def comparable_error(self) -> float:
+        """0 where the two runs store the weight in different layouts, since its error then says nothing."""
+        return self.difference.error if self.has_same_layout else 0.0
+
     def since(self, start: "Snapshot") -> tuple[list[float], list[float]]:
         """How the weight has moved in each run."""
         return list(map(sub, self.ours, start.ours)), list(map(sub, self.theirs, start.theirs))
@@ -81,8 +86,8 @@ class Step(NamedTuple):
     """The weight before and after the optimizers' own steps, where other code changes it too."""
 
 
-class Weight(NamedTuple):
-    """It is small, and crosses process boundaries."""
+class ComparedWeight(NamedTuple):
+    """A weight of both runs in one step. It is small, and crosses process boundaries."""
 
     module: str
     label: str
@@ -110,15 +115,15 @@ class Weight(NamedTuple):
         return len(self.shape) > 1
 
 
-def weights_of(graph: Graph) -> dict[WeightKey, Weight]:
+def weights_of(graph: Graph) -> dict[WeightKey, ComparedWeight]:
     gradients, unknown = _gradient_errors(graph), unknown_gradient_error(graph)
     ours, theirs = (_Untaken(side, graph.pairing.has_updates) for side in graph.pairing.sides)
-    weights: dict[WeightKey, Weight] = {}
+    weights: dict[WeightKey, ComparedWeight] = {}
     for value, leaf, other in _weights_in_use(graph):
         is_trained = leaf.section != "buffers" and not leaf.label.startswith(("running_", "moving_"))
         error = math.inf if unknown and not is_trained else gradients.get(value_of(leaf), unknown)
         names = value.call.module, leaf.label, value.call.name, other.call.name, value.call.source
-        weight = Weight(*names, leaf.shape, is_trained, error, _snapshot(graph, leaf, other, value))
+        weight = ComparedWeight(*names, leaf.shape, is_trained, error, _snapshot(graph, leaf, other, value))
         held, other_held = ours.take(leaf), theirs.take(other)
         if held or other_held:
             weight = _with_step(
@@ -152,7 +157,7 @@ def _weights_in_use(graph: Graph) -> Iterator[tuple[Observation, Leaf, Leaf]]:
 
 def _weights_not_in_use(
     graph: Graph, ours: "_Untaken", theirs: "_Untaken", gradients: dict[Hashable, float], unknown: float
-) -> Iterator[Weight]:
+) -> Iterator[ComparedWeight]:
     """The optimizer also holds the weights of layers that are never called."""
     for path, held in ours.by_path.items():
         other = theirs.by_path.get(path)
@@ -160,7 +165,7 @@ def _weights_not_in_use(
             module, _, label = path.rpartition(".")
             names = module, label, held.call.name, other.call.name, held.call.source
             error = gradients.get(value_of(held.before), unknown)
-            weight = Weight(*names, held.before.shape, True, error, _snapshot(graph, held.before, other.before))
+            weight = ComparedWeight(*names, held.before.shape, True, error, _snapshot(graph, held.before, other.before))
             yield _with_step(graph, weight, held, other)
 
 
@@ -210,16 +215,19 @@ def _first_frame(side: Side) -> Call:
     return next(call for call in side.dump.calls if call.kind == "optimizer")
 
 
-def _with_step(graph: Graph, weight: Weight, ours: HeldWeight | None, theirs: HeldWeight | None) -> Weight:
+def _with_step(
+    graph: Graph, weight: ComparedWeight, ours: HeldWeight | None, theirs: HeldWeight | None
+) -> ComparedWeight:
     step = step_of(graph, ours, theirs)
     if not step.is_observed:
         step = step._replace(error=weight.gradient_error)
-    elif ours and theirs and ours.gradient and theirs.gradient:
+    if ours is None or theirs is None:
+        return weight._replace(step=step)
+    if step.is_observed and ours.gradient and theirs.gradient:
         scale = ours.gradient_scale / theirs.gradient_scale
         step = step._replace(error=graph.ruler.measure(ours.gradient, theirs.gradient, scale).error)
-    if ours and theirs:
-        step = step._replace(state=_state_difference(graph, ours, theirs))
-    if not (ours and theirs and ours.after and theirs.after):
+    step = step._replace(state=_state_difference(graph, ours, theirs))
+    if not (ours.after and theirs.after):
         return weight._replace(step=step)
     if ours.before.size != theirs.before.size:  # each rank of one run updates only its shard
         return weight
@@ -273,10 +281,10 @@ def _state_difference(graph: Graph, ours: HeldWeight, theirs: HeldWeight) -> Sta
 
 
 def _snapshot(graph: Graph, leaf: Leaf, other: Leaf, value: Observation | None = None) -> Snapshot:
-    both = leaf.fingerprint and other.fingerprint
-    ours, theirs = (
-        fingerprint.unpack(own.fingerprint or b"", own.norm) if both else [own.norm] for own in (leaf, other)
-    )
+    ours, theirs = [leaf.norm], [other.norm]
+    if leaf.fingerprint and other.fingerprint:
+        ours = fingerprint.unpack(leaf.fingerprint, leaf.norm)
+        theirs = fingerprint.unpack(other.fingerprint, other.norm)
     difference = graph.ruler.measure(leaf, other) if value is None else value.difference
     norm, rounding = max(leaf.norm, other.norm), roundoff(leaf.dtype) + roundoff(other.dtype)
     return Snapshot(

@@ -11,7 +11,7 @@ from msprobe_core.account import Doubt
 from msprobe_core.compare.align.exchanges import Exchange, contributions, exchanges
 from msprobe_core.compare.blame.pooled_weights import pooled_weights
 from msprobe_core.compare.blame.updates import blame_step
-from msprobe_core.compare.blame.weights import Weight, WeightKey, weights_of
+from msprobe_core.compare.blame.weights import ComparedWeight, WeightKey, weights_of
 from msprobe_core.compare.combine.completeness import missing_work
 from msprobe_core.compare.combine.diagnosis import Diagnosis
 from msprobe_core.compare.combine.isolation import IsolatedRun
@@ -56,8 +56,8 @@ class Findings:
     """The error of this rank's contribution to each communication."""
     spoilt: set[Hashable] = field(default_factory=set)
     """Where communication was not recorded: the contents of the tensors that this rank's causes have made wrong."""
-    weights: dict[WeightKey, Weight] = field(default_factory=dict)
-    pooled: list[Weight] = field(default_factory=list)
+    weights: dict[WeightKey, ComparedWeight] = field(default_factory=dict)
+    pooled: list[ComparedWeight] = field(default_factory=list)
     errors: StepErrors | None = None
     """None for a step that was isolated, or could not be compared."""
     methods: Counter[str] = field(default_factory=Counter)
@@ -73,7 +73,7 @@ class Findings:
     layers: list[Layer] = field(default_factory=list)
 
     @property
-    def updated(self) -> list[Weight]:
+    def updated(self) -> list[ComparedWeight]:
         return [*self.weights.values(), *self.pooled]
 
     @property

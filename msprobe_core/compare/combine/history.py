@@ -10,7 +10,7 @@ from msprobe_core.account import Doubt
 from msprobe_core.compare.blame.deviations import Deviation, gathered, wrong_deviations
 from msprobe_core.compare.blame.movements import noise_bound
 from msprobe_core.compare.blame.updates import moves_between, updates_of
-from msprobe_core.compare.blame.weights import Weight, WeightKey
+from msprobe_core.compare.blame.weights import ComparedWeight, WeightKey
 from msprobe_core.compare.combine.findings import Candidate, Findings
 from msprobe_core.compare.combine.outcomes import BEYOND_BOUND
 from msprobe_core.compare.combine.step_errors import StepErrors
@@ -165,7 +165,7 @@ def _state_stretch(move: Deviation) -> float:
     return step.state.stretch if step and step.state else 0.0
 
 
-def _moved_apart(earlier: Mapping[WeightKey, Weight], later: Mapping[WeightKey, Weight]) -> float:
+def _moved_apart(earlier: Mapping[WeightKey, ComparedWeight], later: Mapping[WeightKey, ComparedWeight]) -> float:
     """The largest error that the last step has added to a matrix."""
     pairs = ((weight.before, later[key].before) for key, weight in earlier.items() if key in later and weight.is_matrix)
     errors = (

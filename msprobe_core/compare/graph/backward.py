@@ -104,7 +104,9 @@ class BackwardPass:
             if call is None or call.index > now or call in self._recomputed or call in self._sides[0].children:
                 continue
             self._recomputed.add(call)
-            for first in self._pairing.leaves(call) if call in self._pairing.partner else ():
+            if call not in self._pairing.partner:
+                continue
+            for first in self._pairing.leaves(call):
                 leaf, other = (_again(tensor, runs.get(tensor.call)) for tensor, runs in zip(first, seconds))
                 if (leaf, other) != first and first[0] in self._graph.at:
                     made = leaf, other, UNMEASURED, call, call
@@ -131,12 +133,15 @@ class BackwardPass:
 
     def visit_absent_parameters(self) -> None:
         """Observe the parameters that have a gradient in one run only."""
+        if not self._notices_absence:
+            return
         ours, theirs = (_by_parameter(side.dump.calls) for side in self._sides)
         if self._pairing.has_updates and not (ours and theirs):
             return  # `autograd.grad` accumulates into no parameter, and the update is judged instead
-        for call in reversed(self._pairing.target.calls) if self._notices_absence else ():
-            is_paired_module = call.kind == "module" and call in self._pairing.partner
-            for subject, other in self._pairing.leaves(call) if is_paired_module else ():
+        for call in reversed(self._pairing.target.calls):
+            if call.kind != "module" or call not in self._pairing.partner:
+                continue
+            for subject, other in self._pairing.leaves(call):
                 if subject.section == "parameters":
                     found = ours.pop((call.module, subject.label), None)
                     other_found = theirs.pop((other.call.module, other.label), None)

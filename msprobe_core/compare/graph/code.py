@@ -34,7 +34,8 @@ def code_of(graph: Graph, value: Observation) -> Code:
     target, gap = graph.pairing.target, value.gap()
     unpaired = [node for node in gap if isinstance(node, Unpaired)]
     calls = [(graph.pairing.sides[not node.in_target], node.call) for node in unpaired]
-    calls += [(target, value.call)] * (value.role != "passed")
+    if value.role != "passed":
+        calls.append((target, value.call))
     each = [side.traits(call) for side, call in calls]
     traits = near = Trait.NONE
     for kind in each:

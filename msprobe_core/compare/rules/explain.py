@@ -16,6 +16,9 @@ def explain(case: Case, doubts: list[Doubt]) -> Cause:
     other = case.graph.pairing.partner.get(site.call)
     theirs = other if other and site.source == site.call.source else next(iter(case.unpaired[1]), None)
     theirs = site.missing or theirs or (case.graph.pairing.partner.get(value.call) if other else None)
+    message = reason.message
+    if site.call.region == "clip_grad":
+        message += "; this is in the clipping of gradients"
     return Cause(
         phase=value.phase,
         module=site.module,
@@ -28,7 +31,7 @@ def explain(case: Case, doubts: list[Doubt]) -> Cause:
         method=value.difference.method,
         row=value.target.row if value.target else "",
         golden_row=value.golden.row if value.golden else "",
-        message=reason.message + "; this is in the clipping of gradients" * (site.call.region == "clip_grad"),
+        message=message,
         rule=reason.rule,
         evidence={"bound": min(value.allowed, 2.0), "terms": value.terms.named(), **reason.evidence},
     )

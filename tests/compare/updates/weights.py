@@ -2,7 +2,7 @@
 
 import math
 
-from msprobe_core.compare.blame.weights import Snapshot, Step, Weight
+from msprobe_core.compare.blame.weights import ComparedWeight, Snapshot, Step
 from msprobe_core.compare.pair.estimate import Difference
 
 
@@ -22,7 +22,7 @@ def step(**changes):
 
 def weight(ours=(1, 0), theirs=(1, 0), module="fc", **changes):
     """A matrix that one step has moved."""
-    usual = Weight(
+    usual = ComparedWeight(
         module, "weight", "call", "call", "a.py:2", [32, 32], True, 1e-6, START, step(), snapshot(ours, theirs)
     )
     return usual._replace(**changes)

@@ -28,8 +28,10 @@ def attention_cases(target: Side, golden: Side, causes: list[Cause], doubts: lis
         return []
     (find,) = guarded([attentions], doubts)
     ours, theirs = find(target) or [], find(golden) or []
+    if len(ours) != len(theirs):
+        return []
     cases = []
-    for own, other in zip(ours, theirs) if len(ours) == len(theirs) else ():
+    for own, other in zip(ours, theirs):
         if math.prod(own.shape[:2]) == math.prod(other.shape[:2]):
             own.batch = other.batch = math.gcd(own.batch, other.batch)
         is_alike = own.batch == other.batch and own.shape[2:] == other.shape[2:]

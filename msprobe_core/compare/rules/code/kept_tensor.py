@@ -13,5 +13,9 @@ def kept_tensor(case: Case) -> Reason | None:
         or not pairing.target.sees_every_op
     ):
         return None
-    origin = "a tensor that the model keeps" + ", or input data" * (owner is not None and not owner.leaves)
-    return None if any(makers(pairing, value)) else Reason(f"{named(value.call)} is given {origin}, and that differs")
+    if any(makers(pairing, value)):
+        return None
+    origin = "a tensor that the model keeps"
+    if owner is not None and not owner.leaves:
+        origin += ", or input data"
+    return Reason(f"{named(value.call)} is given {origin}, and that differs")

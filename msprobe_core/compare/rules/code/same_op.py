@@ -21,8 +21,10 @@ def same_op(case: Case) -> Reason | None:
         inputs = f"inputs that differ by {value.inherited:.1e}" if value.inherited else "equal inputs"
         result = "gradient" if value.phase == "backward" else "result"
         return Reason(f"{named(call) if call.kind == 'api' else call.op} gives another {result} from {inputs}")
+    if value.phase != "forward":
+        return None
     # Ops whose results are far apart may have been left unpaired for that very reason.
-    for call in case.unpaired[0] if value.phase == "forward" else ():
+    for call in case.unpaired[0]:
         for other in case.unpaired[1]:
             if (
                 pairing.target.op(call) == pairing.golden.op(other)

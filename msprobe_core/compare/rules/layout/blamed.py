@@ -22,7 +22,7 @@ EXPLAINED = 0.2
 """A prediction explains a difference if it leaves at most this share. An unrelated one leaves more than all of it."""
 
 
-class Reason(NamedTuple):
+class LayoutReason(NamedTuple):
     rule: str
     message: str
     evidence: dict[str, Any] = {}
@@ -110,9 +110,9 @@ class Blamed:
 
     def gradients(self) -> list[Blamed]:
         """Those of all weights, but for any that is only rounding noise."""
-        found = [one for one in self.merger.merged.values() if one.place.startswith("gradients")]
-        norms = [one.tensors[1 - self.which].norm or 0.0 for one in found]
-        return [self.at(one) for one, norm in zip(found, norms) if norm > 1e-3 * np.median(norms)]
+        found = [merged for merged in self.merger.merged.values() if merged.place.startswith("gradients")]
+        norms = [merged.tensors[1 - self.which].norm or 0.0 for merged in found]
+        return [self.at(merged) for merged, norm in zip(found, norms) if norm > 1e-3 * np.median(norms)]
 
     def is_explained_by(self, predicted: RowSketch) -> bool:
         return (self.actual - predicted).norm < EXPLAINED * (self.actual - self.expected).norm
@@ -156,7 +156,7 @@ class Blamed:
         return self.merged.pair.tokens is not None and bool(flagged[self.merged.pair.tokens].any())
 
 
-Rule = Callable[[Blamed], Reason | None]
+Rule = Callable[[Blamed], LayoutReason | None]
 
 
 def holds_for_most(blamed: Blamed, holds: Callable[[Blamed], bool]) -> bool:

@@ -13,7 +13,7 @@ from msprobe_core.compare.align.merge.merger import Merged
 from msprobe_core.compare.align.structure.run import Module
 from msprobe_core.compare.rules.case import guarded
 from msprobe_core.compare.rules.layout import parallel, tokens
-from msprobe_core.compare.rules.layout.blamed import Blamed, Reason, Rule
+from msprobe_core.compare.rules.layout.blamed import Blamed, LayoutReason, Rule
 from msprobe_core.compare.rules.layout.first_token import first_token
 from msprobe_core.compare.rules.layout.parallel.same_data import same_data
 from msprobe_core.compare.rules.layout.ranks import THIS_RANK, first_wrong, with_ranks, with_ranks_of_settings
@@ -50,7 +50,7 @@ def explain(alignment: Alignment, cause: Cause, doubts: list[Doubt]) -> tuple[Ca
     else:  # the fault is common to the ranks that hold those rows
         share = first_wrong(sides[0], 0)
         cause, evidence = replace(cause, rank=share.piece.rank), evidence | {"rank_record": share.piece.record}
-    message = "in the golden run, " * blamed.which + reason.message
+    message = f"in the golden run, {reason.message}" if blamed.which else reason.message
     if "position" in evidence and any(reason.rule == rule.__name__ for rule in tokens.RULES):
         message += f" (first at position {evidence['position']} of sequence {evidence['sequence']})"
     cause = replace(cause, rule=reason.rule, message=message, evidence=evidence | reason.evidence)
@@ -93,7 +93,7 @@ def cause_after_the_model(alignment: Alignment, logits_agree: bool) -> Cause | N
     )
 
 
-def _of_the_root(alignment: Alignment, rank: int, reason: Reason) -> Cause:
+def _of_the_root(alignment: Alignment, rank: int, reason: LayoutReason) -> Cause:
     ours, theirs = (run.roots[0] for run in alignment.merger.runs)
     return Cause(
         rank=rank,
@@ -118,14 +118,18 @@ def _subject(alignment: Alignment, cause: Cause) -> Merged | None:
         return merged
     if merged is None and cause.rule not in _OF_GRADIENTS:
         return None
-    received = [one for one in alignment.merger.merged.values() if one.place.startswith("gradients")]
+    received = [tensor for tensor in alignment.merger.merged.values() if tensor.place.startswith("gradients")]
     owner = merged.module if merged else None
-    own = [one for one in received if one.module and (one.module is owner or one.module.path == cause.module)]
+    own = [
+        gradient
+        for gradient in received
+        if gradient.module and (gradient.module is owner or gradient.module.path == cause.module)
+    ]
     # A gradient that is mathematically zero has the largest relative error, and the smallest absolute one.
-    return max(own or received, key=lambda one: RowSketch.distance(*one.pair.sketches()), default=None)
+    return max(own or received, key=lambda gradient: RowSketch.distance(*gradient.pair.sketches()), default=None)
 
 
-def _moved(alignment: Alignment, cause: Cause, blamed: Blamed, reason: Reason) -> Cause:
+def _moved(alignment: Alignment, cause: Cause, blamed: Blamed, reason: LayoutReason) -> Cause:
     if reason.is_general:
         return replace(cause, module="")
     pairs = [(ours, other.module) for ours, other in alignment.merger.counterparts.items()]

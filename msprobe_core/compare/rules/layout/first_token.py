@@ -18,8 +18,8 @@ def first_token(blamed: Blamed) -> dict[str, Any]:
     noise = max(blamed.noise, blamed.roundoff, RESOLUTION)
     departing = tokens[blamed.departing | (blamed.row_errors > _STANDS_OUT**2 * noise)]
     first = departing[common.position[departing].argmin()]
-    for merged in () if blamed.merged.is_gradient else blamed.merger.merged.values():
-        if merged.is_gradient or (tokens := merged.pair.tokens) is None:
+    for merged in blamed.merger.merged.values():
+        if blamed.merged.is_gradient or merged.is_gradient or (tokens := merged.pair.tokens) is None:
             continue
         if (is_earlier := common.position[tokens] < common.position[first]).any():
             layer = blamed.at(merged)

@@ -10,5 +10,6 @@ def recomputation(case: Case) -> Reason | None:
         return None
     where = "here" if value.leaf.call.is_recompute else "in the golden run"
     message = f"{named(value.call)} gives another result when it is recomputed for the backward pass {where}"
-    is_random = case.graph.pairing.target.traits(value.call) & Trait.RANDOM
-    return Reason(message + ": the checkpoint does not restore the random state" * bool(is_random))
+    if case.graph.pairing.target.traits(value.call) & Trait.RANDOM:
+        message += ": the checkpoint does not restore the random state"
+    return Reason(message)

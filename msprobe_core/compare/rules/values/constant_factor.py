@@ -10,7 +10,7 @@ def constant_factor(case: Case) -> Reason | None:
     factor = target and golden and patterns.constant_factor(target, golden, case.value.error)
     if target is None or golden is None or not factor:
         return None
-    about = "about " * (factor > 0 and estimate(target, golden, factor).error > case.noise)
+    about = "about " if factor > 0 and estimate(target, golden, factor).error > case.noise else ""
     return Reason(
         f"{case.what} is {about}{factor / case.scale:.4g} times the golden one", {"factor": factor / case.scale}
     )

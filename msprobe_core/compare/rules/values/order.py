@@ -13,4 +13,7 @@ def order(case: Case) -> Reason | None:
     if patterns.is_transposed(target, golden, case.graph.ruler, case.noise):
         return Reason(f"{case.what} is transposed")
     is_square = len(target.shape) == 2 and target.shape[0] == target.shape[1] and not target.data_name
-    return Reason(f"{case.what} has the same values in another order{', perhaps transposed' * is_square}")
+    message = f"{case.what} has the same values in another order"
+    if is_square:
+        message += ", perhaps transposed"
+    return Reason(message)

@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
-from msprobe_core.compare.rules.layout.blamed import Blamed, Reason
+from msprobe_core.compare.rules.layout.blamed import Blamed, LayoutReason
 
 
-def loss_weight(blamed: Blamed) -> Reason | None:
+def loss_weight(blamed: Blamed) -> LayoutReason | None:
     factors = blamed.merger.factors
     if not blamed.is_weight_gradient or factors is None:
         return None
@@ -22,4 +22,4 @@ def loss_weight(blamed: Blamed) -> Reason | None:
         right, wrong = wrong, right
     factor = weights[wrong] / weights[right]
     message = f"the loss of rank {wrong} weighs {factor:.3g} times as much as that of rank {right}, token for token"
-    return Reason("loss_weight", message, {"factor": factor, "right_rank": right}, is_general=True, rank=wrong)
+    return LayoutReason("loss_weight", message, {"factor": factor, "right_rank": right}, is_general=True, rank=wrong)

@@ -2,12 +2,13 @@
 
 import numpy as np
 
-from msprobe_core.compare.rules.layout.blamed import EXPLAINED, Blamed, Reason
+from msprobe_core.compare.rules.layout.blamed import EXPLAINED, Blamed, LayoutReason
 
 
-def mean_of_means(blamed: Blamed) -> Reason | None:
+def mean_of_means(blamed: Blamed) -> LayoutReason | None:
     merger = blamed.merger
-    first = next((one for one in merger.merged.values() if one.is_gradient and one.pair.tokens is not None), None)
+    gradients = (merged for merged in merger.merged.values() if merged.is_gradient)
+    first = next((gradient for gradient in gradients if gradient.pair.tokens is not None), None)
     if not blamed.is_weight_gradient or merger.factors is None or first is None or first.pair.tokens is None:
         return None
     counted = first.pair.tokens[blamed.at(first).expected.norms > 0]
@@ -21,4 +22,4 @@ def mean_of_means(blamed: Blamed) -> Reason | None:
         f"the loss is a mean of its batches' means: they have {counts.min()} to {counts.max()} {merger.tokens.unit}s"
         f" that count, so one in the smallest weighs {weights.max() / weights.min():.3g} times one in the largest"
     )
-    return Reason("mean_of_means", message, {"counts": counts.tolist()}, is_general=True)
+    return LayoutReason("mean_of_means", message, {"counts": counts.tolist()}, is_general=True)

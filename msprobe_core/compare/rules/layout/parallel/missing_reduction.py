@@ -7,14 +7,14 @@ from msprobe_core.compare.align.merge.merger import Merged
 from msprobe_core.compare.align.structure.outline import is_output
 from msprobe_core.compare.align.structure.pieces import are_copies
 from msprobe_core.compare.align.structure.run import Module
-from msprobe_core.compare.rules.layout.blamed import EXPLAINED, Blamed, Reason, holds_for_most
+from msprobe_core.compare.rules.layout.blamed import EXPLAINED, Blamed, LayoutReason, holds_for_most
 from msprobe_core.compare.rules.layout.parallel.bias_on_every_rank import bias_of
 from msprobe_core.numerics.row_sketch import RowSketch
 
 RULE = "missing_reduction"
 
 
-def missing_reduction(blamed: Blamed) -> Reason | None:
+def missing_reduction(blamed: Blamed) -> LayoutReason | None:
     count = len(blamed.copies)
     if count < 2 or blamed.is_weight:
         return None
@@ -29,25 +29,29 @@ def missing_reduction(blamed: Blamed) -> Reason | None:
         message = (
             f"each of {count} ranks keeps its own part of {what}: the {combined} is right, but no all-reduce forms it"
         )
-        return Reason(RULE, message, evidence, is_general=is_general)
-    sources = _partial_sums(blamed) or [blamed] * (_right_together(blamed) == "sum" and not _is_reduced_later(blamed))
+        return LayoutReason(RULE, message, evidence, is_general=is_general)
+    sources = _partial_sums(blamed)
     if not sources:
-        return None
-    modules = [one.module for one in sources if one.module]
+        if _right_together(blamed) != "sum" or _is_reduced_later(blamed):
+            return None
+        sources = [blamed]
+    modules = [source.module for source in sources if source.module]
     # Projections of one input have their gradients reduced once, by the module around them.
     around = [module for module in modules if sum(child in modules for child in module.children) > 1]
     message = (
         f"the {count} ranks hold partial sums of {sources[0].label}: the total is right, but no all-reduce forms it"
     )
-    return Reason(RULE, message, evidence, (around or modules)[0])
+    return LayoutReason(RULE, message, evidence, (around or modules)[0])
 
 
-def _in_backward_pass(blamed: Blamed) -> Reason | None:
+def _in_backward_pass(blamed: Blamed) -> LayoutReason | None:
     """A weight's gradients also differ between ranks behind an activation's gradient that was not reduced."""
-    passed = (
-        blamed.at(one) for one in blamed.merger.merged.values() if one.is_gradient and one.pair.tokens is not None
+    gradients = (merged for merged in blamed.merger.merged.values() if merged.is_gradient)
+    passed = (blamed.at(gradient) for gradient in gradients if gradient.pair.tokens is not None)
+    disagreeing = (gradient for gradient in passed if len(gradient.copies) > 1)
+    wrong = (
+        gradient for gradient in disagreeing if not are_copies(gradient.actual, gradient.expected, gradient.roundoff)
     )
-    wrong = (one for one in passed if len(one.copies) > 1 and not are_copies(one.actual, one.expected, one.roundoff))
     first = next(wrong, None)
     return None if first is None else missing_reduction(first)
 
@@ -58,21 +62,21 @@ def _right_together(blamed: Blamed) -> str:
     ways = [("sum", total), ("mean", total * (1 / len(blamed.copies)))]
     if (bias := bias_of(blamed)) is not None:  # meant for after the reduction, so each rank has added it
         ways.append(("sum", total - bias * (len(blamed.copies) - 1)))
-    return next((name for name, one in ways if (one - blamed.expected).norm < EXPLAINED * nearest), "")
+    return next((name for name, combined in ways if (combined - blamed.expected).norm < EXPLAINED * nearest), "")
 
 
 def _is_reduced_later(blamed: Blamed) -> bool:
     """Whether the ranks agree on the next value that a module around it gives out."""
-    later = list(dropwhile(lambda one: one is not blamed.merged, blamed.merger.merged.values()))[1:]
-    given_out = ((one, one.module.walk()) for one in later if one.module and _is_given_out(one))
-    around = (one for one, inside in given_out if any(module is blamed.merged.module for module in inside))
-    return next((len(blamed.at(one).copies) == 1 for one in around), False)
+    later = list(dropwhile(lambda merged: merged is not blamed.merged, blamed.merger.merged.values()))[1:]
+    given_out = ((merged, merged.module.walk()) for merged in later if merged.module and _is_given_out(merged))
+    around = (merged for merged, inside in given_out if any(module is blamed.merged.module for module in inside))
+    return next((len(blamed.at(merged).copies) == 1 for merged in around), False)
 
 
 def _partial_sums(blamed: Blamed) -> list[Blamed]:
     """Those before the blamed tensor that no whole tensor has replaced since, the earliest first."""
     every = list(blamed.merger.merged.values())
-    place = next(place for place, one in enumerate(every) if one is blamed.merged)
+    place = next(place for place, merged in enumerate(every) if merged is blamed.merged)
     found: list[Blamed] = []
     reduced: set[Module] = set()
     for merged in reversed(every[:place]):
@@ -82,7 +86,8 @@ def _partial_sums(blamed: Blamed) -> list[Blamed]:
         if earlier.is_weight or merged.module is None or merged.module in reduced:
             continue
         if earlier.assembly.chosen is None:
-            found += [earlier] * (_right_together(earlier) == "sum")
+            if _right_together(earlier) == "sum":
+                found.append(earlier)
         elif _is_given_out(merged):
             reduced.update(merged.module.walk())
         elif found and not any(share.column for share in earlier.assembly.versions[0]):

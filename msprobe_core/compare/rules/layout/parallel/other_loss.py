@@ -4,12 +4,12 @@ Of the logits' gradient a dump has only each row's norm and sum, so most of its 
 """
 
 from msprobe_core.compare.align.structure.outline import is_output
-from msprobe_core.compare.rules.layout.blamed import Blamed, Reason
+from msprobe_core.compare.rules.layout.blamed import Blamed, LayoutReason
 
 _GAIN = 30.0  # on the error of the outputs, which the exponential of a loss magnifies
 
 
-def other_loss(blamed: Blamed) -> Reason | None:
+def other_loss(blamed: Blamed) -> LayoutReason | None:
     merger, module = blamed.merger, blamed.merged.module
     first = next((merged for merged in merger.merged.values() if merged.is_gradient), None)
     if not blamed.merged.is_gradient or module is None or first is None or first.module is None:
@@ -22,4 +22,4 @@ def other_loss(blamed: Blamed) -> Reason | None:
     if first.pair.error <= _GAIN * max(output.pair.error, blamed.roundoff):
         return None
     message = "the outputs agree, and the gradient that the loss sends back does not: look at the loss and its labels"
-    return Reason("other_loss", message, is_general=True, shown_by=first)
+    return LayoutReason("other_loss", message, is_general=True, shown_by=first)

@@ -3,10 +3,10 @@
 from collections.abc import Hashable
 
 from msprobe_core.compare.align.merge.merger import Merger
-from msprobe_core.compare.rules.layout.blamed import Reason
+from msprobe_core.compare.rules.layout.blamed import LayoutReason
 
 
-def same_data(merger: Merger) -> tuple[int, Reason] | None:
+def same_data(merger: Merger) -> tuple[int, LayoutReason] | None:
     """The first rank that repeats the work of another. No tensor differs, so this rule blames by itself."""
     tokens = merger.tokens
     run = merger.runs[0]
@@ -24,4 +24,4 @@ def same_data(merger: Merger) -> tuple[int, Reason] | None:
         f"this rank has the same weights and the same data as rank {twin}, and no rank gets the golden run's other"
         f" {missing:,} {tokens.unit}s: look at the sampler and its rank"
     )
-    return rank, Reason("same_data", message, {"missing": missing, "same_as_rank": twin})
+    return rank, LayoutReason("same_data", message, {"missing": missing, "same_as_rank": twin})

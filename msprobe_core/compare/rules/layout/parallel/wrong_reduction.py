@@ -6,18 +6,18 @@
 
 from collections.abc import Iterator
 
-from msprobe_core.compare.rules.layout.blamed import Blamed, Reason, holds_for_most
+from msprobe_core.compare.rules.layout.blamed import Blamed, LayoutReason, holds_for_most
 from msprobe_core.compare.rules.layout.parallel.bias_on_every_rank import bias_of
 
 
-def wrong_reduction(blamed: Blamed) -> Reason | None:
+def wrong_reduction(blamed: Blamed) -> LayoutReason | None:
     if blamed.is_weight:
         return None
     for rule, factor, why in _candidates(blamed):
         if _is_scaled(blamed, factor):
             is_general = holds_for_most(blamed, lambda other: _is_scaled(other, factor))  # noqa: B023
             what = "the weights' gradients are" if is_general else f"{blamed.label} is"
-            return Reason(
+            return LayoutReason(
                 rule,
                 f"{what} {factor:.3g} times too large: {why}"
                 if factor > 1
@@ -33,8 +33,8 @@ def _candidates(blamed: Blamed) -> Iterator[tuple[str, float, str]]:
     replicas = layout.data_parallel * layout.context_parallel
     parts = {f"{replicas} ranks": replicas, f"{layout.batches} micro-batches": layout.batches}
     parts[" and ".join(parts)] = replicas * layout.batches
-    for name, count in parts.items() if blamed.is_weight_gradient else ():
-        if count > 1:
+    for name, count in parts.items():
+        if blamed.is_weight_gradient and count > 1:
             yield "sum_for_mean", count, f"as if summed over the {name}, and not averaged"
             yield "mean_for_sum", 1 / count, f"as if divided by the {name} once too often"
     if (count := layout.tensor_parallel) > 1:

@@ -1,15 +1,16 @@
 """`cache`: the values depart only in tokens that depend on earlier calls, through the cache of keys and values."""
 
-from msprobe_core.compare.rules.layout.blamed import Blamed, Reason
+from msprobe_core.compare.rules.layout.blamed import Blamed, LayoutReason
 
 
-def cache(blamed: Blamed) -> Reason | None:
+def cache(blamed: Blamed) -> LayoutReason | None:
     cached = blamed.arrangement.follows_cache
     if not blamed.departs_only_at(cached) or not blamed.spares(~cached):
         return None
-    checked = blamed.arrangement.position_taker is not None
     message = (
         "the first call of each sequence is right, and tokens that read the cache depart: look at the slots that it"
-        " writes and reads" + ", and at the positions" * (not checked)
+        " writes and reads"
     )
-    return Reason("cache", message)
+    if blamed.arrangement.position_taker is None:
+        message += ", and at the positions"
+    return LayoutReason("cache", message)

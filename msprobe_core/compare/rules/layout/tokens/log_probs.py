@@ -6,14 +6,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from msprobe_core.compare.align.choices.log_probs import LogProbs
-from msprobe_core.compare.rules.layout.blamed import Reason
+from msprobe_core.compare.rules.layout.blamed import LayoutReason
 from msprobe_core.numerics.dtypes import Array
 
 _SAME_TEMPERATURE = 1e-2  # one that is kept in bfloat16 is off by less than half of this
 _RUNS = "this run", "the golden run"
 
 
-def other_probabilities(found: LogProbs, logits_agree: bool) -> tuple[Reason, int] | None:
+def other_probabilities(found: LogProbs, logits_agree: bool) -> tuple[LayoutReason, int] | None:
     """The reason, and the first token that shows it."""
     result = found.result
     is_beyond = logits_agree and result is not None and result.error > result.bound
@@ -25,10 +25,10 @@ def other_probabilities(found: LogProbs, logits_agree: bool) -> tuple[Reason, in
         "the logits agree, but the log-probabilities do not: check that the labels are shifted by one token, and for a"
         " penalty or a temperature on one side"
     )
-    return Reason("log_probs", message), _first(found, found.compared[abs(found.differences) > result.bound])
+    return LayoutReason("log_probs", message), _first(found, found.compared[abs(found.differences) > result.bound])
 
 
-def _temperature(found: LogProbs) -> Iterator[tuple[Reason, Array]]:
+def _temperature(found: LogProbs) -> Iterator[tuple[LayoutReason, Array]]:
     ours, theirs = (side.scale[found.common] for side in found.sides)
     tokens = found.common[abs(ours - theirs) > _SAME_TEMPERATURE * abs(theirs)]
     if not len(tokens):
@@ -40,10 +40,10 @@ def _temperature(found: LogProbs) -> Iterator[tuple[Reason, Array]]:
             message = f"{name} leaves out the temperature of {other:.4g} that the other applies to its logits"
         elif math.isclose(own, other**2, rel_tol=_SAME_TEMPERATURE * abs(1 - other)):
             message = f"{name} applies the temperature of {other:.4g} twice"
-    yield Reason("temperature", message, {"temperatures": temperatures}), tokens
+    yield LayoutReason("temperature", message, {"temperatures": temperatures}), tokens
 
 
-def _filter(found: LogProbs, is_beyond: bool) -> Iterator[tuple[Reason, Array]]:
+def _filter(found: LogProbs, is_beyond: bool) -> Iterator[tuple[LayoutReason, Array]]:
     """A few tokens that are ruled out, as the end of the text may be at first, count only by their effect."""
     removed = [side.removed[found.common] for side in found.sides]
     for name, own, other in zip(_RUNS, removed, removed[::-1]):
@@ -54,10 +54,10 @@ def _filter(found: LogProbs, is_beyond: bool) -> Iterator[tuple[Reason, Array]]:
                 f"only {name} filters its logits, as top-k and top-p do: it keeps about {kept:,.0f} of"
                 f" {found.logits.target.width:,} tokens, and shares all probability between those"
             )
-            yield Reason("filter", message, {"kept": kept}), found.common[is_filtered]
+            yield LayoutReason("filter", message, {"kept": kept}), found.common[is_filtered]
 
 
-def _label_shift(found: LogProbs) -> Iterator[tuple[Reason, Array]]:
+def _label_shift(found: LogProbs) -> Iterator[tuple[LayoutReason, Array]]:
     """A run that decodes chooses the next token, whatever its labels show."""
     arrangements = found.tokens.target, found.tokens.golden
     shifts = [np.where(own.steps, 1, side.shift[found.common]) for side, own in zip(found.sides, arrangements)]
@@ -66,7 +66,7 @@ def _label_shift(found: LogProbs) -> Iterator[tuple[Reason, Array]]:
         if is_shifted.any():
             shift = int(own[is_shifted][0])
             message = f"{name} scores the logits at position p with the token at p{shift:+d}, and not at p+1"
-            yield Reason("label_shift", message.replace("p+0", "p"), {"shift": shift}), found.common[is_shifted]
+            yield LayoutReason("label_shift", message.replace("p+0", "p"), {"shift": shift}), found.common[is_shifted]
 
 
 def _first(found: LogProbs, tokens: Array) -> int:

@@ -1,9 +1,9 @@
 """`packing`: the values depart in the sequences that follow another in a packed row, from their first token on."""
 
-from msprobe_core.compare.rules.layout.blamed import Blamed, Reason
+from msprobe_core.compare.rules.layout.blamed import Blamed, LayoutReason
 
 
-def packing(blamed: Blamed) -> Reason | None:
+def packing(blamed: Blamed) -> LayoutReason | None:
     packed = blamed.arrangement.is_packed
     if not blamed.departs_only_at(packed) or blamed.merger.tokens.position[blamed.departing_tokens].min():
         return None
@@ -11,4 +11,4 @@ def packing(blamed: Blamed) -> Reason | None:
         "packed sequences are not kept apart: the first of each row is right, and those after it depart from their"
         " first token on"
     )
-    return Reason("packing", message) if blamed.spares(~packed) else None
+    return LayoutReason("packing", message) if blamed.spares(~packed) else None

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from msprobe_core.compare.rules.layout.blamed import Blamed, Reason
+from msprobe_core.compare.rules.layout.blamed import Blamed, LayoutReason
 
 
-def padding_attended(blamed: Blamed) -> Reason | None:
+def padding_attended(blamed: Blamed) -> LayoutReason | None:
     arrangement, tokens = blamed.arrangement, blamed.merger.tokens
     padded, departing = arrangement.is_padded, blamed.departing_tokens
     if not blamed.departs_only_at(padded):
@@ -21,4 +21,6 @@ def padding_attended(blamed: Blamed) -> Reason | None:
     else:
         return None
     message = f"padding is attended to: the values depart in {len(sequences):,} sequences with padding, {evidence}"
-    return Reason("padding_attended", message.replace(" 1 sequences", " 1 sequence"), {"sequences": len(sequences)})
+    return LayoutReason(
+        "padding_attended", message.replace(" 1 sequences", " 1 sequence"), {"sequences": len(sequences)}
+    )

@@ -3,10 +3,10 @@
 import numpy as np
 
 from msprobe_core.compare.align.match.streams import NONE
-from msprobe_core.compare.rules.layout.blamed import Blamed, Reason
+from msprobe_core.compare.rules.layout.blamed import Blamed, LayoutReason
 
 
-def position_offset(blamed: Blamed) -> Reason | None:
+def position_offset(blamed: Blamed) -> LayoutReason | None:
     tokens, taker = blamed.merger.tokens, blamed.arrangement.position_taker
     given, other = blamed.arrangement.given, blamed.other_arrangement.given
     if taker is None:
@@ -30,4 +30,4 @@ def position_offset(blamed: Blamed) -> Reason | None:
         f"{len(wrong):,} tokens are given other positions, such as {given[first]} for {given[first] - shift[first]},"
         f" and the values depart only {'from those on' if is_causal else 'in their sequences'}"
     )
-    return Reason("position_offset", message, {"offset": int(shift[first])}, None if taker.children else taker)
+    return LayoutReason("position_offset", message, {"offset": int(shift[first])}, None if taker.children else taker)
