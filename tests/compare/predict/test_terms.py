@@ -1,0 +1,158 @@
+"""Each term of a bound and each test beside it, on NumPy calls: a run that must trigger it, and one that must not."""
+
+import numpy as np
+import pytest
+
+from msprobe_core.compare.blame.dilution import may_be_cancellation
+from tests.compare.built_runs import NOISE, WEIGHT, X, diagnose, normal
+
+OPS = {
+    "Linear": lambda x: x @ WEIGHT.T,
+    "Tanh": np.tanh,
+    "Round": lambda x: np.round(30 * x),
+    "LayerNorm": lambda x: (x - x.mean(-1, keepdims=True)) / x.std(-1, keepdims=True),
+    "Custom": lambda x: x - x.mean(-1, keepdims=True),
+    "Dropout": lambda x: x / 100,
+}
+OTHER_NOISE = normal(64, 32, seed=3)
+
+
+def chain(op, given=X, dtype=np.float16):
+    """A program in which `first` may add noise, and `second`, whose class is `op`, may have a fault."""
+
+    def program(builder, noise=0.0, fault=np.copy):
+        hidden = (1.5 * given * (1 + noise * normal(*given.shape, seed=2))).astype(dtype)
+        output = fault(OPS[op](hidden.astype(np.float32))).astype(dtype)
+        builder.add_call("first", "First", given.astype(dtype), hidden)
+        builder.add_call("second", op, hidden, output, {"weight": WEIGHT.astype(dtype)} if op == "Linear" else {})
+        builder.add_call("", "Net", given.astype(dtype), output)
+
+    return program
+
+
+def result_of(diagnosis):
+    (value,) = [value for value in diagnosis.observations if value.call.module == "second" and value.role == "output"]
+    return value
+
+
+# By term: a program whose healthy error needs it, and one that must not be given it.
+TERMS = {
+    "jump": (chain("Round", X / 10), chain("Tanh", X / 10)),
+    "cancellation": (chain("LayerNorm", X + 100), chain("LayerNorm")),
+    "underflow": (chain("Linear", X * 1e-6), chain("Linear", X * 1e-6, np.float32)),
+}
+
+
+@pytest.mark.parametrize("term", TERMS)
+def test_a_term_is_given_only_where_it_is_earned(term, tmp_path):
+    needs, lacks = TERMS[term]
+    diagnosis = diagnose(tmp_path / "needs", needs, {"noise": 1e-3})
+    value = result_of(diagnosis)
+    assert value.error > 0 and not diagnosis.findings
+    assert max(value.terms.named().items(), key=lambda item: item[1])[0] == term
+    other = result_of(diagnose(tmp_path / "lacks", lacks, {"noise": 1e-3}))
+    assert other.error > 0 and getattr(other.terms, term) <= 0.01 * other.allowed
+
+
+def noisy(size, noise=OTHER_NOISE):
+    return lambda output: output * (1 + size * noise)
+
+
+@pytest.mark.parametrize("floor", ["noise", "reference"])
+@pytest.mark.parametrize(("shown", "is_explained"), [(1e-2, True), (1e-4, False)])
+def test_a_measured_term_explains_an_error_of_its_own_size(floor, shown, is_explained, tmp_path):
+    program, floors = chain("Linear", dtype=np.float32), {floor: {"fault": noisy(shown, NOISE)}}
+    value = result_of(diagnose(tmp_path, program, {"fault": noisy(1e-2)}, **floors))
+    assert shown < value.terms.measured < 5 * shown
+    assert value.is_suspect != is_explained
+
+
+def with_rows(rows, factor):
+    def change(output):
+        output = output.copy()
+        output[rows] *= factor
+        return output
+
+    return change
+
+
+LARGE = normal(4096, 512, seed=4)
+# By test: the program, a fault within the bound of the whole error that it must find, and that fault's kind.
+DIRECTIONS = {
+    "offset_or_factor, factor": (chain("Linear"), lambda output: output * 1.015, "factor"),
+    "offset_or_factor, offset": (chain("Linear"), lambda output: output + 0.02, "offset"),
+    "other_norm": (chain("Custom"), lambda output: output * 1.05, "factor"),
+}
+
+
+@pytest.mark.parametrize(("program", "fault", "kind"), DIRECTIONS.values(), ids=DIRECTIONS)
+def test_an_error_with_a_direction_departs_and_noise_of_its_size_does_not(program, fault, kind, tmp_path):
+    directed = result_of(diagnose(tmp_path / "fault", program, {"noise": 1e-2, "fault": fault}))
+    assert directed.error < directed.allowed and directed.departure.kind == kind
+    random = result_of(diagnose(tmp_path / "noise", program, {"noise": 1e-2, "fault": noisy(directed.error)}))
+    assert random.error > 0.7 * directed.error and random.departure is None
+
+
+@pytest.mark.parametrize(("value", "kind"), [(24.0, "extreme"), (9.0, None)])
+def test_one_gross_element_of_a_large_tensor_shows_in_its_extreme(value, kind, tmp_path):
+    def fault(output):
+        output[5, 7] = value
+        return output
+
+    found = result_of(diagnose(tmp_path, chain("Custom", LARGE), {"fault": fault}))
+    assert (found.departure and found.departure.kind) == kind
+
+
+@pytest.mark.parametrize("op", ["Linear", "Custom"])
+@pytest.mark.parametrize(("factor", "is_wrong"), [(1.02, True), (1.003, False)])
+def test_one_wrong_row_is_beyond_the_bound_of_rows(op, factor, is_wrong, tmp_path):
+    value = result_of(diagnose(tmp_path, chain(op), {"noise": 1e-3, "fault": with_rows(9, factor)}))
+    assert value.error < value.allowed
+    assert (value.worst_row > value.row_allowed) == is_wrong
+
+
+@pytest.mark.parametrize(("factor", "is_wrong"), [(-1.0, True), (1.3, False)])
+def test_one_row_of_a_gradient_counts_only_if_it_is_grossly_wrong(factor, is_wrong, tmp_path):
+    def program(builder, fault=np.copy):
+        output, sent = X @ WEIGHT.T, fault(NOISE @ WEIGHT)
+        layer = builder.add_call("second", "Linear", X, output, {"weight": WEIGHT})
+        model = builder.add_call("", "Net", X, output)
+        builder.add_gradients(layer, NOISE, sent)
+        builder.add_gradients(model, NOISE, sent)
+
+    diagnosis = diagnose(tmp_path, program, {"fault": with_rows(9, factor)})
+    value = next(value for value in diagnosis.observations if value.error)
+    assert value.phase == "backward" and (value.worst_row > value.row_allowed) == is_wrong
+
+
+def padded(builder, fault=np.copy):
+    """The last 6 positions of the second sequence are padding. The op inside `act` has no sketch of its rows."""
+    x, mask = X.reshape(4, 16, 32), np.ones((4, 16), np.int64)
+    mask[1, 10:] = 0
+    hidden = fault(x @ WEIGHT.T)
+    output = np.tanh(hidden)
+    builder.add_call("fc", "Linear", x, hidden, {"weight": WEIGHT})
+    builder.add_op("act", "tanh", hidden, output)
+    builder.add_call("act", "Activation", hidden, output)
+    builder.add_call("", "Net", {"x": x, "attention_mask": mask}, output)
+
+
+@pytest.mark.parametrize(("rows", "blamed"), [(np.s_[1, 10:], []), (np.s_[2, 10:], ["fc"])])
+def test_only_padded_rows_may_differ(rows, blamed, tmp_path):
+    diagnosis = diagnose(tmp_path, padded, {"fault": with_rows(rows, 3.0)})
+    assert [cause.module for _, cause in diagnosis.findings] == blamed
+
+
+CANCELLATIONS = {
+    "unknown code with a small result": (chain("Custom", X + 100), 0.03, True),
+    "a result of the usual size": (chain("Custom"), 0.03, False),
+    "a known op": (chain("Dropout", X + 100), 0.03, False),
+    "a gross error": (chain("Custom", X + 1000), 0.4, False),
+}
+
+
+@pytest.mark.parametrize(("program", "error", "may_be"), CANCELLATIONS.values(), ids=CANCELLATIONS)
+def test_only_unknown_code_with_a_small_result_may_have_cancelled(program, error, may_be, tmp_path):
+    diagnosis = diagnose(tmp_path, program, {"fault": noisy(error)})
+    value = result_of(diagnosis)
+    assert value.is_beyond_bound and may_be_cancellation(diagnosis.graph, value) == may_be
