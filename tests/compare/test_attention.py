@@ -19,6 +19,7 @@ HEALTHY = {
     "spelling": "matmul",
     "scale": SIZE**-0.5,
     "cap": None,
+    "axis": -1,
     "mask": "causal",
     "bias": None,
     "pairs": "halves",
@@ -89,7 +90,7 @@ class Attention(nn.Module):
             scores = scores + torch.zeros(2, 1, LENGTH, LENGTH).masked_fill(~self.visible(), -math.inf)
         else:
             scores = scores.masked_fill(~self.visible(), 1e-9 if option("mask") == "weak" else -1e4)
-        weights = scores.softmax(-1)
+        weights = scores.softmax(option("axis"))
         if spelling == "einsum":
             return self.o(torch.einsum("bhqk,bhkd->bqhd", weights, v).flatten(2))
         return self.o((weights @ v).transpose(1, 2).flatten(2))
@@ -123,6 +124,7 @@ FROM_STATISTICS = [
     (FUSED, {"mask": "padded"}, "(padding) are attended to: position 7 attends to position 7 in sequence 1"),
     (FUSED, {"bias": 1.0}, "bias is added to the attention scores only in the golden run"),
     ({"pairs": "neighbours"}, FUSED, "pairs neighbouring features here, and the two halves"),
+    ({"axis": -2}, FUSED, "softmax is over the queries here, and over the keys in"),
 ]
 FROM_TENSORS = [
     ({"bias": 0.5}, {"bias": 2.0, "spelling": "bmm"}, "is 0.25 times the golden one"),

@@ -4,13 +4,7 @@ import numpy as np
 import pytest
 
 from msprobe import DumpBuilder, compare
-
-
-def normal(*shape, seed=0):
-    return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
-
-
-X, WEIGHT, NOISE = normal(64, 32), normal(32, 32, seed=1) / 6, normal(64, 32, seed=2)
+from tests.compare.built_runs import NOISE, WEIGHT, X, normal
 
 
 def write(folder, **changes):
