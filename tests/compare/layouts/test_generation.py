@@ -67,3 +67,47 @@ def test_a_dump_keeps_no_row_of_probabilities(tmp_path):
         probabilities.gather(-1, PROMPTS.repeat(60, 1)[..., None])
     calls = read_dump(find_dumps(tmp_path)[0].path).calls
     assert [len(call.form.picked) for call in calls if call.form.picked] == [600]
+
+
+def _held_to_scoring(text, score_logits, scorer=None):
+    """Decode `text` after its first five tokens, and score it. Gives the result and the true log-ratios."""
+    made = {}
+
+    def generate(model, prompts):
+        cache, chosen = None, []
+        for start, stop in zip([0, *range(5, text.shape[1])], range(5, text.shape[1])):
+            output = model(text[:, start:stop], past_key_values=cache, use_cache=True)
+            cache = output.past_key_values
+            chosen.append((output.logits[:, -1] / 0.5).log_softmax(-1).gather(-1, text[:, stop, None]))
+        made["old"] = torch.cat(chosen, 1)
+        return made["old"]
+
+    def score(model, prompts):
+        flipped = text.flip(0)
+        made["new"] = score_logits(model(flipped).logits[:, 4:-1]).gather(-1, flipped[:, 5:, None])[..., 0].flip(0)
+        return made["new"]
+
+    result = compare_models(tiny_model("llama"), scorer or tiny_model("llama"), PROMPTS, call=(generate, score))
+    return result, (made["new"] - made["old"]).detach().double().numpy()
+
+
+def _assert_figures(result, logs):
+    found = result.details["results"]["log_probs"]
+    expected = np.exp(logs.min()), np.exp(logs.max()), np.mean(np.expm1(logs) - logs)
+    assert (found["min_ratio"], found["max_ratio"], found["kl"]) == pytest.approx(expected, rel=1e-4)
+
+
+def test_samples_of_one_prompt_keep_their_own_log_probs():
+    endings = torch.tensor([[70, 200 + 9 * row, 300 + row, 30 + row] for row in range(6)])
+    scorer = tiny_model("llama")
+    with torch.no_grad():
+        scorer.lm_head.weight.copy_(scorer.lm_head.weight.roll(1, 0))
+    text = torch.cat([PROMPTS[:1].repeat(6, 1), endings], 1)
+    _assert_figures(*_held_to_scoring(text, lambda logits: (logits / 0.5).log_softmax(-1), scorer))
+
+
+def test_a_temperature_after_the_softmax_is_named_and_measured():
+    result, logs = _held_to_scoring(torch.cat([PROMPTS, PROMPTS + 1], 1), lambda logits: logits.log_softmax(-1) / 0.5)
+    assert [cause.rule for cause in result.causes] == ["temperature"]
+    assert "does not divide its logits by the temperature of 0.5 before the softmax" in str(result)
+    _assert_figures(result, logs)

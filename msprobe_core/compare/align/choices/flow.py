@@ -14,7 +14,7 @@ from msprobe_core.numerics.dtypes import Array
 from msprobe_core.ops.choices import PICKING
 
 Form = Literal["logits", "log_probs", "probabilities"]
-Kind = Literal["distribution", "total", "logit", "sampled", "picked"]
+Kind = Literal["distribution", "rescaled", "total", "logit", "sampled", "picked"]
 
 _ROW = np.dtype([("logits", int), ("row", int), ("fed", int), ("scale", float), ("removed", float)])
 """Which output of a model and which of its rows; the label of the id that was fed there; the factor on it; and the
@@ -43,6 +43,8 @@ class _Logits(NamedTuple):
     """In the tensor's shape, with one place for the whole vocabulary."""
     width: int
     form: Form = "logits"
+    is_rescaled: bool = False
+    """Whether they are log-probabilities times a factor, which a program may report or normalise again."""
 
 
 class LogitsFlow:
@@ -107,7 +109,7 @@ class LogitsFlow:
         if op in ("mul", "div") and logits.form != "probabilities":
             factor = _other_operand(call)
             logits.rows["scale"] *= factor if op == "mul" else 1 / (factor or math.nan)
-            return logits._replace(form="logits")
+            return logits._replace(form="logits", is_rescaled=logits.is_rescaled or logits.form == "log_probs")
         if op == "log" or (op == "sub" and value_of(first) in self._summed):
             return logits._replace(form="log_probs")
         if op in ("softmax", "logsoftmax"):
@@ -133,6 +135,8 @@ class LogitsFlow:
             self._add("total", call, rows, values)
         elif logits.form == "logits":
             self._add("logit", call, rows, values)
+            if logits.is_rescaled and (rows["scale"] > 0).all():
+                self._add("rescaled", call, rows, values)
         else:
             with np.errstate(divide="ignore", invalid="ignore"):
                 values = np.log(values) if values is not None and logits.form == "probabilities" else values

@@ -9,6 +9,7 @@ from typing import get_args
 import numpy as np
 
 from msprobe_core.compare.align.choices.flow import Kind, TokenChoice
+from msprobe_core.compare.align.choices.twins import choosers, histories, neighbours
 from msprobe_core.compare.align.match.sequences import TokenMap
 from msprobe_core.compare.align.match.streams import NONE
 from msprobe_core.compare.align.merge.assembly import Assembly, Pair
@@ -53,7 +54,8 @@ class RunChoices:
                 totals[tokens], has_total[tokens] = values, True
                 values = np.full(len(tokens), np.nan)
             self.values[tokens] = values - totals[tokens] if choice.kind == "logit" else values
-            self.scale[tokens], self.removed[tokens] = choice.rows["scale"][kept], choice.rows["removed"][kept]
+            if choice.kind != "rescaled":  # a factor after the softmax is no temperature
+                self.scale[tokens], self.removed[tokens] = choice.rows["scale"][kept], choice.rows["removed"][kept]
             self.shift[tokens], self.made_by[tokens] = choice.shifts[kept], number
 
 
@@ -92,10 +94,29 @@ class LogProbs:
 
     @cached_property
     def differences(self) -> Array:
-        """Samples of one prompt cannot be told apart until they part, so equal tokens are compared in sorted order."""
-        keys = self.tokens.symbol[self.compared], self.tokens.position[self.compared]
-        ours, theirs = (np.maximum(side.values[self.compared], math.log(np.finfo("f4").tiny)) for side in self.sides)
-        order, other_order = np.lexsort((ours, *keys)), np.lexsort((theirs, *keys))
+        """An engine may move its rows unseen, so they are not followed where that alone would exceed the bound."""
+        values = [np.maximum(side.values, math.log(np.finfo("f4").tiny)) for side in self.sides]
+        nearest = self._sorted_differences(values, self.tokens.symbol, self.tokens.position)
+        followed = self._followed_differences(values)
+        is_doubtful = len(nearest) and abs(nearest).max() <= self._bound < abs(followed).max()
+        return nearest if is_doubtful else followed
+
+    def _followed_differences(self, values: list[Array]) -> Array:
+        """Twins are told apart by the rows in which they go on, and else compared in sorted order."""
+        history = histories(self.tokens)
+        is_known = np.ones(self.tokens.count, bool)
+        followed = []
+        for own, side in zip(values, (self.tokens.target, self.tokens.golden)):
+            chooser = choosers(self.tokens, side, history) if side.steps else np.arange(self.tokens.count)
+            is_known &= np.isin(chooser, self.compared)
+            followed.append(own[chooser])
+        is_open = np.isin(history[self.compared], history[self.compared[~is_known[self.compared]]])
+        return np.where(is_open, self._sorted_differences(values, history), np.subtract(*followed)[self.compared])
+
+    def _sorted_differences(self, values: list[Array], *keys: Array) -> Array:
+        """Tokens with equal `keys` are paired in the order of their values."""
+        ours, theirs, *groups = (array[self.compared] for array in (*values, *keys))
+        order, other_order = np.lexsort((ours, *groups)), np.lexsort((theirs, *groups))
         differences = np.empty(len(order))
         differences[order] = ours[order] - theirs[other_order]
         return differences
@@ -108,13 +129,14 @@ class LogProbs:
         log_ratios = self.differences if is_golden_sampling else -self.differences
         return LogProbsResult(
             error=float(abs(log_ratios).max()),
-            bound=self._bound(),
+            bound=self._bound,
             tokens=len(log_ratios),
             min_ratio=math.exp(log_ratios.min()),
             max_ratio=math.exp(log_ratios.max()),
             kl=float(np.mean(np.expm1(log_ratios) - log_ratios)),
         )
 
+    @cached_property
     def _bound(self) -> float:
         """What the measured error of the logits explains, with the rounding of the ops after them."""
         ours, theirs = self.logits.sketches()
@@ -152,9 +174,7 @@ def _has_known_successor(tokens: TokenMap) -> Array:
     What an engine samples after a part of a prompt is dropped. What it samples last is never fed, and is taken to be
     the token that only the other run has.
     """
-    order = np.lexsort((tokens.position, tokens.sequence))
-    goes_on = np.diff(tokens.sequence[order]) == 0
-    before, after = order[:-1][goes_on], order[1:][goes_on]
+    before, after = neighbours(tokens)
     sides = tokens.target, tokens.golden
     sequences = tokens.count - len(before)
     ends_alike = any(

@@ -37,7 +37,7 @@ def _temperature(found: LogProbs) -> Iterator[tuple[LayoutReason, Array]]:
     message = f"the temperature is {temperatures[0]:.4g} here and {temperatures[1]:.4g} in the golden run"
     for name, own, other in zip(_RUNS, temperatures, temperatures[::-1]):
         if own == 1:
-            message = f"{name} leaves out the temperature of {other:.4g} that the other applies to its logits"
+            message = f"{name} does not divide its logits by the temperature of {other:.4g} before the softmax"
         elif math.isclose(own, other**2, rel_tol=_SAME_TEMPERATURE * abs(1 - other)):
             message = f"{name} applies the temperature of {other:.4g} twice"
     yield LayoutReason("temperature", message, {"temperatures": temperatures}), tokens
