@@ -24,6 +24,8 @@ class Cause(msgspec.Struct, kw_only=True):
     golden_source: str = ""
     input_error: float
     output_error: float
+    other_shape: bool = False
+    """Whether what comes out differs in shape, so that `output_error` is 1 by convention and was not measured."""
     method: str = ""
     """What the errors were measured from: `tensors`, `sketches`, `fingerprints` or `statistics`."""
     row: str = ""

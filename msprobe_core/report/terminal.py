@@ -66,7 +66,8 @@ def _details(causes: list[Cause], code: dict[str, str]) -> list[tuple[str, str]]
         rows.append(("golden", f"{cause.golden_record}  {_short(cause.golden_source)}"))
     rows.append(("rule", f"{cause.rule}, confirmed on the golden inputs" if cause.confirmed else cause.rule))
     if cause.method:
-        rows.append(("error", f"{cause.input_error:.1e} going in, {cause.output_error:.1e} coming out"))
+        outcome = "another shape" if cause.other_shape else f"{cause.output_error:.1e}"
+        rows.append(("error", f"{cause.input_error:.1e} going in, {outcome} coming out"))
     others = list(
         dict.fromkeys(
             further.module if further.rank == cause.rank else f"rank {further.rank}" for further in causes[1:]

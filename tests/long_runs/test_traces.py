@@ -199,3 +199,13 @@ def test_the_stored_traces_keep_their_verdict(tmp_path):
     assert [(cause["step"], cause["module"]) for cause in verdict["causes"]] == [(4, "hidden")]
     assert verdict["trace"]["clean_until"] == 3 and "Step 4" in (tmp_path / "report.html").read_text()
     assert compare(Run().trace(tmp_path / "new", range(6)), STORED / "golden")
+
+
+def test_the_stated_error_of_an_unusually_small_gradient_is_a_share_of_its_own_norm(tmp_path):
+    def scaled(name, factor):
+        changes = {8: lambda run: run.model.hidden.bias.register_hook(lambda gradient: factor * gradient)}
+        return Run().trace(tmp_path / name, changes=changes)
+
+    cause = compare(scaled("target", 0.2), scaled("golden", 0.1)).causes[0]
+    assert cause.output_error == pytest.approx(0.5, rel=0.4)
+    assert "its error is about" in cause.message

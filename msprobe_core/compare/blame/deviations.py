@@ -44,7 +44,9 @@ def wrong_deviations(deviations: Sequence[Deviation], rounding: float = 0.0) -> 
     matrices = [found for found in deviations if found.weight.is_matrix and found.bound < math.inf]
     telling = [found for found in matrices if found.weight.gradient_error < u.TELLING and 0 < found.ratio < math.inf]
     if len(telling) >= u.SEVERAL and _share_a_factor(telling, rounding):
-        return gathered(telling)
+        differing = {found.weight.key for found in telling if found.ratio != 1}
+        differing |= {found.weight.key for found in deviations if found.error > found.bound}
+        return [found._replace(weights=len(differing)) for found in gathered(telling)]
     if sum(found.is_odd for found in matrices) > max(1, len(matrices) / 2):
         return gathered([found for found in deviations if found.error > found.bound or found.is_odd])
     return gathered([found for found in deviations if found.error > found.bound], len(deviations))

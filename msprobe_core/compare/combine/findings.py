@@ -17,6 +17,7 @@ from msprobe_core.compare.combine.diagnosis import Diagnosis
 from msprobe_core.compare.combine.isolation import IsolatedRun
 from msprobe_core.compare.combine.layers import Layer, estimated_layers, isolated_layers
 from msprobe_core.compare.combine.outcomes import BEYOND_BOUND
+from msprobe_core.compare.combine.stated_results import stated_results
 from msprobe_core.compare.combine.step_errors import StepErrors, step_errors
 from msprobe_core.compare.graph.loss_scale import clipped_norm
 from msprobe_core.compare.graph.nodes import Observation
@@ -93,7 +94,8 @@ def condense(diagnosis: Diagnosis, step: int, rank: int, with_weights: bool = Tr
     weights = weights_of(diagnosis.graph) if with_weights or pairing.has_updates else {}
     pooled = pooled_weights(diagnosis.graph, precision.rounding)
     deviations, update = blame_step([*weights.values(), *pooled], precision.rounding, diagnosis.exact)
-    results = diagnosis.errors | ({"update": update} if update else {})
+    updated = {"update": update} if update else {}
+    results = diagnosis.errors | updated
     skips_update = _skips(pairing.target) != _skips(pairing.golden)
     doubts = [*diagnosis.doubts, *([_SKIPPED] if skips_update else missing_work(diagnosis))]
     differs = any(value.error and value.allowed < float("inf") for value in diagnosis.observations) or any(
@@ -105,7 +107,7 @@ def condense(diagnosis: Diagnosis, step: int, rank: int, with_weights: bool = Tr
         differs=differs,
         coverage=Coverage(sum(not call.is_frame for call in pairing.partner), len(ours), len(theirs)),
         largest_error=max((results[kind].error for kind in ("outputs", "loss") if kind in results), default=0.0),
-        results=results,
+        results=stated_results(diagnosis, [*weights.values(), *pooled], deviations) | updated,
         target_only=[call.name for call in ours],
         golden_only=[call.name for call in theirs],
     )

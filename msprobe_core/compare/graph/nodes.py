@@ -191,6 +191,11 @@ class Observation(Node):
         return self.difference.rows.worst if self.difference.rows else 0.0
 
     @property
+    def has_other_shape(self) -> bool:
+        """Whether both runs have it, and the two cannot be subtracted."""
+        return self.difference.relation == "shape" and self.target is not None and self.golden is not None
+
+    @property
     def is_suspect(self) -> bool:
         return self.is_beyond_bound or self.worst_row > self.row_allowed
 

@@ -28,6 +28,7 @@ def explain(case: Case, doubts: list[Doubt]) -> Cause:
         golden_source=theirs.source if theirs else "",
         input_error=min(value.inherited, 2.0),
         output_error=value.error,
+        other_shape=value.has_other_shape,
         method=value.difference.method,
         row=value.target.row if value.target else "",
         golden_row=value.golden.row if value.golden else "",

@@ -200,7 +200,8 @@ class RankWalk:
         if math.isinf(error):
             message += ": it has NaN or Inf in one run only"
         else:
-            message += f": its error is {error:.1e}"
+            error = float(measured.own_errors[chosen, place])
+            message += f": its error is about {error:.1e}"  # a trace has only a few projections
             if self._batch_errors.count > 1:
                 message += f", after at most {recent:.1e} in the steps before"
             if place != WEIGHT and abs(ratio - 1) > max(error / 2, 0.01):

@@ -38,6 +38,8 @@ LASTING = 5
 class TracedErrors(NamedTuple):
     errors: Array
     """By paired weight and place. That of the weight is of what changed it since the last update."""
+    own_errors: Array
+    """The same as shares of this step's norms, where `errors` are shares of the recent norms if those are larger."""
     recent: Array
     jumped: Array
     ratios: Array
@@ -121,9 +123,9 @@ class JumpFinder:
         self._errors.add(errors, rows)
         self._norms.add(norms, rows)
         self._medians.add(medians)
-        return TracedErrors(
-            errors, recent, jumped, share(target[..., -1], golden[..., -1]), faintness, self._excused_steps == LASTING
-        )
+        ratios, has_lasted = share(target[..., -1], golden[..., -1]), self._excused_steps == LASTING
+        own_errors = share(apart, np.where(is_live, norms, scales))
+        return TracedErrors(errors, own_errors, recent, jumped, ratios, faintness, has_lasted)
 
     def _follow_excused(self, errors: Array, is_jump: Array, rows: Array) -> None:
         was_excused = self._excused[rows] > 0

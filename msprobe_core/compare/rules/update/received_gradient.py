@@ -15,7 +15,8 @@ def received_gradient(case: UpdateCase) -> Reason | None:
     elif deviation.is_stretched:
         how = f"a gradient for {case.what} that is {ratio:.3g} times the golden one"
     else:
-        how = f"a gradient for {case.what} that differs by {deviation.error:.1e}"
+        differs = "differs" if deviation.weights == 1 else "typically differs"
+        how = f"a gradient for {case.what} that {differs} by {deviation.error:.1e}"
     advice = "; ".join(case.hints) or "look at the zeroing, reduction and clipping of gradients"
     message = f"the optimizer receives {how}, and the backward pass does not explain it: {advice}"
     return Reason(message, {"factor": ratio} if ratio < math.inf else {})

@@ -61,7 +61,8 @@ export class Details {
   }
 
   #cause(cause) {
-    const errors = `Error ${errorText(cause.input_error)} going in, ${errorText(cause.output_error)} coming out.`;
+    const outcome = cause.other_shape ? "another shape" : errorText(cause.output_error);
+    const errors = `Error ${errorText(cause.input_error)} going in, ${outcome} coming out.`;
     return element(
       "div.finding.guilty",
       {},
