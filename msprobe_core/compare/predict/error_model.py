@@ -108,7 +108,7 @@ class ErrorModel:
         if value.error and not value.leaf.is_float:
             value.carried = 1.0  # one changed index selects a wholly different value
             return
-        value.carried = max(value.error, value.inherited) if value.is_hidden else value.error
+        value.carried = max(value.error, value.inherited) if value.is_hidden else _pooled_error(value)
         value.bias = value.carried if self._rows.has_padding(value) else bias_of(value, direction)
         noise = max(value.error, value.difference.rows.typical if value.difference.rows else 0.0)
         if value.drift < noise <= self._precision.drift_ceiling and value.role != "state" and not value.is_suspect:
@@ -214,6 +214,25 @@ class ErrorModel:
             else:
                 errors.append(node.carried)
         value.inherited = max(errors)
+
+
+def _pooled_error(value: Observation) -> float:
+    """Reordered elements, as after `transpose`, keep their error: a lower estimate of it is lower by chance."""
+    if not 0 < value.error < value.inherited or value.difference.method != "fingerprints" or len(value.upstream) != 1:
+        return value.error
+    source = value.upstream[0]
+    if not isinstance(source, Observation) or not _has_same_elements(value, source):
+        return value.error
+    return math.sqrt((value.error**2 + value.inherited**2) / 2)
+
+
+def _has_same_elements(value: Observation, source: Observation) -> bool:
+    for leaf, earlier in ((value.target, source.target), (value.golden, source.golden)):
+        if leaf is None or earlier is None or leaf.size != earlier.size:
+            return False
+        if not math.isclose(leaf.norm, earlier.norm):
+            return False
+    return True
 
 
 def _margin(value: Observation, found: Forecast) -> float:
