@@ -5,6 +5,7 @@ from collections.abc import Hashable
 
 from msprobe_core.compare.graph.nodes import Graph, Observation, Unpaired
 from msprobe_core.compare.measure.patterns import is_permutation
+from msprobe_core.compare.pair.run import INPUTS
 
 _NUMBER = re.compile(r"\d+")
 
@@ -24,6 +25,17 @@ def is_written_differently(graph: Graph, value: Observation) -> bool:
         return graph.pairing.target.op(value.call) != graph.pairing.golden.op(graph.pairing.partner[value.call])
     has_other_ops = any(type(node) is Unpaired for node in value.upstream)
     return value.role == "passed" and (has_other_ops or not graph.sees_every_op)
+
+
+def is_same_kernel(graph: Graph, value: Observation) -> bool:
+    """Whether one known op makes the value in both runs, from operands that have all been compared."""
+    if value.role != "output" or value.phase != "forward" or is_written_differently(graph, value):
+        return False
+    if not graph.pairing.target.traits(value.call):
+        return False
+    calls = value.call, graph.pairing.partner[value.call]
+    counts = {len(list(call.tensors(*INPUTS))) for call in calls}
+    return len(counts) == 1 and all(isinstance(source, Observation) for source in value.upstream)
 
 
 def place_of(value: Observation) -> Hashable:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Container, Iterable
 from typing import NamedTuple
 
+from msprobe_core.compare.blame.conventions import is_same_kernel
 from msprobe_core.compare.blame.dilution import may_be_cancellation
 from msprobe_core.compare.blame.echoes import Echoes
 from msprobe_core.compare.blame.folded_weights import may_be_folded
@@ -123,7 +124,8 @@ class Search:
         """One for each way in which the value is suspect."""
         found = [self._new_differences[value]] if value in self._new_differences else []
         if value.is_beyond_bound or self._lacks_path(value) or (value.is_tie and self._tracker.is_convention(value)):
-            found.append(Question(value, value.tolerated, fades_after=self._fades_after(value)))
+            is_kernels = value not in self._proofs and is_same_kernel(self._graph, value)
+            found.append(Question(value, value.tolerated, fades_after=self._fades_after(value), is_kernels=is_kernels))
         if value.worst_row > value.row_allowed:
             found.append(Question(value, value.row_allowed, by_rows=True))
         return found

@@ -37,6 +37,8 @@ class Question(NamedTuple):
     into_gradients: bool = False
     agreeing: frozenset[Hashable] = frozenset()
     """The places at which other layers have undone such a difference."""
+    is_kernels: bool = False
+    """Whether the same op made it in both runs, with the same settings."""
 
     def error_of(self, value: Observation) -> float:
         return value.worst_row if self.by_rows else value.error
@@ -223,8 +225,10 @@ class _Walk:
     def _end(self, way: Way, via: Node, value: Observation) -> None:
         """The value agrees. That is either proof that the difference was undone, or says nothing."""
         tracker, expected = self._tracker, self._strength(via, value)
-        fall = expected / max(self._question.error_of(value), tracker.precision.roundoff)
-        if fall <= UNDONE and self._can_fade(way, via, expected) and place_of(value) not in self._agreeing:
+        left = max(self._question.error_of(value), tracker.precision.roundoff)
+        fall = expected / left
+        has_faded = fall <= UNDONE or self._is_only_diluted(left)
+        if has_faded and self._can_fade(way, via, expected) and place_of(value) not in self._agreeing:
             self._found.lasts = value in tracker.live and value.phase == self._question.value.phase
             return
         self._undone.setdefault(place_of(way.last), way.last)
@@ -233,6 +237,13 @@ class _Walk:
             is_used = type(via) is not Unrecorded or value.role == "output"
             if way.is_convention or (is_used and is_written_differently(tracker.graph, value)):
                 self._agreeing.add(place_of(value))  # one mask, or one residual stream, goes through all layers
+
+    def _is_only_diluted(self, left: float) -> bool:
+        """No code is there to undo a kernel's own error, so a mild fall is an average, as attention takes of noise."""
+        question = self._question
+        if not question.is_kernels or self._found.meets_another:
+            return False
+        return question.error_of(question.value) <= _PLAINLY_UNDONE * left
 
     def _can_fade(self, way: Way, via: Node, expected: float) -> bool:
         last, least = way.last, self._question.fades_after
