@@ -127,7 +127,7 @@ def test_one_row_of_a_gradient_counts_only_if_it_is_grossly_wrong(factor, is_wro
 
 def padded(builder, fault=np.copy):
     """The last 6 positions of the second sequence are padding. The op inside `act` has no sketch of its rows."""
-    x, mask = X.reshape(4, 16, 32), np.ones((4, 16), np.int64)
+    x, mask = X.reshape(2, 32, 32), np.ones((4, 16), np.int64)
     mask[1, 10:] = 0
     hidden = fault(x @ WEIGHT.T)
     output = np.tanh(hidden)
@@ -156,3 +156,35 @@ def test_only_unknown_code_with_a_small_result_may_have_cancelled(program, error
     diagnosis = diagnose(tmp_path, program, {"fault": noisy(error)})
     value = result_of(diagnosis)
     assert value.is_beyond_bound and may_be_cancellation(diagnosis.graph, value) == may_be
+
+
+@pytest.mark.parametrize(("move", "is_pooled"), [(np.transpose, True), (lambda x: np.tanh(x.T), False)])
+def test_a_low_estimate_is_pooled_with_that_of_the_same_elements(move, is_pooled, tmp_path):
+    def program(builder, noise=0.0):
+        hidden = X * (1 + noise)
+        builder.add_op("first", "custom", X, hidden)
+        builder.add_op("second", "custom", hidden, np.ascontiguousarray(move(hidden)))
+
+    runs = [diagnose(tmp_path / str(seed), program, {"noise": 1e-3 * normal(64, 32, seed=seed)}) for seed in range(8)]
+    low = [value for value in map(result_of, runs) if value.error < value.inherited]
+    assert low
+    assert all((value.error < value.carried < value.inherited) == is_pooled for value in low)
+
+
+@pytest.mark.parametrize(("size", "kept", "is_blamed"), [(1.25e-2, 0.05, True), (3e-2, 0.0, False)])
+def test_a_kernels_error_counts_unless_it_is_plainly_undone(size, kept, is_blamed, tmp_path):
+    """The mean of the two halves keeps a share of it, which hides in the noise that came in."""
+
+    def program(builder, size=0.0, noise=0.0):
+        x, weight = (1 + X / 8).astype(np.float16), np.eye(32, dtype=np.float16)
+        given = (1 + X / 8 + noise * normal(64, 32, seed=5)).astype(np.float16)
+        fault = np.concatenate([NOISE[:32], (2 * kept - 1) * NOISE[:32]])
+        hidden = (given @ weight + size * fault).astype(np.float16)
+        output = hidden.reshape(2, 32, 32).mean(0)
+        builder.add_op("noisy", "custom", x, given)
+        builder.add_op("kernel", "linear", [given, weight], hidden)
+        builder.add_op("average", "mean", hidden, output)
+        builder.add_call("", "Net", x, output)
+
+    diagnosis = diagnose(tmp_path, program, {"size": size, "noise": 1.5e-3})
+    assert ("kernel" in [cause.module for _, cause in diagnosis.findings]) == is_blamed
