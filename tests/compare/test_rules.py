@@ -122,3 +122,15 @@ def test_a_wrong_sum_is_a_cause_though_a_norm_all_but_hides_it(tmp_path):
             builder.add_call("norm", "LayerNorm", total, centred)
             builder.add_call("", "Net", [X, NOISE], centred)
     assert [cause.module for cause in compare(tmp_path / "target", tmp_path / "golden", workers=1).causes] == ["block"]
+
+
+def test_rounded_angles_are_not_called_reordered(tmp_path):
+    angles = np.outer(np.arange(512), 1e4 ** -np.linspace(0, 1, 32)).astype(np.float32)
+    for name, dtype in (("target", np.float16), ("golden", np.float32)):
+        with DumpBuilder(tmp_path / name) as builder:
+            rounded = angles.astype(dtype)
+            output = np.cos(rounded.astype(np.float32))
+            builder.add_op("rotary", "mul", angles, rounded)
+            builder.add_op("rotary", "cos", rounded, output)
+            builder.add_call("", "Net", angles, output)
+    assert compare(tmp_path / "target", tmp_path / "golden", workers=1).causes[0].rule == "cast"

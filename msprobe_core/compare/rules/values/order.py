@@ -2,6 +2,7 @@
 
 from msprobe_core.compare.measure import patterns
 from msprobe_core.compare.rules.case import Case, Reason
+from msprobe_core.compare.rules.values.cast import cast
 
 
 def order(case: Case) -> Reason | None:
@@ -9,6 +10,8 @@ def order(case: Case) -> Reason | None:
     if target is None or golden is None or not target.is_tensor:
         return None
     if not patterns.is_permutation(target, golden, case.value.error, case.noise):
+        return None
+    if cast(case):  # rounding has no direction, so it keeps the statistics too
         return None
     if patterns.is_transposed(target, golden, case.graph.ruler, case.noise):
         return Reason(f"{case.what} is transposed")
