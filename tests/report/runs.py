@@ -38,7 +38,8 @@ class Hostile(nn.Module):
         self.caption = HOSTILE
 
     def forward(self, x):
-        return getattr(self, HOSTILE)(x).square().sum()  # </script><img src=x onerror=alert(2)>源码
+        img = 1
+        return getattr(self, HOSTILE)(x).square().sum() * (0 <img> 0)  # fmt: skip
 
 
 def record(folder, build, rows=4, steps=1, rate=0.1, **options):

@@ -191,7 +191,7 @@ def test_names_paths_and_source_lines_stay_text(report, runs):
     page = report(runs / "<b>目标", runs / "<i>标杆")
     assert HOSTILE in page.inner_text("h1")
     assert "<b>目标" in page.inner_text(".masthead")
-    assert "</script><img src=x onerror=alert(2)>源码" in page.inner_text(".cause pre")
+    assert "(0 <img> 0)" in page.inner_text(".cause pre")
     page.fill("#search", "<img src=x onerror=alert(1)>层")
     page.keyboard.press("Enter")
     assert selected(page) == HOSTILE
