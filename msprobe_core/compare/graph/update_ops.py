@@ -6,6 +6,7 @@ from msprobe_core.compare.pair.pairing import Pairing
 from msprobe_core.compare.pair.run import INPUTS, Side, value_of
 from msprobe_core.dump.records import Call
 from msprobe_core.dump.schema import UNOBSERVED_UPDATE
+from msprobe_core.ops.traits import Trait
 
 
 def update_ops(pairing: Pairing) -> set[Call]:
@@ -15,7 +16,9 @@ def update_ops(pairing: Pairing) -> set[Call]:
     ops = list(_after_backward(pairing.target))
     # Adam makes a full step of a gradient that is only noise, also where it is written by hand.
     is_by_hand = any(call.op == UNOBSERVED_UPDATE for call in pairing.target.dump.calls)
-    return set(ops if is_by_hand else _with_padding(pairing.target, ops))
+    if is_by_hand:
+        return set(ops)
+    return {*_with_padding(pairing.target, ops), *_on_buffers(pairing.target, ops)}
 
 
 def _after_backward(side: Side) -> Iterator[Call]:
@@ -39,6 +42,16 @@ def _with_padding(side: Side, ops: list[Call]) -> Iterator[Call]:
         pads = side.op(call) == "cat" and any(leaf.tensor.uninitialised for leaf in call.tensors(*INPUTS))
         if pads or _uses(call, padded):
             padded.update(map(value_of, call.tensors("output")))
+            yield call
+
+
+def _on_buffers(side: Side, ops: list[Call]) -> Iterator[Call]:
+    """ZeRO-2 fills a `torch.empty` bucket in parts. After a write through a view, only its size identifies it."""
+    buffers: set[tuple[int, str]] = set()
+    for call in ops:
+        if side.traits(call) & Trait.UNINITIALISED:
+            buffers.update((leaf.size, leaf.dtype) for leaf in call.tensors("output"))
+        elif any((leaf.size, leaf.dtype) in buffers for leaf in call.tensors(*INPUTS)):
             yield call
 
 
