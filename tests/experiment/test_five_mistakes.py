@@ -1,11 +1,14 @@
 """A sample of benchmarks/first_ports: five mistakes at once, in a port with its own names and fused projections."""
 
+from collections import OrderedDict
+
 import pytest
 import torch
 import transformers
 
 from benchmarks.first_ports.cases import MISTAKES, compare, score
 from msprobe import compare_models
+from msprobe_core.report.causes import by_reason
 
 
 @pytest.mark.parametrize(("name", "framework"), [("t5", "mindspore"), ("llama", "pytorch")])
@@ -28,3 +31,40 @@ def test_an_attention_is_not_blamed_for_the_mask_that_it_is_given():
 
 def test_a_fixed_port_whose_layers_do_not_hand_the_bias_on_is_close():
     assert compare("t5", "pytorch").verdict == "close"
+
+
+class Block(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)
+
+    def forward(self, x):
+        hidden = x + self.first(x)
+        return hidden + self.second(hidden)
+
+
+class Stage(torch.nn.Module):
+    """A port of the block that takes its second residual from its input."""
+
+    def __init__(self):
+        super().__init__()
+        self.mixer, self.ffn = torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)
+
+    def forward(self, x):
+        hidden = x + self.mixer(x)
+        return x + self.ffn(hidden)
+
+
+def test_a_wrong_residual_in_every_renamed_block_is_one_entry_that_names_the_tensor():
+    torch.manual_seed(0)
+    target = torch.nn.Sequential(OrderedDict(stages=torch.nn.Sequential(Stage(), Stage())))
+    golden = torch.nn.Sequential(OrderedDict(layers=torch.nn.Sequential(Block(), Block())))
+    (causes,) = by_reason(compare_models(target, golden, torch.randn(4, 8), copy_weights=True).causes)
+    assert [(cause.module, cause.rule) for cause in causes] == [("stages.0", "wiring"), ("stages.1", "wiring")]
+    assert "gives add the input of stages.0" in causes[0].message
+
+
+def test_a_missing_padding_index_is_a_setting():
+    target, golden = (torch.nn.Sequential(torch.nn.Embedding(4, 8, padding_idx=index)) for index in (None, 2))
+    (cause,) = compare_models(target, golden, torch.arange(4), copy_weights=True).causes
+    assert (cause.rule, cause.message) == ("setting", "padding_idx is None here and 2 in the golden run")

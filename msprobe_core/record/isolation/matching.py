@@ -66,6 +66,8 @@ class Matcher(IsolationPlan):
         self._inputs: dict[IsolatedCall, dict[str, Leaf]] = {}
         self._partner: dict[IsolatedCall, Call] = {}
         self._taken: set[Call] = set()
+        self._paired_classes: set[tuple[str, str]] = set()
+        """A block that had a partner in one layer has one in the next, however wrong its output is there."""
         self._latest = 0
 
     def enter(self, call: IsolatedCall, inputs: Arrays) -> None:
@@ -87,6 +89,7 @@ class Matcher(IsolationPlan):
             return
         self._partner[call] = partner
         self._taken.add(partner)
+        self._paired_classes.add((call.kind, partner.op))
         self._latest = self._position[partner]
         # The inputs were matched with those of the likeliest partner, which may be another call on the same values.
         own = {leaf.origin: leaf for leaf in reversed(partner.tensors(*INPUTS))}
@@ -202,7 +205,10 @@ class Matcher(IsolationPlan):
             is_named, is_kind = other.module == call.place.path, other.op.lower() == call.kind.lower()
             same_weights = self._golden_size(other) == size
             is_layer = len(call.weights) == 1 and not self._golden.modules_inside(other)
-            is_sure = same_weights and (is_kind or (size > 0 and (is_named or is_layer)))
+            is_known = (call.kind, other.op) in self._paired_classes
+            # A block with several outputs may leave its residual sum to the next one.
+            is_block = len(outputs) == 1 and _is_numbered(call.place.path) and _is_numbered(other.module)
+            is_sure = same_weights and (is_kind or (size > 0 and (is_named or is_layer or is_known or is_block)))
             agrees = error < (AGREE if same_weights or is_named else _FINEST)
             if is_sure or agrees:
                 ranked.append(((min(error, 1.0), not is_named, not is_kind, -len(other.ancestors())), other))
@@ -258,6 +264,11 @@ class Matcher(IsolationPlan):
 
     def _golden_size(self, call: Call) -> int:
         return sum(self._golden.weights(call).values())
+
+
+def _is_numbered(path: str) -> bool:
+    """Whether a module is one of a list, as the blocks of a stack are."""
+    return path.rpartition(".")[2].isdigit()
 
 
 def _main(arrays: Arrays) -> str | None:

@@ -3,7 +3,7 @@
 import re
 
 from msprobe_core.compare.locate.site import makers, origin_name
-from msprobe_core.compare.pair.run import Side, value_of
+from msprobe_core.compare.pair.run import INPUTS, Side, value_of
 from msprobe_core.compare.rules.case import Case, Reason, named
 from msprobe_core.dump.records import Leaf
 
@@ -14,7 +14,7 @@ def wiring(case: Case) -> Reason | None:
     if value.phase != "forward" or value.role != "passed" or value.target is None or value.golden is None:
         return None
     names = [
-        origin_name(side, made) if made else _kept_as(side, leaf)
+        origin_name(side, made) if made else _kept_as(side, leaf) or _given_to(leaf)
         for side, made, leaf in zip(pairing.sides, (ours, theirs), (value.target, value.golden))
     ]
     if not all(names) or names[0] == names[1] or (ours and ours.call is value.call):
@@ -30,3 +30,11 @@ def _kept_as(side: Side, leaf: Leaf) -> str:
         return f"the parameter {path}"
     kept = re.search(r"\.(parameter|buffer)s\.(.+)", leaf.origin)
     return f"the {kept[1]} {kept[2]}" if kept else ""
+
+
+def _given_to(leaf: Leaf) -> str:
+    """No recorded call makes the golden value that an isolated module is given."""
+    for outer in leaf.call.ancestors():
+        if outer.kind == "module" and value_of(leaf) in map(value_of, outer.tensors(*INPUTS)):
+            return f"the input of {outer.module or 'the model'}"
+    return ""

@@ -4,6 +4,8 @@ from msprobe_core.compare.comparators import SettingDifference
 from msprobe_core.compare.rules.case import Case, Reason, named
 from msprobe_core.dump.records import Call
 
+_OF_GRADIENTS = ("padding_idx",)  # settings that only the backward pass reads, where None means off
+
 
 def setting(case: Case) -> Reason | None:
     call = case.site.call
@@ -40,7 +42,8 @@ def hints(case: Case) -> list[str]:
 def _is_argument(case: Case, difference: SettingDifference) -> bool:
     """Whether it is given to the call that made the value, and is more than another way to say a default."""
     is_mode_of_op = difference.name == "training" and case.site.call.kind == "api"
-    return case.value.role == "output" and (is_mode_of_op or not difference.is_weak)
+    shapes_gradient = difference.name in _OF_GRADIENTS and case.value.phase == "backward"
+    return case.value.role == "output" and (is_mode_of_op or shapes_gradient or not difference.is_weak)
 
 
 def _differences(case: Case, call: Call | None) -> list[SettingDifference]:
