@@ -107,8 +107,15 @@ def _updates_kept_tensor(graph: Graph, value: Observation) -> bool:
         if is_older and link is not value and (link.call.kind == "api" or link.role != "passed"):
             return True
         earlier = (up for up in link.upstream if isinstance(up, Observation) and link.role == "output")
-        chain += [up for up in earlier if up.leaf.shape == value.leaf.shape and up not in chain and len(chain) < 16]
+        chain += [up for up in earlier if _keeps_shape(up, value) and up not in chain and len(chain) < 16]
     return False
+
+
+def _keeps_shape(older: Observation, newer: Observation) -> bool:
+    """In both runs: `cat` of one weight keeps its shape, but the other run may fuse three weights there."""
+    if older.golden is not None and newer.golden is not None and older.golden.shape != newer.golden.shape:
+        return False
+    return older.leaf.shape == newer.leaf.shape
 
 
 def _is_final_gradient(graph: Graph, value: Observation, record: Call, is_whole: bool) -> bool:
