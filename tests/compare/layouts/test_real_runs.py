@@ -20,6 +20,7 @@ ON_ONE_RANK = [f"train dp=2 ddp {fault}=1" for fault in ("rate", "weighted", "sm
 ON_ONE_RANK.append("train tp=2 inline output_on_rank_1=layers.1.mlp.out")
 SAMPLE = {
     "train": ["train tp=2 sp", "train dp=2 ddp same_data", PIPELINE, *ON_ONE_RANK],
+    "train fused": ["train"],
     "serve": ["serve engine fused"],
     "engine": [
         *("engine served packed prefix", "engine served forward", "engine continuous", "engine served prefix=wrong"),
