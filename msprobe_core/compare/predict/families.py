@@ -22,7 +22,14 @@ def moving(operation: Operation) -> Prediction:
             whole_error = error * operand.rms * math.sqrt(operand.size / result.size) / result.rms
             error = max(error, min(in_a_part, whole_error))
         errors.append(error)
-    return Prediction(max(errors))
+    return Prediction(max(errors), row_gain=max(_row_cut(operand, result) for operand in operation.operands))
+
+
+def _row_cut(operand: Operand, result: Operand) -> float:
+    """Half of a row, as `chunk` takes, may hold all of that row's error."""
+    if operand.size <= result.size or not (operand.shape and result.shape):
+        return 1.0
+    return math.sqrt(max(1.0, operand.shape[-1] / result.shape[-1]))
 
 
 def adding(operation: Operation) -> Prediction:

@@ -101,3 +101,9 @@ def test_a_jump_turns_an_error_into_its_root():
     error = rms(flipped) / rms(gradient * (inputs > 0))
     assert c.GAIN * NOISE < error < jump_bound(NOISE, inputs.size, 0.0)
     assert jump_bound(0.0, inputs.size, 1.0) == 0
+
+
+@pytest.mark.parametrize(("part", "gain"), [(np.s_[:, :64], 2**0.5), (np.s_[:32], 1.0)])
+def test_only_a_part_of_each_row_can_gather_that_rows_error(part, gain):
+    prediction, _ = ask(families.moving, "chunk", lambda x: x[part], [A])
+    assert prediction.row_gain == pytest.approx(gain)
