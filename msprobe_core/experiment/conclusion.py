@@ -115,7 +115,7 @@ def _try_mending(trial: Trial, verdict: Verdict) -> str:
     if remaining is not None and "" in blamed:
         return "the root's own code cannot be replaced, so a further cause may show once it is fixed"
     verdict.complete = remaining is None
-    outcome = "the results are within rounding, so the list is whole"
+    outcome = "the results are within rounding, so no other cause lies outside these modules"
     if remaining is not None:
         outcome = f"{remaining}, so there is another cause: fix these and compare again"
     return f"{_MENDED}, {outcome}"

@@ -58,7 +58,7 @@ def test_small_faults_behind_a_large_one_are_all_named_and_nothing_else_is():
     for path, size in faults.items():
         distort(target, path, size)
     result = compare_models(target, Transformer(), IDS)
-    assert named(result) == forward(*faults) and "the list is whole" in str(result)
+    assert named(result) == forward(*faults) and "no other cause" in str(result)
     assert len(result.rows()) > 100
 
 

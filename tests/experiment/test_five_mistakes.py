@@ -68,3 +68,31 @@ def test_a_missing_padding_index_is_a_setting():
     target, golden = (torch.nn.Sequential(torch.nn.Embedding(4, 8, padding_idx=index)) for index in (None, 2))
     (cause,) = compare_models(target, golden, torch.arange(4), copy_weights=True).causes
     assert (cause.rule, cause.message) == ("setting", "padding_idx is None here and 2 in the golden run")
+
+
+class FusedBlock(torch.nn.Module):
+    """A BERT layer whose output projection has the size of the golden query, key and value projections."""
+
+    def __init__(self, scale):
+        super().__init__()
+        self.scale = scale
+        self.qkv, self.proj, self.n1 = torch.nn.Linear(16, 48), torch.nn.Linear(16, 16), torch.nn.LayerNorm(16, 1e-12)
+        self.up, self.down, self.n2 = torch.nn.Linear(16, 64), torch.nn.Linear(64, 16), torch.nn.LayerNorm(16, 1e-12)
+
+    def forward(self, x):
+        q, k, v = self.qkv(x).chunk(3, -1)
+        hidden = self.n1(x + self.proj((q @ k.mT * self.scale).softmax(-1) @ v))
+        return self.n2(hidden + self.down(torch.nn.functional.gelu(self.up(hidden))))
+
+
+def test_layers_are_paired_with_those_that_hold_their_weights_however_deep_these_lie(tmp_path):
+    torch.manual_seed(0)
+    config = transformers.BertConfig(hidden_size=16, num_attention_heads=1, intermediate_size=64)
+    config._attn_implementation = "eager"
+    golden, x = transformers.models.bert.modeling_bert.BertLayer(config).eval(), torch.randn(2, 6, 16)
+    result = compare_models(FusedBlock(0.25), golden, x, copy_weights=True, out=tmp_path)
+    assert result, result
+    pairs = result.rows()[["NPU Name", "Bench Name"]].dropna().itertuples(index=False)
+    paired = {ours.split(".Linear")[0]: theirs.split(".Linear")[0] for ours, theirs in pairs if ".Linear" in ours}
+    assert paired["Module.proj"] == "Module.attention.output.dense"
+    assert paired["Module.up"] == "Module.intermediate.dense"

@@ -140,6 +140,9 @@ class Pairing:
             return None
         largest = max(size for size, _ in sizes.values())
         inside = {call: children for call, (size, children) in sizes.items() if size >= 0.9 * largest}
+        # A layer waits for its partner, which may be inside a wrapper that holds little else.
+        wrappers = {call: children for call, children in inside.items() if _has_module(children)}
+        inside = wrappers or inside
         ours, theirs = ([inner for call in calls for inner in inside.get(call, [call])] for calls in (ours, theirs))
         return ours, theirs
 
@@ -164,6 +167,10 @@ class Pairing:
         kept = {leaf: partner for leaf, partner in pairs if leaf.row not in rows and partner not in chosen.values()}
         merged = {leaf: partner for leaf, partner in (kept | chosen).items() if leaf.is_tensor == partner.is_tensor}
         return [(leaf, merged[leaf]) for leaf in call.leaves if leaf in merged]
+
+
+def _has_module(calls: list[Call]) -> bool:
+    return any(call.kind == "module" for call in calls)
 
 
 def _wrapped(call: Call, side: Side) -> list[Call]:

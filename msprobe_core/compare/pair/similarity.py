@@ -1,7 +1,9 @@
 """The evidence that two calls, one of each run, are the same call."""
 
 import math
+from collections import defaultdict
 from collections.abc import Hashable
+from functools import cached_property
 from typing import NamedTuple
 
 from msprobe_core.compare.pair.estimate import estimate, statistics_error
@@ -47,6 +49,19 @@ class Features:
             largest = max(leaves, key=lambda leaf: (leaf.size, leaf.norm), default=None)
             self._weights[call] = Weights(sum(part.size for part in parts), largest)
         return self._weights[call]
+
+    def has_weight(self, weight: Leaf) -> bool:
+        """Whether a module of this run holds the values of a weight of the other run."""
+        return any(_same_statistics(weight, own) for own in self._weights_by_magnitude.get(_magnitude(weight), ()))
+
+    @cached_property
+    def _weights_by_magnitude(self) -> dict[tuple[int, int], list[Leaf]]:
+        found: dict[tuple[int, int], list[Leaf]] = defaultdict(list)
+        modules = {call.module: call for call in self.side.calls if call.kind == "module"}
+        for call in modules.values():
+            for leaf in call.tensors("parameters"):
+                found[_magnitude(leaf)].append(leaf)
+        return found
 
     def _parameters(self, call: Call) -> list[Leaf]:
         if call.leaves:
@@ -115,6 +130,9 @@ def score(target: Call, golden: Call, ours: Features, theirs: Features) -> float
         return points + 0.25 if path == other_path else points
     if not _same_extent(target, golden, ours, theirs, values):
         return -math.inf
+    has_evidence = values.inputs or values.output is not None or path == other_path
+    if not has_evidence and _belongs_elsewhere(ours.weights(target), theirs.weights(golden), theirs):
+        return -math.inf
     name_points = 1.25 if path == other_path else 0.0
     if path.rpartition(".")[2] == other_path.rpartition(".")[2]:
         name_points += 0.5
@@ -122,6 +140,18 @@ def score(target: Call, golden: Call, ours: Features, theirs: Features) -> float
         name_points += 1.0
     points += name_points
     return points + values.inputs + _weight_points(ours.weights(target), theirs.weights(golden))
+
+
+def _belongs_elsewhere(ours: Weights, theirs: Weights, golden: Features) -> bool:
+    """An output projection has the class and size of the value projection, but another golden layer has its weight."""
+    if ours.largest is None or theirs.largest is None or ours.largest.size != theirs.largest.size:
+        return False
+    return not _same_statistics(ours.largest, theirs.largest) and golden.has_weight(ours.largest)
+
+
+def _same_statistics(weight: Leaf, other: Leaf) -> bool:
+    """By statistics, so that a transposed weight counts; bfloat16 moves each by under 0.4%."""
+    return (statistics_error(weight, other) or 0.0) < 5e-3
 
 
 def _weight_sizes(call: Call, features: Features) -> list[int]:
@@ -188,8 +218,7 @@ def _weight_points(ours: Weights, theirs: Weights) -> float:
     points = 0.75 if ours.size == theirs.size else 0.5
     if ours.largest.size != theirs.largest.size:
         return points
-    # By statistics, so that a transposed weight counts; bfloat16 moves each by under 0.4%.
-    if not (statistics_error(ours.largest, theirs.largest) or 0.0) < 5e-3:
+    if not _same_statistics(ours.largest, theirs.largest):
         return points
     high, low = ours.largest.statistics[:2]
     return points + (0.5 if high == low else 3.0)  # untrained norms all have the same weights
