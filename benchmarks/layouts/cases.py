@@ -121,6 +121,7 @@ FAULTS = [
         ("tp=2 fused chunks_fused=layers.1.mlp.gate_up", "", "layers.1.mlp.gate_up|layers.1.mlp"),
         ("tp=2 fused splits_backwards=layers.2.attn", "", "layers.2.attn"),
         ("tp=2 unmasked=embed", "", "embed"),
+        ("tp=2 scaled=embed", "weight", "embed"),
         ("tp=2 local_softmax", "", ""),
         ("tp=2 scaled_on_rank_1=layers.2.norm1", "replicas_disagree", "layers.2.norm1", 1),
         ("tp=2 scaled_on_rank_1=layers.1.attn.k", "", "layers.1.attn.k", 1),

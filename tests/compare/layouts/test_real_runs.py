@@ -19,7 +19,7 @@ PIPELINE = "train tp=2 pp=2 micro=2 no_reduction=layers.3.attn.out"
 ON_ONE_RANK = [f"train dp=2 ddp {fault}=1" for fault in ("rate", "weighted", "smoothed")]
 ON_ONE_RANK.append("train tp=2 inline output_on_rank_1=layers.1.mlp.out")
 SAMPLE = {
-    "train": ["train tp=2 sp", "train dp=2 ddp same_data", PIPELINE, *ON_ONE_RANK],
+    "train": ["train tp=2 sp", "train tp=2 scaled=embed", "train dp=2 ddp same_data", PIPELINE, *ON_ONE_RANK],
     "train fused": ["train"],
     "serve": ["serve engine fused"],
     "engine": [
@@ -66,6 +66,12 @@ def test_the_sample_is_in_the_benchmark():
 def test_in_one_layout_the_ranks_that_only_receive_a_difference_are_not_blamed(recorded):
     causes = compare(recorded(FAULTY_PIPELINE) / "dump", recorded(SOUND_PIPELINE) / "dump").causes
     assert [(cause.rank, cause.module) for cause in causes] == [(1, "layers.1.attn.k")]
+
+
+def test_no_row_or_rank_is_named_for_a_table_whose_rows_are_not_recorded(recorded):
+    cause = compare(recorded("train tp=2 scaled=embed") / "dump", recorded("train") / "dump").causes[0]
+    assert "row_index" not in cause.evidence
+    assert (cause.evidence["ranks"], cause.evidence["at_fault"]) == ([0, 1], "one of these")
 
 
 @pytest.fixture

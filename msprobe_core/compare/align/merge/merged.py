@@ -60,7 +60,8 @@ class Builder:
 
     def tensor(self, assembly: Assembly, sketch: RowSketch, origin: str) -> Tensor:
         """Its extremes are known only where the pieces go in whole, side by side."""
-        self._sketches[origin] = sketch
+        if not assembly.is_folded:  # a vocabulary's table has all its rows in the first, which names no row
+            self._sketches[origin] = sketch
         pieces = assembly.pieces
         first = max(pieces, key=lambda piece: piece.roundoff).tensor
         size = math.prod(assembly.shape)

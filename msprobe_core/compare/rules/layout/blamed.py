@@ -129,6 +129,8 @@ class Blamed:
     def departing(self) -> Array:
         """Which rows are off: nearer, on a log scale, to the worst row than to the inherited error."""
         errors, noise = self.row_errors, max(self.noise, self.roundoff)
+        if self.assembly.is_folded:
+            return np.ones(len(errors), bool)
         return np.asarray(errors >= min(math.sqrt(noise * errors.max()), errors.max()))
 
     @property
