@@ -24,8 +24,9 @@ def with_ranks(cause: Cause, blamed: Blamed) -> Cause:
     shares = _suspects(blamed)
     ranks = sorted({share.piece.rank for share in shares})
     row = first_wrong(blamed).rows[0]
-    share_rows = blamed.assembly.is_folded or len({share.piece.rank for share in shares if row in share.rows}) > 1
-    return _naming(cause, ranks, is_certain=not share_rows or _is_computed_alike(blamed), merger=blamed.merger)
+    share_rows = len({share.piece.rank for share in shares if row in share.rows}) > 1
+    is_certain = not blamed.assembly.is_folded and (not share_rows or _is_computed_alike(blamed))
+    return _naming(cause, ranks, is_certain, blamed.merger)
 
 
 def with_ranks_of_settings(cause: Cause, merger: Merger) -> Cause:
