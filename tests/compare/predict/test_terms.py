@@ -127,7 +127,7 @@ def test_one_row_of_a_gradient_counts_only_if_it_is_grossly_wrong(factor, is_wro
 
 def padded(builder, fault=np.copy):
     """The last 6 positions of the second sequence are padding. The op inside `act` has no sketch of its rows."""
-    x, mask = X.reshape(2, 32, 32), np.ones((4, 16), np.int64)
+    x, mask = X.reshape(4, 16, 32), np.ones((4, 16), np.int64)
     mask[1, 10:] = 0
     hidden = fault(x @ WEIGHT.T)
     output = np.tanh(hidden)
