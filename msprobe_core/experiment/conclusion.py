@@ -40,7 +40,7 @@ def conclude(trial: Trial, remarks: list[str], verdict: Verdict) -> Verdict:
         part.largest_error = max(
             (result.error for kind, result in part.results.items() if kind != "gradients"), default=0.0
         )
-    verdict.doubts[:0] = trial.forward.doubts
+    verdict.doubts = trial.forward.doubts + [doubt for doubt in verdict.doubts if not _is_of_cache(trial, doubt)]
     notes = _judge_results(trial, checks, verdict) if _check_repeated(trial, verdict) else []
     if sum(cause.rule == "weight" and cause.output_error > _UNRELATED for cause in verdict.causes) > 1:
         notes.insert(0, "the models have different weights: `copy_weights=True` gives the target the golden ones")
@@ -55,6 +55,11 @@ def conclude(trial: Trial, remarks: list[str], verdict: Verdict) -> Verdict:
     notes += [*trial.forward.notes, *remarks, "dropout was turned off in both models for the comparison"]
     verdict.notes[:0] = notes
     return verdict
+
+
+def _is_of_cache(trial: Trial, doubt: Doubt) -> bool:
+    """A dump does not say which of its outputs lie in a cache; the models' own outputs do."""
+    return doubt.reason == "unpaired_result" and any(f".{path}," in doubt.message for path in trial.forward.lone_cache)
 
 
 def _check_repeated(trial: Trial, verdict: Verdict) -> bool:

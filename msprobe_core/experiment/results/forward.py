@@ -25,7 +25,7 @@ class ForwardResults:
         changed = ours.changed | theirs.changed
         outputs = OutputPairing(ours.outputs, theirs.outputs)
         arguments = OutputPairing(_only(ours.arguments, changed), _only(theirs.arguments, changed))
-        self.outputs = outputs.pairs
+        self.outputs, self.lone_cache = outputs.pairs, outputs.lone_cache
         self._state = [*arguments.pairs, *_state_pairs(_only(ours.state, changed), theirs.state)]
         self.differences = [*outputs.differences, *(f"after the call, {what}" for what in arguments.differences)]
         self.doubts, self.notes = outputs.doubts + arguments.doubts, outputs.notes + arguments.notes

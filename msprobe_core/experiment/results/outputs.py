@@ -34,6 +34,8 @@ class OutputPairing:
         self.differences: list[str] = []
         """What differs beyond any rounding."""
         self.doubts: list[Doubt] = []
+        self.lone_cache: list[str] = []
+        """The paths in a cache that only one model returns."""
         self.notes: list[str] = []
         self._free, self._golden_free = dict(ours), dict(theirs)
         for path in ours:
@@ -105,6 +107,7 @@ class OutputPairing:
     def _report_unpaired(self, free: Leaves, owner: str, others: Leaves) -> None:
         has_rival_cache = any(leaf.in_cache for leaf in others.values())
         cached = [path for path, leaf in free.items() if leaf.in_cache and not has_rival_cache]
+        self.lone_cache += cached
         if cached:
             self.notes.append(f"only {owner} returns a cache for later calls, so that was not compared")
         unpaired = [path for path, leaf in free.items() if path not in cached and not _is_bookkeeping(path, leaf)]
