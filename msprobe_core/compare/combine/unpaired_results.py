@@ -106,11 +106,17 @@ class _RunResults:
         lasts = []
         for ours, theirs in (pair[::-1] if self._is_golden else pair for pair in pairs):
             if ours and theirs and value_of(theirs) in others_ends:
-                if not self._is_near(incoming_norm(ours.call), incoming_norm(theirs.call)):
+                is_scaled = not self._is_near(incoming_norm(ours.call), incoming_norm(theirs.call))
+                if is_scaled and not self._has_only_zero_gradients():
                     return None  # the loss is scaled, and the gradients that the optimizer receives judge that
                 lasts.append(_number(theirs))
         # One run may add up the losses that the other differentiates one by one.
         return None if not lasts or self._is_near(sum(lasts), _number(end)) else sum(lasts)
+
+    def _has_only_zero_gradients(self) -> bool:
+        """Then they are equal whatever the loss is multiplied by."""
+        records = [call for call in self._side.dump.calls if call.kind == "parameters_grad"]
+        return bool(records) and not any(leaf.norm for call in records for leaf in call.tensors("output"))
 
     def _nearest_compared(self, end: Leaf) -> list[Observation]:
         found: dict[Observation, None] = {}
