@@ -6,10 +6,10 @@ This module is light: a training script imports it along with the debugger.
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from msprobe_core.account import Doubt, Outcome, is_clear
 from msprobe_core.compare.verdict import Cause, Coverage, Verdict
@@ -20,8 +20,15 @@ if TYPE_CHECKING:
     import pandas
 
     from msprobe_core.compare.combine.layers import Layer
+    from msprobe_core.report.precision_plan import PrecisionPlan
 
 __all__ = ["Comparison", "compare"]
+
+_NO_MODELS = (
+    "A precision plan is checked by running the models with some modules exchanged, so it needs both as modules of"
+    " PyTorch or MindSpore, in this process. Give those to `msprobe.compare_models`. Here, `layers()` has each"
+    " module's estimated `effect`."
+)
 
 
 @dataclass(frozen=True, repr=False)
@@ -40,6 +47,7 @@ class Comparison:
     _request: Request = field(compare=False)
     _errors: Mapping[tuple[int, int], Sequence[float]] = field(default_factory=dict, compare=False)
     _layers: Sequence[Layer] = field(default=(), compare=False)
+    _planner: Callable[[float, Iterable[Any] | None], PrecisionPlan] | None = field(default=None, compare=False)
 
     @property
     def verdict(self) -> Outcome:
@@ -73,11 +81,31 @@ class Comparison:
     def layers(self) -> pandas.DataFrame:
         """Each module's own error beside the error at its output, the worst first.
 
+        `effect` is the error that the module alone gives the model's outputs.
         `basis` is `isolated` where the module ran on the golden inputs, and `estimated` where it did not.
         """
         from msprobe_core.report.tables.dataframe import layers_frame
 
         return layers_frame(self._layers)
+
+    def precision_plan(self, max_error: float, batches: Iterable[Any] | None = None) -> PrecisionPlan:
+        """The modules to keep as in the golden model, in few bytes, so that the outputs are within `max_error`.
+
+        `batches` take the place of the comparison's inputs. Each is like `inputs`, and the error is met on each.
+        The models run again, as they are now, and are left unchanged.
+        """
+        from msprobe_core.report.precision_plan import write_precision_plan
+
+        if self._planner is None:
+            raise MsprobeError(_NO_MODELS)
+        plan = self._planner(max_error, batches)
+        if self._request.output is not None:
+            write_precision_plan(self._request.output, plan)
+        return plan
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle or a copy holds no models."""
+        return vars(self) | {"_planner": None}
 
     def __bool__(self) -> bool:
         return is_clear(self.verdict)

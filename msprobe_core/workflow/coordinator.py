@@ -83,7 +83,8 @@ def run(request: Request) -> Comparison:
         _shorten_paths(verdict)
         derive_outcomes(verdict)
         first_step = min((job.target.step for job in examined), default=0)
-        layers = ranked(layer for found in findings if found.part.step == first_step for layer in found.layers)
+        in_dumps = (layer for found in findings if found.part.step == first_step for layer in found.layers)
+        layers = ranked([*in_dumps, *request.more_layers])
         tables = {} if stage is None else _write(request, stage, verdict, layers, examined, runner, begin_page)
     sources = {cause.source for cause in verdict.causes}
     code = {at: line for result in examined.values() for at, line in result.code.items() if at in sources}
@@ -223,7 +224,8 @@ def _write(
         tasks.append(
             partial(finish, *files, result.marks, result.suspects, causes, outcomes[place], request.xlsx, outline)
         )
-    end_page = begin_page(stage.folder / PAGE, verdict, excerpts, layers)
+    measured = [layer for layer in layers if layer.own_error is not None]
+    end_page = begin_page(stage.folder / PAGE, verdict, excerpts, measured)
     write_layers(stage.folder, layers)
     entries = []
     for outcome in _gather(runner, tasks, "Writing"):

@@ -4,9 +4,13 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msprobe_core.compare.verdict import Verdict
 from msprobe_core.errors import MsprobeError
+
+if TYPE_CHECKING:
+    from msprobe_core.compare.combine.layers import Layer
 
 PathLike = str | os.PathLike[str]
 
@@ -37,6 +41,8 @@ class Request:
     scheduler: str | None = None
     amend: Callable[[Verdict], Verdict] | None = None
     """For an experiment: adds what the dumps do not show, before the results are written."""
+    more_layers: Sequence["Layer"] = ()
+    """For an experiment: a row for each of the target's modules, with what only the models can tell."""
     suffix: str = ""
     """For the tables' names. Earlier tables with another suffix stay where they are, as with mindstudio-probe."""
 

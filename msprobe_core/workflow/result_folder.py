@@ -13,12 +13,14 @@ from typing import NamedTuple
 from msprobe_core.errors import MsprobeError
 from msprobe_core.io.locks import locked_folder
 from msprobe_core.report import PAGE
+from msprobe_core.report.precision_plan import PRECISION_PLAN
 from msprobe_core.report.tables.layers import LAYERS
 
 log = logging.getLogger("msprobe")
 
 VERDICT = "verdict.json"
 
+_FIXED_NAMES = (VERDICT, PAGE, LAYERS, PRECISION_PLAN)
 _EARLIER = "earlier"
 _TIME = "%Y%m%d%H%M%S"
 
@@ -81,7 +83,7 @@ def _archive(output: Path, suffix: str, now: str) -> Path | None:
     """Returns the folder to which results were moved, if there were any."""
     middle = rf"{re.escape(suffix)}(_step\d+)?(_rank\d+)?" if suffix else ".*"
     ours = re.compile(rf"(debug_)?compare_result{middle}_\d{{14}}\.(csv|xlsx|json)|diff_analyze_\d+\.json")
-    files = [file for file in output.iterdir() if file.name in (VERDICT, PAGE, LAYERS) or ours.fullmatch(file.name)]
+    files = [file for file in output.iterdir() if file.name in _FIXED_NAMES or ours.fullmatch(file.name)]
     stamps = [file.stem[-14:] for file in files if "compare_result" in file.name]
     archive = output / _EARLIER / max(stamps, default=now)
     while archive.exists():

@@ -18,18 +18,19 @@ class Layer(msgspec.Struct):
     """The largest errors of a module's calls. One that is not known is None."""
 
     module: str
-    own_error: float = 0.0
+    own_error: float | None = 0.0
     """What the module's own code adds to its forward values. Its children's error is theirs."""
     accumulated_error: float | None = None
     own_gradient_error: float | None = None
     kind: str = ""
     """Its class."""
     basis: str = "estimated"
-    """`isolated` if the module ran on the golden inputs."""
+    """`isolated` if the module ran on the golden inputs, and `unpaired` if no call of it has a golden partner."""
+    effect: float | None = None
+    """The error that its own error alone gives the model's outputs."""
 
     def join(self, other: "Layer") -> None:
-        self.own_error = max(self.own_error, other.own_error)
-        for name in ("accumulated_error", "own_gradient_error"):
+        for name in ("own_error", "accumulated_error", "own_gradient_error", "effect"):
             known = [error for error in (getattr(self, name), getattr(other, name)) if error is not None]
             setattr(self, name, max(known, default=None))
 
@@ -39,7 +40,7 @@ def ranked(layers: Iterable[Layer]) -> list[Layer]:
     by_module: dict[str, Layer] = {}
     for layer in layers:
         by_module.setdefault(layer.module, msgspec.structs.replace(layer)).join(layer)
-    return sorted(by_module.values(), key=lambda layer: -layer.own_error)
+    return sorted(by_module.values(), key=lambda layer: (layer.own_error is None, -(layer.own_error or 0.0)))
 
 
 def isolated_layers(run: IsolatedRun) -> list[Layer]:

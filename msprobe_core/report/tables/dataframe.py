@@ -37,7 +37,7 @@ def read_frame(
 
 def layers_frame(layers: Sequence[Layer]) -> pd.DataFrame:
     frame = pd.DataFrame(map(msgspec.structs.astuple, layers), columns=Layer.__struct_fields__)
-    return frame.astype({name: float for name in frame.columns if name.endswith("error")})
+    return frame.astype({name: float for name in frame.columns if name.endswith(("error", "effect"))})
 
 
 def _number(cell: str) -> float:
