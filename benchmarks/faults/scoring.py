@@ -15,6 +15,7 @@ def _as_rank(rank, port, *arguments):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", init_method=f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
     record(*arguments)
+    dist.barrier()
     dist.destroy_process_group()
 
 

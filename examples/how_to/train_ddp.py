@@ -15,4 +15,5 @@ for ids, labels in batches():
     optimizer.zero_grad()
     F.cross_entropy(model(ids.chunk(ranks)[rank]), labels.chunk(ranks)[rank]).backward()
     optimizer.step()
+dist.barrier()
 dist.destroy_process_group()

@@ -23,6 +23,7 @@ with PrecisionDebugger(dump_path="dump", level="L1"):
     x = MADE
     dist.all_reduce(x)
     torch.exp(x)
+dist.barrier()
 """
 
 

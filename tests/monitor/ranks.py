@@ -101,4 +101,5 @@ if __name__ == "__main__":
     wrapped("ddp", lambda model: DistributedDataParallel(model, gradient_as_bucket_view=True), "module.")
     wrapped("fsdp", sharded)
     spike_under_ddp()
+    dist.barrier()
     dist.destroy_process_group()

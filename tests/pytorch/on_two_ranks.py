@@ -145,4 +145,5 @@ def main(debugger, rank, meeting_place):
     for scenario in SCENARIOS.values():
         scenario(debugger, rank)
         debugger.step()
+    dist.barrier()
     dist.destroy_process_group()

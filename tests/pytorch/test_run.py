@@ -76,3 +76,9 @@ def test_mistakes_are_named_before_the_script_starts(cli, script):
     done = cli("run", "--level", "mxi", name, status=2)
     assert "Did you mean 'mix'" in done.stderr and not done.stdout
     assert "nothing was recorded" in cli("run", name).stderr
+
+
+def test_the_scripts_variables_live_until_the_process_exits(cli, script):
+    watch = "import sys, weakref\nkept = torch.ones(1)\nweakref.finalize(kept, print, 'freed', file=sys.stderr)"
+    said = cli("run", "-o", "out", script(INFERENCE + watch)).stderr
+    assert said.index("the dump is in") < said.index("freed")

@@ -6,6 +6,7 @@ import runpy
 import shutil
 import sys
 from pathlib import Path
+from types import ModuleType
 
 _PLAIN_FLAGS = ("-u", "-B", "-O", "-OO")
 
@@ -15,9 +16,13 @@ def run_script(script: str, arguments: list[str], is_module: bool) -> None:
     sys.path[0] = str(Path.cwd() if is_module else Path(script).resolve().parent)
     _give_runpy_its_source()
     if is_module:
-        runpy.run_module(script, run_name="__main__", alter_sys=True)
+        variables = runpy.run_module(script, run_name="__main__", alter_sys=True)
     else:
-        runpy.run_path(script, run_name="__main__")
+        variables = runpy.run_path(script, run_name="__main__")
+    # Python keeps a script's variables until it exits. Freeing a DistributedDataParallel model just after its last
+    # collective can hang: its process group waits for a thread that is waiting for the GIL.
+    kept = sys.modules["__msprobe_script__"] = ModuleType("__main__")
+    vars(kept).update(variables)
 
 
 def split_command(command: object, skipped: tuple[str, ...]) -> tuple[list[str], list[str]] | None:
