@@ -80,5 +80,7 @@ def test_mistakes_are_named_before_the_script_starts(cli, script):
 
 def test_the_scripts_variables_live_until_the_process_exits(cli, script):
     watch = "import sys, weakref\nkept = torch.ones(1)\nweakref.finalize(kept, print, 'freed', file=sys.stderr)"
-    said = cli("run", "-o", "out", script(INFERENCE + watch)).stderr
+    said = cli(
+        "run", "-o", "out", script("import torch\nfrom neighbour import model\nmodel(torch.ones(2))\n" + watch)
+    ).stderr
     assert said.index("the dump is in") < said.index("freed")
