@@ -74,8 +74,8 @@ def _over_tiles(a: Array, b: Array, measure: Callable[[Array, Array], PairSums],
         total = PairSums._make((*added, *map(max, total[-2:], tile[-2:])))
         unreleased += max(sum(_reaches(x)), sum(_reaches(y)))
         if unreleased > _TILE_BYTES // 2:
-            _release(a)
-            _release(b)
+            release_pages(a)
+            release_pages(b)
             unreleased = 0
     return total
 
@@ -96,7 +96,7 @@ def _reaches(array: Array) -> list[int]:
     return [(size - 1) * abs(stride) for size, stride in zip(array.shape, array.strides)]
 
 
-def _release(array: Array) -> None:
+def release_pages(array: Array) -> None:
     """Give back the pages of a file that is mapped read-only: they count as this process's memory."""
     owner: Any = array
     while isinstance(owner, np.ndarray | memoryview):

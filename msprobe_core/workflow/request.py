@@ -43,6 +43,8 @@ class Request:
     """For an experiment: adds what the dumps do not show, before the results are written."""
     more_layers: Sequence["Layer"] = ()
     """For an experiment: a row for each of the target's modules, with what only the models can tell."""
+    names: Sequence[str] = ()
+    """For an experiment: what the page calls the two models, in place of their dumps' folders."""
     suffix: str = ""
     """For the tables' names. Earlier tables with another suffix stay where they are, as with mindstudio-probe."""
 

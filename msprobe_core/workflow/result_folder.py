@@ -61,6 +61,11 @@ def staging(output: Path, suffix: str) -> Iterator[Staging]:
                 output.rmdir()
 
 
+def page_of_one_run(output: Path) -> Path:
+    """The page of a comparison in the same folder is kept."""
+    return output / ("one_run.html" if (output / VERDICT).exists() else PAGE)
+
+
 def _publish(stage: Staging, output: Path, suffix: str) -> None:
     with locked_folder(output):
         if archive := _archive(output, suffix, stage.stamp):

@@ -40,7 +40,10 @@ def _run_layout(merger: Merger, which: int, experts: int) -> RunLayout:
         "fully sharded data parallel {}" if is_sharded else "data parallel {}": replicas // context,
         f"pipeline parallel {{}} with {stages} stages" if stages > pipeline else "pipeline parallel {}": pipeline,
     }
-    parallel = " × ".join(name.format(degree) for name, degree in degrees.items() if degree > 1) or "one process"
+    parallel = " × ".join(name.format(degree) for name, degree in degrees.items() if degree > 1)
+    if isinstance(size := run.files.environment.get("world_size"), int) and size > len(run.outlines):
+        parallel = f"{len(run.outlines)} of {size} ranks{' as ' if parallel else ''}{parallel}"
+    parallel = parallel or "one process"
     traits = _batching(run, arrangement)
     if any(module.parts for module in merger.runs[1 - which].walk()):
         traits.append("fused projections")

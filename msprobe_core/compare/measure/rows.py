@@ -39,7 +39,7 @@ def compare_rows(
         errors[padding_differs] = kept[padding_differs]
         squared[padding_differs] *= valid.ravel()
     if squared.shape[1] < _FEWEST_ROWS or target.width < _NARROWEST or len(shape) > 2:
-        rows = [Rows(0.0, 0.0, (), 0, differs) for differs in padding_differs.tolist()]
+        rows = [Rows(0.0, 0.0, (), differs) for differs in padding_differs.tolist()]
     else:
         rows = _worst_rows(squared, sizes, shape, padding_differs)
     return list(map(_refined, wholes, errors.tolist(), rows))
@@ -59,12 +59,9 @@ def _worst_rows(squared: Array, sizes: Array, shape: tuple[int, ...], padding_di
     worst_rows, at = np.unique(errors.argmax(1), return_inverse=True)
     distinct = list(zip(*(axis.tolist() for axis in np.unravel_index(worst_rows, shape))))
     places = map(distinct.__getitem__, at.tolist())
-    counts = np.count_nonzero(errors > worst[:, None] / 10, axis=1)
     gross = np.sqrt(squared / np.maximum(sizes, _or(sizes.mean(1), 1.0)[:, None])).max(1)
     typical, are_many = _medians(errors).tolist(), repeat(errors.shape[1] >= _MANY_ROWS)
-    return list(
-        map(Rows, worst.tolist(), typical, places, counts.tolist(), padding_differs.tolist(), gross.tolist(), are_many)
-    )
+    return list(map(Rows, worst.tolist(), typical, places, padding_differs.tolist(), gross.tolist(), are_many))
 
 
 def _refined(whole: Difference, error: float, rows: Rows) -> Difference:

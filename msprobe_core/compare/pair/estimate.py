@@ -26,8 +26,6 @@ class Rows(Struct, frozen=True, gc=False):
     typical: float
     place: tuple[int, ...]
     """The index of the worst."""
-    wrong: int
-    """How many come near the worst."""
     padding_differs: bool
     """Whether padded positions differ, and were left out of every error."""
     gross: float = 0.0

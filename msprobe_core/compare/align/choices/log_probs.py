@@ -92,16 +92,24 @@ class LogProbs:
         is_unknown = np.isnan(self.sides[0].values) | np.isnan(self.sides[1].values)
         return np.asarray(self.common[~is_unknown[self.common]])
 
-    @cached_property
+    @property
     def differences(self) -> Array:
-        """An engine may move its rows unseen, so they are not followed where that alone would exceed the bound."""
+        return np.asarray(np.subtract(*self.pairs))
+
+    @cached_property
+    def pairs(self) -> Array:
+        """The target's values for the compared tokens, and the golden ones.
+
+        An engine may move its rows unseen, so they are not followed where that alone would exceed the bound.
+        """
         values = [np.maximum(side.values, math.log(np.finfo("f4").tiny)) for side in self.sides]
-        nearest = self._sorted_differences(values, self.tokens.symbol, self.tokens.position)
-        followed = self._followed_differences(values)
-        is_doubtful = len(nearest) and abs(nearest).max() <= self._bound < abs(followed).max()
+        nearest = self._sorted_pairs(values, self.tokens.symbol, self.tokens.position)
+        followed = self._followed_pairs(values)
+        errors = [abs(np.subtract(*pairs)).max(initial=0.0) for pairs in (nearest, followed)]
+        is_doubtful = len(self.compared) and errors[0] <= self._bound < errors[1]
         return nearest if is_doubtful else followed
 
-    def _followed_differences(self, values: list[Array]) -> Array:
+    def _followed_pairs(self, values: list[Array]) -> Array:
         """Twins are told apart by the rows in which they go on, and else compared in sorted order."""
         history = histories(self.tokens)
         is_known = np.ones(self.tokens.count, bool)
@@ -111,15 +119,15 @@ class LogProbs:
             is_known &= np.isin(chooser, self.compared)
             followed.append(own[chooser])
         is_open = np.isin(history[self.compared], history[self.compared[~is_known[self.compared]]])
-        return np.where(is_open, self._sorted_differences(values, history), np.subtract(*followed)[self.compared])
+        return np.where(is_open, self._sorted_pairs(values, history), np.stack(followed)[:, self.compared])
 
-    def _sorted_differences(self, values: list[Array], *keys: Array) -> Array:
+    def _sorted_pairs(self, values: list[Array], *keys: Array) -> Array:
         """Tokens with equal `keys` are paired in the order of their values."""
         ours, theirs, *groups = (array[self.compared] for array in (*values, *keys))
         order, other_order = np.lexsort((ours, *groups)), np.lexsort((theirs, *groups))
-        differences = np.empty(len(order))
-        differences[order] = ours[order] - theirs[other_order]
-        return differences
+        partners = np.empty(len(order))
+        partners[order] = theirs[other_order]
+        return np.stack([ours, partners])
 
     @cached_property
     def result(self) -> LogProbsResult | None:
