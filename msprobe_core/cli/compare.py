@@ -42,6 +42,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--config", type=Path, metavar="FILE", help="matrices that saved tensors are multiplied by first")
     add("--reference", type=Path, metavar="RUN", help="the golden run in higher precision, which both are held against")
     add("--exact", action="store_true", help="demand equal bits")
+    add(
+        "--max_error",
+        "--max-error",
+        type=float,
+        metavar="E",
+        help="the relative error that is acceptable in each output and gradient, such as 1e-3",
+    )
     for axis in ("step", "rank"):
         add(f"--{axis}", nargs="+", action="extend", default=[], metavar="N", help=f"only these {axis}s, as in 0,2-5")
 
@@ -105,6 +112,7 @@ def _run(args: argparse.Namespace) -> int:
         noise=args.noise,
         reference=args.reference,
         exact=args.exact,
+        max_error=args.max_error,
         steps=steps,
         ranks=ranks,
         data_mapping=args.data_mapping,

@@ -47,6 +47,23 @@ class Result(msgspec.Struct):
     bound: float
 
 
+class Change(msgspec.Struct):
+    """The error of one result, such as one output or one weight's gradient."""
+
+    result: str
+    error: float
+
+
+class Tolerance(msgspec.Struct):
+    """What came of `max_error`."""
+
+    max_error: float
+    largest_change: Change | None
+    was_needed: bool = False
+    """Whether the runs differ by more than rounding, so that the verdict is clear only because of it."""
+    accepted: list[Cause] = []
+
+
 class Coverage(msgspec.Struct):
     """Counts of records."""
 
@@ -71,6 +88,13 @@ class Part(msgspec.Struct, kw_only=True):
     results: dict[str, Result] = {}
     target_only: list[str] = []
     golden_only: list[str] = []
+    largest_change: Change | None = None
+    unmeasured: str = ""
+    """Why `largest_change` may not be the whole effect of a difference."""
+
+    def note_change(self, change: Change) -> None:
+        if self.largest_change is None or change.error > self.largest_change.error:
+            self.largest_change = change
 
 
 class RunLayout(msgspec.Struct, kw_only=True):
@@ -134,6 +158,8 @@ class Verdict(msgspec.Struct, kw_only=True):
     """What was inferred of runs of different shape."""
     trace: TracedSteps | None = None
     """Only for two traces or two monitored runs. These have one part for each rank, at its last step."""
+    tolerance: Tolerance | None = None
+    """Only if `max_error` was given."""
 
     def part_of(self, cause: Cause) -> tuple[int, int]:
         """Its step and rank. Runs that were assembled have one part for each step, as rank 0."""

@@ -41,6 +41,7 @@ def compare_models(
     call: PerModel = None,
     gradients: bool = True,
     level: str = "mix",
+    max_error: float | None = None,
 ) -> Comparison:
     """Run two models on the same inputs, and name each module of the target that is wrong on the golden inputs.
 
@@ -52,7 +53,8 @@ def compare_models(
     `copy_weights` first gives the target the golden weights, which it keeps; it may be a mapping, as for
     `msprobe.copy_weights`. `out` is a folder for the report and the tables. `loss(output)` gives the scalar to
     differentiate, and `call(model, *args, **kwargs)` makes the call; either may be a pair, for the target and the
-    golden model. `level="L0"` records no ops, which is faster and gives fewer reasons.
+    golden model. `level="L0"` records no ops, which is faster and gives fewer reasons. `max_error` is as for
+    `msprobe.compare`.
 
     With `call=(generate, score)`, one call decodes and the other passes the text whole. The forward passes and the
     log-probabilities are then compared token by token.
@@ -60,6 +62,8 @@ def compare_models(
     Bad input raises `MsprobeError`.
     """
     level = choose(level, ("L0", "mix"), "level")
+    output = None if out is None else Path(out)
+    wanted = Request(target=Path(), golden=Path(), output=output, max_error=max_error, workers=1)
     frameworks = Frameworks()
     given = frameworks.inputs(inputs)
     calls = per_model(call, "call")
@@ -83,16 +87,16 @@ def compare_models(
 
     def compare() -> Comparison:
         if runners:
-            return record_and_compare(record_runners, out)
+            return record_and_compare(record_runners, wanted)
         sources = {}
         if isinstance(copy_weights, Mapping) or copy_weights:
             runs = tuple(program.run for program in programs)
             mapping = copy_weights if isinstance(copy_weights, Mapping | str | os.PathLike) else {}
             sources = transfer(models[0], models[1], frameworks.plugins, runs, mapping).modules
             programs[0].weights_changed()
-        if calls[0] is not calls[1] and (comparison := compare_generation(programs, out)) is not None:
+        if calls[0] is not calls[1] and (comparison := compare_generation(programs, wanted)) is not None:
             return comparison
-        return _compare(programs, frameworks.plugins, out, level, gradients, notes, sources)
+        return _compare(programs, frameworks.plugins, wanted, level, gradients, notes, sources)
 
     with deferring_interrupts() as interrupts, ExitStack() as undo:
         for program in programs:
@@ -106,7 +110,7 @@ def compare_models(
 def _compare(
     programs: list[Program],
     plugins: Plugins,
-    out: PathLike | None,
+    wanted: Request,
     level: str,
     gradients: bool,
     notes: list[str],
@@ -118,7 +122,7 @@ def _compare(
         request = replace(request, unpaired_layers=trial.fused_or_split)
         return replace(request, amend=partial(conclude, trial, notes))
 
-    return record_and_compare(record, out)
+    return record_and_compare(record, wanted)
 
 
 def _side(

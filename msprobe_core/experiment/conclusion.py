@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 
 from msprobe_core.account import Doubt
+from msprobe_core.compare.combine.changes import ISOLATED
 from msprobe_core.compare.combine.isolation import REARRANGED
 from msprobe_core.compare.combine.outcomes import BEYOND_BOUND
 from msprobe_core.compare.verdict import Cause, Verdict
@@ -12,7 +13,7 @@ from msprobe_core.experiment.attention import name_attention_faults
 from msprobe_core.experiment.compiled import CallSaver, Replay, StageDeparture, departures
 from msprobe_core.experiment.outputs_only import judge_by_outputs, output_cause
 from msprobe_core.experiment.programs import Hidden, unhidden
-from msprobe_core.experiment.results.checks import Check, worst_beyond, worst_results
+from msprobe_core.experiment.results.checks import Check, note_checks, worst_beyond, worst_results
 from msprobe_core.experiment.trial import Trial
 from msprobe_core.io.phrases import first_of
 from msprobe_core.record.backend import HookManager
@@ -36,6 +37,9 @@ def conclude(trial: Trial, remarks: list[str], verdict: Verdict) -> Verdict:
     verdict.results = worst_results(checks)
     for part in verdict.parts:
         part.results = verdict.results
+        if part.unmeasured == ISOLATED:
+            part.unmeasured = "some weights have no counterpart" if trial.unpaired_weights else ""
+        note_checks(part, checks, trial.forward.differences)
         part.differs |= any(check.error for check in checks)
         part.largest_error = max(
             (result.error for kind, result in part.results.items() if kind != "gradients"), default=0.0
@@ -163,6 +167,8 @@ def _check_compiled(trial: Trial, verdict: Verdict) -> list[str]:
                 verdict.complete = None
             for part in verdict.parts:
                 part.differs |= bool(error)
+                if found:
+                    part.unmeasured = "the results are those of the eager model, from which the compiled one departs"
                 part.largest_error = max(part.largest_error, error)
             notes = ["the target ran eagerly, and its compiled form was then compared with its eager form"]
     return notes

@@ -10,10 +10,10 @@ from msprobe_core.experiment import passes
 from msprobe_core.experiment.programs import Program
 from msprobe_core.experiment.temporary_dumps import record_and_compare
 from msprobe_core.workflow import Comparison
-from msprobe_core.workflow.request import PathLike, Request
+from msprobe_core.workflow.request import Request
 
 
-def compare_generation(programs: list[Program], out: PathLike | None) -> Comparison | None:
+def compare_generation(programs: list[Program], wanted: Request) -> Comparison | None:
     """None unless the calls give their models token ids in other portions. The target runs first."""
     with tempfile.TemporaryDirectory(prefix="msprobe-") as scratch:
         try:
@@ -32,7 +32,7 @@ def compare_generation(programs: list[Program], out: PathLike | None) -> Compari
                 shutil.move(Path(scratch, name), folder / name)
             return request
 
-        return record_and_compare(move, out)
+        return record_and_compare(move, wanted)
 
 
 def _token_counts(dump: Dump) -> list[int]:

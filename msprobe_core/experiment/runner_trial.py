@@ -19,7 +19,7 @@ from msprobe_core.experiment import passes
 from msprobe_core.experiment.inputs import Inputs
 from msprobe_core.experiment.outputs_only import judge_by_outputs, output_cause
 from msprobe_core.experiment.programs import PassResults, Program
-from msprobe_core.experiment.results.checks import Check, bounded, worst_results
+from msprobe_core.experiment.results.checks import Check, bounded, note_checks, worst_results
 from msprobe_core.experiment.results.forward import ForwardResults
 from msprobe_core.experiment.results.leaves import LeafFinder
 from msprobe_core.experiment.results.seeds import Arrays
@@ -79,6 +79,7 @@ class RunnerTrial:
         checks = self._forward.checks(self._results["target"], self._rounding)
         for part in verdict.parts:
             part.differs |= any(check.error for check in checks)
+            note_checks(part, checks, self._forward.differences)
         hidden = judge_by_outputs([self._dumps[role] for role in _ROLES], checks, verdict)
         differences = [*self._forward.differences, *map(str, self._beyond(checks, verdict, bool(hidden)))]
         if hidden:

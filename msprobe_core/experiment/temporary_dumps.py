@@ -14,16 +14,18 @@ import msgspec
 from msprobe_core.compare.verdict import Verdict
 from msprobe_core.dump.tensors.store import TENSOR_FOLDER
 from msprobe_core.workflow import Comparison, carry_out
-from msprobe_core.workflow.request import PathLike, Request
+from msprobe_core.workflow.request import Request
 
 
-def record_and_compare(record: Callable[[Path, Request], Request], out: PathLike | None) -> Comparison:
-    """`record` writes `target` and `golden` into the folder, and returns the request with what it has to add."""
+def record_and_compare(record: Callable[[Path, Request], Request], wanted: Request) -> Comparison:
+    """`record` writes `target` and `golden` into the folder, and returns the request with what it has to add.
+
+    `wanted` has the user's options, and no dumps yet.
+    """
     with ExitStack() as on_failure:
         folder = Path(tempfile.mkdtemp(prefix="msprobe-"))
         on_failure.callback(shutil.rmtree, folder, ignore_errors=True)
-        output = None if out is None else Path(out)
-        request = record(folder, Request(target=folder / "target", golden=folder / "golden", output=output, workers=1))
+        request = record(folder, replace(wanted, target=folder / "target", golden=folder / "golden"))
         result = carry_out(request)
         for tensors in folder.glob(f"*/*/*/{TENSOR_FOLDER}"):
             shutil.rmtree(tensors, ignore_errors=True)

@@ -25,6 +25,9 @@ def _headline(verdict: Verdict) -> str:
         return long_runs.headline(verdict, verdict.trace)
     if verdict.causes:
         return f"the first cause is in {where(verdict.causes[0])}"
+    if verdict.tolerance and verdict.tolerance.was_needed:
+        limit = verdict.tolerance.max_error
+        return f"the runs differ by more than rounding, but the results are within max_error={limit:g}"
     return {
         "identical": "every compared tensor is the same",
         "close": "the runs differ only by rounding",

@@ -17,6 +17,7 @@ from msprobe_core.compare.align.shapes import OtherShape
 from msprobe_core.compare.combine.findings import Findings
 from msprobe_core.compare.combine.judgement import judge
 from msprobe_core.compare.combine.layers import Layer, ranked
+from msprobe_core.compare.combine.max_error import apply_max_error
 from msprobe_core.compare.combine.outcomes import derive_outcomes
 from msprobe_core.compare.verdict import Part, Verdict
 from msprobe_core.errors import CannotAlign, MsprobeError
@@ -81,6 +82,8 @@ def run(request: Request) -> Comparison:
         verdict = judge(findings, _unused_rules(list(examined.values())) + notes, request.exact, doubts)
         verdict = request.amend(verdict) if request.amend else verdict
         _shorten_paths(verdict)
+        if request.max_error is not None:
+            apply_max_error(verdict, float(request.max_error))
         derive_outcomes(verdict)
         first_step = min((job.target.step for job in examined), default=0)
         in_dumps = (layer for found in findings if found.part.step == first_step for layer in found.layers)

@@ -25,6 +25,7 @@ class Request:
     noise: Path | None = None
     reference: Path | None = None
     exact: bool = False
+    max_error: float | None = None
     steps: Sequence[int | str] = ()
     ranks: Sequence[int | str] = ()
     data_mapping: PathLike | Mapping[str, str] | None = None
@@ -49,6 +50,14 @@ class Request:
     """For the tables' names. Earlier tables with another suffix stay where they are, as with mindstudio-probe."""
 
     def __post_init__(self) -> None:
+        if self.max_error is not None:
+            if not (isinstance(self.max_error, float) and 0 < self.max_error < 1):
+                raise MsprobeError(
+                    f"max_error is a relative error above 0 and below 1, such as 1e-3, not {self.max_error!r}."
+                    " To demand equal bits, use `exact`."
+                )
+            if self.exact:
+                raise MsprobeError("`exact` accepts no change, and `max_error` accepts some. Give one of them.")
         if self.workers is not None and self.workers < 1:
             raise MsprobeError(f"The number of workers cannot be {self.workers}. Give 1 or more.")
         if self.output is None and (self.xlsx or self.diff_analyze):

@@ -11,7 +11,7 @@ from msprobe_core.compare.combine.findings import Candidate, Findings
 from msprobe_core.compare.pair.pairing import Overrides
 from msprobe_core.compare.pair.run import Side
 from msprobe_core.compare.rules.layout.explain import cause_after_the_model, causes_without_a_tensor, explain
-from msprobe_core.compare.verdict import Cause
+from msprobe_core.compare.verdict import Cause, Change
 from msprobe_core.plugins import Plugins
 
 
@@ -40,6 +40,9 @@ class AlignedDiagnosis(Diagnosis):
         if alignment.log_probs is not None and alignment.log_probs.result is not None:
             findings.part.results["log_probs"] = alignment.log_probs.result
             findings.part.differs |= alignment.log_probs.result.error > 0
+            findings.part.note_change(Change("the log-probabilities", alignment.log_probs.result.error))
+        if unlike_data or after is not None:
+            findings.part.unmeasured = "the runs differ before or after the model"
         firsts: dict[tuple[str, str, str], Candidate] = {}  # a rule may lay several layers' errors to one module
         for candidate in candidates:
             cause = structs.replace(candidate.cause, step=step)

@@ -12,6 +12,7 @@ from msprobe_core.compare.align.exchanges import Exchange, contributions, exchan
 from msprobe_core.compare.blame.pooled_weights import pooled_weights
 from msprobe_core.compare.blame.updates import blame_step
 from msprobe_core.compare.blame.weights import ComparedWeight, WeightKey, weights_of
+from msprobe_core.compare.combine.changes import note_changes
 from msprobe_core.compare.combine.completeness import missing_work
 from msprobe_core.compare.combine.diagnosis import Diagnosis
 from msprobe_core.compare.combine.isolation import IsolatedRun
@@ -111,6 +112,7 @@ def condense(diagnosis: Diagnosis, step: int, rank: int, with_weights: bool = Tr
         target_only=[call.name for call in ours],
         golden_only=[call.name for call in theirs],
     )
+    note_changes(part, diagnosis, update_departs=bool(deviations))
     met, hints = exchanges(diagnosis.target, rank), _update_hints(diagnosis)
     found = [
         candidate

@@ -2,14 +2,14 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from msprobe_core.compare.predict import constants as c
 from msprobe_core.compare.predict.precision import Rounding
-from msprobe_core.compare.verdict import Result
+from msprobe_core.compare.verdict import Change, Part, Result
 
 ResultKind = Literal["loss", "outputs", "state", "gradients"]
 
@@ -83,6 +83,16 @@ def worst_results(checks: Iterable[Check]) -> dict[str, Result]:
             by_kind[check.kind].append(check)
     worst = {kind: max(members, key=_share) for kind, members in by_kind.items()}
     return {kind: Result(check.error, check.bound) for kind, check in worst.items()}
+
+
+def note_checks(part: Part, checks: Iterable[Check], differences: Sequence[str]) -> None:
+    """For `max_error`. `differences` are those that have no size, such as another shape."""
+    for check in checks:
+        if check.bound < math.inf and not check.is_negligible:
+            name = f"the gradient of {check.name}" if check.kind == "gradients" else check.name
+            part.note_change(Change(name, check.error))
+    if differences:
+        part.unmeasured = differences[0]
 
 
 def worst_beyond(checks: Iterable[Check]) -> Check | None:

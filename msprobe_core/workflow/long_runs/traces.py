@@ -16,7 +16,8 @@ from msprobe_core.workflow import Comparison
 from msprobe_core.workflow.request import Request
 from msprobe_core.workflow.result_folder import VERDICT, staging
 
-_OF_DUMPS = "noise reference data_mapping cell_mapping layer_mapping api_mapping write_mapping config xlsx diff_analyze"
+_OF_DUMPS = """noise reference max_error data_mapping cell_mapping layer_mapping api_mapping write_mapping config xlsx
+diff_analyze"""
 
 
 def compare_traces(request: Request) -> Comparison:
