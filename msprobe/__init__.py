@@ -1,4 +1,7 @@
-"""The import paths of mindstudio-probe. Everything here is re-exported from msprobe_core and the backends."""
+"""Find the call to blame when two runs of a model disagree. `compare_models` takes two models, `compare` two dumps.
+
+This package holds the import paths that users write. The code is in msprobe_core and the backends.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -33,6 +36,10 @@ _HOMES = {
     "DumpBuilder": "record.building.builder",
     "GradComparator": "monitor.grad_probe.similarity",
 }
+
+
+def __dir__() -> list[str]:
+    return __all__
 
 
 def __getattr__(name: str) -> Any:

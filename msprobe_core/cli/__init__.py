@@ -9,25 +9,36 @@ from typing import NoReturn
 import msprobe_core
 from msprobe_core.errors import MsprobeError, did_you_mean
 
-# By name: the module, and the line in --help. Only the chosen command's module is imported.
-_COMMANDS = {
-    "diagnose": ("diagnose", "run two programs, find the step at which they part, and name the call to blame"),
-    "compare": ("compare", "name the call to blame for the difference between two dumps, or the step for two traces"),
-    "run": ("run", "record a script without changing it"),
-    "graph_visualize": ("graph_visualize", "write the report page for one dump or two"),
-    "overflow_check": ("overflow_check", "name the call that made the first NaN or Inf of a run"),
-    "merge_result": ("merge_result", "put the comparison tables of several ranks side by side"),
-    "acc_check": ("acc_check", "judge each call of a dump against a high-precision reference"),
-    "api_precision_compare": ("api_precision_compare", "judge one device's check results against another's"),
-    "run_overflow_check": ("run_overflow_check", "replay the calls of a dump that met NaN or Inf"),
-    "monitor": ("monitor", "list the earliest anomalies of a monitored run, or show where two runs part"),
-    "csv2tensorboard": ("csv2tensorboard", "turn a monitor's CSV files into TensorBoard events"),
-    "config_check": ("config_check", "compare two runs' settings, two checkpoints, or two verl or slime logs"),
-    "convert": ("convert", "give a checkpoint the names and the layout of a port, by a mapping"),
-    "op_generate": ("op_generate", "write a script that tests one call of a dump"),
-    "data2db": ("data2db", "put the statistics of a dump or a monitor into SQLite"),
-    "doctor": ("doctor", "list the plugins, frameworks and devices that are found, or check an accelerator"),
+# For --help: each job, with its commands. A command is a module of this package, imported only when it is chosen.
+_JOBS = {
+    "Find why two runs differ": {
+        "diagnose": "run two programs, find the step where they diverge, and name the call to blame",
+        "run": "record a script without changing it",
+        "compare": "compare two dumps and name the call to blame, or two traces and name the step",
+    },
+    "Prepare a comparison": {
+        "config_check": "compare two runs' settings, two checkpoints, or two verl or slime logs",
+        "convert": "convert a checkpoint to the names and layout of a ported model",
+        "doctor": "list the installed backends and devices, or test msprobe on an accelerator",
+    },
+    "Debug one run": {
+        "overflow_check": "name the call that made the first NaN or Inf",
+        "monitor": "list the first anomalies of a monitored run, or show where two runs diverge",
+    },
+    "Check single operators": {
+        "acc_check": "check each call of a dump against a high-precision reference",
+        "api_precision_compare": "check one device's results of acc_check against another's",
+        "run_overflow_check": "replay the calls of a dump that gave NaN or Inf",
+        "op_generate": "write a script that tests one call of a dump",
+    },
+    "View and export": {
+        "graph_visualize": "write the HTML report for one dump or two",
+        "merge_result": "put the comparison tables of several ranks side by side",
+        "data2db": "put the statistics of a dump or a monitor into SQLite",
+        "csv2tensorboard": "turn a monitor's CSV files into TensorBoard events",
+    },
 }
+_COMMANDS = {name: summary for commands in _JOBS.values() for name, summary in commands.items()}
 # The names that earlier releases of mindstudio-probe gave to commands.
 _OLDER_NAMES = {
     "multi_acc_check": "acc_check",
@@ -65,16 +76,20 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(argv: list[str]) -> int:
-    listing = "\n".join(f"  {name:<22}{summary}" for name, (_, summary) in _COMMANDS.items())
+    listing = "\n\n".join(
+        "\n".join([f"{job}:", *(f"  {name:<23}{summary}" for name, summary in commands.items())])
+        for job, commands in _JOBS.items()
+    )
     parser = _Parser(
         prog="msprobe",
-        description="Find the call to blame when two runs of a model disagree.",
-        epilog=f"commands:\n{listing}\n\nRun `msprobe COMMAND --help` for a command's options.",
+        usage="msprobe COMMAND [options]",
+        description=f"Find the call to blame when two runs of a model disagree.\n\n{listing}",
+        epilog="Run `msprobe COMMAND --help` for a command's options. In Python, start with msprobe.compare_models.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("-V", "--version", action="version", version=f"msprobe {msprobe_core.__version__}")
     parser.add_argument("-f", "--framework", help="accepted for older scripts; the dumps name their framework")
-    parser.add_argument("command", nargs=argparse.REMAINDER, help="one of the commands below, and its options")
+    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     words = parser.parse_args(argv).command
     if not words:
         parser.print_help()
@@ -84,8 +99,7 @@ def _dispatch(argv: list[str]) -> int:
         raise MsprobeError(f"`{name}` is a command of mindstudio-probe that msprobe lacks. See docs/migrating.md.")
     if name not in _COMMANDS:
         raise MsprobeError(f"There is no command {name!r}.{did_you_mean(name, _COMMANDS)} See `msprobe --help`.")
-    module, summary = _COMMANDS[name]
-    command = import_module(f"{__name__}.{module}")
-    options = _Parser(prog=f"msprobe {words[0]}", description=command.__doc__ or summary)
+    command = import_module(f"{__name__}.{name}")
+    options = _Parser(prog=f"msprobe {words[0]}", description=command.__doc__ or _COMMANDS[name])
     command.configure(options)
     return int(command.run(options.parse_args(words[1:])))

@@ -23,6 +23,16 @@ def distribution(folder, name, entry_point=""):
     (info / "entry_points.txt").write_text(f"[msprobe]\n{entry_point}\n")
 
 
+def test_help_begins_with_the_main_job(cli):
+    text = cli("--help").stdout
+    assert text.index("Find why two runs differ:\n  diagnose") < text.index("Check single operators:\n  acc_check")
+
+
+def test_dir_lists_the_public_names_and_imports_none(python):
+    code = "import sys, msprobe; assert dir(msprobe) == sorted(msprobe.__all__); assert 'numpy' not in sys.modules"
+    python("-c", code)
+
+
 def test_help_and_compare_load_no_framework(python, peer_samples):
     sample = peer_samples / "26.2.0" / "torch_tensor_mix"
     assert "loaded: []" in python("-c", LOADED, "--help").stdout

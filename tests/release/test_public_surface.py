@@ -69,7 +69,7 @@ def test_each_command_keeps_its_flags(line):
 
 
 def flags_of(command):
-    module, _ = cli._COMMANDS[cli._OLDER_NAMES.get(command, command)]
+    module = cli._OLDER_NAMES.get(command, command)
     parser = argparse.ArgumentParser(add_help=False)
     import_module(f"msprobe_core.cli.{module}").configure(parser)
     return parser._option_string_actions
