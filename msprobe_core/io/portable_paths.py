@@ -13,15 +13,15 @@ _HOMES = ("home", "Users")
 _ABSOLUTE_PATH = re.compile(r"(?<![^\s'\"`(=\[])/[^\s'\"`:,;()/]+/[^\s'\"`:,;()]+")
 
 
-def portable_path(path: str | PurePath) -> str:
-    """From the package's folder, the working directory or a folder of `sys.path`; else only its last parts."""
+def portable_path(path: str | PurePath, project: Path | None = None) -> str:
+    """From its package, `project` or else the working directory, or a folder of `sys.path`; else its last parts."""
     whole = PurePath(os.path.normpath(path))
     if not whole.is_absolute():
         return str(path)
     installed = [place for place, part in enumerate(whole.parts[:-1]) if part in _PACKAGE_FOLDERS]
     if installed:
         return str(PurePath(*whole.parts[installed[-1] + 1 :]))
-    for root in _roots():
+    for root in _roots(project):
         if whole.is_relative_to(root) and not _is_above_a_home(root):
             return str(whole.relative_to(root))
     return whole.name if _is_above_a_home(whole.parent.parent) else str(PurePath(*whole.parts[-2:]))
@@ -36,10 +36,10 @@ def same_place(first: str, second: str) -> bool:
     return first == second or first.endswith(f"/{second}") or second.endswith(f"/{first}")
 
 
-def _roots() -> Iterator[PurePath]:
+def _roots(project: Path | None) -> Iterator[PurePath]:
     yield PurePath(sysconfig.get_path("stdlib"))
     with suppress(OSError):  # the working directory may have been deleted
-        yield Path.cwd()
+        yield project or Path.cwd()
     imported = [PurePath(entry) for entry in sys.path if isinstance(entry, str)]
     yield from sorted(imported, key=lambda root: -len(root.parts))
 

@@ -66,7 +66,7 @@ class Session:
         self._collector: Collector | None = None
         self._scope = RecordedScope(config)
         self.slicer = Slicer(getattr(config.options, "slice", ()), getattr(config.options, "request_id", None))
-        self._stacks = Stacks(hooks.library_paths())
+        self.stacks = Stacks(hooks.library_paths())
         self._folder: RunFolder | None = None
         self._earlier_folders: dict[Path, RunFolder] = {}
         self._paused: dict[Path, StepRecording] = {}
@@ -158,7 +158,7 @@ class Session:
                 for path, model in models.items():
                     self.tree.add(model, path)
                 observer = CallObserver if self._isolator is None else partial(IsolatingObserver, self._isolator)
-                self.observer = observer(recording, self.tree, self._stacks, finds_models=not models)
+                self.observer = observer(recording, self.tree, self.stacks, finds_models=not models)
                 self.observer.token_range = token_range
                 attached.callback(self.observer.detach)
                 attached.enter_context(self._observe(self.observer, recording.level.observes_ops))

@@ -3,7 +3,7 @@
 import itertools
 import linecache
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from threading import get_ident
 from types import CodeType, FrameType
@@ -31,9 +31,11 @@ class Stack:
 
 
 class Stacks:
-    def __init__(self, library_paths: tuple[str, ...]) -> None:
+    def __init__(self, library_paths: tuple[str, ...], project: Path | None = None, caller: str | None = None) -> None:
+        """Paths are relative to `project`. A stack ends before the first module whose name begins with `caller`."""
+        self._caller = caller
         self._libraries = tuple(str(Path(path) / "_")[:-1] for path in library_paths)
-        self._portable_path = cache(portable_path)
+        self._portable_path = cache(partial(portable_path, project=project))
         self._numbers = itertools.count()
         self._known: dict[tuple[int, tuple[int, ...]], Stack] = {}
         self.waiting: dict[int, Stack] = {}
@@ -57,6 +59,8 @@ class Stacks:
             code.append(frame.f_code)
             file, line = frame.f_code.co_filename, frame.f_lineno or 0
             module = str(frame.f_globals.get("__name__"))
+            if self._caller is not None and module.startswith(self._caller):
+                break
             is_backend = module.startswith("msprobe_") and file.startswith(self._libraries)
             if not (is_backend or module.startswith(_HIDDEN_MODULES)):
                 path, text = self._portable_path(file), _quoted(linecache.getline(file, line))
