@@ -30,7 +30,9 @@ SECTIONS = {
 }
 """The fields of a record that hold values, in order, each with the `section` of its leaves."""
 
-Content = Literal["modules", "inner_ops", "outer_ops", "accumulated_gradients", "gradients_of_modules_only"]
+Content = Literal[
+    "modules", "inner_ops", "outer_ops", "accumulated_gradients", "gradients_of_modules_only", "chosen_outputs"
+]
 """What a dump may hold with its values. An outer op is one outside every module."""
 Count = Annotated[int, Meta(ge=0, le=MOST_ELEMENTS)]
 Shape = Annotated[tuple[Count, ...], Meta(max_length=64)]
@@ -178,6 +180,8 @@ class Record(Struct, frozen=True, gc=False, kw_only=True):
     groups: tuple[ParameterGroup, ...] = ()
     computes_in: str | None = None
     """The 16-bit or narrower dtype of the products in its own code, as under autocast, whatever dtype it returns."""
+    rewritten: tuple[str, float] | None = None
+    """What the runtime has rewritten the call with, and how far that moves its result on the same inputs."""
     margins: tuple[float, ...] | None = None
     picked: tuple[float, ...] | None = None
     """The number that an op outside the model takes from each row of logits."""

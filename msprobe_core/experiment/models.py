@@ -1,5 +1,6 @@
 """A model in memory, whichever framework it is written in."""
 
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -64,6 +65,11 @@ class Frameworks:
 
     def model(self, module: Any, role: str) -> "LiveModel":
         hooks = next((hooks for hooks in self._hooks if hooks.is_module(module)), None)
+        if isinstance(module, str | os.PathLike):
+            raise MsprobeError(
+                f"No installed backend takes {module}, the {role} model. Give a model, or install the backend for"
+                " such files: `msprobe doctor` lists the installed ones."
+            )
         if hooks is None:
             raise MsprobeError(
                 f"The {role} model must be a module of PyTorch or MindSpore, not {type(module).__name__}. If it is one,"

@@ -114,7 +114,9 @@ class RunnerConformance(ABC):
 
 
 def _assert_close(values: Any, expected: Array) -> None:
-    """A runtime may return its only output in a list."""
+    """A runtime may return its only output in a list, or by its name."""
+    if isinstance(values, dict):
+        values = [*values.values()]
     np.testing.assert_allclose(np.reshape(values, expected.shape), expected, rtol=1e-4, atol=1e-5)
 
 

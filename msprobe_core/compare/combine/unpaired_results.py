@@ -74,6 +74,8 @@ class _RunResults:
         """Whether an output without a partner is checked in another place, or is one that the other run cannot show."""
         if not output.size or is_used_later(self._side, output):
             return True
+        if other._side.dump.holds("chosen_outputs") and not self._side.dump.holds("chosen_outputs"):
+            return True  # an export has the outputs that it was asked for
         if self._is_compared(output) and output.call.op != partner.op:
             return True  # a port need not return the hidden states that the original does
         if _count_objects(partner) > _count_objects(output.call):

@@ -75,13 +75,16 @@ class DumpBuilder:
         settings: Named = _NONE,
         buffers: Named = _NONE,
         computes_in: str | None = None,
+        rewritten: tuple[str, float] | None = None,
     ) -> AddedCall:
         """A call of the module at `path`, such as `blocks.0.norm`, whose class is `op`. The model's path is empty.
 
         `source` is `file:line`. `computes_in` names a dtype that it works in, if that is coarser than its arrays'.
+        `rewritten` names what runs in place of the call's own code, and gives the error that this alone makes.
         """
         state = {"parameters": parameters, "buffers": buffers}
-        return self._add(path, op, True, inputs, outputs, state, source, settings, computes_in)
+        facts = {"computes_in": computes_in, "rewritten": rewritten}
+        return self._add(path, op, True, inputs, outputs, state, source, settings, facts)
 
     def add_op(
         self,
@@ -94,9 +97,16 @@ class DumpBuilder:
         *,
         settings: Named = _NONE,
         computes_in: str | None = None,
+        rewritten: tuple[str, float] | None = None,
     ) -> AddedCall:
         """An op in the own code of the module at `path`, or outside the model if that is None. Add all ops or none."""
-        return self._add(path, op, False, inputs, outputs, {"parameters": parameters}, source, settings, computes_in)
+        facts = {"computes_in": computes_in, "rewritten": rewritten}
+        return self._add(path, op, False, inputs, outputs, {"parameters": parameters}, source, settings, facts)
+
+    def note_chosen_outputs(self) -> None:
+        """The model was exported with some of its original's outputs, so the original's other ones are no doubt."""
+        if (step := self._open()) is not None:
+            step.note_chosen_outputs()
 
     def add_gradients(self, call: AddedCall, outputs: Any, inputs: Any, parameters: Named = _NONE) -> None:
         """The gradients of the call's arrays, each in its array's place. Those of the inputs are this call's share.
@@ -150,7 +160,7 @@ class DumpBuilder:
         state: dict[str, Named],
         source: str,
         settings: Named,
-        computes_in: str | None,
+        facts: Named,
     ) -> AddedCall:
         is_path = isinstance(path, str) or (path is None and not is_module)
         if not (is_path and isinstance(op, str) and (op or is_module) and isinstance(source, str)):
@@ -164,8 +174,7 @@ class DumpBuilder:
         if step is None or not (is_module or self.wants_ops):
             return AddedCall(LiveRecord("", {}), path)
         body = {"source": encodable(portable_path(source)), "settings": settings}
-        if computes_in is not None:
-            body["computes_in"] = computes_in
+        body.update((name, fact) for name, fact in facts.items() if fact is not None)
         return step.add_forward(path, encodable(op), is_module, inputs, outputs, state, body)
 
     def _open(self) -> BuiltStep | None:

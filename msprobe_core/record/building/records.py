@@ -34,6 +34,11 @@ class AddedCall:
     """Those of its arrays, and of the arrays of the calls inside it."""
     has_gradients: bool = False
 
+    @property
+    def name(self) -> str:
+        """That of its record, which a cause has as `record`."""
+        return self.record.name
+
     def lies_in(self, module: str) -> bool:
         if self.path is None:
             return False
@@ -129,6 +134,9 @@ class BuiltStep:
         update = AddedCall(LiveRecord(f"{label}.{self._recording.count(label)}", body), None)
         body.update((section, self._encode(update, section, arrays)) for section, arrays in sections.items())
         self._writer.add_frame(update.record.name, body)
+
+    def note_chosen_outputs(self) -> None:
+        self._holds("chosen_outputs")
 
     def _forward_record(self, path: str | None, op: str, is_module: bool, body: Entry) -> LiveRecord:
         self._recording.has_calls = True

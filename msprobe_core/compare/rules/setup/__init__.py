@@ -11,6 +11,7 @@ from msprobe_core.compare.rules.setup.overwritten_gradient import overwritten_gr
 from msprobe_core.compare.rules.setup.random_numbers import random_numbers
 from msprobe_core.compare.rules.setup.recomputation import recomputation
 from msprobe_core.compare.rules.setup.removed_dropout import removed_dropout
+from msprobe_core.compare.rules.setup.rewritten_call import rewritten_call
 from msprobe_core.compare.rules.setup.rounded_angles import rounded_angles
 from msprobe_core.compare.rules.setup.setting import setting
 from msprobe_core.compare.rules.setup.shared_weight import shared_weight
@@ -20,6 +21,7 @@ from msprobe_core.compare.rules.setup.wrong_argument import wrong_argument
 RULES = (
     removed_dropout,
     objection,
+    rewritten_call,
     accumulated_gradient,
     recomputation,
     cut_gradient,
