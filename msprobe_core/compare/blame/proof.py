@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from functools import cache, partial
 from typing import NamedTuple
 
-from msprobe_core.compare.blame.conventions import is_convention
+from msprobe_core.compare.blame.conventions import is_convention, is_same_kernel
 from msprobe_core.compare.blame.trail import UNDONE
 from msprobe_core.compare.comparators import Objection, SettingDifference
 from msprobe_core.compare.graph.nodes import Graph, Observation, Unpaired
@@ -58,14 +58,12 @@ def proofs(graph: Graph, objections: Mapping[Call, list[Objection]], rounding: f
 
 def _is_same_arithmetic(graph: Graph, value: Observation, objections: Mapping[Call, list[Objection]]) -> bool:
     """One op with the same arguments is no other implementation, so a later norm that hides its error is no excuse."""
-    pairing, call = graph.pairing, value.call
-    if value.role != "output" or value.phase != "forward" or value.difference.relation or call in objections:
+    call = value.call
+    if value.difference.relation or call in objections or not is_same_kernel(graph, value):
         return False
-    other = pairing.partner[call]
-    is_same = call.op == other.op and len(call.leaves) == len(other.leaves) == len(pairing.leaves(call))
     are_known = not any(up.is_hidden for up in value.operands(value.gap()))
     is_in_model = call.kind == "api" and call.parent is not None and not call.region
-    return is_same and are_known and is_in_model and bool(pairing.target.traits(call) & Trait.ARITHMETIC)
+    return are_known and is_in_model and bool(graph.pairing.target.traits(call) & Trait.ARITHMETIC)
 
 
 def _takes_constant(side: Side, call: Call) -> bool:

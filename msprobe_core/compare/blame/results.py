@@ -153,7 +153,7 @@ def check_results(
         worst = max(members, key=lambda value: value.error - members[value])
         checks = [(_SUBJECTS.get(kind, f"{worst.leaf.row} differs"), Result(worst.error, members[worst]))]
         if kind == "gradients":
-            summary[kind], stretch = _together(members, graph.loss_scale)
+            summary[kind], stretch = _together(members, graph.loss_scale, _rounding_of_zero(graph))
             # A tie sends a token to another expert, whose own gradient then changes by that token's whole share.
             checks = [("the gradients differ", summary[kind])] if has_ties and not exact else checks
             checks.append(("the norm of all gradients differs", Result(stretch, c.LARGEST_STRETCH)))
@@ -169,7 +169,13 @@ def check_results(
     return summary, beyond
 
 
-def _together(bounds: dict[Observation, float], scale: float) -> tuple[Result, float]:
+def _rounding_of_zero(graph: Graph) -> float:
+    """The most that is left of gradients which cancel wholly, as those of `softmax(x).sum()` do."""
+    passed = (value.golden for value in graph.observations if value.phase == "backward" and value.role != "recomputed")
+    return c.SUMMATION * c.FLOAT32 * max((gradient.norm for gradient in passed if gradient), default=0.0)
+
+
+def _together(bounds: dict[Observation, float], scale: float, zero: float) -> tuple[Result, float]:
     """The error and the bound of all gradients as one vector, and how far the two norms of that are apart."""
     norms = [
         (value.target.norm / scale if value.target else 0.0, value.golden.norm if value.golden else 0.0)
@@ -179,7 +185,7 @@ def _together(bounds: dict[Observation, float], scale: float) -> tuple[Result, f
     error = math.hypot(*(max(pair) * value.error for pair, value in zip(norms, bounds))) / total
     bound = math.hypot(*(max(pair) * min(limit, 2.0) for pair, limit in zip(norms, bounds.values()))) / total
     ours, theirs = (math.hypot(*side) for side in zip(*norms))
-    return Result(error, bound), abs(ours - theirs) / total
+    return Result(error, bound), abs(ours - theirs) / max(total, zero)
 
 
 def _bound(value: Observation, kind: Kind, precision: Precision, is_measured: bool) -> float:

@@ -54,7 +54,7 @@ class Departure(NamedTuple):
     """A part of an error that rounding does not explain, though the error as a whole may be within its bound."""
 
     kind: str
-    """A common `factor`, a common `offset`, or another `extreme` element."""
+    """A common `factor`, a common `offset`, another `extreme` element, or a `range` that the op cannot give."""
     size: float
     bound: float
 

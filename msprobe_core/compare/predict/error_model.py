@@ -15,6 +15,7 @@ from msprobe_core.compare.predict.directions import (
     other_extreme,
     other_norm,
 )
+from msprobe_core.compare.predict.extremes import impossible_extreme
 from msprobe_core.compare.predict.forward import GENERAL, Forecast, forecast, magnification_of
 from msprobe_core.compare.predict.gradients import backward_magnification, gradient_forecast
 from msprobe_core.compare.predict.jumps import Jumps
@@ -160,6 +161,7 @@ class ErrorModel:
             elif not is_free:
                 value.departure = other_norm(value, direction, how)
             value.departure = value.departure or other_extreme(value, direction)
+            value.departure = value.departure or impossible_extreme(self._graph, value)
         value.row_peak *= prediction.row_gain
         if value.difference.rows:
             row_bound = self._rows.bound(value, prediction.error is not None) * prediction.magnification

@@ -10,6 +10,7 @@ from distributed import LocalCluster
 from benchmarks.layouts import cases
 from benchmarks.layouts.scoring import mislabelled, miss
 from msprobe import MsprobeError, compare
+from msprobe_core.compare.rules.layout import explain, parallel, tokens
 from msprobe_core.dump.records import Call
 from msprobe_core.workflow import worker
 from tests.workflow.conftest import command  # noqa: F401
@@ -43,9 +44,34 @@ SAMPLE = {
     "megatron_gpt gated": ["megatron_gpt gated tp=2"],
 }
 CASES = [case for case in cases.HEALTHY + cases.FAULTS if case.target in SAMPLE.get(case.golden, ())]
+# Each rule with a fault that it must name, and a fault of the same tensor or kind that it must not.
+_BIAS, _TWICE = "train tp=2 bias_everywhere=layers.1.attn.out", "train tp=2 reduces_twice=layers.2.mlp.out"
+_SWAPPED, _ONE_COPY = "train tp=2 shards_swapped=layers.1.mlp.up", "train tp=2 scaled_on_rank_1=layers.2.norm1"
+_SUMMED, _MEANS = "train dp=2 sums", "finetune model=llama micro=2 mean_of_means"
+_SLOT, _OFFSET = "generate chunks stale_slot", "generate chunks position_offset"
+_PADDING, _PACKED = "generate generated no_mask", "generate packed no_restart"
+LOOKALIKES = [
+    (parallel.missing_reduction, PIPELINE, _ONE_COPY),
+    (parallel.bias_on_every_rank, _BIAS, _TWICE),
+    (parallel.wrong_reduction, _TWICE, _BIAS),
+    (parallel.wrong_reduction, "train tp=2 averages=layers.3.mlp.out", PIPELINE),
+    (parallel.wrong_reduction, _SUMMED, "train dp=2 ddp weighted=1"),
+    (parallel.shard_order, _SWAPPED, "train tp=2 scaled=embed"),
+    (parallel.mean_of_means, _MEANS, "train dp=2 ddp weighted=1"),
+    (parallel.other_loss, "train dp=2 ddp smoothed=1", _SUMMED),
+    (parallel.loss_weight, "train dp=2 ddp weighted=1", _SUMMED),
+    (parallel.local_clipping, "train clips=locally tp=2", _SUMMED),
+    (parallel.replicas_disagree, _ONE_COPY, _TWICE),
+    (tokens.position_offset, _OFFSET, _SLOT),
+    (tokens.padding_attended, _PADDING, _SLOT),
+    (tokens.packing, _PACKED, _PADDING),
+    (tokens.cache, _SLOT, _PADDING),
+]
+FAULTS = {case.target: case for case in reversed(cases.FAULTS)}
 SOUND_PIPELINE, FAULTY_PIPELINE = "train tp=2 pp=2", "train tp=2 pp=2 scaled_on_rank_1=layers.1.attn.k"
 RUNS = [
     *(text for case in CASES for text in case[:2]),
+    *(text for _, *faults in LOOKALIKES for fault in faults for text in FAULTS[fault][:2]),
     "generate generated other_data",
     SOUND_PIPELINE,
     FAULTY_PIPELINE,
@@ -57,6 +83,21 @@ def test_the_verdict_is_right(case, recorded):
     target, golden = recorded(case.target), recorded(case.golden)
     assert mislabelled(case, target, golden) == ""
     assert miss(case, compare(target / "dump", golden / "dump")) == ""
+
+
+@pytest.mark.parametrize(("rule", "own", "lookalike"), LOOKALIKES)
+def test_a_rule_that_is_asked_alone_names_its_own_fault_only(rule, own, lookalike, recorded, monkeypatch):
+    answers = []
+    monkeypatch.setattr(explain, "RULES", [lambda blamed: answers.append(rule(blamed))])
+
+    def named(text):
+        answers.clear()
+        compare(*(recorded(run) / "dump" for run in FAULTS[text][:2]), workers=1)
+        assert answers
+        return {reason.rule for reason in answers if reason}
+
+    assert named(own) == {FAULTS[own].rule}
+    assert not named(lookalike)
 
 
 def test_the_sample_is_in_the_benchmark():

@@ -188,3 +188,11 @@ def test_a_kernels_error_counts_unless_it_is_plainly_undone(size, kept, is_blame
 
     diagnosis = diagnose(tmp_path, program, {"size": size, "noise": 1.5e-3})
     assert ("kernel" in [cause.module for _, cause in diagnosis.findings]) == is_blamed
+
+
+@pytest.mark.parametrize(("offset", "kind"), [(0.003, "range"), (0.0, None)])
+def test_a_range_that_the_function_cannot_give_shows_behind_any_noise(offset, kind, tmp_path):
+    diagnosis = diagnose(tmp_path, chain("Tanh"), {"noise": 5e-2, "fault": lambda output: output + offset})
+    value = result_of(diagnosis)
+    assert value.error < value.allowed
+    assert (value.departure and value.departure.kind) == kind

@@ -110,6 +110,6 @@ def test_what_the_program_computes_from_the_outputs_counts(target, golden, verdi
     expect(verdicts)
 
 
-@pytest.mark.parametrize("seed", [*range(10), *range(12, 21), 319, 474, 1064])
+@pytest.mark.parametrize("seed", [*range(10), *range(12, 21), 319, 474, 1064, 1087])
 def test_one_edit_of_a_program_is_never_clear_and_its_twin_is(seed, tmp_path):
     assert not edits.trial(seed, tmp_path)

@@ -16,6 +16,10 @@ def directed_error(case: Case) -> Reason | None:
         excess = departure.size / departure.bound
         shown = f"has an offset of {offset:.3g} in its mean, {excess:.1f} times what rounding explains"
         return Reason(f"{case.what} {shown}", {"offset": offset})
+    if departure.kind == "range":
+        here, there = (f"{leaf.statistics[1]:.4g} to {leaf.statistics[0]:.4g}" for leaf in (target, golden))
+        shown = f"one of these ends is {departure.size:.2g} away from what the function makes of that run's own input"
+        return Reason(f"{case.what} spans {here} here and {there} in the golden run: {shown}", {"gap": departure.size})
     if departure.kind == "extreme":
         ours, theirs = (max(abs(number or 0.0) for number in leaf.statistics[:2]) for leaf in (target, golden))
         shown = f"has a largest magnitude of {ours / case.scale:.4g} here and {theirs:.4g} in the golden run"
