@@ -2,6 +2,8 @@
 
 import threading
 from collections.abc import Iterable
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -15,6 +17,9 @@ from msprobe_core.io.free_text import describe_error
 from msprobe_core.io.portable_paths import portable_path
 
 JOURNAL = "journal.jsonl"
+_LINE_STARTS = {"data": b'["data",{', "frames": b'["frames",{'}
+_LINE_END = b"}]\n"
+_BUFFER = 1 << 20  # bytes
 _MOST_LOSSES = 100  # listed by name; a full disk would otherwise list every record
 _LONGEST_LOSS = 500  # characters
 _ENCODING_ERRORS = (TypeError, ValueError, OverflowError)
@@ -32,8 +37,8 @@ class StepWriter:
         self._extra_info = extra_info
         encoder = msgspec.json.Encoder()
         self._encode, self._encode_lines = encoder.encode, encoder.encode_lines
-        self._texts: list[bytes] = []
-        """The journal's lines so far, in the batches in which they were encoded."""
+        self._members: dict[str, list[bytes]] = {"data": [], "frames": []}
+        """The inside of each section of dump.json, in pieces."""
         self.unwritten: list[tuple[str, dict[str, Any]]] = []
         """The lines that the journal lacks."""
         self._parents: dict[str, str | None] = {}
@@ -67,7 +72,7 @@ class StepWriter:
 
     def discard(self) -> None:
         """Let go of the records. Hooks on a graph that the program keeps may hold this writer for long."""
-        self._texts, self.unwritten, self._parents, self._stacks = [], [], {}, {}
+        self._members, self.unwritten, self._parents, self._stacks = {"data": [], "frames": []}, [], {}, {}
         self._close_files()
         self.blocks = BlockWriter(self.folder)
 
@@ -108,11 +113,16 @@ class StepWriter:
     def _encode_unwritten(self) -> bytes:
         lines = self.unwritten[:]
         del self.unwritten[: len(lines)]  # another thread may have added more by now
+        return b"".join([self._encode_section(section, list(run)) for section, run in groupby(lines, itemgetter(0))])
+
+    def _encode_section(self, section: str, lines: list[tuple[str, dict[str, Any]]]) -> bytes:
         try:
             text = self._encode_lines(lines)
         except _ENCODING_ERRORS:
             text = self._encode_lines(list(filter(self._can_encode, lines)))
-        self._texts.append(text)
+        if text:
+            start = _LINE_STARTS[section]
+            self._members[section] += b",\n", text[len(start) : -len(_LINE_END)].replace(_LINE_END + start, b",\n")
         return text
 
     def _can_encode(self, line: tuple[str, dict[str, Any]]) -> bool:
@@ -131,13 +141,10 @@ class StepWriter:
             "losses": self.losses,
         }
         yield self._encode(header)[:-1]
-        lines = [line for text in self._texts for line in text.split(b"\n")]
-        for section in (b"data", b"frames"):
-            start = b'["%s",{' % section
-            members = [line[len(start) : -2] for line in lines if line.startswith(start)]
-            yield from (b',\n"%s":{\n' % section, b",\n".join(members), b"\n}")
+        for section, members in self._members.items():
+            yield from (b',\n"%s":{\n' % section.encode(), *members[1:], b"\n}")
         yield b"}\n"
 
     def _write(self, name: str, parts: Iterable[bytes]) -> None:
-        with replacing(self.folder / name) as partial, partial.open("wb") as file:
+        with replacing(self.folder / name) as partial, partial.open("wb", _BUFFER) as file:
             file.writelines(parts)

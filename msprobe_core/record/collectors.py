@@ -69,6 +69,8 @@ class Collector:
         self.step = 0
         self.finished = False
         """Set once the task has all that it wants; nothing more is recorded."""
+        self.only_summarises = False
+        """Whether `tensor` would do no more than it does in this class, so that it need not be called."""
 
     def begin_step(self, step: int) -> None:
         self.step = step

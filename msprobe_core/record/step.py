@@ -101,8 +101,11 @@ class StepRecording:
     def emit(self, record: LiveRecord, parent: str | None) -> None:
         if record.is_extra:
             self.writer.add_frame(record.name, record.body)
-        elif self._offer(record, parent):
+        elif not self.collector.wants_data:
+            self.writer.add_structure(record.name, parent)
+        elif self.collector.keep(record):
             self.writer.add(record.name, record.body, parent)
+        record.held.clear()
         if parent is None and len(self.writer.unwritten) > _MOST_UNWRITTEN:
             self.checkpoint()
 
@@ -145,20 +148,12 @@ class StepRecording:
             found.append((path, tensor))
         row = f"{record.name}.{path}" if path else record.name
         try:
-            if record.is_extra:
+            if record.is_extra or self.collector.only_summarises:
                 return self._values.entry(tensor, row, produced, produced and record.allocates, record.sketched)
             return self.collector.tensor(record, tensor, row, produced)
         except Exception as error:
             self.report_failure(row, error)
             return {"type": "opaque", "value": type(tensor).__qualname__}
-
-    def _offer(self, record: LiveRecord, parent: str | None) -> bool:
-        """Whether the collector keeps the record."""
-        if not self.collector.wants_data:
-            self.writer.add_structure(record.name, parent)
-        is_kept = self.collector.wants_data and self.collector.keep(record)
-        record.held.clear()
-        return is_kept
 
     def _end_pass(self, running: Hashable) -> None:
         for finish in filter(None, map(self.unfinished.get, self._passes.pop(running, ()))):

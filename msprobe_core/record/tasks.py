@@ -90,6 +90,8 @@ class StatisticsTask(Collector):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._checksum = next((mode for mode in ("md5", "xor") if mode in self.options.summary_mode), None)
+        does_more = self._checksum or self.options.tensor_list or context.slicer.is_needed
+        self.only_summarises = type(self) is StatisticsTask and not does_more
 
     def saves(self, record: LiveRecord) -> bool:
         return any(word in record.name for word in self.options.tensor_list) if self.options.tensor_list else False

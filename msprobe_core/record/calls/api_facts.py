@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 
 from msprobe_core.ops.choices import PICKING, choice_of
-from msprobe_core.ops.names import normal_name
+from msprobe_core.ops.names import kernel_name, normal_name
 from msprobe_core.ops.traits import Trait, traits_of
 
 _PRODUCTS = Trait.PRODUCTS | Trait.MATRIX_PRODUCT | Trait.CONVOLUTION | Trait.ATTENTION | Trait.RECURRENT
+_CONSTRUCTORS = frozenset(("tensor", "astensor", "newtensor", "asarray", "longtensor", "inttensor"))
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +25,8 @@ class ApiFacts:
     """Whether autocast would run it in low precision."""
     is_compiled: bool
     """Whether it is a region of compiled code."""
+    takes_data: bool
+    """Whether it makes a tensor of its argument, which may be a list of token ids."""
 
 
 def facts_of(prefix: str, name: str) -> ApiFacts:
@@ -36,4 +39,5 @@ def facts_of(prefix: str, name: str) -> ApiFacts:
         allocates=allocates,
         multiplies=bool(traits_of(name) & _PRODUCTS),
         is_compiled=prefix in ("Compiled", "Jit"),
+        takes_data=kernel_name(name) in _CONSTRUCTORS,
     )

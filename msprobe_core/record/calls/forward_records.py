@@ -10,7 +10,6 @@ from typing import Any
 
 from msprobe_core.dump.entries import Entry, exact_type
 from msprobe_core.numerics.dtypes import canonical_dtype, roundoff
-from msprobe_core.ops.names import kernel_name
 from msprobe_core.record.backend import Api, Args, Kwargs, PreHookedCall
 from msprobe_core.record.calls.arguments import plain_settings
 from msprobe_core.record.calls.margins import margins_of
@@ -24,9 +23,6 @@ from msprobe_core.record.gradients.graph_hooks import GradientWatch, NamedTensor
 from msprobe_core.record.step import StepRecording
 from msprobe_core.record.values.encoder import Encoder, OnTensor
 from msprobe_core.record.values.nested import are_several
-
-_CONSTRUCTORS = frozenset(("tensor", "astensor", "newtensor", "asarray", "longtensor", "inttensor"))
-"""Their argument is data, such as a list of token ids."""
 
 
 class OpenCall(LiveRecord):
@@ -270,7 +266,7 @@ class ForwardRecords:
         on_tensor = self._recording.reader(call, found, wanted)
         if wanted and call.api is not None and call.api.receives:
             on_tensor = self._skipping_buffers(call.api, on_tensor)
-        is_operator = call.api is not None and kernel_name(call.api.name) not in _CONSTRUCTORS
+        is_operator = call.api is not None and not call.api.facts.takes_data
         encoder = self._operator_encoder if is_operator else self._encoder
         encoded_args = encoder.encode_sequence(args, "input", on_tensor)
         encoded_kwargs = encoder.encode_items(kwargs, "kwargs", on_tensor) if kwargs else {}

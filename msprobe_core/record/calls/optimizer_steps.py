@@ -105,4 +105,7 @@ class OptimizerStep:
 
 
 def content_of_entry(entry: Entry) -> Hashable:
-    return repr([entry.get(key) for key in ("dtype", "shape", "Max", "Min", "Norm", "fingerprint", "nonfinite")])
+    statistics = entry.get("Max"), entry.get("Min"), entry.get("Norm"), entry.get("nonfinite")
+    is_finite = type(statistics[2]) is float  # the spelling of NaN and Inf has no hash
+    spelt = statistics if is_finite else repr(statistics)
+    return entry.get("dtype"), tuple(entry.get("shape", ())), entry.get("fingerprint"), spelt

@@ -8,7 +8,9 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from threading import Lock, get_ident
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from msprobe_core.dump.entries import NO_STATISTICS, Entry, add_summary, exact_type
 from msprobe_core.dump.tensors.blocks import BlockWriter
@@ -22,12 +24,13 @@ UNSET = "uninitialised"
 
 Reader = Callable[[Any, Detail], tuple[Entry, Any]]
 
+_CONTENT = Summary._fields.index("masked")  # the fields before it tell one content from another
 _MOST_PENDING = 4096  # summaries fetched from an accelerator at once: a handful of waits in a large step
 _MOST_PENDING_BYTES = 128 << 20  # of the accelerator's memory
 _LONGEST_LAG = 30.0  # seconds of records that the journal may lack while their summaries are on an accelerator
 
 
-class _Reading(NamedTuple):
+class _Reading(Struct, gc=False):
     description: Entry
     content: Any
     """The statistics and the fingerprint of its summary; None without one, and a `_Pending` on an accelerator."""
@@ -35,6 +38,13 @@ class _Reading(NamedTuple):
     """The values of a small tensor."""
     entry: Entry
     detail: Detail
+
+    def holds(self, content: Any, elements: bytes | None) -> bool:
+        """An id can be taken over and memory can be written unseen, so only equal content shows the same values."""
+        earlier, its_elements = self.content, self.elements
+        if type(earlier) is _Pending and earlier.fetched is not None:
+            earlier, its_elements = earlier.fetched[:_CONTENT], earlier.fetched.values
+        return earlier == content and (elements == its_elements or elements is None or its_elements is None)
 
 
 @dataclass(slots=True, eq=False)
@@ -153,7 +163,8 @@ class Readings:
                 for reading, summary in zip(pending, summaries):
                     before, reading.before, reading.token = reading.before, None, None
                     reading.fetched = summary._replace(sketch=None)
-                    self._complete(reading.entry, summary, before if _is_same(before, summary) else None)
+                    is_same = before is not None and before.holds(summary[:_CONTENT], summary.values)
+                    self._complete(reading.entry, summary, before if is_same else None)
                 for action in followers:
                     action()
             finally:  # another thread may have added more by now
@@ -170,43 +181,45 @@ class Readings:
     def _note(
         self, description: Entry, summary: Any, detail: Detail, before: _Reading | None, row: str, unset: bool
     ) -> _Reading:
-        entry = {**description, "origin": row, **({UNSET: True} if unset else {})}
-        if summary is not None and not isinstance(summary, Summary):
+        is_ready = isinstance(summary, Summary)
+        content, elements = (summary[:_CONTENT], summary.values) if is_ready else (None, None)
+        is_pending = not is_ready and summary is not None
+        same = None
+        if before is not None and not is_pending and before.holds(content, elements):
+            if before.detail >= detail and before.description == description:
+                return before
+            same = before
+        entry = description.copy()
+        entry["origin"] = row
+        if unset:
+            entry[UNSET] = True
+        if is_pending:
             entry.update(NO_STATISTICS)
             self.pending.append(pending := _Pending(summary, entry, before))
             self._pending_bytes += getattr(summary, "nbytes", 0)
             return _Reading(description, pending, None, entry, detail)
-        same = before if _is_same(before, summary) else None
-        if same is not None and same.detail >= detail and same.description == description:
-            return same
         self._complete(entry, summary, same)
         if "numbers" in entry:  # to be judged again: a later argument's name may show that they are positions
             detail = Detail.NONE
-        return _Reading(description, *_content(summary), entry, detail)
+        return _Reading(description, content, elements, entry, detail)
 
     def _complete(self, entry: Entry, summary: Summary | None, same: _Reading | None) -> None:
         """`same` is the reading before it, if that had the same values."""
-        row = entry["origin"]
-        if same is not None and same.entry["shape"] == entry["shape"] and same.entry["dtype"] == entry["dtype"]:
-            entry.update((key, same.entry[key]) for key in ("origin", UNSET) if key in same.entry)
+        row, dtype = entry["origin"], entry["dtype"]
+        if same is not None and same.entry["shape"] == entry["shape"] and same.entry["dtype"] == dtype:
+            entry["origin"] = same.entry["origin"]
+            if UNSET in same.entry:
+                entry[UNSET] = True
         if summary is None or UNSET in entry:
             entry.update(NO_STATISTICS)
             return
-        add_summary(entry, summary, entry["dtype"])
-        blocks = blocks_of(summary) if self._guard is None else self._guard.conceal(entry, summary, row)
-        if self._blocks is not None:
-            entry.update((key, self._blocks.add(block)) for key, block in blocks.items() if block is not None)
-
-
-def _content(summary: Summary | None) -> tuple[Any, bytes | None]:
-    return (None, None) if summary is None else (summary[:8], summary.values)
-
-
-def _is_same(before: _Reading | None, summary: Summary | None) -> bool:
-    """An id can be taken over and memory can be written unseen, so only equal content shows the same values."""
-    if before is None:
-        return False
-    (content, elements), earlier, its_elements = _content(summary), before.content, before.elements
-    if type(earlier) is _Pending and earlier.fetched is not None:
-        earlier, its_elements = _content(earlier.fetched)
-    return earlier == content and (elements == its_elements or elements is None or its_elements is None)
+        add_summary(entry, summary, dtype)
+        if self._guard is not None and self._guard.watches(entry, summary):
+            blocks = self._guard.conceal(entry, summary, row).items()
+        elif summary.sketch is None and summary.values is None:
+            return
+        else:
+            blocks = blocks_of(summary).items()
+        for key, block in blocks:
+            if block is not None and self._blocks is not None:
+                entry[key] = self._blocks.add(block)

@@ -36,19 +36,17 @@ class TokenGuard:
         self._norms: deque[float] = deque(maxlen=_REMEMBERED)
         self._known_norms: frozenset[float] = frozenset()
 
-    def _watches(self, description: Entry, summary: Summary) -> bool:
-        """Whether `conceal` may change a tensor of floats."""
-        shape = description.get("global_shape") or description["shape"]
-        return self.vocabulary.concerns(tuple(shape)) or summary.norm in self._known_norms
+    def watches(self, entry: Entry, summary: Summary) -> bool:
+        """Whether a tensor may give ids away. Few do, and it is asked of each."""
+        if exact_type(entry["dtype"]) is not None or summary.norm in self._known_norms:
+            return True
+        return self.vocabulary.concerns(tuple(entry.get("global_shape") or entry["shape"]))
 
     def conceal(self, entry: Entry, summary: Summary, row: str) -> Blocks:
-        """Change the entry, which has its statistics and its fingerprint, and give the blocks that may be stored."""
-        kind = exact_type(entry["dtype"])
-        if kind is not None and not _WEIGHT_ROW.search(row):
-            return self._of_integers(entry, summary, row)
-        if kind is None and self._watches(entry, summary):
+        """For a tensor that it watches: change the entry, which has its summary, and give the blocks to store."""
+        if exact_type(entry["dtype"]) is None:
             return self._of_floats(entry, summary, row)
-        return blocks_of(summary)
+        return blocks_of(summary) if _WEIGHT_ROW.search(row) else self._of_integers(entry, summary, row)
 
     def _of_integers(self, entry: Entry, summary: Summary, row: str) -> Blocks:
         size, dtype = math.prod(entry["shape"]), canonical_dtype(entry["dtype"])

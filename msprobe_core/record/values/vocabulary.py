@@ -49,14 +49,18 @@ class VocabularySizes:
     def note_lookup(self, ids: Sequence[int], parameters: Mapping[str, Any]) -> None:
         """A module with these parameters is called with integers of the shape `ids`."""
         for shape in _matrices(parameters):
-            self._token_counts.update((*ids, math.prod(ids)))
+            if not self._token_counts.issuperset(counts := (*ids, math.prod(ids))):
+                self._token_counts.update(counts)
+                self._shapes.clear()
             if shape not in self._tables:
                 self._add_table(shape)
 
     def concerns(self, shape: Shape) -> bool:
-        """Whether any axis may be the vocabulary. It is asked of every tensor."""
+        """Whether it may have a row or a column for each token. It is asked of every tensor."""
         if (known := self._shapes.get(shape)) is None:
-            known = self._shapes[shape] = shape in self._tables or any(map(self.is_size, shape))
+            has_columns = any(map(self.is_size, shape[-1:]))
+            has_rows = self.is_second_axis(shape) and any(map(self.is_size, shape))
+            known = self._shapes[shape] = shape in self._tables or has_columns or has_rows
         return known
 
     def is_table(self, shape: Shape) -> bool:

@@ -53,6 +53,9 @@ class TorchTensors(Tensors):
             return _describe(tensor, values, notes), self._summarise(values, detail)
 
     def describe(self, tensor: Any) -> Entry:
+        if _is_ordinary(tensor):
+            with suppress(RuntimeError):  # sparse or nested
+                return dict(_plan(tensor.dtype, tensor.shape, tensor.stride(), tensor.requires_grad, Detail.NONE)[0])
         with unobserved():
             return _describe(tensor, *unwrap(tensor))
 
