@@ -42,8 +42,8 @@ class _Reading(Struct, gc=False):
     def holds(self, content: Any, elements: bytes | None) -> bool:
         """An id can be taken over and memory can be written unseen, so only equal content shows the same values."""
         earlier, its_elements = self.content, self.elements
-        if type(earlier) is _Pending and earlier.fetched is not None:
-            earlier, its_elements = earlier.fetched[:_CONTENT], earlier.fetched.values
+        if type(earlier) is _Pending and (fetched := earlier.fetched) is not None:
+            earlier, its_elements = fetched[:_CONTENT], fetched.values
         return earlier == content and (elements == its_elements or elements is None or its_elements is None)
 
 
