@@ -76,7 +76,7 @@ class SettingsComparator:
                 difference
                 if not difference.decisive or _is_read(pair, difference)
                 else replace(difference, decisive=False)
-                for difference in setting_differences({**_kernel_size(pair), **ours}, theirs, rank)
+                for difference in with_remarks(pair, setting_differences({**_kernel_size(pair), **ours}, theirs, rank))
             ]
         are_classes = target.kind != "api" and UNKNOWN_CLASS not in (target.op, golden.op)
         if are_classes and pairing.target.op(target) != pairing.golden.op(golden) and not _has_modules(target):
@@ -102,6 +102,16 @@ def setting_differences(ours: Settings, theirs: Settings, rank: int) -> list[Set
                 SettingDifference(message, defining and _both_chosen(name, value, other), name, (value, other))
             )
     return sorted(found, key=lambda difference: (not difference.decisive, difference.is_weak))
+
+
+def with_remarks(pair: CallPair, differences: list[SettingDifference]) -> list[SettingDifference]:
+    """Each says so if one of its values is a framework's default that ports are known to trip over."""
+    found = []
+    for difference in differences:
+        sides = zip(pair.pairing.sides, (pair.target, pair.golden), difference.values)
+        remarks = "".join(side.vocabulary.remark(call, difference.name, value) for side, call, value in sides)
+        found.append(replace(difference, message=difference.message + remarks))
+    return found
 
 
 def _with_explicit_padding(settings: Settings, others: Settings) -> Settings:

@@ -6,7 +6,7 @@ from operator import sub
 from typing import NamedTuple
 
 from msprobe_core.compare.blame.held_weights import HeldWeight, held_weights
-from msprobe_core.compare.comparators import SettingDifference, setting_differences
+from msprobe_core.compare.comparators import CallPair, SettingDifference, setting_differences, with_remarks
 from msprobe_core.compare.graph.nodes import Graph, Observation
 from msprobe_core.compare.pair.estimate import Difference
 from msprobe_core.compare.pair.run import Side, value_of
@@ -245,6 +245,7 @@ def step_of(graph: Graph, ours: HeldWeight | None, theirs: HeldWeight | None) ->
     norms = _received_norm(ours), _received_norm(theirs)
     present = [held for held in (ours, theirs) if held]
     observed = [held for held in present if held.is_observed]
+    settings = setting_differences(ours.settings, theirs.settings, 0) if ours and theirs and any(norms) else []
     return Step(
         call=call.name,
         golden_call=golden_call.name,
@@ -252,7 +253,7 @@ def step_of(graph: Graph, ours: HeldWeight | None, theirs: HeldWeight | None) ->
         golden_source=golden_call.source,
         norms=norms,
         error=float(any(norms)),
-        settings=setting_differences(ours.settings, theirs.settings, 0) if ours and theirs and any(norms) else [],
+        settings=with_remarks(CallPair(call, golden_call, graph.pairing), settings),
         is_adaptive=not observed or any("eps" in held.settings or not held.settings for held in observed),
         held=(ours is not None, theirs is not None),
         is_observed=len(observed) == len(present),

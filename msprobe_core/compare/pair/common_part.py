@@ -1,17 +1,20 @@
 """Where one dump holds less than the other, compare it with the same part of the other."""
 
 from dataclasses import replace
+from typing import get_args
 
 from msgspec import structs
 
 from msprobe_core.dump.records import SECTIONS, Call, Dump
+from msprobe_core.dump.schema import Content
 
 
 def common_part(dump: Dump, other: Dump) -> Dump:
     # Leave out the ops' gradients. A fault in them still shows in their module's gradients.
     if other.holds("gradients_of_modules_only"):
         calls = [call for call in dump.calls if not (call.kind == "api" and call.is_backward)]
-        dump = replace(dump, calls=_linked({call: _copy(call) for call in calls}))
+        header = structs.replace(dump.header, holds=_with_module_gradients(dump))
+        dump = replace(dump, header=header, calls=_linked({call: _copy(call) for call in calls}))
     if other.holds("modules") or dump.level != "L1" or not dump.holds("modules"):
         return dump
     # The other dump knows weights only as inputs of ops. Drop the modules' values, so that this one does too.
@@ -19,6 +22,10 @@ def common_part(dump: Dump, other: Dump) -> Dump:
     copies = {call: _emptied(call) if dump.is_extra(call) else _copy(call) for call in calls}
     header = structs.replace(dump.header, holds=("inner_ops", "outer_ops"))
     return replace(dump, header=header, calls=_linked(copies), accumulated=[])
+
+
+def _with_module_gradients(dump: Dump) -> tuple[Content, ...]:
+    return tuple(held for held in get_args(Content) if dump.holds(held) or held == "gradients_of_modules_only")
 
 
 def _linked(copies: dict[Call, Call]) -> list[Call]:

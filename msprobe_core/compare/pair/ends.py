@@ -21,7 +21,7 @@ def last_values(side: Side) -> list[Leaf]:
 def _ends(side: Side) -> list[Leaf]:
     """Floats, and chosen indices. In a step with gradients only what is differentiated counts: the rest is logging."""
     last = [call for call in side.calls if call.kind == "api" and (call.parent is None or call in side.last_calls)]
-    last = [call for call in last if (call.backward or not side.has_backward) and not call.region]
+    last = [call for call in last if (_is_differentiated(side, call) or not side.has_backward) and not call.region]
     used = _used_by(side, side.calls) if last else set()
     ends = []
     for call in last:
@@ -31,6 +31,12 @@ def _ends(side: Side) -> list[Leaf]:
         if outputs[0].is_float or Trait.CHOOSING in side.traits(call):
             ends.append(outputs[0])
     return ends
+
+
+def _is_differentiated(side: Side, op: Call) -> bool:
+    if side.dump.holds("gradients_of_modules_only"):
+        return any(leaf.is_float and leaf.requires_grad is not False for leaf in op.tensors("output"))
+    return bool(op.backward)
 
 
 def _used_by(side: Side, calls: Sequence[Call]) -> set[Hashable]:

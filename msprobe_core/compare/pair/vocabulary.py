@@ -20,7 +20,9 @@ class Vocabulary:
         self._conventions: dict[str, Any] = {}
         self._families: dict[str, Any] = {}
         self._added_traits: dict[str, Trait] = {}
+        self._remarks: list[tuple[tuple[str, str, Any], str]] = []
         for registry in registries:
+            self._remarks += registry.remarks.items()
             self._families.update(registry.families)
             for op, traits in registry.traits.items():
                 self._added_traits[op] = self._added_traits.get(op, Trait.NONE) | traits
@@ -46,6 +48,10 @@ class Vocabulary:
         except KeyError:
             op = self.op(call)
             return self._traits.setdefault(call.op, traits_of(op) | self._added_traits.get(op, Trait.NONE))
+
+    def remark(self, call: Call, name: str, value: Any) -> str:
+        """A clause to append, if the framework is known for this value of a setting. Else empty."""
+        return next((f"; {remark}" for key, remark in self._remarks if key == (self.op(call), name, value)), "")
 
     def label(self, leaf: Leaf) -> str:
         label = leaf.label

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from msprobe_core.experiment.weights.probe import Probe
 from msprobe_core.experiment.weights.proposal import Proposal
 from msprobe_core.experiment.weights.recipes import GoldenArrays, Recipe, plain_recipe
 from msprobe_core.experiment.weights.refusal import Refusal, describe
+from msprobe_core.experiment.weights.replay import replayed
 from msprobe_core.experiment.weights.search import Changes, ChoiceSearch, Rivals
 from msprobe_core.experiment.weights.slots import Slot, slots_of
 from msprobe_core.io.atomic import write_file
@@ -77,11 +79,18 @@ def copy_weights(
     `call` is as for `compare_models`.
     """
     frameworks = Frameworks()
-    models = frameworks.model(target, "target"), frameworks.model(golden, "golden")
     given = None if inputs is None else frameworks.inputs(inputs)
-    sides = zip(models, per_model(call, "call"))
-    runs = None if given is None else tuple(Program(model, given, own, None).run for model, own in sides)
-    return transfer(*models, frameworks.plugins, runs, mapping or {})
+    models, runs = list[LiveModel](), list[Run]()
+    with ExitStack() as replays:
+        for model, role, own_call in zip((target, golden), ("target", "golden"), per_model(call, "call")):
+            if (runner := frameworks.runner(model)) is not None:
+                live, run = replays.enter_context(replayed(runner, role, given, own_call))
+                models.append(live)
+                runs.append(run)
+            else:
+                models.append(frameworks.model(model, role))
+                runs += [] if given is None else [Program(models[-1], given, own_call, None).run]
+        return transfer(models[0], models[1], frameworks.plugins, tuple(runs) or None, mapping or {})
 
 
 def transfer(

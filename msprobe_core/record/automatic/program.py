@@ -46,7 +46,8 @@ class AutomaticRun:
     def __enter__(self) -> "AutomaticRun":
         if self._settings.seed is not None:
             seed_host(self._settings.seed, False)
-        self._undo.enter_context(ImportPatch({backend.package for backend in self._waiting.values()}, self._import))
+        packages = {name for backend in self._waiting.values() for name in (backend.package, *backend.libraries)}
+        self._undo.enter_context(ImportPatch(packages, self._import))
         self._undo.enter_context(patched(BaseProcess, "start", self._start_process))
         self._undo.enter_context(patched(subprocess.Popen, "__init__", self._start_subprocess))
         if self._settings.child_rank is not None:
@@ -138,10 +139,13 @@ class AutomaticRun:
         for name, backend in list(self._waiting.items()):
             if backend.is_imported() and self._waiting.pop(name, None) is not None:
                 if backend.watch is not None:
-                    self._reporters.append(ReportedSteps(name, self._settings, self))
-                    self._undo.enter_context(backend.watch(self._reporters[-1]))
+                    self._reporters.append(ReportedSteps(backend, self._settings, self))
+                    self._undo.enter_context(self._reporters[-1].patches)
+                    self._reporters[-1].patches.enter_context(backend.watch(self._reporters[-1]))
                 elif backend.create is not None:
                     self._install_stepper(backend)
+        for reporter in self._reporters:
+            reporter.patch_imported()
 
     def _install_stepper(self, backend: Backend) -> None:
         stepper = Stepper(backend.framework, self._settings, self._plugins, self)

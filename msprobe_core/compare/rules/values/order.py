@@ -13,10 +13,11 @@ def order(case: Case) -> Reason | None:
         return None
     if cast(case):  # rounding has no direction, so it keeps the statistics too
         return None
+    remark = case.graph.pairing.target.vocabulary.remark(target.call, target.label, "transposed")
     if patterns.is_transposed(target, golden, case.graph.ruler, case.noise):
-        return Reason(f"{case.what} is transposed")
+        return Reason(f"{case.what} is transposed{remark}")
     is_square = len(target.shape) == 2 and target.shape[0] == target.shape[1] and not target.data_name
     message = f"{case.what} has the same values in another order"
     if is_square:
-        message += ", perhaps transposed"
+        message += f", perhaps transposed{remark}"
     return Reason(message)
