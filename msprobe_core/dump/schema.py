@@ -218,6 +218,8 @@ class Header(Struct, frozen=True, kw_only=True):
     """Whether a weight that changed in the step is in an optimizer's frame, also if no optimizer's step was seen."""
     removed_dropout: tuple[float | None, ...] | None = None
     """As a record has it, for the code outside every module. None unless dropout was switched off."""
+    doubts: tuple[tuple[str, str], ...] = ()
+    """What the backend could not see or vouch for, each with its remedy."""
     evaluation: bool = False
     """Whether the step holds only evaluation passes of a program that trains."""
     environment: dict[str, Any] = {}

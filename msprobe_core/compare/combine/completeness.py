@@ -26,6 +26,11 @@ def missing_work(diagnosis: Diagnosis) -> list[Doubt]:
         for name, side in runs
         for problem in side.dump.problems
     ]
+    found += [
+        Doubt("unseen_code", f"in the {name}, {message}", remedy)
+        for name, side in runs
+        for message, remedy in side.dump.header.doubts
+    ]
     if not diagnosis.methods():
         why = _why_nothing(diagnosis.target, diagnosis.golden)
         return [*found, Doubt("nothing_compared", f"no tensor could be compared: {why}")]

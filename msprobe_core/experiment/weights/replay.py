@@ -42,6 +42,7 @@ class CallCollector:
 
     def __init__(self, wants_ops: bool) -> None:
         self.wants_ops = wants_ops
+        self.environment: dict[str, Any] = {}
         self.outermost: list[ReplayedCall] = []
         self.modules: list[ReplayedCall] = []
 

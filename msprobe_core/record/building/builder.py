@@ -6,6 +6,7 @@ from types import MappingProxyType
 from typing import Any
 
 from msprobe_core.dump.entries import encodable
+from msprobe_core.dump.schema import UNOBSERVED_UPDATE
 from msprobe_core.errors import MsprobeError
 from msprobe_core.io.portable_paths import portable_path
 from msprobe_core.record.building.arrays import ArrayHooks
@@ -60,7 +61,7 @@ class DumpBuilder:
 
     @property
     def wants_ops(self) -> bool:
-        """False at level L0, where `add_op` is ignored."""
+        """False at level L0, where only the ops outside the model are kept."""
         return self._session.config.level != "L0"
 
     def add_call(
@@ -74,6 +75,7 @@ class DumpBuilder:
         *,
         settings: Named = _NONE,
         buffers: Named = _NONE,
+        buffers_after: Named = _NONE,
         computes_in: str | None = None,
         rewritten: tuple[str, float] | None = None,
     ) -> AddedCall:
@@ -82,7 +84,7 @@ class DumpBuilder:
         `source` is `file:line`. `computes_in` names a dtype that it works in, if that is coarser than its arrays'.
         `rewritten` names what runs in place of the call's own code, and gives the error that this alone makes.
         """
-        state = {"parameters": parameters, "buffers": buffers}
+        state = {"parameters": parameters, "buffers": buffers, "buffers_after": buffers_after}
         facts = {"computes_in": computes_in, "rewritten": rewritten}
         return self._add(path, op, True, inputs, outputs, state, source, settings, facts)
 
@@ -121,7 +123,7 @@ class DumpBuilder:
 
     def add_update(
         self,
-        optimizer: str,
+        optimizer: str | None,
         before: Named,
         gradients: Named,
         after: Named,
@@ -129,10 +131,20 @@ class DumpBuilder:
         *,
         settings: Named = _NONE,
     ) -> None:
-        """A step of an optimizer, such as `AdamW`. The weights and gradients are keyed like `blocks.0.fc.weight`."""
+        """A step of an optimizer, such as `AdamW`. The weights and gradients are keyed like `blocks.0.fc.weight`.
+
+        None stands for an update of which only the weights are known. It has no gradients and no settings.
+        """
         if (step := self._open()) is not None:
             sections = {"parameters": before, "gradients": gradients, "parameters_after": after}
-            step.add_update(encodable(optimizer), sections, settings, encodable(portable_path(source)))
+            step.add_update(
+                encodable(optimizer or UNOBSERVED_UPDATE), sections, settings, encodable(portable_path(source))
+            )
+
+    def add_doubt(self, message: str, remedy: str) -> None:
+        """Something in this step was not seen, or may not be what the program did. It rules out `close`."""
+        if (step := self._open()) is not None:
+            step.add_doubt(encodable(message), encodable(remedy))
 
     def step(self, complete: bool = True) -> None:
         """Write this step's files, and go on with the next step."""
@@ -171,7 +183,7 @@ class DumpBuilder:
             if not isinstance(named, Mapping):
                 raise MsprobeError(f"The {name} of {path or op} must be a dictionary, not {type(named).__name__}.")
         step = self._open()
-        if step is None or not (is_module or self.wants_ops):
+        if step is None or not (is_module or path is None or self.wants_ops):
             return AddedCall(LiveRecord("", {}), path)
         body = {"source": encodable(portable_path(source)), "settings": settings}
         body.update((name, fact) for name, fact in facts.items() if fact is not None)
@@ -183,7 +195,7 @@ class DumpBuilder:
         if self._step is None and self.is_recording:
             if (recording := self._session.open(self._number)) is None:
                 raise MsprobeError(f"Cannot write to {self._session.config.dump_path}. Choose another folder.")
-            self._step = BuiltStep(recording)
+            self._step = BuiltStep(recording, self.wants_ops)
         return self._step
 
 

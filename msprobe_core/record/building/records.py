@@ -19,7 +19,7 @@ from msprobe_core.record.step import StepRecording
 from msprobe_core.record.values.nested import are_several
 
 Named = Mapping[str, Any]
-_WEIGHTS = ("parameters", "buffers", "parameters_after")
+_WEIGHTS = ("parameters", "buffers", "buffers_after", "parameters_after")
 
 
 @dataclass(eq=False)
@@ -50,7 +50,8 @@ class AddedCall:
 class BuiltStep:
     """The records stay in memory until the step ends, since a call's parent is added after it."""
 
-    def __init__(self, recording: StepRecording) -> None:
+    def __init__(self, recording: StepRecording, has_inner_ops: bool) -> None:
+        self._has_inner_ops = has_inner_ops
         self._recording, self._writer = recording, recording.writer
         self._origins = ArrayOrigins()
         self._outermost: list[AddedCall] = []
@@ -79,11 +80,14 @@ class BuiltStep:
             if np.dtype(getattr(given, "dtype", float)).kind in "iu":
                 self._recording.collector.context.values.vocabulary.note_lookup(given.shape, state["parameters"])
         body["input_args"], body["input_kwargs"] = self._encode(call, "input", inputs), {}
+        after = state.pop("buffers_after", None)
         body.update((section, self._encode(call, section, arrays)) for section, arrays in state.items() if arrays)
         body["output"] = self._encode(call, "output", _several(outputs), call.origins if is_module else ())
+        if after:
+            body["buffers_after"] = self._encode(call, "buffers_after", after, ())
         if (api := call.record.api) and (margins := margins_of(self._recording.hooks, api, inputs, body["settings"])):
             body["margins"] = margins
-        if inside and not path and not state["parameters"]:
+        if (inside and not path and not state["parameters"]) or not (is_module or self._has_inner_ops):
             self._writer.add_frame(call.record.name, body)
         else:
             self._writer.add(call.record.name, body)
@@ -135,6 +139,12 @@ class BuiltStep:
         body.update((section, self._encode(update, section, arrays)) for section, arrays in sections.items())
         self._writer.add_frame(update.record.name, body)
 
+    def add_doubt(self, message: str, remedy: str) -> None:
+        self._recording.has_calls = True
+        doubts = self._writer.header.setdefault("doubts", [])
+        if [message, remedy] not in doubts:
+            doubts.append([message, remedy])
+
     def note_chosen_outputs(self) -> None:
         self._holds("chosen_outputs")
 
@@ -144,8 +154,10 @@ class BuiltStep:
             self._holds("modules")
             label = ".".join(filter(None, ("Module", path, op.rpartition(".")[2] or UNKNOWN_CLASS)))
             return LiveRecord(f"{label}.forward.{self._recording.count(label)}", body)
-        self._holds("inner_ops", "outer_ops")
-        self._writer.header["level"] = "mix"
+        self._holds("outer_ops")
+        if self._has_inner_ops:
+            self._holds("inner_ops")
+            self._writer.header["level"] = "mix"
         api = Api("Op", op)
         record = LiveRecord(f"{api.facts.label}.{self._recording.count(api.facts.label)}.forward", body, api)
         record.sketched = not path
