@@ -9,11 +9,11 @@ from msprobe_core.io.cells import printable
 from msprobe_core.io.documents import read_document
 from msprobe_core.plugins import Plugins
 from msprobe_core.record.config import Selection
-from msprobe_core.report import PAGE
 from msprobe_core.report.causes import where
 from msprobe_core.report.html.single_run import Survey
 from msprobe_core.report.terminal import print_verdict
 from msprobe_core.workflow import compare
+from msprobe_core.workflow.result_folder import page_of_one_run
 
 # mindstudio-probe's switches for what is always done here, and for its logs.
 _SWITCHES = (
@@ -71,11 +71,10 @@ def _show_one(target: Path, args: argparse.Namespace) -> None:
     locations = [location for location in find_dumps(target) if location.step in steps and location.rank in ranks]
     if not locations:
         raise MsprobeError(f"{target} has none of the chosen steps and ranks. Check --step and --rank.")
-    args.output_path.mkdir(parents=True, exist_ok=True)
     survey = Survey(locations, Plugins())
-    survey.write_page(args.output_path / PAGE)
+    survey.write_page(page := page_of_one_run(args.output_path))
     for cause in survey.causes[:1]:
         print(printable(f"{cause.message} in {where(cause)}"))
     if any(getattr(args, flag[2:]) for flag in _MERGING):
         print("The page has each rank by itself. Ranks are merged when there is a golden run to compare with.")
-    print(printable(f"Written to {args.output_path / PAGE}"))
+    print(printable(f"Written to {page}"))

@@ -4,18 +4,20 @@ import argparse
 import json
 import time
 from collections import defaultdict
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from msprobe_core.account import Doubt, is_clear, outcome_of
-from msprobe_core.compare.combine.nonfinite import Origin, trace_nonfinite, unseen_values
-from msprobe_core.dump.locations import Location, find_dumps
-from msprobe_core.dump.reader import read_dump
-from msprobe_core.dump.records import Dump, as_json
+from msprobe_core.account import is_clear, outcome_of
+from msprobe_core.compare.combine.nonfinite import Origin
+from msprobe_core.dump.locations import find_dumps
+from msprobe_core.dump.records import as_json
 from msprobe_core.dump.stacks import source_lines
 from msprobe_core.io.atomic import write_file
 from msprobe_core.io.cells import printable
+from msprobe_core.plugins import Plugins
+from msprobe_core.report.causes import where
+from msprobe_core.report.html.single_run import Survey
+from msprobe_core.workflow.result_folder import page_of_one_run
 
 _MOST_SHOWN = 3
 
@@ -29,20 +31,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    origins: list[Origin] = []
-    doubts: list[Doubt] = []
-
-    def read(place: Location) -> tuple[int, Dump]:
-        dump = read_dump(place.path)
-        doubts.extend(unseen_values(dump, place.step, place.rank))
-        return place.rank, dump
-
-    for step, places in groupby(find_dumps(args.input_path), lambda place: place.step):
-        origins = trace_nonfinite(map(read, places))
-        for origin in origins[:_MOST_SHOWN]:
-            _print(origin, step)
-        if origins:
-            break
+    survey = Survey(find_dumps(args.input_path), Plugins(), stops=True)
+    origins, doubts = survey.origins, survey.doubts
+    for origin, cause in zip(origins[:_MOST_SHOWN], survey.causes):
+        _print(origin, where(cause))
     if not origins and doubts:
         print("Inconclusive: the dump does not show that the run is free of NaN and Inf.")
     elif not origins:
@@ -54,16 +46,15 @@ def run(args: argparse.Namespace) -> int:
         by_rank[f"rank_{origin.rank}"].append(_described(origin))
     path = args.output_path / f"anomaly_analyze_{time.time_ns()}.json"
     write_file(path, json.dumps(by_rank, indent=1))
-    print(f"Written to {path}")
+    survey.write_page(page := page_of_one_run(args.output_path))
+    print(printable(f"Written to {path} and {page}"))
     return int(args.check and not is_clear(outcome_of(origins, doubts, differs=False)))
 
 
-def _print(origin: Origin, step: int) -> None:
+def _print(origin: Origin, place: str) -> None:
     call = origin.call
-    phase = "backward" if call.is_backward else "forward"
-    where = f"{call.module or 'the root'} ({phase}, step {step}, rank {origin.rank})"
     code = source_lines((call.forward or call).stack).get(call.source)
-    lines = [f"{origin.message} in {where}", f"  call    {call.name}", f"  source  {call.source or 'unknown'}"]
+    lines = [f"{origin.message} in {place}", f"  call    {call.name}", f"  source  {call.source or 'unknown'}"]
     if code:
         lines.append(f"          {code}")
     print(*map(printable, lines), sep="\n")

@@ -1,5 +1,6 @@
 """`compare_models`: one call on two models."""
 
+import inspect
 import os
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -63,7 +64,8 @@ def compare_models(
     """
     level = choose(level, ("L0", "mix"), "level")
     output = None if out is None else Path(out)
-    wanted = Request(target=Path(), golden=Path(), output=output, max_error=max_error, workers=1)
+    names = _name_of(target), _name_of(golden)
+    wanted = Request(target=Path(), golden=Path(), output=output, max_error=max_error, workers=1, names=names)
     frameworks = Frameworks()
     given = frameworks.inputs(inputs)
     calls = per_model(call, "call")
@@ -123,6 +125,13 @@ def _compare(
         return replace(request, amend=partial(conclude, trial, notes))
 
     return record_and_compare(record, wanted)
+
+
+def _name_of(model: Any) -> str:
+    """That of its file, its function or its class."""
+    if isinstance(model, str | os.PathLike):
+        return Path(model).name
+    return model.__name__ if inspect.isroutine(model) else type(model).__name__
 
 
 def _side(

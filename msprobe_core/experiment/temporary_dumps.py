@@ -29,7 +29,7 @@ def record_and_compare(record: Callable[[Path, Request], Request], wanted: Reque
         result = carry_out(request)
         for tensors in folder.glob(f"*/*/*/{TENSOR_FOLDER}"):
             shutil.rmtree(tensors, ignore_errors=True)
-        result = replace(result, _request=replace(request, amend=partial(_same, result.details)))
+        result = replace(result, _request=replace(request, amend=partial(_same, result.details), max_error=None))
         weakref.finalize(result, on_failure.pop_all().close)  # `rows` reads the dumps again
     return result
 

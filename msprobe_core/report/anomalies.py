@@ -6,6 +6,7 @@ from msprobe_core.io.cells import printable
 from msprobe_core.io.phrases import counted
 from msprobe_core.monitor.alerts.analysis import Analysis
 from msprobe_core.monitor.alerts.anomalies import Anomaly, is_communication
+from msprobe_core.monitor.output.folders import RankFolder
 
 _MOST_DOUBTS = 5
 _NUMBER = r"-?(?:nan|inf|\d+(?:\.\d+)?(?:e[-+]?\d+)?)"
@@ -44,20 +45,53 @@ def why(anomaly: Anomaly) -> str:
 
 
 def headline(analysis: Analysis) -> str:
+    """It names the steps that it speaks of, if the output holds others too."""
+    steps = f"steps {analysis.steps}" if analysis.steps.spans else ""
+    if analysis.earlier:
+        steps = " of ".join(filter(None, (steps or _monitored(analysis.folders), "the latest run")))
     if analysis.is_clear:
-        return "No anomaly was reported."
+        return f"No anomaly was reported in {steps}." if steps else "No anomaly was reported."
     if not analysis.anomalies:
         return "Inconclusive: the output does not show that the run was healthy."
     first = analysis.anomalies[0]
-    return f"It first went wrong at step {first.step} on rank {first.rank}, in {first.name}."
+    opening = f"In {steps}, it" if steps else "It"
+    return f"{opening} first went wrong at step {first.step} on rank {first.rank}, in {first.name}."
+
+
+def left_out(analysis: Analysis) -> list[str]:
+    """What the folder holds beyond the steps and the run that were judged."""
+    sentences = []
+    if analysis.steps.spans:
+        sentences.append(f"Left out by -s: all steps but {analysis.steps}{_with(analysis.in_other_steps)}.")
+    if analysis.earlier:
+        folders = f"{counted(len(analysis.earlier), 'folder')} of earlier runs"
+        held = f" ({steps})" if (steps := _monitored(analysis.earlier)) else ""
+        advice = "Give such a folder to see it."
+        sentences.append(f"Left out: {folders}{held}{_with(analysis.in_earlier_runs)}. {advice}")
+    return sentences
+
+
+def _with(anomalies: list[Anomaly]) -> str:
+    if not anomalies:
+        return ""
+    count = "1 anomaly" if len(anomalies) == 1 else f"{len(anomalies):,} anomalies"
+    return f", with {count} from step {min(anomaly.step for anomaly in anomalies)} on"
+
+
+def _monitored(folders: list[RankFolder]) -> str:
+    """Empty if the folders do not say."""
+    manifests = (folder.manifest() for folder in folders)
+    spans = [manifest.watched for manifest in manifests if manifest and manifest.watched and manifest.watched.steps]
+    if not spans:
+        return ""
+    return f"steps {min(span.first_step for span in spans)}-{max(span.last_step for span in spans)}"
 
 
 def scope(analysis: Analysis) -> str:
     """What was looked at, so that an empty list is not taken for more than it is."""
     count, manifests = len(analysis.folders), [folder.manifest() for folder in analysis.folders]
-    sentences = [f"The run has output from {counted(count, 'rank')}."] if count else []
-    if analysis.passed_over:
-        sentences.append(f"It is the latest; {analysis.passed_over} more folder(s) belong to earlier runs.")
+    steps = f", in {monitored}" if (monitored := _monitored(analysis.folders)) else ""
+    sentences = [f"The run has output from {counted(count, 'rank')}{steps}."] if count else []
     if manifests and all(manifest and not manifest.rules for manifest in manifests):
         sentences.append("No alert rule was set, so spikes went unreported: see `alert` in docs/monitor.md.")
     if skipped := max((manifest.watched.skipped for manifest in manifests if manifest and manifest.watched), default=0):
@@ -74,7 +108,7 @@ def doubts(analysis: Analysis) -> list[str]:
 
 def describe(analysis: Analysis, limit: int) -> str:
     shown = analysis.anomalies[:limit]
-    lines = [headline(analysis), scope(analysis), *doubts(analysis)]
+    lines = [headline(analysis), scope(analysis), *left_out(analysis), *doubts(analysis)]
     if shown:
         table = [("step", "micro", "rank", "where", "what", "")]
         table += [(str(a.step), str(a.micro_step), str(a.rank), a.name, what(a), why(a)) for a in shown]

@@ -42,7 +42,7 @@ class PrecisionPlan(msgspec.Struct, frozen=True, kw_only=True):
     def __str__(self) -> str:
         on_batches = f" on each of {self.batches} batches" if self.batches > 1 else ""
         outcome = f"the outputs are {self.error:.1e} off at most{on_batches}, within {self.max_error:.1e}"
-        lines = [f"Keep {self._subject()} as in the golden model: {outcome}", "", "    Error       Kept  Share  Added"]
+        lines = [f"Keep {self.subject()} as in the golden model: {outcome}", "", "    Error       Kept  Share  Added"]
         for step in self.steps:
             error = "NaN, Inf" if step.error is None else f"{step.error:.1e}"
             share = step.kept_bytes / (self.total_bytes or 1)
@@ -50,7 +50,7 @@ class PrecisionPlan(msgspec.Struct, frozen=True, kw_only=True):
             lines.append(f"{error:>9}  {_size(step.kept_bytes):>9}  {share:>5.0%}  {added}".rstrip())
         return "\n".join([*lines, "", f"modules = {json.dumps(self.modules, ensure_ascii=False)}"])
 
-    def _subject(self) -> str:
+    def subject(self) -> str:
         if self.modules == [""]:
             return "everything"
         return counted(len(self.modules), "module") if self.modules else "nothing"

@@ -6,7 +6,8 @@ This module is light: a training script imports it along with the debugger.
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,12 +15,14 @@ from typing import TYPE_CHECKING, Any
 from msprobe_core.account import Doubt, Outcome, is_clear
 from msprobe_core.compare.verdict import Cause, Coverage, Verdict
 from msprobe_core.errors import MsprobeError
+from msprobe_core.report import PAGE
 from msprobe_core.workflow.request import PathLike, Request
 
 if TYPE_CHECKING:
     import pandas
 
     from msprobe_core.compare.combine.layers import Layer
+    from msprobe_core.report.html.comparison import InlinePage
     from msprobe_core.report.precision_plan import PrecisionPlan
 
 __all__ = ["Comparison", "compare"]
@@ -48,6 +51,7 @@ class Comparison:
     _errors: Mapping[tuple[int, int], Sequence[float]] = field(default_factory=dict, compare=False)
     _layers: Sequence[Layer] = field(default=(), compare=False)
     _planner: Callable[[float, Iterable[Any] | None], PrecisionPlan] | None = field(default=None, compare=False)
+    _golden_code: Mapping[str, str] = field(default_factory=dict, compare=False)
 
     @property
     def verdict(self) -> Outcome:
@@ -71,12 +75,31 @@ class Comparison:
 
         if self.details.trace is not None:
             raise MsprobeError("A comparison of traces has no rows. Record a step in full, and compare that.")
-        if self.tables and all(path.is_file() for path in self.tables.values()):
-            return read_frame(self.tables, self._errors)
+        with self._written() as result:
+            return read_frame(result.tables, result._errors)
+
+    def report(self) -> InlinePage:
+        """The whole page, for a notebook to show. Without the files, it compares again."""
+        from msprobe_core.report.html.comparison import InlinePage
+
+        with self._written() as result:
+            assert result._request.output is not None
+            return InlinePage(result._request.output / PAGE)
+
+    @property
+    def _has_files(self) -> bool:
+        """False too once a later comparison has taken the output folder."""
+        return bool(self.tables) and all(path.is_file() for path in self.tables.values())
+
+    @contextmanager
+    def _written(self) -> Iterator[Comparison]:
+        if self._has_files:
+            yield self
+            return
         # A cluster writes where it can read, which the temporary folder of this machine need not be.
         with tempfile.TemporaryDirectory(prefix="msprobe-") as folder:
             plain = replace(self._request, xlsx=False, diff_analyze=False, write_mapping=None, scheduler=None)
-            return carry_out(replace(plain, output=Path(folder))).rows()
+            yield carry_out(replace(plain, output=Path(folder)))
 
     def layers(self) -> pandas.DataFrame:
         """Each module's own error beside the error at its output, the worst first.
@@ -94,6 +117,7 @@ class Comparison:
         `batches` take the place of the comparison's inputs. Each is like `inputs`, and the error is met on each.
         The models run again, as they are now, and are left unchanged.
         """
+        from msprobe_core.report.html.comparison import add_plan
         from msprobe_core.report.precision_plan import write_precision_plan
 
         if self._planner is None:
@@ -101,6 +125,8 @@ class Comparison:
         plan = self._planner(max_error, batches)
         if self._request.output is not None:
             write_precision_plan(self._request.output, plan)
+            if self._has_files:
+                add_plan(self._request.output / PAGE, plan)
         return plan
 
     def __getstate__(self) -> dict[str, Any]:
@@ -126,7 +152,7 @@ class Comparison:
     def _repr_html_(self) -> str:
         from msprobe_core.report.html.comparison import verdict_html
 
-        return verdict_html(self.details)
+        return verdict_html(self.details, self.code, self._golden_code)
 
 
 def compare(

@@ -92,7 +92,8 @@ def run(request: Request) -> Comparison:
     sources = {cause.source for cause in verdict.causes}
     code = {at: line for result in examined.values() for at, line in result.code.items() if at in sources}
     errors = {(job.target.step, job.target.rank): result.marks.errors for job, result in examined.items()}
-    return Comparison(verdict, code, tables, request, errors, layers)
+    golden_code = {at: line for result in examined.values() for at, line in result.golden_code.items()}
+    return Comparison(verdict, code, tables, request, errors, layers, _golden_code=golden_code)
 
 
 def _shorten_paths(verdict: Verdict) -> None:
@@ -227,8 +228,8 @@ def _write(
         tasks.append(
             partial(finish, *files, result.marks, result.suspects, causes, outcomes[place], request.xlsx, outline)
         )
-    measured = [layer for layer in layers if layer.own_error is not None]
-    end_page = begin_page(stage.folder / PAGE, verdict, excerpts, measured)
+    suspects = [candidate.cause for result in examined.values() for candidate in result.findings.candidates]
+    end_page = begin_page(stage.folder / PAGE, verdict, excerpts, layers, suspects, request.names)
     write_layers(stage.folder, layers)
     entries = []
     for outcome in _gather(runner, tasks, "Writing"):

@@ -63,6 +63,7 @@ class Examined:
 
     findings: Findings
     code: dict[str, str]
+    golden_code: dict[str, str]
     suspects: list[Cause]
     excerpt: bytes = b""
     marks: Marks = field(default_factory=Marks)
@@ -169,14 +170,16 @@ def _summarise(diagnosis: Diagnosis, order: Order) -> Examined:
     sources = {candidate.cause.source for candidate in findings.candidates} | {
         weight.source for weight in findings.weights.values()
     }
-    return Examined(findings, _code(diagnosis, sources), [cause for _, cause in diagnosis.findings])
+    golden_sources = {candidate.cause.golden_source for candidate in findings.candidates}
+    code = _code(diagnosis.target, sources), _code(diagnosis.golden, golden_sources)
+    return Examined(findings, *code, [cause for _, cause in diagnosis.findings])
 
 
-def _code(diagnosis: Diagnosis, sources: set[str]) -> dict[str, str]:
+def _code(dump: Dump, sources: set[str]) -> dict[str, str]:
     """An experiment may go on to blame another line of an isolated run."""
-    stacks = {id(call.stack): call.stack for call in diagnosis.target.calls} if sources else {}
+    stacks = {id(call.stack): call.stack for call in dump.calls} if sources else {}
     lines = source_lines({frame for stack in stacks.values() for frame in stack})
-    return {source: line for source, line in lines.items() if source in sources or diagnosis.target.header.isolated}
+    return {source: line for source, line in lines.items() if source in sources or dump.header.isolated}
 
 
 @contextmanager

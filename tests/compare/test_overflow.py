@@ -70,7 +70,7 @@ def test_nan_is_followed_back_through_an_all_reduce(tmp_path, python, cli, made,
             pool.map(lambda rank: python("train.py", tmp_path / "meet", rank, env={"GLOO_SOCKET_IFNAME": "lo"}), (0, 1))
         )
     cli("overflow_check", "-i", "dump/step0", "-o", "out")
-    (path,) = (tmp_path / "out").iterdir()
+    (path,) = (tmp_path / "out").glob("*.json")
     found = {rank: [one["op_name"] for one in calls] for rank, calls in json.loads(path.read_text()).items()}
     assert found == {"rank_1": [first]}
 

@@ -110,7 +110,7 @@ def test_a_long_run_keeps_its_spikes_in_few_columns(tmp_path):
     (folder / "grad_reduced_0-99999.csv").write_text(f"vpp_stage,name,step,mean\n{lines}")
     found = trends.read_trends(find_folders(tmp_path))
     series = found.tables[0]["grad_reduced"]["mean"]["w"]
-    assert len(series) <= 240 and series[4321 // found.stride] == -9 == min(series)
+    assert len(series) <= 2400 and series[4321 // found.stride] == -9 == min(series)
 
 
 def test_tensorboard_reads_the_live_events(watch, out):

@@ -32,6 +32,16 @@ def decoders(tmp_path_factory):
     return page_of
 
 
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory):
+    """The result folder for a few steps with Adam."""
+    from tests.report.runs import record_with_adam
+
+    folder = tmp_path_factory.mktemp("trained")
+    compare(record_with_adam(folder / "target", True), record_with_adam(folder / "golden", False), folder, workers=1)
+    return folder
+
+
 @pytest.fixture
 def explore(open_page):  # noqa: F811
     """Open a report and wait for its tree."""

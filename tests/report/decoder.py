@@ -1,10 +1,12 @@
 """A small decoder, and the variants of it that the tests of the page compare."""
 
+import copy
 import math
 
 import torch
 from torch import nn
 
+from msprobe import compare_models
 from msprobe.pytorch import PrecisionDebugger
 
 TOKENS = torch.randint(20, (2, 12), generator=torch.Generator().manual_seed(0))
@@ -66,3 +68,23 @@ def record(folder, variant):
             debugger.step()
             model.zero_grad()
     return folder / variant
+
+
+def decode_and_score(out):
+    """Four tokens are decoded at a temperature of 0.5, and scored at 1. Gives both runs' log-probabilities."""
+    found, text = [], TOKENS[:, :8]
+
+    def decode(model, text):
+        logits = [model(text[:, start:end])[:, -1] for start, end in ((0, 4), (4, 5), (5, 6), (6, 7))]
+        logs = [(row / 0.5).log_softmax(-1).gather(-1, text[:, at, None]) for at, row in enumerate(logits, 4)]
+        found.append(torch.cat(logs, 1))
+        return found[-1]
+
+    def score(model, text):
+        found.append(model(text)[:, 3:-1].log_softmax(-1).gather(-1, text[:, 4:, None])[..., 0])
+        return found[-1]
+
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(20, 16), Block(), nn.Linear(16, 20))
+    compare_models(model, copy.deepcopy(model), text, call=(decode, score), out=out)
+    return found[0].detach(), found[1].detach()

@@ -69,3 +69,29 @@ def record_all(folder):
     record(folder / "deep", lambda: Stack(depth=260, fault=130))
     record(folder / "<b>目标", lambda: Hostile(0.1), task="tensor")
     record(folder / "<i>标杆", lambda: Hostile(1e-5), task="tensor")
+
+
+def record_with_adam(folder, has_fault):
+    """Three steps. The epsilon of block 1 is wrong from step 1 on."""
+    torch.manual_seed(0)
+    model, x = Stack(), torch.randn(4, 8)
+    optimizer = torch.optim.Adam(model.parameters())
+    debugger = PrecisionDebugger(dump_path=folder, level="mix")
+    for step in range(3):
+        model.blocks[1].norm.eps = 0.1 if has_fault and step else 1e-5
+        debugger.start(model=model)
+        model(x).backward()
+        optimizer.step()
+        debugger.stop()
+        debugger.step()
+        optimizer.zero_grad()
+    return folder
+
+
+def record_nan_in_adam(folder):
+    """Without an epsilon, a gradient of 0 is divided by 0."""
+    model = nn.Linear(4, 4)
+    optimizer = torch.optim.Adam(model.parameters(), eps=0)
+    with PrecisionDebugger(dump_path=folder, level="mix", model=model):
+        model(torch.zeros(2, 4)).sum().backward()
+        optimizer.step()

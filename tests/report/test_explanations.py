@@ -9,11 +9,7 @@ import pytest
 from msprobe import compare, compare_models
 from msprobe_core.cli import main
 from tests.report.browser import barriers
-from tests.report.reading import rows, section, selected, words
-
-
-def figures(text):
-    return [float(one.replace("−", "-")) for one in re.findall(r"−?\d[\d.]*(?:e−?\d+)?", text)]
+from tests.report.reading import figures, rows, section, selected, words
 
 
 def verdict_of(path):
@@ -22,28 +18,35 @@ def verdict_of(path):
 
 def test_the_heat_map_names_the_token_and_the_channel(explore, decoders):
     page = explore(decoders("spoilt tensor", "tensor"))
-    index, target, golden, difference = page.locator(".worst tbody tr").first.locator("td").all_inner_texts()
+    index, target, golden, difference = page.locator(".cause .worst tbody tr").first.locator("td").all_inner_texts()
     assert (index, difference) == ("[1, 9, 3]", "2")
     assert figures(target)[0] - figures(golden)[0] == pytest.approx(2, abs=1e-4)
-    assert page.locator(".elements .of-rows span").all_inner_texts() == ["0, 0", "0, 4", "0, 8", "1, 0", "1, 4", "1, 8"]
-    assert figures(words(page, ".elements .of-columns")) == list(range(0, 16, 2))
-    page.focus(".elements .map")
-    assert words(page, ".elements output") == f"[1, 9, 3]: target {target}, golden {golden}, difference 2"
+    assert page.locator(".cause .elements .of-rows span").all_inner_texts() == [
+        "0, 0",
+        "0, 4",
+        "0, 8",
+        "1, 0",
+        "1, 4",
+        "1, 8",
+    ]
+    assert figures(words(page, ".cause .elements .of-columns")) == list(range(0, 16, 2))
+    page.focus(".cause .elements .map")
+    assert words(page, ".cause .elements output") == f"[1, 9, 3]: target {target}, golden {golden}, difference 2"
     page.keyboard.press("ArrowUp")
-    assert re.fullmatch(r"\[1, 8, 3\].*difference 0\.5", words(page, ".elements output"))
-    box = page.locator(".elements .map").bounding_box()
-    page.hover(".elements .map", position={"x": box["width"] * 10.5 / 16, "y": box["height"] * 2.5 / 24})
-    assert re.fullmatch(r"\[0, 2, 10\].*difference 0", words(page, ".elements output"))
+    assert re.fullmatch(r"\[1, 8, 3\].*difference 0\.5", words(page, ".cause .elements output"))
+    box = page.locator(".cause .elements .map").bounding_box()
+    page.hover(".cause .elements .map", position={"x": box["width"] * 10.5 / 16, "y": box["height"] * 2.5 / 24})
+    assert re.fullmatch(r"\[0, 2, 10\].*difference 0", words(page, ".cause .elements output"))
 
 
 def test_statistics_show_the_first_token_that_departs(explore, decoders):
     page = explore(decoders("spoilt"))
-    assert words(page, ".departure") == "It first departs at position 5 of sequence 1. 7 of 24 tokens depart."
-    assert words(page, ".row-errors output").startswith("position 9 of sequence 1: error 0.")
-    page.focus(".row-errors .map")
+    assert words(page, ".cause .departure") == "It first departs at position 5 of sequence 1. 7 of 24 tokens depart."
+    assert words(page, ".cause .row-errors output").startswith("position 9 of sequence 1: error 0.")
+    page.focus(".cause .row-errors .map")
     page.keyboard.press("ArrowUp")
-    assert words(page, ".row-errors output") == "position 9 of sequence 0: error 0"
-    assert page.locator(".elements").count() == 0
+    assert words(page, ".cause .row-errors output") == "position 9 of sequence 0: error 0"
+    assert page.locator(".cause .elements").count() == 0
 
     # The blamed op has no partner, and nothing stands in its place.
     assert words(page, ".cause > .sides tr:has-text('Call') > :last-child") == "No such call"
@@ -109,7 +112,7 @@ def test_a_healthy_bfloat16_run_ranks_its_layers(explore, decoders):
     assert column(1) == [layer["module"] or "the root" for layer in layers]
     assert figures(" ".join(column(3))) == pytest.approx([float(layer["own_error"]) for layer in layers], rel=0.05)
     for is_reversed in (True, False):
-        page.click("#layers th:has-text('Error at its output') button")
+        page.click("#layers th:has-text('Accumulated error') button")
         errors = figures(" ".join(column(4)))
         assert errors == sorted(errors, reverse=is_reversed) and errors[0] != errors[-1]
     page.click("#layers th:has-text('Module') button")
@@ -127,15 +130,38 @@ def test_a_mask_is_explained(explore, decoders, tmp_path):
         assert "Inf" not in words(page, "#tree") + words(page, "#legend")
 
 
-def test_an_experiment_confirms_a_cause(explore, tmp_path):
+def test_an_experiment_shows_own_and_accumulated_errors(explore, tmp_path):
     from tests.report.decoder import TOKENS, build
 
-    compare_models(build("three"), build("plain"), (TOKENS,), out=tmp_path)
+    result = compare_models(build("three"), build("plain"), (TOKENS,), out=tmp_path)
     page = explore(tmp_path / "report.html")
     assert "✓ Confirmed on the golden inputs" in words(page, ".cause")
-    assert "Measured on the golden inputs" in words(page, "#layers")
+    assert words(page, ".subject").startswith("Target Decoder PyTorch") and "msprobe-" not in words(page, ".subject")
+    assert "measured on the golden inputs" in words(page, "#layers")
     worst = page.locator("#layers tbody a").all_inner_texts()[:3]
     assert sorted(worst) == ["blocks.0.norm", "blocks.1", "blocks.2.down"]
+    assert words(page, ".columns").startswith("Target Golden Own error Accumulated error")
+    layers = result.layers().set_index("module")
+    assert layers.loc["", "own_error"] == 0 < layers.loc["", "accumulated_error"]
+    for module in ("", "blocks.1"):
+        page = explore(tmp_path / "report.html", f"#call={module or '.'}")
+        expected = pytest.approx(list(layers.loc[module, ["own_error", "accumulated_error"]]), rel=0.05)
+        assert figures(words(page, "#details .figures"))[:2] == expected
+        assert figures(" ".join(rows(page, ".row[aria-selected=true] > :nth-child(n + 3)")[:2])) == expected
+        assert "Output: equal" not in words(page, "#details")
+
+
+def test_a_stated_tolerance_is_not_called_rounding(explore, tmp_path):
+    from tests.report.decoder import TOKENS, build
+
+    target = build("plain")
+    target.blocks[0].norm.eps = 1e-3
+    result = compare_models(target, build("plain"), (TOKENS,), max_error=0.1)
+    (tmp_path / "report.html").write_text(result.report().html, encoding="utf-8")
+    page = explore(tmp_path / "report.html")
+    assert words(page, "#verdict") == "≈ Close"
+    assert words(page, "h1").endswith("more than rounding, but the results are within max_error=0.1")
+    assert words(page, "#accepted + .cause h2").startswith("eps is 0.001")
 
 
 @pytest.fixture
@@ -150,16 +176,8 @@ def merged(explore, tmp_path):
     return open_
 
 
-def test_a_parallel_run_shows_its_layout_and_the_rank_at_fault(merged):
-    page = merged("train dp=2 scaled_on_rank_1=layers.3.mlp.up", "train")
-    assert words(page, "h1") == "The difference starts in layers.3.mlp.up on rank 1"
-    assert words(page, "#layout tbody") == "Target Data parallel 2 rank 0 ◆ rank 1 Golden One process"
-    page.click(".way a:has-text('layers.3')")
-    page.wait_for_selector("#details h2:text-is('layers.3')")
-
-
 def test_decoding_shows_the_first_position_that_reads_the_cache(merged):
     page = merged("serve engine wrong_slot=layers.2.attn", "serve")
     assert "decoding" in words(page, "#layout")
-    assert words(page, ".departure").startswith("It first departs at position 3 of sequence 1.")
+    assert words(page, ".cause .departure").startswith("It first departs at position 3 of sequence 1.")
     assert "position 3 of sequence 1" in words(page, ".cause h2")

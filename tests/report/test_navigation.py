@@ -3,12 +3,7 @@
 from urllib.parse import parse_qsl, urlsplit
 
 from tests.report.browser import barriers
-from tests.report.reading import selected, words
-
-IS_IN_VIEW = """(selector) => {
-    const { top, bottom } = document.querySelector(selector).getBoundingClientRect();
-    return top >= 0 && bottom <= innerHeight;
-}"""
+from tests.report.reading import is_in_view, selected, words
 
 
 def address(page):
@@ -46,7 +41,7 @@ def test_the_address_survives_reload_back_and_forward(explore, decoders):
 def test_a_link_opens_at_its_call(explore, decoders):
     page = explore(decoders("three twice", "twice"), "#step=1&call=blocks.2.up&search=up")
     shows(page, 1, "blocks.2.up", "up")
-    assert page.evaluate(IS_IN_VIEW, "#details h2")
+    assert is_in_view(page, "#details h2")
     for wrong, said in [("#step=7", "step or rank"), ("#call=%3Cb%3E%&filter=x", "call, <b>%")]:
         page.evaluate("(hash) => { location.hash = hash; }", wrong)
         page.wait_for_selector(f"#lacking:has-text('{said}')")
@@ -65,10 +60,10 @@ def test_a_narrow_window_brings_the_details_into_view(explore, decoders):
     page = explore(decoders("three twice", "twice"), size=(420, 760))
     assert page.evaluate("document.documentElement.scrollWidth") == 420
     page.evaluate("() => tree.scrollIntoView({ block: 'end' })")
-    assert not page.evaluate(IS_IN_VIEW, "#details h2")
+    assert not is_in_view(page, "#details h2")
     page.click(".row:has-text('LayerNorm') >> nth=0")
     assert selected(page) == "blocks.0.norm"
-    assert page.evaluate(IS_IN_VIEW, "#details h2") and page.evaluate(IS_IN_VIEW, ".row[aria-selected=true]")
+    assert is_in_view(page, "#details h2") and is_in_view(page, ".row[aria-selected=true]")
     assert barriers(page, within="#grid, #explorer") == []
 
 

@@ -38,7 +38,7 @@ def test_the_cause_comes_first(report, runs):
     assert words(page, ".way") == "Stack › blocks.1 › norm › layer_norm"
     assert page.locator(".cause pre").all_inner_texts() == ["return x + self.mix(self.norm(x)).tanh()"] * 2
     assert words(page, ".blamed") == "≠ eps 0.1 1e-05"
-    bars = page.locator(".histogram title").all_text_contents()
+    bars = page.locator(".histogram [title]").evaluate_all("(bars) => bars.map((bar) => bar.title)")
     assert sum(int(bar.split()[0]) for bar in bars) == 4 * 8
     assert selected(page) == "blocks.1.norm › layer_norm"
     page.click(".way a:has-text('blocks.1')")
@@ -132,7 +132,7 @@ def test_a_click_on_the_chart_selects_the_call(report, runs, theme):
 def test_the_grid_leads_to_each_rank_and_an_echo_is_no_cause(report, peer_samples):
     sample = peer_samples / "26.2.0" / "torch_gloo_2rank"
     page = report(sample / "target", sample / "golden")
-    assert page.locator("#grid button").all_inner_texts() == ["▲ rank 0", "◆ rank 1"]
+    assert [cell[:8] for cell in rows(page, "#grid button")] == ["▲ rank 0", "◆ rank 1"]
     assert words(page, ".place") == "step 0, rank 1"
     assert "introduced" in page.inner_text("#legend")
     page.click("#grid button:has-text('rank 0')")
@@ -148,7 +148,7 @@ def test_a_full_page_keeps_the_rank_with_the_cause(report, peer_samples, monkeyp
     monkeypatch.setattr(excerpts, "_BUDGET", 100)
     sample = peer_samples / "26.2.0" / "torch_gloo_2rank"
     page = report(sample / "target", sample / "golden")
-    assert page.locator("#grid button:disabled").all_inner_texts() == ["▲ rank 0"]
+    assert [cell[:8] for cell in rows(page, "#grid button:disabled")] == ["▲ rank 0"]
     assert "holds the calls of 1 of these 2" in words(page, "#grid")
     assert selected(page) == "norm › layer_norm"
 
@@ -159,7 +159,7 @@ def test_a_cause_in_the_optimizer(report, runs):
     blamed = [" ".join(text.split()) for text in page.locator(".blamed").all_text_contents()]
     assert "≠ lr 0.002 0.001" in blamed
     assert any(row.startswith("SGD") for row in rows(page, ".row.guilty"))
-    assert page.locator("#grid button").all_inner_texts() == ["◆ step 0", "▲ step 1"]
+    assert [cell[:8] for cell in rows(page, "#grid button")] == ["◆ step 0", "◇ step 1"]
 
 
 def test_a_large_step_draws_only_the_rows_in_view(report, runs, tmp_path):
@@ -239,7 +239,7 @@ def test_nothing_paired(report, tmp_path, names):
     target = write_dump(tmp_path / "a", names, shape=[3], Mean=math.nan)
     page = report(target, write_dump(tmp_path / "b", ["Torch.exp.0.forward"], shape=[5, 7]))
     assert words(page, "#verdict") == "? Inconclusive"
-    assert "No tensor could be compared" in page.inner_text(".notes")
+    assert "No tensor could be compared" in page.inner_text("#doubts")
     assert "nothing to draw" in page.inner_text("#legend")
     assert len(rows(page)) == len(names) + 1
     assert "only in golden exp" in rows(page)
@@ -265,3 +265,14 @@ def test_a_notebook_shows_the_verdict(open_page, runs, tmp_path):
     assert f"Diverged. The difference starts in {HOSTILE}" in words(page, "body")
     assert "eps is 0.1 here and 1e-05 in the golden run" in words(page, "body")
     assert page.locator("img, script, style").count() == 0
+    assert ["(0 <img> 0)" in line for line in page.locator("pre").all_inner_texts()] == [True, True]
+
+
+def test_a_notebook_shows_the_whole_report(open_page, runs, tmp_path):
+    fragment = compare(runs / "epsilon", runs / "golden", workers=1).report()._repr_html_()
+    (tmp_path / "cell.html").write_text(f"<meta charset=utf-8>{fragment}", encoding="utf-8")
+    frame = open_page(tmp_path / "cell.html").frame_locator("iframe")
+    frame.locator(".row:has-text('blocks.2')").click()
+    frame.locator("#details h2:text-is('blocks.2')").wait_for()
+    frame.locator(".way a:has-text('blocks.1')").click()
+    frame.locator("#details h2:text-is('blocks.1')").wait_for()

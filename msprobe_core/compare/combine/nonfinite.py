@@ -1,7 +1,7 @@
 """Find where NaN or Inf first appears in a single run, across its ranks."""
 
 from collections.abc import Hashable, Iterable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from msprobe_core.account import Doubt
 from msprobe_core.compare.align.exchanges import Exchange, contributions, exchanges
@@ -17,6 +17,12 @@ class Origin(NamedTuple):
     call: Call
     leaf: Leaf
     message: str
+
+    @property
+    def phase(self) -> Literal["forward", "backward", "optimizer"]:
+        if self.call.region or self.call.kind == "optimizer":
+            return "optimizer"
+        return "backward" if self.call.is_backward else "forward"
 
 
 def first_nonfinite(dump: Dump) -> list[Call]:

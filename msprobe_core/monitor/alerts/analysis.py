@@ -1,6 +1,7 @@
 """Gather what a monitored run found on all its ranks, and what keeps it from being an all-clear."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,11 +18,15 @@ from msprobe_core.record.config import Selection
 class Analysis(NamedTuple):
     folders: list[RankFolder]
     """The folders of the latest run, by rank."""
-    passed_over: int
-    """How many folders belong to earlier runs."""
+    earlier: list[RankFolder]
+    """Those of earlier runs, such as the one from which the latest has resumed."""
     anomalies: list[Anomaly]
     """In causal order."""
     doubts: list[Doubt]
+    steps: Selection
+    """Those that were asked for."""
+    in_other_steps: list[Anomaly]
+    in_earlier_runs: list[Anomaly]
 
     @property
     def is_clear(self) -> bool:
@@ -58,8 +63,20 @@ def analyse(path: Path, steps: Selection | None = None, reads_tables: bool = Tru
     if not folders and not found:
         message = f"{path} does not show that anything was monitored"
         doubts.append(Doubt("nothing_monitored", message, "give the folder that holds the ranks' own folders"))
-    chosen = [anomaly for anomaly in found if steps is None or anomaly.step in steps]
-    return Analysis(folders, len(everything) - len(folders), in_causal_order(chosen), doubts)
+    steps = steps or Selection()
+    chosen = in_causal_order(anomaly for anomaly in found if anomaly.step in steps)
+    others = [anomaly for anomaly in found if anomaly.step not in steps]
+    earlier = [folder for folder in everything if folder not in folders]
+    return Analysis(folders, earlier, chosen, doubts, steps, others, _reported_in(earlier))
+
+
+def _reported_in(folders: list[RankFolder]) -> list[Anomaly]:
+    """Earlier runs are not judged, so damage to their files is no doubt about the latest."""
+    found = []
+    for folder in folders:
+        with suppress(OSError, MsprobeError):
+            found += read_anomalies(folder.path / ANOMALY_FILE)
+    return found
 
 
 def _read_anomalies(file: Path, doubts: list[Doubt]) -> list[Anomaly]:

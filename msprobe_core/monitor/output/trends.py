@@ -8,7 +8,7 @@ from pathlib import Path
 from msprobe_core.monitor.output.folders import RankFolder
 from msprobe_core.monitor.output.tables import TYPES, find_tables, read_rows
 
-_MOST_COLUMNS, _FEWEST_COLUMNS = 240, 30
+_MOST_COLUMNS, _FEWEST_COLUMNS = 2400, 30
 _MOST_CELLS = 1_500_000  # a page of some 5 MB
 
 Series = list[float | None]
@@ -26,7 +26,8 @@ class Trends:
     """By rank and by type."""
 
 
-def read_trends(folders: Sequence[RankFolder]) -> Trends:
+def read_trends(folders: Sequence[RankFolder], spans: Sequence[range] = ()) -> Trends:
+    """With `spans`, only from the first of their steps to the last, unless the run has none of those."""
     found = {folder.rank: find_tables(folder.path) for folder in folders}
     files = {(rank, kind): found[rank][kind] for rank in found for kind in TYPES if kind in found[rank]}
     ends = [[*read_rows(paths[0]), *read_rows(paths[-1])] for paths in files.values()]
@@ -34,6 +35,8 @@ def read_trends(folders: Sequence[RankFolder]) -> Trends:
     if not steps:
         return Trends(0, 0, 1, {})
     first, last = min(steps), max(steps)
+    if spans := [span for span in spans if span[0] <= last and span[-1] >= first]:
+        first, last = max(first, min(span[0] for span in spans)), min(last, max(span[-1] for span in spans))
     series = sum(len({(row.stage, row.name, op) for row in rows for op in row.values}) for rows in ends)
     columns = max(_FEWEST_COLUMNS, min(_MOST_COLUMNS, _MOST_CELLS // max(series, 1)))
     trends = Trends(first, last, math.ceil((last - first + 1) / columns), {})

@@ -3,14 +3,11 @@
 import msgspec
 
 from msprobe_core.compare.combine.diagnosis import Diagnosis
-from msprobe_core.compare.graph.nodes import Observation
 from msprobe_core.compare.locate.site import unpaired_calls
-from msprobe_core.compare.pair.estimate import is_masked
 from msprobe_core.compare.pair.vocabulary import Vocabulary
 from msprobe_core.dump.records import Call
 from msprobe_core.dump.stacks import source_lines
-from msprobe_core.report.html.pictures import Picture, picture
-from msprobe_core.report.html.row_errors import RowErrors, row_errors
+from msprobe_core.report.html.gallery import cause_pictures
 from msprobe_core.report.html.run_data import settings_of
 
 _MOST_CONTEXTS = 50  # of one step and rank; a page has fewer cards than this
@@ -33,8 +30,7 @@ class CauseContext(msgspec.Struct):
     golden_instead: str = ""
     """For a call without a partner: the golden run's call on the way to the same tensor, whose line is shown."""
     settings: list[Setting] = []
-    picture: Picture | None = None
-    rows: RowErrors | None = None
+    pictures: bytes = b""
     is_faint: bool = False
     """Whether rounding would explain its error, so that it is blamed on other evidence."""
 
@@ -66,16 +62,9 @@ def contexts(diagnosis: Diagnosis) -> dict[str, CauseContext]:
             is_faint=observed.error <= diagnosis.rounding,
         )
         if number < _MOST_PICTURES:
-            context.picture, context.rows = _picture(diagnosis, observed), row_errors(diagnosis, observed)
+            context.pictures = cause_pictures(diagnosis, observed)
         found.setdefault(cause.record, context)
     return found
-
-
-def _picture(diagnosis: Diagnosis, value: Observation) -> Picture | None:
-    if not (value.target and value.golden and (arrays := diagnosis.ruler.load(value.target, value.golden))):
-        return None
-    scale = diagnosis.graph.loss_scale if value.phase == "backward" else 1.0
-    return picture(*arrays, scale, is_masked(value.target) and is_masked(value.golden))
 
 
 def lone_context(record: Call, vocabulary: Vocabulary) -> CauseContext:

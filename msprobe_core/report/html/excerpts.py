@@ -19,15 +19,18 @@ _FRAMEWORKS = {"pytorch": "PyTorch", "mindspore": "MindSpore", "mindtorch": "Min
 class Label(msgspec.Struct):
     """How the page names a run."""
 
-    folder: str
+    name: str
+    """Its folder, or the model of an experiment."""
     framework: str
     recording: str
+    is_isolated: bool
 
 
 class Excerpt(msgspec.Struct):
     runs: list[Label]
     contexts: dict[str, CauseContext]
     table: bytes
+    pictures: bytes
 
 
 def encode(excerpt: Excerpt) -> bytes:
@@ -42,20 +45,27 @@ def decode(raw: bytes) -> Excerpt:
     return msgspec.msgpack.decode(raw, type=Excerpt)
 
 
-def label(dump: Dump) -> Label:
+def label(dump: Dump, level: str = "") -> Label:
+    """`level` is that of the recording, where the dump was assembled from it."""
+    level = level or dump.level
     folder = dump.folder.parent.parent if dump.folder.parent.name.startswith("step") else dump.folder
-    recording = (dump.header.task, dump.level and f"level {dump.level}")
+    recording = (dump.header.task, level and f"level {level}")
     return Label(
         portable_path(folder),
         _FRAMEWORKS.get(dump.framework, dump.framework),
         ", ".join(str(word) for word in recording if word),
+        bool(dump.header.isolated),
     )
 
 
-def within_budget(tables: Mapping[Place, bytes]) -> dict[Place, bytes]:
-    """As many of the first tables as a page can hold, and at least one."""
+def is_full(tables: Mapping[Place, bytes]) -> bool:
+    return sum(map(len, tables.values())) > _BUDGET
+
+
+def within_budget(tables: Mapping[Place, bytes], taken: int = 0) -> dict[Place, bytes]:
+    """As many of the first tables as a page can hold beside `taken` bytes, and at least one."""
     kept: dict[Place, bytes] = {}
-    size = 0
+    size = taken
     for place, table in tables.items():
         size += len(table)
         if kept and size > _BUDGET:

@@ -1,63 +1,55 @@
 """A matrix reduced to the cells of a heat map, each of which stands for the worst element of a block."""
 
-from collections.abc import Callable
-from itertools import pairwise
-
 import msgspec
 import numpy as np
 
 from msprobe_core.numerics.dtypes import Array
 
-BROKEN = -1.0
-"""The shade of a cell with NaN or Inf in one run only."""
-_MOST_ROWS, _MOST_COLUMNS = 32, 64
+LARGE, SMALL = (32, 64), (16, 32)
+"""The most rows and columns of a map on a card, and of one among a call's details."""
 
 
-class Axis(msgspec.Struct):
-    title: str
-    labels: list[str]
-    """The index at which each block begins."""
+class Blocks(msgspec.Struct):
+    rows: list[int]
+    columns: list[int]
+    """The edges of the blocks, from 0 to the matrix's size."""
+    at: list[int]
+    """For each block, row by row, the flat index of its worst element; -1 if it has none."""
 
 
-class HeatMap(msgspec.Struct):
-    rows: Axis
-    columns: Axis
-    cells: list[list[tuple[float, str] | None]]
-    """A shade from 0 to 1, and the read-out. None where the matrix has no element."""
-    is_reduced: bool
-    """Whether a cell may stand for several elements."""
-    has_broken: bool
+class BlockScan:
+    """Is given the matrix whole or in tiles. A negative element is absent."""
+
+    def __init__(self, shape: tuple[int, ...], most: tuple[int, int] = LARGE) -> None:
+        counts = list(map(min, shape, most))
+        self._rows, self._columns = (np.arange(count + 1) * size // count for size, count in zip(shape, counts))
+        self._worst = np.full(counts, -1.0)
+        self._at = np.full(counts, -1)
+
+    def add(self, tile: Array, top: int = 0, left: int = 0) -> "BlockScan":
+        down, row_starts = _crossed(self._rows, top, tile.shape[0])
+        across, column_starts = _crossed(self._columns, left, tile.shape[1])
+        worst, rows = _worst_between(np.maximum.reduceat(tile, column_starts, axis=1), row_starts)
+        # Only the worst row of each block is searched for the column.
+        widths = np.diff(column_starts, append=tile.shape[1])
+        _, columns = _worst_between(np.take_along_axis(tile, rows.repeat(widths, axis=1), 0).T, column_starts)
+        is_worse = worst > self._worst[down, across]
+        self._worst[down, across][is_worse] = worst[is_worse]
+        self._at[down, across][is_worse] = ((top + rows) * self._columns[-1] + left + columns.T)[is_worse]
+        return self
+
+    def blocks(self) -> Blocks:
+        return Blocks(self._rows.tolist(), self._columns.tolist(), self._at.ravel().tolist())
 
 
-def heat_map(
-    shades: Array, titles: tuple[str, str], row_label: Callable[[int], str], read_out: Callable[[int, int], str]
-) -> HeatMap:
-    """`shades` lie between 0 and 1, or are Inf for a broken element, or negative for an absent one."""
-    rows, columns = (
-        [block * size // min(size, most) for block in range(min(size, most) + 1)]
-        for size, most in zip(shades.shape, (_MOST_ROWS, _MOST_COLUMNS))
-    )
-
-    def cell(top: int, bottom: int, left: int, right: int) -> tuple[float, str] | None:
-        down, across = divmod(int(shades[top:bottom, left:right].argmax()), right - left)
-        shade = float(shades[top + down, left + across])
-        if shade < 0:
-            return None
-        return BROKEN if shade == np.inf else round(shade, 5), read_out(top + down, left + across)
-
-    return HeatMap(
-        Axis(titles[0], list(map(row_label, rows[:-1]))),
-        Axis(titles[1], list(map(str, columns[:-1]))),
-        [[cell(*band, *span) for span in pairwise(columns)] for band in pairwise(rows)],
-        shades.shape != (len(rows) - 1, len(columns) - 1),
-        bool(shades.max() == np.inf),
-    )
+def _crossed(edges: Array, start: int, size: int) -> tuple[slice, Array]:
+    """The blocks that a stretch of an axis crosses, and where each begins within that stretch."""
+    blocks = slice(edges.searchsorted(start, "right") - 1, edges.searchsorted(start + size))
+    return blocks, np.maximum(edges[blocks] - start, 0)
 
 
-def index_of(flat: int, shape: tuple[int, ...]) -> list[int]:
-    return list(map(int, np.unravel_index(flat, shape))) if shape else []
-
-
-def axes_title(count: int) -> str:
-    """For the leading axes of a tensor."""
-    return {0: "", 1: "axis 0"}.get(count, f"axes 0–{count - 1}")
+def _worst_between(values: Array, starts: Array) -> tuple[Array, Array]:
+    """For each band of rows and each column, the largest value and the first row that has it."""
+    worst = np.maximum.reduceat(values, starts)
+    is_worst = values == worst.repeat(np.diff(starts, append=len(values)), axis=0)
+    return worst, np.minimum.reduceat(np.where(is_worst, np.arange(len(values))[:, None], len(values)), starts)

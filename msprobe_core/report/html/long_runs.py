@@ -2,19 +2,17 @@
 
 import math
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from msprobe_core.compare.traces.course import Course
 from msprobe_core.compare.verdict import Verdict
 from msprobe_core.report import long_runs as words
-from msprobe_core.report.html import wording
-from msprobe_core.report.html.heat_map import HeatMap, heat_map
+from msprobe_core.report.html.heat_map import BlockScan
 from msprobe_core.report.html.shell import write_html
 
 _LEAST_ERROR = 1e-8
-_LONGEST_LABEL = 28  # characters
 
 
 class Curves(NamedTuple):
@@ -44,8 +42,6 @@ def write_page(path: Path, verdict: Verdict, course: Course, names: tuple[str, s
         mark_at=_across(course, marked),
         curves=_curves(course),
         heat=_heat(course, low, high) if course.errors.size else None,
-        low=low,
-        high=high,
     )
 
 
@@ -73,14 +69,9 @@ def _curves(course: Course) -> Curves | None:
     return Curves(paths, low, high, is_logarithmic)
 
 
-def _heat(course: Course, low: float, high: float) -> HeatMap:
-    def read_out(row: int, column: int) -> str:
-        first, error = course.first + column * course.stride, course.errors[row, column]
-        when = f"step {first}" if course.stride == 1 else f"steps {first}–{min(first + course.stride - 1, course.last)}"
-        return f"{course.names[row]}, {when}: {wording.error_text(error) if math.isfinite(error) else 'NaN or Inf'}"
-
-    shades = np.log(np.maximum(course.errors, low) / low) / math.log(high / low)
-    shades[course.errors < 0] = -1
-    heat = heat_map(shades, ("", "step"), lambda row: course.names[row][-_LONGEST_LABEL:], read_out)
-    heat.columns.labels = [str(course.first + int(column) * course.stride) for column in heat.columns.labels]
-    return heat
+def _heat(course: Course, low: float, high: float) -> dict[str, Any]:
+    """For long_runs.js. An error that is not finite becomes null."""
+    blocks = BlockScan(course.errors.shape).add(course.errors).blocks()
+    steps = {"first": course.first, "last": course.last, "stride": course.stride}
+    errors = course.errors.ravel()[blocks.at].tolist()
+    return {"blocks": blocks, "errors": errors, "names": course.names, "low": low, "high": high, **steps}

@@ -23,7 +23,7 @@ def write_page(analysis: Analysis, path: Path) -> None:
     ranks = [rank for rank in dict.fromkeys([*(anomaly.rank for anomaly in anomalies), *by_rank]) if rank in by_rank]
     damaged = {doubt.rank for doubt in analysis.doubts if doubt.reason == "unreadable"}
     ranks = [rank for rank in ranks if rank not in damaged]
-    trends = read_trends([by_rank[rank] for rank in sorted(ranks[:_MOST_RANKS])])
+    trends = read_trends([by_rank[rank] for rank in sorted(ranks[:_MOST_RANKS])], analysis.steps.spans)
     for tables in trends.tables.values():
         for series in (series for table in tables.values() for rows in table.values() for series in rows.values()):
             _shorten(series)

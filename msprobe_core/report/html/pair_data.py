@@ -5,7 +5,9 @@ from itertools import islice, repeat
 
 from msprobe_core.compare.combine.diagnosis import Diagnosis
 from msprobe_core.compare.graph.nodes import Observation
+from msprobe_core.dump.isolation import read_isolation
 from msprobe_core.dump.records import Call, Dump
+from msprobe_core.numerics.grouping import grouped
 from msprobe_core.report.beyond_rounding import beyond_rounding, origins
 from msprobe_core.report.html.run_data import RunData, Table, pooled, rounded
 
@@ -30,6 +32,7 @@ def comparison_table(diagnosis: Diagnosis) -> Table:
         "golden": golden.table(),
         "partner": [other.index if other else -1 for other in map(pairing.partner.get, diagnosis.target.calls)],
         "leafPartner": {target.places[leaf]: golden.places.get(other, -1) for leaf, other in pairs},
+        "isolation": _isolation(diagnosis) if diagnosis.target.header.isolated else None,
         "objections": {
             call.index: [objection.message for objection in found] for call, found in diagnosis.objections.items()
         },
@@ -64,6 +67,20 @@ def _errors(diagnosis: Diagnosis, detailed: Container[Observation | None]) -> Ta
         ),
     }
     return {"observations": columns, "rounding": rounded([level], 2)[0]}
+
+
+def _isolation(diagnosis: Diagnosis) -> dict[int, tuple[float | None, ...]]:
+    """For each module call that ran on the golden inputs: its own error, accumulated error and own gradient error."""
+    isolation = read_isolation(diagnosis.target.folder)
+    by_maker = grouped(isolation.boundaries if isolation else (), lambda boundary: boundary.maker)
+    errors: dict[int, tuple[float | None, ...]] = {}
+    for call in diagnosis.target.calls:
+        if made := [found for found in by_maker.get(call.name, ()) if not found.discrete]:
+            own = (found.error for found in made if not found.is_gradient)
+            plain = (found.accumulated for found in made if found.kind == "output" and found.accumulated is not None)
+            of_gradients = (found.error for found in made if found.is_gradient)
+            errors[call.index] = tuple(max(kind, default=None) for kind in (own, plain, of_gradients))
+    return errors
 
 
 def _places(diagnosis: Diagnosis, target: RunData) -> Table:

@@ -1,93 +1,148 @@
-"""The difference between two saved tensors: a histogram, a heat map and the worst elements."""
+"""The difference between two arrays, element by element: a heat map, the worst elements and a histogram.
+
+Every element is read, a tile at a time, so that a tensor of any size needs little memory.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
 from msprobe_core.numerics.dtypes import Array
 from msprobe_core.numerics.masks import FILL
-from msprobe_core.report.html.heat_map import HeatMap, axes_title, heat_map, index_of
-from msprobe_core.report.html.wording import number
+from msprobe_core.numerics.pairwise import release_pages
+from msprobe_core.report.html.heat_map import LARGE, Blocks, BlockScan
+from msprobe_core.report.html.run_data import rounded
 
 _BINS = 41  # odd, so that no difference at all has a bar of its own
-_MOST_LISTED = 5
-_MOST_ELEMENTS = 1 << 22  # of a larger tensor, evenly spaced rows stand for the rest
-LARGEST_DRAWN = 1 << 25  # rows from all over a mapped file bring all of it into memory
+_TILE = 1 << 17  # elements
+_MOST_LISTED = 10_000
+_LISTED_OF_MORE = 1000  # where the wrong elements are too many to list them all
+_LISTED_OF_NONE = 5
+_SPELLINGS = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}  # JSON has none; JavaScript reads these
 
 
-class Element(msgspec.Struct):
-    index: list[int]
-    target: str
-    golden: str
-    difference: str
+class ElementLimit(NamedTuple):
+    """An element is wrong if it is off by more than `share` of the golden one, and by more than `least`."""
+
+    share: float
+    least: float
+
+
+class Elements(msgspec.Struct):
+    at: list[int]
+    """Flat indices."""
+    target: list[float | str]
+    golden: list[float | str]
+    difference: list[float | str]
 
 
 class Picture(msgspec.Struct):
-    """Of target minus golden, seen as a matrix whose columns are the last axis."""
+    """Of target minus golden, seen as a matrix whose columns are the axis `last`."""
 
     shape: list[int]
+    last: int
     largest: float
     """The largest finite difference: the histogram reaches this far on both sides of zero."""
     counts: list[int]
-    heat: HeatMap
-    """Shaded by the difference, as a share of `largest`."""
-    worst: list[Element]
-    sampled: bool
+    blocks: Blocks
+    cells: Elements
+    worst: Elements
+    """The wrong elements, the worst first; if there are none, those that differ most."""
+    limit: ElementLimit | None
+    wrong: int
 
 
-def picture(target: Array, golden: Array, scale: float = 1.0, masked: bool = False) -> Picture | None:
-    """None for tensors that cannot be subtracted, are equal or are huge.
+class ArrayPair:
+    """Two arrays with the same axes longer than 1. `scale` divides the target.
 
-    `scale` divides the target. If both are `masked`, one fill value is as good as another.
+    If both are `masked`, one fill value is as good as another.
     """
-    if np.squeeze(target).shape != np.squeeze(golden).shape or not target.size:
-        return None
-    if target.size > LARGEST_DRAWN or max(target.shape, default=1) > _MOST_ELEMENTS:
-        return None
-    last = max((axis for axis, size in enumerate(target.shape) if size > 1), default=0)
-    columns = target.shape[last] if target.ndim else 1
-    rows = target.size // columns
-    stride = min(rows, -(-target.size // _MOST_ELEMENTS))
-    ours, theirs = (_real(array.reshape(rows, columns)[::stride]) for array in (target, golden))
+
+    def __init__(self, target: Array, golden: Array, scale: float = 1.0, masked: bool = False) -> None:
+        self._shape, self._scale, self._masked = target.shape, scale, masked
+        self._last = max((axis for axis, size in enumerate(target.shape) if size > 1), default=0)
+        self._columns = target.shape[self._last] if target.ndim else 1
+        self._target, self._golden = (array.reshape(-1, self._columns) for array in (target, golden))
+
+    def typical_size(self) -> float:
+        """The median size of the golden elements other than 0, from a sample."""
+        places = np.random.default_rng(0).integers(self._golden.size, size=1024)
+        sample = _real(self._golden[np.divmod(places, self._columns)])
+        sizes = np.abs(sample[np.isfinite(sample) & (sample != 0) & ~(self._masked & (sample <= FILL))])
+        return float(np.median(sizes)) if sizes.size else 0.0
+
+    def picture(self, limit: ElementLimit | None = None, most: tuple[int, int] = LARGE) -> Picture | None:
+        """None if they are equal. Without a `limit`, no element is called wrong."""
+        scan, largest, wrong, differs = BlockScan(self._target.shape, most), 0.0, 0, False
+        for top, left, golden, _, sizes in self._tiles():
+            scan.add(sizes, top, left)
+            largest = max(largest, float(sizes.max(initial=0.0, where=sizes < np.inf)))
+            wrong += np.count_nonzero(_are_wrong(sizes, golden, limit)) if limit else 0
+            differs = differs or bool(sizes.any())
+        if not differs:
+            return None
+        listed = _LISTED_OF_MORE if wrong > _MOST_LISTED else wrong or _LISTED_OF_NONE
+        counts, places = self._count_and_list(largest, limit if wrong else None, listed)
+        blocks = scan.blocks()
+        cells, worst = self._elements(np.array(blocks.at)), self._elements(places)
+        return Picture(list(self._shape), self._last, largest, counts.tolist(), blocks, cells, worst, limit, wrong)
+
+    def _count_and_list(self, largest: float, limit: ElementLimit | None, most: int) -> tuple[Array, Array]:
+        """The histogram, and the places of the worst elements: the earliest among equals."""
+        counts, places, worst = np.zeros(_BINS, int), np.zeros(0, int), np.zeros(0)
+        for top, left, golden, difference, sizes in self._tiles():
+            bins = (difference[np.isfinite(difference)] / (largest or 1.0) + 1) * (_BINS / 2)
+            counts += np.bincount(np.minimum(bins.astype(int), _BINS - 1), minlength=_BINS)
+            is_worse = sizes > (worst[-1] if len(worst) == most else 0.0)
+            rows, columns = np.nonzero(is_worse & _are_wrong(sizes, golden, limit) if limit else is_worse)
+            places = np.append(places, (top + rows) * self._columns + left + columns)
+            worst = np.append(worst, sizes[rows, columns])
+            order = np.argsort(-worst, kind="stable")[:most]
+            places, worst = places[order], worst[order]
+        return counts, places
+
+    def _tiles(self) -> Iterator[tuple[int, int, Array, Array, Array]]:
+        """Each tile's first row and column, its golden values, its differences, and their sizes."""
+        height = max(1, _TILE // self._columns)
+        for top in range(0, len(self._target), height):
+            for left in range(0, self._columns, _TILE):
+                _, golden, difference = values = self._values(np.s_[top : top + height, left : left + _TILE])
+                sizes = np.abs(difference)
+                if not np.isfinite(sizes).all():
+                    sizes[~np.isfinite(sizes)] = np.inf
+                    sizes[(values[0] == golden) | (np.isnan(values[0]) & np.isnan(golden))] = 0.0
+                yield top, left, golden, difference, sizes
+                release_pages(self._target)
+                release_pages(self._golden)
+
+    def _values(self, index: tuple[slice | Array, ...]) -> tuple[Array, Array, Array]:
+        ours, theirs = _real(self._target[index]), _real(self._golden[index])
+        with np.errstate(all="ignore"):
+            ours /= self._scale
+            difference = ours - theirs
+        if self._masked:
+            difference[(ours <= FILL) & (theirs <= FILL)] = 0.0
+        return ours, theirs, difference
+
+    def _elements(self, places: Array) -> Elements:
+        ours, theirs, difference = self._values(np.divmod(places, self._columns))
+        difference[(ours == theirs) | (np.isnan(ours) & np.isnan(theirs))] = 0.0
+        return Elements(places.tolist(), _for_json(ours, 6), _for_json(theirs, 6), _for_json(difference, 3))
+
+
+def _are_wrong(sizes: Array, golden: Array, limit: ElementLimit) -> Array:
     with np.errstate(all="ignore"):
-        ours /= scale
-        difference = ours - theirs
-    if masked:
-        difference[(ours <= FILL) & (theirs <= FILL)] = 0.0
-    finite = np.isfinite(difference)
-    shades = np.where(finite, np.abs(difference), 0.0)
-    largest = float(shades.max())
-    shades /= largest or 1.0
-    shades[~finite & (ours != theirs) & ~(np.isnan(ours) & np.isnan(theirs))] = np.inf
-    if not shades.any():
-        return None
-
-    def element(row: int, column: int) -> Element:
-        values = (number(float(array[row, column])) for array in (ours, theirs))
-        apart = number(float(difference[row, column]), 3) if shades[row, column] else "0"
-        return Element(index_of(row * stride * columns + column, target.shape), next(values), next(values), apart)
-
-    def row_label(row: int) -> str:
-        return ", ".join(map(str, index_of(row * stride, target.shape[:last])))
-
-    def read_out(row: int, column: int) -> str:
-        shown = element(row, column)
-        return f"{shown.index}: target {shown.target}, golden {shown.golden}, difference {shown.difference}"
-
-    counts, _ = np.histogram(difference[finite] / (largest or 1.0), _BINS, (-1.0, 1.0))
-    heat = heat_map(shades, (axes_title(last), f"axis {last}"), row_label, read_out)
-    worst = [element(*divmod(place, columns)) for place in _largest(shades.ravel())]
-    return Picture(list(target.shape), largest, counts.tolist(), heat, worst, stride > 1)
+        return np.asarray((sizes > np.maximum(limit.share * np.abs(golden), limit.least)) | (sizes == np.inf))
 
 
 def _real(values: Array) -> Array:
     return (np.abs(values) if values.dtype.kind == "c" else values).astype(np.float64)
 
 
-def _largest(sizes: Array) -> list[int]:
-    """The places of the largest that are not 0; the earliest among equals."""
-    left = sizes.copy()
-    places: list[int] = []
-    while len(places) < _MOST_LISTED and left[place := int(left.argmax())]:
-        places.append(place)
-        left[place] = 0.0
-    return places
+def _for_json(values: Array, digits: int) -> list[float | str]:
+    shown: list[float | str] = [*rounded(values, digits)]
+    for place in np.flatnonzero(~np.isfinite(values)):
+        shown[place] = _SPELLINGS[str(values[place])]
+    return shown

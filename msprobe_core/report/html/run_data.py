@@ -53,7 +53,9 @@ class RunData:
         calls, repeats = self._calls, self._side.repeats
         return {
             "name": [call.name for call in calls],
-            "nature": pooled((call.kind, call.op, call.is_backward, call.form.source or "") for call in calls),
+            "nature": pooled(
+                (call.kind, call.op, call.is_backward, call.form.source or "", call.form.region) for call in calls
+            ),
             "module": pooled([call.module for call in calls]),
             "parent": [call.parent.index if call.parent else -1 for call in calls],
             "forward": [repeats.get(call.forward, call.forward).index if call.forward else -1 for call in calls],

@@ -29,7 +29,7 @@ _IMPORT = re.compile(r'from "msprobe/([\w.-]+)"')
 
 def pack(data: Any) -> bytes:
     """Compressed JSON, for `embedded(id, packed)` in a template and `unpack(id)` in a script. NaN becomes null."""
-    compressor = zlib.compressobj(1)
+    compressor = zlib.compressobj(3)
     return b"".join([*map(compressor.compress, _pieces(data, 3)), compressor.flush()])
 
 

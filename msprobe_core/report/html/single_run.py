@@ -1,10 +1,13 @@
 """report.html for one dump: its structure, its magnitudes, and where NaN or Inf first appears."""
 
+import math
 from collections.abc import Sequence
 from itertools import groupby
 from pathlib import Path
 
-from msprobe_core.compare.combine.nonfinite import Origin, first_nonfinite, trace_nonfinite
+from msprobe_core.account import Doubt
+from msprobe_core.compare.combine.nonfinite import Origin, first_nonfinite, trace_nonfinite, unseen_values
+from msprobe_core.compare.pair.estimate import is_masked
 from msprobe_core.compare.pair.run import Side
 from msprobe_core.compare.pair.vocabulary import Vocabulary
 from msprobe_core.compare.verdict import Cause
@@ -14,53 +17,65 @@ from msprobe_core.dump.records import Dump
 from msprobe_core.plugins import Plugins
 from msprobe_core.report.html.cards import cards_of
 from msprobe_core.report.html.cause_details import CauseContext, lone_context
-from msprobe_core.report.html.excerpts import Label, Place, label, within_budget
+from msprobe_core.report.html.excerpts import Label, Place, is_full, label, within_budget
 from msprobe_core.report.html.run_data import RunData
 from msprobe_core.report.html.shell import pack, write_html
 
 
 class Survey:
-    """Reads the dumps of one run, one at a time."""
+    """Reads the dumps of one run, one at a time. If it `stops`, then after the first step that has NaN or Inf."""
 
-    def __init__(self, locations: Sequence[Location], plugins: Plugins) -> None:
+    def __init__(self, locations: Sequence[Location], plugins: Plugins, stops: bool = False) -> None:
         self._plugins = plugins
         self._vocabularies: dict[int, Vocabulary] = {}
         self._runs: list[Label] = []
         self._tables: dict[Place, bytes] = {}
         self._outcomes: dict[Place, str] = {}
+        self._figures: dict[Place, dict[str, float]] = {}
         self._contexts: dict[tuple[int, str], CauseContext] = {}
         self.records = 0
         self.has_values = False
-        self.notes: list[str] = []
-        self.causes: list[Cause] = []
+        self.doubts: list[Doubt] = []
+        self.origins: list[Origin] = []
         """Where NaN or Inf is made in the first step that has any, the earliest first."""
+        self.causes: list[Cause] = []
+        """One for each origin."""
         for step, ranks in groupby(sorted(locations), key=lambda location: location.step):
             origins = trace_nonfinite((location.rank, self._read(location)) for location in ranks)
-            self.causes = self.causes or [self._cause(origin, step) for origin in origins]
+            if not self.origins:
+                self.origins, self.causes = origins, [self._cause(origin, step) for origin in origins]
+            if stops and origins:
+                break
 
     def write_page(self, path: Path) -> None:
         order = [(cause.step, cause.rank) for cause in self.causes] + list(self._tables)
+        path.parent.mkdir(parents=True, exist_ok=True)
         write_html(
             path,
             "single.html.jinja",
             survey=self,
             runs=self._runs,
             outcomes=self._outcomes,
+            figures=self._figures,
             tables=within_budget({place: self._tables[place] for place in order}),
+            pictures={},
             **cards_of(self.causes, lambda cause: self._contexts[cause.rank, cause.record]),
         )
 
     def _read(self, location: Location) -> Dump:
-        dump, step, rank = read_dump(location.path), location.step, location.rank
-        vocabulary = self._vocabularies[rank] = Vocabulary(self._plugins.api_registries(dump.framework))
-        run = RunData(Side(dump, vocabulary), dump.calls, dump.calls)
-        records = sum(not call.is_frame for call in dump.calls)
-        self._tables[step, rank] = pack({"target": run.table(), "step": step, "rank": rank, "records": [records]})
-        self._outcomes[step, rank] = "nonfinite" if first_nonfinite(dump) else "finite"
+        dump, place = read_dump(location.path), (location.step, location.rank)
+        vocabulary = self._vocabularies[location.rank] = Vocabulary(self._plugins.api_registries(dump.framework))
+        records, doubts = sum(not call.is_frame for call in dump.calls), unseen_values(dump, *place)
+        has_nonfinite = bool(first_nonfinite(dump))
+        if (has_nonfinite and not self.origins) or not is_full(self._tables):
+            table = RunData(Side(dump, vocabulary), dump.calls, dump.calls).table()
+            self._tables[place] = pack({"target": table, "step": place[0], "rank": place[1], "records": [records]})
+        self._outcomes[place] = "nonfinite" if has_nonfinite else "inconclusive" if doubts else "finite"
+        self._figures[place] = _largest_values(dump)
         self._runs = self._runs or [label(dump)]
         self.records += records
-        self.has_values = self.has_values or any(leaf.tensor.max is not None for leaf in run.leaves)
-        self.notes += [f"step {step}, rank {rank} is incomplete: {problem}" for problem in dump.problems]
+        self.has_values |= all(doubt.reason != "no_statistics" for doubt in doubts)
+        self.doubts += doubts
         return dump
 
     def _cause(self, origin: Origin, step: int) -> Cause:
@@ -69,7 +84,7 @@ class Survey:
         return Cause(
             step=step,
             rank=origin.rank,
-            phase="backward" if call.is_backward else "optimizer" if call.region else "forward",
+            phase=origin.phase,
             module=call.module,
             record=call.name,
             golden_record=None,
@@ -79,3 +94,15 @@ class Survey:
             row=origin.leaf.row,
             message=origin.message,
         )
+
+
+def _largest_values(dump: Dump) -> dict[str, float]:
+    """The largest finite size among the outputs, and among the gradients."""
+    largest: dict[str, float] = {}
+    for call in dump.calls:
+        kind = "gradients" if call.is_backward else "outputs"
+        for leaf in call.tensors("output"):
+            if leaf.is_float and not (is_masked(leaf) or leaf.uninitialised):
+                sizes = (abs(value) for value in leaf.statistics[:2] if value is not None and math.isfinite(value))
+                largest[kind] = max([largest.get(kind, 0.0), *sizes])
+    return largest

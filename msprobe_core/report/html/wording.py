@@ -8,6 +8,8 @@ from msprobe_core.compare.verdict import Cause
 
 def error_text(error: float) -> str:
     """Two digits, as `errorText` in grades.js."""
+    if 9.95 <= abs(error) < 1e4:
+        return number(float(f"{error:.2g}"))
     return _typeset(f"{error:#.2g}" if 0.01 <= abs(error) < 10 else f"{error:.1e}") if error else "0"
 
 
@@ -21,6 +23,10 @@ def evidence_text(value: Any) -> str:
     if isinstance(value, dict):
         return ", ".join(f"{name} {evidence_text(item)}" for name, item in value.items())
     return number(value, 4) if isinstance(value, float) else str(value)
+
+
+def result_name(kind: str) -> str:
+    return "log-probabilities" if kind == "log_probs" else kind
 
 
 def measured_at(cause: Cause) -> str:

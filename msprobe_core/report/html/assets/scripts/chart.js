@@ -1,12 +1,13 @@
 // Points along the run on a logarithmic scale. It is a canvas, since a step may have 100,000 of them.
 
 import { mark, meaningOf } from "msprobe/grades.js";
-import { colour, element } from "msprobe/shell.js";
+import { colour, count, element } from "msprobe/shell.js";
 
 const MARGIN = { left: 58, right: 10, top: 26, bottom: 6 };
 const RAIL = 32; // the height of the rows for 0 and for NaN, which a logarithm cannot place
 const REACH = 24; // how near the pointer must come to a point, in pixels
 const MOST_LABELS = 4;
+const OPTIMIZER_SHARE = 1 / 8; // of the other points, while its ops are folded
 const FADED = 0.15;
 const INKS = { warn: "warn-mark", muted: "faint" }; // shapes may be lighter than text
 
@@ -24,6 +25,18 @@ function trace(pen, x, y, size, corners) {
   for (let i = 0; i < corners.length; i += 2) pen.lineTo(x + size * corners[i], y + size * corners[i + 1]);
 }
 
+/** Of each stretch of the optimizer's points, only the worst is kept. So is every cause. */
+function foldOptimizer(points) {
+  const inner = points.filter((point) => point.phase === "optimizer");
+  const stretch = Math.ceil(inner.length / Math.max(4, OPTIMIZER_SHARE * (points.length - inner.length)));
+  if (stretch < 2) return points;
+  const worse = (a, b) => ((b.grade.weight - a.grade.weight || b.value - a.value) > 0 ? b : a);
+  const kept = new Set(inner.filter((point) => point.grade.sign === "◆"));
+  for (let start = 0; start < inner.length; start += stretch)
+    kept.add(inner.slice(start, start + stretch).reduce(worse));
+  return points.filter((point) => point.phase !== "optimizer" || kept.has(point));
+}
+
 export class Chart {
   points = [];
 
@@ -32,7 +45,12 @@ export class Chart {
     this.pen = this.canvas.getContext("2d");
     this.tooltip = document.getElementById("tooltip");
     this.unzoom = document.getElementById("unzoom");
+    this.fold = document.getElementById("fold");
     this.onSelect = onSelect;
+    this.fold.onclick = () => {
+      this.isUnfolded = !this.isUnfolded;
+      this.#lay();
+    };
     this.unzoom.onclick = () => this.#zoom(0, this.points.length);
     this.canvas.onpointerdown = (event) => this.#press(event);
     this.canvas.onpointermove = (event) => this.#move(event);
@@ -45,20 +63,30 @@ export class Chart {
 
   show(grader) {
     this.grader = grader;
-    this.points = grader.points();
-    this.current = -1;
+    this.points = this.allPoints = grader.points();
+    this.foldedPoints = foldOptimizer(this.allPoints);
     this.grades = [...new Set(this.points.map((point) => point.grade))].sort((a, b) => a.weight - b.weight);
     let [low, high] = grader.band ? [grader.band / 10, grader.band] : [Infinity, 0];
     for (const { value } of this.points) {
       if (value > 0 && value < Infinity) [low, high] = [Math.min(low, value), Math.max(high, value)];
     }
-    // A mask's fill value, or a denormal number, must not flatten everything else.
-    const decade = (value) => Math.min(12, Math.log10(Math.max(value, grader.band / 1000 || 1e-15)));
+    // An error far below rounding must not flatten everything else.
+    const decade = (value) => Math.log10(Math.max(value, grader.band / 1000));
     [this.low, this.high] = high ? [Math.floor(decade(low)), Math.ceil(decade(high) + 0.7)] : [-1, 1];
     this.hasNonfinite = this.points.some((point) => point.value === Infinity);
     const legend = this.grades.map((grade) => element("span", {}, mark(grade), " ", grade.meaning)).reverse();
     document.getElementById("legend").replaceChildren(...(legend.length ? legend : [grader.nothing]));
     for (const part of document.querySelectorAll("#chart, #overview .hint")) part.hidden = !legend.length;
+    this.#lay();
+  }
+
+  #lay() {
+    const { allPoints, foldedPoints, fold } = this;
+    this.points = this.isUnfolded ? allPoints : foldedPoints;
+    this.current = -1;
+    fold.hidden = allPoints.length === foldedPoints.length;
+    const hidden = count(allPoints.length - foldedPoints.length, "more point");
+    fold.textContent = this.isUnfolded ? "Fold the optimizer" : `Unfold the optimizer (${hidden})`;
     this.#zoom(0, this.points.length);
   }
 
@@ -140,13 +168,14 @@ export class Chart {
   }
 
   #drawPhases() {
-    const names = { forward: "Forward →", backward: "Backward →", optimizer: "Optimizer →" };
+    const names = { forward: "Forward →", backward: "Backward →", optimizer: "Optimizer" };
     for (let first = this.start, next = first; first < this.end; first = next) {
       const { phase } = this.points[first];
       while (next < this.end && this.points[next].phase === phase) next++;
       const [left, right] = [this.#x(first - 0.5), this.#x(next - 0.5)];
-      if (right - left < 80) continue;
+      if (right - left < (phase === "optimizer" ? 12 : 80)) continue;
       if (first > this.start) this.#box("faint", Math.round(left), 2, 1, this.height - MARGIN.bottom);
+      if (right - left < 72) continue;
       const isOutside = ({ call }) => !call.run.module(call.record);
       const isAftermath = phase === "forward" && first > 0 && this.points.slice(first, next).every(isOutside);
       this.#text("muted", isAftermath ? "Afterwards →" : names[phase], left + (first > this.start ? 8 : 0), 10);

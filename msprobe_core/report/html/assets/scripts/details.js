@@ -2,7 +2,8 @@
 
 import { address } from "msprobe/address.js";
 import { errorText, graded, mark, meaningOf } from "msprobe/grades.js";
-import { count, element, number } from "msprobe/shell.js";
+import { tensorFigures } from "msprobe/pictures.js";
+import { count, element, folded, number } from "msprobe/shell.js";
 
 const STATISTICS = ["min", "max", "mean", "norm"];
 const MOST_ROWS = 40; // an optimizer's call may take thousands of tensors
@@ -10,6 +11,8 @@ const MOST_INNER_CAUSES = 3;
 const MASK = "A mask fills the positions to ignore with such a value.";
 const BRIEF = `In a step this large, only the calls near a cause or near the top of the model keep their shapes,
   statistics and settings. The comparison's CSV table has shapes and statistics for the others.`;
+const NO_PICTURE = `No picture: that needs a tensor of several rows that a module takes or returns, or a saved one.
+  A page draws the model's outputs, and then the tensors that add most error while there is room.`;
 const FRAME = /^File (.*), line (\d+), in (.*?), \n (.*)$/s;
 
 export class Details {
@@ -18,8 +21,9 @@ export class Details {
     this.onSelect = onSelect;
   }
 
-  show(part, grader) {
-    Object.assign(this, { part, grader });
+  /** `pictures` are by the place of their observation, and `effects` by module. */
+  show(part, grader, pictures, effects) {
+    Object.assign(this, { part, grader, pictures, effects });
     this.view.replaceChildren(element("p.muted", {}, "Select a call in the tree, or a point in the chart."));
   }
 
@@ -33,9 +37,11 @@ export class Details {
     const identities = sides.map((side) => this.#identity(side));
     const content = [
       element("h2", {}, call.title),
+      this.#errors(call),
       this.#findings(call),
       element("table.identity", {}, element("tbody", {}, identities)),
       this.#tensors(call, run.isBackward(record) ? "Gradients" : "Tensors", [record]),
+      this.#pictures(call),
       !run.detail(record) && element("p.hint", {}, BRIEF),
       this.#settings(call, sides),
       this.#links("Takes from", run, run.feeders(record)),
@@ -45,6 +51,42 @@ export class Details {
     ];
     this.view.replaceChildren(element("div", {}, ...content));
     this.view.scrollTop = 0;
+  }
+
+  /** Of the tensors that the call gives, and then of its gradients. The first is unfolded. */
+  #pictures(call) {
+    if (!this.part.golden || call.target < 0) return null;
+    const { run } = call;
+    const results = [call.record, ...call.gradients].flatMap((record) => {
+      return run.results(record).map((leaf) => ({ record, leaf, reading: this.grader.reading(call, leaf) }));
+    });
+    const differing = results.filter(({ reading }) => reading?.value);
+    const parts = differing
+      .filter(({ reading }) => this.pictures[reading.place])
+      .map(({ record, leaf, reading }) => {
+        const name = `${run.isBackward(record) ? "the gradient " : ""}${run.leafLabel(record, leaf)}`;
+        return folded(`In ${name}`, () => tensorFigures(this.pictures[reading.place]));
+      });
+    if (parts.length) parts[0].open = true;
+    const content = parts.length ? parts : element("p.hint", {}, NO_PICTURE);
+    return differing.length > 0 && [element("h3", {}, "Where it differs"), content].flat();
+  }
+
+  /** A module's errors under the names of the ranking. */
+  #errors(call) {
+    const [output] = this.grader.summary(call);
+    const isModule = call.target >= 0 && call.run.kind(call.record) === "module";
+    const effect = isModule ? this.effects.get(call.run.module(call.record)) : null;
+    const accumulated = this.grader.accumulated?.(call);
+    const figures = [
+      isModule && output && this.part.table.isolation && ["Own error", output.text, "on the golden inputs"],
+      accumulated != null && ["Accumulated error", errorText(accumulated), "in a plain run"],
+      effect != null && ["Effect", errorText(effect), "on the model's outputs"],
+    ].filter(Boolean);
+    const items = figures.map(([name, value, meaning]) => {
+      return element("div", {}, element("dt", {}, name), element("dd", {}, element("b", {}, value), ` ${meaning}`));
+    });
+    return items.length > 0 && element("dl.figures", {}, items);
   }
 
   #findings(call) {
@@ -67,6 +109,8 @@ export class Details {
       "div.finding.guilty",
       {},
       element("p", {}, mark(this.grader.blame), " ", this.#number(cause), cause.message),
+      cause.since < cause.step &&
+        element("p.errors", {}, `It was first blamed in step ${cause.since}, and acts again here.`),
       cause.measuredAt !== "" && element("p.errors", {}, `${errors} ${cause.measuredAt}`),
     );
   }
@@ -101,9 +145,11 @@ export class Details {
       return `This call has no partner in the ${run} run. Its effect shows in the next tensor that both runs have.`;
     }
     const [output, gradients] = this.grader.summary(call);
+    const how = this.part.table.isolation ? " in isolation" : "";
     const sentences = [
-      output && `Output: ${meaningOf(output)}.`,
-      gradients && `Gradients: ${meaningOf(gradients)}.`,
+      call.earlierCause && `In step ${call.earlierCause.step}: ${call.earlierCause.message}.`,
+      output && `Output${how}: ${meaningOf(output)}.`,
+      gradients && `Gradients${how}: ${meaningOf(gradients)}.`,
       output?.grade.why ?? gradients?.grade.why,
     ];
     return sentences.filter(Boolean).join(" ");
@@ -138,7 +184,7 @@ export class Details {
       STATISTICS.map((name) => element("th", {}, name)),
     );
     return [
-      element("h3", {}, heading),
+      element("h3", {}, heading, this.part.table.isolation && " in isolation"),
       element("table.tensors", {}, hasValues && element("thead", {}, head), element("tbody", {}, rows)),
       rest(leaves, "more tensor"),
     ];
@@ -265,7 +311,7 @@ function explain(reading) {
 
 function values(title, run, leaf) {
   const found = STATISTICS.map((name) => run.tensors[name][run.tensor(leaf)]);
-  const cells = found.map((value) => element("td", {}, number(value)));
+  const cells = found.map((value, place) => element("td", { title: STATISTICS[place] }, number(value)));
   return found.some((value) => value != null) && element("tr.values", {}, element("th", {}, title), cells);
 }
 

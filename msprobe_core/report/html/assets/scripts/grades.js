@@ -13,6 +13,10 @@ const TOLERATED = {
   why: "Usually rounding grew on the way here, or the runs implement this step differently and agree again later.",
 };
 const INHERITED = grade(4, "▲", "warn", "inherited from an earlier difference", true);
+const EARLIER = {
+  ...grade(4.5, "◇", "warn", "blamed in an earlier step", true),
+  why: "In this step its inputs or weights differ too much to tell whether it still adds an error of its own.",
+};
 const WITHIN = grade(5, "◇", "bad", "from a cause inside the call", true);
 const CAUSE = grade(6, "◆", "bad", "introduced here", true);
 const FINITE = grade(1, "●", "accent", "finite");
@@ -25,7 +29,9 @@ const ECHO = 8;
 
 export function errorText(error) {
   if (!error) return "0";
-  return error >= 0.01 ? error.toPrecision(2) : error.toExponential(1).replace("-", "−");
+  if (error >= 0.01 && error < 9.95) return error.toPrecision(2);
+  if (error >= 9.95 && error < 1e4) return number(error, 2);
+  return error.toExponential(1).replace("-", "−").replace("+", "");
 }
 
 export function mark({ sign, colour, meaning }) {
@@ -99,6 +105,26 @@ export class Errors extends Grader {
     this.culprits = new Map(upheld.map(([place, record]) => [place, part.named(record)]));
   }
 
+  /** In isolation, a module's own error also lies in what it passes to its children. */
+  summary(call) {
+    const [own, , ownGradient] = this.part.table.isolation?.[call.target] ?? [];
+    const readings = super.summary(call);
+    if (own == null && ownGradient == null) return readings;
+    return [own, ownGradient].map((value, place) => {
+      const reading = readings[place];
+      if (!value || reading?.special || reading?.value >= 0.9 * value) return reading;
+      const isOwn = (cause) => cause.module === call.run.module(call.record);
+      let found = call.innerCauses.some(isOwn) || call.causes.length ? WITHIN : TOLERATED;
+      if (value <= this.band) found = ROUNDING;
+      return new Reading({ grade: reading?.grade === CAUSE ? CAUSE : found, value, method: "tensors" });
+    });
+  }
+
+  /** A module's error in a plain run, beside an isolated one; null where that was not measured. */
+  accumulated(call) {
+    return this.part.table.isolation?.[call.target]?.[1] ?? null;
+  }
+
   reading(call, leaf) {
     const place = this.part.table.leafObservation[leaf];
     return place < 0 ? null : this.#read(place, call);
@@ -112,6 +138,16 @@ export class Errors extends Grader {
       const isEqualWeight = point.grade === SAME && ["weight", "state"].includes(point.role);
       const isMeasured = point.special == null || point.grade.weight > TOLERATED.weight;
       if (call && isMeasured && !isEqualWeight) points.push(point);
+    }
+    // A cause that only an experiment or the whole update shows belongs to no one tensor of the dumps.
+    const drawn = new Set(this.culprits.values());
+    for (const { record, phase, method, input_error: from, output_error: value } of this.part.causes) {
+      const call = this.part.named(record);
+      if (!call || !method || drawn.has(call)) continue;
+      const isBefore = (point) =>
+        point.phase === phase && (point.call.record - call.record) * (phase === "backward" ? -1 : 1) <= 0;
+      const place = points.findLastIndex(isBefore) + 1 || (phase === "forward" ? 0 : points.length);
+      points.splice(place, 0, new Reading({ grade: CAUSE, value, from, method, call, phase }));
     }
     return points;
   }
@@ -128,6 +164,7 @@ export class Errors extends Grader {
     const isInside = (cause) =>
       cause.phase === phase && (call.innerCauses.includes(cause) || call.causes.includes(cause));
     if (call && found === INHERITED && sources.some(isInside)) found = WITHIN;
+    if (call?.earlierCause?.phase === phase && found.isNotable) found = EARLIER;
     if (call && this.culprits.get(place) === call) found = CAUSE;
     const shape = isLacking ? "in one run" : "other shape";
     const special = { shape, nonfinite: "NaN or Inf", mask: "other mask", unknown: "" }[relation];
@@ -172,7 +209,7 @@ export class Magnitudes extends Grader {
     for (let record = 0; record < run.size; record++) {
       const call = this.part.call(run, record);
       const cause = call?.causes.find((one) => one.record === run.name(record));
-      const phase = run.isBackward(record) ? "backward" : "forward";
+      const phase = run.isOptimizer(record) ? "optimizer" : run.isBackward(record) ? "backward" : "forward";
       const fresh = call ? run.results(record).filter((leaf) => !drawn.has(run.tensor(leaf))) : [];
       for (const leaf of fresh) {
         drawn.add(run.tensor(leaf));

@@ -1,89 +1,104 @@
 // A heat map with axes, and a read-out of the cell under the pointer or the keyboard's cursor.
 
-import { colour, element, unpack } from "msprobe/shell.js";
+import { colour, element } from "msprobe/shell.js";
 
-const MOST_TICKS = { rows: 8, columns: 8 };
+export const BROKEN = Infinity; // the shade of a cell with NaN or Inf in one run
+const MOST_TICKS = 8;
 const MOVES = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1] };
 
 const clamp = (value, size) => Math.max(0, Math.min(size - 1, value));
 const percent = (share) => `${100 * share}%`;
+const painters = new WeakMap();
 
-export async function drawHeatMaps() {
-  const holders = [...document.querySelectorAll("[data-heat]")];
-  await Promise.all(holders.map(async (holder) => new HeatMap(holder, await unpack(holder.dataset.heat))));
-}
+addEventListener("themechange", () => {
+  for (const canvas of document.querySelectorAll(".map canvas")) painters.get(canvas)();
+});
 
-class HeatMap {
-  constructor(holder, { rows, columns, cells }) {
-    Object.assign(this, { cells, height: rows.labels.length, width: columns.labels.length });
-    const figure = holder.closest("figure");
-    const ariaLabel = `${figure.querySelector("h3").textContent}. The arrow keys go from cell to cell.`;
-    this.output = figure.querySelector("output");
-    this.canvas = element("canvas", { width: this.width, height: this.height });
-    this.cursor = element("i.cursor");
-    Object.assign(this.cursor.style, { width: percent(1 / this.width), height: percent(1 / this.height) });
-    const map = element("div.map", { tabIndex: 0, role: "application", ariaLabel }, this.canvas, this.cursor);
-    map.style.minHeight = `${Math.min(160, this.height * 24)}px`;
-    map.onpointermove = map.onpointerdown = (event) => this.#point(event);
-    map.onkeydown = (event) => this.#press(event);
-    holder.append(
-      element("span.title", {}, rows.title),
-      ticks("rows", rows.labels),
-      map,
-      ticks("columns", columns.labels),
-      element("span.title", {}, columns.title),
+/**
+ * `blocks` is from heat_map.py. `shades` has one for each block: from 0 to 1, or null if it is empty.
+ * `rows` and `columns` each have a `title`, and a `label` for an index. `scale` has the texts at its two ends.
+ */
+export function heatMap({ title, blocks, shades, readOut, rows, columns, scale, ink = "bad" }) {
+  const [height, width] = [blocks.rows.length - 1, blocks.columns.length - 1];
+  const [canvas, cursor, output] = [element("canvas", { width, height }), element("i.cursor"), element("output")];
+  const ariaLabel = `${title}. The arrow keys go from cell to cell.`;
+  const map = element("div.map", { tabIndex: 0, role: "application", ariaLabel }, canvas, cursor);
+  let [row, column] = [0, 0];
+
+  function read(down, across) {
+    [row, column] = [clamp(down, height), clamp(across, width)];
+    Object.assign(cursor.style, { top: percent(row / height), left: percent(column / width) });
+    output.value = shades[row * width + column] == null ? "not compared" : readOut(row * width + column);
+  }
+
+  map.onpointermove = map.onpointerdown = ({ clientX, clientY }) => {
+    const box = canvas.getBoundingClientRect();
+    read(
+      Math.floor(((clientY - box.top) / box.height) * height),
+      Math.floor(((clientX - box.left) / box.width) * width),
     );
-    addEventListener("themechange", () => this.#draw());
-    this.#draw();
-    const weights = cells.flat().map((cell) => (cell ? (cell[0] < 0 ? 2 : cell[0]) : -1));
-    const worst = weights.indexOf(Math.max(...weights));
-    this.#read(Math.floor(worst / this.width), worst % this.width);
-  }
-
-  #draw() {
-    const pen = this.canvas.getContext("2d");
-    const [ground, ink, broken] = ["inset", "bad", "other"].map(colour);
-    pen.clearRect(0, 0, this.width, this.height);
-    for (const [row, cells] of this.cells.entries()) {
-      for (const [column, cell] of cells.entries()) {
-        if (!cell) continue;
-        Object.assign(pen, { fillStyle: ground, globalAlpha: 1 }).fillRect(column, row, 1, 1);
-        const look = { fillStyle: cell[0] < 0 ? broken : ink, globalAlpha: Math.abs(cell[0]) };
-        Object.assign(pen, look).fillRect(column, row, 1, 1);
-      }
-    }
-  }
-
-  #read(row, column) {
-    [this.row, this.column] = [clamp(row, this.height), clamp(column, this.width)];
-    Object.assign(this.cursor.style, { top: percent(this.row / this.height), left: percent(this.column / this.width) });
-    this.output.value = this.cells[this.row][this.column]?.[1] ?? "not compared";
-  }
-
-  #point({ clientX, clientY }) {
-    const { top, left, height, width } = this.canvas.getBoundingClientRect();
-    this.#read(
-      Math.floor(((clientY - top) / height) * this.height),
-      Math.floor(((clientX - left) / width) * this.width),
-    );
-  }
-
-  #press(event) {
+  };
+  map.onkeydown = (event) => {
     if (!(event.key in MOVES)) return;
     event.preventDefault();
-    this.#read(this.row + MOVES[event.key][0], this.column + MOVES[event.key][1]);
+    read(row + MOVES[event.key][0], column + MOVES[event.key][1]);
+  };
+  map.style.minHeight = `${Math.min(160, height * 24)}px`;
+  Object.assign(cursor.style, { width: percent(1 / width), height: percent(1 / height) });
+  painters.set(canvas, () => paint(canvas, shades, ink));
+  paint(canvas, shades, ink);
+  const worst = shades.indexOf(Math.max(...shades));
+  read(Math.floor(worst / width), worst % width);
+
+  const ramp = element("i.ramp");
+  ramp.style.color = `var(--${ink})`;
+  const broken = shades.includes(BROKEN) && [element("i.broken"), " NaN or Inf in one run"];
+  return [
+    element(
+      "div.heat",
+      {},
+      element("span.title", {}, rows.title),
+      ticks("rows", blocks.rows, rows.label),
+      map,
+      ticks("columns", blocks.columns, columns.label),
+      element("span.title", {}, columns.title),
+    ),
+    element("p.axis", {}, output, element("span", {}, `${scale[0]} `, ramp, ` ${scale[1]}`, broken)),
+  ];
+}
+
+/** A sentence for a caption, if a cell stands for several elements. */
+export function reduction({ rows, columns, at }) {
+  return at.length < rows.at(-1) * columns.at(-1) && " A cell shows the worst of its block.";
+}
+
+/** The shade of a value on a log scale. */
+export function logShade(value, low, high) {
+  return Math.log(Math.max(value / low, 1)) / Math.log(high / low);
+}
+
+function paint(canvas, shades, inkName) {
+  const pen = canvas.getContext("2d");
+  const [ground, ink, broken] = ["inset", inkName, "other"].map(colour);
+  for (const [place, shade] of shades.entries()) {
+    if (shade == null) continue;
+    const cell = [place % canvas.width, Math.floor(place / canvas.width), 1, 1];
+    Object.assign(pen, { fillStyle: ground, globalAlpha: 1 }).fillRect(...cell);
+    Object.assign(pen, { fillStyle: shade === BROKEN ? broken : ink, globalAlpha: Math.min(shade, 1) });
+    pen.fillRect(...cell);
   }
 }
 
 /** Evenly spaced labels, each at the middle of its cell. */
-function ticks(axis, labels) {
-  const every = 2 ** Math.ceil(Math.log2(Math.max(1, labels.length / MOST_TICKS[axis])));
-  const shown = labels.flatMap((label, place) => {
-    const tick = element("span", {}, label);
+function ticks(axis, edges, label) {
+  const labels = edges.slice(0, -1).map((edge) => String(label(edge)));
+  const every = 2 ** Math.ceil(Math.log2(Math.max(1, labels.length / MOST_TICKS)));
+  const shown = labels.flatMap((text, place) => {
+    const tick = element("span", {}, text);
     tick.style[axis === "rows" ? "top" : "left"] = percent((place + 0.5) / labels.length);
     return place % every ? [] : [tick];
   });
   const holder = element(`div.ticks.of-${axis}`, {}, shown);
-  if (axis === "rows") holder.style.width = `${Math.max(...labels.map((label) => label.length))}ch`;
+  if (axis === "rows") holder.style.width = `${Math.max(...labels.map((text) => text.length))}ch`;
   return holder;
 }

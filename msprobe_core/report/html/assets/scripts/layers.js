@@ -6,13 +6,14 @@ import { count, element, unpack } from "msprobe/shell.js";
 const MOST_ROWS = 100; // of the order that is chosen; all modules take part in the sorting
 const byName = new Intl.Collator("en", { numeric: true }).compare;
 
-/** `linkTo` gives the address of a module. */
+/** `linkTo` gives the address of a module. Returns each module's effect. */
 export async function rankLayers(linkTo) {
   const panel = document.getElementById("layers");
-  if (!panel) return;
+  if (!panel) return new Map();
   const layers = await unpack("layer-rows");
   const headings = [...panel.querySelectorAll("th")];
-  const largest = layers.reduce((most, layer) => Math.max(most, layer.own_error), 0);
+  const largest = (key) => layers.reduce((most, layer) => Math.max(most, layer[key]), 0);
+  const barred = { own_error: largest("own_error"), effect: largest("effect") };
   const hasIsolated = layers.some((layer) => layer.basis === "isolated");
 
   function cell(layer, key) {
@@ -23,16 +24,17 @@ export async function rankLayers(linkTo) {
       return link;
     }
     if (key === "kind") return value;
-    if (key !== "own_error") return value == null ? "–" : errorText(value);
+    if (value == null) return key === "own_error" && layer.basis === "unpaired" ? "unpaired" : "–";
+    if (!(key in barred)) return errorText(value);
     const bar = element("i");
-    bar.style.width = `${(100 * value) / (largest || 1)}%`;
-    const sign = hasIsolated && layer.basis !== "isolated" && "≈ ";
+    bar.style.width = `${(100 * value) / (barred[key] || 1)}%`;
+    const sign = key === "own_error" && hasIsolated && layer.basis !== "isolated" && "≈ ";
     return element("span.bar", {}, element("span", {}, sign, errorText(value)), element("span", {}, bar));
   }
 
   function sort(heading) {
     const { key } = heading.dataset;
-    const isText = !key.endsWith("error");
+    const isText = ["module", "kind"].includes(key);
     const isAscending = heading.ariaSort ? heading.ariaSort === "descending" : isText;
     for (const one of headings) one.ariaSort = one !== heading ? null : isAscending ? "ascending" : "descending";
     const order = (a, b) => (isAscending ? 1 : -1) * (isText ? byName(a[key], b[key]) : a[key] - b[key]);
@@ -49,4 +51,5 @@ export async function rankLayers(linkTo) {
 
   for (const heading of headings) heading.firstChild.onclick = () => sort(heading);
   sort(headings.find((heading) => heading.dataset.key === "own_error"));
+  return new Map(layers.map((layer) => [layer.module, layer.effect]));
 }

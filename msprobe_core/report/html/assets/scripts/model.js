@@ -18,6 +18,12 @@ export class Run {
     for (const leaves of table.records.leafCount) this.firstLeaf.push(this.firstLeaf.at(-1) + leaves);
     const isBrief = observations && this.leaves.tensor.includes(-1);
     this.value = (leaf) => (isBrief ? observations[leaf] : this.tensors.value[this.tensor(leaf)]);
+    // A dump gives an optimizer's ops no parent. They end before its step does.
+    for (let record = this.size - 1, step = -1; record >= 0; record--) {
+      const [kind, , , , region] = pooled(this.records.nature, record);
+      if (kind === "optimizer") step = record;
+      else if (region === "optimizer" && this.records.parent[record] < 0) this.records.parent[record] = step;
+    }
   }
 
   name = (record) => this.records.name[record];
@@ -25,6 +31,7 @@ export class Run {
   op = (record) => pooled(this.records.nature, record)[1];
   isBackward = (record) => pooled(this.records.nature, record)[2];
   source = (record) => pooled(this.records.nature, record)[3];
+  isOptimizer = (record) => Boolean(pooled(this.records.nature, record)[4]) || this.kind(record) === "optimizer";
   module = (record) => pooled(this.records.module, record);
   /** Its argument names and settings; undefined where a large step leaves them out. */
   detail = (record) => pooled(this.details, record);
@@ -136,6 +143,8 @@ class Call {
   causes = [];
   /** The causes in the calls inside it. */
   innerCauses = NONE;
+  /** The cause that an earlier step found in it, if this step does not find it again. */
+  earlierCause = null;
   depth = 0;
   isOpen = false;
 
@@ -174,9 +183,14 @@ export class Part {
     const all = this.#addCalls(this.target, (record) => new Call(this.target, record, this.partner(record), record));
     if (this.golden) this.#addGoldenCalls(all);
     this.#arrange(all);
-    this.causes = causes.filter((cause) => cause.step === table.step && (table.merged || cause.rank === table.rank));
+    const ofRank = causes.filter((cause) => table.merged || cause.rank === table.rank);
+    this.causes = ofRank.filter((cause) => cause.step === table.step);
     this.hasSeveralReasons = causes.some((cause) => cause.number > 1);
     for (const cause of this.causes) this.#blame(cause);
+    for (const cause of ofRank.filter(({ step, since }) => step === since && step < table.step)) {
+      const call = this.named(cause.record);
+      if (call && !call.causes.length) call.earlierCause = cause;
+    }
   }
 
   partner(record) {

@@ -1,25 +1,38 @@
-// Trends of a monitored run: a strip for each layer, and the curve of the chosen one on every rank.
+// Trends of a monitored run: a strip for each layer, and the curve of the chosen one.
 
 import { follow, remember } from "msprobe/address.js";
-import { colour, element, number, unpack } from "msprobe/shell.js";
+import { colour, element, number, shortened, unpack } from "msprobe/shell.js";
+import { isNumber, TrendCurve } from "msprobe/trend_curve.js";
+
+const RECENT = 5; // a jump is measured from the median of this many values before it
+const STRIP_CELLS = 160; // no more than a narrow strip has pixels, so that no spike is lost
+const LETTER = 6.7; // pixels, in the font of monitor.css
 
 const { trends, marks } = await unpack("data");
-const [tableChoice, opChoice, rankChoice, filter, curve, rows] = ["table", "op", "rank", "filter", "curve", "rows"].map(
-  (id) => document.getElementById(id),
-);
+const byId = (id) => document.getElementById(id);
+const controls = { search: byId("filter") };
+for (const id of ["rank", "table", "op", "order", "from", "to"]) controls[id] = byId(id);
+const rows = byId("rows");
 const anomalyRows = [...document.querySelectorAll("#anomalies tbody tr")];
-const columns = Math.floor((trends.last - trends.first) / trends.stride) + 1;
-const isNumber = (value) => typeof value === "number"; // NaN and Inf are text, and a step not recorded is null
-let chosen = null;
-let anomaly = 0;
+const stepOf = (column) => trends.first + column * trends.stride;
+const columnOf = (step) => Math.floor((step - trends.first) / trends.stride);
+const curve = new TrendCurve(
+  (column) => readOut(chosen, column),
+  (from, to) => change({ from: stepOf(from), to: stepOf(to) }),
+);
+
+/** What the reader has asked for. A choice that the data lacks is kept, and holds again once another choice allows it. */
+let wanted;
+let chosen;
+let [first, last] = [0, 0]; // the columns in view
 
 function seriesOf(rank) {
-  return new Map(Object.entries(trends.tables[rank][tableChoice.value]?.[opChoice.value] ?? {}));
+  return new Map(Object.entries(trends.tables[rank][controls.table.value]?.[controls.op.value] ?? {}));
 }
 
-function marksOf(name) {
-  const here = (mark) => mark.table === tableChoice.value && String(mark.rank) === rankChoice.value;
-  return marks.filter((mark) => mark.name === name && here(mark));
+function markedColumns(name) {
+  const here = (mark) => mark.table === controls.table.value && String(mark.rank) === controls.rank.value;
+  return marks.filter((mark) => mark.name === name && here(mark)).map((mark) => columnOf(mark.step));
 }
 
 /** Fill a list with options, and select the first of `wishes` that it has. */
@@ -28,162 +41,167 @@ function offer(select, options, ...wishes) {
   select.value = wishes.map(String).find((wish) => options.includes(wish)) ?? options[0];
 }
 
-function show({ rank = rankChoice.value, table = tableChoice.value, op = opChoice.value, name = chosen } = {}) {
-  offer(rankChoice, Object.keys(trends.tables), rank);
-  const tables = trends.tables[rankChoice.value];
-  offer(tableChoice, Object.keys(tables), table, "grad_reduced");
-  offer(opChoice, Object.keys(tables[tableChoice.value]), op, "norm");
-  const wanted = filter.value.toLowerCase();
-  const listed = [...seriesOf(rankChoice.value)].filter(([label]) => label.toLowerCase().includes(wanted));
-  rows.replaceChildren(...listed.map(([label, series]) => strip(label, series)));
-  choose(listed.some(([label]) => label === name) ? name : listed[0]?.[0]);
+function showControls() {
+  offer(controls.rank, Object.keys(trends.tables), wanted.rank);
+  const tables = trends.tables[controls.rank.value];
+  offer(controls.table, Object.keys(tables), wanted.table, "grad_reduced");
+  offer(controls.op, Object.keys(tables[controls.table.value]), wanted.op, "norm");
+  controls.order.value = wanted.order === "jump" ? "jump" : "";
+  controls.search.value = wanted.search ?? "";
+  const within = (step) => columnOf(Math.max(trends.first, Math.min(trends.last, step)));
+  const bound = (text, otherwise) => (Number.isNaN(Number.parseFloat(text)) ? otherwise : Number.parseFloat(text));
+  [first, last] = [bound(wanted.from, trends.first), bound(wanted.to, trends.last)].map(within).sort((a, b) => a - b);
+  [controls.from.value, controls.to.value] = [stepOf(first), Math.min(stepOf(last + 1) - 1, trends.last)];
+  byId("unzoom").hidden = last - first === columnOf(trends.last);
+  for (const [index, row] of anomalyRows.entries()) row.classList.toggle("chosen", index === Number(wanted.anomaly));
+}
+
+function show() {
+  showControls();
+  const search = controls.search.value.toLowerCase();
+  const listed = [...seriesOf(controls.rank.value)]
+    .filter(([name]) => name.toLowerCase().includes(search))
+    .map(([name, series]) => ({ name, series, jump: controls.order.value ? largestJump(series) : null }));
+  if (controls.order.value) listed.sort((a, b) => b.jump.size - a.jump.size || a.jump.column - b.jump.column);
+  const palette = Object.fromEntries(["accent", "bad", "other"].map((name) => [name, colour(name)]));
+  const room = byId("caption").firstElementChild.offsetWidth;
+  rows.replaceChildren(...listed.map((layer) => strip(layer, palette, room)));
+  choose(nearest(listed, wanted.name));
   const row = rows.querySelector(".chosen");
   if (row) rows.scrollTop = row.offsetTop - rows.clientHeight / 2;
 }
 
+/** The name itself, or else the first that begins most like it: a module's output stands in for its weight. */
+function nearest(listed, wish = "") {
+  const parts = wish.split(".");
+  const shared = ({ name }) => [...name.split("."), null].findIndex((part, place) => part !== parts[place]);
+  const most = listed.reduce((best, layer) => Math.max(best, shared(layer)), 0);
+  return (listed.find(({ name }) => name === wish) ?? listed.find((layer) => shared(layer) === most))?.name;
+}
+
+/** The largest factor, up or down, between a value in view and those before it. NaN and Inf outrank all. */
+function largestJump(series) {
+  let largest = { size: 1, column: Infinity, text: "" };
+  const recent = [];
+  for (const [column, value] of series.slice(0, last + 1).entries()) {
+    if (typeof value === "string" && column >= first) return { size: Infinity, column, text: "NaN, Inf" };
+    if (!isNumber(value)) continue;
+    const factor = Math.abs(value) / median(recent);
+    const size = Math.min(Math.max(factor, 1 / factor), Number.MAX_VALUE);
+    if (column >= first && size > largest.size) {
+      const text = size === Number.MAX_VALUE ? (value ? "from 0" : "to 0") : (factor > 1 ? "×" : "÷") + number(size, 2);
+      largest = { size, column, text };
+    }
+    if (recent.push(Math.abs(value)) > RECENT) recent.shift();
+  }
+  return largest;
+}
+
+function median(values) {
+  return values.toSorted((a, b) => a - b)[(values.length - 1) >> 1];
+}
+
+function strip({ name, series, jump }, palette, room) {
+  const shown = series.slice(first, last + 1);
+  const canvas = element("canvas", { width: Math.min(shown.length, STRIP_CELLS), height: 1 });
+  const usual = median(series.filter(isNumber).map(Math.abs));
+  const cells = Array(canvas.width).fill(0); // decades above the usual size, or NaN
+  for (const [offset, value] of shown.entries()) {
+    if (value === null || Math.abs(value) === usual) continue;
+    const cell = Math.floor((offset * canvas.width) / shown.length);
+    const decades = isNumber(value) ? Math.log10(Math.abs(value) / usual) : Number.NaN;
+    if (Number.isNaN(decades) || Math.abs(decades) > Math.abs(cells[cell])) cells[cell] = decades;
+  }
+  const pen = canvas.getContext("2d");
+  for (const [cell, decades] of cells.entries()) {
+    pen.globalAlpha = Number.isNaN(decades) ? 1 : Math.min(1, Math.abs(decades));
+    pen.fillStyle = palette[Number.isNaN(decades) ? "other" : decades > 0 ? "bad" : "accent"];
+    pen.fillRect(cell, 0, 1, 1);
+  }
+  canvas.onpointermove = ({ offsetX }) => {
+    readOut(name, Math.min(last, first + Math.floor((Math.max(0, offsetX) / canvas.clientWidth) * shown.length)));
+  };
+  const letters = Math.floor((room - 12) / LETTER) - (jump ? jump.text.length + 1 : 0);
+  const label = element("span", {}, element("span", {}, shortened(name, letters)), jump && element("b", {}, jump.text));
+  const properties = { type: "button", title: name, ariaLabel: name, onclick: () => pick(name) };
+  return element(markedColumns(name).length ? "button.row.marked" : "button.row", properties, label, canvas);
+}
+
 function choose(name) {
   chosen = name;
-  for (const row of rows.children) row.classList.toggle("chosen", row.title === name);
-  document.getElementById("chosen").textContent = name ?? "No name matches the filter.";
-  document.getElementById("readout").textContent = "";
-  drawCurve();
-}
-
-function strip(name, series) {
-  const canvas = element("canvas", { width: columns, height: 1 });
-  const pen = canvas.getContext("2d");
-  const sizes = series
-    .filter(isNumber)
-    .map(Math.abs)
-    .sort((a, b) => a - b);
-  const usual = sizes[(sizes.length - 1) >> 1];
-  series.forEach((value, column) => {
-    if (value === null || Math.abs(value) === usual) return;
-    const decades = Math.log10(Math.abs(value) / usual);
-    pen.globalAlpha = isNumber(value) ? Math.min(1, Math.abs(decades)) : 1;
-    pen.fillStyle = palette[!isNumber(value) ? "other" : decades > 0 ? "bad" : "accent"];
-    pen.fillRect(column, 0, 1, 1);
+  for (const row of rows.children) {
+    row.classList.toggle("chosen", row.title === name);
+    row.tabIndex = row.title === name ? 0 : -1;
+  }
+  const { rank, table, op } = controls;
+  const others = Object.keys(trends.tables).filter((other) => other !== rank.value);
+  curve.show({
+    own: seriesOf(rank.value).get(name) ?? [],
+    beside: others.map((other) => seriesOf(other).get(name)).filter(Boolean),
+    marked: markedColumns(name),
+    left: byId("caption").firstElementChild.offsetWidth,
+    right: rows.clientWidth,
+    ...{ first, last, stepOf, rank: rank.value },
   });
-  canvas.onpointermove = (event) => readOut(name, series, event.offsetX / canvas.clientWidth);
-  const onclick = () => {
-    choose(name);
-    keep();
-  };
-  const properties = { type: "button", title: name, onclick };
-  return element(
-    marksOf(name).length ? "button.row.marked" : "button.row",
-    properties,
-    element("span", {}, name),
-    canvas,
-  );
+  byId("chosen").textContent = name ?? "No name matches the filter.";
+  const kind = curve.scale.isLogarithmic ? "log" : "linear";
+  byId("scale").textContent = name == null ? "" : `${op.value} of ${table.value}, on a ${kind} scale`;
+  byId("readout").value = "";
 }
 
-function readOut(name, series, share) {
-  const column = Math.max(0, Math.min(columns - 1, Math.floor(share * columns)));
-  const step = trends.first + column * trends.stride;
-  const when = trends.stride > 1 ? `steps ${step}–${Math.min(step + trends.stride - 1, trends.last)}` : `step ${step}`;
-  const value = typeof series[column] === "string" ? series[column] : number(series[column]);
-  document.getElementById("readout").textContent = `${name === chosen ? "" : `${name}, `}${when}: ${value}`;
+function readOut(name, column) {
+  const value = seriesOf(controls.rank.value).get(name)?.[column];
+  const [step, end] = [stepOf(column), Math.min(stepOf(column + 1) - 1, trends.last)];
+  const text = value == null ? "not recorded" : isNumber(value) ? number(value) : value;
+  byId("readout").value =
+    `${name === chosen ? "" : `${name}, `}${end > step ? `steps ${step}–${end}` : `step ${step}`}: ${text}`;
 }
 
-/** From values to heights, on a logarithmic scale where they are positive and span decades. */
-function verticalScale(values, top, bottom) {
-  const [low, high] = [Math.min(...values), Math.max(...values)];
-  const [forward, back] = low > 0 && high > 50 * low ? [Math.log, Math.exp] : [Number, Number];
-  const span = forward(high) - forward(low);
-  return {
-    y: (value) => bottom - (span ? (forward(value) - forward(low)) / span : 0.5) * (bottom - top),
-    ticks: !values.length ? [] : (span ? [0, 0.5, 1] : [0]).map((share) => back(forward(low) + share * span)),
-  };
+function change(choices, gesture) {
+  wanted = { ...wanted, name: wanted.name ?? chosen, ...choices };
+  show();
+  remember(wanted, gesture);
 }
 
-function drawCurve() {
-  const [width, height] = [curve.clientWidth, curve.clientHeight];
-  Object.assign(curve, { width: width * devicePixelRatio, height: height * devicePixelRatio });
-  const own = seriesOf(rankChoice.value).get(chosen);
-  if (!own) return;
-  const pen = curve.getContext("2d");
-  pen.scale(devicePixelRatio, devicePixelRatio);
-  const others = Object.keys(trends.tables).filter((rank) => rank !== rankChoice.value);
-  const beside = others.map((rank) => seriesOf(rank).get(chosen)).filter(Boolean);
-  const [left, right, top, bottom] = [rows.querySelector("span").offsetWidth, rows.clientWidth, 14, height - 30];
-  const x = (column) => left + ((column + 0.5) / columns) * (right - left);
-  const { y, ticks } = verticalScale([own, ...beside].flat().filter(isNumber), top, bottom);
-  const box = (ink, ...place) => Object.assign(pen, { fillStyle: palette[ink] }).fillRect(...place);
-  const label = (ink, textAlign, ...text) =>
-    Object.assign(pen, { fillStyle: palette[ink], textAlign }).fillText(...text);
-
-  pen.font = `12px ${colour("sans")}`;
-  const band = (ink, column) => box(ink, x(column - 0.5), top, x(1) - x(0), bottom - top);
-  for (const mark of marksOf(chosen)) band("bad-wash", Math.floor((mark.step - trends.first) / trends.stride));
-  for (const [column, value] of own.entries()) if (typeof value === "string") band("other-wash", column);
-  for (const tick of ticks) {
-    box("line", left, y(tick), right - left, 1);
-    label("muted", "right", number(tick, 3), left - 8, y(tick) + 4);
-  }
-  const every = Math.ceil((columns * 90) / (right - left));
-  for (let column = 0; column < columns; column += every) {
-    label("muted", "center", String(trends.first + column * trends.stride), x(column), height - 10);
-  }
-  label("muted", "right", "step", left - 8, height - 10);
-  label("accent", "left", `rank ${rankChoice.value}`, 0, top + 10);
-  if (beside.length) label("muted", "left", "other ranks", 0, top + 28);
-  for (const series of [...beside, own]) {
-    const ink = series === own ? "accent" : "faint";
-    Object.assign(pen, { strokeStyle: palette[ink], lineWidth: series === own ? 2 : 1 }).beginPath();
-    series.forEach((value, column) => {
-      if (!isNumber(value)) return;
-      pen.lineTo(x(column), y(value));
-      box(ink, x(column) - 1.5, y(value) - 1.5, 3, 3);
-    });
-    pen.stroke();
-  }
-  curve.onpointermove = (event) => readOut(chosen, own, (event.offsetX - left) / (right - left));
+function pick(name, gesture) {
+  wanted.name = name;
+  choose(name);
+  remember(wanted, gesture);
+  byId("trend").scrollIntoView({ block: "nearest" });
 }
 
-function readPalette() {
-  const names = ["accent", "bad", "bad-wash", "other", "other-wash", "line", "muted", "faint"];
-  return Object.fromEntries(names.map((name) => [name, colour(name)]));
-}
-
-function markAnomaly(index) {
-  anomaly = index;
-  for (const [at, row] of anomalyRows.entries()) row.classList.toggle("chosen", at === index);
+function choicesOf(anomaly) {
+  const { rank, table, name } = marks[anomaly] ?? {};
+  return marks[anomaly] ? { anomaly, rank, table, name } : {};
 }
 
 function showAnomaly(index) {
-  markAnomaly(index);
-  filter.value = "";
-  show(marks[index]);
-  keep();
+  const column = columnOf(marks[index].step);
+  change({ ...choicesOf(index), search: "", ...(column < first || column > last ? { from: "", to: "" } : {}) });
+  readOut(chosen, column);
+  byId("trend").scrollIntoView({ block: "nearest" });
 }
 
-function keep(gesture) {
-  const choices = { rank: rankChoice.value, table: tableChoice.value, op: opChoice.value };
-  remember({ ...choices, name: chosen, search: filter.value, anomaly: marks.length ? anomaly : null }, gesture);
-}
-
-/** What the address leaves out is as for its anomaly, or else the first. */
-function restore(wanted) {
-  markAnomaly(Number(wanted.anomaly ?? 0));
-  filter.value = wanted.search ?? "";
-  show({ rank: "", table: "", op: "", name: "", ...marks[anomaly], ...wanted });
-}
-
-let palette = readPalette();
-anomalyRows.forEach((row, index) => {
+for (const [index, row] of anomalyRows.entries()) {
   row.onclick = () => showAnomaly(index);
   row.onkeydown = (event) => event.key === "Enter" && showAnomaly(index);
-});
-for (const control of [tableChoice, opChoice, rankChoice, filter]) {
-  control.oninput = () => {
-    show();
-    keep(control === filter && "search");
-  };
 }
-addEventListener("resize", drawCurve);
-addEventListener("themechange", () => {
-  palette = readPalette();
+for (const [key, control] of Object.entries(controls)) {
+  const event = control.type === "number" ? "change" : "input";
+  control.addEventListener(event, () => change({ [key]: control.value }, key === "search" && "search"));
+}
+controls.order.addEventListener("input", () => rows.scrollTo({ top: 0 }));
+rows.onkeydown = (event) => {
+  const next = { ArrowUp: event.target.previousSibling, ArrowDown: event.target.nextSibling }[event.key];
+  if (!next) return;
+  event.preventDefault();
+  next.focus();
+  pick(next.title, "rows");
+};
+byId("unzoom").onclick = () => change({ from: "", to: "" });
+// What the address leaves out is as for its anomaly, or else the first.
+follow((address) => {
+  wanted = { ...choicesOf(Number(address.anomaly ?? 0)), ...address };
   show();
 });
-follow(restore);
+for (const event of ["resize", "themechange"]) addEventListener(event, show);

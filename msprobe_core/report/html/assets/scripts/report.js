@@ -4,9 +4,9 @@ import { address, follow, remember } from "msprobe/address.js";
 import { Chart } from "msprobe/chart.js";
 import { Details } from "msprobe/details.js";
 import { Errors, Magnitudes } from "msprobe/grades.js";
-import { drawHeatMaps } from "msprobe/heat_map.js";
 import { rankLayers } from "msprobe/layers.js";
 import { Part } from "msprobe/model.js";
+import { drawCausePictures, logProbFigures, tensorFigures } from "msprobe/pictures.js";
 import { unpack } from "msprobe/shell.js";
 import { Tree } from "msprobe/tree.js";
 
@@ -49,25 +49,36 @@ async function open(id, search, filter) {
   latest = request;
   explorer.ariaBusy = true;
   if (shown.id !== id) {
-    const table = await unpack(id);
+    const gallery = id.replace("part", "pictures");
+    const [table, pictures] = await Promise.all([unpack(id), document.getElementById(gallery) && unpack(gallery)]);
     if (latest !== request) return false;
-    show(id, new Part(table, causes));
+    show(id, new Part(table, causes), pictures ?? { tensors: {} });
   }
   tree.narrowTo(search, filter);
   chart.stress(tree.causeNumber);
   return true;
 }
 
-function show(id, part) {
+function show(id, part, pictures) {
   shown = { id, part };
   const { step, rank, merged } = part.table;
   const grader = part.golden ? new Errors(part) : new Magnitudes(part);
   chart.show(grader);
   tree.show(part, grader);
-  details.show(part, grader);
+  details.show(part, grader, pictures.tensors, step === rankedStep ? effects : new Map());
+  fill("output-pictures", pictures.tensors[pictures.output], tensorFigures);
+  fill("log-probs", pictures.logProbs, logProbFigures);
   for (const cell of cells) cell.ariaPressed = idOf(cell.dataset) === id;
-  if (cells.length)
-    document.querySelector(".place").textContent = `step ${step}, ${merged ? "all ranks" : `rank ${rank}`}`;
+  for (const place of cells.length ? document.querySelectorAll(".place") : []) {
+    place.textContent = `step ${step}, ${merged ? "all ranks" : `rank ${rank}`}`;
+  }
+}
+
+/** A panel of pictures is hidden where the step has none for it. */
+function fill(id, data, figures) {
+  const panel = document.getElementById(id);
+  if (panel) panel.hidden = !data;
+  if (panel && data) panel.lastElementChild.replaceWith(figures(data));
 }
 
 function idOf({ step, rank }) {
@@ -82,9 +93,10 @@ function likeliest(before) {
   return calls.find((call) => call && tree.isMatch(call)) ?? tree.firstMatch ?? calls.find(Boolean);
 }
 
-/** An address may leave out the step or the rank. */
+/** An address may leave out the step or the rank. Merged ranks are one part, whichever of them it names. */
 async function restore(wanted, isNew) {
-  const fits = ({ id }) => id.split("-").every((own, place) => own === ([own, wanted.step, wanted.rank][place] ?? own));
+  const rank = explorer.dataset.mergedRanks?.split(" ").includes(wanted.rank) ? "0" : wanted.rank;
+  const fits = ({ id }) => id.split("-").every((own, place) => own === ([own, wanted.step, rank][place] ?? own));
   const id = [...document.querySelectorAll('script[id^="part-"]')].find(fits)?.id;
   if (!(await open(id ?? firstId, wanted.search, wanted.filter))) return;
   const call = wanted.call && shown.part.find(wanted.call);
@@ -108,7 +120,8 @@ function linkTo(module) {
   return address({ step, rank, call: module || "." });
 }
 
-await Promise.all([drawHeatMaps(), rankLayers(linkTo)]);
+const rankedStep = Number(document.getElementById("layers")?.dataset.step);
+const [effects] = await Promise.all([rankLayers(linkTo), drawCausePictures()]);
 await follow(restore);
 for (const cell of cells) cell.onclick = () => switchTo(cell);
 // A link to the call that is selected already changes no address.

@@ -17,12 +17,29 @@ export function element(selector, properties = {}, ...children) {
   return node;
 }
 
+/** A folded part, whose content is made when it is first opened. */
+export function folded(summary, content) {
+  const node = element("details.others", {}, element("summary.hint", {}, summary));
+  node.addEventListener("toggle", () => node.append(content()), { once: true });
+  return node;
+}
+
+/** A name cut in the middle. Its end and its layer's number, which tell layers apart, are kept. */
+export function shortened(name, letters) {
+  if (name.length <= letters) return name;
+  const head = Math.max(Math.floor(letters / 4), 5);
+  const layer = name.search(/(?<=\.)\d+\./);
+  const rest = layer > head && name.length - layer >= letters - head ? `…${name.slice(layer)}` : name;
+  return rest.length <= letters ? rest : `${rest.slice(0, head)}…${rest.slice(rest.length - (letters - head - 1))}`;
+}
+
 /** A number in at most `digits` significant digits. */
 export function number(value, digits = 4) {
   if (value == null) return "–";
+  if (!Number.isFinite(value)) return String(value).replace("Infinity", "Inf").replace("-", "−");
   const size = Math.abs(value);
   const isPlain = size === 0 || (size >= 1e-3 && size < 1e5);
-  const text = isPlain ? String(Number(value.toPrecision(digits))) : value.toExponential(digits - 1);
+  const text = isPlain ? String(Number(value.toPrecision(digits))) : Number(value.toPrecision(digits)).toExponential();
   return text.replace("e+", "e").replaceAll("-", "−");
 }
 

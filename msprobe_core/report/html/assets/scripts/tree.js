@@ -1,6 +1,6 @@
 // The calls as a tree, with search, filters and keys. Only the rows in view exist as elements.
 
-import { graded } from "msprobe/grades.js";
+import { errorText, graded } from "msprobe/grades.js";
 import { count, element } from "msprobe/shell.js";
 
 const ROW = 26; // pixels, as in explorer.css
@@ -17,10 +17,12 @@ export class Tree {
     this.view = document.getElementById("tree");
     this.search = document.getElementById("search");
     this.buttons = document.querySelectorAll("#filters button");
+    this.hasAccumulated = Boolean(document.getElementById("accumulated"));
     this.onSelect = onSelect;
     this.view.onscroll = () => this.#follow();
     this.view.onkeydown = (event) => this.#press(event);
     this.search.oninput = () => {
+      this.isJustTyped = true;
       this.#narrow();
       onNarrow("search");
     };
@@ -42,7 +44,7 @@ export class Tree {
   show(part, grader) {
     Object.assign(this, { part, grader, selected: null });
     let shown = part.roots.length;
-    for (let level = part.roots; level.length; ) {
+    for (let level = part.roots.filter((call) => !call.run.isOptimizer(call.record)); level.length; ) {
       const next = level.flatMap((call) => call.children);
       shown += next.length;
       if (shown > ROWS_AT_FIRST && level.filter((call) => call.children.length).length > 1) break;
@@ -92,7 +94,7 @@ export class Tree {
   }
 
   #narrow() {
-    const words = this.search.value.toLowerCase().split(/\s+/).filter(Boolean);
+    const words = this.search.value.toLowerCase().replaceAll(" > ", " › ").split(/\s+/).filter(Boolean);
     const { calls } = this.part;
     const isNarrowed = words.length > 0 || this.filter !== "all";
     const found = isNarrowed ? calls.filter((call) => this.#passes(call) && this.#mentions(call, words)) : calls;
@@ -122,9 +124,9 @@ export class Tree {
   #mentions(call, words) {
     if (!words.length) return true;
     const { target, golden } = this.part;
-    const about = (run, record) =>
-      record < 0 ? "" : `${run.name(record)} ${run.module(record)} ${run.source(record)}`;
+    const about = (run, record) => (record < 0 ? "" : `${run.name(record)} ${run.title(record)} ${run.source(record)}`);
     call.words ??= [about(target, call.target), about(golden, call.golden), ...call.gradients.map(call.run.name)]
+      .concat(call.causes.map((cause) => cause.message))
       .join(" ")
       .toLowerCase();
     return words.every((word) => call.words.includes(word));
@@ -190,15 +192,20 @@ export class Tree {
   #row(call, place) {
     const canFold = this.#hasRowsInside(call);
     const fold = element("span.fold", {}, canFold && (this.#isOpen(call) ? "▾" : "▸"));
-    fold.style.marginLeft = `${Math.min(call.depth, 10) * 14}px`;
+    fold.style.marginLeft = `calc(${Math.min(call.depth, 10)} * var(--indent))`;
     const inside = call.innerCauses.length > 0 && element("span.bad", { title: "holds a cause" }, " ◇");
     const [first, second] = this.#names(call);
+    const figures = this.grader.summary(call).map((reading) => reading && graded(reading, this.part.hasSeveralReasons));
+    if (this.hasAccumulated) {
+      const accumulated = this.grader.accumulated(call);
+      figures.splice(1, 0, accumulated != null && errorText(accumulated));
+    }
     const row = element(
       "div.row",
       { id: `row-${place}`, role: "treeitem", ariaLevel: call.depth + 1, ariaSelected: call === this.selected },
       element("span", { title: call.run.name(call.record) }, fold, first, inside),
       element("span.muted", {}, second),
-      this.grader.summary(call).map((one) => element("span", {}, one && graded(one, this.part.hasSeveralReasons))),
+      figures.map((figure) => element("span", {}, figure)),
     );
     if (canFold) row.ariaExpanded = this.#isOpen(call);
     row.classList.toggle("guilty", call.causes.length > 0);
@@ -217,7 +224,10 @@ export class Tree {
   #names(call) {
     const { target, golden } = this.part;
     const lacking = (text) => element("span.tag", {}, text);
-    if (call.target < 0) return [lacking("only in golden"), name(golden, call.golden)];
+    if (call.target < 0) {
+      const whereNarrow = element("span.narrow", {}, name(golden, call.golden), " ");
+      return [[whereNarrow, lacking("only in golden")], name(golden, call.golden)];
+    }
     const ours = name(target, call.target, "b");
     if (golden) return [ours, call.golden < 0 ? lacking("only in target") : name(golden, call.golden)];
     return [ours, target.results(call.target).map((leaf) => target.type(leaf).shape)[0]];
@@ -240,12 +250,15 @@ export class Tree {
     if (next) this.onSelect(next, "tree");
   }
 
-  /** Enter goes from match to match; the down arrow goes into the tree. */
+  /** Enter goes to the call with that very title, and then from match to match; the down arrow goes into the tree. */
   #pressInSearch(event) {
     if (!["Enter", "ArrowDown"].includes(event.key)) return;
     event.preventDefault();
     const matches = [...(this.matches ?? [])];
-    if (matches.length) this.onSelect(matches[(matches.indexOf(this.selected) + 1) % matches.length], "matches");
+    const exact = this.isJustTyped && matches.find((call) => call.title === this.search.value.trim());
+    this.isJustTyped = false;
+    if (matches.length)
+      this.onSelect(exact || matches[(matches.indexOf(this.selected) + 1) % matches.length], "matches");
     if (event.key === "ArrowDown") this.view.focus();
   }
 }
