@@ -1,17 +1,19 @@
 """Read the lines of a dump.json in bulk.
 
 A step repeats a few call sites, and most tensors stand in several records. So the tensors and the names are cut out of
-the text, and the parser sees each distinct tensor once, and each distinct form that remains of a line.
+the text, and the parser sees each distinct tensor once, and each distinct form that remains of a line. Two runs of one
+program have the same lines but for their tensors, so little else is read of the second.
 """
 
 import json
 import re
 from collections.abc import Iterable
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import xxhash
 
-from msprobe_core.dump.names import Kind, Name, parse_name
+from msprobe_core.dump.names import Kind, parse_name
 from msprobe_core.dump.parser import Damaged, Parser, decode
 from msprobe_core.dump.records import HOLE, NO_TENSOR, Call, Leaf
 from msprobe_core.dump.schema import Plain, Record, Tensor
@@ -30,11 +32,24 @@ _MOST_FORMS = 1 << 14  # whose text is kept
 class _Form(NamedTuple):
     record: Record
     has_nulls: bool
-    leaves: list[tuple[str, str, int, Plain | None]]
-    """The section and path of each, with the number of its tensor in the line, or else its plain value."""
+    sections: list[str]
+    paths: list[str]
+    numbers: list[int]
+    """For each leaf, the number of its tensor in the line; -1 for a plain value."""
+    plains: list[Plain | None]
+    are_tensors: list[bool]
     module: int | None
     link: int | None
     """The numbers of these two names in the line."""
+
+
+class _Line(NamedTuple):
+    """All that a line says but its tensors."""
+
+    name: str
+    form: _Form
+    fields: tuple[Any, ...]
+    """Those of its `Call`, from `kind` to `has_nulls`."""
 
 
 class LineReader:
@@ -44,7 +59,8 @@ class LineReader:
         self.parser = Parser()
         self._forms: dict[tuple[str, Kind, bool], _Form | None] = {}
         self._tensors: dict[int, Tensor | None] = {}
-        self._names: dict[str, Name] = {}
+        self._lines: dict[int, _Line | None] = {}
+        """As the tensors, by the digest of their text."""
 
     def calls(self, text: bytes, is_frame: bool, attempt: int = 0) -> list[Call]:
         """`text` is the inside of a JSON object of records. Raises ValueError if it is not."""
@@ -54,18 +70,22 @@ class LineReader:
             records = decode(b"{%s}" % text).items()
             return [Call.of(name, self.parser.record(name, body), is_frame) for name, body in records]
         parts = _TENSORS[attempt].split(text)
-        entries, pieces = parts[1::2], _NAMES.split(HOLE.encode().join(parts[::2]).decode())
-        tensors, names = self._parsed(entries), list(map(self.parser.texts.setdefault, pieces[1::2], pieces[1::2]))
-        calls: list[Call] = []
-        first_tensor = first_name = 0
-        for line in f'":{_NAME_HOLE}'.join(pieces[::2]).split(",\n"):
-            last_tensor, last_name = first_tensor + line.count(HOLE), first_name + line.count(_NAME_HOLE)
-            if call := self._call(line, tensors[first_tensor:last_tensor], names[first_name:last_name], is_frame):
-                calls.append(call)
-            else:
-                given = (entry.decode() for entry in entries[first_tensor:last_tensor])
-                calls += self.calls(_filled(line, given, names[first_name:last_name]), is_frame, attempt + 1)
-            first_tensor, first_name = last_tensor, last_name
+        entries, calls, end = parts[1::2], [], 0
+        tensors, hole = self._parsed(entries), HOLE.encode()
+        for rest in hole.join(parts[::2]).split(b",\n"):
+            start, end = end, end + rest.count(hole)
+            digest, own = xxhash.xxh3_128_intdigest(rest), tensors[start:end]
+            line = self._lines.get(digest) or self._lines.setdefault(digest, self._line(rest.decode()))
+            if line is None or not all(own):
+                whole = _filled(rest.decode(), (entry.decode() for entry in entries[start:end]), ())
+                calls += self.calls(whole, is_frame, attempt + 1)
+                continue
+            name, (record, _, sections, paths, numbers, plains, are_tensors, _, _), fields = line
+            call = Call(name, record, is_frame, *fields)
+            own.append(NO_TENSOR)
+            given: Iterable[Any] = map(own.__getitem__, numbers)
+            call.leaves = tuple(map(Leaf, repeat(call), sections, paths, given, plains, are_tensors))
+            calls.append(call)
         return calls
 
     def _parsed(self, entries: list[bytes]) -> list[Tensor | None]:
@@ -75,36 +95,24 @@ class LineReader:
                 known[digest] = self.parser.tensor(entry)
         return list(map(known.__getitem__, digests))
 
-    def _call(self, line: str, tensors: list[Any], names: list[str], is_frame: bool) -> Call | None:
+    def _line(self, text: str) -> _Line | None:
         """None if the line cannot be put together from its parts."""
-        key, _, body = line.partition('":')
-        name = self.parser.texts.setdefault(name := key[1:], name)
-        if not (all(tensors) and (parsed := self._names.get(name) or self._name(name)) and key[:1] == '"'):
+        pieces, shared = _NAMES.split(text), self.parser.texts.setdefault
+        key, _, body = f'":{_NAME_HOLE}'.join(pieces[::2]).partition('":')
+        name, names = key[1:], pieces[1::2]
+        if key[:1] != '"' or not name.isprintable() or '"' in name or "\\" in name:  # JSON spells it in another way
             return None
+        parsed = parse_name(name)
         if (form := self._forms.get((body, parsed.kind, parsed.backward), ())) == ():
             if len(self._forms) == _MOST_FORMS:
                 self._forms.clear()
             form = self._forms[body, parsed.kind, parsed.backward] = self._form(name, body)
         if not form:
             return None
-        record, has_nulls, leaves, module, link = form
-        call = Call(
-            name, record, is_frame, parsed.kind, parsed.prefix, parsed.op, parsed.number, parsed.backward,
-            parsed.path if module is None else names[module], None if link is None else names[link], has_nulls,
-        )  # fmt: skip
-        call.leaves = tuple([
-            Leaf(call, section, path, NO_TENSOR, plain, False) if plain else Leaf(call, section, path, tensors[number])
-            for section, path, number, plain in leaves
-        ])  # fmt: skip
-        return call
-
-    def _name(self, name: str) -> Name | None:
-        """None unless JSON spells it as it is."""
-        if not name.isprintable() or '"' in name or "\\" in name:
-            return None
-        parsed = self._names[name] = parse_name(name)
-        parsed.path = self.parser.texts.setdefault(parsed.path, parsed.path)
-        return parsed
+        module = parsed.path if form.module is None else names[form.module]
+        link = None if form.link is None else shared(names[form.link], names[form.link])
+        fields = parsed.kind, parsed.prefix, parsed.op, parsed.number, parsed.backward, shared(module, module), link
+        return _Line(shared(name, name), form, (*fields, form.has_nulls))
 
     def _form(self, name: str, body: str) -> _Form | None:
         """The parser gets numbered stand-ins. None if any turns up elsewhere, as a name among the settings does."""
@@ -122,9 +130,18 @@ class LineReader:
             range(len(tensors))
         ):
             return None
-        leaves = [(leaf.section, leaf.path, leaf.tensor.sketch or 0, leaf.plain) for leaf in call.leaves]
-        call.leaves = ()  # they refer to the call, and a worker collects no cycles
-        return _Form(record, call.has_nulls, leaves, names.get(record.module or ""), names.get(call.link or ""))
+        leaves, call.leaves = call.leaves, ()  # they refer to the call, and a worker collects no cycles
+        return _Form(
+            record,
+            call.has_nulls,
+            [leaf.section for leaf in leaves],
+            [leaf.path for leaf in leaves],
+            [leaf.tensor.sketch or 0 if leaf.is_tensor else -1 for leaf in leaves],
+            [leaf.plain for leaf in leaves],
+            [leaf.is_tensor for leaf in leaves],
+            names.get(record.module or ""),
+            names.get(call.link or ""),
+        )
 
 
 def _filled(line: str, tensors: Iterable[str], names: Iterable[str]) -> bytes:

@@ -37,7 +37,8 @@ class Name(Struct, gc=False):
 
 
 def parse_name(name: str) -> Name:
-    if match := _MODULE.fullmatch(name) or _UNNUMBERED_MODULE.fullmatch(name):
+    is_numbered = name[-1:].isdigit()  # the pattern takes long to fail
+    if match := (is_numbered and _MODULE.fullmatch(name)) or _UNNUMBERED_MODULE.fullmatch(name):
         prefix, path, op, direction, number = match.groups("")
         kind: Kind = "parameters_grad" if direction in ("parameters_grad", ACCUMULATED) else "module"
         return Name(kind, intern(prefix), path, intern(op), int(number or 0), direction != "forward")

@@ -138,6 +138,18 @@ class Leaf(Struct, frozen=True, eq=False):
         return norm if norm < math.inf else 0.0
 
     @property
+    def mean(self) -> float:
+        """That of the finite elements; 0 if unknown."""
+        return (self.tensor.finite or self.tensor).mean or 0.0
+
+    @property
+    def peak(self) -> float:
+        """The largest magnitude among the finite elements; 0 if unknown."""
+        finite = self.tensor.finite or self.tensor
+        high, low = abs(finite.max or 0.0), abs(finite.min or 0.0)
+        return low if low > high else high
+
+    @property
     def nonfinite(self) -> frozenset[str]:
         """Which of `nan`, `posinf` and `neginf` the tensor is known to hold."""
         tensor = self.tensor
@@ -355,9 +367,8 @@ class Dump:
     def has_sketch(self, leaf: Leaf) -> bool:
         """Whether the record names a row sketch, or values to make one of."""
         tensor = leaf.tensor
-        return any(offset is not None for offset in (tensor.sketch, tensor.values, tensor.row_sizes)) or bool(
-            tensor.data_name
-        )
+        is_stored = tensor.sketch is not None or tensor.values is not None or tensor.row_sizes is not None
+        return is_stored or bool(tensor.data_name)
 
     def sketch(self, leaf: Leaf) -> RowSketch | None:
         """The tensor's row sketch: the stored one, or one made of its `values`. None if the dump has neither."""

@@ -42,6 +42,7 @@ class Trait(Flag):
 
     # Flag makes each result anew, which is slow for what the diagnosis does with every call.
     __and__, __or__ = lru_cache(4096)(Flag.__and__), lru_cache(4096)(Flag.__or__)
+    __bool__, __contains__ = lru_cache(4096)(Flag.__bool__), lru_cache(4096)(Flag.__contains__)
     __hash__ = object.__hash__
 
 

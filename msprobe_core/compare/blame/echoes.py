@@ -15,9 +15,11 @@ class Echoes:
         """Of each value that follows from a cause."""
 
     def brought_to(self, node: Node) -> float:
-        if not self.errors:
-            return 0.0
-        return max((self.errors.get(up, 0.0) for up in node.upstream), default=0.0)
+        largest = 0.0
+        for source in node.upstream:
+            if (error := self.errors.get(source, 0.0)) > largest:
+                largest = error
+        return largest
 
     def hand_on(self, node: Node, is_cause: bool) -> None:
         """Call it for each node, in the order of the graph."""

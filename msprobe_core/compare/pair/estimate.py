@@ -148,7 +148,7 @@ def is_masked(leaf: Leaf) -> bool:
 
 def unmasked_norm(leaf: Leaf) -> float:
     """Without a mask's fill values. Where the dump does not give that, it is guessed from the largest element."""
-    if not is_masked(leaf):
+    if (leaf.tensor.min or 0.0) > FILL or not is_masked(leaf):
         return leaf.norm
     if leaf.tensor.masked is not None:
         return leaf.tensor.masked.norm

@@ -1,7 +1,9 @@
 """A fault has a direction, and noise has none. Norms and means are exact, so they show one far below the noise."""
 
 import math
-from typing import NamedTuple
+from functools import lru_cache
+
+from msgspec import Struct
 
 from msprobe_core.compare.graph.nodes import Departure, Observation
 from msprobe_core.compare.pair.estimate import is_masked, unmasked_norm
@@ -10,7 +12,7 @@ from msprobe_core.compare.predict.forward import Forecast
 from msprobe_core.compare.predict.rounding import Computation, general_gain, rounding
 
 
-class Direction(NamedTuple):
+class Direction(Struct, frozen=True, gc=False):
     """The parts of a value's error that all its elements share. Each is relative to the larger norm, as errors are."""
 
     factor: float = 0.0
@@ -29,7 +31,7 @@ class Direction(NamedTuple):
 
 def direction_of(value: Observation, loss_scale: float) -> Direction:
     target, golden = value.target, value.golden
-    if target is None or golden is None or not value.leaf.is_tensor or not value.leaf.size:
+    if target is None or golden is None or not target.is_tensor or not (count := target.size):
         return Direction()
     scale = loss_scale if value.phase == "backward" and value.role != "recomputed" else 1.0
     ours, theirs = unmasked_norm(target) / scale, unmasked_norm(golden)
@@ -39,11 +41,10 @@ def direction_of(value: Observation, loss_scale: float) -> Direction:
     factor = abs(ours - theirs) / norm
     if is_masked(golden) or is_masked(target):
         return Direction(factor)
-    high, low, golden_mean, _ = (number or 0.0 for number in golden.statistics)
-    mean, size = (target.statistics[2] or 0.0) / scale, norm / math.sqrt(value.leaf.size)
+    mean, golden_mean, size = target.mean / scale, golden.mean, norm / math.sqrt(count)
     shift = abs(mean - golden_mean) / size
     offset = min(shift, abs(mean - golden_mean * ours / theirs) / size) if theirs else shift
-    peak, own_peak = max(abs(high), abs(low)), max(abs(number or 0.0) for number in target.statistics[:2]) / scale
+    peak, own_peak = golden.peak, target.peak / scale
     extreme = abs(peak - own_peak) / max(peak, own_peak) if peak and own_peak else 0.0  # assembled tensors have none
     return Direction(factor, shift, offset, peak / norm, abs(golden_mean) / size, extreme)
 
@@ -64,7 +65,7 @@ def offset_or_factor(value: Observation, direction: Direction, found: Forecast, 
     factor_bound = (c.FACTOR_SHARE + by_chance) * noise + direction.chance * value.allowed + own + value.error**2 / 2
     # Rounding to the nearest number moves a mean far less than it moves an element.
     offset_bound = own * (c.ROUNDED_MEAN * (1 + direction.mean) + c.CHANCE_GAIN / math.sqrt(value.leaf.size))
-    offset_bound += rounding(how._replace(roundoff=min(how.roundoff, c.FLOAT32))) + value.terms.underflow
+    offset_bound += _rounding_of_mean(how) + value.terms.underflow
     if not found.prediction.is_sum:
         offset_bound += (c.OFFSET_SHARE + by_chance) * noise
     for kind, size, bound in (("offset", direction.offset, offset_bound), ("factor", direction.factor, factor_bound)):
@@ -73,17 +74,28 @@ def offset_or_factor(value: Observation, direction: Direction, found: Forecast, 
     return None
 
 
+@lru_cache(maxsize=256)
+def _rounding_of_mean(how: Computation) -> float:
+    return rounding(how._replace(roundoff=min(how.roundoff, c.FLOAT32)))
+
+
+@lru_cache(maxsize=256)
+def _simple_gain(how: Computation) -> float:
+    return general_gain(how._replace(is_simple=True))
+
+
 def _features(value: Observation) -> int:
     """The length of the axis along which weights vary: the last one, or the channels of an image."""
     shape = value.leaf.tensor.shape
-    if len(shape) > 2 and any(name in value.call.op.lower() for name in ("conv", "batch")):
+    op = value.call.op.lower()
+    if len(shape) > 2 and ("conv" in op or "batch" in op):
         return min(shape[1], shape[-1]) if len(shape) == 3 else shape[1]
     return max(shape[1], shape[-1]) if len(shape) > 3 else math.prod(shape[-1:])
 
 
 def other_norm(value: Observation, direction: Direction, how: Computation) -> Departure | None:
     """For code of which little is known. Noise turns a vector and keeps its length, also at a jump."""
-    gain = general_gain(how._replace(is_simple=True))
+    gain = _simple_gain(how)
     noise = gain * max(value.inherited, c.DRIFT_SHARE * value.drift) + value.terms.rounding + value.terms.underflow
     noise += direction.chance * value.terms.inherited  # the whole error of one large element shows in the norm
     jumps = min(value.error, value.terms.jump)

@@ -139,13 +139,14 @@ class ErrorModel:
         found = self._forecast(value)
         how, prediction = self._computation(value, code), found.prediction
         lost = self._precision.underflow(value) + self._precision.swamping(value, code.traits)
-        own = rounding(how)
+        own, spelt_out = rounding(how), 0.0
+        for node in code.gap:  # the other run may compute the op in steps, and magnify its own roundings on the way
+            if node.carried > node.inherited:
+                spelt_out = max(spelt_out, node.carried)
         if prediction.error is None:
             plain = general_gain(how) * max(value.inherited, c.DRIFT_SHARE * value.drift)
             magnified = plain * prediction.magnification
         else:
-            # The other run may compute the op in steps, and magnify its own roundings on the way.
-            spelt_out = max((node.carried for node in code.gap if node.carried > node.inherited), default=0.0)
             magnified = _margin(value, found) * max(prediction.error, spelt_out)
             plain = magnified / prediction.magnification
         cancellation = magnified - plain + own * (prediction.magnification - 1)
@@ -153,9 +154,9 @@ class ErrorModel:
             Terms(plain, own, cancellation, self._jumps.term(value, code), lost), prediction.error is not None
         )
         value.follows_jump |= value.terms.jump > 0 or value.inherited >= 1
-        is_conditioned = prediction.magnification > 1 or any(node.carried > node.inherited for node in code.gap)
+        is_conditioned = prediction.magnification > 1 or spelt_out > 0
         if not self._rows.has_padding(value) and not value.difference.relation:
-            is_free = is_conditioned or how.scatters or any(node.carried == 1 for node in value.upstream)
+            is_free = is_conditioned or how.scatters or 1 in [node.carried for node in value.upstream]
             if prediction.error is not None:
                 value.departure = offset_or_factor(value, direction, found, how)
             elif not is_free:

@@ -12,6 +12,7 @@ from msprobe_core.dump.records import Call, Leaf
 from msprobe_core.ops.traits import Trait
 
 _MOVES = Trait.REARRANGING | Trait.CAST
+_OPERANDS = (*INPUTS, "parameters")
 _MOMENTUM = 0.1  # the usual share of a batch in a running mean
 _Nodes = Sequence[Node | None]
 """Those of a call's float operands."""
@@ -104,10 +105,12 @@ def _before_moves(graph: Graph, node: Node | None) -> Node | None:
 
 def are_measured(value: Observation, operands: _Nodes) -> bool:
     """Whether the operands' errors are known well, and no other error, such as that of an index, reaches the value."""
-    measured = [node for node in operands if isinstance(node, Observation) and _is_measured(node)]
-    if len(measured) < len(operands) or not measured or not _is_measured(value):
-        return False
-    return value.role == "passed" or value.inherited <= max(node.carried for node in measured)
+    is_explained = value.role == "passed"
+    for node in operands:
+        if not (isinstance(node, Observation) and _is_measured(node)):
+            return False
+        is_explained = is_explained or value.inherited <= node.carried
+    return is_explained and bool(operands) and _is_measured(value)
 
 
 def _is_measured(value: Observation) -> bool:
@@ -156,12 +159,12 @@ def operation_of(side: Side, call: Call, result: Leaf, size: float, nodes: _Node
 
 
 def operand_of(leaf: Leaf, node: Node | None, name: str) -> Operand:
-    shape, size, mean = leaf.tensor.shape, rms(leaf), leaf.statistics[2] or 0.0
+    shape, size, mean = leaf.tensor.shape, rms(leaf), leaf.mean
     if node is None:
         return Operand(shape, size, mean, name=name)
     is_drift = isinstance(node, Observation) and node.role == "state" and len(shape) > 1
     error = node.carried * ALIGNED_GAIN if is_drift else node.carried
-    return Operand(shape, size, mean, error, node.row_error, node.row_peak, node.bias, name, crest(leaf))
+    return Operand(shape, size, mean, error, node.row_error, node.row_peak, node.bias, name, crest(leaf, size))
 
 
 def _result(leaf: Leaf, size: float) -> Operand:
@@ -169,4 +172,4 @@ def _result(leaf: Leaf, size: float) -> Operand:
 
 
 def _floats(call: Call) -> list[Leaf]:
-    return [leaf for leaf in call.tensors(*INPUTS, "parameters") if leaf.is_float and leaf.size]
+    return [leaf for leaf in call.leaves if leaf.section in _OPERANDS and leaf.is_float and 0 not in leaf.tensor.shape]

@@ -55,8 +55,9 @@ def _largest_in_unrecorded_code(gradient: Observation) -> float:
 
 def backward_magnification(side: Side, call: Call, subject: Leaf | None, norm: float) -> float:
     """For the gradient of `subject`, which has that `norm`."""
-    output = next(iter(call.tensors("output")), None)
-    if subject is None or output is None or len(subject.shape) < 2:  # a sum of incoming gradients, as a bias has
+    outputs = call.tensors("output")
+    output = outputs[0] if outputs else None
+    if subject is None or output is None or len(subject.tensor.shape) < 2:  # a sum of incoming gradients, as a bias has
         gain = SIZES_PREDICT
     else:
         gain = _natural_gain(side, call, subject, output)
@@ -75,19 +76,18 @@ def _natural_gain(side: Side, call: Call, subject: Leaf, output: Leaf) -> float:
         return (second if is_first else first).rms * math.sqrt(terms)
     if traits & Trait.REARRANGING:
         return min(1.0, math.sqrt(subject.size / (output.size or 1)))
-    if traits & Trait.ADDITIVE or not rms(subject):
+    if traits & Trait.ADDITIVE or not (given := rms(subject)):
         return 1.0
     # Exact for a call that is linear in `subject`. A curved one has a steeper secant at its extremes, and a tangent
     # that is steeper again by about as much.
-    usual, extreme = rms(output) / rms(subject), _peak(output) / _peak(subject)
+    made = rms(output)
+    usual, extreme = made / given, _peak(output, made) / _peak(subject, given)
     return extreme**2 / usual if extreme > usual > 0 else usual
 
 
 def incoming_norm(call: Call) -> float:
-    return max((leaf.norm for record in call.backward for leaf in record.tensors("input")), default=0.0)
+    return max([0.0] + [leaf.norm for record in call.backward for leaf in record.leaves if leaf.section == "input"])
 
 
-def _peak(leaf: Leaf) -> float:
-    if is_masked(leaf):
-        return rms(leaf)
-    return max(rms(leaf), *(abs(extreme or 0.0) for extreme in leaf.statistics[:2]))
+def _peak(leaf: Leaf, size: float) -> float:
+    return size if is_masked(leaf) else max(size, leaf.peak)

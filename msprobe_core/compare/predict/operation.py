@@ -58,9 +58,9 @@ def rms(leaf: Leaf) -> float:
     return unmasked_norm(leaf) / math.sqrt(leaf.size or 1)
 
 
-def crest(leaf: Leaf) -> float:
-    peak = max(abs(extreme or 0.0) for extreme in leaf.statistics[:2])
-    return max(1.0, peak / (rms(leaf) or 1.0))
+def crest(leaf: Leaf, size: float) -> float:
+    """`size` is its root mean square."""
+    return max(1.0, leaf.peak / (size or 1.0))
 
 
 def excess(natural: float, actual: float) -> float:

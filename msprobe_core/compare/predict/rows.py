@@ -4,7 +4,7 @@ import math
 
 from msprobe_core.compare.graph.nodes import Node, Observation
 from msprobe_core.compare.predict import constants as c
-from msprobe_core.compare.predict.operation import crest
+from msprobe_core.compare.predict.operation import crest, rms
 
 
 class RowModel:
@@ -53,7 +53,8 @@ class RowModel:
             node.row_error, node.row_peak = rows.typical, rows.worst
             return
         if isinstance(node, Observation) and not node.is_hidden:
-            hidden = node.error * crest(node.leaf)  # a large element can hide that much in the other rows
+            # A large element can hide that much in the other rows.
+            hidden = node.error * crest(node.leaf, rms(node.leaf)) if node.error else 0.0
             node.row_error = min(node.row_error, hidden)
             node.row_peak = min(node.row_peak, hidden * math.sqrt(math.prod(node.leaf.tensor.shape[:-1])))
         node.row_error, node.row_peak = max(node.row_error, node.carried), max(node.row_peak, node.carried)
