@@ -67,7 +67,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         return 141
     except OSError as error:
-        message = f"{error.filename or 'A file'}: {error.strerror or error}. Check the path, its rights and the disk."
+        message = (
+            f"{error.filename or 'A file'}: {error.strerror or error}. Check the path, its permissions and the disk."
+        )
     except KeyboardInterrupt:
         print("msprobe: interrupted.", file=sys.stderr)
         return 130

@@ -1,4 +1,4 @@
-"""Run two programs, find the step at which they part, and name the call to blame.
+"""Run two programs, find the step where they diverge, and name the call to blame.
 
 Each program is run several times, and must do the same each time: it must not resume from its own checkpoints.
 """

@@ -1,6 +1,6 @@
 """List the earliest anomalies of a monitored run across its ranks, causes before effects, and write its page.
 
-With two folders, a target's and a golden run's, show where their statistics part.
+With two folders, a target's and a golden run's, show where their statistics diverge.
 """
 
 import argparse

@@ -49,7 +49,7 @@ def read_dump(path: Path, reader: LineReader | None = None) -> Dump:
     except (AttributeError, TypeError, ValueError, LookupError, OverflowError) as error:
         reason = f"{error!r:.200}"
     except OSError as error:
-        raise MsprobeError(f"Cannot read {error.filename or path}: {error.strerror}. Check its rights.") from None
+        raise MsprobeError(f"Cannot read {error.filename or path}: {error.strerror}. Check its permissions.") from None
     raise MsprobeError(f"{path} is damaged: {reason}. Copy or record it again.")
 
 

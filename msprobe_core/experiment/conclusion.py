@@ -168,7 +168,7 @@ def _check_compiled(trial: Trial, verdict: Verdict) -> list[str]:
             for part in verdict.parts:
                 part.differs |= bool(error)
                 if found:
-                    part.unmeasured = "the results are those of the eager model, from which the compiled one departs"
+                    part.unmeasured = "the results are those of the eager model, from which the compiled one differs"
                 part.largest_error = max(part.largest_error, error)
             notes = ["the target ran eagerly, and its compiled form was then compared with its eager form"]
     return notes
@@ -193,7 +193,7 @@ def _compiler_cause(trial: Trial, departure: StageDeparture) -> Cause:
         input_error=0.0,
         output_error=error,
         method="tensors",
-        message=f"when it is compiled, {subject} departs from its eager form, and the {stage} brings that about",
+        message=f"when it is compiled, {subject} differs from its eager form, and the {stage} causes that",
         rule="compiler",
         evidence={"error": error, "bound": bound, "stage": stage},
         confirmed=True,

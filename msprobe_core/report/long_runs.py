@@ -13,14 +13,14 @@ def headline(verdict: Verdict, steps: TracedSteps) -> str:
     if verdict.causes:
         cause = verdict.causes[0]
         if cause.module:
-            return f"the runs part in {where(cause)}"
-        return f"the runs part at step {cause.step} ({cause.phase}, rank {cause.rank})"
+            return f"the runs diverge in {where(cause)}"
+        return f"the runs diverge at step {cause.step} ({cause.phase}, rank {cause.rank})"
     if any(doubt.reason == "not_repeatable" for doubt in verdict.doubts):
-        return "the golden program does not repeat itself, so the target cannot be held to it"
+        return "the golden program does not repeat itself, so the target cannot be compared with it"
     if verdict.verdict == "inconclusive":
         clean = f"up to step {steps.clean_until}" if steps.clean_until >= steps.first else "in what could be compared"
-        return f"nothing departs {clean}, but that is no all-clear"
-    return "every step is the same" if verdict.verdict == "identical" else "no step departs by more than rounding"
+        return f"no difference was found {clean}, but a doubt remains"
+    return "every step is the same" if verdict.verdict == "identical" else "no step differs by more than rounding"
 
 
 def extent(verdict: Verdict, steps: TracedSteps) -> str:
@@ -38,7 +38,7 @@ def next_steps(verdict: Verdict, steps: TracedSteps) -> list[tuple[str, str]]:
     elif chosen[0] != steps.first_difference:
         purpose = "to settle the doubt, record the step in full"
     else:
-        purpose = "a small fault that is there from the start passes for rounding; to rule it out, record in full"
+        purpose = "a small fault that is there from the start looks like rounding; to rule it out, record in full"
     rows = [("Next", f"{purpose}. Add the launcher, options and arguments that you traced with")]
     for run, script, offset in zip(("target", "golden"), steps.scripts, (0, steps.golden_offset)):
         rows.append(("", f"msprobe run --step {span(chosen, offset)} -o {run}_step {shlex.quote(script)}"))

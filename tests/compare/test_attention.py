@@ -130,7 +130,7 @@ FROM_TENSORS = [
     ({"bias": 0.5}, {"bias": 2.0, "spelling": "bmm"}, "is 0.25 times the golden one"),
     ({"base": 500000}, FUSED, "base is 500000 here and 10000 in"),
     ({"pairs": None}, FUSED, "queries and keys get a rotary embedding only in the golden run"),
-    ({}, {"turned": 4, **FUSED}, "turns 8 features of a head here and 4 in"),
+    ({}, {"turned": 4, **FUSED}, "rotates 8 features of a head here and 4 in"),
     ({"shift": 1}, FUSED, "other distances from the keys"),
     ({"sharing": "tiled"}, FUSED, "heads 0, 1, 0, 1 here, and 0, 0, 1, 1 in"),
     ({"split": False}, FUSED, "split into heads in the order (batch, head, position, feature) here"),

@@ -170,7 +170,7 @@ def _add_isolation(findings: Findings, run: IsolatedRun) -> None:
 
 _SKIPPED = Doubt(
     "skipped_update",
-    "the loss scaler skipped this step's update in one run only, after an overflow, so the runs part here",
+    "the loss scaler skipped this step's update in one run only, after an overflow, so the runs diverge here",
     "start from a lower scale",
 )
 
@@ -343,7 +343,9 @@ def _remarks(diagnosis: Diagnosis) -> list[str]:
         remarks.append(f"the target's gradients were divided by a loss scale of {diagnosis.graph.loss_scale:g}")
     if unreadable := diagnosis.ruler.unreadable:
         name, reason = next(iter(unreadable.items()))
-        remarks.append(f"{len(unreadable)} tensor files were unreadable, so summaries stood in ({name}: {reason})")
+        remarks.append(
+            f"{len(unreadable)} tensor files were unreadable, so their statistics were used ({name}: {reason})"
+        )
     # Behind a cause, scores may seem to tie only because they are wrong.
     ties = (value for value in values if value.is_tie and (value.inherited <= value.drift or not diagnosis.findings))
     if tie := next(ties, None):

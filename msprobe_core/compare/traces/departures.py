@@ -130,9 +130,9 @@ class RankWalk:
             if is_first and not jumped[:, GRADIENT].any():
                 self._doubt("result_differs", f"{message}, though the gradients agree", "record this step in full")
             else:
-                yield self.cause("loss", f"{message}: the forward pass or the labels depart")
+                yield self.cause("loss", f"{message}: the forward pass or the labels differ")
         if jumped[:, GRADIENT].any():
-            yield self._of_weights("received_gradient", "the gradient of {} departs", measured, rows, GRADIENT)
+            yield self._of_weights("received_gradient", "the gradient of {} differs", measured, rows, GRADIENT)
         yield from self._of_optimizer(target, golden, paired, measured)
 
     def _other_batch(self, target: StepOfTrace, golden: StepOfTrace, departs: bool) -> bool:
@@ -159,12 +159,12 @@ class RankWalk:
                 run = "here and not in the golden run" if has_theirs else "in the golden run and not here"
                 yield self.cause("optimizer_state", f"the optimizer's {state} is empty {run}: its state was lost")
             if measured.jumped[:, place].any():
-                message = f"the optimizer's {state} of {{}} departs"
+                message = f"the optimizer's {state} of {{}} differs"
                 yield self._of_weights("optimizer_state", message, measured, paired.rows, place)
         for other in others:
             yield self.cause("optimizer_state", str(other), other.weight, evidence={other.key: other.values})
         if measured.jumped[:, UPDATE].any():
-            yield self._of_weights("weight_update", "the update of {} departs", measured, paired.rows, UPDATE)
+            yield self._of_weights("weight_update", "the update of {} differs", measured, paired.rows, UPDATE)
 
     def _mark_nonfinite(self, paired: PairedReadings, measured: TracedErrors) -> None:
         ours, theirs = (~np.isfinite(readings[..., -1]) for readings in (paired.target, paired.golden))

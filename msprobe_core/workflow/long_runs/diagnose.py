@@ -58,7 +58,7 @@ def _decisive_comparison(passes: Passes, runs: Path, say: Callable[[str], None])
     if not steps:
         return traces
     say(
-        f"step {traced.causes[0].step} departs: {traced.causes[0].message}"
+        f"step {traced.causes[0].step} differs: {traced.causes[0].message}"
         if traced.causes
         else "the traces show no cause"
     )
@@ -98,7 +98,7 @@ def _with_traces(traced: Verdict, steps: range, page: Path, verdict: Verdict) ->
             message = f"only steps {steps[0]} to {steps[-1]} were compared, since {doubt.message}"
             verdict.doubts.append(Doubt("missing_steps", message, "record later ones with `msprobe run --step`"))
     if traced.trace.clean_until >= traced.trace.first and not any(d.reason in NEEDS_DUMPS for d in traced.doubts):
-        clean = f"nothing departs in steps {traced.trace.first} to {traced.trace.clean_until}"
+        clean = f"nothing differs beyond rounding in steps {traced.trace.first} to {traced.trace.clean_until}"
         verdict.notes.append(f"{clean} of the traces; the curves are in {page}")
     return verdict
 
@@ -140,7 +140,7 @@ def _as_variation(verdict: Verdict) -> Verdict:
     """A difference between two runs of the golden program is nothing to blame the target for."""
     cause = verdict.causes[0]
     message = f"the golden program does not repeat itself: in step {cause.step} of its second run, {cause.message}"
-    remedy = "seed all that it draws, such as its own generators and its loader's order, and diagnose again"
+    remedy = "seed all its random generators, also those of its data loader order, and diagnose again"
     verdict.causes, verdict.doubts = [], [Doubt("not_repeatable", message, remedy)]
     if verdict.trace is not None:
         verdict.trace.scripts = None  # there is no step to record next

@@ -68,7 +68,7 @@ def _is_reordered(own: Heads, golden: Heads, tolerance: float) -> bool:
 
 def _other_angles(own: Rotation, golden: Rotation, tolerance: float) -> str:
     if own.width != golden.width:
-        return f"the rotary embedding turns {own.width} features of a head here and {golden.width} in the golden run"
+        return f"the rotary embedding rotates {own.width} features of a head here and {golden.width} in the golden run"
     ours, theirs = own.frequencies(tolerance), golden.frequencies(tolerance)
     if ours is None or theirs is None:
         return ""
@@ -77,7 +77,7 @@ def _other_angles(own: Rotation, golden: Rotation, tolerance: float) -> str:
     if not is_other.any():
         return ""
     if (abs(ours + theirs) <= least).all():
-        return "the rotary embedding turns the other way than the golden one"
+        return "the rotary embedding rotates in the opposite direction to the golden one"
     if misfit(ours, theirs) <= tolerance:
         return f"the rotary embedding's angles are {ours[0] / theirs[0]:.3g} times the golden ones"
     bases = _base(ours, least), _base(theirs, least)
@@ -85,7 +85,7 @@ def _other_angles(own: Rotation, golden: Rotation, tolerance: float) -> str:
         return f"the rotary base is {bases[0]:.0f} here and {bases[1]:.0f} in the golden run"
     pair = int(is_other.argmax())
     return (
-        f"the rotary embedding turns pair {pair} of the features by {ours[pair]:.3g} for each position here, and by"
+        f"the rotary embedding rotates pair {pair} of the features by {ours[pair]:.3g} for each position here, and by"
         f" {theirs[pair]:.3g} in the golden run"
     )
 

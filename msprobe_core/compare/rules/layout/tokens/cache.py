@@ -8,7 +8,7 @@ def cache(blamed: Blamed) -> LayoutReason | None:
     if not blamed.departs_only_at(cached) or not blamed.spares(~cached):
         return None
     message = (
-        "the first call of each sequence is right, and tokens that read the cache depart: look at the slots that it"
+        "the first call of each sequence is right, and tokens that read the cache differ: look at the slots that it"
         " writes and reads"
     )
     if blamed.arrangement.position_taker is None:

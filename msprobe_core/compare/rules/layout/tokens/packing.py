@@ -8,7 +8,7 @@ def packing(blamed: Blamed) -> LayoutReason | None:
     if not blamed.departs_only_at(packed) or blamed.merger.tokens.position[blamed.departing_tokens].min():
         return None
     message = (
-        "packed sequences are not kept apart: the first of each row is right, and those after it depart from their"
+        "packed sequences are not kept apart: the first of each row is right, and those after it differ from their"
         " first token on"
     )
     return LayoutReason("packing", message) if blamed.spares(~packed) else None

@@ -20,7 +20,7 @@ def padding_attended(blamed: Blamed) -> LayoutReason | None:
         evidence = "and no mask of the model's inputs covers it"
     else:
         return None
-    message = f"padding is attended to: the values depart in {len(sequences):,} sequences with padding, {evidence}"
+    message = f"padding is attended to: the values differ in {len(sequences):,} sequences with padding, {evidence}"
     return LayoutReason(
         "padding_attended", message.replace(" 1 sequences", " 1 sequence"), {"sequences": len(sequences)}
     )
