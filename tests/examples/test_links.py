@@ -9,9 +9,10 @@ def anchors(page):
 
 
 def test_every_link_leads_somewhere_and_every_page_is_in_the_readme():
-    readme, pages = ROOT / "README.md", set((ROOT / "docs").rglob("*.md"))
-    for page in (readme, *pages):
+    readmes, pages = list(ROOT.glob("README*.md")), set((ROOT / "docs").rglob("*.md"))
+    for page in (*readmes, ROOT / "CHANGELOG.md", *pages):
         for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / file if file else page
             assert target.exists() and (not anchor or anchor in anchors(target)), f"{page}: {file}#{anchor}"
-    assert [page for page in pages if f"({page.relative_to(ROOT)})" not in readme.read_text()] == []
+    contents = "".join(readme.read_text() for readme in readmes)
+    assert [page for page in pages if f"({page.relative_to(ROOT)})" not in contents] == []
