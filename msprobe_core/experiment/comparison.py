@@ -11,6 +11,7 @@ from typing import Any
 
 from msprobe_core.errors import MsprobeError
 from msprobe_core.experiment.conclusion import conclude
+from msprobe_core.experiment.costs.planning import Planner
 from msprobe_core.experiment.crash import explaining_a_crash
 from msprobe_core.experiment.generation import compare_generation
 from msprobe_core.experiment.inputs import Inputs
@@ -98,7 +99,8 @@ def compare_models(
             programs[0].weights_changed()
         if calls[0] is not calls[1] and (comparison := compare_generation(programs, wanted)) is not None:
             return comparison
-        return _compare(programs, frameworks.plugins, wanted, level, gradients, notes, sources)
+        planner = Planner((models[0].module, models[1].module), calls, given, sources)
+        return _compare(programs, frameworks.plugins, wanted, level, gradients, notes, planner)
 
     with deferring_interrupts() as interrupts, ExitStack() as undo:
         for program in programs:
@@ -116,15 +118,15 @@ def _compare(
     level: str,
     gradients: bool,
     notes: list[str],
-    sources: Mapping[str, set[str]],
+    planner: Planner,
 ) -> Comparison:
     def record(folder: Path, request: Request) -> Request:
         with explaining_a_crash(programs[0], programs[1], folder, level):
-            trial = Trial(programs[0], programs[1], plugins, folder, level, gradients, sources)
-        request = replace(request, unpaired_layers=trial.fused_or_split)
+            trial = Trial(programs[0], programs[1], plugins, folder, level, gradients, planner.sources)
+        request = replace(request, unpaired_layers=trial.fused_or_split, more_layers=trial.layers())
         return replace(request, amend=partial(conclude, trial, notes))
 
-    return record_and_compare(record, wanted)
+    return record_and_compare(record, wanted, planner)
 
 
 def _name_of(model: Any) -> str:

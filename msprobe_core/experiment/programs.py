@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from copy import copy
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from msprobe_core.errors import MsprobeError
 from msprobe_core.experiment.inputs import Inputs
@@ -11,12 +12,15 @@ from msprobe_core.experiment.models import LiveModel
 from msprobe_core.experiment.results.leaves import LeafFinder, Leaves
 from msprobe_core.experiment.results.seeds import Arrays, outputs_behind_loss, projection
 from msprobe_core.experiment.rounding import round_weights
+from msprobe_core.experiment.state.interrupts import Interrupts
 from msprobe_core.experiment.state.snapshot import ModelSnapshot, same_bits
 from msprobe_core.numerics.dtypes import is_float
 from msprobe_core.record.backend import Args, Kwargs
-from msprobe_core.record.calls.module_tree import named_modules
+from msprobe_core.record.calls.module_tree import ModuleTree, named_modules
+from msprobe_core.record.isolation.observers import Around, AroundModules
 from msprobe_core.record.values.nested import output_tensors
 
+T = TypeVar("T")
 Function = Callable[..., Any]
 PerModel = Function | tuple[Function | None, Function | None] | None
 Hidden = Callable[..., Any]
@@ -66,12 +70,21 @@ class Program:
         self.seeds: Arrays = {}
         """Without a loss: the gradient that each output is given, by path."""
         self.has_gradients = False
-        self._inputs, self._loss = inputs, loss
+        self._loss = loss
         self._call = call or (lambda module, /, *args, **kwargs: module(*args, **kwargs))
-        self._keeps_large = model.has_large_inputs(inputs)
+        self._take(inputs)
+        self.weights_changed()
+
+    def _take(self, inputs: Inputs) -> None:
+        self._inputs, self._keeps_large = inputs, self.model.has_large_inputs(inputs)
         self._has_run = False
         self._tracks_inputs = True
-        self.weights_changed()
+
+    def given(self, inputs: Inputs) -> "Program":
+        """The same program on another batch. The two share the copy of the model's state."""
+        program = copy(self)
+        program._take(inputs)
+        return program
 
     def weights_changed(self) -> None:
         roots = self.model.module, self._call, self._loss, *self._inputs.shared.values()
@@ -79,6 +92,24 @@ class Program:
 
     def restore(self) -> None:
         self._snapshot.restore()
+
+    def restoring(self) -> AbstractContextManager[Interrupts]:
+        return self.model.restoring(self._snapshot)
+
+    def drive(self, around: Around, action: Callable[[Callable[[], LeafFinder]], T]) -> T:
+        """A pass of the caller's own. `action` gets a function that makes the call, with `around` at each module."""
+        model, tree = self.model, ModuleTree(self.model.hooks)
+        tree.add(model.module)
+        tensors = model.input_tensors(self._inputs, self._keeps_large)
+
+        def forward() -> LeafFinder:
+            finder = LeafFinder(model.hooks)
+            with model.hooks.observe(AroundModules(tree, around), apis=False):
+                finder.add_output(self._forward(*self._inputs.filled(tensors))[0])
+            return finder
+
+        with self.restoring() as interrupts, self._prepared(None):
+            return interrupts.allowing(action, forward)
 
     def run(self, observing: Observing = unobserved) -> Arrays:
         """One pass. Returns the numbers among the outputs by path, and the loss."""
@@ -112,7 +143,7 @@ class Program:
                 self.execute(is_survey=True)
             except MsprobeError:  # it needs all its inputs in its own dtype
                 self._keeps_large = False
-        with self.model.restoring(self._snapshot) as interrupts, self._prepared(precision):
+        with self.restoring() as interrupts, self._prepared(precision):
             tensors = self.model.input_tensors(self._inputs, self._keeps_large)
             with observing() as hidden:
                 return interrupts.allowing(self._pass, tensors, hidden, weights, is_survey)

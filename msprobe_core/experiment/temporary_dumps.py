@@ -13,11 +13,14 @@ import msgspec
 
 from msprobe_core.compare.verdict import Verdict
 from msprobe_core.dump.tensors.store import TENSOR_FOLDER
+from msprobe_core.experiment.costs.planning import Planner
 from msprobe_core.workflow import Comparison, carry_out
 from msprobe_core.workflow.request import Request
 
 
-def record_and_compare(record: Callable[[Path, Request], Request], wanted: Request) -> Comparison:
+def record_and_compare(
+    record: Callable[[Path, Request], Request], wanted: Request, planner: Planner | None = None
+) -> Comparison:
     """`record` writes `target` and `golden` into the folder, and returns the request with what it has to add.
 
     `wanted` has the user's options, and no dumps yet.
@@ -29,7 +32,8 @@ def record_and_compare(record: Callable[[Path, Request], Request], wanted: Reque
         result = carry_out(request)
         for tensors in folder.glob(f"*/*/*/{TENSOR_FOLDER}"):
             shutil.rmtree(tensors, ignore_errors=True)
-        result = replace(result, _request=replace(request, amend=partial(_same, result.details), max_error=None))
+        request = replace(request, amend=partial(_same, result.details), max_error=None)
+        result = replace(result, _request=request, _planner=planner)
         weakref.finalize(result, on_failure.pop_all().close)  # `rows` reads the dumps again
     return result
 

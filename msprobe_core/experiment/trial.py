@@ -8,11 +8,15 @@ from functools import cached_property
 from pathlib import Path
 
 from msprobe_core.compare.combine.isolation import innermost, leaks_gradient, module_of
+from msprobe_core.compare.combine.layers import Layer
 from msprobe_core.compare.pair.run import Side
 from msprobe_core.compare.pair.vocabulary import Vocabulary
 from msprobe_core.compare.predict.precision import Rounding
 from msprobe_core.dump.isolation import Isolation, read_isolation, write_isolation
 from msprobe_core.experiment import passes
+from msprobe_core.experiment.costs.effects import effect_rows, estimate_effects
+from msprobe_core.experiment.costs.outputs import golden_outputs
+from msprobe_core.experiment.costs.own_errors import CollectingRun
 from msprobe_core.experiment.programs import PassResults, Program
 from msprobe_core.experiment.results.checks import Check, ResultKind, bounded
 from msprobe_core.experiment.results.forward import ForwardResults
@@ -21,7 +25,7 @@ from msprobe_core.experiment.rounding import rounded
 from msprobe_core.experiment.short_sums import wrong_in_short_sums
 from msprobe_core.numerics.dtypes import Array, roundoff
 from msprobe_core.plugins import Plugins
-from msprobe_core.record.isolation.golden import GRADIENT, GoldenRun
+from msprobe_core.record.isolation.golden import GRADIENT
 from msprobe_core.record.isolation.isolator import Replace
 
 _VANISHING = 1e-5  # of a layer's largest gradient: some hundred roundings of float32
@@ -48,7 +52,7 @@ class Trial:
         self.forward = ForwardResults(target.survey(), golden.survey())
         target.seeds, golden.seeds = self.forward.seeds()
         golden_dump, self._expected = passes.record(golden, folder / "golden", level, passes.BoundaryTensors)
-        self._run = GoldenRun(golden_dump, sources)
+        self._run = CollectingRun(golden_dump, sources)
         self.dump = passes.record(target, folder / "target", level, isolate=self._run).dump
         isolation = read_isolation(self.dump.folder) or Isolation()
         self._boundaries = isolation.boundaries
@@ -70,6 +74,13 @@ class Trial:
         for boundary in wrong_in_short_sums((target, golden), self._run, self._boundaries, self.rounding, sides[0]):
             boundary.terms = 0
         write_isolation(self.dump.folder, isolation)
+
+    def layers(self) -> list[Layer]:
+        """A row for each of the target's modules, with its effect on the outputs. It can be asked once."""
+        errors = self._run.take_own_errors(self._boundaries)
+        outputs = golden_outputs(self.forward.outputs, self._expected.outputs) if errors else []
+        effects = estimate_effects(self._golden, self._run, errors, outputs, self._plain.results.outputs)
+        return effect_rows(self.target.model, self.dump, self._boundaries, effects)
 
     def unrepeated_outputs(self) -> tuple[str | None, str | None]:
         """For the target and the golden model: an output that differs between two passes from the same state."""

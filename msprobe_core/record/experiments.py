@@ -53,6 +53,13 @@ class Experiments(ABC):
         `run` returns None if there is nothing to differentiate. Gradients that the parameters hold stay as they are.
         """
 
+    def backward_passes(self, run: Callable[..., Iterator[Any]], inputs: Sequence[Any]) -> None:
+        """Differentiate the first scalar of `run(*inputs)`, and the further ones if one forward pass can serve them.
+
+        Only what lies between them and the inputs need run. The caller sees the gradients through `substitute`.
+        """
+        self.differentiate(lambda *tracked: next(run(*tracked)), inputs, ())
+
     def as_module(self, model: Any) -> Any:
         """A module that runs an exported program of this framework. Anything else is returned as it is."""
         return model
@@ -94,6 +101,10 @@ class Experiments(ABC):
         return
 
     def without_dropout(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def without_autocast(self, beside: Any) -> AbstractContextManager[Any]:
+        """Meanwhile ops on the device of the tensor `beside`, or on the host if it is None, keep their dtypes."""
         return nullcontext()
 
     def constants(self, module: Any) -> Collection[str]:

@@ -1,17 +1,25 @@
 """Each module's own error beside the error that has accumulated at its output."""
 
 import math
+import statistics
+from collections import defaultdict
 from collections.abc import Iterable
 
 import msgspec
 
 from msprobe_core.compare.combine.diagnosis import Diagnosis
 from msprobe_core.compare.combine.isolation import IsolatedRun, module_of
+from msprobe_core.compare.graph.nodes import Observation
 from msprobe_core.compare.pair.run import INPUTS
+from msprobe_core.compare.predict.constants import MARGIN
+from msprobe_core.compare.predict.operation import rms
+from msprobe_core.compare.predict.reach import reach_of_values
 from msprobe_core.dump.names import parse_name
 from msprobe_core.dump.records import Call, Leaf
 
-_GAIN = 1.5  # a healthy layer seldom magnifies its input's error more
+# Norms predict an effect only roughly, and miss the directions that later layers magnify. So an effect has a rank of
+# its own only this many times above or below the typical one. `benchmarks.precision_plans --dumps` measures that.
+_FAR_ABOVE, _FAR_BELOW = 2.5, 10.0
 
 
 class Layer(msgspec.Struct):
@@ -59,37 +67,78 @@ def isolated_layers(run: IsolatedRun) -> list[Layer]:
 
 
 def estimated_layers(diagnosis: Diagnosis) -> list[Layer]:
-    """From a plain run. Independent errors add in squares, so a module's own is what its inputs' errors leave over.
+    """From a plain run. A module's own error is what its weights' errors predict, and what exceeds the prediction.
 
-    A module that damps its inputs' error hides its own, which is then taken to be at least that of its weights.
+    One that shows neither may still have an error that is hidden in the drift, so it gets no effect.
     """
-
-    target = diagnosis.pairing.target
-
-    def errors(leaves: list[Leaf]) -> list[float]:
-        values = (diagnosis.observation(leaf) for leaf in leaves if leaf.is_float)
-        return [value.error for value in values if value is not None and not value.is_hidden]
-
-    def estimate(call: Call) -> Layer | None:
-        inputs = [leaf for leaf in call.tensors(*INPUTS) if call.kind != "api" or not target.is_weight(leaf)]
-        weights = [leaf for leaf in call.tensors("parameters", *INPUTS) if leaf not in inputs and len(leaf.shape) > 1]
-        inherited, own = max(errors(inputs), default=0.0), max(errors(weights), default=0.0)
-        for child in target.children.get(call, ()):
-            if child.kind == "module":
-                own = max(own, _excess(errors(child.tensors(*INPUTS)), inherited))
-                inherited = max([inherited, *errors(child.tensors("output"))])
-        if not (outputs := errors(call.tensors("output"))):
-            return None
-        around = next(around for around in (call, *call.ancestors()) if around.kind == "module")
-        return Layer(call.module, max(own, _excess(outputs, inherited)), max(outputs), kind=around.op)
-
+    target, layers = diagnosis.pairing.target, list[Layer]()
+    own_errors: dict[str, list[tuple[Observation, float]]] = defaultdict(list)
     kind = "module" if target.dump.holds("modules") else "api"
-    calls = (call for call in target.calls if call.kind == kind)
-    inside = (
-        call for call in calls if kind == "module" or any(ancestor.kind == "module" for ancestor in call.ancestors())
-    )
-    return ranked(filter(None, map(estimate, inside)))
+    for call in target.calls:
+        around = next((outer for outer in (call, *call.ancestors()) if outer.kind == "module"), None)
+        if call.kind == kind and around is not None and (outputs := _measured(diagnosis, call.tensors("output"))):
+            error = max(output.error for output in outputs)
+            layers.append(Layer(call.module, accumulated_error=error, kind=around.op))
+            if error and (of_weights := _error_of_weights(diagnosis, call, outputs[0])):
+                own_errors[call.module].append((outputs[0], of_weights))
+    for value in diagnosis.observations:
+        if value.error and value.scope is not None and (excess := _excess(value)):
+            own_errors[value.scope.module].append((value, excess))
+    layers, reach = ranked(layers), _reach(diagnosis) if own_errors else {}
+    for layer in layers:
+        own = own_errors.get(layer.module, [])
+        layer.own_error = max((error for _, error in own), default=0.0)
+        if squares := [reach[value] * error**2 for value, error in own if reach.get(value)]:
+            layer.effect = math.sqrt(sum(squares))
+        elif not (own or layer.accumulated_error):
+            layer.effect = 0.0
+    _level_effects(layers)
+    return ranked(layers)
 
 
-def _excess(errors: list[float], inherited: float) -> float:
-    return math.sqrt(max(max(errors, default=0.0) ** 2 - (_GAIN * inherited) ** 2, 0.0))
+def _level_effects(layers: list[Layer]) -> None:
+    """Those that are too near the typical effect to be told from it all get that one, and so share a rank."""
+    typical = statistics.median_low([layer.effect for layer in layers if layer.effect] or [0.0])
+    for layer in layers:
+        if layer.effect and typical / _FAR_BELOW < layer.effect < typical * _FAR_ABOVE:
+            layer.effect = typical
+
+
+def _measured(diagnosis: Diagnosis, leaves: Iterable[Leaf]) -> list[Observation]:
+    values = (diagnosis.observation(leaf) for leaf in leaves if leaf.is_float)
+    return [value for value in values if value is not None and not value.is_hidden]
+
+
+def _error_of_weights(diagnosis: Diagnosis, call: Call, output: Observation) -> float:
+    """That of the largest, which passes a matrix product at its mean gain. It cannot exceed what the output shows."""
+    given = _measured(diagnosis, call.tensors("parameters", *INPUTS))
+    weights = [value for value in given if value.role in ("weight", "state") and not value.has_other_shape]
+    weight = max(weights, key=lambda value: value.leaf.size, default=None)
+    if weight is None:
+        return 0.0
+    gain, data = 1.0, next((value.leaf for value in given if value not in weights), None)
+    if data is not None and len(weight.leaf.shape) > 1 and rms(output.leaf):
+        terms = math.prod(weight.leaf.shape[1:] if len(weight.leaf.shape) > 2 else data.shape[-1:])
+        gain = rms(data) * rms(weight.leaf) * math.sqrt(terms) / rms(output.leaf)
+    return min(weight.error * gain, output.error)
+
+
+def _excess(value: Observation) -> float:
+    """What a forward value's error has beyond the inherited one, if that is more than the prediction's scatter."""
+    if value.phase != "forward" or value.role not in ("output", "passed") or value.is_hidden:
+        return 0.0
+    terms = value.terms
+    explained = terms.inherited + terms.cancellation + terms.jump + terms.measured
+    if value.error <= explained or not value.leaf.is_float or value.has_other_shape:
+        return 0.0
+    return math.sqrt(value.error**2 - min(value.inherited, explained / MARGIN) ** 2)
+
+
+def _reach(diagnosis: Diagnosis) -> dict[Observation, float]:
+    """To the last output that is more than a number: the logits, and not a cache or the loss."""
+    results = (value for value in diagnosis.observations if diagnosis.results.get(value) in ("outputs", "loss"))
+    outputs = [value for value in results if value.leaf.is_float and value.phase == "forward"]
+    if not outputs:
+        return {}
+    last = max(reversed(outputs), key=lambda value: value.leaf.size > 1)
+    return reach_of_values(diagnosis.graph, last)

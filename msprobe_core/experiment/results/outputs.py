@@ -128,7 +128,7 @@ def output_error(values: Array, golden: Array) -> float:
     """Indices and counts are right or wrong, however large they are. A mask's fills must not hide the other values."""
     if not is_float(values.dtype.name) and not is_float(golden.dtype.name):
         return math.sqrt(np.count_nonzero(values != golden) / max(values.size, 1))
-    if _has_fills(golden):
+    if has_fills(golden):
         is_fill, is_golden_fill = values <= FILL, golden <= FILL
         if not np.array_equal(is_fill, is_golden_fill):
             return 1.0
@@ -136,7 +136,7 @@ def output_error(values: Array, golden: Array) -> float:
     return relative_error(values, golden)
 
 
-def _has_fills(values: Array) -> bool:
+def has_fills(values: Array) -> bool:
     if "float" not in values.dtype.name or not (values <= FILL).any():
         return False
     rest = np.abs(values[values > FILL].astype(np.float64))

@@ -79,6 +79,10 @@ class GoldenRun:
             self._kept_bytes += values.nbytes
         return values
 
+    def stand_in(self, row: str, values: Array, golden: Array) -> Array:
+        """What a recorded run goes on with, in place of its own values in this row."""
+        return golden
+
     def is_input(self, row: str) -> bool:
         """Whether an output is one of its call's inputs, unchanged."""
         leaf = self.leaves[row]

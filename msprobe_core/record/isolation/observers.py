@@ -75,4 +75,4 @@ def _number(scale: Any, tensors: Tensors) -> float:
 
 def isolator_for(recording: StepRecording, golden: GoldenRun) -> Isolator:
     recording.writer.header["isolated"] = True
-    return Isolator(recording.hooks, golden, Matcher(golden, recording.hooks), recording.guarded)
+    return Isolator(recording.hooks, golden, Matcher(golden, recording.hooks), recording.guarded, golden.stand_in)

@@ -65,6 +65,12 @@ class TorchExperiments(Experiments):
             for parameter, gradient in zip(parameters, held):
                 parameter.grad = gradient
 
+    def backward_passes(self, run: Callable[..., Iterator[Any]], inputs: Sequence[Any]) -> None:
+        leaves = [tensor.requires_grad_() for tensor in inputs]
+        for scalar in run(*leaves):
+            if scalar is not None and scalar.requires_grad:
+                torch.autograd.grad(scalar, leaves, retain_graph=True, allow_unused=True)
+
     @contextmanager
     def preserving(self, model: Any) -> Iterator[None]:
         devices = {tensor.device for tensor in model.parameters() if tensor.device.type not in ("cpu", "meta")}
@@ -124,6 +130,9 @@ class TorchExperiments(Experiments):
 
     def without_dropout(self) -> AbstractContextManager[Any]:
         return seeding.without_dropout()
+
+    def without_autocast(self, beside: Any) -> AbstractContextManager[Any]:
+        return torch.autocast("cpu" if beside is None else beside.device.type, enabled=False)
 
     def constants(self, module: Any) -> Collection[str]:
         return module._non_persistent_buffers_set
