@@ -20,7 +20,8 @@ FINE_TUNING = ("accelerate==1.16.0", "peft==0.22.0")
 PARALLEL_TRAINING = ("deepspeed==0.20.3", "megatron-core==0.16.1")
 BROWSER = ("playwright", "axe-playwright-python==0.1.8")
 BOTH_BACKENDS = (TORCH, *MINDSPORE, "-e", "plugins/msprobe_torch", "-e", "plugins/msprobe_mindspore")
-PROJECTS = (".", "plugins/msprobe_torch", "plugins/msprobe_mindspore")
+ONNX = ("onnx==1.24.0", "onnxruntime==1.32.0")
+PROJECTS = (".", "plugins/msprobe_torch", "plugins/msprobe_mindspore", "plugins/msprobe_onnx")
 MAIN_JOB = Path("tests/release/main_job.py").absolute()
 TESTS_OF_EXTRAS = (
     "tests/workflow/test_parallel.py",
@@ -69,9 +70,10 @@ def lint(session):
 
 @nox.session(tags=["test"])
 def tests(session):
-    """Run the tests that use PyTorch, MindSpore or neither."""
+    """Run the tests that use PyTorch, MindSpore, ONNX Runtime or none of them."""
     tools = ("cryptography", "expecttest", "openpyxl", *BROWSER, TRANSFORMERS, *FINE_TUNING, *PARALLEL_TRAINING)
-    install(session, "-e", ".[dask,grpc,tensorboard]", *BOTH_BACKENDS, *PYTEST, *tools)
+    onnx = ("-e", "plugins/msprobe_onnx", *ONNX, "onnxscript==0.7.2")
+    install(session, "-e", ".[dask,grpc,tensorboard]", *BOTH_BACKENDS, *PYTEST, *tools, *onnx)
     session.run(
         "pytest",
         "--ignore=tests/mindtorch",
@@ -126,6 +128,7 @@ def release(session):
         session.run("python", "-m", "build", "--outdir", dist, project, silent=True)
     session.run("twine", "check", "--strict", *dist.iterdir())
     core, torch, mindspore = (next(dist.glob(f"msprobe_{name}-*.whl")) for name in ("core", "torch", "mindspore"))
+    (onnx,) = dist.glob("msprobe_onnx-*.whl")
     (sdist,) = dist.glob("msprobe_core-*.tar.gz")
     git = f"git+{checkout.as_uri()}"
     from_git = [git, *(f"{git}#subdirectory=plugins/msprobe_{name}" for name in ("torch", "mindspore"))]
@@ -134,6 +137,8 @@ def release(session):
         ("python3.13", [sdist], []),
         (sys.executable, [core, torch, TORCH, "numpy>=2"], ["pytorch"]),
         (sys.executable, [core, mindspore, *MINDSPORE], ["mindspore"]),
+        (sys.executable, [core, onnx, *ONNX], ["onnxruntime"]),
+        (sys.executable, [git, f"{git}#subdirectory=plugins/msprobe_onnx", *ONNX], ["onnxruntime"]),
         (sys.executable, [*from_git, TORCH, *MINDSPORE], ["pytorch", "mindspore"]),
     ]
     for interpreter, requirements, frameworks in trials:
@@ -152,7 +157,7 @@ def lowest(session):
     """Run the main job, the collectives and the extras' tests on the lowest release of each requirement (6 GB)."""
     install(session, *PROJECTS, *lower_bounds(), "hypothesis", "cryptography")
     with tempfile.TemporaryDirectory() as folder, session.chdir(folder):
-        session.run("python", MAIN_JOB, "pytorch", "mindspore")
+        session.run("python", MAIN_JOB, "pytorch", "mindspore", "onnxruntime")
     session.run("pytest", *TESTS_OF_OLD_PYTORCH)
     session.run("pytest", *TESTS_OF_EXTRAS, "-k", "not faulty_kernel")  # the `npu` test double needs a later PyTorch
 

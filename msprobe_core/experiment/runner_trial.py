@@ -75,7 +75,12 @@ class RunnerTrial:
 
     def conclude(self, remarks: list[str], verdict: Verdict) -> Verdict:
         """What the models returned is compared too, since a runner may have left it out of its dump."""
-        verdict.doubts[:0] = self._forward.doubts
+        left_out = [doubt for doubt in self._forward.doubts if self._is_left_out_by_export(doubt)]
+        verdict.doubts[:0] = [doubt for doubt in self._forward.doubts if doubt not in left_out]
+        remarks = [
+            *(f"{doubt.message}, which the export lacks, so that was not compared" for doubt in left_out),
+            *remarks,
+        ]
         checks = self._forward.checks(self._results["target"], self._rounding)
         for part in verdict.parts:
             part.differs |= any(check.error for check in checks)
@@ -92,6 +97,13 @@ class RunnerTrial:
             ]
         verdict.notes[:0] = [*self._try_replacing(verdict), *hidden, *self._forward.notes, *remarks]
         return verdict
+
+    def _is_left_out_by_export(self, doubt: Doubt) -> bool:
+        """Whether it is about outputs of an original whose export was not asked for them."""
+        are_chosen = [self._dumps[role].holds("chosen_outputs") for role in _ROLES]
+        original = "the golden model" if are_chosen[0] else "the target"
+        is_of_original = doubt.reason == "unpaired_output" and doubt.message.startswith(f"only {original} ")
+        return are_chosen[0] != are_chosen[1] and is_of_original
 
     def _try_replacing(self, verdict: Verdict) -> list[str]:
         """Run the target with the golden outputs in place of those of the causes' modules."""

@@ -85,8 +85,21 @@ def try_frameworks(frameworks):
         assert blamed(framework, "golden") == ["1"]
 
 
+def try_onnx():
+    from onnx import TensorProto, helper, numpy_helper, save
+
+    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, BATCH.shape) for name in "xy")
+    for name, eps in (("right", RIGHT), ("wrong", WRONG)):
+        norm = helper.make_node("LayerNormalization", ["x", "norm.weight"], ["y"], epsilon=eps)
+        graph = helper.make_graph([norm], name, [x], [y], [numpy_helper.from_array(BATCH[0], "norm.weight")])
+        model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)])
+        save(model, f"{name}.onnx", save_as_external_data=True, size_threshold=0)
+    assert msprobe.compare_models("right.onnx", "right.onnx", BATCH).verdict == "identical"
+    assert [cause.module for cause in msprobe.compare_models("wrong.onnx", "right.onnx", BATCH).causes] == ["norm"]
+
+
 if __name__ == "__main__":
-    frameworks = sys.argv[1:]
+    frameworks = [name for name in sys.argv[1:] if name != "onnxruntime"]
     assert Path(msprobe.__file__).is_relative_to(sys.prefix), "the checkout was imported, not the installed package"
     assert NATIVE_KINDS, "the native kernel was not built"
     assert [
@@ -95,4 +108,6 @@ if __name__ == "__main__":
     try_the_core()
     if frameworks:
         try_frameworks(frameworks)
-    print(f"Python {sys.version.split()[0]}, NumPy {np.__version__}, backends {frameworks}: the main job runs.")
+    if "onnxruntime" in sys.argv:
+        try_onnx()
+    print(f"Python {sys.version.split()[0]}, NumPy {np.__version__}, backends {sys.argv[1:]}: the main job runs.")

@@ -8,6 +8,7 @@ from msprobe_core.compare.pair import matching
 from msprobe_core.compare.pair.leaves import LeafPairs, pair_gradients, pair_leaves
 from msprobe_core.compare.pair.run import Side
 from msprobe_core.compare.pair.similarity import Features
+from msprobe_core.dump.names import UNKNOWN_CLASS
 from msprobe_core.dump.records import Call
 from msprobe_core.dump.schema import UNOBSERVED_UPDATE
 
@@ -121,6 +122,8 @@ class Pairing:
         """A wrapper looks just like the one module inside it. That module is the partner, if its class is."""
         if call.kind == "api" or self.target.op(call) == self.golden.op(other):
             return call, other
+        if UNKNOWN_CLASS in (call.op, other.op) and call.parent is other.parent is None:
+            return call, other  # nothing says that either model is a wrapper
         ours, theirs = _wrapped(call, self.target), _wrapped(other, self.golden)
         alike = ((a, b) for a in ours for b in theirs if self.target.op(a) == self.golden.op(b))
         inner = next(alike, (call, other))

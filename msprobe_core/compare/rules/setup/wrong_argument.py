@@ -30,10 +30,15 @@ def _lone_tensors(case: Case, module: Call) -> Iterator[tuple[str, str]]:
     """Those that only one run gives the module, and from which that run alone computes the blamed value."""
     pairing = case.graph.pairing
     paired = {leaf for pair in pairing.leaves(module) for leaf in pair}
-    for which, call in enumerate((module, pairing.partner[module])):
+    lone = [
+        [leaf for leaf in call.tensors(*INPUTS) if leaf not in paired] for call in (module, pairing.partner[module])
+    ]
+    for which, leaves in enumerate(lone):
         used = _used_by_one_run(case, which)
-        for leaf in call.tensors(*INPUTS):
-            if leaf not in paired and value_of(leaf) in used:
+        for leaf in leaves:
+            # A mask of booleans in one run may be one of floats in the other.
+            has_twin = any(other.shape == leaf.shape and other.is_float != leaf.is_float for other in lone[not which])
+            if value_of(leaf) in used and not has_twin:
                 yield leaf.label, f"{leaf.label} only {'in the golden run' if which else 'here'}"
 
 
