@@ -7,6 +7,7 @@ from typing import Any, Literal
 import msgspec
 
 from msprobe_core.account import Doubt, Outcome
+from msprobe_core.io.phrases import counted
 
 
 class Cause(msgspec.Struct, kw_only=True):
@@ -154,6 +155,8 @@ class Verdict(msgspec.Struct, kw_only=True):
     complete: bool | None = None
     """Whether golden values in place of the causes bring the results within rounding; None if that was not tried."""
     parts: list[Part] = []
+    quantised: dict[str, str] = {}
+    """The format that was inferred for each quantised layer, by its path."""
     layout: Layout | None = None
     """What was inferred of runs of different shape."""
     trace: TracedSteps | None = None
@@ -164,6 +167,18 @@ class Verdict(msgspec.Struct, kw_only=True):
     def part_of(self, cause: Cause) -> tuple[int, int]:
         """Its step and rank. Runs that were assembled have one part for each step, as rank 0."""
         return cause.step, 0 if self.layout else cause.rank
+
+    def quantisation(self) -> str:
+        """The formats in words, with what they cost; empty if no layer is quantised."""
+        paths = defaultdict(list)
+        for path, scheme in self.quantised.items():
+            paths[scheme].append(path or "the model")
+        commonest = sorted(paths.items(), key=lambda item: -len(item[1]))
+        found = [f"{scheme}, in {own[0] if len(own) == 1 else counted(len(own), 'layer')}" for scheme, own in commonest]
+        cost = self.results.get("outputs") or self.results.get("loss")
+        if found and cost and not self.causes:
+            found.append(f"that moves the {'outputs' if 'outputs' in self.results else 'loss'} by {cost.error:.1%}")
+        return "; ".join(found)
 
     def doubt_sentences(self) -> list[str]:
         return located(((str(doubt), doubt.step, doubt.rank) for doubt in self.doubts), len(self.parts))

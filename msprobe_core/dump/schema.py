@@ -12,6 +12,9 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeAlias
 from msgspec import UNSET, Meta, Struct, UnsetType, structs, to_builtins
 
 from msprobe_core.dump.entries import NO_STATISTICS
+from msprobe_core.quantisation.activations import Steps
+from msprobe_core.quantisation.grids import Grid
+from msprobe_core.quantisation.layers import LayerErrors
 
 MOST_ELEMENTS = 1 << 62
 UNOBSERVED_UPDATE = "Unobserved"
@@ -100,6 +103,7 @@ class Tensor(Struct, frozen=True, gc=False, omit_defaults=True, forbid_unknown_f
     finite: ClassVar[Statistics | None] = None
     md5: ClassVar[str | float | None] = None
     uninitialised: ClassVar[bool] = False
+    steps: ClassVar[Steps | None] = None
     global_shape: ClassVar[Shape | None] = None
     device_mesh: ClassVar[list[Any] | int | None] = None
     placements: ClassVar[list[dict[str, Any]] | None] = None
@@ -119,6 +123,7 @@ class FullTensor(Tensor, frozen=True, forbid_unknown_fields=False):
     finite: Statistics | None = None
     md5: str | float | None = None
     uninitialised: bool = False
+    steps: Steps | None = None
     global_shape: Shape | None = None
     device_mesh: list[Any] | int | None = None
     placements: list[dict[str, Any]] | None = None
@@ -147,6 +152,18 @@ class ParameterGroup(Struct, frozen=True, gc=False):
 
     settings: dict[str, Any]
     parameters: tuple[str, ...]
+
+
+class Quantised(Struct, frozen=True, gc=False):
+    """A quantised layer as a linear map. Its effective `weight` has the outputs along its first axis."""
+
+    grid: Grid
+    weight: FullTensor
+    errors: LayerErrors
+    transposed: FullTensor | None = None
+    bias: FullTensor | None = None
+    inputs: Steps | None = None
+    """Those to which the layer itself rounds its input."""
 
 
 class Record(Struct, frozen=True, gc=False, kw_only=True):
@@ -182,6 +199,9 @@ class Record(Struct, frozen=True, gc=False, kw_only=True):
     """The 16-bit or narrower dtype of the products in its own code, as under autocast, whatever dtype it returns."""
     rewritten: tuple[str, float] | None = None
     """What the runtime has rewritten the call with, and how far that moves its result on the same inputs."""
+    quantised: Quantised | None = None
+    output_steps: Steps | None = None
+    """Those of its first output, if that is held in floats."""
     margins: tuple[float, ...] | None = None
     picked: tuple[float, ...] | None = None
     """The number that an op outside the model takes from each row of logits."""

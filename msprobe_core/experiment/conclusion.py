@@ -56,7 +56,7 @@ def conclude(trial: Trial, remarks: list[str], verdict: Verdict) -> Verdict:
     if trial.unpaired_weights and not verdict.causes:
         names = ", ".join(trial.unpaired_weights[:_MOST_NAMED])
         notes.append(f"weights such as {names} have no counterpart in the other model, and so no gradient to compare")
-    notes += [*trial.forward.notes, *remarks, "dropout was turned off in both models for the comparison"]
+    notes += [*trial.forward.notes, *trial.notes, *remarks, "dropout was turned off in both models for the comparison"]
     verdict.notes[:0] = notes
     return verdict
 
@@ -82,14 +82,17 @@ def _check_repeated(trial: Trial, verdict: Verdict) -> bool:
 def _judge_results(trial: Trial, checks: list[Check], verdict: Verdict) -> list[str]:
     differences = trial.forward.differences + _unseen_differences(trial, checks)
     is_beyond = worst_beyond(checks) is not None
-    notes = [] if is_beyond or differences else _set_aside_harmless(trial, verdict)
+    notes = [] if is_beyond or differences or trial.grids else _set_aside_harmless(trial, verdict)
     if differences and not any(cause.phase == "forward" for cause in verdict.causes):
         # Outputs that differ are given different gradients, so the root's backward pass shows nothing of its own.
         inner = [cause for cause in verdict.causes if cause.module]
         verdict.causes = inner + [output_cause(trial.dump, difference) for difference in differences[:_MOST_NAMED]]
     elif trial.forward.differences:
         notes += trial.forward.differences[:_MOST_NAMED]
-    elif verdict.causes and trial.forward.outputs:
+    elif trial.grids and not is_beyond and (trial.grids.has_steps or not verdict.causes):
+        mended = [] if trial.grids.has_steps else trial.checks_after_mending(frozenset())
+        notes += _diagnose_plain_run(trial, mended, verdict) if worst_beyond(mended) else []
+    elif verdict.causes and trial.forward.outputs and not (trial.grids and trial.grids.has_steps):
         notes.append(_try_mending(trial, verdict))
     elif is_beyond and not verdict.causes:
         notes += _diagnose_plain_run(trial, checks, verdict)
@@ -127,7 +130,7 @@ def _try_mending(trial: Trial, verdict: Verdict) -> str:
     outcome = "the results are within rounding, so no other cause lies outside these modules"
     if remaining is not None:
         outcome = f"{remaining}, so there is another cause: fix these and compare again"
-    return f"{_MENDED}, {outcome}"
+    return f"{_MENDED}{' and of the quantised layers' if trial.grids else ''}, {outcome}"
 
 
 def _diagnose_plain_run(trial: Trial, checks: list[Check], verdict: Verdict) -> list[str]:

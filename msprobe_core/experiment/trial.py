@@ -1,14 +1,16 @@
 """The passes of one experiment, and what they measure."""
 
 import math
+import shutil
 from collections import Counter
 from collections.abc import Collection, Mapping
 from copy import copy
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from msprobe_core.compare.combine.isolation import innermost, leaks_gradient, module_of
 from msprobe_core.compare.combine.layers import Layer
+from msprobe_core.compare.pair.quantised import with_effective_weights
 from msprobe_core.compare.pair.run import Side
 from msprobe_core.compare.pair.vocabulary import Vocabulary
 from msprobe_core.compare.predict.precision import Rounding
@@ -18,6 +20,13 @@ from msprobe_core.experiment.costs.effects import effect_rows, estimate_effects
 from msprobe_core.experiment.costs.outputs import golden_outputs
 from msprobe_core.experiment.costs.own_errors import CollectingRun
 from msprobe_core.experiment.programs import PassResults, Program
+from msprobe_core.experiment.quantised import (
+    FORWARD_ONLY,
+    WithWeights,
+    are_stored_differently,
+    rounds_as_it_runs,
+    survey_grids,
+)
 from msprobe_core.experiment.results.checks import Check, ResultKind, bounded
 from msprobe_core.experiment.results.forward import ForwardResults
 from msprobe_core.experiment.results.gradients import other_parameters, pair_gradients, weight_names
@@ -27,6 +36,7 @@ from msprobe_core.numerics.dtypes import Array, roundoff
 from msprobe_core.plugins import Plugins
 from msprobe_core.record.isolation.golden import GRADIENT
 from msprobe_core.record.isolation.isolator import Replace
+from msprobe_core.record.tasks import StatisticsTask
 
 _VANISHING = 1e-5  # of a layer's largest gradient: some hundred roundings of float32
 
@@ -48,15 +58,17 @@ class Trial:
         uses = Counter(path for paths in sources.values() for path in paths)
         self.fused_or_split = [own for own, paths in sources.items() if sum(uses[path] for path in paths) > 1]
         """The paths of the target's layers that have no one golden partner."""
-        target.has_gradients = golden.has_gradients = gradients
-        self.forward = ForwardResults(target.survey(), golden.survey())
-        target.seeds, golden.seeds = self.forward.seeds()
-        golden_dump, self._expected = passes.record(golden, folder / "golden", level, passes.BoundaryTensors)
-        self._run = CollectingRun(golden_dump, sources)
-        self.dump = passes.record(target, folder / "target", level, isolate=self._run).dump
+        survey = partial(survey_grids, (target, golden), plugins, folder / "survey", level)
+        self.grids = survey() if are_stored_differently((target, golden)) else None
+        sides = self._record(gradients, sources, plugins)
+        if self.grids is None and rounds_as_it_runs(sides):
+            self.grids = survey()
+            for role in ("target", "golden"):
+                shutil.rmtree(folder / role)
+            sides = self._record(gradients, sources, plugins)
+        self.notes = [FORWARD_ONLY] if gradients and self.grids else []
         isolation = read_isolation(self.dump.folder) or Isolation()
         self._boundaries = isolation.boundaries
-        sides = [Side(dump, Vocabulary(plugins.api_registries(dump.framework))) for dump in (self.dump, golden_dump)]
         self.sides, self.rounding = sides, Rounding.of(*sides)
         self.precision = max((dtype for side in sides for dtype in side.precision), key=roundoff)
         """The coarsest dtype that the models work in."""
@@ -75,6 +87,20 @@ class Trial:
             boundary.terms = 0
         write_isolation(self.dump.folder, isolation)
 
+    def _record(self, gradients: bool, sources: Mapping[str, set[str]], plugins: Plugins) -> list[Side]:
+        target, golden, grids = self.target, self._golden, self.grids
+        target.has_gradients = golden.has_gradients = gradients and grids is None
+        self.forward = ForwardResults(target.survey(), golden.survey())
+        target.seeds, golden.seeds = self.forward.seeds()
+        ours, theirs = (WithWeights, WithWeights) if grids else (StatisticsTask, passes.BoundaryTensors)
+        golden_dump, self._expected = passes.record(golden, self.folder / "golden", self._level, theirs)
+        self._run = CollectingRun(golden_dump, sources)
+        if grids:
+            grids.withhold(self._run)
+        self.dump = passes.record(target, self.folder / "target", self._level, ours, self._run).dump
+        dumps = with_effective_weights(self.dump, golden_dump), with_effective_weights(golden_dump, self.dump)
+        return [Side(dump, Vocabulary(plugins.api_registries(dump.framework))) for dump in dumps]
+
     def layers(self) -> list[Layer]:
         """A row for each of the target's modules, with its effect on the outputs. It can be asked once."""
         errors = self._run.take_own_errors(self._boundaries)
@@ -92,12 +118,19 @@ class Trial:
     def checks(self) -> list[Check]:
         """Of every result of a plain run."""
         checks = self.forward.checks(self._plain.results, self.rounding) + self._recorded_checks(self._plain, set())
+        if self.grids:
+            return [
+                self.grids.widened(check, self.is_on_boundary(check)) for check in bounded(checks, self.rounding, {})
+            ]
         return self._bounded(checks + self._other_checks(self._plain.results, is_golden=False))
 
     def checks_after_mending(self, causes: frozenset[str]) -> list[Check]:
         """In a run with golden values in place of these modules' own. It has the results that lie on a boundary."""
         makers = {module_of(boundary.maker) for boundary in self._boundaries}
         fixed = {innermost(module, makers) for module in causes}
+        if self.grids:  # and in place of those that quantisation has changed
+            lossy = (own for own in self._boundaries if own.error > self.rounding.bound(own.floor))
+            fixed.update(module_of(boundary.maker) for boundary in lossy)
         measured = self._measure_target(fixed)
         outputs = self.forward.checks(measured.results, self.rounding)
         outputs = [check for check in outputs if self.is_on_boundary(check)]

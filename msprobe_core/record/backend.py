@@ -16,8 +16,10 @@ from msprobe_core.errors import MsprobeError
 from msprobe_core.numerics.dtypes import Array
 from msprobe_core.numerics.sampling import sample_of
 from msprobe_core.numerics.summary import Detail, Summary, summarise
+from msprobe_core.quantisation.layers import Affine
 from msprobe_core.record.calls.api_facts import ApiFacts, facts_of
 from msprobe_core.record.experiments import Experiments
+from msprobe_core.record.quantised.replica import Replica
 
 if TYPE_CHECKING:
     from msprobe_core.record.config import Config
@@ -354,6 +356,18 @@ class HookManager(ABC):
     def settings(self, owner: Any) -> Mapping[str, Any]:
         """The attributes of a module or an optimizer. The core keeps the public ones that have plain values."""
         return vars(owner)
+
+    def packs_weight(self, module: Any) -> bool:
+        """Whether its weight is quantised in a form of the framework's own, which no plain tensor shows."""
+        return False
+
+    def unpacked_weight(self, module: Any) -> Affine | None:
+        """What such a weight stands for, with the bias."""
+        return None
+
+    def replica(self, module: Any, example: Any) -> Replica | None:
+        """A copy of a quantised layer that has been called with the tensor `example`; None if none can be run."""
+        return None
 
     def pending_update(self, optimizer: Any) -> Update | None:
         """Asked as a step begins and after its closure; None until gradients exist."""

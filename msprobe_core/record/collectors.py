@@ -60,6 +60,9 @@ class Collector:
     wants_extra_frames: ClassVar[bool] = False
     """True if its dumps are compared, so that they need what the level leaves out of `data` too."""
 
+    saves_weights: ClassVar[bool] = False
+    """True if it copies every weight to the host, so that looking for a grid in one adds no wait."""
+
     observes_calls: ClassVar[bool] = True
     """False for a task that does all its work from `monitor`; `start`, `stop` and `step` then do nothing."""
 

@@ -118,6 +118,7 @@ class TensorTask(StatisticsTask):
     """Every tensor. With `bench_path`, only those of calls that turn that dump's inputs into other outputs."""
 
     Options: ClassVar[type[TaskOptions]] = TensorOptions
+    saves_weights = True
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)

@@ -30,7 +30,7 @@ def _headline(verdict: Verdict) -> str:
         return f"the runs differ by more than rounding, but the results are within max_error={limit:g}"
     return {
         "identical": "every compared tensor is the same",
-        "close": "the runs differ only by rounding",
+        "close": "the runs differ only by rounding" + (" and quantisation" if verdict.quantised else ""),
     }.get(verdict.verdict, "no cause was found, but the dumps do not show that there is none")
 
 
@@ -93,6 +93,8 @@ def _summary(verdict: Verdict, output: Path | None) -> list[tuple[str, str]]:
         rows = [("Compared", long_runs.extent(verdict, verdict.trace))]
     if verdict.layout:
         rows.insert(0, ("Layout", verdict.layout.description))
+    if verdict.quantised:
+        rows.append(("Quantised", verdict.quantisation()))
     if coverage.target_only or coverage.golden_only:
         rows.append(("Unpaired", f"{coverage.target_only} in the target, {coverage.golden_only} in the golden run"))
     if any(result.error for result in verdict.results.values()):

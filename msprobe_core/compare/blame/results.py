@@ -191,10 +191,12 @@ def _together(bounds: dict[Observation, float], scale: float, zero: float) -> tu
 def _bound(value: Observation, kind: Kind, precision: Precision, is_measured: bool) -> float:
     if not value.leaf.is_float and value.leaf.is_tensor:
         size = value.leaf.size or 1
-        return jump_bound(precision.roundoff, size, math.sqrt(2 / size)) if value.error else 0.0
+        noise = max(precision.roundoff, value.magnified if precision.is_quantised else 0.0)
+        return jump_bound(noise, size, math.sqrt(2 / size)) if value.error else 0.0
     if kind == "state" and value.call.kind != "api":
         return max(value.allowed, result_bound(precision.roundoff))
     is_gradient = kind == "gradients" or (kind == "state" and not value.call.backward and value.scope is None)
     limit = result_bound(max(precision.roundoff, precision.of(value)), value.magnified, is_gradient)
     limit += precision.weight_drift * (c.GRADIENT_GAIN if is_gradient else 1.0)
-    return min(limit, c.LARGEST_OUTPUT_ERROR) if kind == "outputs" and not is_measured else limit
+    is_capped = kind == "outputs" and not (is_measured or precision.is_quantised)
+    return min(limit, c.LARGEST_OUTPUT_ERROR) if is_capped else limit

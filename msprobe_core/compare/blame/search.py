@@ -148,7 +148,8 @@ class Search:
         if value.role != "weight" or value.leaf.section == "buffers" or not value.leaf.is_float:
             return False
         is_in_other_form = value.error >= _UNRELATED or self._tracker.is_convention(value)
-        return not (is_in_other_form or trail.meets_another or may_be_folded(self._graph.pairing, value.call))
+        meets_another = trail.meets_another and not self._precision.is_quantised  # there all values differ
+        return not (is_in_other_form or meets_another or may_be_folded(self._graph.pairing, value.call))
 
     def _follow(self, question: Question) -> Trail:
         value = question.value

@@ -16,6 +16,7 @@ from msprobe_core.compare.locate.finding import locate
 from msprobe_core.compare.pair.common_part import common_part
 from msprobe_core.compare.pair.dropout_rates import rate_mismatches
 from msprobe_core.compare.pair.pairing import Overrides, Pairing
+from msprobe_core.compare.pair.quantised import with_effective_weights
 from msprobe_core.compare.pair.run import Side
 from msprobe_core.compare.pair.vocabulary import Vocabulary
 from msprobe_core.compare.predict.error_model import ErrorModel, Floor
@@ -49,6 +50,7 @@ class Rules:
 
 def pair(target: Dump, golden: Dump, plugins: Plugins, overrides: Callable[[Side, Side], Overrides] | None) -> Pairing:
     dumps = common_part(target, golden), common_part(golden, target)
+    dumps = with_effective_weights(*dumps), with_effective_weights(*dumps[::-1])
     with_apis = all(dump.holds("inner_ops") for dump in dumps)
     with_outer_apis = all(dump.holds("outer_ops") and dump.holds("modules") for dump in dumps)
     ours, theirs = (
@@ -83,6 +85,7 @@ class Diagnosis:
             floors.append(NoiseFloor(build_graph(pair(golden, rules.noise, plugins, None), rules.as_loaded)))
         model = ErrorModel(graph, self.precision, rules.exact, floors)
         model.apply()
+        self.quantisation = quantisation = model.quantisation
         self.doubtful_gradients = [] if floors else model.doubtful_gradients
         self.results = find_results(graph)
         self.errors, self.unexplained = check_results(graph, self.results, self.precision, rules.exact, bool(floors))
@@ -91,17 +94,20 @@ class Diagnosis:
         """One for each comparator or rule that failed."""
         self.objections = _objections(self.pairing, plugins, self.doubts)
         """What the comparators say, by target call."""
+        for call, faults in quantisation.objections.items():
+            self.objections.setdefault(call, []).extend(faults)
         self.findings: list[tuple[Finding, Cause]] = []
         """The causes among the calls of this step and rank, in the order of the run: one for each module."""
         blamed: set[str] = set()
         search = Search(
             graph, self.precision, {*self.results, *replaced_values(graph), *borrowed_gradients(graph)}, rules.exact
         )
-        found = search.findings(proofs(graph, self.objections, self.precision.rounding))
+        proven = proofs(graph, self.objections, self.precision.rounding)
+        found = search.findings(proof for proof in proven if proof.call or not quantisation.is_rectified(proof.value))
         for finding in found or (search.magnifier() if self.unexplained else []):
             site, noise = locate(graph, finding), self.precision.rounding + 2 * finding.value.drift
             if site.module not in blamed and len(blamed) < _MOST_CAUSES:
-                cause = explain(Case(graph, finding.value, site, self.objections, noise), self.doubts)
+                cause = explain(Case(graph, finding.value, site, self.objections, noise, quantisation), self.doubts)
                 if cause.module not in blamed:
                     self.findings.append((finding, cause))
                 blamed.add(cause.module)

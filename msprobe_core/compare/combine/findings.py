@@ -73,6 +73,7 @@ class Findings:
     skips_update: bool = False
     """Whether a loss scaler skipped the update in one run only, so that later steps cannot be compared."""
     layers: list[Layer] = field(default_factory=list)
+    quantised: dict[str, str] = field(default_factory=dict)
 
     @property
     def updated(self) -> list[ComparedWeight]:
@@ -140,6 +141,7 @@ def condense(diagnosis: Diagnosis, step: int, rank: int, with_weights: bool = Tr
         environment=_setup_differences(pairing.target, pairing.golden),
         update_hints=hints,
         skips_update=skips_update,
+        quantised=diagnosis.quantisation.schemes(),
     )
     if diagnosis.target.header.isolated:
         _add_isolation(findings, IsolatedRun(diagnosis))

@@ -57,6 +57,8 @@ class IsolatedRun:
             (boundary.rms[1] for boundary in self.boundaries if boundary.is_gradient), default=0.0
         )
         self._traits: dict[str, Trait] = {}
+        self._noise: dict[str, float] = {}
+        self._replaced = {boundary.row for boundary in self.boundaries}
         self._softmaxes = {maker: self._softmax(maker) for maker in {boundary.maker for boundary in self.boundaries}}
         beyond = [
             boundary for boundary in self.boundaries if boundary.isolated and boundary.error > self._bound(boundary)
@@ -137,6 +139,10 @@ class IsolatedRun:
             return math.inf if is_chosen else 0.0
         if self._diagnosis.exact:
             return 0.0
+        noise = self._quantisation_noise(boundary.maker)
+        leaf = _leaf(self._calls.get(boundary.record), boundary.row) if noise and boundary.kind == "output" else None
+        if leaf is not None and (value := self._diagnosis.observation(leaf)) is not None and not value.is_hidden:
+            return math.inf
         traits = self._jumps(boundary.maker)
         if self._rounding.is_coarse and traits & (Trait.CHOOSING | Trait.STEPPED):
             return math.inf
@@ -145,9 +151,23 @@ class IsolatedRun:
         floor = boundary.floor and boundary.floor * (_ATTENTION_GAIN if has_softmax and boundary.is_gradient else 1.0)
         bound = self._rounding.bound(floor, has_jumps) + _TRAINED_GAIN * self._weight_drift(boundary.maker)
         bound += self._rounding.roundoff * max(0.0, scores - c.SIZES_PREDICT)
+        if noise:
+            return bound + c.GAIN * c.REGION_GAIN * noise
         if boundary.floor is None:  # the gradient of a weight may be zero but for rounding
             return math.inf if boundary.kind == "weight gradient" else bound
         return self._capped(boundary, bound)
+
+    def _quantisation_noise(self, maker: str) -> float:
+        """The most that a value in a maker's own code has, where no golden value has taken its place."""
+        call, quantisation = self._calls.get(maker), self._diagnosis.quantisation
+        if call is None or not quantisation:
+            return 0.0
+        if maker not in self._noise:
+            calls = [call, *self._own_ops(call), *(child for child in call.children if child.kind == "module")]
+            own = [leaf for inner in calls for leaf in inner.tensors("output")] + call.tensors(*INPUTS)
+            replaced = {leaf for leaf in own if leaf.call is not call and leaf.row in self._replaced}
+            self._noise[maker] = max((quantisation.noise_in(leaf, leaf in replaced) for leaf in own), default=0.0)
+        return self._noise[maker]
 
     def _capped(self, boundary: Boundary, bound: float) -> float:
         """A bound from a measured floor, under its ceiling and with what a long sum adds.

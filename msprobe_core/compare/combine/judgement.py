@@ -47,6 +47,7 @@ def judge(
             if (found := [part.results[kind] for part in parts if kind in part.results])
         },
         parts=parts,
+        quantised={path: scheme for findings in everything for path, scheme in findings.quantised.items()},
         layout=next((findings.layout for findings in everything if findings.layout), None),
     )
 

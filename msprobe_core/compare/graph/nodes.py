@@ -34,6 +34,8 @@ class Terms(NamedTuple):
     jump: float = 0.0
     underflow: float = 0.0
     """From terms that are too small to register: beside the dtype's range, or beside a running sum."""
+    quantisation: float = 0.0
+    """From the grids of the call's weight, input and output."""
     measured: float = 0.0
     """What a second golden run or a reference shows. It stands in place of the others, or beside them."""
 
@@ -44,7 +46,7 @@ class Terms(NamedTuple):
     @property
     def smooth(self) -> float:
         """The bound for a function without jumps."""
-        return self.inherited + self.rounding + self.cancellation + self.underflow
+        return self.inherited + self.rounding + self.cancellation + self.underflow + self.quantisation
 
 
 _NO_TERMS = Terms()
@@ -209,8 +211,9 @@ class Observation(Node):
         self.terms = terms
         smooth = terms.smooth
         if are_noise:
-            smooth = math.hypot(terms.inherited + terms.cancellation, terms.rounding) + terms.underflow
-        self.tolerated = min(smooth, terms.inherited + terms.rounding + terms.underflow)
+            smooth = math.hypot(terms.inherited + terms.cancellation, terms.rounding, terms.quantisation)
+            smooth += terms.underflow
+        self.tolerated = min(smooth, terms.inherited + terms.rounding + terms.underflow + terms.quantisation)
         self.allowed = max(smooth, terms.jump)
 
     def gap(self) -> list[Node]:

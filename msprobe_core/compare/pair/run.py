@@ -74,7 +74,7 @@ class Side:
         self.repeats: dict[Call, Call] = {}
         """The first run of each recomputed call."""
         recomputed = []
-        inner_ops = _inside_custom_functions(dump.calls)
+        inner_ops = _inside_custom_functions(dump.calls) | _inside_quantised_layers(dump.calls)
         for call in dump.calls:
             if call.is_backward or call.kind not in ("api", "module") or call in inner_ops:
                 continue
@@ -188,6 +188,13 @@ def _inside_custom_functions(calls: list[Call]) -> set[Call]:
             if all(plain) and all(inner in inner_ops for child in call.children for inner in child.children):
                 inner_ops.update(call.children)
     return inner_ops
+
+
+def _inside_quantised_layers(calls: list[Call]) -> set[Call]:
+    inside = [child for call in calls if call.form.quantised for child in call.children]
+    for call in inside:
+        inside += call.children
+    return set(inside)
 
 
 def _is_outer(op: Call) -> bool:

@@ -21,6 +21,7 @@ from msprobe_core.compare.predict.gradients import backward_magnification, gradi
 from msprobe_core.compare.predict.jumps import Jumps
 from msprobe_core.compare.predict.operation import rms
 from msprobe_core.compare.predict.precision import Precision
+from msprobe_core.compare.predict.quantised.bounds import Quantisation
 from msprobe_core.compare.predict.rounding import Computation, general_gain, jump_bound, result_bound, rounding
 from msprobe_core.compare.predict.rows import RowModel
 from msprobe_core.compare.predict.ties import is_tie
@@ -34,6 +35,10 @@ Floor = Callable[[Observation], None]
 class ErrorModel:
     def __init__(self, graph: Graph, precision: Precision, exact: bool, floors: Iterable[Floor] = ()) -> None:
         self._graph, self._precision, self._exact, self._floors = graph, precision, exact, list(floors)
+        self.quantisation = Quantisation(graph, precision)
+        self._grids = self.quantisation or None
+        if self._grids:
+            precision.allow_quantisation()
         self._tables = angle_tables(graph)
         self._rows, self._jumps = RowModel(precision.rounding), Jumps(graph)
         self.doubtful_gradients: list[Observation] = []
@@ -47,6 +52,8 @@ class ErrorModel:
                 self._judge(node)
             elif isinstance(node, Unpaired):
                 self._pass_on(node)
+                if self._grids:
+                    self._grids.pass_on(node)
             elif isinstance(node, Unrecorded) and node.rerouted:
                 could_tie = math.sqrt(node.rerouted) <= jump_bound(max(node.inherited, node.drift), 0, 0.0)
                 node.carried = 1.0 if could_tie else node.carried
@@ -82,6 +89,8 @@ class ErrorModel:
             magnification = self._bound_computed(value, direction)
         else:
             value.set_terms(Terms(c.SIMPLE_GAIN * value.inherited, self._precision.rounding / 2))
+        if self._grids and not self._exact:
+            self._grids.widen(value)
         self._override(value, mixes_padding)
         if not value.is_hidden:
             value.magnified = min(value.magnified, value.error)
@@ -92,6 +101,8 @@ class ErrorModel:
             value.allowed, value.is_tie = 0.0, False
         if mixes_padding:
             self._magnify(value, magnification)
+        elif self._grids and (carried := self._grids.carried_by(value)) is not None:
+            value.carried = carried
         else:
             self._hand_on(value, direction)
 

@@ -76,6 +76,13 @@ class Precision:
         self.weight_drift = min(u.DRIFT_GAIN * self.drift.largest, u.LARGEST_DRIFT_NOISE)
         """The noise that weights make which have drifted apart in earlier steps, whatever the dtype."""
         self.drift_ceiling = max(c.DRIFT_CEILING * self.roundoff, c.LIBRARY, self.weight_drift)
+        self.is_quantised = False
+
+    def allow_quantisation(self) -> None:
+        """Its noise is of any size, and drifts through a run as rounding does, unless isolation stops it."""
+        self.is_quantised = True
+        if not self._pairing.target.dump.header.isolated:
+            self.drift_ceiling = math.inf
 
     def of(self, value: Observation) -> float:
         """A dtype that is coarser than its run's counts only if both runs use it here. Else it is a stray cast."""

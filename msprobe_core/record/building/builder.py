@@ -10,6 +10,7 @@ from msprobe_core.dump.schema import UNOBSERVED_UPDATE
 from msprobe_core.errors import MsprobeError
 from msprobe_core.io.portable_paths import portable_path
 from msprobe_core.record.building.arrays import ArrayHooks
+from msprobe_core.record.building.quantised import Quantiser
 from msprobe_core.record.building.records import AddedCall, BuiltStep, Named
 from msprobe_core.record.collectors import Collector, LiveRecord
 from msprobe_core.record.config import Config, load_config
@@ -78,6 +79,7 @@ class DumpBuilder:
         buffers_after: Named = _NONE,
         computes_in: str | None = None,
         rewritten: tuple[str, float] | None = None,
+        quantised: Quantiser | None = None,
     ) -> AddedCall:
         """A call of the module at `path`, such as `blocks.0.norm`, whose class is `op`. The model's path is empty.
 
@@ -85,7 +87,7 @@ class DumpBuilder:
         `rewritten` names what runs in place of the call's own code, and gives the error that this alone makes.
         """
         state = {"parameters": parameters, "buffers": buffers, "buffers_after": buffers_after}
-        facts = {"computes_in": computes_in, "rewritten": rewritten}
+        facts = {"computes_in": computes_in, "rewritten": rewritten, "quantiser": quantised}
         return self._add(path, op, True, inputs, outputs, state, source, settings, facts)
 
     def add_op(
@@ -100,9 +102,10 @@ class DumpBuilder:
         settings: Named = _NONE,
         computes_in: str | None = None,
         rewritten: tuple[str, float] | None = None,
+        quantised: Quantiser | None = None,
     ) -> AddedCall:
         """An op in the own code of the module at `path`, or outside the model if that is None. Add all ops or none."""
-        facts = {"computes_in": computes_in, "rewritten": rewritten}
+        facts = {"computes_in": computes_in, "rewritten": rewritten, "quantiser": quantised}
         return self._add(path, op, False, inputs, outputs, {"parameters": parameters}, source, settings, facts)
 
     def note_chosen_outputs(self) -> None:

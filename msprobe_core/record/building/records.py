@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,11 @@ from msprobe_core.dump.schema import Content
 from msprobe_core.errors import MsprobeError
 from msprobe_core.record.backend import Api
 from msprobe_core.record.building.dataflow import ArrayOrigins
+from msprobe_core.record.building.quantised import quantised_keys
 from msprobe_core.record.calls.arguments import plain_settings
 from msprobe_core.record.calls.margins import margins_of
 from msprobe_core.record.collectors import LiveRecord
+from msprobe_core.record.quantised.described import read_effective_weight
 from msprobe_core.record.step import StepRecording
 from msprobe_core.record.values.nested import are_several
 
@@ -85,6 +88,9 @@ class BuiltStep:
         body["output"] = self._encode(call, "output", _several(outputs), call.origins if is_module else ())
         if after:
             body["buffers_after"] = self._encode(call, "buffers_after", after, ())
+        if (quantiser := body.pop("quantiser", None)) is not None:
+            read = partial(read_effective_weight, self._recording, call.record)
+            body.update(quantised_keys(quantiser, inputs[0], _several(outputs)[0], state["parameters"], read))
         if (api := call.record.api) and (margins := margins_of(self._recording.hooks, api, inputs, body["settings"])):
             body["margins"] = margins
         if (inside and not path and not state["parameters"]) or not (is_module or self._has_inner_ops):

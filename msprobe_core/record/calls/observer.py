@@ -19,6 +19,7 @@ from msprobe_core.record.calls.optimizer_steps import OptimizerStep
 from msprobe_core.record.calls.picks import note_picked
 from msprobe_core.record.calls.stacks import Stacks
 from msprobe_core.record.calls.unobserved_updates import UnobservedUpdates
+from msprobe_core.record.quantised.layers import QuantisedLayers, may_round
 from msprobe_core.record.step import StepRecording
 
 
@@ -30,6 +31,7 @@ class CallObserver(PassiveObserver):
         self._finds_models = finds_models
         self._records = ForwardRecords(recording, tree, self._stacks)
         self._threads = BackwardThreads(recording, self._stacks)
+        self._quantised = QuantisedLayers(recording)
         self._optimizer_step: OptimizerStep | None = None
         self._updates = UnobservedUpdates(recording, tree)
         recording.guarded(self._updates.read_new_weights)
@@ -81,6 +83,8 @@ class CallObserver(PassiveObserver):
                 call.pre_hook.remove()
         if call.place is not None and "parameters" in call.body:
             self._updates.note_use(call.place.path, call.body["parameters"])
+        if call.selected and self._quantised.concerns(call, module):
+            recording.guarded(self._quantised.describe, call, module, args, kwargs, output, calls)
         recording.guarded(self._records.end_module, call, output)
         return output
 
@@ -198,6 +202,8 @@ class CallObserver(PassiveObserver):
             flag.busy = False
         if calls and api.facts.multiplies:
             recording.guarded(self._records.note_product, output, calls)
+        if may_round(api.name):
+            recording.guarded(self._quantised.note_op, api.name, call, output, calls)
         return call, output
 
     def _begin_optimizer(self, optimizer: Any, frame: FrameType) -> OptimizerStep:

@@ -8,6 +8,7 @@ import math
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Mapping
+from typing import Any
 
 from msprobe_core.dump.records import Call, Leaf
 from msprobe_core.errors import MsprobeError
@@ -18,6 +19,7 @@ from msprobe_core.record.calls.module_tree import named_modules
 from msprobe_core.record.isolation.arrays import best_layout, relative_error, same_axes
 from msprobe_core.record.isolation.calls import IsolatedCall
 from msprobe_core.record.isolation.golden import GRADIENT, INPUTS, GoldenRun, Match
+from msprobe_core.record.quantised.storage import holds_codes
 
 Arrays = Mapping[str, Array]
 
@@ -59,6 +61,8 @@ class Matcher(IsolationPlan):
             self._by_path[call.module].append(position)
         self._modules: dict[str, tuple[str, int]] = {}
         """Of this run, by path: the class, and the size of all parameters inside."""
+        self._packed: dict[str, int] = {}
+        """By path, the size of the golden weights that a quantised layer stands for."""
         self._named: set[IsolatedCall] = set()
         """The calls whose names decide."""
         self._siblings: dict[Call, set[str]] = {}
@@ -84,6 +88,9 @@ class Matcher(IsolationPlan):
     def leave(self, call: IsolatedCall, outputs: Arrays) -> None:
         candidates = [other for other in self._candidates.pop(call, ()) if other not in self._taken]
         inputs = self._inputs.pop(call, {})
+        if call.place.path in self._packed:
+            for weights in (call.weights, call.parent.weights if call.parent else {}):
+                weights[call.place.path] = self._packed[call.place.path]
         partner = self._choose(call, candidates, outputs)
         if partner is None:
             return
@@ -257,10 +264,20 @@ class Matcher(IsolationPlan):
         for path, module in modules.items():
             parameters = self._hooks.parameters(module).values()
             own = sum(math.prod(self._hooks.tensors.describe(parameter)["shape"]) for parameter in parameters)
+            if (size := self._size_if_packed(path, module, own)) is not None:
+                own = self._packed[path] = size
             for around in {path, *(path[:place] for place, letter in enumerate(path) if letter == "."), ""}:
                 if around in sizes:
                     sizes[around] += own
         self._modules.update((path, (type(module).__name__, sizes[path])) for path, module in modules.items())
+
+    def _size_if_packed(self, path: str, module: Any, own: int) -> int | None:
+        """That of the golden layer of this path, if the module holds codes in place of such weights."""
+        golden = self._golden.calls[self._by_path[path][0]] if path in self._by_path else None
+        if golden is None or own >= self._golden_size(golden) or self._golden.modules_inside(golden):
+            return None
+        is_packed = any(holds_codes(self._hooks, inner) for _, inner in named_modules(self._hooks, module))
+        return self._golden_size(golden) if is_packed else None
 
     def _golden_size(self, call: Call) -> int:
         return sum(self._golden.weights(call).values())

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from msprobe_core.quantisation.layers import Affine
 from msprobe_core.record import dropout
 from msprobe_core.record.backend import HookManager, Observer, Update
 from msprobe_core.record.config import Config
@@ -23,6 +24,7 @@ from msprobe_torch.experiments.substitution import TorchExperiments
 from msprobe_torch.reduced_floats import reduced_precision
 from msprobe_torch.training.autograd import TorchAutograd
 from msprobe_torch.training.optimizers import OptimizerSteps
+from msprobe_torch.values import quantised
 from msprobe_torch.values.tensors import TorchTensors
 
 
@@ -63,6 +65,17 @@ class TorchHooks(HookManager):
 
     def settings(self, owner: Any) -> Mapping[str, Any]:
         return owner.param_groups[0] if isinstance(owner, torch.optim.Optimizer) else vars(owner)
+
+    def packs_weight(self, module: Any) -> bool:
+        return quantised.packs_weight(module)
+
+    def unpacked_weight(self, module: Any) -> Affine | None:
+        return quantised.unpacked_weight(module)
+
+    def replica(self, module: Any, example: Any) -> quantised.TorchReplica | None:
+        # A sharded layer communicates, and the other ranks would not answer its copy.
+        can_run = (collectives.world_size() or 1) == 1 and not example.is_quantized
+        return quantised.TorchReplica(module, example) if can_run else None
 
     def pending_update(self, optimizer: Any) -> Update | None:
         return self._optimizers.pending_update(optimizer)

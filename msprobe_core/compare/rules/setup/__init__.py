@@ -8,6 +8,7 @@ from msprobe_core.compare.rules.setup.input_data import input_data
 from msprobe_core.compare.rules.setup.missing_operand import missing_operand
 from msprobe_core.compare.rules.setup.objection import objection
 from msprobe_core.compare.rules.setup.overwritten_gradient import overwritten_gradient
+from msprobe_core.compare.rules.setup.quantiser import quantiser
 from msprobe_core.compare.rules.setup.random_numbers import random_numbers
 from msprobe_core.compare.rules.setup.recomputation import recomputation
 from msprobe_core.compare.rules.setup.removed_dropout import removed_dropout
@@ -20,6 +21,7 @@ from msprobe_core.compare.rules.setup.wrong_argument import wrong_argument
 
 RULES = (
     removed_dropout,
+    quantiser,
     objection,
     rewritten_call,
     accumulated_gradient,

@@ -6,9 +6,11 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
+from msgspec import to_builtins
 from torch.utils._python_dispatch import _disable_current_modes
 
 from msprobe_core.dump.entries import Entry
+from msprobe_core.quantisation.activations import Steps
 
 _DENSE_LIMIT = 1 << 26  # elements; a sparse tensor may be far too large to fill in
 _NOTHING = nullcontext()
@@ -60,6 +62,11 @@ def unwrap(tensor: Any) -> tuple[Any, Entry]:
         tensor = tensor.to_dense()
     if tensor.is_quantized:
         notes["quantised_as"] = str(tensor.dtype)
+        if tensor.qscheme() is torch.per_tensor_affine:
+            codes = torch.iinfo(tensor.dtype)
+            notes["steps"] = to_builtins(
+                Steps.of_integers(tensor.q_scale(), tensor.q_zero_point(), codes.min, codes.max)
+            )
         tensor = tensor.dequantize()
     if tensor.dtype is torch.complex32:
         tensor = tensor.to(torch.complex64)

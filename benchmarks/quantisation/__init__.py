@@ -1,0 +1,1 @@
+"""Sound quantised models, which must be `close`, and bugs in them, which must be the only cause."""

@@ -1,0 +1,1 @@
+"""The term `quantisation` of the error model, and the faults of quantisers."""

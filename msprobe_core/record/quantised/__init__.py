@@ -1,0 +1,1 @@
+"""Recording quantised layers: which modules they are, and the linear map that each stands for."""
