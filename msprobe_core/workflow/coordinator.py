@@ -29,7 +29,7 @@ from msprobe_core.report import PAGE
 from msprobe_core.report.progress import progress_bar
 from msprobe_core.report.tables.layers import write_layers
 from msprobe_core.workflow import Comparison
-from msprobe_core.workflow.processes import Outcomes, Result, in_readiness, run_tasks
+from msprobe_core.workflow.processes import Outcomes, Result, run_tasks
 from msprobe_core.workflow.request import Request
 from msprobe_core.workflow.result_folder import VERDICT, Staging, staging
 from msprobe_core.workflow.sizing import count_workers
@@ -61,7 +61,6 @@ def run(request: Request) -> Comparison:
             cluster = stack.enter_context(connect(request.scheduler))
             cluster.check([place.path.parent for place in jobs[0][:4] if place], stage and stage.folder)
             runner, workers, plugins = cluster.run_tasks, 1, None
-        begin_page = stack.enter_context(in_readiness(_page_writer, stage is not None and workers > len(jobs) == 1))
 
         def compare_jobs(some: list[Job], every: list[Job], alike: tuple[bool, bool] | None) -> Results:
             orders = (_order(request, mappings, stage, job, every) for job in some)
@@ -88,7 +87,7 @@ def run(request: Request) -> Comparison:
         first_step = min((job.target.step for job in examined), default=0)
         in_dumps = (layer for found in findings if found.part.step == first_step for layer in found.layers)
         layers = ranked([*in_dumps, *request.more_layers])
-        tables = {} if stage is None else _write(request, stage, verdict, layers, examined, runner, begin_page)
+        tables = {} if stage is None else _write(request, stage, verdict, layers, examined, runner)
     sources = {cause.source for cause in verdict.causes}
     code = {at: line for result in examined.values() for at, line in result.code.items() if at in sources}
     errors = {(job.target.step, job.target.rank): result.marks.errors for job, result in examined.items()}
@@ -200,13 +199,6 @@ def _table_name(request: Request, job: Job, several_steps: bool, stamp: str) -> 
     return f"{kind}compare_result{request.suffix}{step}{rank}_{stamp}.csv"
 
 
-def _page_writer() -> Callable[..., None]:
-    from msprobe_core.report.html.comparison import compile_page, write_page
-
-    compile_page()
-    return write_page
-
-
 def _write(
     request: Request,
     stage: Staging,
@@ -214,8 +206,9 @@ def _write(
     layers: list[Layer],
     examined: dict[Job, Examined],
     runner: Runner,
-    begin_page: Callable[..., Callable[[], None]],
 ) -> dict[Place, Path]:
+    from msprobe_core.report.html.comparison import write_page
+
     outcomes = {(part.step, part.rank): part.verdict for part in verdict.parts}
     several_steps = len({step for step, _ in outcomes}) > 1
     names, excerpts, tasks = {}, {}, []
@@ -229,14 +222,13 @@ def _write(
             partial(finish, *files, result.marks, result.suspects, causes, outcomes[place], request.xlsx, outline)
         )
     suspects = [candidate.cause for result in examined.values() for candidate in result.findings.candidates]
-    end_page = begin_page(stage.folder / PAGE, verdict, excerpts, layers, suspects, request.names)
+    write_page(stage.folder / PAGE, verdict, excerpts, layers, suspects, request.names)
     write_layers(stage.folder, layers)
     entries = []
     for outcome in _gather(runner, tasks, "Writing"):
         if isinstance(outcome, MsprobeError):
             raise MsprobeError(f"A table could not be written. {outcome}")
         entries += outcome
-    end_page()
     if request.diff_analyze:
         from msprobe_core.report.tables.diff_analyze import write_causes
 

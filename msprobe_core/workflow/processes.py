@@ -11,8 +11,7 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
-from functools import partial
+from contextlib import closing, contextmanager
 from multiprocessing.connection import Connection, wait
 from typing import Any, Generic, TypeVar
 
@@ -70,30 +69,6 @@ def alongside(task: Callable[[], Result], fork: bool) -> Iterator[Callable[[], R
         return
     with closing(_Child(task)) as child:
         yield child.result
-
-
-@contextmanager
-def in_readiness(
-    prepare: Callable[[], Callable[..., Result]], fork: bool
-) -> Iterator[Callable[..., Callable[[], Result]]]:
-    """As `alongside`, for the task that `prepare` returns. Yields what begins it, once its arguments are known."""
-    if not fork:
-        yield lambda *arguments: partial(prepare(), *arguments)
-        return
-    receiver, sender = multiprocessing.Pipe(duplex=False)
-
-    def serve() -> Result:
-        sender.close()
-        return prepare()(*receiver.recv())
-
-    def begin(*arguments: Any) -> Callable[[], Result]:
-        with suppress(BrokenPipeError):  # its result says why it is gone
-            sender.send(arguments)
-        return result
-
-    with receiver, sender, alongside(serve, fork) as result:
-        receiver.close()
-        yield begin
 
 
 class _Child(Generic[Result]):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import NamedTuple
 
 from msprobe_core.compare.graph.nodes import Graph, Observation
@@ -12,7 +13,7 @@ from msprobe_core.compare.predict import update_constants as u
 from msprobe_core.compare.predict.drift import WeightDrift
 from msprobe_core.compare.predict.rounding import Computation, jump_bound, result_bound, rounding
 from msprobe_core.dump.records import Call
-from msprobe_core.numerics.dtypes import roundoff
+from msprobe_core.numerics.dtypes import canonical_dtype, roundoff
 from msprobe_core.ops.traits import Trait
 
 _TF32_SWITCHES = {"tf32": Trait.PRODUCTS | Trait.ATTENTION, "tf32_conv": Trait.CONVOLUTION, "tf32_rnn": Trait.RECURRENT}
@@ -135,7 +136,12 @@ def reduced_ops(sides: Iterable[Side]) -> Trait:
 
 
 def _coarsest(call: Call) -> float:
-    return max(_inside(call), *(roundoff(leaf.dtype) for leaf in call.leaves if leaf.is_tensor))
+    return max(_inside(call), _coarsest_of(tuple([leaf.tensor.dtype for leaf in call.leaves if leaf.is_tensor])))
+
+
+@lru_cache(maxsize=1024)
+def _coarsest_of(spellings: tuple[str, ...]) -> float:
+    return max((roundoff(canonical_dtype(spelling)) for spelling in spellings), default=0.0)
 
 
 def _inside(call: Call | None) -> float:

@@ -17,13 +17,11 @@ from msprobe_core.report.html.cause_details import CauseContext, contexts
 from msprobe_core.report.html.excerpts import Excerpt, Place, decode, encode, label, within_budget
 from msprobe_core.report.html.gallery import step_pictures
 from msprobe_core.report.html.pair_data import comparison_table
-from msprobe_core.report.html.shell import compile_templates, pack, render, write_html
+from msprobe_core.report.html.shell import pack, render, write_html
 from msprobe_core.report.precision_plan import PrecisionPlan
 
 if TYPE_CHECKING:
     from msprobe_core.compare.combine.aligned import AlignedDiagnosis
-
-_TEMPLATE = "comparison.html.jinja"
 
 
 def excerpt(diagnosis: Diagnosis, step: int, rank: int) -> bytes:
@@ -37,10 +35,6 @@ def excerpt(diagnosis: Diagnosis, step: int, rank: int) -> bytes:
         levels = [run.files.level for run in cast("AlignedDiagnosis", diagnosis).alignment.merger.runs]
     runs = list(map(label, (diagnosis.target, diagnosis.golden), levels))
     return encode(Excerpt(runs, contexts(diagnosis), packed, step_pictures(diagnosis)))
-
-
-def compile_page() -> None:
-    compile_templates(_TEMPLATE)
 
 
 def write_page(
@@ -68,7 +62,7 @@ def write_page(
     tables = within_budget({place: part.table for place, part in decoded.items()})
     write_html(
         path,
-        _TEMPLATE,
+        "comparison.html.jinja",
         verdict=verdict,
         layers=layers if any(layer.own_error or layer.own_gradient_error for layer in layers) else (),
         runs=[replace(run, name=name) for run, name in zip(runs, names)] or runs,

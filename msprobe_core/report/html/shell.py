@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     import jinja2
 
 _ASSETS = Path(__file__).with_name("assets")
-_TEMPLATE = re.compile(r'"(\w+\.html\.jinja)"')
 _IMPORT = re.compile(r'from "msprobe/([\w.-]+)"')
 
 
@@ -49,20 +48,15 @@ def render(template: str, **context: Any) -> str:
     return _environment().get_template(template).render(context)
 
 
-def compile_templates(template: str) -> None:
-    """One and all that it refers to. That takes longer than filling them in, and can be done beforehand."""
-    environment, source = _environment(), (_ASSETS / "templates" / template).read_text(encoding="utf-8")
-    environment.get_template(template)
-    for other in set(_TEMPLATE.findall(source)):
-        compile_templates(other)
-
-
 @cache
 def _environment() -> "jinja2.Environment":
     import jinja2  # a worker only packs data
 
+    from msprobe_core.report.html.template_cache import TemplateCache
+
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_ASSETS / "templates"),
+        bytecode_cache=TemplateCache(),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
