@@ -74,8 +74,10 @@ def compare_models(
     sides = [_side(frameworks, given, *option) for option in options]
     programs = [side for side in sides if isinstance(side, Program)]
     runners = [side for side in sides if isinstance(side, Runner)]
-    if runners and (loss is not None or copy_weights is not False):
-        raise MsprobeError("A model without modules takes no `loss` and no `copy_weights`. Leave them out.")
+    if runners and loss is not None:
+        raise MsprobeError(
+            "Only models of PyTorch and MindSpore take a `loss`. Leave it out, or have `call` return it."
+        )
     models = [program.model for program in programs]
     notes = []
     if gradients and not all(runner.has_gradients for runner in runners):
@@ -89,14 +91,14 @@ def compare_models(
         return replace(request, amend=partial(trial.conclude, notes))
 
     def compare() -> Comparison:
-        if runners:
-            return record_and_compare(record_runners, wanted)
         sources = {}
         if isinstance(copy_weights, Mapping) or copy_weights:
-            runs = tuple(program.run for program in programs)
             mapping = copy_weights if isinstance(copy_weights, Mapping | str | os.PathLike) else {}
-            sources = transfer(models[0], models[1], frameworks.plugins, runs, mapping).modules
-            programs[0].weights_changed()
+            sources = transfer(sides, given, frameworks.plugins, mapping).modules
+            if isinstance(sides[0], Program):
+                sides[0].weights_changed()
+        if runners:
+            return record_and_compare(record_runners, wanted)
         if calls[0] is not calls[1] and (comparison := compare_generation(programs, wanted)) is not None:
             return comparison
         planner = Planner((models[0].module, models[1].module), calls, given, sources)
@@ -144,7 +146,7 @@ def _side(
     if runner is None:
         return Program(frameworks.model(model, role), inputs, call, loss)
     if call is not None:
-        raise MsprobeError(f"The {role} model is no module. Give `call` as a pair, with None in its place.")
+        runner.use_call(call)
     return runner
 
 

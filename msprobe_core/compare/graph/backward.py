@@ -35,6 +35,8 @@ class BackwardPass:
         self._sides, golden = graph.pairing.sides, graph.pairing.golden
         self._sees_every_op = all(side.sees_every_op for side in self._sides)
         self._notices_absence = all(side.is_whole and side.dump.header.format for side in self._sides)
+        self._has_flow = all(any(call.backward for call in side.calls) for side in self._sides)
+        """False if a run has the gradients of its weights only."""
         self._shares: tuple[dict[Hashable, list[Node]], ...] = (defaultdict(list), defaultdict(list))
         """For each run, by forward value: the nodes of the gradients that its users sent back."""
         self._known: dict[Hashable, Observation] = {}
@@ -199,7 +201,8 @@ class BackwardPass:
             found[leaf.section].append(_Gradients(leaf, partner, subjects.get(gradient_of(leaf) or "")))
         paired = set().union(*pairs)
         lone = (call.backward[0].leaves if call.backward else ()) + (other.backward[0].leaves if other.backward else ())
-        if self._notices_absence and len(paired) < len(lone) and not any(map(_is_replaced, (call, other))):
+        has_lone = self._notices_absence and self._has_flow and len(paired) < len(lone)
+        if has_lone and not any(map(_is_replaced, (call, other))):
             forward = self._pairing.leaves(call)
             ours, theirs = {leaf.path: leaf for leaf, _ in forward}, {partner.path: leaf for leaf, partner in forward}
             for leaf in lone:

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,8 +11,10 @@ import numpy as np
 import yaml
 
 from msprobe_core.errors import MsprobeError
+from msprobe_core.experiment.inputs import Inputs
 from msprobe_core.experiment.models import Frameworks, LiveModel, cast
 from msprobe_core.experiment.programs import PerModel, Program, per_model
+from msprobe_core.experiment.runner import Runner
 from msprobe_core.experiment.weights.by_names import crossed_names
 from msprobe_core.experiment.weights.dataflow import Dataflow, Run, trace
 from msprobe_core.experiment.weights.mapping import Mapped, WeightMapping, as_mapping
@@ -30,6 +32,7 @@ from msprobe_core.numerics.grouping import grouped
 from msprobe_core.plugins import Plugins
 
 log = logging.getLogger("msprobe")
+_ROLES = ("target", "golden")
 
 
 class Transfer(NamedTuple):
@@ -80,20 +83,39 @@ def copy_weights(
     """
     frameworks = Frameworks()
     given = None if inputs is None else frameworks.inputs(inputs)
-    models, runs = list[LiveModel](), list[Run]()
-    with ExitStack() as replays:
-        for model, role, own_call in zip((target, golden), ("target", "golden"), per_model(call, "call")):
-            if (runner := frameworks.runner(model)) is not None:
-                live, run = replays.enter_context(replayed(runner, role, given, own_call))
-                models.append(live)
-                runs.append(run)
-            else:
-                models.append(frameworks.model(model, role))
-                runs += [] if given is None else [Program(models[-1], given, own_call, None).run]
-        return transfer(models[0], models[1], frameworks.plugins, tuple(runs) or None, mapping or {})
+    sides: list[Program | Runner | LiveModel] = []
+    for model, role, own_call in zip((target, golden), _ROLES, per_model(call, "call")):
+        if (runner := frameworks.runner(model)) is not None:
+            if own_call is not None:
+                runner.use_call(own_call)
+            sides.append(runner)
+        else:
+            live = frameworks.model(model, role)
+            sides.append(live if given is None else Program(live, given, own_call, None))
+    return transfer(sides, given, frameworks.plugins, mapping or {})
 
 
 def transfer(
+    sides: Sequence[Program | Runner | LiveModel], inputs: Inputs | None, plugins: Plugins, mapping: WeightMapping
+) -> CopiedWeights:
+    """`sides` are the target and the golden model. Without inputs they are plain `LiveModel`s."""
+    models, runs = list[LiveModel](), list[Run]()
+    with ExitStack() as replays:
+        for side, role in zip(sides, _ROLES):
+            if isinstance(side, LiveModel):
+                models.append(side)
+                continue
+            model, run = (
+                (side.model, side.run)
+                if isinstance(side, Program)
+                else replays.enter_context(replayed(side, role, inputs))
+            )
+            models.append(model)
+            runs.append(run)
+        return _transfer(models[0], models[1], plugins, tuple(runs) or None, mapping)
+
+
+def _transfer(
     target: LiveModel, golden: LiveModel, plugins: Plugins, runs: tuple[Run, ...] | None, mapping: WeightMapping
 ) -> CopiedWeights:
     """`runs` call the two models. They are used only if names do not pair all weights."""

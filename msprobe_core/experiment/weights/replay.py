@@ -14,7 +14,7 @@ import xxhash
 from msprobe_core.errors import MsprobeError
 from msprobe_core.experiment.inputs import Inputs
 from msprobe_core.experiment.models import LiveModel
-from msprobe_core.experiment.programs import Function, Observing
+from msprobe_core.experiment.programs import Observing
 from msprobe_core.experiment.runner import Runner, naming_failures
 from msprobe_core.experiment.weights.dataflow import Run
 from msprobe_core.numerics.dtypes import Array
@@ -181,14 +181,10 @@ class ReplayHooks(ArrayHooks):
 
 
 @contextmanager
-def replayed(
-    runner: Runner, role: str, inputs: Inputs | None, call: Function | None = None
-) -> Iterator[tuple[LiveModel, Run]]:
+def replayed(runner: Runner, role: str, inputs: Inputs | None) -> Iterator[tuple[LiveModel, Run]]:
     """The model and its run. On leaving, the runner has the weights that the modules then hold."""
     if inputs is None:
         raise MsprobeError(f"The {role} model shows its layers only as it runs. Give `inputs`.")
-    if call is not None:
-        runner.use_call(call)
     hooks = ReplayHooks(runner, role, inputs)
     model = LiveModel(hooks, hooks.modules[""], role)
     snapshot = model.snapshot()

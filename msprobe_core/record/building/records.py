@@ -136,6 +136,7 @@ class BuiltStep:
             name = path.partition(".")[2]
             added.record.body[name] = [self._read(added, gradient, name, None)]
         self._writer.add(added.record.name, added.record.body)
+        self._holds("gradients_of_modules_only", is_held=not self._has_op_gradients)
 
     def add_update(self, optimizer: str, sections: dict[str, Named], settings: Named, source: str) -> None:
         label, settings = f"Optimizer.{optimizer}.step", _plain(settings)
