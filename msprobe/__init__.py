@@ -1,6 +1,7 @@
 """Find the call to blame when two runs of a model disagree. `compare_models` takes two models, `compare` two dumps.
 
 This package holds the import paths that users write. The code is in msprobe_core and the backends.
+PYTEST_DONT_REWRITE, as there.
 """
 
 from importlib import import_module
