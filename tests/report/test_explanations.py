@@ -1,10 +1,12 @@
 """What the page says of causes, layers and layouts, in Chromium."""
 
+import copy
 import csv
 import json
 import re
 
 import pytest
+import torch
 
 from msprobe import compare, compare_models
 from msprobe_core.cli import main
@@ -149,6 +151,29 @@ def test_an_experiment_shows_own_and_accumulated_errors(explore, tmp_path):
         assert figures(words(page, "#details .figures"))[:2] == expected
         assert figures(" ".join(rows(page, ".row[aria-selected=true] > :nth-child(n + 3)")[:2])) == expected
         assert "Output: equal" not in words(page, "#details")
+
+
+def test_a_quantised_model_shows_its_format_its_effects_and_its_plan(explore, tmp_path):
+    torch.manual_seed(0)
+    golden = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(3)))
+    target = copy.deepcopy(golden)
+    for layer in target:
+        step = layer.weight.data.abs().amax(1, keepdim=True) / 7
+        layer.weight.data = (layer.weight.data / step).round() * step
+    result = compare_models(target, golden, (torch.randn(16, 64),), out=tmp_path)
+    result.precision_plan(1e-6)
+    plan = result.precision_plan(0.08)
+    page = explore(tmp_path / "report.html", "#call=1")
+    assert words(page, "h1") == "The runs differ only by rounding and quantisation"
+    assert "int4" in result.details.quantisation() in words(page, "#setups")
+    effects = result.layers().set_index("module")["effect"]
+    assert figures(words(page, "#details .figures"))[2] == pytest.approx(effects["1"], rel=0.05)
+    assert rows(page, "#layers th")[2:5] == ["Own error", "Accumulated error", "Effect"]
+    assert "int4" in words(page, "#layers tbody tr")
+    assert words(page, "#plan pre") == f"modules = {json.dumps(plan.modules)}"
+    shown = figures(" ".join(rows(page, "#plan td:last-child")))
+    assert shown == pytest.approx([step.error for step in plan.steps], rel=0.05)
+    assert barriers(page, within="#plan, #layers") == []
 
 
 def test_a_stated_tolerance_is_not_called_rounding(explore, tmp_path):

@@ -10,7 +10,7 @@ const byName = new Intl.Collator("en", { numeric: true }).compare;
 export async function rankLayers(linkTo) {
   const panel = document.getElementById("layers");
   if (!panel) return new Map();
-  const layers = await unpack("layer-rows");
+  const { layers, formats } = await unpack("layer-rows");
   const headings = [...panel.querySelectorAll("th")];
   const largest = (key) => layers.reduce((most, layer) => Math.max(most, layer[key]), 0);
   const barred = { own_error: largest("own_error"), effect: largest("effect") };
@@ -23,7 +23,7 @@ export async function rankLayers(linkTo) {
       link.onpointerdown = link.onfocus = () => Object.assign(link, { href: linkTo(value) });
       return link;
     }
-    if (key === "kind") return value;
+    if (key === "kind") return Object.hasOwn(formats, layer.module) ? `${value}, ${formats[layer.module]}` : value;
     if (value == null) return key === "own_error" && layer.basis === "unpaired" ? "unpaired" : "–";
     if (!(key in barred)) return errorText(value);
     const bar = element("i");

@@ -149,7 +149,10 @@ class Call {
   isOpen = false;
 
   constructor(run, target, golden, order) {
-    Object.assign(this, { run, target, golden, order });
+    this.run = run;
+    this.target = target;
+    this.golden = golden;
+    this.order = order;
     this.record = target >= 0 ? target : golden;
   }
 
