@@ -13,6 +13,7 @@ import pytest
 from msprobe_core.account import Doubt
 from msprobe_core.compare.verdict import Verdict
 from msprobe_core.dump.reader import read_dump
+from msprobe_core.dump.records import Call, Dump, nonfinite_counts
 from msprobe_core.errors import MsprobeError
 from msprobe_core.golden_runs.archive import pack, unpack
 from msprobe_core.golden_runs.names import SUFFIX, file_name, stored_file, stored_files
@@ -107,6 +108,8 @@ class GoldenRuns:
         if not (trial := _compare(Request(target=new, golden=copy, workers=1))):
             reasons = "; ".join(doubt.message for doubt in trial.doubts) or trial.causes[0].message
             _fail(f"This run was not stored, since it cannot be checked: {reasons}. Run the model inside the block.")
+        if _has_only_nan(read_dump(new / "dump.json")):
+            _fail("This run was not stored, since an output of the model is all NaN. Check the inputs and the weights.")
         if not (file.is_file() and _is_same_run(packed, new, file.read_bytes(), old)):
             write_file(file, packed)
             self._events["stored"].append(str(file))
@@ -146,13 +149,28 @@ def _compare(request: Request) -> Comparison:
 
 
 def _require_same_passes(request: Request, verdict: Verdict) -> Verdict:
-    """`compare` lets inference stand against training. A test that has lost its backward pass checks too little."""
-    dumps = (read_dump(folder / "dump.json") for folder in (request.target, request.golden))
+    """`compare` allows for warm-up calls, and for inference against training. A test must repeat its stored run."""
+    dumps = [read_dump(folder / "dump.json") for folder in (request.target, request.golden)]
+    reasons = {doubt.reason for doubt in verdict.doubts}
     ours, theirs = (any(call.is_backward for call in dump.calls) for dump in dumps)
-    if ours != theirs and all(doubt.reason != "no_backward_pass" for doubt in verdict.doubts):
+    if ours != theirs and "no_backward_pass" not in reasons:
         message = f"only {'this' if ours else 'the golden'} run has a backward pass, so the gradients are unchecked"
         verdict.doubts.append(Doubt("no_backward_pass", message))
+    calls, golden_calls = (len(_model_calls(dump)) for dump in dumps)
+    if calls > golden_calls and "unpaired_result" not in reasons:
+        message = f"this run calls the model {calls} times and the golden run {golden_calls}, so a result is unchecked"
+        verdict.doubts.append(Doubt("unpaired_result", message))
     return verdict
+
+
+def _model_calls(dump: Dump) -> list[Call]:
+    return [call for call in dump.calls if call.kind == "module" and call.parent is None and not call.is_backward]
+
+
+def _has_only_nan(dump: Dump) -> bool:
+    """Whether an output is NaN throughout. Any later model would agree with that."""
+    outputs = (leaf for call in _model_calls(dump) for leaf in call.tensors("output"))
+    return any(nonfinite_counts(leaf.tensor).get("nan") == leaf.size for leaf in outputs)
 
 
 def _is_same_run(packed: bytes, unpacked: Path, stored: bytes, scratch: Path) -> bool:

@@ -51,7 +51,8 @@ def msprobe_golden(request: pytest.FixtureRequest, tmp_path_factory: pytest.Temp
 
 
 def pytest_itemcollected(item: pytest.Item) -> None:
-    item.config.stash[_COLLECTED].append(item)
+    if isinstance(item, pytest.Function):  # a doctest in `test_a.txt` says nothing about `test_a.py`
+        item.config.stash[_COLLECTED].append(item)
 
 
 @pytest.hookimpl(wrapper=True)

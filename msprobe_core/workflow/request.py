@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -51,7 +52,7 @@ class Request:
 
     def __post_init__(self) -> None:
         if self.max_error is not None:
-            if not (isinstance(self.max_error, float) and 0 < self.max_error < 1):
+            if not (isinstance(self.max_error, Real) and 0 < float(self.max_error) < 1):
                 raise MsprobeError(
                     f"max_error is a relative error above 0 and below 1, such as 1e-3, not {self.max_error!r}."
                     " To demand equal bits, use `exact`."

@@ -163,6 +163,9 @@ def test_no_module(msprobe_golden):
 def test_bad_limit(msprobe_golden):
     check(msprobe_golden, max_error=5)
 
+def test_nan(msprobe_golden):
+    check(msprobe_golden, torch.nan)
+
 def test_skipped(msprobe_golden):
     pytest.skip()
 
@@ -173,13 +176,13 @@ def helper(msprobe_golden):
 def test_with_a_helper(helper):
     pass
 """)
-    output = project.update(failed=7, skipped=1, passed=1)
+    output = project.update(failed=8, skipped=1, passed=1)
     for words in ("of the test", "compares nothing", "nothing by itself", "was not stored", "inside another"):
         assert words in output
-    assert "not builtin_function" in output and "below 1" in output and not project.files()
+    assert "not builtin_function" in output and "below 1" in output and "all NaN" in output and not project.files()
 
 
-def test_a_lost_backward_pass_fails(project):
+def test_a_lost_backward_pass_or_a_further_call_fails(project):
     project.write(PLAIN)
     project.update(passed=1)
     project.write("""
@@ -189,6 +192,10 @@ def test_net(msprobe_golden):
         net(x * 1).square().sum()
 """)
     assert "only the golden run has a backward pass" in project.run(failed=1)
+    project.update(passed=1)
+    path = project.path / "test_model.py"
+    path.write_text(path.read_text() + "        net(x * 2)\n")
+    assert "calls the model 2 times and the golden run 1" in project.run(failed=1)
 
 
 def test_an_acceptable_change_passes_and_is_reported(project, monkeypatch):
@@ -212,6 +219,9 @@ def test_unused_runs_are_listed_and_only_those_are_deleted(project):
         failed=1, passed=1
     )
     project.update("test_model.py::test_net", passed=1)
+    project.pytester.maketxtfile(test_model=">>> 1\n1")
+    project.update("test_model.txt", passed=1)
+    (project.path / "test_model.txt").unlink()
     assert len(project.files()) == 5
     assert project.run("-k", "test_net", passed=1, deselected=1).count("used by no test") == 2
     project.write(PLAIN + "@pytest.mark.skip\n" + other)
