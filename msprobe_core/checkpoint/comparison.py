@@ -12,6 +12,7 @@ from msprobe_core.checkpoint.findings import WeightFinding
 from msprobe_core.checkpoint.measures import difference
 from msprobe_core.checkpoint.names import pair_by_name
 from msprobe_core.checkpoint.one_sided import leave_out_spare, reason_to_lack
+from msprobe_core.checkpoint.packed import unpack_codes
 from msprobe_core.checkpoint.pairing import pair_weights
 from msprobe_core.checkpoint.quantised import apply_scales
 from msprobe_core.checkpoint.relations import WORST_FIRST, Relation
@@ -47,6 +48,8 @@ def compare_checkpoints(target: Checkpoint, golden: Checkpoint) -> CheckpointCom
     leave_out_spare(target, golden)
     leave_out_spare(golden, target)
     apply_scales(target, golden)
+    unpack_codes(target, golden)
+    unpack_codes(golden, target)
     doubts = dict(_unread(target, golden, "target")) | dict(_unread(golden, target, "golden"))
     doubts |= _compare_opaque_files(target, golden)
     _leave_out_plain_files(target, golden)

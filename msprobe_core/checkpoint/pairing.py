@@ -10,6 +10,7 @@ from msprobe_core.checkpoint.consistency import with_breaches
 from msprobe_core.checkpoint.findings import WeightFinding, Weights
 from msprobe_core.checkpoint.fusions import find_fusions
 from msprobe_core.checkpoint.measures import gaps, profile
+from msprobe_core.checkpoint.moved_scales import with_moved_scales
 from msprobe_core.checkpoint.names import name_distance, numbers, pair_by_name, pattern
 from msprobe_core.checkpoint.relations import Relation, relate, same_values
 from msprobe_core.checkpoint.weights import StoredWeight
@@ -49,6 +50,7 @@ class _Pairing:
         found = [*self._pairs.values(), *self._fused]
         found += [WeightFinding(name, "", self._one_sided(name, self._target, "extra")) for name in ours]
         found += [WeightFinding("", name, self._one_sided(name, self._golden, "missing")) for name in theirs]
+        found = with_moved_scales(found, self._target, self._golden)
         return with_breaches(found, self._target, self._golden, self._is_constant)
 
     def _pair(self, ours: str, theirs: str, relation: Relation | None = None) -> None:

@@ -27,7 +27,7 @@ class Dequantised(Computed):
         for axis, (length, blocks) in enumerate(zip(self.stored.shape, self.scales.shape)):
             if blocks > 1:
                 places = np.arange(start, start + count) if axis == 0 else np.arange(length)
-                scales = scales.take(places // _block_length(length, blocks), axis)
+                scales = scales.take(places // block_length(length, blocks), axis)
         return values * scales
 
 
@@ -74,7 +74,7 @@ def _scale_names(checkpoint: Checkpoint) -> dict[str, str]:
 def _dequantise(checkpoint: Checkpoint, name: str, scale_name: str) -> None:
     stored, scales = checkpoint.weights[name], checkpoint.weights[scale_name]
     shape = (*scales.shape, *[1] * (len(stored.shape) - len(scales.shape)))
-    fits = len(shape) == len(stored.shape) and all(map(_block_length, stored.shape, shape))
+    fits = len(shape) == len(stored.shape) and all(map(block_length, stored.shape, shape))
     if not fits:
         del checkpoint.weights[name]
         checkpoint.unread[name] = f"its scales, of shape {list(scales.shape)}, do not divide it into blocks"
@@ -87,7 +87,7 @@ def _dequantise(checkpoint: Checkpoint, name: str, scale_name: str) -> None:
         checkpoint.leave_out(input_scale, "a scale of activations, which the unquantised model lacks")
 
 
-def _block_length(length: int, blocks: int) -> int:
+def block_length(length: int, blocks: int) -> int:
     """A power of two, of which the last block may be a part; or else an even share. 0 if neither fits."""
     if not (length and blocks):
         return 0

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 
+from msprobe_core.checkpoint.grids import quantised_weight
 from msprobe_core.checkpoint.measures import (
     WeightDifference,
     difference,
@@ -37,7 +38,8 @@ def relate(target: StoredWeight, golden: StoredWeight) -> Relation:
     if measured and (cast := same_values(target, golden, measured)) is not None:
         return Relation("cast" if cast else "equal", cast, measured)
     rearranged = target.size == golden.size and (measured is None or _has_equal_norms(target, golden, measured))
-    status, detail = (_rearrangement(target, golden) if rearranged else None) or _change(target, golden, measured)
+    found = _rearrangement(target, golden) if rearranged else None
+    status, detail = found or _quantisation(target, golden, measured) or _change(target, golden, measured)
     return Relation(status, detail, measured)
 
 
@@ -58,6 +60,18 @@ def same_values(target: StoredWeight, golden: StoredWeight, measured: WeightDiff
         if measured.relative <= 2 * roundoff(narrow.name) and is_rounded(target, golden, narrow):
             return cast if cast and narrow == dtype else f"one of the two was rounded to {narrow}"
     return None
+
+
+def _quantisation(
+    target: StoredWeight, golden: StoredWeight, measured: WeightDifference | None
+) -> tuple[Status, str] | None:
+    quantised = quantised_weight(target, golden) if measured and not measured.nonfinite else None
+    if quantised is None:
+        return None
+    is_sound, detail = quantised.judged(quantised.fidelity())
+    if is_sound and (quantisation_of(target) or quantisation_of(golden)):
+        return None  # its scales are known, and it has failed the exact test
+    return "cast" if is_sound else "differs", detail
 
 
 def _precision(weight: StoredWeight) -> str:

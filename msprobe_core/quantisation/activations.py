@@ -102,4 +102,5 @@ def probe_steps(layer: Callable[[Array], Array], weight: Array, inputs: Array) -
     if is_small.any() and rms_of(errors[is_small]) < 0.4 * noise:  # the steps grow with the values
         return Steps("float8", rms_of(errors / ramp) * rms_of(inputs), low, high, is_static), gain
     bits = math.ceil(math.log2((high - low) / (STEP * noise or 1e-30)) - 0.2)
-    return Steps(f"int{bits}", noise, low, high, is_static), gain
+    # Values of one sign use half of a symmetric grid, and some kernels keep a bit free against overflow.
+    return Steps(f"int{8 if bits == 7 else bits}", noise, low, high, is_static), gain

@@ -16,6 +16,7 @@ from msprobe_core.quantisation.grids import STEP, Grid, Groups, rms_of
 _SOUND = 1.25  # times the noise of rounding between the golden extremes
 _SOUND_IN_SUMMARIES = 1.7  # times the grid's own noise, which is smaller where an observer has clipped the range
 _CLIPPED = 2.0  # likewise, with the error of the weights that an observer has clipped
+_CLIPPED_ROW = 0.6  # of its norm: the least that clipping leaves of a row
 _COMPENSATED = 4.0  # the most that handing each rounding error on to later weights leaves, as GPTQ does
 _WORST_GROUP = 2.7  # times the error that nine groups in ten stay under
 _DIRECTED = 0.3  # the share of the squared error that a direction must explain beyond chance
@@ -114,9 +115,14 @@ def fidelity_of_sketches(weight: RowSketch, golden: RowSketch, distance: float, 
     offsets, stretches = (weight.sums - golden.sums) / weight.width, weight.norms - golden.norms
     # A row's share of the noise goes with its size, unless all have one scale.
     noise = grid.noise * np.maximum(1.0, weight.norms / rms_of(weight.norms) if grid.group else 1.0)
+    # Clipping shortens some rows. A wrong scale shortens most, or one by much, or else lengthens some.
+    is_clipped = (stretches < 0) & (weight.norms > _CLIPPED_ROW * golden.norms)
+    stretches = np.where(is_clipped, np.maximum(stretches, min(np.median(stretches), 0.0)), stretches)
     wrong = (abs(offsets) > 2.5 * noise) | (abs(stretches) > 3 * noise * math.sqrt(weight.width))
     in_offsets, in_norms = np.square(offsets).sum() * weight.width, np.square(stretches).sum()
-    if ratio <= _SOUND_IN_SUMMARIES and not wrong.any() and max(in_offsets, in_norms) <= size * grid.noise**2:
+    in_clipping = np.square(weight.norms - golden.norms).sum() - in_norms
+    is_undirected = not wrong.any() and max(in_offsets, in_norms) <= size * grid.noise**2
+    if is_undirected and ratio <= (_CLIPPED * _SOUND if in_clipping > 4 * in_norms else _SOUND_IN_SUMMARIES):
         return Fidelity(error, _grown(weight.norm, golden.norm, max(distance, grid.noise * math.sqrt(size)), size))
     chance = max(_BY_CHANCE / weight.width, 2e-3) * distance**2
     if in_offsets > max(chance, in_norms):
@@ -126,7 +132,8 @@ def fidelity_of_sketches(weight: RowSketch, golden: RowSketch, distance: float, 
         what = "are in another order" if is_exact else "are other values, or in another order"
         return Fidelity(error, Fault("order", f"its weights {what}: each row has about its golden norm"))
     if in_norms > min(max(chance, _BY_CHANCE * (distance**2 / 2 / golden.norm) ** 2), distance**2 / 2):
-        factors = weight.norms[golden.norms > 0] / golden.norms[golden.norms > 0]
+        is_live = golden.norms > 1e-3 * rms_of(golden.norms)
+        factors = weight.norms[is_live] / golden.norms[is_live]
         return Fidelity(error, _scale_fault(factors, "rows"))
     return _undirected(error, ratio, grid)
 
@@ -190,7 +197,7 @@ class _Comparison:
 
     def __init__(self, weight: Array, golden: Array, groups: Groups, noise: Array, chosen: Array) -> None:
         self._weight, self._golden, self._groups, self._noise = weight, golden, groups, noise
-        self._chosen = chosen & (groups.sum(golden * golden) > 0) if golden.any() else chosen
+        self._chosen = chosen & (noise > noise.min()) if noise.min() < 2e-4 * rms_of(noise) else chosen  # no dead ones
 
     def fault(self) -> Fault | None:
         if not self._chosen.any():

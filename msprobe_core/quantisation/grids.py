@@ -186,7 +186,11 @@ def _uniform(groups: Array, rounding: float) -> _Fit:
     levels = np.ptp(groups, axis=1) / steps + 1
     steps[~(levels < _MOST_LEVELS * 1.05)] = np.nan
     usual = np.percentile(levels[np.isfinite(steps)], 75) if np.isfinite(steps).any() else 2
-    return _Fit(f"int{math.ceil(math.log2(usual / 1.05))}", steps)
+    return _Fit(_integers(float(usual)), steps)
+
+
+def _integers(levels: float) -> str:
+    return f"int{math.ceil(math.log2(levels / 1.05))}"
 
 
 @np.errstate(all="ignore")
@@ -251,7 +255,10 @@ def _grid(matrix: Array, sample: Array, fit: _Fit, axis: Literal[-1, 0, 1], grou
     scope = f"in groups of {group}"
     if not group or (axis >= 0 and group == matrix.shape[axis]):
         scope = "per tensor" if not group else "per channel" if axis else "per input channel"
-    return _with_noise(Grid(fit.format, group, axis, spread, share, floor, scope=scope), matrix)
+    name = fit.format
+    if not group and name.startswith("int"):  # the sample lacks the extremes
+        name = _integers(float(np.ptp(matrix) / steps[0]) + 1)
+    return _with_noise(Grid(name, group, axis, spread, share, floor, scope=scope), matrix)
 
 
 def _with_noise(grid: Grid, matrix: Array) -> Grid:

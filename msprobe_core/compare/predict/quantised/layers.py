@@ -113,12 +113,12 @@ class LayerPair:
         whole = estimate(weight, other)
         if whole.method != "fingerprints":
             return None
-        ours, theirs = self.side.dump.sketch(weight), self.other_side.dump.sketch(other)
+        sketches = self.side.dump.sketch(weight), self.other_side.dump.sketch(other)
+        ours, theirs = (own.merged(len(own.shape) - 1) if own and own.shape[1:] else own for own in sketches)
         if ours is None or theirs is None or ours.shape != theirs.shape or ours.rows < _MANY_ROWS:
             distance, rows = whole.error * max(weight.norm, other.norm) / _SCATTER, map(_as_one_row, (weight, other))
             return None if scales_rows else fidelity_of_sketches(next(rows), next(rows), distance, self.quantised.grid)
         if scales_rows:
-            ours, theirs = (own.merged(len(own.shape) - 1) if own.shape[1:] else own for own in (ours, theirs))
             is_turned = (ours.waves * theirs.waves.conj()).real.sum(axis=-1) < 0
             theirs *= np.where(is_turned, -ours.norms, ours.norms) / np.maximum(theirs.norms, 1e-30)
         return fidelity_of_sketches(ours, theirs, ours.distance(theirs), self.quantised.grid)
