@@ -68,12 +68,10 @@ def are_stored_differently(programs: Iterable[Program]) -> bool:
     return found[0] != found[1]
 
 
-def rounds_as_it_runs(sides: Iterable[Side]) -> bool:
+def rounds_as_it_runs(sides: list[Side]) -> bool:
     """Whether one run has a grid that the other lacks. Fake quantisation shows only in the calls."""
-    ours, theirs = (
-        {call.module for call in side.calls if call.form.quantised or rounded_output(call)} for side in sides
-    )
-    return ours != theirs
+    ours, theirs = ({call.module for call in side.calls if rounded_output(call)} for side in sides)
+    return ours != theirs or any(call.form.quantised for side in sides for call in side.calls)
 
 
 def survey_grids(programs: Iterable[Program], plugins: Plugins, folder: Path, level: str) -> GridSurvey | None:

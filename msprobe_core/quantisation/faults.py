@@ -11,7 +11,7 @@ import numpy as np
 
 from msprobe_core.numerics.dtypes import Array
 from msprobe_core.numerics.row_sketch import RowSketch
-from msprobe_core.quantisation.grids import STEP, Grid, Groups, rms_of
+from msprobe_core.quantisation.grids import STEP, UNKNOWN_GRID, Grid, Groups, rms_of
 
 _SOUND = 1.25  # times the noise of rounding between the golden extremes
 _SOUND_IN_SUMMARIES = 1.7  # times the grid's own noise, which is smaller where an observer has clipped the range
@@ -148,7 +148,7 @@ def _grown(norm: float, golden: float, distance: float, size: int) -> Fault | No
 
 def _undirected(error: float, ratio: float, grid: Grid) -> Fidelity:
     if ratio <= _COMPENSATED:
-        return Fidelity(error, is_compensated=True)
+        return Fidelity(error, is_compensated=grid.scope != UNKNOWN_GRID)
     return Fidelity(error, Fault("error", f"its weight is {ratio:.1f} times as far off as rounding to {grid} explains"))
 
 

@@ -11,6 +11,7 @@ from msprobe_core.numerics.dtypes import Array, numpy_dtype, roundoff
 
 STEP = math.sqrt(12)
 """A step over the noise of rounding to it."""
+UNKNOWN_GRID = "on an unknown grid"
 Size = Annotated[float, Meta(ge=0)]
 Spread = Literal["peak", "range", "magnitude"]
 
@@ -102,7 +103,7 @@ def may_be_on_grid(matrix: Array) -> bool:
     """A quick look at two lines: values on a grid repeat, and more often than those of a 16-bit float do."""
     for line in (matrix.flat[:256], matrix[(slice(256), *[0] * (matrix.ndim - 1))]):
         repeated = 1 - len(np.unique(values := line.astype(np.float32))) / len(line)
-        if repeated > 0 and repeated > 80 * _roundoff_of(values) * len(line) / 256:
+        if repeated > 0 and repeated > 80 * roundoff(_narrow_dtype(values)) * len(line) / 256:
             return True
     return False
 
@@ -111,7 +112,7 @@ def find_grid(matrix: Array, rounding: float = 0.0) -> Grid | None:
     """`matrix` is in float32, and `rounding` is the unit roundoff of the arithmetic that gave it."""
     if matrix.size < 2 * _SMALLEST_GROUP or not np.isfinite(matrix).all():
         return None
-    rounding = max(rounding, _roundoff_of(matrix.flat[:_LONGEST_SAMPLE]))
+    rounding = max(rounding, roundoff(_narrow_dtype(matrix.flat[:_LONGEST_SAMPLE])))
     samples: dict[tuple[int, int], Array] = {}
     # Several coarse groups together have as few values as one table, so tables come last.
     searches: tuple[tuple[Callable[[Array, float], _Fit], ...], ...] = ((_uniform, _floating), (_table,))
@@ -128,10 +129,12 @@ def find_grid(matrix: Array, rounding: float = 0.0) -> Grid | None:
     return None
 
 
-def assumed_grid(matrix: Array, bits: int) -> Grid:
-    """For values that were stored in so many bits and then moved off their grid, as by a rotation."""
+def assumed_grid(matrix: Array, bits: int, rounding: float = 0.0) -> Grid:
+    """For values that were stored in a 16-bit float, or in so many bits and then moved, as by a rotation."""
+    if (narrow := _narrow_dtype(matrix.flat[:_POOLED])) and roundoff(narrow) > rounding > 0:
+        return _with_noise(Grid(narrow, 0, 1, "magnitude", roundoff(narrow) / 2), matrix)
     share = 2 / (2**bits - 1) / STEP
-    return _with_noise(Grid(f"{bits} bits", matrix.shape[1], 1, "peak", share, scope="on an unknown grid"), matrix)
+    return _with_noise(Grid(f"{bits} bits", matrix.shape[1], 1, "peak", share, scope=UNKNOWN_GRID), matrix)
 
 
 def _layouts(shape: tuple[int, ...]) -> Iterator[tuple[Literal[-1, 0, 1], int]]:
@@ -144,7 +147,7 @@ def _layouts(shape: tuple[int, ...]) -> Iterator[tuple[Literal[-1, 0, 1], int]]:
         length = shape[axis]
         others = (size for size in range(24, 257, 8) if not length % size)
         found += [(size, axis) for size in {length, *powers, *others} if _SMALLEST_GROUP <= size <= length]
-    found += [(size, -1) for size in powers if shape[1] % size and not math.prod(shape) % size]
+    found += [(size, -1) for size in powers if shape[1] % size and size % shape[1] and not math.prod(shape) % size]
     yield from ((axis, size) for size, axis in sorted(found, reverse=True))
 
 
@@ -269,11 +272,12 @@ def _spread(kind: Spread, low: Array, high: Array) -> Array:
     return np.maximum(-low, high) if kind == "peak" else np.maximum(high, 0) - np.minimum(low, 0)
 
 
-def _roundoff_of(values: Array) -> float:
-    """That of a 16-bit float which holds them all; else 0."""
+def _narrow_dtype(values: Array) -> str:
+    """A 16-bit float that holds them all; else nothing."""
     with np.errstate(over="ignore"):
-        held = (name for name in ("bfloat16", "float16") if (values.astype(numpy_dtype(name)) == values).all())
-        return roundoff(next(held, ""))
+        return next(
+            (name for name in ("bfloat16", "float16") if (values.astype(numpy_dtype(name)) == values).all()), ""
+        )
 
 
 def rms_of(values: Array) -> float:

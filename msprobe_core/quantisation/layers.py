@@ -58,7 +58,7 @@ class QuantisedLayer:
     def of(cls, weight: Array, given: Array, rounding: float, bits: int = 0) -> "QuantisedLayer | None":
         """None unless the weight lies on a grid, or is known to be stored in so many `bits`."""
         matrix = weight.reshape(len(weight), -1)
-        grid = find_grid(matrix, rounding) or (assumed_grid(matrix, bits) if bits else None)
+        grid = find_grid(matrix, rounding) or (assumed_grid(matrix, bits, rounding) if bits else None)
         if grid is None:
             return None
         groups = Groups(grid, matrix.shape)

@@ -38,31 +38,30 @@ def words(codes, order=range(8)):
     return sum(eights[..., at] << 4 * place for place, at in enumerate(order)).astype(np.uint32).view(np.int32)
 
 
+def entries(weight, layout, bug):
+    groups = weight.reshape(64, -1, 128 if layout == "int8" else 32)
+    scales = np.ptp(groups, axis=2, keepdims=True) / 15
+    zeros = np.rint(-groups.min(2, keepdims=True) / scales)
+    if layout in ("int8", "bytes"):
+        zeros = np.full_like(scales, 128 if layout == "int8" else 8)
+        scales = abs(groups).max(2, keepdims=True) / (zeros - 1)
+    codes = (np.rint(groups / scales) + zeros).clip(0, 255 if layout == "int8" else 15)
+    codes, scales = bug(codes, scales) if bug else (codes, scales)
+    flat, scale, zero = codes.reshape(64, 128).astype(np.uint8), scales[..., 0].astype(np.float16), zeros[..., 0]
+    return {
+        "floats": lambda: {"weight": ((codes - zeros) * scales).reshape(64, 128).astype(np.float32)},
+        "int8": lambda: {"weight": (flat.astype(int) - 128).astype(np.int8), "weight_scale": scale},
+        "bytes": lambda: {"packed": flat[:, ::2] << 4 | flat[:, 1::2], "scales": scale},
+        "gptq": lambda: {"qweight": words(flat).T, "scales": scale.T, "qzeros": words(zero.T - 1)},
+        "awq": lambda: {"qweight": words(flat.T, AWQ_ORDER), "scales": scale.T, "qzeros": words(zero.T, AWQ_ORDER)},
+    }[layout]()
+
+
 def stored(weights, layout, bug=None):
-    found = {}
-    for name, weight in weights.items():
-        module = name.removesuffix("weight")
-        if weight.ndim < 2:
-            found[name] = weight
-            continue
-        groups = weight.reshape(64, -1, 128 if layout == "int8" else 32)
-        scales = np.ptp(groups, axis=2, keepdims=True) / 15
-        zeros = np.rint(-groups.min(2, keepdims=True) / scales)
-        if layout in ("int8", "bytes"):
-            zeros = np.full_like(scales, 128 if layout == "int8" else 8)
-            scales = abs(groups).max(2, keepdims=True) / (zeros - 1)
-        codes = (np.rint(groups / scales) + zeros).clip(0, 255 if layout == "int8" else 15)
-        if module == "h.2.fc." and bug:
-            codes, scales = bug(codes, scales)
-        flat, scale, zero = codes.reshape(64, 128).astype(np.uint8), scales[..., 0].astype(np.float16), zeros[..., 0]
-        entries = {
-            "floats": lambda: {"weight": ((codes - zeros) * scales).reshape(64, 128).astype(np.float32)},
-            "int8": lambda: {"weight": (flat.astype(int) - 128).astype(np.int8), "weight_scale": scale},
-            "bytes": lambda: {"packed": flat[:, ::2] << 4 | flat[:, 1::2], "scales": scale},
-            "gptq": lambda: {"qweight": words(flat).T, "scales": scale.T, "qzeros": words(zero.T - 1)},
-            "awq": lambda: {"qweight": words(flat.T, AWQ_ORDER), "scales": scale.T, "qzeros": words(zero.T, AWQ_ORDER)},
-        }[layout]()
-        found.update((module + key, own) for key, own in entries.items())
+    found = {name: weight for name, weight in weights.items() if weight.ndim < 2}
+    for name in weights.keys() - found.keys():
+        own = entries(weights[name], layout, bug if name == "h.2.fc.weight" else None)
+        found.update((name.removesuffix("weight") + key, entry) for key, entry in own.items())
     return found
 
 

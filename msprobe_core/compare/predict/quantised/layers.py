@@ -42,7 +42,10 @@ class LayerPair:
     def scheme(self) -> str:
         given = self.call.tensors(*INPUTS)[:1]
         steps = self.quantised.inputs or (given[0].tensor.steps if given else None)
-        return f"{self.quantised.grid} with {steps} inputs" if steps else str(self.quantised.grid)
+        words = f"{self.quantised.grid} with {steps} inputs" if steps else str(self.quantised.grid)
+        if not steps and (outputs := self.call.form.output_steps):
+            words += f" with {outputs.format} outputs"
+        return words if self.fidelity else f"{words}, judged by its outputs alone"
 
     @cached_property
     def plain_fidelity(self) -> Fidelity | None:
