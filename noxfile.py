@@ -17,6 +17,7 @@ MINDTORCH = (*MINDSPORE, "msadapter==0.5.0b1", "typing_extensions")
 PYTEST = ("pytest", "pytest-xdist", "hypothesis")
 TRANSFORMERS = "transformers==5.27.1"
 FINE_TUNING = ("accelerate==1.16.0", "peft==0.22.0")
+QUANTISATION = "torchao==0.18.0"
 PARALLEL_TRAINING = ("deepspeed==0.20.3", "megatron-core==0.16.1")
 BROWSER = ("playwright", "axe-playwright-python==0.1.8")
 BOTH_BACKENDS = (TORCH, *MINDSPORE, "-e", "plugins/msprobe_torch", "-e", "plugins/msprobe_mindspore")
@@ -73,7 +74,7 @@ def tests(session):
     """Run the tests that use PyTorch, MindSpore, ONNX Runtime or none of them."""
     tools = ("cryptography", "expecttest", "openpyxl", *BROWSER, TRANSFORMERS, *FINE_TUNING, *PARALLEL_TRAINING)
     onnx = ("-e", "plugins/msprobe_onnx", *ONNX, "onnxscript==0.7.2")
-    install(session, "-e", ".[dask,grpc,tensorboard]", *BOTH_BACKENDS, *PYTEST, *tools, *onnx)
+    install(session, "-e", ".[dask,grpc,tensorboard]", *BOTH_BACKENDS, *PYTEST, QUANTISATION, *tools, *onnx)
     session.run(
         "pytest",
         "--ignore=tests/mindtorch",

@@ -29,8 +29,8 @@ __all__ = ["Comparison", "compare"]
 
 _NO_MODELS = (
     "A precision plan is checked by running the models with some modules exchanged, so it needs both as modules of"
-    " PyTorch or MindSpore, in this process. Give those to `msprobe.compare_models`. Here, `layers()` has each"
-    " module's estimated `effect`."
+    " PyTorch or MindSpore, in this process. Give those to `msprobe.compare_models`. Without them, `layers()`"
+    " estimates the `effect` of the modules that the runs show."
 )
 
 

@@ -32,8 +32,9 @@ def with_torch_ao(golden):
 
 
 def with_torchao(golden):
-    torchao = pytest.importorskip("torchao.quantization")
-    torchao.quantize_(target := copy.deepcopy(golden), torchao.Int8WeightOnlyConfig())
+    from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+    quantize_(target := copy.deepcopy(golden), Int8WeightOnlyConfig())
     return target
 
 
@@ -69,7 +70,7 @@ def test_effects_and_plans_agree_with_measurements(quantise, seed):
     assert 0 < plan.kept_bytes <= 1.2 * greedy_bytes(target, golden, limit)
 
 
-def test_the_effect_of_an_error_that_the_next_layer_removes_is_none_at_all():
+def test_an_error_that_the_next_layer_removes_has_no_effect():
     def model(offset):
         torch.manual_seed(0)
         shifted = Layer(lambda self, x: self.inner(x) + offset, inner=nn.Linear(32, 32))
@@ -153,6 +154,21 @@ def test_a_plan_for_float16_keeps_the_module_around_an_overflow():
     assert effects_of(result).idxmax() == "1.0"
     plan = result.precision_plan(0.01)
     assert plan.modules == ["1"] and plan.steps[0].error is None and "NaN, Inf" in str(plan)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_plan_for_quantised_activations_keeps_the_coarse_layer():
+    ao = torch.ao.quantization
+    torch.manual_seed(0)
+    golden = nn.Sequential(
+        ao.QuantStub(), nn.Conv2d(3, 8, 3), nn.Conv2d(8, 8, 3), nn.Flatten(), ao.DeQuantStub()
+    ).eval()
+    target, images = with_noisy_weights(golden, {"2": 0.1}), data(4, 3, 8, 8)
+    target.qconfig = ao.get_default_qconfig()
+    ao.prepare(target, inplace=True)(images)
+    result = compared(ao.convert(target), golden, images)
+    assert effects_of(result).idxmax() == "2"
+    assert result.precision_plan(0.06).modules == ["2"]
 
 
 def test_a_kept_module_leaves_autocast():

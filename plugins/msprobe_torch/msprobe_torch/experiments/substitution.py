@@ -155,6 +155,9 @@ def _like(tensor: Any, values: Array) -> Any:
     with unobserved():
         if tensor.layout in _SPARSE:
             return _on_host(values).to(tensor.device, tensor.dtype).to_sparse(layout=tensor.layout)
+        if tensor.is_quantized and tensor.qscheme() is torch.per_tensor_affine:  # `copy_` takes few of its layouts
+            floats = _on_host(values).to(tensor.device, torch.float32)
+            return torch.quantize_per_tensor(floats, tensor.q_scale(), tensor.q_zero_point(), tensor.dtype)
         return strided_like(torch.empty_like(tensor).copy_(_on_host(values)), tensor)
 
 
