@@ -158,6 +158,8 @@ def _like(tensor: Any, values: Array) -> Any:
         if tensor.is_quantized and tensor.qscheme() is torch.per_tensor_affine:  # `copy_` takes few of its layouts
             floats = _on_host(values).to(tensor.device, torch.float32)
             return torch.quantize_per_tensor(floats, tensor.q_scale(), tensor.q_zero_point(), tensor.dtype)
+        if tensor.is_quantized:
+            return torch.empty_like(tensor, memory_format=torch.contiguous_format).copy_(_on_host(values).float())
         return strided_like(torch.empty_like(tensor).copy_(_on_host(values)), tensor)
 
 
