@@ -169,6 +169,7 @@ def test_a_quantised_model_shows_its_format_its_effects_and_its_plan(explore, tm
     effects = result.layers().set_index("module")["effect"]
     assert figures(words(page, "#details .figures"))[2] == pytest.approx(effects["1"], rel=0.05)
     assert rows(page, "#layers th")[2:5] == ["Own error", "Accumulated error", "Effect"]
+    assert "within what its quantisation explains" in words(page, "#details .finding")
     assert "int4" in words(page, "#layers tbody tr")
     assert words(page, "#plan pre") == f"modules = {json.dumps(plan.modules)}"
     shown = figures(" ".join(rows(page, "#plan td:last-child")))

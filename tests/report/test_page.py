@@ -38,7 +38,7 @@ def test_the_cause_comes_first(report, runs):
     assert words(page, ".way") == "Stack › blocks.1 › norm › layer_norm"
     assert page.locator(".cause pre").all_inner_texts() == ["return x + self.mix(self.norm(x)).tanh()"] * 2
     assert words(page, ".blamed") == "≠ eps 0.1 1e-05"
-    bars = page.locator(".histogram [title]").evaluate_all("(bars) => bars.map((bar) => bar.title)")
+    bars = page.locator(".cause .histogram [title]").evaluate_all("(bars) => bars.map((bar) => bar.title)")
     assert sum(int(bar.split()[0]) for bar in bars) == 4 * 8
     assert selected(page) == "blocks.1.norm › layer_norm"
     page.click(".way a:has-text('blocks.1')")

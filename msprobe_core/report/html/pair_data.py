@@ -62,6 +62,7 @@ def _errors(diagnosis: Diagnosis, detailed: Container[Observation | None]) -> Ta
                 not (observed.target and observed.golden),
                 observed.difference.method,
                 observed.difference.relation,
+                observed.terms.quantisation > 0 and not observed.is_suspect,
             )
             for observed in observations
         ),

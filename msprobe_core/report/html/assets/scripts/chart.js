@@ -136,6 +136,7 @@ export class Chart {
     pen.textBaseline = "middle";
     this.#drawScale();
     this.#drawPhases();
+    if (this.grader.band) this.#labelBand();
     for (const grade of this.grades) this.#drawPoints(grade);
     this.#drawCauses();
     this.#drawSelection();
@@ -164,7 +165,13 @@ export class Chart {
     }
     this.#text("muted", "0", left - 8, this.#y(0), "right");
     if (this.hasNonfinite) this.#text("muted", "NaN, Inf", left - 8, this.#y(Infinity), "right");
-    if (band) this.#text("good", "rounding explains this much", left + span - 8, this.#y(0) - 13, "right");
+  }
+
+  #labelBand() {
+    const [text, right, y] = ["rounding explains this much", this.width - MARGIN.right - 8, this.#y(0) - 13];
+    const { width } = this.pen.measureText(text);
+    this.#box("good-wash", right - width, y - 6, width, 12);
+    this.#text("good", text, right, y, "right");
   }
 
   #drawPhases() {

@@ -8,9 +8,10 @@ const grade = (weight, sign, colour, meaning, isNotable = false) => ({ weight, s
 const UNKNOWN = grade(0, "", "muted", "has no values to compare");
 const SAME = grade(1, "=", "muted", "equal");
 const ROUNDING = grade(2, "●", "good", "within rounding");
+const QUANTISED = grade(2.5, "●", "accent", "within what its quantisation explains");
 const TOLERATED = {
   ...grade(3, "□", "muted", "larger, but not blamed", true),
-  why: "Usually rounding grew on the way here, or the runs implement this step differently and agree again later.",
+  why: "Usually an error of rounding or quantisation was handed on or grew, or the runs implement this step differently and agree again later.",
 };
 const INHERITED = grade(4, "▲", "warn", "inherited from an earlier difference", true);
 const EARLIER = {
@@ -153,11 +154,12 @@ export class Errors extends Grader {
   }
 
   #read(place, call) {
-    const [phase, role, isDownstream, isLacking, method, relation] = pooled(this.seen.nature, place);
+    const [phase, role, isDownstream, isLacking, method, relation, isQuantised] = pooled(this.seen.nature, place);
     const value = this.seen.error[place] ?? 2;
     const [from, allowed] = [this.seen.inherited[place], this.seen.allowed[place]];
     const follows = role === "state" || value <= ECHO * Math.max(allowed ?? Infinity, this.largestFound);
     let found = isDownstream && follows ? INHERITED : TOLERATED;
+    if (isQuantised && found === TOLERATED) found = QUANTISED;
     if (value <= this.band) found = value ? ROUNDING : SAME;
     if (relation === "unknown") found = UNKNOWN;
     const sources = pooled(this.sources, place);

@@ -8,7 +8,7 @@ const figure = document.getElementById("by-layer");
 if (figure) {
   const { blocks, errors, names, low, high, first, last, stride } = await unpack("errors");
   const width = blocks.columns.at(-1);
-  const letters = Math.min(26, Math.floor(innerWidth / 22)); // what fits into --names of long_runs.css
+  const letters = Math.min(38, Math.floor(innerWidth / 19)); // what fits into --names of long_runs.css
   const shade = (error) => (error == null ? BROKEN : error < 0 ? null : logShade(error, low, high));
   const readOut = (cell) => {
     const step = first + (blocks.at[cell] % width) * stride;

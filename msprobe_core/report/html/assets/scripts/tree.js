@@ -229,7 +229,8 @@ export class Tree {
       return [[whereNarrow, lacking("only in golden")], name(golden, call.golden)];
     }
     const ours = name(target, call.target, "b");
-    if (golden) return [ours, call.golden < 0 ? lacking("only in target") : name(golden, call.golden)];
+    if (golden && call.golden >= 0) return [ours, name(golden, call.golden)];
+    if (golden) return [[ours, element("span.narrow", {}, " ", lacking("only in target"))], lacking("only in target")];
     return [ours, target.results(call.target).map((leaf) => target.type(leaf).shape)[0]];
   }
 
