@@ -96,7 +96,7 @@ def test_a_narrow_page_keeps_names_and_numbers_apart(report, runs, width):
     assert any(row.startswith("log only in golden") for row in rows(page))
     page.fill("#search", "blocks.0.norm › layer_norm")
     page.keyboard.press("Enter")
-    assert page.locator(".row > :first-child, .values td").evaluate_all(cut) == []
+    assert page.locator(".row > :first-child, .values td, .values").evaluate_all(cut) == []
     assert page.evaluate("document.documentElement.scrollWidth") == width
 
 

@@ -81,7 +81,7 @@ export class Details {
     const figures = [
       isModule && output && this.part.table.isolation && ["Own error", output.text, "on the golden inputs"],
       accumulated != null && ["Accumulated error", errorText(accumulated), "in a plain run"],
-      effect != null && ["Effect", errorText(effect), "on the model's outputs"],
+      effect != null && ["Effect", errorText(effect), "estimated, on the model's outputs"],
     ].filter(Boolean);
     const items = figures.map(([name, value, meaning]) => {
       return element("div", {}, element("dt", {}, name), element("dd", {}, element("b", {}, value), ` ${meaning}`));
