@@ -22,6 +22,8 @@ PARALLEL_TRAINING = ("deepspeed==0.20.3", "megatron-core==0.16.1")
 BROWSER = ("playwright", "axe-playwright-python==0.1.8")
 BOTH_BACKENDS = (TORCH, *MINDSPORE, "-e", "plugins/msprobe_torch", "-e", "plugins/msprobe_mindspore")
 ONNX = ("onnx==1.24.0", "onnxruntime==1.32.0")
+JAX = ("jax==0.10.2", "optax==0.2.9")
+FLAX = "flax==0.12.8"
 PROJECTS = (".", "plugins/msprobe_torch", "plugins/msprobe_mindspore", "plugins/msprobe_onnx")
 MAIN_JOB = Path("tests/release/main_job.py").absolute()
 TESTS_OF_EXTRAS = (
@@ -78,6 +80,7 @@ def tests(session):
     session.run(
         "pytest",
         "--ignore=tests/mindtorch",
+        "--ignore=tests/jax",
         "--ignore=tests/libraries/optional",
         "--numprocesses=auto",
         "--maxprocesses=4",
@@ -100,6 +103,15 @@ def mindtorch(session):
         "--dist=loadfile",
         env={"MSPROBE_TORCH_PYTHON": str(real_torch)},
     )
+
+
+@nox.session(tags=["test"])
+def jax(session):
+    """Run the JAX tests. JAX needs NumPy 2, which MindSpore cannot use."""
+    backends = ("-e", "plugins/msprobe_torch", "-e", "plugins/msprobe_jax")
+    install(session, "-e", ".", *backends, TORCH, *JAX, *PYTEST, "msgpack", "treescope")
+    install(session, "--no-deps", FLAX)  # its checkpoint library would bring forty more packages
+    session.run("pytest", "tests/jax", "--numprocesses=2", "--dist=loadfile", *session.posargs)
 
 
 @nox.session
@@ -125,11 +137,12 @@ def release(session):
     install(session, "build", "twine")
     checkout, dist = Path.cwd(), Path("dist").absolute()
     shutil.rmtree(dist, ignore_errors=True)
-    for project in PROJECTS:
+    for project in (*PROJECTS, "plugins/msprobe_jax"):
         session.run("python", "-m", "build", "--outdir", dist, project, silent=True)
     session.run("twine", "check", "--strict", *dist.iterdir())
     core, torch, mindspore = (next(dist.glob(f"msprobe_{name}-*.whl")) for name in ("core", "torch", "mindspore"))
     (onnx,) = dist.glob("msprobe_onnx-*.whl")
+    (jax_wheel,) = dist.glob("msprobe_jax-*.whl")
     (sdist,) = dist.glob("msprobe_core-*.tar.gz")
     git = f"git+{checkout.as_uri()}"
     from_git = [git, *(f"{git}#subdirectory=plugins/msprobe_{name}" for name in ("torch", "mindspore"))]
@@ -140,6 +153,8 @@ def release(session):
         (sys.executable, [core, mindspore, *MINDSPORE], ["mindspore"]),
         (sys.executable, [core, onnx, *ONNX], ["onnxruntime"]),
         (sys.executable, [git, f"{git}#subdirectory=plugins/msprobe_onnx", *ONNX], ["onnxruntime"]),
+        (sys.executable, [core, jax_wheel, *JAX, FLAX], ["jax"]),
+        (sys.executable, [git, f"{git}#subdirectory=plugins/msprobe_jax", *JAX, FLAX], ["jax"]),
         (sys.executable, [*from_git, TORCH, *MINDSPORE], ["pytorch", "mindspore"]),
     ]
     for interpreter, requirements, frameworks in trials:

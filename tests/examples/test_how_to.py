@@ -37,7 +37,10 @@ def test_each_chinese_page_runs_what_its_english_twin_runs():
     assert [paths for paths in twins() if paths[0].parent.name == "zh"] == []
 
 
-@pytest.mark.parametrize("paths", twins(), ids=lambda paths: paths[0].stem)
+# The page on Flax needs another environment, in which tests/jax runs it.
+@pytest.mark.parametrize(
+    "paths", [paths for paths in twins() if paths[0].stem != "port-to-flax"], ids=lambda paths: paths[0].stem
+)
 def test_a_page_does_what_it_shows(paths, tmp_path):
     pages = [path.read_text(encoding="utf-8") for path in paths]
     folder = shutil.copytree(ROOT / example_of(pages[0]), tmp_path / "example")

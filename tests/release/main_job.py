@@ -98,8 +98,20 @@ def try_onnx():
     assert [cause.module for cause in msprobe.compare_models("wrong.onnx", "right.onnx", BATCH).causes] == ["norm"]
 
 
+def try_flax():
+    from flax import nnx
+
+    def model(eps, seed):
+        rngs = nnx.Rngs(seed)
+        return nnx.Sequential(nnx.Linear(8, 8, rngs=rngs), nnx.LayerNorm(8, epsilon=eps, rngs=rngs))
+
+    assert msprobe.compare_models(model(RIGHT, 1), model(RIGHT, 0), BATCH, copy_weights=True).verdict == "identical"
+    result = msprobe.compare_models(model(WRONG, 0), model(RIGHT, 0), BATCH)
+    assert [cause.module for cause in result.causes] == ["layers.1"]
+
+
 if __name__ == "__main__":
-    frameworks = [name for name in sys.argv[1:] if name != "onnxruntime"]
+    frameworks = [name for name in sys.argv[1:] if name not in ("onnxruntime", "jax")]
     assert Path(msprobe.__file__).is_relative_to(sys.prefix), "the checkout was imported, not the installed package"
     assert NATIVE_KINDS, "the native kernel was not built"
     assert [
@@ -110,4 +122,6 @@ if __name__ == "__main__":
         try_frameworks(frameworks)
     if "onnxruntime" in sys.argv:
         try_onnx()
+    if "jax" in sys.argv:
+        try_flax()
     print(f"Python {sys.version.split()[0]}, NumPy {np.__version__}, backends {sys.argv[1:]}: the main job runs.")

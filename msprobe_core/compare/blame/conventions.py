@@ -34,7 +34,7 @@ def is_same_kernel(graph: Graph, value: Observation) -> bool:
     if not graph.pairing.target.traits(value.call):
         return False
     calls = value.call, graph.pairing.partner[value.call]
-    counts = {len(list(call.tensors(*INPUTS))) for call in calls}
+    counts = {len(call.tensors(*INPUTS, "parameters")) for call in calls}
     return len(counts) == 1 and all(isinstance(source, Observation) for source in value.upstream)
 
 

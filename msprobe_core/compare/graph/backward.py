@@ -33,7 +33,7 @@ class BackwardPass:
     def __init__(self, graph: Graph) -> None:
         self._graph, self._pairing = graph, graph.pairing
         self._sides, golden = graph.pairing.sides, graph.pairing.golden
-        self._sees_every_op = all(side.sees_every_op for side in self._sides)
+        self._sees_every_gradient = all(side.sees_every_gradient for side in self._sides)
         self._notices_absence = all(side.is_whole and side.dump.header.format for side in self._sides)
         self._has_flow = all(any(call.backward for call in side.calls) for side in self._sides)
         """False if a run has the gradients of its weights only."""
@@ -84,7 +84,7 @@ class BackwardPass:
             if pair not in early:
                 inner.add([self._observe([*self._arriving(pair, scope), inner.node()], pair, call, call)])
         for value in map(value_of, call.tensors("parameters")):
-            if not (self._pairing.target.sees_every_op and self._shares[0].get(value)):
+            if not (self._pairing.target.sees_every_gradient and self._shares[0].get(value)):
                 self._shares[0][value].append(inner.node())
         role: Role = "passed" if children else "output"
         sent = [
@@ -236,7 +236,7 @@ class BackwardPass:
         if self._golden_users:
             self._pull_golden(values[1:], scope)
         upstream = [node for shares, value in zip(self._shares, values) for node in shares.get(value, ())]
-        if not upstream or not self._sees_every_op:
+        if not upstream or not self._sees_every_gradient:
             upstream.append(scope.node())
         return list(dict.fromkeys(upstream))
 

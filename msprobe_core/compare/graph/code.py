@@ -66,8 +66,9 @@ def code_of(graph: Graph, value: Observation) -> Code:
         ops.append((sides[0].traits(value.call), True, True))
     is_backward = value.phase == "backward"
     follows_unrecorded = has_unrecorded and Unrecorded in map(type, value.upstream)
+    is_seen = graph.sees_every_op and (not is_backward or sides[0].sees_every_gradient)
     traits, is_unseen, is_simple, is_approximated, roundings = _nature_of(
-        tuple(ops), near, is_passed, is_backward, graph.sees_every_op, has_unrecorded, follows_unrecorded
+        tuple(ops), near, is_passed, is_backward, is_seen, has_unrecorded, follows_unrecorded
     )
     is_gathered = value.of_weight or (is_backward and _is_broadcast(value))
     steps = None

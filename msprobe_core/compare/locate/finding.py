@@ -52,7 +52,7 @@ def _between_calls(graph: Graph, value: Observation) -> Site:
     if value.scope is call:
         return Site.of(call, _last_line(pairing, value))
     owner = call.parent
-    if owner is None or (value.phase == "backward" and pairing.target.sees_every_op):
+    if owner is None or (value.phase == "backward" and pairing.target.sees_every_gradient):
         return Site.of(call)  # a gradient that changes where no op runs was changed by a hook on the call's output
     if not owner.leaves:  # at level L1 a wrong argument shows only at an op, inside the module that chose it
         around = {outer for made in makers(pairing, value) if made for outer in made.call.ancestors()}

@@ -76,7 +76,9 @@ def _same_kind(leaf: Leaf, other: Leaf) -> bool:
 
 
 def _group(leaf: Leaf) -> tuple[str, bool]:
-    return "input" if leaf.section == "kwargs" else leaf.section, leaf.is_tensor
+    """A built dump gives an op's weights as its parameters."""
+    is_operand = leaf.section == "kwargs" or (leaf.section == "parameters" and leaf.call.kind == "api")
+    return "input" if is_operand else leaf.section, leaf.is_tensor
 
 
 def _pair_group(mine: list[Leaf], yours: list[Leaf], ours: Vocabulary, theirs: Vocabulary) -> dict[Leaf, Leaf]:

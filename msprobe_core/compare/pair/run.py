@@ -69,6 +69,7 @@ class Side:
         self.op, self.traits = vocabulary.op, vocabulary.traits
         self.sees_every_op = with_apis and bool(dump.header.format) and dump.holds("inner_ops") and self.is_whole
         """Whether nothing is computed between the recorded calls."""
+        self.sees_every_gradient = self.sees_every_op and not dump.holds("gradients_of_modules_only")
         self.calls: list[Call] = []
         """The forward calls that take part, in the order of their ends."""
         self.repeats: dict[Call, Call] = {}

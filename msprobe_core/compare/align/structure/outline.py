@@ -111,7 +111,7 @@ class _OutlineReader:
 
     def read(self) -> None:
         outline = self._outline
-        outline.problems += self._dump.problems
+        outline.problems += [*self._dump.problems, *(message for message, _ in self._dump.header.doubts)]
         outline.dropout_rates.update(self._dump.header.removed_dropout or ())
         outline.dropout_rates.update(rate for call in self._dump.calls for rate in call.form.removed_dropout)
         outline.calls += map(self._module_call, self._children[None])

@@ -10,5 +10,5 @@ def changed_gradient(case: Case) -> Reason | None:
         return None
     if value.scope is None and not any(isinstance(up, Observation) for up in value.upstream):
         return Reason("the loss, or its scale, differs")
-    is_seen = case.graph.pairing.target.sees_every_op
+    is_seen = case.graph.pairing.target.sees_every_gradient
     return Reason("the gradient of its output is changed on the way, as by a hook") if is_seen else None
