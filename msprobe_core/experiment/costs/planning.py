@@ -150,6 +150,7 @@ def _partners(golden: LiveModel, run: GoldenRun, boundaries: list[Boundary]) -> 
     """For the layers whose values are laid out alike, and the parents that are of one class too."""
     modules, calls = dict(named_modules(golden.hooks, golden.module)), {call.name: call for call in run.calls}
     turned = {module_of(boundary.record) for boundary in boundaries if boundary.axes}
+    first_weight = next(iter(golden.parameters()), None)
     found: dict[str, GoldenPartner] = {}
     for boundary in boundaries:
         path, call = module_of(boundary.record), calls[boundary.golden_record]
@@ -159,7 +160,7 @@ def _partners(golden: LiveModel, run: GoldenRun, boundaries: list[Boundary]) -> 
         if path not in found:
             module = modules[call.module]
             dtype = next((leaf.dtype for leaf in call.tensors(*INPUTS) if leaf.is_float), None)
-            beside = next(iter([*_tensors(golden, module), *golden.parameters()]), None)
+            beside = next(iter(_tensors(golden, module)), first_weight)
             found[path] = GoldenPartner(module, dtype, {}, _sizes(golden, module), beside)
         own = boundary.row.removeprefix(f"{boundary.record}.")
         found[path].outputs[own] = boundary.golden_row.removeprefix(f"{call.name}.")
