@@ -87,6 +87,7 @@ class ExposedSession:
         folder, options = Path(self._folder.name), self._options()
         options.optimized_model_filepath = str(folder / "model.onnx")
         options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
+        options.add_session_config_entry("session.disable_prepacking", "1")
         try:
             self._open(self._session._model_path or self._session._model_bytes, options)
             model = onnx.load(folder / "model.onnx", load_external_data=False)
@@ -102,6 +103,8 @@ class ExposedSession:
         options = self._options()
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.enable_cpu_mem_arena = False
+        if wanted is None:  # these need not keep the session's bits, and packing copies every weight
+            options.add_session_config_entry("session.disable_prepacking", "1")
         if folder is not None:
             options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
         return self._open(model.SerializeToString(), options)

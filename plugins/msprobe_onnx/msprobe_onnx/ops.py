@@ -6,14 +6,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from onnx import NodeProto
+from onnx import NodeProto, TensorProto
 
 from msprobe_core.numerics.dtypes import Array
+from msprobe_core.record.building.quantised import Quantiser
 from msprobe_onnx.execution import Values, is_numeric
 from msprobe_onnx.graph import FileGraph, attributes, reads
+from msprobe_onnx.quantised import integer_layer, static_steps
 
 _PREPARING = ("Constant", "Identity", "Cast", "CastLike", "Transpose", "Reshape", "Unsqueeze", "DequantizeLinear")
 _FEW = 8  # numbers in a shape or a list of axes
+_CLAMPED = 2e-7  # converters give this much to a constant that is too small for float16, so its value tells nothing
 _PARAMETER_NAME = re.compile(r"(\w+\.)*[a-z_]*(weight|bias)\w*|(\w+\.)+[a-zA-Z]\w*")
 _ROLES = {
     "BatchNormalization": ("weight", "bias", "running_mean", "running_var"),
@@ -23,6 +26,7 @@ _ROLES = {
     " InstanceNormalization GroupNormalization Attention".split(),
     ("weight", "bias"),
 )
+_BITS = {TensorProto.INT8: 8, TensorProto.UINT8: 8, TensorProto.INT4: 4, TensorProto.UINT4: 4}
 _WINDOWED = ("Conv", "ConvTranspose", "MaxPool", "AveragePool")
 _SECOND_OPERANDS = {"Add": "other", "Sub": "other", "Mul": "other", "Div": "other", "Pow": "exponent", "Where": "other"}
 
@@ -44,6 +48,7 @@ class GraphOp:
     outputs: list[str]
     weights: dict[str, StoredWeight] = field(default_factory=dict)
     settings: dict[str, Any] = field(default_factory=dict)
+    quantiser: Quantiser = Quantiser()
 
     @property
     def inputs(self) -> list[str]:
@@ -70,11 +75,15 @@ class OpFinder:
     def ops(self) -> list[GraphOp]:
         """In the order of their ends."""
         nodes = [node for node in self.graph.nodes if node.output[0] not in self.fixed]
-        joined = [op for node in nodes if (op := self._written_norm(node) or self._layer(node) or self._softmax(node))]
-        taken = {id(node) for op in joined for node in op.nodes}
-        by_result = {op.outputs[0]: op for op in joined}
-        single = (node for node in nodes if id(node) not in taken or node.output[0] in by_result)
-        return [by_result.get(node.output[0]) or self._op(node) for node in single]
+        finders = self._written_norm, self._integer_layer, self._layer, self._softmax
+        ops = [self._take_rounding(op) for node in nodes for find in finders if (op := find(node))]
+        taken = {id(node) for op in ops for node in op.nodes}
+        for node in nodes:
+            if id(node) not in taken:
+                ops.append(self._take_rounding(self._op(node)))
+                taken.update(map(id, ops[-1].nodes))
+        places = {name: place for place, node in enumerate(nodes) for name in node.output}
+        return sorted(ops, key=lambda op: places[op.outputs[0]])
 
     def _is_fixed(self, node: NodeProto) -> bool:
         if node.op_type in ("Shape", "Size"):
@@ -94,6 +103,8 @@ class OpFinder:
                 op.weights[roles.get(name) or self.fixed[name].rpartition(".")[2]] = self._weight(name)
             elif not _are_few(array := self.array(name)):
                 operands.append(name)
+            elif array.dtype == np.float16 and 0 < abs(array).max() < _CLAMPED:
+                operands.append(name)
             elif array.size == 1 and node.op_type in _SECOND_OPERANDS:
                 operands.append(float(str(array.flat[0])) if array.dtype.kind == "f" else array.item())
             else:
@@ -102,6 +113,9 @@ class OpFinder:
             operands.sort(key=lambda operand: not isinstance(operand, str))
         labels = ["input", _SECOND_OPERANDS.get(node.op_type, "input.1")]
         op.operands = {labels[place] if place < 2 else f"input.{place}": own for place, own in enumerate(operands)}
+        if "weight" in op.weights and self.graph.maker(node, "DequantizeLinear") and len(self._shape(node.input[1])) > 1:
+            codes = self.graph.stored.get(op.weights["weight"].name)
+            op.quantiser = Quantiser(_BITS.get(codes.data_type, 0) if codes else 0)
         if node.op_type in _WINDOWED:
             op.kind += f"{self.array(node.output[0]).ndim - 2}d"
         return op
@@ -132,23 +146,54 @@ class OpFinder:
         if len(self._shape(matrix)) == 2 and (op.settings.get("transB") or not is_as_stored):
             op.kind = "Linear"
             op.weights["weight"] = self._weight(matrix, np.asarray if op.settings.get("transB") else np.transpose)
-        before, after = self.graph.maker(node, "Reshape"), self.graph.only_reader(node, "Reshape")
-        is_flattened = op.kind == "Linear" and before and after and self.graph.only_reader(before, node.op_type)
-        if is_flattened and self._shape(before.input[0])[:-1] == self._shape(after.output[0])[:-1]:
+        return self._completed(op)
+
+    def _integer_layer(self, node: NodeProto) -> GraphOp | None:
+        layer = integer_layer(self.graph, node, self.array)
+        if layer is None:
+            return None
+        weights = {"weight": StoredWeight(layer.codes, layer.weight)}
+        if layer.bias:
+            weights["bias"] = self._weight(layer.bias)
+        op = GraphOp(layer.kind, layer.nodes, {"input": layer.input}, [*layer.nodes[-1].output], weights)
+        op.quantiser = layer.quantiser
+        if op.kind == "Conv":
+            op.kind, op.settings = f"Conv{len(self._shape(layer.codes)) - 2}d", attributes(node)
+        return op if op.kind == "Embedding" else self._completed(op)
+
+    def _completed(self, op: GraphOp) -> GraphOp:
+        """With its bias, and the reshapes around a product that takes only matrices."""
+        self._take_vector(self._take_rounding(op), "Add", "bias")
+        before = self.graph.makers.get(op.inputs[0]) if op.kind == "Linear" and op.inputs else None
+        after = self.graph.only_reader(self.graph.makers[op.outputs[0]], "Reshape")
+        is_flattened = before and before.op_type == "Reshape" and len(self.graph.readers[before.output[0]]) == 1
+        if before and after and is_flattened and self._shape(before.input[0])[:-1] == self._shape(after.output[0])[:-1]:
             op.operands["input"] = before.input[0]
             op.nodes.append(before)
             op.extend(after)
-        if "bias" not in op.weights:
             self._take_vector(op, "Add", "bias")
         return op
 
     def _take_vector(self, op: GraphOp, kind: str, role: str) -> None:
         """Extend the op by the node after it, if that adds or multiplies by one stored number for each feature."""
-        if node := self.graph.only_reader(self.graph.makers[op.outputs[0]], kind):
+        shape = self._shape(op.outputs[0])
+        wanted = (1, shape[1], *[1] * len(shape[2:])) if op.kind.startswith("Conv") else shape[-1:]
+        if role not in op.weights and (node := self.graph.only_reader(self.graph.makers[op.outputs[0]], kind)):
             for name in node.input:
-                if name in self.fixed and self._shape(name) == self._shape(op.outputs[0])[-1:]:
-                    op.weights[role] = self._weight(name)
+                if name in self.fixed and self._shape(name) == wanted:
+                    op.weights[role] = self._weight(name, np.ravel)
                     op.extend(node)
+
+    def _take_rounding(self, op: GraphOp) -> GraphOp:
+        """Extend the op by the pair of nodes that rounds its result to static steps. The pair may be the op."""
+        last = self.graph.makers[op.outputs[0]]
+        rounding = last if last.op_type == "QuantizeLinear" else self.graph.only_reader(last, "QuantizeLinear")
+        back = self.graph.only_reader(rounding, "DequantizeLinear")
+        if rounding and back and len(op.outputs) == 1 and (steps := static_steps(rounding, self.array)):
+            op.extend(rounding)
+            op.extend(back)
+            op.quantiser = op.quantiser._replace(output=steps)
+        return op
 
     def _softmax(self, node: NodeProto) -> GraphOp | None:
         """An exported attention puts zeros in place of NaN in the rows that are wholly masked."""
@@ -172,10 +217,12 @@ class OpFinder:
         scaled = division if square.input[0] in division.input else graph.only_reader(division, "Mul")
         eps, exponent = self._op(add).operands.get("other"), self._op(square).operands.get("exponent")
         is_by_row = self._shape(root.output[0]) == (*self._shape(square.input[0])[:-1], 1)
-        if not (scaled and square.input[0] in scaled.input and isinstance(eps, float) and exponent == 2 and is_by_row):
+        if not (scaled and square.input[0] in scaled.input and eps is not None and exponent == 2 and is_by_row):
             return None
         nodes = [add, scaled, root, variance, square, division]
         op = GraphOp("RMSNorm", nodes, {"input": square.input[0]}, [*scaled.output], settings={"eps": eps})
+        if not isinstance(eps, float):
+            op.settings.clear()
         centred = maker(square, "Sub")
         if centred and (mean := maker(centred, "ReduceMean")) and mean.input[0] == centred.input[0]:
             op.kind, op.operands, op.nodes = "LayerNorm", {"input": mean.input[0]}, [*nodes, centred, mean]

@@ -7,6 +7,7 @@ import numpy as np
 
 from msprobe_core.numerics.dtypes import Array
 from msprobe_core.record.building.builder import DumpBuilder
+from msprobe_core.record.building.quantised import Quantiser
 from msprobe_onnx.calls import CallTree, GraphCall
 from msprobe_onnx.execution import Observed, Values, is_numeric
 from msprobe_onnx.graph import FileGraph
@@ -62,6 +63,7 @@ class RecordedRun:
             settings=layers[0].settings if len(layers) == 1 else {},
             buffers={role: array for role, array in weights.items() if role in _BUFFERS},
             rewritten=self._rewritten(own),
+            quantised=self._quantiser(call),
         )
         self.calls[call.path].append(call)
         self.records[added.name] = call
@@ -75,10 +77,16 @@ class RecordedRun:
             inputs = {label: arrays[own] if isinstance(own, str) else own for label, own in given} | weights
             outputs, path = [*self._arrays(op.outputs).values()], self._scopes.paths[op]
             added = self._dump.add_op(
-                path, op.kind, inputs, outputs, {}, source_of(op), settings=op.settings, rewritten=self._rewritten([op])
+                path, op.kind, inputs, outputs, {}, source_of(op), settings=op.settings, rewritten=self._rewritten([op]), quantised=Quantiser(output=op.quantiser.output)
             )
             self.records[added.name] = op
         return weights
+
+    def _quantiser(self, call: GraphCall) -> Quantiser:
+        last = next((op for op in call.ops if op.outputs[:1] == call.outputs[:1]), None)
+        if last is None or call.parts == [last]:
+            return last.quantiser if last else Quantiser()
+        return Quantiser(output=last.quantiser.output)
 
     def _arrays(self, names: list[str]) -> dict[str, Any]:
         return {name: array for name in names if is_numeric(array := self.finder.array(name))}

@@ -12,6 +12,7 @@ from msprobe_onnx.ops import GraphOp
 _FRAME = re.compile(r'File "(.+)", line (\d+)|^(\S.*\.py)\((\d+)\): ', re.MULTILINE)
 _IN_PYTORCH = re.compile(r"(^|[/\\])torch[/\\]")
 _TRACED_VALUE = re.compile(r"(/.*)_output_\d+")
+_FUSION = re.compile(r"/\w+Fusion(/|_|$).*")
 _LATER_CALL = re.compile(r"_\d+$")
 _DOTTED_NAME = re.compile(r"([\w.]+)\.[a-zA-Z]\w*")
 
@@ -31,9 +32,19 @@ class Scopes:
         for op in ops:
             if op.weights and op not in self.paths:
                 owners = (_DOTTED_NAME.fullmatch(weight.name) for weight in op.weights.values())
-                path = next((owner[1] for owner in owners if owner), node_name(op).replace(".", "_"))
-                self.paths[op], self.modules[path] = path, self.modules.get(path, ModuleFacts())
+                if path := next((owner[1] for owner in owners if owner), None):
+                    self.paths[op], self.modules[path] = path, self.modules.get(path, ModuleFacts())
+        unnamed = {op for op in ops if op.weights and op not in self.paths}
         self._place_nameless(ops)
+        # The diagnosis knows a layer by its weights, and a quantised one only as a module of its own.
+        kinds: dict[str, set[str]] = defaultdict(set)
+        for op in ops:
+            for path in prefixes(self.paths[op]):
+                kinds[path].add(op.weights["weight"].name if op.quantiser.bits else "")
+        for op in ops:
+            if op in unnamed or (op.quantiser.bits and (len(kinds[self.paths[op]]) > 1 or not self.paths[op])):
+                self.paths[op] = f"{self.paths[op]}.{node_name(op).replace('.', '_')}".lstrip(".")
+                self.modules[self.paths[op]] = ModuleFacts()
 
     def chain(self, op: GraphOp) -> list[str]:
         """The modules around it, the outermost first."""
@@ -58,9 +69,10 @@ class Scopes:
 
     def _read_name(self, op: GraphOp) -> str | None:
         """That of the TorchScript exporter, such as `/encoder/layer.0/Add`. A fused node keeps it in its result's."""
-        value = _TRACED_VALUE.match(op.outputs[0])
-        name = value[1] if value and PIECE not in op.outputs[0] else op.nodes[0].name
-        if not name.startswith("/") or name.endswith("/") or PIECE in name:
+        name = _FUSION.sub("", op.nodes[0].name)
+        if not name.startswith("/") and (value := _TRACED_VALUE.fullmatch(op.outputs[0])):
+            name = value[1]
+        if not name.startswith("/") or PIECE in name or op.kind == "QuantizeLinear":
             return None
         path = previous = ""
         for part in name.split("/")[1:-1]:
@@ -110,7 +122,8 @@ def source_of(op: GraphOp) -> str:
 
 
 def _notes(op: GraphOp) -> dict[str, str]:
-    return {entry.key.removeprefix("pkg.torch.onnx."): entry.value for entry in op.nodes[0].metadata_props}
+    entries = next((node.metadata_props for node in op.nodes if node.metadata_props), ())
+    return {entry.key.removeprefix("pkg.torch.onnx."): entry.value for entry in entries}
 
 
 def _lines(op: GraphOp) -> list[str]:

@@ -21,7 +21,7 @@ def _windowed(settings: dict[str, Any]) -> dict[str, Any]:
 REGISTRY = ApiRegistry(
     frameworks=(FRAMEWORK,),
     ops=_pairs(
-        "gemm:addmm fusedmatmul:matmul concat:cat cast:to castlike:to flatten:reshape slice:getitem gather:getitem"
+        "gemm:addmm fusedmatmul:matmul concat:cat cast:to castlike:to quantizelinear:to flatten:reshape slice:getitem gather:getitem"
         " layernormalization:layernorm simplifiedlayernormalization:rmsnorm rmsnormalization:rmsnorm"
         " batchnormalization:batchnorm batchnorm1d:batchnorm batchnorm2d:batchnorm batchnorm3d:batchnorm"
         " instancenormalization:instancenorm groupnormalization:groupnorm fastgelu:gelu swish:silu clip:clamp"
