@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 import onnx
 import torch
-from msprobe_onnx.runner import SessionRunner
 
 from benchmarks.onnx_files import forms, subjects
 from benchmarks.onnx_files.faults import FAULTS, modules_of
@@ -18,8 +17,9 @@ from msprobe import DumpBuilder
 from msprobe.pytorch import PrecisionDebugger
 from msprobe_core.record.config import load_config
 from msprobe_core.record.tasks import StatisticsTask
+from msprobe_onnx.runner import SessionRunner
 
-HEALTHY = forms.plain, forms.optimised, forms.saved_optimised, forms.fused, forms.half, forms.nameless
+HEALTHY = forms.plain, forms.optimised, forms.saved_optimised, forms.fused, forms.half, forms.nameless, forms.int8
 SMALLEST_CHANGE = 2e-5  # of the outputs; rounding gives a tenth of it
 
 
@@ -47,6 +47,9 @@ def record_pairs(name, seed, level, folder):
             for form in HEALTHY:
                 session = form(copy.deepcopy(file), Path(scratch))
                 add(f"{origin} {form.__name__}", session, [], _error(session.run(None, feeds), right))
+            if origin == "hub":
+                session = forms.optimised(onnx.load(subjects.hub_file("model_quantized")), None)
+                add("hub's own int8", session, [], _error(session.run(None, feeds), right))
             planted = _planted(file, random.Random(f"{seed} {name} {origin}"))
             for (title, faulty, modules), form in zip(planted, cycle((forms.optimised, forms.plain))):
                 session = form(faulty, None)

@@ -1,5 +1,7 @@
 """Files in the forms that people have, healthy and with a fault."""
 
+from collections import OrderedDict
+
 import numpy as np
 import onnx
 import pytest
@@ -141,3 +143,20 @@ def test_files_that_cannot_be_read_are_named(tmp_path):
     for name, message in (("cut.onnx", "cannot load"), ("absent.onnx", "does not exist"), ("a.pt", "No installed")):
         with pytest.raises(msprobe.MsprobeError, match=message):
             msprobe.compare_models(str(tmp_path / name), ENCODER, IDS)
+
+
+def test_a_model_that_was_exported_inside_a_wrapper():
+    class Classifier(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model, self.head = Encoder(), nn.Linear(WIDTH, 2)
+
+        def forward(self, ids):
+            return self.head(self.model(ids))
+
+    model = seeded(Classifier)
+    wrapped = nn.Sequential(OrderedDict(model=model)).eval()
+    faulty = change_constant(traced(wrapped, IDS), "/model/head/Add", np.zeros_like)
+    for golden in (model, wrapped):
+        assert msprobe.compare_models(traced(wrapped, IDS), golden, IDS)
+        assert first_cause(faulty, golden, IDS).module == "model.head"

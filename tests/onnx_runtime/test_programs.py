@@ -5,9 +5,9 @@ import shutil
 import numpy as np
 import onnx
 import pytest
-from msprobe_onnx.subgraph import write_subgraph
 
 import msprobe
+from msprobe_onnx.subgraph import write_subgraph
 from tests.onnx_runtime.graphs import IDS, Encoder, change_constant, seeded, session, traced
 
 ENCODER = seeded(Encoder)

@@ -12,6 +12,7 @@ from msprobe_core.numerics.dtypes import Array
 from msprobe_core.numerics.row_sketch import RowSketch
 
 _STANDS_OUT = 4  # times the error of the real positions; padding that differs less has only its own rounding
+_ADDED_BY_PADDING = 0.03  # to the error; it stands out with this much too, as beside the noise of quantisation
 _FEWEST_ROWS = 4  # for one of them to stand out from the typical one
 _MANY_ROWS = 16
 _NARROWEST = 8  # elements; the error of a shorter row scatters too much to be held to a bound of its own
@@ -35,13 +36,13 @@ def compare_rows(
     errors, padding_differs = _ratios(squared, sizes), np.zeros(len(wholes), bool)
     if valid is not None and shape in (valid.shape, (valid.size,)):
         kept = _ratios(squared.compress(valid.ravel(), 1), sizes.compress(valid.ravel(), 1))
-        padding_differs = errors > _STANDS_OUT * kept
+        padding_differs = errors > np.minimum(_STANDS_OUT * kept, kept + _ADDED_BY_PADDING)
         errors[padding_differs] = kept[padding_differs]
         squared[padding_differs] *= valid.ravel()
     if squared.shape[1] < _FEWEST_ROWS or target.width < _NARROWEST or len(shape) > 2:
         rows = [Rows(0.0, 0.0, (), differs) for differs in padding_differs.tolist()]
     else:
-        rows = _worst_rows(squared, sizes, shape, padding_differs)
+        rows = _worst_rows(squared, sizes, shape, padding_differs, valid)
     return list(map(_refined, wholes, errors.tolist(), rows))
 
 
@@ -51,7 +52,9 @@ def _sizes(target: RowSketch, golden: RowSketch) -> Array:
     return np.maximum(target.squared_norms, golden.squared_norms) if golden.exact_norms else target.squared_norms
 
 
-def _worst_rows(squared: Array, sizes: Array, shape: tuple[int, ...], padding_differs: Array) -> list[Rows]:
+def _worst_rows(
+    squared: Array, sizes: Array, shape: tuple[int, ...], padding_differs: Array, valid: Array | None
+) -> list[Rows]:
     # Divide by at least the typical row's size, so that a row near zero does not get a huge relative error.
     typical_sizes = _or(_medians(sizes), _or(sizes.mean(1), 1.0))
     errors = np.sqrt(squared / np.maximum(sizes, typical_sizes[:, None]))
@@ -60,8 +63,10 @@ def _worst_rows(squared: Array, sizes: Array, shape: tuple[int, ...], padding_di
     distinct = list(zip(*(axis.tolist() for axis in np.unravel_index(worst_rows, shape))))
     places = map(distinct.__getitem__, at.tolist())
     gross = np.sqrt(squared / np.maximum(sizes, _or(sizes.mean(1), 1.0)[:, None])).max(1)
-    typical, are_many = _medians(errors).tolist(), repeat(errors.shape[1] >= _MANY_ROWS)
-    return list(map(Rows, worst.tolist(), typical, places, padding_differs.tolist(), gross.tolist(), are_many))
+    typical, are_many = _medians(errors), repeat(errors.shape[1] >= _MANY_ROWS)
+    if valid is not None and padding_differs.any():
+        typical[padding_differs] = _medians(errors[padding_differs].compress(valid.ravel(), 1))
+    return list(map(Rows, worst.tolist(), typical.tolist(), places, padding_differs.tolist(), gross.tolist(), are_many))
 
 
 def _refined(whole: Difference, error: float, rows: Rows) -> Difference:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from msprobe_core.compare.pair.estimate import estimate, statistics_error
 from msprobe_core.compare.pair.run import INPUTS, Side, value_of
+from msprobe_core.dump.names import UNKNOWN_CLASS
 from msprobe_core.dump.records import Call, Leaf
 from msprobe_core.numerics.pairwise import AGREE
 from msprobe_core.ops.paths import without_wrappers
@@ -188,6 +189,12 @@ def _same_extent(target: Call, golden: Call, ours: Features, theirs: Features, v
 def _holds_twin(outer: Call, features: Features, call: Call, others: Features) -> bool:
     """Whether a module inside `outer` has just the call's number of weights, and an input that is nearer to its."""
     size = others.weights(call).size
+    if UNKNOWN_CLASS in (outer.op, call.op) and outer.parent is not None:  # no class tells a wrapper from its model
+        gaps = [
+            abs(features.weights(inner).size - size) for inner in features.modules(outer) if features.modules(inner)
+        ]
+        if others.modules(call) and min(gaps, default=math.inf) < abs(features.weights(outer).size - size):
+            return True
     twins = [inner for inner in features.modules(outer) if 0 < features.weights(inner).size == size]
     if not twins or features.weights(outer).size == size:
         return False

@@ -79,12 +79,18 @@ def _of_shorter_spelling(graph: Graph, value: Observation, size: float) -> Forec
             operation = Operation("", [operand if is_in_place else _steadied(operand, source)], _result(leaf, size))
             return Forecast(moving(operation)._replace(is_elementwise=is_in_place), moving, operation)
         if isinstance(source, Unpaired) and source.call.kind == "api" and source.leaf.path == "output.0":
-            given = [graph.values[which].get(value_of(operand)) for operand in _floats(source.call)]
+            given = [_node_read_by(graph, source, operand) for operand in _floats(source.call)]
             found = _ask(graph.pairing.sides[which], source.call, leaf, size, given)
             measured = [_before_moves(graph, node) for node in given]
             if found.prediction.error is not None and are_measured(value, measured):
                 return found
     return GENERAL
+
+
+def _node_read_by(graph: Graph, reader: Unpaired, operand: Leaf) -> Node | None:
+    """A value may be paired once more after this call, and that node has no error yet."""
+    earlier = (node for node in reader.upstream if _holds(node, operand, reader.in_target))
+    return next(earlier, None) or graph.values[not reader.in_target].get(value_of(operand))
 
 
 def _holds(node: Node, leaf: Leaf, in_target: bool) -> bool:

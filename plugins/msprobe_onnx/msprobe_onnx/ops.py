@@ -14,7 +14,17 @@ from msprobe_onnx.execution import Values, is_numeric
 from msprobe_onnx.graph import FileGraph, attributes, reads
 from msprobe_onnx.quantised import integer_layer, static_steps
 
-_PREPARING = ("Constant", "Identity", "Cast", "CastLike", "Transpose", "Reshape", "Unsqueeze", "DequantizeLinear")
+_PREPARING = (
+    "Constant",
+    "Identity",
+    "Cast",
+    "CastLike",
+    "Transpose",
+    "Reshape",
+    "Unsqueeze",
+    "DequantizeLinear",
+    "QuantizeLinear",
+)
 _FEW = 8  # numbers in a shape or a list of axes
 _CLAMPED = 2e-7  # converters give this much to a constant that is too small for float16, so its value tells nothing
 _PARAMETER_NAME = re.compile(r"(\w+\.)*[a-z_]*(weight|bias)\w*|(\w+\.)+[a-zA-Z]\w*")
@@ -31,11 +41,15 @@ _WINDOWED = ("Conv", "ConvTranspose", "MaxPool", "AveragePool")
 _SECOND_OPERANDS = {"Add": "other", "Sub": "other", "Mul": "other", "Div": "other", "Pow": "exponent", "Where": "other"}
 
 
-@dataclass
+@dataclass(frozen=True)
 class StoredWeight:
     name: str
     """In the file."""
     read: Callable[[], Array]
+
+
+Operand = str | float | StoredWeight
+"""Text is the name of a value."""
 
 
 @dataclass(eq=False)
@@ -43,12 +57,12 @@ class GraphOp:
     kind: str
     nodes: list[NodeProto]
     """The one that it is named after comes first."""
-    operands: dict[str, str | float]
-    """By PyTorch's names for them: the names of values, and numbers."""
+    operands: dict[str, Operand]
+    """By PyTorch's names for them."""
     outputs: list[str]
     weights: dict[str, StoredWeight] = field(default_factory=dict)
     settings: dict[str, Any] = field(default_factory=dict)
-    quantiser: Quantiser = Quantiser()
+    quantiser: Quantiser = field(default_factory=Quantiser)
 
     @property
     def inputs(self) -> list[str]:
@@ -82,8 +96,13 @@ class OpFinder:
             if id(node) not in taken:
                 ops.append(self._take_rounding(self._op(node)))
                 taken.update(map(id, ops[-1].nodes))
+        roundings = (op for op in ops if op.kind == "QuantizeLinear" and op.inputs[0] not in self.graph.makers)
+        rounded_inputs = {op.outputs[0]: op for op in roundings}
+        for op in ops:  # a layer that reads a rounded input of the model is taken to round it itself
+            if op.quantiser.bits and op.inputs and (rounding := rounded_inputs.get(op.inputs[0])):
+                op.operands, op.quantiser = rounding.operands, op.quantiser._replace(input=rounding.quantiser.output)
         places = {name: place for place, node in enumerate(nodes) for name in node.output}
-        return sorted(ops, key=lambda op: places[op.outputs[0]])
+        return sorted(ops, key=lambda op: places[op.nodes[0].output[0] if op.kind == "Embedding" else op.outputs[0]])
 
     def _is_fixed(self, node: NodeProto) -> bool:
         if node.op_type in ("Shape", "Size"):
@@ -95,27 +114,29 @@ class OpFinder:
 
     def _op(self, node: NodeProto) -> GraphOp:
         op = GraphOp(node.op_type, [node], {}, list(filter(None, node.output)), settings=attributes(node))
-        roles, operands = dict(zip(node.input[1:], _ROLES.get(node.op_type, ()))), list[str | float]()
+        roles, operands = dict(zip(node.input[1:], _ROLES.get(node.op_type, ()))), list[Operand]()
         for place, name in enumerate(reads(node)):
             if name not in self.fixed:
                 operands.append(name)
-            elif name in roles or self._is_parameter(name):
-                op.weights[roles.get(name) or self.fixed[name].rpartition(".")[2]] = self._weight(name)
-            elif not _are_few(array := self.array(name)):
-                operands.append(name)
-            elif array.dtype == np.float16 and 0 < abs(array).max() < _CLAMPED:
+            elif name in roles:
+                op.weights[roles[name]] = self._weight(name)
+            elif self._is_parameter(name) and node.op_type != "QuantizeLinear":
+                operands.append(op.weights.setdefault(self.fixed[name].rpartition(".")[2], self._weight(name)))
+            elif not _are_few(array := self.array(name)) or (
+                array.dtype == np.float16 and 0 < abs(array).max() < _CLAMPED
+            ):
                 operands.append(name)
             elif array.size == 1 and node.op_type in _SECOND_OPERANDS:
                 operands.append(float(str(array.flat[0])) if array.dtype.kind == "f" else array.item())
             else:
                 op.settings[f"operand_{place}"] = array
         if node.op_type in ("Add", "Mul"):
-            operands.sort(key=lambda operand: not isinstance(operand, str))
+            operands.sort(key=lambda operand: isinstance(operand, int | float))
         labels = ["input", _SECOND_OPERANDS.get(node.op_type, "input.1")]
         op.operands = {labels[place] if place < 2 else f"input.{place}": own for place, own in enumerate(operands)}
-        if "weight" in op.weights and self.graph.maker(node, "DequantizeLinear") and len(self._shape(node.input[1])) > 1:
-            codes = self.graph.stored.get(op.weights["weight"].name)
-            op.quantiser = Quantiser(_BITS.get(codes.data_type, 0) if codes else 0)
+        codes = self.graph.stored.get(op.weights["weight"].name) if "weight" in op.weights else None
+        if codes and len(codes.dims) > 1 and codes.data_type in _BITS:
+            op.quantiser = Quantiser(_BITS[codes.data_type])
         if node.op_type in _WINDOWED:
             op.kind += f"{self.array(node.output[0]).ndim - 2}d"
         return op
@@ -189,10 +210,16 @@ class OpFinder:
         last = self.graph.makers[op.outputs[0]]
         rounding = last if last.op_type == "QuantizeLinear" else self.graph.only_reader(last, "QuantizeLinear")
         back = self.graph.only_reader(rounding, "DequantizeLinear")
-        if rounding and back and len(op.outputs) == 1 and (steps := static_steps(rounding, self.array)):
-            op.extend(rounding)
-            op.extend(back)
-            op.quantiser = op.quantiser._replace(output=steps)
+        steps = static_steps(rounding, self.array) if rounding and back and len(op.outputs) == 1 else None
+        if not (rounding and back and steps):
+            return op
+        if steps.low == 0 and self.array(rounding.input[0]).min() < 0:  # the quantiser has left a ReLU to these steps
+            if rounding is not last:
+                return op
+            op.kind, op.settings, op.weights = "Relu", {}, {}
+        op.extend(rounding)
+        op.extend(back)
+        op.quantiser = op.quantiser._replace(output=steps)
         return op
 
     def _softmax(self, node: NodeProto) -> GraphOp | None:

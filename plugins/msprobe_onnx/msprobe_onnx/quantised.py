@@ -37,11 +37,14 @@ def integer_layer(graph: FileGraph, node: NodeProto, array: Callable[[str], Any]
     def floats(codes: str, scale: str, zero_point: str = "") -> Array:
         return (array(codes).astype(np.float32) - (array(zero_point) if zero_point else 0)) * array(scale)
 
+    def dequantiser(name: str) -> NodeProto | None:
+        return next((reader for reader in graph.readers[name] if reader.op_type == "DequantizeLinear"), None)
+
     if node.op_type == "Gather" and node.input[0] in graph.stored:
-        if (last := graph.only_reader(node, "DequantizeLinear")) is None or array(last.input[1]).size > 1:
+        if (last := dequantiser(node.output[0])) is None or array(last.input[1]).size > 1:
             return None
-        table, ids = node.input
-        return IntegerLayer("Embedding", [node, last], ids, table, "", lambda: floats(table, *last.input[1:]), Quantiser(8))
+        (table, ids), grid = node.input, last.input[1:]
+        return IntegerLayer("Embedding", [node, last], ids, table, "", lambda: floats(table, *grid), Quantiser(8))
     if node.op_type not in _PLACES or node.input[1] not in graph.stored:
         return None
     given, codes, nodes = node.input[0], node.input[1], [node]
@@ -51,17 +54,18 @@ def integer_layer(graph: FileGraph, node: NodeProto, array: Callable[[str], Any]
         quantiser = Quantiser(settings["bits"], Steps.dynamic(8) if settings.get("accuracy_level") == 4 else None)
         weight = partial(_unpacked, settings, array, codes, scale, zero_point)
         return IntegerLayer("Linear", nodes, given, codes, bias, weight, quantiser)
+    quantiser = Quantiser(8, Steps.dynamic(8))
     if rounding := graph.maker(node, "DynamicQuantizeLinear"):
-        given, nodes = rounding.input[0], [node, rounding]
+        given, nodes = rounding.input[0], [node, rounding, node]
+    elif rounding := dequantiser(given):  # it takes the codes that were looked up in a table
+        given, quantiser = rounding.output[0], Quantiser(8)
     if not scale:  # the integer result is converted, and multiplied by the product of the two scales
         cast = graph.only_reader(node, "Cast")
         last = graph.only_reader(cast, "Mul")
         if not (rounding and cast and last and (scales := graph.maker(last, "Mul"))):
             return None
-        scale, nodes = next(name for name in scales.input if name not in rounding.output), [*nodes, cast, scales, last]
-    elif rounding:
-        nodes.append(node)
-    quantiser = Quantiser(8, Steps.dynamic(8))
+        scale = next(name for name in scales.input if name not in (*rounding.input, *rounding.output))
+        nodes += [cast, scales, last]
     if node.op_type == "ConvInteger":
         return IntegerLayer("Conv", nodes, given, codes, bias, lambda: floats(codes, scale, zero_point), quantiser)
     return IntegerLayer("Linear", nodes, given, codes, bias, lambda: floats(codes, scale, zero_point).T, quantiser)
@@ -70,7 +74,7 @@ def integer_layer(graph: FileGraph, node: NodeProto, array: Callable[[str], Any]
 def static_steps(node: NodeProto, array: Callable[[str], Any]) -> Steps | None:
     """Those of a QuantizeLinear with one scale."""
     scale, codes = array(node.input[1]), array(node.output[0])
-    if scale.size > 1 or codes.dtype.kind not in "iu":
+    if scale.size > 1 or not np.isfinite(scale) or codes.dtype.kind not in "iu":
         return None
     zero_point = array(node.input[2]).item() if node.input[2:] and node.input[2] else 0
     return Steps.of_integers(scale.item(), zero_point, np.iinfo(codes.dtype).min, np.iinfo(codes.dtype).max)

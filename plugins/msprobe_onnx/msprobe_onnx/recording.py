@@ -11,7 +11,7 @@ from msprobe_core.record.building.quantised import Quantiser
 from msprobe_onnx.calls import CallTree, GraphCall
 from msprobe_onnx.execution import Observed, Values, is_numeric
 from msprobe_onnx.graph import FileGraph
-from msprobe_onnx.ops import GraphOp, OpFinder
+from msprobe_onnx.ops import GraphOp, Operand, OpFinder
 from msprobe_onnx.scopes import Scopes, source_of
 
 _BUFFERS = ("running_mean", "running_var")
@@ -45,7 +45,7 @@ class RecordedRun:
             for role, array in self._add_op(part).items():
                 name = part.weights[role].name.removeprefix(f"{call.path}.")
                 weights[name if role in weights else role] = array
-        call.inputs = [name for name in call.inputs if name not in self.finder.fixed]
+        call.inputs = [name for name in call.inputs if name not in self.finder.fixed] or call.inputs
         call.outputs = list(self._arrays(call.outputs))
         own = [part for part in call.parts if isinstance(part, GraphOp)]
         kind, source = self._scopes.modules.get(call.path, ("", ""))
@@ -63,7 +63,7 @@ class RecordedRun:
             settings=layers[0].settings if len(layers) == 1 else {},
             buffers={role: array for role, array in weights.items() if role in _BUFFERS},
             rewritten=self._rewritten(own),
-            quantised=self._quantiser(call),
+            quantised=quantiser if any(quantiser := self._quantiser(call)) and inputs else None,
         )
         self.calls[call.path].append(call)
         self.records[added.name] = call
@@ -72,12 +72,21 @@ class RecordedRun:
         """Returns its weights."""
         weights = {role: np.asarray(weight.read(), order="C") for role, weight in op.weights.items()}
         if self._dump.wants_ops:
-            arrays = self._arrays(op.inputs)
-            given = (item for item in op.operands.items() if item[1] in arrays or not isinstance(item[1], str))
-            inputs = {label: arrays[own] if isinstance(own, str) else own for label, own in given} | weights
+            arrays: dict[Operand, Any] = {op.weights[role]: array for role, array in weights.items()}
+            arrays |= {name: self._arrays([name]).get(name) for name in op.inputs}
+            inputs = {label: arrays.get(operand, operand) for label, operand in op.operands.items()}
+            inputs |= {role: array for role, array in weights.items() if op.weights[role] not in op.operands.values()}
             outputs, path = [*self._arrays(op.outputs).values()], self._scopes.paths[op]
             added = self._dump.add_op(
-                path, op.kind, inputs, outputs, {}, source_of(op), settings=op.settings, rewritten=self._rewritten([op]), quantised=Quantiser(output=op.quantiser.output)
+                path,
+                op.kind,
+                inputs,
+                outputs,
+                {},
+                source_of(op),
+                settings=op.settings,
+                rewritten=self._rewritten([op]),
+                quantised=Quantiser(output=op.quantiser.output) if op.quantiser.output else None,
             )
             self.records[added.name] = op
         return weights

@@ -34,7 +34,7 @@ def write_subgraph(cause: Cause, model: Any, inputs: Any, folder: str | os.PathL
     if cause.rule == "rewritten_call":  # it takes all the nodes that the optimiser has joined
         border = set(run.observed.real)
     outputs = call.outputs
-    needed, nodes = set(outputs), []
+    needed, nodes = set(outputs), list[onnx.NodeProto]()
     for node in reversed(graph.nodes):
         is_inside = any(name in outputs or (name in needed and name not in border) for name in node.output)
         if is_inside and node.op_type not in ("Shape", "Size"):

@@ -2,9 +2,12 @@
 
 from typing import Any
 
+from msprobe_core.ops.traits import Trait
 from msprobe_core.registry import ApiRegistry
 
 FRAMEWORK = "onnxruntime"
+# An exporter moves values in other steps than the original does. With their own names, these pair only between files.
+_MOVES = ("reshape", "flatten", "slice", "gather", "expand", "squeeze", "unsqueeze")
 
 
 def _pairs(text: str) -> dict[str, str]:
@@ -20,8 +23,9 @@ def _windowed(settings: dict[str, Any]) -> dict[str, Any]:
 
 REGISTRY = ApiRegistry(
     frameworks=(FRAMEWORK,),
-    ops=_pairs(
-        "gemm:addmm fusedmatmul:matmul concat:cat cast:to castlike:to quantizelinear:to flatten:reshape slice:getitem gather:getitem"
+    ops={kind: f"onnx{kind}" for kind in _MOVES}
+    | _pairs(
+        "gemm:addmm fusedmatmul:matmul concat:cat cast:to castlike:to quantizelinear:to"
         " layernormalization:layernorm simplifiedlayernormalization:rmsnorm rmsnormalization:rmsnorm"
         " batchnormalization:batchnorm batchnorm1d:batchnorm batchnorm2d:batchnorm batchnorm3d:batchnorm"
         " instancenormalization:instancenorm groupnormalization:groupnorm fastgelu:gelu swish:silu clip:clamp"
@@ -29,6 +33,7 @@ REGISTRY = ApiRegistry(
         " averagepool1d:avgpool1d averagepool2d:avgpool2d globalaveragepool:adaptiveavgpool2d"
     ),
     arguments=_pairs("epsilon:eps axis:dim strides:stride pads:padding dilations:dilation group:groups"),
+    traits={f"onnx{kind}": Trait.REARRANGING for kind in _MOVES},
     conventions={
         **dict.fromkeys("conv1d conv2d conv3d maxpool1d maxpool2d avgpool1d avgpool2d".split(), _windowed),
         "leakyrelu": lambda settings: {"negative_slope": settings.get("alpha", 0.01)},

@@ -105,6 +105,8 @@ class Quantisation:
         """Put the term `quantisation` into a bound that knows only of rounding."""
         if value in self._weights or value in self.moved.weights:
             self._widen_weight(value)
+        elif value.role == "weight" and (steps := _stored_steps(value)):
+            self._allow(value, value.terms._replace(quantisation=steps))
         elif value in self.moved.values:
             value.is_hidden = True
             self._allow(value, Terms(quantisation=math.inf))
@@ -135,7 +137,8 @@ class Quantisation:
             steps = (
                 _BIAS_SHARE * math.hypot(errors.weight, errors.other) / (rms(value.golden or value.leaf) or math.inf)
             )
-            self._allow(value, value.terms._replace(quantisation=min(steps, c.LARGEST_OUTPUT_ERROR) + 2 * c.TF32))
+            steps = min(steps, c.LARGEST_OUTPUT_ERROR) + 2 * c.TF32 + _stored_steps(value)
+            self._allow(value, value.terms._replace(quantisation=steps))
 
     def _widen_activation(self, value: Observation, target: Leaf, golden: Leaf) -> None:
         size = max(rms(target), rms(golden))
@@ -321,6 +324,14 @@ def rounded_output(call: Call) -> Leaf | None:
     if not leaves or not (call.form.output_steps or leaves[-1].tensor.steps):
         return None
     return next(iter(call.tensors("output")), None)
+
+
+def _stored_steps(weight: Observation) -> float:
+    """A call whose output lies on static steps may hold its vectors in 8 bits too, such as a norm's weight."""
+    leaf = weight.leaf
+    if weight.call.form.output_steps is None or not leaf.norm:
+        return 0.0
+    return c.FINGERPRINT_MARGIN * Steps.dynamic(8).noise_between(-leaf.peak, leaf.peak) / rms(leaf)
 
 
 def _steps_term(steps: Steps, other: Leaf, margin: float) -> float:

@@ -12,7 +12,7 @@ def rewritten_call(case: Case) -> Reason | None:
         return None
     sites = case.site.call, pairing.partner.get(case.site.call)
     for run, site, made, unpaired in zip(("", " in the golden run"), sites, makers(pairing, value), case.unpaired):
-        for call in filter(None, (made and made.call, site, *unpaired)):
+        for call in filter(None, (made.call if made else None, site, *unpaired)):
             if call.form.rewritten is not None and call.form.rewritten[1] >= _SHARE * value.error:
                 rewriter, error = call.form.rewritten
                 message = f"{rewriter} is the cause{run}: it changes the result by {error:.1e}, on the same inputs"

@@ -1,0 +1,62 @@
+"""Files from onnxruntime.quantization."""
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from onnx import numpy_helper
+from onnxruntime import quantization
+from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+from torch import nn
+
+import msprobe
+from tests.onnx_runtime.graphs import IDS, Encoder, seeded, traced
+
+IMAGES = torch.randn(2, 3, 8, 8, generator=torch.Generator().manual_seed(0))
+
+
+class Batches(list):
+    def get_next(self):
+        return self.pop() if self else None
+
+
+def convolutions():
+    return nn.Sequential(nn.Conv2d(3, 16, 3), nn.ReLU(), nn.Conv2d(16, 16, 3), nn.ReLU(), nn.Conv2d(16, 8, 3))
+
+
+def dynamic(file, path):
+    quantization.quantize_dynamic(file, path, weight_type=quantization.QuantType.QUInt8)
+    return onnx.load(path)
+
+
+def static(file, path):
+    quantization.quantize_static(file, path, Batches([{"x": IMAGES.numpy()}]), per_channel=True, reduce_range=True)
+    return onnx.load(path)
+
+
+def four_bits(file, path):
+    quantiser = MatMulNBitsQuantizer(file, block_size=16)
+    quantiser.process()
+    return quantiser.model.model
+
+
+@pytest.mark.parametrize(
+    ("quantise", "kind", "inputs", "layer", "node"),
+    [
+        (dynamic, Encoder, IDS, "blocks.1.up", "/blocks/blocks.1/up/MatMul"),
+        (four_bits, Encoder, IDS, "blocks.1.up", "/blocks/blocks.1/up/MatMul"),
+        (dynamic, convolutions, IMAGES, "2", "/2/Conv"),
+        (static, convolutions, IMAGES, "2", "/2/Conv"),
+    ],
+)
+def test_a_sound_file_is_close_and_a_wrong_scale_is_named(quantise, kind, inputs, layer, node, tmp_path):
+    model = seeded(kind)
+    file = traced(model, inputs, input_names=["x"])
+    (weight,) = [own.input[1] for own in file.graph.node if own.name == node]
+    file = quantise(file, tmp_path / "model.onnx")
+    result = msprobe.compare_models(file, model, inputs)
+    assert result.verdict == "close", result
+    (scale,) = [own for own in file.graph.initializer if own.name in (f"{weight}_scale", f"{weight}_scales")]
+    scale.CopyFrom(numpy_helper.from_array(np.asarray(numpy_helper.to_array(scale) * np.float32(1.2)), scale.name))
+    result = msprobe.compare_models(file, model, inputs)
+    assert [(cause.module, cause.rule) for cause in result.causes[:1]] == [(layer, "quantiser")], result
