@@ -1,15 +1,17 @@
 """What an experiment must know of a quantised model before it isolates the modules. A plain forward pass shows it."""
 
+import math
 import shutil
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from copy import copy
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msprobe_core.compare.combine.diagnosis import Diagnosis
 from msprobe_core.compare.pair.run import INPUTS, Side
 from msprobe_core.compare.predict.constants import MAGNIFIED_GAIN
 from msprobe_core.compare.predict.quantised.bounds import rounded_output
+from msprobe_core.dump.records import Dump
 from msprobe_core.experiment import passes
 from msprobe_core.experiment.programs import Program
 from msprobe_core.experiment.results.checks import Check
@@ -18,18 +20,32 @@ from msprobe_core.record.calls.module_tree import named_modules
 from msprobe_core.record.collectors import LiveRecord
 from msprobe_core.record.isolation.golden import GoldenRun
 from msprobe_core.record.quantised.storage import holds_quantised_weight
+from msprobe_core.record.tasks import StatisticsTask
 
 FORWARD_ONLY = "a model is quantised, so only the forward pass was compared"
 _LARGEST_ERROR = 2.0
 
 
-class WithWeights(passes.BoundaryTensors):
-    """Also saves the weights, which the effective ones of the other model are held to."""
+def with_weights(sizes: Collection[int]) -> type[StatisticsTask]:
+    """It also saves the effective weights, and those of these sizes, which the other model's may be held to."""
 
-    saves_weights = True
+    class WithWeights(passes.BoundaryTensors):
+        saves_weights = True
+        _size = 0
 
-    def wants(self, record: LiveRecord, row: str) -> bool:
-        return super().wants(record, row) or (record.api is None and ".parameters." in row)
+        def wants(self, record: LiveRecord, row: str) -> bool:
+            return super().wants(record, row) or (record.api is None and ".parameters." in row and self._size in sizes)
+
+        def tensor(self, record: LiveRecord, tensor: Any, row: str, produced: bool) -> Any:
+            self._size = math.prod(tensor.shape) if ".parameters." in row else 0
+            return super().tensor(record, tensor, row, produced)
+
+    return WithWeights
+
+
+def quantised_sizes(dumps: Iterable[Dump]) -> frozenset[int]:
+    layers = (call.form.quantised for dump in dumps for call in dump.calls)
+    return frozenset(math.prod(layer.weight.shape) for layer in layers if layer)
 
 
 class GridSurvey(NamedTuple):
@@ -44,6 +60,8 @@ class GridSurvey(NamedTuple):
     has_steps: bool
     """Whether values pass between modules on a grid, so that golden ones cannot take their place exactly."""
     has_moved_scales: bool
+    sizes: frozenset[int]
+    """Those of the quantised weights."""
 
     def withhold(self, run: GoldenRun) -> None:
         """The target keeps these values of its own."""
@@ -76,10 +94,12 @@ def rounds_as_it_runs(sides: list[Side]) -> bool:
 
 def survey_grids(programs: Iterable[Program], plugins: Plugins, folder: Path, level: str) -> GridSurvey | None:
     """None unless the two models have other grids."""
-    dumps = []
-    for program in map(copy, programs):
-        program.has_gradients = False
-        dumps.append(passes.record(program, folder / program.model.role, level, WithWeights).dump)
+    target, golden = map(copy, programs)
+    target.has_gradients = golden.has_gradients = False
+    dumps = [passes.record(target, folder / "target", level, with_weights(())).dump]
+    dumps.append(passes.record(golden, folder / "golden", level, with_weights(quantised_sizes(dumps))).dump)
+    if sizes := quantised_sizes(dumps[1:]):
+        dumps[0] = passes.record(target, folder / "again", level, with_weights(sizes)).dump
     diagnosis = Diagnosis(dumps[0], dumps[1], plugins)
     shutil.rmtree(folder)
     pairing, quantisation = diagnosis.pairing, diagnosis.quantisation
@@ -101,4 +121,5 @@ def survey_grids(programs: Iterable[Program], plugins: Plugins, folder: Path, le
         noise=max(value.magnified for value in diagnosis.observations),
         has_steps=bool(rounded),
         has_moved_scales=bool(moved),
+        sizes=quantised_sizes(dumps),
     )

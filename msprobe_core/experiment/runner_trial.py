@@ -19,7 +19,7 @@ from msprobe_core.experiment import passes
 from msprobe_core.experiment.inputs import Inputs
 from msprobe_core.experiment.outputs_only import judge_by_outputs, output_cause
 from msprobe_core.experiment.programs import PassResults, Program
-from msprobe_core.experiment.quantised import WithWeights
+from msprobe_core.experiment.quantised import quantised_sizes, with_weights
 from msprobe_core.experiment.results.checks import Check, bounded, note_checks, worst_results
 from msprobe_core.experiment.results.forward import ForwardResults
 from msprobe_core.experiment.results.leaves import LeafFinder
@@ -64,8 +64,8 @@ class RunnerTrial:
                     self._differentiate(role, seeds[role], builder)
         self._dumps = {role: self._read(role) for role in builders}
         has_ops = all(dump.holds("inner_ops") for dump in self._dumps.values())
-        is_quantised = any(call.form.quantised for dump in self._dumps.values() for call in dump.calls)
-        collector = WithWeights if is_quantised else passes.BoundaryTensors
+        sizes = quantised_sizes(self._dumps.values())
+        collector = with_weights(sizes) if sizes else passes.BoundaryTensors
         for role, model in self._models.items():
             if isinstance(model, Program):
                 model.seeds = seeds[role]

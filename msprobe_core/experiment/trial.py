@@ -22,10 +22,10 @@ from msprobe_core.experiment.costs.own_errors import CollectingRun
 from msprobe_core.experiment.programs import PassResults, Program
 from msprobe_core.experiment.quantised import (
     FORWARD_ONLY,
-    WithWeights,
     are_stored_differently,
     rounds_as_it_runs,
     survey_grids,
+    with_weights,
 )
 from msprobe_core.experiment.results.checks import Check, ResultKind, bounded
 from msprobe_core.experiment.results.forward import ForwardResults
@@ -92,7 +92,7 @@ class Trial:
         target.has_gradients = golden.has_gradients = gradients and grids is None
         self.forward = ForwardResults(target.survey(), golden.survey())
         target.seeds, golden.seeds = self.forward.seeds()
-        ours, theirs = (WithWeights, WithWeights) if grids else (StatisticsTask, passes.BoundaryTensors)
+        ours, theirs = (with_weights(grids.sizes),) * 2 if grids else (StatisticsTask, passes.BoundaryTensors)
         golden_dump, self._expected = passes.record(golden, self.folder / "golden", self._level, theirs)
         self._run = CollectingRun(golden_dump, sources)
         if grids:

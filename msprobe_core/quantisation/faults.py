@@ -39,6 +39,8 @@ class Fidelity(NamedTuple):
     fault: Fault | None = None
     is_compensated: bool = False
     """Whether the error is larger than rounding's and has no direction. Only good outputs excuse that."""
+    clipping: float = 0.0
+    """The part of the error that lies in weights which an observer has clipped."""
 
 
 class Rescaling(NamedTuple):
@@ -68,7 +70,9 @@ def fidelity_of(weight: Array, golden: Array, grid: Grid) -> Fidelity:
             message = f"its weights are clipped: they reach {next(ends)}, and the golden ones {next(ends)}"
             return Fidelity(error, Fault("clipped_weights", message))
         grown = _grown(rms_of(weight), rms_of(golden), error, weight.size)
-        return Fidelity(error, _misplaced_scales(weight, golden, groups) or grown)
+        cut = errors - inner
+        clipping = rms_of(np.where(abs(cut) > STEP * groups.expand(noise), cut, 0.0))
+        return Fidelity(error, _misplaced_scales(weight, golden, groups) or grown, clipping=clipping)
     is_local = wrong.any() and rms_of(ratios[~wrong]) <= _SOUND
     fault = _Comparison(weight, golden, groups, noise, wrong if is_local else np.ones_like(wrong)).fault()
     if fault is None and is_local:
@@ -122,8 +126,10 @@ def fidelity_of_sketches(weight: RowSketch, golden: RowSketch, distance: float, 
     in_offsets, in_norms = np.square(offsets).sum() * weight.width, np.square(stretches).sum()
     in_clipping = np.square(weight.norms - golden.norms).sum() - in_norms
     is_undirected = not wrong.any() and max(in_offsets, in_norms) <= size * grid.noise**2
-    if is_undirected and ratio <= (_CLIPPED * _SOUND if in_clipping > 4 * in_norms else _SOUND_IN_SUMMARIES):
-        return Fidelity(error, _grown(weight.norm, golden.norm, max(distance, grid.noise * math.sqrt(size)), size))
+    clips = in_clipping > max(4 * in_norms, _BY_CHANCE * weight.rows * grid.noise**2)
+    if is_undirected and ratio <= (_CLIPPED * _SOUND if clips else _SOUND_IN_SUMMARIES):
+        grown = _grown(weight.norm, golden.norm, max(distance, grid.noise * math.sqrt(size)), size)
+        return Fidelity(error, grown, clipping=math.sqrt(in_clipping / size) if clips else 0.0)
     chance = max(_BY_CHANCE / weight.width, 2e-3) * distance**2
     if in_offsets > max(chance, in_norms):
         return Fidelity(error, _offset_fault(offsets / (STEP * noise), "rows"))
