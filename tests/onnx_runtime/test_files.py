@@ -160,3 +160,26 @@ def test_a_model_that_was_exported_inside_a_wrapper():
     for golden in (model, wrapped):
         assert msprobe.compare_models(traced(wrapped, IDS), golden, IDS)
         assert first_cause(faulty, golden, IDS).module == "model.head"
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_a_recurrent_layers_weights_are_in_pytorchs_layout(kind):
+    class Tagger(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.rnn, self.fc = kind(WIDTH, 8, num_layers=2, bidirectional=True), nn.Linear(16, 3)
+
+        def forward(self, x):
+            return self.fc(self.rnn(x)[0])
+
+    model, x = seeded(Tagger), X[:, None]
+    assert msprobe.compare_models(traced(model, x), model, x).verdict == "close"
+    faulty = change_constant(traced(model, x), f"/rnn/{kind.__name__}", lambda weight: 1.05 * weight)
+    assert "weight_ih_l0 is 1.05 times" in first_cause(faulty, model, x).message
+
+
+def test_a_batch_norm_that_trains_only_in_the_original():
+    model = seeded(lambda: nn.Sequential(nn.Tanh(), nn.BatchNorm1d(WIDTH)))
+    assert "training is False here and True" in first_cause(traced(model, X), model.train(), X).message
+    with pytest.raises(msprobe.MsprobeError, match="Leave out `copy_weights`"):
+        msprobe.compare_models(traced(model, X), model, X, copy_weights=True)

@@ -22,6 +22,8 @@ from msprobe_core.ops.traits import traits_of
 from msprobe_core.record.backend import Api, Observer
 from msprobe_core.record.building.arrays import ArrayHooks, ConvertsToArray
 from msprobe_core.record.building.builder import DumpBuilder
+from msprobe_core.record.building.records import AddedCall
+from msprobe_core.record.collectors import LiveRecord
 from msprobe_core.record.experiments import Experiments, OnGradient
 
 
@@ -46,19 +48,21 @@ class CallCollector:
         self.outermost: list[ReplayedCall] = []
         self.modules: list[ReplayedCall] = []
 
-    def add_call(self, path: str, op: str, inputs: Any, outputs: Any, *_: Any, **options: Any) -> None:
+    def add_call(self, path: str, op: str, inputs: Any, outputs: Any, *_: Any, **options: Any) -> AddedCall:
         inside = [call for call in self.outermost if _lies_in(call, path)]
         self.outermost = [call for call in self.outermost if not _lies_in(call, path)]
         call = ReplayedCall(path, op, _arrays(inputs), _arrays(outputs), [*options.get("buffers", ())], inside)
         self.outermost.append(call)
         self.modules.append(call)
+        return AddedCall(LiveRecord("", {}), path)
 
     def add_op(
         self, path: str | None, op: str, inputs: Any, outputs: Any, parameters: Any = (), *_: Any, **__: Any
-    ) -> None:
+    ) -> AddedCall:
         if self.wants_ops:
             given = _arrays(inputs) + _arrays(parameters)
             self.outermost.append(ReplayedCall(path or "", op, given, _arrays(outputs), [], None))
+        return AddedCall(LiveRecord("", {}), path)
 
     def __getattr__(self, name: str) -> Callable[..., None]:
         """What else a builder is told has no bearing on the weights."""

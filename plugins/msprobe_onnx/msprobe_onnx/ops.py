@@ -1,7 +1,7 @@
 """The nodes of one run as the ops that PyTorch would have run, with their weights in PyTorch's layout."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,14 +28,16 @@ _PREPARING = (
 _FEW = 8  # numbers in a shape or a list of axes
 _CLAMPED = 2e-7  # converters give this much to a constant that is too small for float16, so its value tells nothing
 _PARAMETER_NAME = re.compile(r"(\w+\.)*[a-z_]*(weight|bias)\w*|(\w+\.)+[a-zA-Z]\w*")
-_ROLES = {
-    "BatchNormalization": ("weight", "bias", "running_mean", "running_var"),
-    "PRelu": ("weight",),
-} | dict.fromkeys(
-    "Gemm MatMul Conv ConvTranspose LayerNormalization SimplifiedLayerNormalization RMSNormalization"
-    " InstanceNormalization GroupNormalization Attention".split(),
-    ("weight", "bias"),
+_GATES = {"LSTM": [0, 2, 3, 1], "GRU": [1, 0, 2], "RNN": [0]}  # where ONNX has each of PyTorch's
+_WITH_WEIGHT_AND_BIAS = (
+    "Gemm MatMul Conv FusedConv ConvTranspose PRelu Attention LayerNormalization SimplifiedLayerNormalization"
+    " RMSNormalization InstanceNormalization GroupNormalization"
 )
+_ROLES = {
+    **dict.fromkeys(_WITH_WEIGHT_AND_BIAS.split(), ("weight", "bias")),
+    **dict.fromkeys(_GATES, ("weight_ih", "weight_hh", "bias")),
+    "BatchNormalization": ("weight", "bias", "running_mean", "running_var"),
+}
 _BITS = {TensorProto.INT8: 8, TensorProto.UINT8: 8, TensorProto.INT4: 4, TensorProto.UINT4: 4}
 _WINDOWED = ("Conv", "ConvTranspose", "MaxPool", "AveragePool")
 _SECOND_OPERANDS = {"Add": "other", "Sub": "other", "Mul": "other", "Div": "other", "Pow": "exponent", "Where": "other"}
@@ -137,6 +139,8 @@ class OpFinder:
         codes = self.graph.stored.get(op.weights["weight"].name) if "weight" in op.weights else None
         if codes and len(codes.dims) > 1 and codes.data_type in _BITS:
             op.quantiser = Quantiser(_BITS[codes.data_type])
+        if node.op_type in _GATES:
+            op.weights = dict(_by_direction(op.weights, _GATES[node.op_type]))
         if node.op_type in _WINDOWED:
             op.kind += f"{self.array(node.output[0]).ndim - 2}d"
         return op
@@ -260,6 +264,16 @@ class OpFinder:
         self._take_vector(op, "Mul", "weight")
         self._take_vector(op, "Add", "bias")
         return op
+
+
+def _by_direction(weights: dict[str, StoredWeight], gates: list[int]) -> Iterator[tuple[str, StoredWeight]]:
+    """A recurrent node stacks its two directions, and its two biases."""
+    for role, weight in weights.items():
+        for stacked, suffix in zip(weight.read(), ("_l0", "_l0_reverse")):
+            roles = ("bias_ih", "bias_hh") if role == "bias" else (role,)
+            for own, array in zip(roles, np.split(stacked, len(roles))):
+                ordered = array.reshape(len(gates), -1)[gates].reshape(array.shape)
+                yield own + suffix, StoredWeight(f"{weight.name}_{own}{suffix}", ordered.copy)
 
 
 def _are_few(value: Any) -> bool:

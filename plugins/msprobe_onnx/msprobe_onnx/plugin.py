@@ -11,7 +11,7 @@ from msprobe_core.hookspecs import Backend, hookimpl
 from msprobe_core.registry import ApiRegistry
 from msprobe_onnx.vocabulary import FRAMEWORK, REGISTRY
 
-_MODEL_CLASSES = {"onnxruntime": "InferenceSession", "onnx": "ModelProto"}
+_MODEL_CLASSES = {"onnxruntime": "InferenceSession", "onnx": "ModelProto", "torch.onnx": "ONNXProgram"}
 
 
 def runner(model: Any) -> Any:

@@ -82,7 +82,7 @@ class RecordedRun:
                 op.kind,
                 inputs,
                 outputs,
-                {},
+                weights if op.kind == "Embedding" and not path else {},  # so that its rows get no sketch
                 source_of(op),
                 settings=op.settings,
                 rewritten=self._rewritten([op]),

@@ -53,6 +53,7 @@ class SessionRunner(Runner):
 
 
 def _open(model: Any) -> onnxruntime.InferenceSession:
+    model = getattr(model, "model_proto", model)  # what an exporter returns
     if isinstance(model, onnx.ModelProto):
         name, source = "the ModelProto", model.SerializeToString()
     else:

@@ -36,6 +36,10 @@ REGISTRY = ApiRegistry(
     traits={f"onnx{kind}": Trait.REARRANGING for kind in _MOVES},
     conventions={
         **dict.fromkeys("conv1d conv2d conv3d maxpool1d maxpool2d avgpool1d avgpool2d".split(), _windowed),
+        "batchnorm": lambda settings: {
+            "eps": settings.get("eps", 1e-5),
+            "training": bool(settings.get("training_mode")),
+        },
         "leakyrelu": lambda settings: {"negative_slope": settings.get("alpha", 0.01)},
         "gelu": lambda settings: {"approximate": "none", **settings},
         "fastgelu": lambda settings: {"approximate": "tanh"},
