@@ -1,4 +1,4 @@
-"""What people do to a file before they run it. Each form takes a model and a folder, and returns a session."""
+"""What people do to a file before they run it. Each form uses up a model, and returns a session from the folder."""
 
 import onnx
 import onnxruntime
@@ -12,7 +12,9 @@ def optimised(model, folder, level=LEVELS.ORT_ENABLE_ALL, saved_as=""):
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level, options.optimized_model_filepath = level, saved_as
     options.intra_op_num_threads, options.log_severity_level = 1, 4
-    return onnxruntime.InferenceSession(model.SerializeToString(), options)
+    (folder / "weights").unlink(missing_ok=True)
+    onnx.save(model, folder / "model.onnx", save_as_external_data=True, location="weights")
+    return onnxruntime.InferenceSession(folder / "model.onnx", options)
 
 
 def plain(model, folder):

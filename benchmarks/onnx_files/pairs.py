@@ -40,19 +40,20 @@ def record_pairs(name, seed, level, folder):
                 SessionRunner(session).run(feeds, {}, dump)
         trials.append(Trial(f"{name} {title}", target, "golden", modules, f"outputs {error:.1e}", is_dropped))
 
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as temporary:
+        scratch = Path(temporary)
         for origin, path in subjects.files(name, model, inputs, folder.parents[2] / "files").items():
             file = onnx.load(path)
-            right = forms.plain(file, None).run(None, feeds)
+            right = forms.plain(copy.deepcopy(file), scratch).run(None, feeds)
             for form in HEALTHY:
-                session = form(copy.deepcopy(file), Path(scratch))
+                session = form(copy.deepcopy(file), scratch)
                 add(f"{origin} {form.__name__}", session, [], _error(session.run(None, feeds), right))
             if origin == "hub":
-                session = forms.optimised(onnx.load(subjects.hub_file("model_quantized")), None)
+                session = forms.optimised(onnx.load(subjects.hub_file("model_quantized")), scratch)
                 add("hub's own int8", session, [], _error(session.run(None, feeds), right))
             planted = _planted(file, random.Random(f"{seed} {name} {origin}"))
             for (title, faulty, modules), form in zip(planted, cycle((forms.optimised, forms.plain))):
-                session = form(faulty, None)
+                session = form(faulty, scratch)
                 add(f"{origin} {form.__name__}, {title}", session, modules, _error(session.run(None, feeds), right))
     return trials
 

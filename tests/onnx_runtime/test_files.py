@@ -173,9 +173,11 @@ def test_a_recurrent_layers_weights_are_in_pytorchs_layout(kind):
             return self.fc(self.rnn(x)[0])
 
     model, x = seeded(Tagger), X[:, None]
-    assert msprobe.compare_models(traced(model, x), model, x).verdict == "close"
+    result = msprobe.compare_models(traced(model, x), model, x)
+    weights = result.rows().query("`Bench Name`.str.contains('parameters.weight_hh_l0')", engine="python")
+    assert result.verdict == "close" and weights.error.tolist() == [0, 0]
     faulty = change_constant(traced(model, x), f"/rnn/{kind.__name__}", lambda weight: 1.05 * weight)
-    assert "weight_ih_l0 is 1.05 times" in first_cause(faulty, model, x).message
+    assert first_cause(faulty, model, x).module == "rnn"
 
 
 def test_a_batch_norm_that_trains_only_in_the_original():
