@@ -97,7 +97,7 @@ FAULTS = {
         "embed|",
         "backward",
     ),
-    "linen_default_decay": Case(LINEN, ("weight_decay=0.01, ", ""), "", "optimizer", "optax's default"),
+    "linen_default_decay": Case(LINEN, ("weight_decay=0.01, ", ""), "embed", "optimizer", "optax's default"),
     "linen_decayed_biases": Case(LINEN, (", mask=decays", ""), "", "optimizer"),
     "linen_no_clipping": Case(LINEN, ("optax.clip_by_global_norm(0.5), ", ""), "", "optimizer"),
     "linen_warm_up_from_zero": Case(LINEN, ("1e-5, 3e-3, 299", "0.0, 3e-3, 300"), "", "optimizer"),

@@ -51,7 +51,7 @@ class Vocabulary:
 
     def remark(self, call: Call, name: str, value: Any) -> str:
         """A clause to append, if the framework is known for this value of a setting. Else empty."""
-        return next((f"; {remark}" for key, remark in self._remarks if key == (self.op(call), name, value)), "")
+        return next((f" ({remark})" for key, remark in self._remarks if key == (self.op(call), name, value)), "")
 
     def label(self, leaf: Leaf) -> str:
         label = leaf.label

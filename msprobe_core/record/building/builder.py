@@ -144,6 +144,11 @@ class DumpBuilder:
                 encodable(optimizer or UNOBSERVED_UPDATE), sections, settings, encodable(portable_path(source))
             )
 
+    def add_clipping(self, norm: Any = None, source: str = "") -> None:
+        """The gradients are clipped before the update. If that is by their joint norm, give it as an array."""
+        op = "clamp" if norm is None else "gradient_norm"
+        self._add(None, op, False, [], [norm], {"parameters": _NONE}, source, _NONE, {"region": "clip_grad"})
+
     def add_doubt(self, message: str, remedy: str) -> None:
         """Something in this step was not seen, or may not be what the program did. It rules out `close`."""
         if (step := self._open()) is not None:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from msprobe_jax.layers import Layer
-from msprobe_jax.marks import Note, Path, Site, is_array
+from msprobe_jax.marks import UPDATING, Note, Path, Site, is_array
 from msprobe_jax.values import Event, Item, TracedOp, Value, events_in
 
 
@@ -14,7 +14,7 @@ def finished(items: list[Item], inputs: list[Value], outputs: list[Value], name:
     """Beside gradients, only the loss is a result: the rest is logging."""
     passes = events_in(items, "gradients")
     items = _live(items, {loss for event in passes for loss in event.section("loss")} if passes else set(outputs))
-    if events_in(items, "call") or (not passes and events_in(items, "optimizer", "decay", "update")):
+    if events_in(items, "call") or (not passes and events_in(items, *UPDATING)):
         return items
     if not passes:
         return [_module(Site(Layer(name, {})), items, inputs, outputs, {})]

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from msprobe_core.numerics.dtypes import Array
 from msprobe_jax.marks import is_array
 from msprobe_jax.values import Value
 
@@ -20,17 +21,20 @@ def gap_between(recorded: list[Value], real: list[Any], contents: Collection[str
     for place, (value, array) in enumerate(zip(recorded, real, strict=True)):
         if not is_array(array):
             continue
-        ours, theirs = (
-            np.nan_to_num(np.asarray(own).astype(np.complex128), nan=1e30, posinf=1e30, neginf=-1e30)
-            for own in (value.array, array)
-        )
+        ours, theirs = _finite(value.array), _finite(array)
         if array.dtype.kind in "iub":
             error = np.count_nonzero(ours != theirs) / (ours.size or 1)
         else:
-            error = np.linalg.norm(ours - theirs) / (max(np.linalg.norm(ours), np.linalg.norm(theirs)) or 1.0)
+            error = float(np.linalg.norm(ours - theirs) / (max(np.linalg.norm(ours), np.linalg.norm(theirs)) or 1.0))
         late_size += array.size if value.is_late else 0
         if error > _BOUNDS[is_half, value.is_late]:
             wrong, wrong_size = f"result {place} differs by {error:.1e}", wrong_size + array.size
             if not value.is_late:
                 return wrong
     return wrong if wrong_size > _NOISY_SHARE * late_size else ""
+
+
+def _finite(array: Any) -> Array:
+    """The same NaN or Inf in both passes is no gap."""
+    wide = np.asarray(array, np.complex128 if np.iscomplexobj(array) else np.float64)
+    return np.nan_to_num(wide, nan=1e30, posinf=1e30, neginf=-1e30)

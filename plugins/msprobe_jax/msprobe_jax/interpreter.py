@@ -154,7 +154,7 @@ class Interpreter:
         is_late = is_backward or any(value.is_late for value in given)
         for variable in operation.outputs:
             copied = values.get(operation.copies.get(variable))
-            values[variable] = Value(None, copied and copied.origin, is_late if copied is None else copied.is_late)
+            values[variable] = Value(is_late=is_late) if copied is None else Value(None, copied.origin, copied.is_late)
         if is_backward or not operation.results or not _is_shown(scope, is_late):
             return []
         results = _read(values, operation.results)

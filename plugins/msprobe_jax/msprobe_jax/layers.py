@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,8 +46,7 @@ def describe(module: Any, method: str, args: tuple[Any, ...], kwargs: Mapping[st
         layer = Layer("Linear", {}, "linear", {"kernel": np.transpose})
     elif name in ("DenseGeneral", "LinearGeneral"):
         count = np.size(module.axis)
-        layouts = {"kernel": lambda kernel: kernel.reshape(math.prod(kernel.shape[:count]), -1).T, "bias": np.ravel}
-        layer = Layer("Linear", {}, "linear", layouts)
+        layer = Layer("Linear", {}, "linear", {"kernel": partial(_as_matrix, count), "bias": np.ravel})
     elif name == "Embed":
         layer = Layer("Linear", {}, "linear", {}) if method == "attend" else Layer("Embedding", {}, "embedding", {})
     elif name in ("Conv", "ConvTranspose"):
@@ -63,6 +63,10 @@ def describe(module: Any, method: str, args: tuple[Any, ...], kwargs: Mapping[st
         return Layer(type(module).__name__, plain)
     is_overridden = getattr(type(module), method).__module__ != base.__module__
     return layer._replace(op="") if is_overridden else layer
+
+
+def _as_matrix(input_axes: int, kernel: Array) -> Array:
+    return kernel.reshape(math.prod(kernel.shape[:input_axes]), -1).T
 
 
 def _convolution(module: Any, name: str) -> Layer:

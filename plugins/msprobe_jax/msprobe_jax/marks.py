@@ -16,7 +16,8 @@ from jax.interpreters import ad, batching, mlir
 from msprobe_jax.layers import Layer
 
 Path = tuple[str, ...]
-Kind = Literal["call", "gradients", "optimizer", "decay", "update"]
+Kind = Literal["call", "gradients", "optimizer", "decay", "clipping", "update"]
+UPDATING = ("optimizer", "decay", "clipping", "update")
 MODULE_SCOPE, LAYER_SCOPE = "msprobe-module-", "msprobe-layer-"
 
 NOTE = Primitive("msprobe_note")

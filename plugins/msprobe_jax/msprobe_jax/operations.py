@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
@@ -50,12 +51,14 @@ class Operation:
         return {equation.primitive.name: equation.params for equation in self.equations}
 
 
-def operations_of(jaxpr: Any, stands_alone: Any) -> list[Operation]:
-    def key(equation: Any) -> tuple[Any, ...]:
-        is_alone = equation.primitive in (NOTE, TAP) or stands_alone(equation)
-        return *_call_site(equation), *_place(equation), id(equation) if is_alone else None
+def operations_of(jaxpr: Any, is_opened: Callable[[Any], bool]) -> list[Operation]:
+    def is_alone(equation: Any) -> bool:
+        return equation.primitive in (NOTE, TAP) or is_opened(equation)
 
-    equations = [equation for equation in jaxpr.eqns if equation.outvars or stands_alone(equation)]  # no debug prints
+    def key(equation: Any) -> tuple[Any, ...]:
+        return *_call_site(equation), *_place(equation), id(equation) if is_alone(equation) else None
+
+    equations = [equation for equation in jaxpr.eqns if equation.outvars or is_alone(equation)]  # no debug prints
     found = [
         Operation(list(group), name, source, scope, is_backward)
         for (name, source, _, scope, is_backward, _), group in groupby(equations, key)

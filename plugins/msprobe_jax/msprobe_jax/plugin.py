@@ -20,8 +20,8 @@ _REMARKS: dict[tuple[str, str, Any], str] = {
     **{(norm, "eps", 1e-6): "1e-06 is Flax's default" for norm in ("layernorm", "groupnorm", "rmsnorm")},
     ("gelu", "approximate", "tanh"): "tanh is the default of Flax and JAX, and approximate=False turns it off",
     ("batchnorm", "momentum", 0.01): "0.01 is Flax's default momentum=0.99, which counts the share that is kept",
-    ("conv2d", "padding", "same"): "'SAME' is Flax's default, and with a stride it pads only at the end",
-    ("linear", "weight", "transposed"): "Flax's kernel is (in, out), so it takes PyTorch's weight.T",
+    ("conv2d", "padding", "same"): "'SAME' is Flax's default, and with a stride it may pad the end more",
+    ("linear", "weight", "transposed"): "Flax's kernel has the inputs first, so it takes PyTorch's weight.T",
     ("adamw", "weight_decay", 1e-4): "0.0001 is optax's default",
 }
 

@@ -38,6 +38,8 @@ class StepReport:
             elif item.note.kind == "gradients":
                 pairs = ((item.values["weights"][path], own) for path, own in item.values["gradients"].items())
                 self._add_backward({weight.origin[0]: own for weight, own in pairs if weight.origin[0] not in frozen})
+            elif item.note.kind == "clipping":
+                self.dump.add_clipping(next((norm.array for norm in item.section("norm")), None), item.source)
             elif item.note.kind == "update":
                 add_update(self.dump, self.names, item, items, frozen)
         self._add_backward({})
@@ -72,7 +74,7 @@ class StepReport:
         is_cast_of_weight = all(value.origin[0] in self.names.paths for value in op.outputs)
         if is_cast_of_weight or not self._adds_calls:
             return
-        inputs, weights, settings = [], {}, {}
+        inputs, weights, settings = [], {}, dict[str, Any]()
         for value in op.inputs:
             whole, indices = value.origin
             if whole in self.names.paths:
@@ -132,7 +134,8 @@ def _backward_order(calls: list[Event]) -> list[Event]:
 
 def _channels_last(items: list[Item]) -> set[Value]:
     """What convolutions take and give, and all that is computed from or into that with the axes in place."""
-    found, neighbours = [], defaultdict(list)
+    found: list[Value] = []
+    neighbours: dict[Value, list[Value]] = defaultdict(list)
     for item in all_items(items):
         if isinstance(item, TracedOp):
             values = item.inputs + item.outputs

@@ -18,6 +18,7 @@ from msprobe_jax.weights import WeightNames
 
 _STEPS = {"adam": "Adam", "adamw": "AdamW", "sgd": "SGD", "add_decayed_weights": ""}
 """Those whose settings mean what PyTorch's do. Any other is judged by how the weights move."""
+_CLIPPING = ("clip", "clip_by_global_norm")
 _SETTINGS = ("learning_rate", "b1", "b2", "eps", "weight_decay", "momentum", "nesterov")
 _NEAR = 0.5  # of their norm: an update moves the weights by less, and their gradients and moments lie further away
 
@@ -29,14 +30,16 @@ def optax_steps(marker: Marker, watched: Callable[[Any], Any], created: Callable
 
     def create(name: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         created()
-        if name not in _STEPS:
+        if name not in (*_STEPS, *_CLIPPING):
             return original(*args, **kwargs)
         transformation, given = original(*args, **kwargs), inspect.signature(original).bind(*args, **kwargs)
         given.apply_defaults()
 
         def update(updates: Any, state: Any, params: Any = None, **more: Any) -> Any:
             result = transformation.update(updates, state, params, **more)
-            if marker.is_marking:
+            if marker.is_marking and name in _CLIPPING:
+                note("clipping", norm={0: optax.tree.norm(updates)} if name == "clip_by_global_norm" else {})
+            elif marker.is_marking:
                 _note_step(name, given.arguments, updates, state, params, result[0])
             return result
 
@@ -52,7 +55,7 @@ def optax_steps(marker: Marker, watched: Callable[[Any], Any], created: Callable
         aliases = [
             name for name, made in vars(optax).items() if inspect.getmodule(made) is inspect.getmodule(optax.sgd)
         ]
-        for name in {*_STEPS, "chain", *aliases}:
+        for name in {*_STEPS, *_CLIPPING, "chain", *aliases}:
             undo.enter_context(patched(optax, name, partial(create, name)))
         undo.enter_context(patched(optax, "apply_updates", watched(apply)))
         yield
@@ -67,7 +70,11 @@ def _note_step(name: str, given: dict[str, Any], gradients: Any, state: Any, par
     if (mask := given.get("mask")) is not None:
         flags = jax.tree.leaves(jax.tree.broadcast(mask(params) if callable(mask) else mask, gradients))
         spared = {path for path, flag in zip(by_path(gradients), flags) if not flag}
-    sections = {"gradients": by_path(gradients), "updates": by_path(updates), "count": dict(enumerate(counts[-1:]))}
+    sections: dict[str, Any] = {
+        "gradients": by_path(gradients),
+        "updates": by_path(updates),
+        "count": dict(enumerate(counts[-1:])),
+    }
     note("optimizer" if _STEPS[name] else "decay", (_STEPS[name], settings, spared), settings=traced, **sections)
 
 
@@ -110,7 +117,8 @@ def add_update(dump: DumpBuilder, names: WeightNames, update: Event, items: list
             after[part.name] = part.taken_from(update.values["after"][path].array)
             if gradient is not None:
                 gradients[part.name] = part.taken_from(gradient.array)
-    for (optimizer, own), (before, gradients, after) in frames.items():
+    largest_first = sorted(frames.items(), key=lambda frame: -sum(weight.size for weight in frame[1][0].values()))
+    for (optimizer, own), (before, gradients, after) in largest_first:
         dump.add_update(optimizer, before, gradients, after, update.source, settings=dict(own))
 
 

@@ -21,13 +21,12 @@ from msprobe_core.record.patching import patched
 from msprobe_jax.functions import finished
 from msprobe_jax.gap import gap_between
 from msprobe_jax.interpreter import Interpreter, Planner
-from msprobe_jax.marks import Marker, flatten
+from msprobe_jax.marks import UPDATING, Marker, flatten
 from msprobe_jax.modules import linen_calls, nnx_calls
 from msprobe_jax.report import StepReport
 from msprobe_jax.updates import optax_steps, with_returned_weights
 from msprobe_jax.values import Item, Value, events_in
 
-_UPDATING = {"optimizer", "decay", "update"}
 _PRODUCTS = {"dot_general", "conv_general_dilated"}
 _REPORT = "report this, with the script"
 
@@ -156,14 +155,15 @@ class StepWatcher:
         try:
             marked, failure = self._trace(trace)
             contents = frozenset({"call"}) if marked is None else self._planner.contents(marked.jaxpr)
-            is_plain_model = bool(contents & _PRODUCTS) and "flax" not in sys.modules and not contents & _UPDATING
+            is_update = not contents.isdisjoint(UPDATING)
+            is_plain_model = bool(contents & _PRODUCTS) and "flax" not in sys.modules and not is_update
             is_pass = is_plain_model or bool(contents & {"call", "gradients"})
-            if not is_pass and not contents & _UPDATING:
+            if not is_pass and not is_update:
                 return real()
             with self._lock:
                 if is_pass:
                     self._begin_pass(key)
-                if contents & _UPDATING:
+                if is_update:
                     self._has_optimizer = self._is_updated = True
                 elif "gradients" in contents and not self._has_optimizer:
                     self._is_updated = True
@@ -195,7 +195,7 @@ class StepWatcher:
         self._flush()
         if self._is_updated or (key in self._ran and not self._has_optimizer):
             dump, self._number = self._steps.begin(), self._number + 1
-            self._report = dump and StepReport(dump, self._number == 0)
+            self._report = None if dump is None else StepReport(dump, self._number == 0)
             self._ran, self._known, self._is_updated = set(), {}, False
             if dump is not None:
                 dump.environment.update(version=jax.__version__, device=jax.default_backend())
@@ -233,7 +233,7 @@ class StepWatcher:
                 value.array = np.array(array) if value.is_late and value.array.dtype == np.float32 else value.array
             items = finished(interpreter.items, inputs, outputs, marked.name)
             self._pending += with_returned_weights(items, outputs)
-            if events_in(self._pending, "update") or not events_in(self._pending, "gradients", *_UPDATING):
+            if events_in(self._pending, "update") or not events_in(self._pending, "gradients", *UPDATING):
                 self._flush()
         except Exception as error:
             report.dump.add_doubt(f"{marked.name} could not be recorded ({_first_line(error)})", _REPORT)

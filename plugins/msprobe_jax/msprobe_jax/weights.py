@@ -71,8 +71,8 @@ class WeightNames:
         call.path = ".".join(model + shown)
         for (key,), value in (*call.values["parameters"].items(), *call.values["buffers"].items()):
             label, layout = site.layer.weight(key)
-            weight = ShownWeight(call.path, label, value.origin[1], layout)
-            self._parts[value.origin[0]].setdefault(weight.name, weight)
+            part = ShownWeight(call.path, label, value.origin[1], layout)
+            self._parts[value.origin[0]].setdefault(part.name, part)
         for inner in events_in(call.inside, "call"):
             self._name_call(inner, model, path, shown, own_indices)
 
