@@ -19,6 +19,7 @@ _CLIPPED = 2.0  # likewise, with the error of the weights that an observer has c
 _CLIPPED_ROW = 0.6  # of its norm: the least that clipping leaves of a row
 _COMPENSATED = 4.0  # the most that handing each rounding error on to later weights leaves, as GPTQ does
 _WORST_GROUP = 2.7  # times the error that nine groups in ten stay under
+_DEAD = 0.01  # of the usual noise. A quantiser has a smallest scale, so a group that is nearly zero has no less
 _DIRECTED = 0.3  # the share of the squared error that a direction must explain beyond chance
 _RELATED = 0.7  # a correlation
 _BY_CHANCE = 6.0  # times the share of the squared error that one direction has in noise
@@ -55,14 +56,17 @@ def fidelity_of(weight: Array, golden: Array, grid: Grid) -> Fidelity:
     """Both are float32 matrices of one shape."""
     groups = Groups(grid, weight.shape)
     errors, noise = weight - golden, groups.noise(golden)
-    noise = np.maximum(noise, 1e-4 * rms_of(noise) + 1e-30)  # a group of zeros has none
+    noise = np.maximum(noise, _DEAD * rms_of(noise) + 1e-30)
     error = rms_of(errors)
     if not math.isfinite(error):
         return Fidelity(0.0, Fault("nonfinite", "its weight has NaN or Inf"))
     # An observer may clip a few weights, which the error as a whole must justify.
     inner = weight - golden.clip(*map(groups.expand, groups.ends(weight)))
     ratios = np.sqrt(groups.sum(inner * inner) / groups.sizes) / noise
-    wrong = ratios > _WORST_GROUP * max(1.0, float(np.percentile(ratios, 90)))
+    # Where errors are handed on, some weights of every group pass the nearest step, and a few groups take up much.
+    passed = groups.sum((abs(inner) > 0.75 * STEP * groups.expand(noise)).astype(np.float32))
+    hands_on = np.count_nonzero(passed) > passed.size / 10
+    wrong = ratios > _WORST_GROUP * max(1.0, float(np.percentile(ratios, 90))) * (_COMPENSATED if hands_on else 1.0)
     ratio, is_clipped = max(rms_of(inner) / rms_of(noise), rms_of(ratios)), error > _CLIPPED * rms_of(noise)
     if ratio <= _SOUND + 2 / math.sqrt(weight.size) and not wrong.any():
         if is_clipped:
@@ -102,7 +106,7 @@ def rescaling_of(weight: Array, golden: Array, grid: Grid, axes: Collection[int]
         return fit[0] * (1 + _BY_CHANCE * free / weight.size)
 
     _, by_row, by_column = min(fits, key=cost)
-    if (by_row is rows and by_column is columns) or np.median(by_row) * np.median(by_column) == 0:
+    if by_row is rows and by_column is columns:
         return None
     rescaled = by_row[:, None] * golden * by_column
     if not rms_of(rescaled) > _RELATED * rms_of(weight):
@@ -203,7 +207,9 @@ class _Comparison:
 
     def __init__(self, weight: Array, golden: Array, groups: Groups, noise: Array, chosen: Array) -> None:
         self._weight, self._golden, self._groups, self._noise = weight, golden, groups, noise
-        self._chosen = chosen & (noise > noise.min()) if noise.min() < 2e-4 * rms_of(noise) else chosen  # no dead ones
+        self._chosen = (
+            chosen & (noise > noise.min()) if noise.min() < 2 * _DEAD * rms_of(noise) else chosen
+        )  # no dead ones
 
     def fault(self) -> Fault | None:
         if not self._chosen.any():

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from msprobe_core.account import Doubt
-from msprobe_core.compare.blame.proof import proofs
+from msprobe_core.compare.blame.proof import Proof, proofs
 from msprobe_core.compare.blame.replaced import replaced_values
 from msprobe_core.compare.blame.results import borrowed_gradients, check_results, find_results
 from msprobe_core.compare.blame.search import Finding, Search
@@ -22,6 +22,7 @@ from msprobe_core.compare.pair.vocabulary import Vocabulary
 from msprobe_core.compare.predict.error_model import ErrorModel, Floor
 from msprobe_core.compare.predict.floors import NoiseFloor, ReferenceFloor
 from msprobe_core.compare.predict.precision import Precision
+from msprobe_core.compare.predict.quantised.activations import other_functions
 from msprobe_core.compare.rules.case import Case
 from msprobe_core.compare.rules.explain import explain
 from msprobe_core.compare.rules.setup.removed_dropout import DropoutObjection
@@ -94,8 +95,6 @@ class Diagnosis:
         """One for each comparator or rule that failed."""
         self.objections = _objections(self.pairing, plugins, self.doubts)
         """What the comparators say, by target call."""
-        for call, faults in quantisation.objections.items():
-            self.objections.setdefault(call, []).extend(faults)
         self.findings: list[tuple[Finding, Cause]] = []
         """The causes among the calls of this step and rank, in the order of the run: one for each module."""
         blamed: set[str] = set()
@@ -103,11 +102,17 @@ class Diagnosis:
             graph, self.precision, {*self.results, *replaced_values(graph), *borrowed_gradients(graph)}, rules.exact
         )
         proven = proofs(graph, self.objections, self.precision.rounding)
-        found = search.findings(proof for proof in proven if proof.call or not quantisation.is_rectified(proof.value))
+        certain = [proof for proof in proven if proof.call or not quantisation.is_rectified(proof.value)]
+        certain += [Proof(value, None) for value in other_functions(graph)] if quantisation else []
+        faults = {value: blamed.fault for value, blamed in quantisation.faults.items()}
+        certain += [Proof(value, blamed.call, is_plugins=True) for value, blamed in quantisation.faults.items()]
+        found = search.findings(certain)
         for finding in found or (search.magnifier() if self.unexplained else []):
             site, noise = locate(graph, finding), self.precision.rounding + 2 * finding.value.drift
             if site.module not in blamed and len(blamed) < _MOST_CAUSES:
-                cause = explain(Case(graph, finding.value, site, self.objections, noise, quantisation), self.doubts)
+                cause = explain(
+                    Case(graph, finding.value, site, self.objections, noise, faults.get(finding.value)), self.doubts
+                )
                 if cause.module not in blamed:
                     self.findings.append((finding, cause))
                 blamed.add(cause.module)

@@ -341,6 +341,8 @@ def _remarks(diagnosis: Diagnosis) -> list[str]:
     matrices = [value for value in values if value.role == "weight" and len(value.leaf.shape) > 1]
     if len(matrices) > 2 and all(matrix.error > 0.5 for matrix in matrices) and diagnosis.findings:
         remarks.append("every weight differs: start both runs from the same checkpoint or the same seed")
+    if diagnosis.quantisation and not (headers[0].isolated or diagnosis.findings):
+        remarks.append("a fault that changes values by less than quantisation does may hide: `compare_models` finds it")
     if diagnosis.graph.loss_scale != 1:
         remarks.append(f"the target's gradients were divided by a loss scale of {diagnosis.graph.loss_scale:g}")
     if unreadable := diagnosis.ruler.unreadable:

@@ -9,8 +9,8 @@ from msprobe_core.account import Doubt
 from msprobe_core.compare.comparators import Objection
 from msprobe_core.compare.graph.nodes import Graph, Observation
 from msprobe_core.compare.locate.site import Site, unpaired_calls
-from msprobe_core.compare.predict.quantised.bounds import Quantisation
 from msprobe_core.dump.records import Call
+from msprobe_core.quantisation.faults import Fault
 
 Subject = TypeVar("Subject")
 Answer = TypeVar("Answer")
@@ -34,7 +34,7 @@ class Case:
     objections: Mapping[Call, list[Objection]]
     noise: float
     """The error that the value would have had without the fault."""
-    quantisation: Quantisation | None = None
+    quantiser_fault: Fault | None = None
 
     @cached_property
     def unpaired(self) -> tuple[list[Call], list[Call]]:

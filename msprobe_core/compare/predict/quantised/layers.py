@@ -3,19 +3,24 @@
 import math
 from contextlib import suppress
 from functools import cached_property
+from itertools import permutations
 
 import numpy as np
 from msgspec import structs
 
-from msprobe_core.compare.graph.nodes import Graph
+from msprobe_core.compare.graph.nodes import Graph, Observation
 from msprobe_core.compare.pair.estimate import estimate
-from msprobe_core.compare.pair.run import INPUTS, Side
+from msprobe_core.compare.pair.run import INPUTS, Side, value_of
 from msprobe_core.compare.predict.operation import rms
-from msprobe_core.dump.records import Call, Dump, Leaf
+from msprobe_core.dump.records import Call, Leaf
 from msprobe_core.numerics.dtypes import Array
+from msprobe_core.numerics.grouping import grouped
 from msprobe_core.numerics.row_sketch import RowSketch
 from msprobe_core.quantisation.faults import Fidelity, Rescaling, fidelity_of, fidelity_of_sketches, rescaling_of
 
+_BIAS_SHARE = 0.02  # of the noise in the output
+_MOST_PARTS = 4
+_RELATED = 0.6  # an error. Parts that are interleaved are farther off, and are judged by their outputs
 _MANY_ROWS = 16  # their sketches then measure an error better than a fingerprint does
 _SCATTER = 1.4  # of an error that is known from a fingerprint
 
@@ -26,10 +31,11 @@ class LayerPair:
     def __init__(self, graph: Graph, side: Side, call: Call) -> None:
         assert call.form.quantised is not None
         pairing = graph.pairing
+        self._graph = graph
         self.side, self.call, self.quantised = side, call, call.form.quantised
         self.in_target = side is pairing.target
         self.other_side = pairing.sides[self.in_target]
-        self.other = (pairing.partner if self.in_target else pairing.reverse).get(call)
+        self.other = self.partner_of(call)
         self.target_call = call if self.in_target else self.other
         self.weight = call.tensors("parameters")[0]
         held = self.other.tensors("parameters") if self.other else []
@@ -37,6 +43,29 @@ class LayerPair:
         self.moved_axes: set[int] = set()
         """0 if factors of its rows are undone after it, and 1 if factors of its columns are undone before it."""
         self._rescalings: dict[frozenset[int], Rescaling | None] = {}
+
+    def partner_of(self, call: Call) -> Call | None:
+        pairing = self._graph.pairing
+        return (pairing.partner if self.in_target else pairing.reverse).get(call)
+
+    def input_of(self, call: Call) -> Observation | None:
+        ours = call if self.in_target else self.partner_of(call)
+        return self._graph.at.get(ours.tensors(*INPUTS)[0]) if ours and ours.tensors(*INPUTS) else None
+
+    @property
+    def fan_in(self) -> int:
+        return math.prod(self.weight.shape[1:])
+
+    @property
+    def bias_noise(self) -> float:
+        """A bias may be stored in the units of the integer products."""
+        return _BIAS_SHARE * math.hypot(self.quantised.errors.weight, self.quantised.errors.other)
+
+    @property
+    def is_trained(self) -> bool:
+        """Whether its weight has been updated, and may have drifted from the other run's."""
+        held = self.target_call.tensors("parameters") if self.target_call else []
+        return any(leaf in self._graph.at and self._graph.at[leaf].role == "state" for leaf in held)
 
     @property
     def scheme(self) -> str:
@@ -53,11 +82,11 @@ class LayerPair:
         grid = self.quantised.grid
         if (arrays := self._arrays()) is not None:
             return fidelity_of(*arrays, grid)
-        return self._from_summaries(scales_rows=False)
+        return self._from_summaries(scales_rows=False) if self.other_weight else self._from_neighbours()
 
-    @property
+    @cached_property
     def fidelity(self) -> Fidelity | None:
-        """With the scales that were moved. None if the dumps do not tell, so that only its outputs can be judged."""
+        """Once `moved_axes` are known. None if the dumps do not tell, so that only its outputs can be judged."""
         if not self.moved_axes:
             return self.plain_fidelity
         if not self.has_tensors:
@@ -101,6 +130,27 @@ class LayerPair:
             best = max(turns, key=lambda turn: np.vdot(abs(ours[:64]), abs(turn[:64])))
             return ours, np.ascontiguousarray(best)
         return None
+
+    def _from_neighbours(self) -> Fidelity | None:
+        """For a layer that one run fuses with others: from the rows of the other run's layers in its place."""
+        ours, around = self.side.dump.sketch(self.weight), self.call.parent and self.partner_of(self.call.parent)
+        if ours is None or len(ours.shape) != 1 or not around:
+            return None
+        layers = (call for call in self.other_side.children.get(around, ()) if call.tensors(*INPUTS))
+        fused: list[RowSketch] = []
+        for calls in grouped(layers, lambda call: value_of(call.tensors(*INPUTS)[0])).values():
+            matrices = (leaf for call in calls for leaf in call.tensors("parameters") if leaf.shape[1:] == [ours.width])
+            parts = [sketch for sketch in map(self.other_side.dump.sketch, matrices) if sketch is not None]
+            fused += map(RowSketch.concatenate, permutations(parts)) if 0 < len(parts) <= _MOST_PARTS else []
+        blocks = [
+            whole[start : start + ours.rows]
+            for whole in fused
+            for start in range(0, whole.rows - ours.rows + 1, math.gcd(whole.rows, ours.rows))
+        ]
+        theirs = min(blocks, key=ours.distance, default=None)
+        if theirs is None or ours.distance(theirs) > _RELATED * theirs.norm:
+            return None
+        return fidelity_of_sketches(ours, theirs, ours.distance(theirs), self.quantised.grid)
 
     def _from_summaries(self, scales_rows: bool) -> Fidelity | None:
         found = [
@@ -155,15 +205,3 @@ def layer_pairs(graph: Graph) -> dict[Call, LayerPair]:
 
 def _noise(call: Call) -> float:
     return call.form.quantised.grid.noise if call.form.quantised else 0.0
-
-
-def channels_of(dump: Dump, leaf: Leaf, axis: int) -> Array | None:
-    """A saved tensor as a matrix with a column for each channel."""
-    values = dump.values(leaf)
-    if values is None or values.ndim < abs(axis):
-        return None
-    return np.moveaxis(values.astype(np.float32), axis, -1).reshape(-1, values.shape[axis])
-
-
-def fan_in(layer: LayerPair) -> int:
-    return math.prod(layer.weight.shape[1:])

@@ -30,6 +30,8 @@ class MovedScales:
     values: set[Node] = field(default_factory=set)
     sources: dict[LayerPair, str] = field(default_factory=dict)
     """For a layer whose columns have factors, the path of the layer that undoes them."""
+    unscaled_biases: set[str] = field(default_factory=set)
+    """The paths of the layers whose bias is as in the other run, and not zero."""
 
 
 def find_moved_scales(graph: Graph, precision: Precision, layers: Mapping[Call, LayerPair]) -> MovedScales:
@@ -46,8 +48,7 @@ def find_moved_scales(graph: Graph, precision: Precision, layers: Mapping[Call, 
             differing[value.call.module].append(value)
     places = {node: place for place, node in enumerate(graph.nodes)} if differing else {}
     for call, pair in layers.items() if differing else ():
-        partner = call if pair.in_target else graph.pairing.reverse.get(call)
-        given = graph.at.get(partner.tensors(*INPUTS)[0]) if partner and partner.tensors(*INPUTS) else None
+        given = pair.input_of(call)
         before = sorted(_back_to_layers(given, weighted), key=places.__getitem__) if given else []
         owners = (node.call.module for node in before if isinstance(node, Observation) and node.role == "weight")
         for owner in differing.keys() & set(owners):
@@ -61,6 +62,8 @@ def find_moved_scales(graph: Graph, precision: Precision, layers: Mapping[Call, 
                 moved.values |= scaled - moved.weights
                 if owner in by_module:
                     by_module[owner].moved_axes.add(0)
+    biases = (value for value in weights if value.leaf.label == "bias" and value.leaf.norm)
+    moved.unscaled_biases = {value.call.module for value in biases if value.error <= precision.storage(value)}
     return moved
 
 
@@ -127,7 +130,7 @@ def _fold(graph: Graph, layers: Mapping[Call, LayerPair], moved: MovedScales) ->
             seen[True, value_of(value.target)].append(value)
             seen[False, value_of(value.golden)].append(value)
     for call, pair in layers.items():
-        other = (graph.pairing.partner if pair.in_target else graph.pairing.reverse).get(call)
+        other = pair.partner_of(call)
         if other is None or not call.tensors("output") or not other.tensors("output"):
             continue
         if pair.other_side not in users:
