@@ -34,10 +34,6 @@ class Backend:
     """For `msprobe doctor --device`: takes a device or `auto`, and returns a `workflow.device_check.DeviceTrial`."""
     watch: Callable[[Any], AbstractContextManager[Any]] | None = None
     """For `msprobe run`, in place of `create`: entered with a `record.automatic.reported.ReportedSteps`."""
-    libraries: tuple[str, ...] = ()
-    """Further modules that `watch` patches, with `ReportedSteps.after_import`."""
-    removes_dropout: bool = False
-    """Whether `watch` heeds `ReportedSteps.keeps_dropout`."""
     runner: Callable[[Any], Any] | None = None
     """For `compare_models`: takes any object, and returns an `experiment.runner.Runner` for one of its models."""
     monitor: Callable[[], Any] | None = None
@@ -46,6 +42,10 @@ class Backend:
     """Whether the imported `package` is really another framework under its name, which has a backend of its own."""
     serves_another: Callable[[], bool] = lambda: False
     """Whether the program uses it through another framework, so that its ops alone begin no step."""
+    libraries: tuple[str, ...] = ()
+    """Further modules that `watch` patches, with `ReportedSteps.after_import`."""
+    removes_dropout: bool = False
+    """Whether `watch` heeds `ReportedSteps.keeps_dropout`."""
 
     def is_imported(self) -> bool:
         return self.package in sys.modules and not self.is_imitated()

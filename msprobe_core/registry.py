@@ -34,7 +34,7 @@ class ApiRegistry:
     """A template that extends `reproduce.py.jinja` with this framework's spelling of a call."""
     traits: Mapping[str, Trait] = field(default_factory=dict)
     """By canonical name: what an op or a module class does to errors, beyond what `ops/traits.py` says of it."""
-    remarks: Mapping[tuple[str, str, Any], str] = field(default_factory=dict)
-    """What a reason adds for a usual mistake: by canonical op, setting and value, or op, weight and `transposed`."""
     families: Mapping[str, Callable[[Any], Any]] = field(default_factory=dict)
     """By an op's canonical name: predicts its error. It takes an `Operation` and gives a `Prediction` (bound.md)."""
+    remarks: Mapping[tuple[str, str, Any], str] = field(default_factory=dict)
+    """What a reason adds for a usual mistake: by canonical op, setting and value, or op, weight and `transposed`."""
