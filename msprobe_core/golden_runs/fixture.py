@@ -132,6 +132,8 @@ class GoldenRuns:
             _fail(f"{result}\n\n{advice}")
         if (tolerance := result.details.tolerance) and tolerance.was_needed:
             self._events[f"differs, but within max_error={tolerance.max_error:g}"].append(str(file))
+        elif result.verdict == "close" and ("dtype" in result.details.environment or result.details.quantised):
+            self._events["passed in another precision than it was stored in"].append(str(file))
 
     def _report_folder(self, file: Path) -> Path:
         config = self._test.config

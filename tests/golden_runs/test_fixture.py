@@ -207,6 +207,14 @@ def test_an_acceptable_change_passes_and_is_reported(project, monkeypatch):
     assert "max_error is 0.01 and is exceeded" in project.run(failed=1)
 
 
+def test_another_precision_passes_and_is_reported(project):
+    project.write(PLAIN)
+    project.update(passed=1)
+    path = project.path / "test_model.py"
+    path.write_text(path.read_text().replace("net, x = make()", "net, x = (part.double() for part in make())"))
+    assert f"in another precision than it was stored in: {STORED}" in project.run(passed=1)
+
+
 def test_unused_runs_are_listed_and_only_those_are_deleted(project):
     other = PLAIN.replace("test_net", "test_other")
     project.write(PLAIN + "    check(msprobe_golden)\n" + other + PLAIN.replace("test_net", "test_gone"))
