@@ -3,4 +3,4 @@
 PYTEST_DONT_REWRITE: without this word, pytest warns when a plugin's package was imported before it started.
 """
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

@@ -1,9 +1,12 @@
 """The programs behind `tests/data/0.2.0`. Each writes into the folder that it is given. They must not change."""
 
+import numpy as np
 import torch
 from torch import nn
 
+from msprobe import DumpBuilder
 from msprobe.pytorch import PrecisionDebugger, TrainerMon
+from msprobe_core.record.building.quantised import Quantiser
 
 IDS = torch.tensor([[17, 42, 99, 23, 42, 64]])
 
@@ -38,6 +41,19 @@ def record(folder, eps=1e-5, **options):
     with PrecisionDebugger(dump_path=folder, model=model, **options) as debugger:
         step(model, optimizer)
     debugger.close()
+    return folder
+
+
+def build(folder, is_quantised):
+    x, weight = np.sin(np.arange(2 * 32 * 32) ** 1.5).astype(np.float32).reshape(2, 32, 32)
+    if is_quantised:
+        scales = abs(weight).max(1, keepdims=True) / 127
+        weight = np.round(weight / scales) * scales
+    with DumpBuilder(folder) as dump:
+        quantiser = Quantiser(bits=8) if is_quantised else None
+        dump.add_call("fc", "Linear", x, x @ weight.T, {"weight": weight}, quantised=quantiser)
+        if is_quantised:
+            dump.add_doubt("a part was not seen", "record it")
     return folder
 
 

@@ -36,6 +36,12 @@ def test_the_statistics_dump_has_the_new_keys():
     assert not dump.problems and sketched and all(dump.sketch(leaf) is not None for leaf in sketched)
 
 
+def test_a_built_dump_keeps_its_quantiser_and_its_doubt(tmp_path):
+    result = msprobe.compare(STORED / "built", sample_runs.build(tmp_path, is_quantised=False))
+    assert not result.causes and "int8" in result.details.quantisation()
+    assert [doubt.reason for doubt in result.doubts] == ["unseen_code"]
+
+
 def test_a_verdict_with_an_accepted_cause_is_read():
     verdict = msgspec.convert(json.loads((STORED / "verdict.json").read_text()), Verdict)
     assert verdict.verdict == "close" and verdict.tolerance.accepted[0].module == "norm"
