@@ -1,7 +1,7 @@
 """An experiment in which one model or both are `Runner`s. The diagnosis is that of their plain runs."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 
 from msprobe_core.account import Doubt
@@ -23,8 +23,9 @@ from msprobe_core.experiment.quantised import quantised_sizes, with_weights
 from msprobe_core.experiment.results.checks import Check, bounded, note_checks, worst_results
 from msprobe_core.experiment.results.forward import ForwardResults
 from msprobe_core.experiment.results.leaves import LeafFinder
+from msprobe_core.experiment.results.padding import OutputPadding
 from msprobe_core.experiment.results.seeds import Arrays
-from msprobe_core.experiment.runner import ModuleOutput, Runner
+from msprobe_core.experiment.runner import ModuleOutput, Runner, naming_failures
 from msprobe_core.numerics.dtypes import Array, numpy_dtype
 from msprobe_core.plugins import Plugins
 from msprobe_core.record.building.arrays import ArrayHooks
@@ -48,6 +49,7 @@ class RunnerTrial:
     ) -> None:
         self._models, self._inputs, self._folder, self._level = dict(zip(_ROLES, models)), inputs, folder, level
         self._results: dict[str, PassResults] = {}
+        self._padding = OutputPadding(inputs)
         with ExitStack() as building:
             builders = {}
             for role, model in self._models.items():
@@ -58,7 +60,7 @@ class RunnerTrial:
                     model.has_gradients = gradients
                     self._results[role] = model.survey()
             self._forward = ForwardResults(self._results["target"], self._results["golden"])
-            seeds = dict(zip(_ROLES, self._forward.seeds()))
+            seeds = dict(zip(_ROLES, map(self._padding.seeds, self._forward.seeds())))
             for role, builder in builders.items():
                 if gradients:
                     self._differentiate(role, seeds[role], builder)
@@ -89,6 +91,9 @@ class RunnerTrial:
             part.differs |= any(check.error for check in checks)
             note_checks(part, checks, self._forward.differences)
         hidden = judge_by_outputs([self._dumps[role] for role in _ROLES], checks, verdict)
+        if not hidden:  # the diagnosis has a note for padded positions that differ
+            real = self._padding.as_in_golden(self._results["target"], self._results["golden"], self._forward.outputs)
+            checks = self._forward.checks(real, self._rounding)
         differences = [*self._forward.differences, *map(str, self._beyond(checks, verdict, bool(hidden)))]
         if hidden:
             bound = result_bound(self._rounding.roundoff)
@@ -161,7 +166,7 @@ class RunnerTrial:
         self, runner: Runner, role: str, replacements: Mapping[ModuleOutput, Array], builder: DumpBuilder
     ) -> PassResults:
         args, kwargs = self._inputs.filled({key: given.values.copy() for key, given in self._inputs.tensors.items()})
-        with _naming_failures(role, "Check that `inputs` are what it takes."):
+        with naming_failures(role, "Check that `inputs` are what it takes."):
             output = runner.run(kwargs or args, replacements, builder)
         finder = LeafFinder(ArrayHooks(runner.framework, {}))
         finder.add_output(output)
@@ -174,7 +179,7 @@ class RunnerTrial:
         for path, leaf in self._results[role].outputs.items():
             if leaf.is_tensor and leaf.values is not None:
                 gradients.append(seeds[path].astype(leaf.values.dtype) if path in seeds else None)
-        with _naming_failures(role, "That was in the backward pass, which `gradients=False` leaves out."):
+        with naming_failures(role, "That was in the backward pass, which `gradients=False` leaves out."):
             runner.differentiate(gradients, builder)
 
     def _read(self, role: str) -> Dump:
@@ -189,13 +194,3 @@ def _module_calls(dump: Dump, record: str | None) -> list[Call]:
     """The forward calls of the module in which a record lies."""
     paths = [call.module for call in dump.calls if call.name == record]
     return [call for call in dump.calls if call.kind == "module" and not call.is_backward and call.module in paths]
-
-
-@contextmanager
-def _naming_failures(role: str, advice: str) -> Iterator[None]:
-    try:
-        yield
-    except MsprobeError:
-        raise
-    except Exception as error:
-        raise MsprobeError(f"The {role} model failed ({type(error).__name__}: {error}). {advice}") from error

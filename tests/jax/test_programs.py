@@ -170,6 +170,39 @@ def test_the_default_gelu_and_a_kernel_that_is_not_transposed_are_named():
     np.testing.assert_array_equal(variables["params"]["layers_0"]["kernel"], KERNELS[0].T)
 
 
+class PaddedAttention(linen.Module):
+    masks: bool
+
+    @linen.compact
+    def __call__(self, ids, mask):
+        allowed = linen.make_attention_mask(mask, mask) if self.masks else None
+        return linen.MultiHeadDotProductAttention(2, name="attention")(linen.Embed(9, 8)(ids), mask=allowed)
+
+
+class PaddedOriginal(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed = torch.nn.Embedding(9, 8, padding_idx=0)
+        self.attention = torch.nn.MultiheadAttention(8, 2, batch_first=True)
+
+    def forward(self, ids, mask):
+        x = self.embed(ids)
+        return self.attention(x, x, x, key_padding_mask=mask == 0, need_weights=False)[0]
+
+
+def test_padded_positions_may_differ_and_a_missing_mask_may_not():
+    torch.manual_seed(0)
+    ids, original = np.array([[1, 2, 3, 4, 5], [6, 7, 8, 0, 0]]), PaddedOriginal()
+    inputs = ids, np.sign(ids)
+    variables = jax.tree.map(
+        lambda x: np.zeros(x.shape, x.dtype), jax.eval_shape(PaddedAttention(True).init, jax.random.key(0), *inputs)
+    )
+    result = msprobe.compare_models(PaddedAttention(True).bind(variables), original, inputs, copy_weights=True)
+    assert result.verdict == "close", result
+    result = msprobe.compare_models(PaddedAttention(False).bind(variables), original, inputs)
+    assert result.causes[0].module == "attention"
+
+
 def test_an_unbound_module_is_refused_with_the_next_step():
     with pytest.raises(msprobe.MsprobeError, match=r"bind\(variables\)"):
         msprobe.compare_models(Net(), Net(), X)

@@ -116,14 +116,16 @@ class Padding:
         return self._masks[root]
 
     def _valid(self, leaf: Leaf) -> Array | None:
-        """Each sequence is one stretch of real positions, and the longest sets the width, or the name says so."""
         values = self._dump.values(leaf)
-        if values is None:
-            return None
-        for real in (True, False):
-            valid = np.asarray(values, bool) == real
-            is_stretch = (valid[:, 0] + (np.diff(valid.astype(np.int8)) == 1).sum(1) == 1).all()
-            is_named = leaf.label.endswith("attention_mask" if real else "padding_mask")
-            if is_stretch and (valid.all(1).any() or is_named):
-                return valid
-        return None
+        return None if values is None else real_positions(values, leaf.label)
+
+
+def real_positions(mask: Array, name: str) -> Array | None:
+    """Each sequence is one stretch of real positions, and the longest sets the width, or the name says so."""
+    for real in (True, False):
+        valid = np.asarray(mask, bool) == real
+        is_stretch = (valid[:, 0] + (np.diff(valid.astype(np.int8)) == 1).sum(1) == 1).all()
+        is_named = name.endswith("attention_mask" if real else "padding_mask")
+        if is_stretch and (valid.all(1).any() or is_named):
+            return valid
+    return None

@@ -90,6 +90,8 @@ class Slot:
     @cached_property
     def roles(self) -> tuple[str, ...]:
         """What its name says that it computes: `q` for `to_query`, and `gate` and `up` for `gate_up_proj`."""
+        if self.label == "in_proj_weight":  # of PyTorch's MultiheadAttention
+            return "q", "k", "v"
         return _roles(self.local_name) or _roles(self.path.rpartition(".")[2])
 
 

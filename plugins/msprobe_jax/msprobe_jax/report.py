@@ -66,7 +66,7 @@ class StepReport:
                 buffers["running_var"], after["running_var"] = before, new + share
         if layer.op:
             settings = {} if layer.op == "dropout" else layer.settings  # it may be switched off, and keeps its rate
-            self.dump.add_op(path, layer.op, inputs, outputs, parameters, item.source, settings=settings)
+            self.dump.add_op(path, layer.op, inputs, outputs, parameters | buffers, item.source, settings=settings)
         state = {"settings": layer.settings, "buffers": buffers, "buffers_after": after}
         self.added[key] = self.dump.add_call(path, layer.kind, inputs, outputs, parameters, item.source, **state)
 

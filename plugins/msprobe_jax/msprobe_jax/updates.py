@@ -24,12 +24,14 @@ _NEAR = 0.5  # of their norm: an update moves the weights by less, and their gra
 
 
 @contextmanager
-def optax_steps(marker: Marker, watched: Callable[[Any], Any], created: Callable[[], None]) -> Iterator[None]:
-    """`watched` wraps a function that the program may call outside `jit`. `created` is told of each optimizer."""
+def optax_steps(marker: Marker, watched: Callable[[Any], Any], created: Callable[[int], None]) -> Iterator[None]:
+    """`watched` wraps a function that the program may call outside `jit`. `created` is told of each optimizer,
+    with the number of calls that make one of its steps.
+    """
     import optax
 
     def create(name: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        created()
+        created(1)
         if name not in (*_STEPS, *_CLIPPING):
             return original(*args, **kwargs)
         transformation, given = original(*args, **kwargs), inspect.signature(original).bind(*args, **kwargs)
@@ -51,7 +53,13 @@ def optax_steps(marker: Marker, watched: Callable[[Any], Any], created: Callable
             note("update", weights=by_path(params), updates=by_path(updates), after=by_path(after))
         return after
 
+    def accumulate(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs)
+        calls = inspect.signature(original).bind(*args, **kwargs).arguments["every_k_schedule"]
+        created(calls if isinstance(calls, int) else 1)
+
     with ExitStack() as undo:
+        undo.enter_context(patched(optax.MultiSteps, "__init__", accumulate))
         aliases = [
             name for name, made in vars(optax).items() if inspect.getmodule(made) is inspect.getmodule(optax.sgd)
         ]

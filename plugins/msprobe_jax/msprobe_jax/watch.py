@@ -44,7 +44,7 @@ class StepWatcher:
         self._steps, self._marker, self._planner = steps, Marker(steps.keeps_dropout), Planner()
         self._untraced, self._lock, self._thread = get_opaque_trace_state(), threading.RLock(), threading.local()
         self._number, self._is_updated = -1, True
-        self._has_optimizer = False
+        self._has_optimizer, self._calls_per_step, self._updates = False, 1, 0
         self._ran: set[Hashable] = set()
         self._report: StepReport | None = None
         self._known: dict[int, tuple[Any, Value]] = {}
@@ -164,7 +164,8 @@ class StepWatcher:
                 if is_pass:
                     self._begin_pass(key)
                 if is_update:
-                    self._has_optimizer = self._is_updated = True
+                    self._updates += "update" in contents
+                    self._has_optimizer, self._is_updated = True, self._updates % self._calls_per_step == 0
                 elif "gradients" in contents and not self._has_optimizer:
                     self._is_updated = True
                 if self._report is not None and marked is None:
@@ -201,8 +202,8 @@ class StepWatcher:
                 dump.environment.update(version=jax.__version__, device=jax.default_backend())
         self._ran.add(key)
 
-    def _expect_optimizer(self) -> None:
-        self._has_optimizer = True
+    def _expect_optimizer(self, calls_per_step: int) -> None:
+        self._has_optimizer, self._calls_per_step = True, max(calls_per_step, self._calls_per_step)
 
     def _record(self, report: StepReport, marked: MarkedTrace, real: Callable[[], Any]) -> Any:
         effects = {type(effect).__name__ for effect in marked.jaxpr.effects}

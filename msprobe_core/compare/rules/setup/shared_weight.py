@@ -19,5 +19,5 @@ def shared_weight(case: Case) -> Reason | None:
 
 def _owners(weight: Leaf, side: Side) -> list[str]:
     """The modules that hold this very tensor. Without an origin, equal values would pass for it."""
-    held = (leaf for call in side.calls for leaf in call.tensors("parameters"))
+    held = (leaf for call in side.calls if call.kind == "module" for leaf in call.tensors("parameters"))
     return list(dict.fromkeys(named(leaf.call) for leaf in held if weight.origin and leaf.origin == weight.origin))
