@@ -1,6 +1,7 @@
 """Compare each quantised model with its original, sound and with bugs, and score the verdicts."""
 
 import copy
+import gc
 import random
 import tempfile
 from pathlib import Path
@@ -81,17 +82,20 @@ def scores(name, schemes, ways, bugs, seed, layers=None):
     for scheme in (scheme for scheme in schemes if applies(scheme, golden)):
         torch.manual_seed(seed)
         sound, chooser = SCHEMES[scheme](copy.deepcopy(golden), inputs), random.Random(f"{seed} {name} {scheme}")
-        for way in ways:
-            result = compare(sound, golden, inputs, way)
-            yield Score(f"{name} {scheme} {way}", True, result.verdict, result.verdict == "close", _remark(result))
+        yield from (_score(f"{name} {scheme} {way}", compare(sound, golden, inputs, way)) for way in ways)
         planted = 0
         for bug in chooser.sample(list(BUGS), len(BUGS)):
             if planted < bugs and (path := bug(target := copy.deepcopy(sound), chooser)) is not None:
                 planted += 1
+                gc.collect()  # the last result holds copies of both models
                 for way in ways:
-                    result = compare(target, golden, inputs, way)
                     label = f"{name} {scheme} {way}, {bug.__name__} in {path}"
-                    yield Score(label, False, result.verdict, _is_named(result, path, BUGS[bug]), _remark(result))
+                    yield _score(label, compare(target, golden, inputs, way), path, BUGS[bug])
+
+
+def _score(name, result, path=None, words=()):
+    is_right = result.verdict == "close" if path is None else _is_named(result, path, words)
+    return Score(name, path is None, result.verdict, is_right, _remark(result))
 
 
 def _is_named(result, path, words):

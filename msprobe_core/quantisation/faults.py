@@ -180,7 +180,9 @@ def _offset_fault(offsets: Array, noun: str) -> Fault:
 def _scale_fault(factors: Array, noun: str) -> Fault:
     low, usual, high = np.percentile(factors, [2, 50, 98])
     if high - low < abs(usual - 1):
-        return Fault("scale", f"its scales are off by a common factor: its weight is {usual:.3g} times the golden one")
+        return Fault(
+            "scale", f"its weight is {usual:.3g} times the golden one, as when all its scales are off by a factor"
+        )
     return Fault(
         "scale", f"its scales are wrong: {noun} of its weight are {low:.2g} to {high:.2g} times the golden ones"
     )
@@ -214,13 +216,20 @@ class _Comparison:
     def fault(self) -> Fault | None:
         if not self._chosen.any():
             return None
-        fault = self._wrapped() or self._unrelated() or self._directed()
+        fault = self._truncated() or self._wrapped() or self._unrelated() or self._directed()
         if fault is None or self._chosen.mean() > 0.5:
             return fault
         return fault._replace(message=f"in {self._chosen.sum()} of {self._chosen.size} groups, {fault.message}")
 
     def _sum(self, matrix: Array) -> Array:
         return self._groups.sum(matrix)[self._chosen]
+
+    def _truncated(self) -> Fault | None:
+        """Hardly a weight has grown, and hardly one has lost more than a step."""
+        losses = (self._golden - self._weight) * np.sign(self._golden) / (STEP * self._groups.expand(self._noise))
+        if ((losses < -0.1) | (losses > 1.2)).mean() > 0.01 or np.median(losses) < 0.25:
+            return None
+        return Fault("rounding", "its weights are cut off towards zero, and not rounded to the nearest step")
 
     def _wrapped(self) -> Fault | None:
         """Each wrong element is off by half of its grid or by all of it, upwards or downwards."""

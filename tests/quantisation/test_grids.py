@@ -98,6 +98,13 @@ def test_a_fault_is_named(scheme, kind, bug, shows_in_sketches):
     assert not shows_in_sketches or from_sketches(weight, golden, grid).fault.kind == kind
 
 
+def test_truncation_is_named():
+    golden = weights(0)
+    scales = abs(golden).max(1, keepdims=True) / 127
+    weight = (golden / scales).astype(np.int8) * scales
+    assert fidelity_of(weight, golden, find_grid(weight)).fault.kind == "rounding"
+
+
 def test_misplaced_scales_show_below_the_noise():
     golden = np.random.default_rng(0).uniform(-1, 1, (64, 128)).astype(np.float32)
     weight = quantised(golden, 4, 64, bug=lambda codes, scales: (codes, np.roll(scales, 1)))

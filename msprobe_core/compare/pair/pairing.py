@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from msprobe_core.compare.pair import matching
 from msprobe_core.compare.pair.leaves import LeafPairs, pair_gradients, pair_leaves
-from msprobe_core.compare.pair.run import Side
+from msprobe_core.compare.pair.run import Side, descendants
 from msprobe_core.compare.pair.similarity import Features
 from msprobe_core.dump.names import UNKNOWN_CLASS
 from msprobe_core.dump.records import Call
@@ -79,9 +79,14 @@ class Pairing:
         return None
 
     def unpaired(self) -> tuple[list[Call], list[Call]]:
-        """The records of the target, and of the golden run, that have no partner. Recomputations need none."""
+        """The records of the target, and of the golden run, that have no partner.
+
+        Recomputations need none, and neither do the calls inside a quantised layer and its partner.
+        """
+        layers = [call for a, b in self.partner.items() if a.form.quantised or b.form.quantised for call in (a, b)]
+        excused = descendants(layers).union(self.target.repeats, self.golden.repeats)
         ours, theirs = (
-            [call for call in side.dump.calls if not (call in paired or call.is_frame or call in side.repeats)]
+            [call for call in side.dump.calls if not (call in paired or call.is_frame or call in excused)]
             for side, paired in ((self.target, self.partner), (self.golden, self.reverse))
         )
         return ours, theirs

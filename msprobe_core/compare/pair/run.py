@@ -1,7 +1,7 @@
 """One run's dump, prepared for comparison: its tree of forward calls, its dataflow and the precision it works in."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from functools import cached_property
 from typing import NamedTuple
 
@@ -75,7 +75,9 @@ class Side:
         self.repeats: dict[Call, Call] = {}
         """The first run of each recomputed call."""
         recomputed = []
-        inner_ops = _inside_custom_functions(dump.calls) | _inside_quantised_layers(dump.calls)
+        inner_ops = _inside_custom_functions(dump.calls) | descendants(
+            call for call in dump.calls if call.form.quantised
+        )
         for call in dump.calls:
             if call.is_backward or call.kind not in ("api", "module") or call in inner_ops:
                 continue
@@ -191,8 +193,8 @@ def _inside_custom_functions(calls: list[Call]) -> set[Call]:
     return inner_ops
 
 
-def _inside_quantised_layers(calls: list[Call]) -> set[Call]:
-    inside = [child for call in calls if call.form.quantised for child in call.children]
+def descendants(calls: Iterable[Call]) -> set[Call]:
+    inside = [child for call in calls for child in call.children]
     for call in inside:
         inside += call.children
     return set(inside)

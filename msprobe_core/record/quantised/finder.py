@@ -105,6 +105,7 @@ class WeightFinder:
         if (seen := replica.convolution()) is None or seen[0].output.shape != seen[1].shape:
             return None
         (used, (weight, bias), product), output = seen
+        output = output if self._steps else self._output.astype(np.float32)  # with what its hooks have done
         product, output = (np.moveaxis(own, 1, 0).reshape(own.shape[1], -1) for own in (product, output))
         centred = product - product.mean(axis=1, keepdims=True)
         power = np.square(centred).sum(axis=1)

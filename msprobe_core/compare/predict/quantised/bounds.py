@@ -127,8 +127,10 @@ class Quantisation:
 
     def carried_by(self, value: Observation) -> float | None:
         """For a value that differs by design: the error that it hands on, which is not its own difference."""
-        if value in self.moved.weights or value in self._weights:
-            return 0.0 if value in self.moved.weights or self._weights[value].moved_axes else value.error
+        if value in self.moved.weights:
+            return 0.0
+        if (pair := self._weights.get(value)) is not None:
+            return 0.0 if pair.moved_axes or (pair.fidelity and pair.fidelity.fault) else value.error
         if value not in self.moved.values or value.target is None or value.golden is None:
             return None
         inherited = value.inherited
