@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 _MOST_TENSORS = 200
 _MOST_CELLS = 32_000
 _MOST_READ = 1 << 24  # elements of saved tensors
+_MOST_READ_INSIDE = 1 << 22  # of those, for tensors other than the model's outputs
 _ELEMENT_GAIN = 4.0  # one element among millions is this many times as far off as a tensor's bound allows for all
 _LOOSEST_SHARE = 0.5
 
@@ -64,6 +65,8 @@ def step_pictures(diagnosis: Diagnosis) -> bytes:
         if len(tensors) >= _MOST_TENSORS or cells >= _MOST_CELLS:
             break
         leaf = diagnosis.target.with_sketch(value.leaf)
+        if value not in outputs:
+            unread = min(unread, _MOST_READ_INSIDE)
         is_readable = bool(leaf.data_name) and 1 < leaf.size <= unread
         is_too_costly = bool(leaf.data_name) and not is_readable and leaf.tensor.sketch is None
         if value.is_hidden or is_too_costly or not diagnosis.target.has_sketch(leaf):

@@ -96,7 +96,11 @@ class ArrayPair:
             bins = (difference[np.isfinite(difference)] / (largest or 1.0) + 1) * (_BINS / 2)
             counts += np.bincount(np.minimum(bins.astype(int), _BINS - 1), minlength=_BINS)
             is_worse = sizes > (worst[-1] if len(worst) == most else 0.0)
-            rows, columns = np.nonzero(is_worse & _are_wrong(sizes, golden, limit) if limit else is_worse)
+            if limit:
+                is_worse &= _are_wrong(sizes, golden, limit)
+            if np.count_nonzero(is_worse) > most:  # sorting a whole tile would take longer than all the rest
+                is_worse &= sizes >= np.partition(sizes[is_worse], -most)[-most]
+            rows, columns = np.nonzero(is_worse)
             places = np.append(places, (top + rows) * self._columns + left + columns)
             worst = np.append(worst, sizes[rows, columns])
             order = np.argsort(-worst, kind="stable")[:most]
