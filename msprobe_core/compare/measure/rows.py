@@ -4,6 +4,7 @@ import math
 from itertools import repeat
 
 import numpy as np
+from msgspec.structs import replace
 
 from msprobe_core.compare.pair.estimate import Difference, Rows
 from msprobe_core.compare.pair.run import INPUTS
@@ -13,6 +14,7 @@ from msprobe_core.numerics.row_sketch import RowSketch
 
 _STANDS_OUT = 4  # times the error of the real positions; padding that differs less has only its own rounding
 _ADDED_BY_PADDING = 0.03  # to the error; it stands out with this much too, as beside the noise of quantisation
+_NOTICEABLE = 1.2  # times the error of the real positions; less is within the margin of every prediction
 _FEWEST_ROWS = 4  # for one of them to stand out from the typical one
 _MANY_ROWS = 16
 _NARROWEST = 8  # elements; the error of a shorter row scatters too much to be held to a bound of its own
@@ -33,17 +35,27 @@ def compare_rows(
     squared, sizes = (
         squares.reshape(len(wholes), -1) for squares in (target.squared_distances(golden), _sizes(target, golden))
     )
-    errors, padding_differs = _ratios(squared, sizes), np.zeros(len(wholes), bool)
-    if valid is not None and shape in (valid.shape, (valid.size,)):
-        kept = _ratios(squared.compress(valid.ravel(), 1), sizes.compress(valid.ravel(), 1))
-        padding_differs = errors > np.minimum(_STANDS_OUT * kept, kept + _ADDED_BY_PADDING)
-        errors[padding_differs] = kept[padding_differs]
-        squared[padding_differs] *= valid.ravel()
-    if squared.shape[1] < _FEWEST_ROWS or target.width < _NARROWEST or len(shape) > 2:
-        rows = [Rows(0.0, 0.0, (), differs) for differs in padding_differs.tolist()]
-    else:
-        rows = _worst_rows(squared, sizes, shape, padding_differs, valid)
-    return list(map(_refined, wholes, errors.tolist(), rows))
+    errors = _ratios(squared, sizes)
+
+    def measured(errors: Array, left_out: Array) -> list[Difference]:
+        if squared.shape[1] < _FEWEST_ROWS or target.width < _NARROWEST or len(shape) > 2:
+            rows = [Rows(0.0, 0.0, (), differs) for differs in left_out.tolist()]
+        else:
+            rows = _worst_rows(squared, sizes, shape, left_out, valid)
+        return list(map(_refined, wholes, errors.tolist(), rows))
+
+    differences = measured(errors, np.zeros(len(wholes), bool))
+    if valid is None or shape not in (valid.shape, (valid.size,)):
+        return differences
+    kept = _ratios(squared.compress(valid.ravel(), 1), sizes.compress(valid.ravel(), 1))
+    stands_out = errors > np.minimum(_STANDS_OUT * kept, kept + _ADDED_BY_PADDING)
+    adds = stands_out | (errors > _NOTICEABLE * kept)
+    if adds.any():
+        squared[adds] *= valid.ravel()
+        lessened = measured(kept, adds)
+        for at in np.flatnonzero(adds):
+            differences[at] = lessened[at] if stands_out[at] else replace(differences[at], without_padding=lessened[at])
+    return differences
 
 
 def _sizes(target: RowSketch, golden: RowSketch) -> Array:

@@ -42,6 +42,8 @@ class Difference(Struct, frozen=True, gc=False):
     """`layout`: the axes differ, and only the statistics were compared. `shape`: the sizes differ. `nonfinite`: NaN or
     Inf is in one only. `mask`: other positions are masked. `unknown`: the values are absent, or swamped by a mask."""
     rows: Rows | None = None
+    without_padding: "Difference | None" = None
+    """If padded positions add to the error, though too little to be left out on that evidence alone."""
 
 
 _SAME = Difference(0.0, "fingerprints")

@@ -143,6 +143,21 @@ def test_only_padded_rows_may_differ(rows, blamed, tmp_path):
     assert [cause.module for _, cause in diagnosis.findings] == blamed
 
 
+def test_padding_that_was_left_out_of_an_input_is_left_out_of_its_output(tmp_path):
+    def program(builder, noise=0.0):
+        x, mask = X.reshape(4, 16, 32), np.ones((4, 16), np.int64)
+        mask[1, 10:] = 0
+        hidden = x * (1 + noise * NOISE.reshape(x.shape) * np.where(mask, 1, 20)[..., None]).astype(np.float32)
+        output = hidden @ WEIGHT.T
+        output[1, 10:] *= 0.65  # the padding's share of the error falls from six times that of the rest to under four
+        builder.add_call("first", "First", x.astype(np.float16), hidden.astype(np.float16))
+        builder.add_call("second", "Linear", hidden.astype(np.float16), output.astype(np.float16), {"weight": WEIGHT})
+        builder.add_call("", "Net", {"x": x.astype(np.float16), "attention_mask": mask}, output.astype(np.float16))
+
+    diagnosis = diagnose(tmp_path, program, {"noise": 1e-3})
+    assert result_of(diagnosis).error < 1.5e-3 and not diagnosis.findings
+
+
 CANCELLATIONS = {
     "unknown code with a small result": (chain("Custom", X + 100), 0.03, True),
     "a result of the usual size": (chain("Custom"), 0.03, False),
