@@ -96,7 +96,8 @@ def normalising(operation: Operation) -> Prediction:
     weight = next((operand.rms for operand in others if operand.name == "weight"), operation.result.rms)
     gain = weight / operation.result.rms
     noise = max(given.error, given.row_error) * magnification * max(gain, c.LEAST_GAIN)
-    return Prediction(math.hypot(noise, _together(others)), magnification)
+    row_gain = max((_row_gain(operand) for operand in others if operand.name == "weight"), default=1.0)
+    return Prediction(math.hypot(noise, _together(others)), magnification, row_gain=row_gain)
 
 
 def spreading(operation: Operation) -> Prediction:

@@ -107,3 +107,9 @@ def test_a_jump_turns_an_error_into_its_root():
 def test_only_a_part_of_each_row_can_gather_that_rows_error(part, gain):
     prediction, _ = ask(families.moving, "chunk", lambda x: x[part], [A])
     assert prediction.row_gain == pytest.approx(gain)
+
+
+@pytest.mark.parametrize(("crest", "gain"), [(16.0, 2.0), (3.0, 1.0)])
+def test_a_norm_whose_weight_has_outliers_gives_its_rows_unequal_gains(crest, gain):
+    given, weight = Operand((64, 128), 1.0, error=NOISE), Operand((128,), 1.0, name="weight", crest=crest)
+    assert families.normalising(Operation("layernorm", [given, weight], Operand((64, 128), 1.0))).row_gain == gain
