@@ -209,3 +209,10 @@ def test_another_activation_shows_behind_the_noise(golden):
     assert compare(target, golden, inputs(), "statistics").verdict == "close"
     target[1].act = nn.SiLU()
     assert only_cause(compare(target, golden, inputs(), "statistics"))[0] == "1.act"
+
+
+def test_columns_that_round_to_zero_excuse_no_other_weight(golden):
+    golden[1].up.weight.data[:, ::4] *= 0.05
+    target = packed(golden)
+    target[1].norm.weight.data[1::8] *= 1.01
+    assert only_cause(compare(target, golden, inputs(), "models"))[0] == "1.norm"

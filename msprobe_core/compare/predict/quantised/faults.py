@@ -11,8 +11,7 @@ from msprobe_core.compare.predict.constants import GAIN
 from msprobe_core.compare.predict.operation import rms
 from msprobe_core.compare.predict.quantised.layers import LayerPair
 from msprobe_core.compare.predict.quantised.moved_scales import MovedScales
-from msprobe_core.dump.records import Call, Dump, Leaf
-from msprobe_core.numerics.dtypes import Array
+from msprobe_core.dump.records import Call, Leaf
 from msprobe_core.quantisation.activations import Steps
 from msprobe_core.quantisation.faults import Fault
 
@@ -79,16 +78,14 @@ def _mismatch(pair: LayerPair, call: Call, moved: MovedScales) -> Fault | None:
     """The factors in a layer's columns, applied to its input, must give the other run's input."""
     if 1 not in pair.moved_axes:
         return None
-    source, other, given = moved.sources[pair], pair.partner_of(call), pair.input_of(call)
+    source, given = moved.sources[pair], pair.input_of(call)
     not_undone = f"{source} does not undo the scales in its weight"
     if source in moved.unscaled_biases:
         return Fault("moved_scales", f"{not_undone}: that layer's weight has taken them, and its bias has not")
-    rescaling, axis = pair.rescaling(frozenset(pair.moved_axes)), 1 - len(pair.weight.shape)
-    if rescaling is None or rescaling.columns is None or other is None or given is None:
+    rescaling, inputs = pair.rescaling(frozenset(pair.moved_axes)), pair.inputs(call)
+    if rescaling is None or rescaling.columns is None or inputs is None or given is None:
         return None
-    ours, theirs = _channels(pair.side.dump, call, axis), _channels(pair.other_side.dump, other, axis)
-    if ours is None or theirs is None or ours.shape != theirs.shape or pair.fan_in != ours.shape[1]:
-        return None
+    ours, theirs = inputs
     unscaled = ours * rescaling.columns
     if rescaling.rows is not None:  # the rows may hold any share of a common factor
         unscaled = unscaled * (np.linalg.norm(theirs) / np.linalg.norm(unscaled))
@@ -98,14 +95,6 @@ def _mismatch(pair: LayerPair, call: Call, moved: MovedScales) -> Fault | None:
     noise = pair.relative_error()
     bound = 2 * GAIN * given.carried + 6 * noise / math.sqrt(pair.weight.shape[0]) + 4 * noise**2 + _LEAST_MISMATCH
     return Fault("moved_scales", f"{not_undone}: channels of its input are {error:.0%} off") if error > bound else None
-
-
-def _channels(dump: Dump, call: Call, axis: int) -> Array | None:
-    """Its saved input, as a matrix with a column for each channel."""
-    values = dump.values(call.tensors(*INPUTS)[0])
-    if values is None or values.ndim < abs(axis):
-        return None
-    return np.moveaxis(values.astype(np.float32), axis, -1).reshape(-1, values.shape[axis])
 
 
 def _lone_bias(pair: LayerPair) -> Fault | None:

@@ -52,6 +52,16 @@ class LayerPair:
         ours = call if self.in_target else self.partner_of(call)
         return self._graph.at.get(ours.tensors(*INPUTS)[0]) if ours and ours.tensors(*INPUTS) else None
 
+    def inputs(self, call: Call) -> tuple[Array, Array] | None:
+        """The saved inputs of the call and its partner, if each has a column for each column of the weight."""
+        axis, found = 1 - len(self.weight.shape), []
+        for side, own in ((self.side, call), (self.other_side, self.partner_of(call))):
+            values = side.dump.values(own.tensors(*INPUTS)[0]) if own and own.tensors(*INPUTS) else None
+            if values is None or values.ndim < -axis or values.shape[axis] != self.fan_in:
+                return None
+            found.append(np.moveaxis(values.astype(np.float32), axis, -1).reshape(-1, self.fan_in))
+        return (found[0], found[1]) if found[0].shape == found[1].shape else None
+
     @property
     def fan_in(self) -> int:
         return math.prod(self.weight.shape[1:])

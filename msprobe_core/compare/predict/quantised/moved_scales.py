@@ -10,16 +10,20 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from msprobe_core.compare.graph.nodes import Graph, Node, Observation
 from msprobe_core.compare.pair.run import INPUTS, STATE, Side, value_of
 from msprobe_core.compare.predict.operation import rms
 from msprobe_core.compare.predict.precision import Precision
 from msprobe_core.compare.predict.quantised.layers import LayerPair
 from msprobe_core.dump.records import Call, Leaf
+from msprobe_core.numerics.dtypes import Array
 from msprobe_core.ops.traits import Trait
 
 _BOTH_AXES = frozenset((0, 1))
 _ALIKE = 3.0
+_LEAST_EXCESS = 0.5  # of a grid's noise, which is itself known only to a tenth
 _RECTIFIERS = ("relu", "relu6")
 
 
@@ -55,7 +59,7 @@ def find_moved_scales(graph: Graph, precision: Precision, layers: Mapping[Call, 
             scaled = _reached(differing[owner], before, precision.rounding)
             if given is None or given not in scaled or not all(_passes_factors(graph, node) for node in scaled):
                 continue
-            if _has_column_factors(pair, given.error):
+            if _has_column_factors(pair, call, given.error):
                 pair.moved_axes.add(1)
                 moved.sources[pair] = owner
                 moved.weights.update(differing[owner])
@@ -76,15 +80,27 @@ def _has_row_factors(pair: LayerPair) -> bool:
     return fault is not None and fault.kind == "scale"
 
 
-def _has_column_factors(pair: LayerPair, input_error: float) -> bool:
+def _has_column_factors(pair: LayerPair, call: Call, input_error: float) -> bool:
     """Or a fault, which hides them. Summaries show only that the weight has changed about as much as its input."""
     fidelity, noise = pair.plain_fidelity, pair.quantised.grid.noise
     if fidelity is None or fidelity.fault:
         return fidelity is not None
     if pair.has_tensors:
-        return (rescaling := pair.rescaling(_BOTH_AXES)) is not None and rescaling.columns is not None
+        rescaling, inputs = pair.rescaling(_BOTH_AXES), pair.inputs(call)
+        if rescaling is None or rescaling.columns is None:
+            return False
+        return inputs is None or _bring_nearer(rescaling.columns, *inputs)
     excess = math.sqrt(max(0.0, fidelity.error**2 - noise**2))
-    return excess > noise / 3 and input_error / _ALIKE < excess / rms(pair.weight) < input_error * _ALIKE
+    is_alike = input_error / _ALIKE < excess / rms(pair.weight) < input_error * _ALIKE
+    return is_alike and excess > _LEAST_EXCESS * noise and not fidelity.clipping
+
+
+def _bring_nearer(factors: Array, ours: Array, theirs: Array) -> bool:
+    """Small columns that round to zero seem scaled too. Only moved scales fit the input, but for a common factor."""
+    sizes = [np.linalg.norm(own, axis=0) for own in (ours, theirs)]
+    is_known = (sizes[0] > 0) & (sizes[1] > 0) & (factors > 0)
+    wanted, found = np.log(sizes[1][is_known] / sizes[0][is_known]), np.log(factors[is_known])
+    return bool(is_known.any() and (wanted - found).var() < wanted.var() / 2)
 
 
 def _back_to_layers(start: Observation, weighted: set[str]) -> set[Node]:
