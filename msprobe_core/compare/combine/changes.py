@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+from msprobe_core.compare.blame.weights import path_of
 from msprobe_core.compare.combine.diagnosis import Diagnosis
 from msprobe_core.compare.graph.nodes import Observation
 from msprobe_core.compare.rules.setup.removed_dropout import DropoutObjection
@@ -17,7 +18,13 @@ def note_changes(part: Part, diagnosis: Diagnosis, update_departs: bool) -> None
     if not diagnosis.target.header.isolated:
         for value in results:
             if not value.difference.relation:
-                part.note_change(Change(value.leaf.row, value.error))
+                part.note_change(Change(_name_of(diagnosis, value), value.error))
+
+
+def _name_of(diagnosis: Diagnosis, result: Observation) -> str:
+    if (weight := diagnosis.graph.weight_gradients.get(result)) is not None:
+        return f"the gradient of {path_of(weight)}"
+    return result.leaf.row
 
 
 def _results(diagnosis: Diagnosis) -> Iterator[Observation]:

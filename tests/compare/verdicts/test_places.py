@@ -99,6 +99,20 @@ def test_a_kernel_that_writes_into_a_shared_gradient(level):
     assert expect(DIVERGED, at=["double_it"]).causes[0].rule == "overwritten_gradient"
 
 
+def test_a_kernel_that_one_run_has_and_that_returns_another_gradient_overwrites_nothing():
+    class Shrink(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, gradient: 0.99 * gradient)
+
+    def build(is_target):
+        between = Shrink.apply if is_target else lambda x: x
+        return Parts(lambda self, x: self.head(between(self.first(x))), **linears("first", "head"))
+
+    backward(build, level="mix")
+    (cause,) = expect(DIVERGED).causes
+    assert cause.rule != "overwritten_gradient" and "0.99" in cause.message
+
+
 def test_a_kernel_beside_a_hook_that_changes_the_gradient():
     backward(shared_gradient(False, lambda gradient: 1.5 * gradient))
     assert expect(DIVERGED, at=["first"]).causes[0].rule != "overwritten_gradient"

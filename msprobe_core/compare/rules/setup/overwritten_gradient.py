@@ -1,5 +1,6 @@
 """A backward kernel writes its result into its incoming gradient, which another call still needs."""
 
+from msprobe_core.compare.graph.nodes import Unpaired
 from msprobe_core.compare.locate.site import Site
 from msprobe_core.compare.measure.patterns import differ_alike
 from msprobe_core.compare.pair.run import content_of
@@ -34,10 +35,12 @@ def _has_spoilt(case: Case, record: Call) -> bool:
     """Whether the blamed gradient is off by just what the kernel changed, or an op in it wrote into a part of that."""
     value, side = case.value, case.graph.pairing.target
     assert value.target is not None and value.golden is not None
-    for incoming in record.tensors("input"):
-        for sent in record.tensors("output"):
-            if differ_alike((value.target, value.golden), (sent, incoming), case.scale):
-                return True
+    # A kernel that only the target has changes the gradients that follow from its result anyway.
+    follows_from_it = any(isinstance(node, Unpaired) and node.call is record.forward for node in value.gap())
+    changes = ((sent, incoming) for incoming in record.tensors("input") for sent in record.tensors("output"))
+    blamed = value.target, value.golden
+    if not follows_from_it and any(differ_alike(blamed, change, case.scale) for change in changes):
+        return True
     shares = {content_of(up.target) for up in value.operands(value.gap()) if up.target}
     shared = shares.intersection(map(content_of, record.tensors("input")))
     earlier = side.dump.calls[max(0, record.index - _MOST_RECORDS) : record.index] if shared else []
