@@ -37,8 +37,11 @@ class Scopes:
         unnamed = {op for op in ops if op.weights and op not in self.paths}
         self._place_nameless(ops)
         # The diagnosis knows a layer by its weights, and a quantised one only as a module of its own.
+        quantised = {self.paths[op] for op in ops if op.quantiser.bits}
         kinds: dict[str, set[str]] = defaultdict(set)
         for op in ops:
+            if op.kind == "Reshape" and self.paths[op] in quantised:
+                self.paths[op] = self.paths[op].rpartition(".")[0]
             for path in prefixes(self.paths[op]):
                 kinds[path].add(op.weights["weight"].name if op.quantiser.bits else "")
         for op in ops:
