@@ -10,7 +10,7 @@ from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 from torch import nn
 
 import msprobe
-from tests.onnx_runtime.graphs import IDS, Encoder, seeded, traced
+from tests.onnx_runtime.graphs import IDS, Encoder, change_constant, seeded, traced
 
 IMAGES = torch.randn(2, 3, 8, 8, generator=torch.Generator().manual_seed(0))
 
@@ -60,3 +60,27 @@ def test_a_sound_file_is_close_and_a_wrong_scale_is_named(quantise, kind, inputs
     scale.CopyFrom(numpy_helper.from_array(np.asarray(numpy_helper.to_array(scale) * np.float32(1.2)), scale.name))
     result = msprobe.compare_models(file, model, inputs)
     assert [(cause.module, cause.rule) for cause in result.causes[:1]] == [(layer, "quantiser")], result
+
+
+def test_a_wrong_attention_is_named_though_its_error_is_within_the_noise(tmp_path):
+    class Dividing(nn.Module):
+        def forward(self, queries, keys, values):
+            return torch.softmax(queries @ keys.transpose(-1, -2) / 4, -1) @ values
+
+    class Fused(nn.Module):
+        def forward(self, queries, keys, values):
+            return nn.functional.scaled_dot_product_attention(queries, keys, values, scale=0.25)
+
+    class Attention(nn.Module):
+        def __init__(self, kind):
+            super().__init__()
+            self.query, self.key, self.core = nn.Linear(8, 8), nn.Linear(8, 8), kind()
+
+        def forward(self, x):
+            return self.core(self.query(x), self.key(x), x)
+
+    golden, file = seeded(Attention, Fused), traced(seeded(Attention, Dividing), IMAGES)
+    faulty = change_constant(traced(seeded(Attention, Dividing), IMAGES), "/core/Div", lambda divisor: 4.04)
+    assert msprobe.compare_models(dynamic(file, tmp_path / "sound.onnx"), golden, IMAGES).verdict == "close"
+    (cause,) = msprobe.compare_models(dynamic(faulty, tmp_path / "faulty.onnx"), golden, IMAGES).causes
+    assert (cause.module, cause.rule) == ("core", "attention_scale")

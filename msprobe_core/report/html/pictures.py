@@ -79,7 +79,7 @@ class ArrayPair:
         for top, left, golden, _, sizes in self._tiles():
             scan.add(sizes, top, left)
             largest = max(largest, float(sizes.max(initial=0.0, where=sizes < np.inf)))
-            wrong += np.count_nonzero(_are_wrong(sizes, golden, limit)) if limit else 0
+            wrong += int(np.count_nonzero(_are_wrong(sizes, golden, limit))) if limit else 0
             differs = differs or bool(sizes.any())
         if not differs:
             return None

@@ -31,6 +31,8 @@ class AttentionCase:
 
     ours: Attention
     theirs: Attention
+    noise: float = 0.0
+    """How far its tensors may be apart beyond rounding, as in a quantised run."""
 
     @property
     def roundoff(self) -> float:
@@ -38,7 +40,7 @@ class AttentionCase:
 
     @property
     def tolerance(self) -> float:
-        return max(_ROUNDINGS * self.roundoff, _LEAST_TOLERANCE)
+        return max(_ROUNDINGS * self.roundoff, _LEAST_TOLERANCE, self.noise)
 
     @cached_property
     def heads(self) -> dict[str, tuple[Heads, Heads]]:

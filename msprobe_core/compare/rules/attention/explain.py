@@ -9,23 +9,52 @@ from msprobe_core.account import Doubt
 from msprobe_core.compare.attention.dataflow import maker, makers
 from msprobe_core.compare.attention.finding import attentions
 from msprobe_core.compare.attention.form import Attention
+from msprobe_core.compare.pair.estimate import estimate
 from msprobe_core.compare.pair.run import Side
 from msprobe_core.compare.rules.attention import RULES
 from msprobe_core.compare.rules.attention.case import AttentionCase, AttentionFault
+from msprobe_core.compare.rules.attention.scores import attention_axis, attention_cap, attention_scale
 from msprobe_core.compare.rules.case import guarded
 from msprobe_core.compare.verdict import Cause
 from msprobe_core.dump.records import Call
 from msprobe_core.ops.paths import prefixes
 from msprobe_core.ops.traits import Trait
 
+_QUANTISED_NOISE = 0.1
 _EXACT_RULES = ("setting", "weight", "input_data", "rounded_angles", "removed_dropout", "cast")
 
 
 def attention_cases(target: Side, golden: Side, causes: list[Cause], doubts: list[Doubt]) -> list[AttentionCase]:
     """The attentions in which, or before which, one of the causes may lie. They are paired by their order."""
     modules = {cause.module for cause in causes if cause.phase == "forward"}
-    if not modules:
-        return []
+    cases = _paired(target, golden, doubts) if modules else []
+    return [case for case in cases if any(call.module in modules for call in _calls(case.ours))]
+
+
+def causes_in_form(target: Side, golden: Side, doubts: list[Doubt]) -> list[Cause]:
+    """The noise of quantisation can hide a wrong attention. Its scale, cap and axis are known without any value."""
+    cases = (AttentionCase(case.ours, case.theirs, _QUANTISED_NOISE) for case in _paired(target, golden, doubts))
+    return [
+        Cause(
+            phase="forward",
+            module=fault.call.module,
+            record=fault.call.name,
+            golden_record=fault.golden_call.name,
+            source=fault.call.source,
+            golden_source=fault.golden_call.source,
+            input_error=estimate(case.ours.values.leaf, case.theirs.values.leaf).error,
+            output_error=estimate(case.ours.result.leaf, case.theirs.result.leaf).error,
+            message=fault.message,
+            rule=rule.__name__,
+            evidence=dict(fault.evidence),
+        )
+        for case in cases
+        for rule in guarded((attention_scale, attention_cap, attention_axis), doubts)
+        for fault in rule(case) or ()
+    ]
+
+
+def _paired(target: Side, golden: Side, doubts: list[Doubt]) -> list[AttentionCase]:
     (find,) = guarded([attentions], doubts)
     ours, theirs = find(target) or [], find(golden) or []
     if len(ours) != len(theirs):
@@ -34,8 +63,7 @@ def attention_cases(target: Side, golden: Side, causes: list[Cause], doubts: lis
     for own, other in zip(ours, theirs):
         if math.prod(own.shape[:2]) == math.prod(other.shape[:2]):
             own.batch = other.batch = math.gcd(own.batch, other.batch)
-        is_alike = own.batch == other.batch and own.shape[2:] == other.shape[2:]
-        if is_alike and any(call.module in modules for call in _calls(own)):
+        if own.batch == other.batch and own.shape[2:] == other.shape[2:]:
             cases.append(AttentionCase(own, other))
     return cases
 
