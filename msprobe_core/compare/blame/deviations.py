@@ -30,6 +30,11 @@ class Deviation(NamedTuple):
     """How many it stands for. With more than one, the fault is the training loop's and no layer's."""
 
     @property
+    def is_measured(self) -> bool:
+        """False for a movement whose fingerprints are of other elements, unless one run plainly does not move."""
+        return self.bound < math.inf or self.weight.before.has_same_layout or len(self.weight.before.ours) == 1
+
+    @property
     def is_stretched(self) -> bool:
         """Whether the two differ mostly in length, which noise does not cause."""
         return abs(self.ratio - 1) > u.STRETCH_SHARE * self.error * max(self.ratio, 1)

@@ -45,7 +45,7 @@ def noise_bound(noise: float) -> float:
 
 def _bounded(move: Deviation, start: Snapshot, blur: float, disturbance: Disturbance) -> Deviation:
     """`blur` is the share of the movement that the rounding of the stored weight leaves open."""
-    if disturbance.same_inputs:
+    if disturbance.same_inputs and (start.has_same_layout or len(start.ours) == 1):
         return move._replace(bound=0.0 if disturbance.exact else u.SAME_GRADIENTS + blur)
     if len(start.ours) == 1:  # only the weight's norm is known
         return move

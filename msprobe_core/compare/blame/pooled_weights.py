@@ -9,13 +9,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
 
-import numpy as np
-
 from msprobe_core.compare.blame.held_weights import HeldWeight, held_weights
+from msprobe_core.compare.blame.pool_measures import PoolMeasures, as_one_matrix, by_rows, by_statistics
 from msprobe_core.compare.blame.weights import (
     ComparedWeight,
     Snapshot,
     Step,
+    WeightKey,
     path_of,
     step_of,
     storage_blur,
@@ -27,12 +27,12 @@ from msprobe_core.compare.pair.run import Side, value_of
 from msprobe_core.compare.predict import constants as c
 from msprobe_core.compare.predict.update_constants import OTHER_LAYOUT
 from msprobe_core.dump.records import Call, Leaf
-from msprobe_core.numerics.dtypes import Array
+from msprobe_core.numerics.dtypes import roundoff
 
 _Parts = dict[Leaf, HeldWeight]
 """One run's members of a pool, by the parameter as its module has it."""
-_Measure = Callable[[Side, list[Leaf], list[Leaf]], Array | None]
-"""Takes a pool's weights, and a tensor of the same shape for each of them."""
+_BY_ROWS: PoolMeasures = by_rows, by_rows
+_BY_STATISTICS: PoolMeasures = by_statistics, by_statistics
 
 
 def pooled_weights(graph: Graph, rounding: float) -> list[ComparedWeight]:
@@ -105,12 +105,10 @@ def _pooled(graph: Graph, ours: _Parts, theirs: _Parts, rounding: float) -> Comp
     if len({sum(held.before.size for held in parts.values()) for parts in (ours, theirs)}) > 1:
         return None
     noise = unknown_gradient_error(graph)
-    for measure in (_by_rows, _by_statistics):
-        before = pool.snapshot(measure, lambda held: held.before)
-        if before is not None and before.difference.error <= c.GAIN * (rounding + noise):
-            break
-    else:
+    if (found := pool.measures(c.GAIN * (rounding + noise))) is None:
         return None
+    measure, before = found
+    noise = max(noise, _error_of_jumps(graph))
     first, other_first = next(iter(ours)), next(iter(theirs))
     step = pool.step(measure, noise)
     return ComparedWeight(
@@ -124,22 +122,49 @@ def _pooled(graph: Graph, ours: _Parts, theirs: _Parts, rounding: float) -> Comp
         gradient_error=noise,
         before=before,
         step=step,
-        after=pool.snapshot(measure, lambda held: held.after) if measure is _by_rows else None,
+        after=pool.snapshot(measure, lambda held: held.after) if measure is not _BY_STATISTICS else None,
         pooled=(tuple(map(path_of, ours)), tuple(map(path_of, theirs))),
+        set_otherwise=tuple(pool.set_otherwise().items()),
     )
+
+
+def _error_of_jumps(graph: Graph) -> float:
+    """A ReLU that falls the other way gives the weights before it far more error than rounding does."""
+    gradients = (value for value in graph.observations if value.phase == "backward" and value.terms.jump)
+    excused = (value for value in gradients if not (value.of_weight or value.is_hidden or value.is_suspect))
+    return max((min(value.error, value.terms.jump) for value in excused), default=0.0)
 
 
 class _Pool:
     def __init__(self, graph: Graph, ours: _Parts, theirs: _Parts) -> None:
         self._graph = graph
         self._members = list(ours.values()), list(theirs.values())
+        self._keys = [(leaf.call.module, leaf.label) for leaf in ours]
+
+    def measures(self, bound: float) -> tuple[PoolMeasures, Snapshot] | None:
+        """The finest by which the weights agree. Zeros or equal parts fit in several ways, and then none is known."""
+        ours, theirs = ([held.before for held in members] for members in self._members)
+        for candidates in ([_BY_ROWS], as_one_matrix(ours, theirs), [_BY_STATISTICS]):
+            measured = ((measure, self.snapshot(measure, lambda held: held.before)) for measure in candidates)
+            fitting = [(measure, before) for measure, before in measured if before and before.difference.error <= bound]
+            if len(fitting) == 1:
+                return fitting[0]
+        return None
+
+    def set_otherwise(self) -> dict[WeightKey, Step]:
+        """The target's members for which the optimizers have other settings."""
+        ours, theirs = self._members
+        pairs = [(key, held, theirs[0]) for key, held in zip(self._keys, ours)]
+        pairs += [(self._keys[0], ours[0], other) for other in theirs[1:]]
+        steps = ((key, step_of(self._graph, held, other)) for key, held, other in pairs)
+        return {key: step for key, step in steps if any(difference.decisive for difference in step.settings)}
 
     def snapshot(
-        self, measure: _Measure, tensor_of: Callable[[HeldWeight], Leaf | None], scale: float = 1.0
+        self, measures: PoolMeasures, tensor_of: Callable[[HeldWeight], Leaf | None], scale: float = 1.0
     ) -> Snapshot | None:
         """`scale` divides the target's. None if a member lacks the tensor, or the measure does not apply."""
-        measured, leaves = [], []
-        for side, members in zip(self._graph.pairing.sides, self._members):
+        measured, leaves, norms = [], [], []
+        for side, members, measure in zip(self._graph.pairing.sides, self._members, measures):
             tensors = [leaf for leaf in map(tensor_of, members) if leaf is not None and not leaf.nonfinite]
             numbers = (
                 measure(side, [held.before for held in members], tensors) if len(tensors) == len(members) else None
@@ -148,17 +173,17 @@ class _Pool:
                 return None
             measured.append(numbers)
             leaves += tensors
+            norms.append(math.hypot(*(leaf.norm for leaf in tensors)))
         ours, theirs = (measured[0] / scale).tolist(), measured[1].tolist()
         length = max(math.hypot(*ours), math.hypot(*theirs))
         difference = Difference(math.dist(ours, theirs) / (length or 1.0), "fingerprints")
-        return Snapshot(ours, theirs, difference, storage_blur(*leaves) * length)
+        rounding = 2 * max(roundoff(leaf.dtype) for leaf in leaves) * max(norms)
+        return Snapshot(ours, theirs, difference, storage_blur(*leaves) * length, (norms[0], norms[1]), rounding)
 
-    def step(self, measure: _Measure, noise: float) -> Step:
-        """That of the first two members whose settings differ, if any do."""
+    def step(self, measure: PoolMeasures, noise: float) -> Step:
+        """That of the first members whose settings differ, if any do."""
         ours, theirs = self._members
-        steps = [step_of(self._graph, held, theirs[0]) for held in ours]
-        steps += [step_of(self._graph, ours[0], held) for held in theirs]
-        step = next((step for step in steps if step.settings), steps[0])
+        step = next(iter(self.set_otherwise().values()), None) or step_of(self._graph, ours[0], theirs[0])
         if not step.is_observed:
             return step._replace(error=noise)
         scales = [members[0].gradient_scale for members in self._members]
@@ -170,32 +195,6 @@ class _Pool:
         ]
         error = abs(norms[0] - norms[1]) / (max(norms) or 1.0)
         in_pool = partial(self.snapshot, tensor_of=lambda held: held.gradient, scale=scales[0] / scales[1])
-        if gradients := in_pool(measure) or in_pool(_by_statistics):
+        if gradients := in_pool(measure) or in_pool(_BY_STATISTICS):
             error = max(error, gradients.difference.error)
         return step._replace(norms=(norms[0], norms[1]), error=error)
-
-
-def _by_rows(side: Side, weights: list[Leaf], tensors: list[Leaf]) -> Array | None:
-    """A fingerprint whose signs come from the weights' own rows, so that rows may be stored in any order.
-
-    A sine makes the signs: they change smoothly with a rounded weight, and do not line up with the weight itself.
-    """
-    projections = []
-    for weight, tensor in zip(weights, tensors):
-        keys, rows = side.dump.sketch(weight), side.dump.sketch(tensor)
-        if keys is None or rows is None or len(weight.shape) < 2 or keys.shape != rows.shape:
-            return None
-        directions = keys.features / np.where(keys.norms, keys.norms, 1.0)[..., None]
-        signs = np.sin(directions.reshape(keys.rows, -1) + np.arange(directions.shape[-1]))
-        projections.append(signs.T @ rows.features.reshape(rows.rows, -1))
-    return np.asarray(np.sum(projections, axis=0)).ravel()
-
-
-def _by_statistics(side: Side, weights: list[Leaf], tensors: list[Leaf]) -> Array | None:
-    """The extremes, the mean and the root mean square of all elements, in whatever order they are."""
-    if any(None in leaf.statistics for leaf in tensors):
-        return None
-    highs, lows, means = (np.array([leaf.statistics[place] for leaf in tensors], float) for place in range(3))
-    sizes = [leaf.size for leaf in tensors]
-    spread = math.hypot(*(leaf.norm for leaf in tensors)) / math.sqrt(sum(sizes))
-    return np.array([highs.max(), lows.min(), np.average(means, weights=sizes), spread])

@@ -72,10 +72,20 @@ def _stepped(weights: Collection[ComparedWeight]) -> _Stepped:
 
 
 def _other_settings(stepped: _Stepped, moves: list[Deviation]) -> list[Deviation]:
-    by_key = {move.weight.key: move._replace(stage="settings") for move in moves}
+    by_key = {move.weight.key: move._replace(stage="settings") for move in moves if move.is_measured}
     differing = [weight for weight, step in stepped if any(difference.decisive for difference in step.settings)]
     found = [by_key.get(weight.key) or Deviation(weight, "settings", 0.0, 0.0, 1.0) for weight in differing]
-    return gathered(found, len(stepped))
+    return [member for deviation in gathered(found, len(stepped)) for member in _members_set_otherwise(deviation)]
+
+
+def _members_set_otherwise(deviation: Deviation) -> list[Deviation]:
+    """A pool has the name of its first weight, which need not be the one whose settings differ, nor the only one."""
+    if deviation.weights > 1 or not deviation.weight.set_otherwise:
+        return [deviation]
+    return [
+        deviation._replace(weight=deviation.weight._replace(module=module, label=label, step=step))
+        for (module, label), step in deviation.weight.set_otherwise
+    ]
 
 
 def _received_gradients(stepped: _Stepped, rounding: float, exact: bool) -> Iterator[Deviation]:
@@ -130,7 +140,8 @@ def _other_decay(moves: list[Deviation]) -> list[Deviation]:
 
 
 def _whole_update(moves: list[Deviation]) -> Result | None:
-    """The error and the bound of all movements as one vector."""
+    """The error and the bound of all measured movements as one vector."""
+    moves = [move for move in moves if move.is_measured]
     if not moves:
         return None
     total = math.hypot(*(move.length for move in moves)) or 1.0

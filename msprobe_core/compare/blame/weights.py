@@ -105,6 +105,8 @@ class ComparedWeight(NamedTuple):
     """After the update; for a buffer, after the last call that changes it."""
     pooled: tuple[tuple[str, ...], tuple[str, ...]] | None = None
     """If it stands for weights that each run stores in its own way, such as fused ones: their paths in each run."""
+    set_otherwise: tuple[tuple[WeightKey, Step], ...] = ()
+    """Those of the target's pooled weights for which the optimizers have other settings."""
 
     @property
     def key(self) -> WeightKey:

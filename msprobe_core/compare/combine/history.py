@@ -157,7 +157,7 @@ class History:
 
 
 def _errors_of(moves: Iterable[Deviation]) -> Iterable[tuple[WeightKey, float]]:
-    return ((move.weight.key, move.error) for move in moves if move.length)
+    return ((move.weight.key, move.error) for move in moves if move.length and move.is_measured)
 
 
 def _state_stretch(move: Deviation) -> float:

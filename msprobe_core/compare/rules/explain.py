@@ -64,6 +64,9 @@ def explain_update(case: update.UpdateCase, doubts: list[Doubt]) -> Cause:
     measured = Reason(f"the update of {case.what} differs by {deviation.error:.1e}", rule="unexplained")
     reason = first_reason(guarded(update.RULES, doubts), case) or measured
     weight, step = deviation.weight, deviation.weight.step if deviation.stage != "between" else None
+    method = "fingerprints" if len(weight.before.ours) > 1 else "statistics"
+    if deviation.stage == "settings" and not deviation.length:
+        method = ""  # no movement was measured, and an error of 0 would say that the setting does no harm
     return Cause(
         phase="optimizer",
         module=weight.module if deviation.weights == 1 else "",
@@ -73,7 +76,7 @@ def explain_update(case: update.UpdateCase, doubts: list[Doubt]) -> Cause:
         golden_source=step.golden_source if step else "",
         input_error=min(step.error if step and deviation.stage != "gradient" else weight.gradient_error, 2.0),
         output_error=deviation.error,
-        method="fingerprints" if len(weight.before.ours) > 1 else "statistics",
+        method=method,
         message=reason.message,
         rule=reason.rule,
         evidence={"bound": min(deviation.bound, 2.0), "weights": deviation.weights, **reason.evidence},
