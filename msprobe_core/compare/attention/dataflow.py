@@ -27,8 +27,13 @@ def number(leaf: Leaf) -> float | None:
 def scaled(side: Side, call: Call) -> tuple[Leaf, float] | None:
     """The tensor and the factor, if the op multiplies or divides by a number."""
     op, given = side.op(call), arguments(call)[:2]
-    if op not in ("mul", "div") or len(given) < 2:
+    if op not in ("mul", "div") or not given:
         return None
+    if len(given) == 1:  # a traced program has its constants as settings
+        constant = call.settings.get("other")
+        if not isinstance(constant, int | float) or not constant:
+            return None
+        return given[0], constant if op == "mul" else 1 / constant
     for tensor, other in (given, given[::-1]) if op == "mul" else (given,):
         if tensor.is_tensor and (factor := number(other)):
             return tensor, factor if op == "mul" else 1 / factor

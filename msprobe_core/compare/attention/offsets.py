@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from msprobe_core.compare.attention.form import Attention, Band, Term
-from msprobe_core.dump.records import Dump, Leaf
+from msprobe_core.dump.records import Dump
 from msprobe_core.numerics import fingerprint
 from msprobe_core.numerics.dtypes import Array
 from msprobe_core.numerics.masks import FILL
@@ -23,7 +23,7 @@ def offsets(attention: Attention, terms: list[Term]) -> Array | None:
     """
     total = np.where(attention.band.hidden(*attention.shape[2:]), -np.inf, 0).astype(np.float32)[None, None]
     for term in terms:
-        values = _values(attention.side.dump, term.leaf)
+        values = _values(attention.side.dump, term)
         if values is None:
             return None
         if term.kind == "added":
@@ -38,7 +38,7 @@ def hidden_share(attention: Attention) -> float | None:
     """The share of the scores that are hidden, where statistics tell it."""
     shares = [float(attention.band.hidden(*attention.shape[2:]).mean())]
     for term in attention.terms:
-        marked = _marked(term.leaf) / term.leaf.size
+        marked = _marked(term) / term.leaf.size
         shares.append(1 - marked if term.kind == "shows" else marked)
     hiding = [share for share in shares if share]
     return sum(hiding) if len(hiding) < 2 else None
@@ -86,18 +86,20 @@ def _by_head(values: Array, term: Term, attention: Attention) -> Array:
     return np.broadcast_to(values, term.scores).reshape(attention.shape)
 
 
-def _marked(leaf: Leaf) -> int:
-    """The number of a mask's fills, or of its true elements."""
+def _marked(term: Term) -> int:
+    """The number of a mask's fills, or of its true elements. A condition may hold those as floats."""
+    leaf = term.leaf
     if leaf.tensor.masked:
         return leaf.tensor.masked.fills
-    return 0 if leaf.is_float else round((leaf.tensor.mean or 0.0) * leaf.size)
+    return 0 if leaf.is_float and term.kind == "added" else round((leaf.tensor.mean or 0.0) * leaf.size)
 
 
-def _values(dump: Dump, leaf: Leaf) -> Array | None:
+def _values(dump: Dump, term: Term) -> Array | None:
     """The stored ones, or else those of the causal mask or window that has the tensor's fingerprint."""
+    leaf = term.leaf
     if (stored := dump.values(leaf)) is not None:
         return stored.astype(np.float32)
-    masked, count = leaf.tensor.masked, _marked(leaf)
+    masked, count = leaf.tensor.masked, _marked(term)
     if not masked and (leaf.tensor.min is None or leaf.tensor.min <= FILL):
         return None
     if not count:

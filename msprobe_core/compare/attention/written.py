@@ -17,13 +17,14 @@ def written_attention(side: Side, call: Call) -> Attention | None:
     factors = call.tensors(*INPUTS)
     if side.op(call) not in _PRODUCTS or len(factors) != 2:
         return None
-    softmax = maker(side, factors[0])
-    while softmax is not None and side.op(softmax) in (*_PASSING, "maskedfill"):
-        softmax = maker(side, softmax.tensors(*INPUTS)[0])
-    if softmax is None or side.op(softmax) != "softmax":
+    softmax = _softmax_behind(side, factors[0])
+    is_swapped = softmax is None and side.op(call) == "einsum"
+    if is_swapped:
+        softmax = _softmax_behind(side, factors[1])
+    if softmax is None:
         return None
     scores = softmax.tensors(*INPUTS)[0]
-    found, operands = _scores(side, scores, _MOST_STEPS), _operands(side, call, is_of_scores=False)
+    found, operands = _scores(side, scores, _MOST_STEPS), _operands(side, call, False, is_swapped)
     axis = side.vocabulary.settings(softmax).get("dim", ("", -1))[1]
     axis = axis[0] if isinstance(axis, list) else axis
     if (
@@ -37,6 +38,13 @@ def written_attention(side: Side, call: Call) -> Attention | None:
     found.values, found.result = operands
     found.calls.append(softmax)
     return found if found.values.shape[-2] == found.keys.shape[-2] else None
+
+
+def _softmax_behind(side: Side, leaf: Leaf) -> Call | None:
+    call = maker(side, leaf)
+    while call is not None and side.op(call) in (*_PASSING, "maskedfill"):
+        call = maker(side, call.tensors(*INPUTS)[0])
+    return call if call is not None and side.op(call) == "softmax" else None
 
 
 def _scores(side: Side, leaf: Leaf, steps: int) -> Attention | None:
@@ -56,6 +64,8 @@ def _scores(side: Side, leaf: Leaf, steps: int) -> Attention | None:
 
 def _product(side: Side, call: Call) -> Attention | None:
     operands = _operands(side, call, is_of_scores=True)
+    if operands is None and side.op(call) == "einsum":
+        operands = _operands(side, call, is_of_scores=True, is_swapped=True)
     if operands is None:
         return None
     found = Attention(side, call, *operands, calls=[call])
@@ -99,12 +109,22 @@ def _scale(found: Attention, call: Call, factor: float) -> None:
         found.scaling = call
 
 
-def _operands(side: Side, call: Call, is_of_scores: bool) -> tuple[AttentionOperand, AttentionOperand] | None:
-    """The queries and the keys of the first product, or the values and the result of the second."""
-    leaves = [*call.tensors(*INPUTS)[-2:], *call.tensors("output")]
+def _operands(
+    side: Side, call: Call, is_of_scores: bool, is_swapped: bool = False
+) -> tuple[AttentionOperand, AttentionOperand] | None:
+    """The queries and the keys of the first product, or the values and the result of the second.
+
+    `is_swapped` says that an einsum takes its factors in the other order.
+    """
+    factors = call.tensors(*INPUTS)[-2:]
+    leaves = [*(factors[::-1] if is_swapped else factors), *call.tensors("output")]
     if len(leaves) != 3 or min(len(leaf.shape) for leaf in leaves) < 2:
         return None
-    orders = _einsum_orders(call, is_of_scores) if side.op(call) == "einsum" else _matmul_orders(side, call, leaves)
+    orders = (
+        _einsum_orders(call, is_of_scores, is_swapped)
+        if side.op(call) == "einsum"
+        else _matmul_orders(side, call, leaves)
+    )
     if orders is None or any(len(order) != len(leaf.shape) for order, leaf in zip(orders, leaves)):
         return None
     leading = tuple(leaves[2].shape[axis] for axis in orders[2][:-2])
@@ -122,13 +142,15 @@ def _matmul_orders(side: Side, call: Call, leaves: list[Leaf]) -> list[tuple[int
     return [_turned(order) if is_turned else order for order, is_turned in zip(orders, [*turns, False])]
 
 
-def _einsum_orders(call: Call, is_of_scores: bool) -> list[tuple[int, ...]] | None:
+def _einsum_orders(call: Call, is_of_scores: bool, is_swapped: bool) -> list[tuple[int, ...]] | None:
     """The same for an equation whose scores end in the query and the key, and whose tensors share all other axes."""
-    equation = str(arguments(call)[0].value).replace(" ", "").replace("->", ",")
+    equation = str(call.settings.get("subscripts") or arguments(call)[0].value).replace(" ", "").replace("->", ",")
     if equation.count(",") != 2:
         return None
     spare = "ABCDEF"[: len(call.tensors("output")[0].shape) - len(equation.split(",")[2].replace(".", ""))]
     left, right, result = equation.replace("...", spare).split(",")
+    if is_swapped:
+        left, right = right, left
     scores = result if is_of_scores else left
     leading, query, key, feature = scores[:-2], scores[-2:-1], scores[-1:], "".join(set(right) - set(scores))
     wanted = (

@@ -1,6 +1,7 @@
 """Add the calls and the gradients of a marked run to a dump."""
 
 from collections import Counter, defaultdict
+from string import ascii_lowercase
 from typing import Any
 
 import jax.numpy as jnp
@@ -84,12 +85,16 @@ class StepReport:
             elif value.is_literal:
                 if op.name in _WITH_CONSTANTS and len(op.inputs) == 2 and np.asarray(value.array).itemsize >= 4:
                     settings["other"] = np.asarray(value.array)[()]
+                elif op.name == "where" and len(op.inputs) == 3 and not np.ndim(value.array):
+                    inputs.append(np.asarray(value.array).item())
             elif is_array(value.array):
                 inputs.append(self._shown(value))
         if op.name == "gelu":
             settings["approximate"] = "tanh" if "tanh" in op.primitives else "none"
         elif op.name in ("argmax", "argmin") and op.primitives.keys() == {op.name}:
             settings["dim"] = op.primitives[op.name]["axes"][0]
+        elif op.name == "einsum" and (subscripts := _subscripts(op)):
+            settings["subscripts"] = subscripts
         elif op.name == "top_k":
             settings.update(k=op.primitives[op.name]["k"], dim=-1)
         self.dump.add_op(outer, op.name, inputs, [*map(self._shown, op.outputs)], weights, op.source, settings=settings)
@@ -126,6 +131,23 @@ class StepReport:
         if value in self._images:
             return self.names.shown(gradient or Value(value.array, (value, (-1,))), lambda x: np.moveaxis(x, -1, 1))
         return (gradient or value).array
+
+
+def _subscripts(op: TracedOp) -> str:
+    """The equation of an einsum that is one product, for the factors in the order of the trace. Else empty."""
+    steps = list(op.primitives)
+    is_one_product = steps[0] == "dot_general" and set(steps[1:]) <= {"transpose", "convert_element_type"}
+    if not is_one_product or len(op.inputs) != 2:
+        return ""
+    summed, shared = op.primitives["dot_general"]["dimension_numbers"]
+    letters = iter(ascii_lowercase)
+    left, right = ([next(letters) for _ in np.shape(value.array)] for value in op.inputs)
+    for ours, theirs in (*zip(*summed), *zip(*shared)):
+        right[theirs] = left[ours]
+    result = [left[axis] for axis in shared[0]] + [axis for axis in left + right if (axis in left) != (axis in right)]
+    if "transpose" in steps:
+        result = [result[axis] for axis in op.primitives["transpose"]["permutation"]]
+    return f"{''.join(left)},{''.join(right)}->{''.join(result)}"
 
 
 def _backward_order(calls: list[Event]) -> list[Event]:
