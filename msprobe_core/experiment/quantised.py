@@ -34,18 +34,19 @@ def with_weights(sizes: Collection[int]) -> type[StatisticsTask]:
         _size = 0
 
         def wants(self, record: LiveRecord, row: str) -> bool:
-            return super().wants(record, row) or (record.api is None and ".parameters." in row and self._size in sizes)
+            return super().wants(record, row) or (record.api is None and self._size in sizes)
 
         def tensor(self, record: LiveRecord, tensor: Any, row: str, produced: bool) -> Any:
-            self._size = math.prod(tensor.shape) if ".parameters." in row else 0
+            self._size = math.prod(tensor.shape) if ".parameters." in row or ".buffers." in row else 0
             return super().tensor(record, tensor, row, produced)
 
     return WithWeights
 
 
 def quantised_sizes(dumps: Iterable[Dump]) -> frozenset[int]:
+    """Of the quantised weights, and of the vectors of a norm that may be folded into one."""
     layers = (call.form.quantised for dump in dumps for call in dump.calls)
-    return frozenset(math.prod(layer.weight.shape) for layer in layers if layer)
+    return frozenset(size for own in layers if own for size in (math.prod(own.weight.shape), own.weight.shape[0]))
 
 
 class GridSurvey(NamedTuple):

@@ -137,6 +137,10 @@ def test_static_activations_with_a_folded_norm(way):
     ao.prepare(ao.fuse_modules(target, ["0", "1", "2"], inplace=True), inplace=True)(**image)
     target = ao.convert(target)
     assert compare(target, golden, image, way).verdict == "close"
+    if way == "models":
+        golden[1].weight.data *= 0.97
+        assert "times the golden one" in only_cause(compare(target, golden, image, way))[1]
+        golden[1].weight.data /= 0.97
     target[5][0].scale /= 8
     module, message = only_cause(compare(target, golden, image, way))
     assert module == "5.0" and "its output is clipped" in message

@@ -10,7 +10,7 @@ from msgspec import structs
 
 from msprobe_core.compare.graph.nodes import Graph, Observation
 from msprobe_core.compare.pair.estimate import estimate
-from msprobe_core.compare.pair.run import INPUTS, Side, value_of
+from msprobe_core.compare.pair.run import INPUTS, STATE, Side, value_of
 from msprobe_core.compare.predict.operation import rms
 from msprobe_core.dump.records import Call, Leaf
 from msprobe_core.numerics.dtypes import Array
@@ -42,6 +42,8 @@ class LayerPair:
         self.other_weight = next((leaf for leaf in held if leaf.size == self.weight.size and leaf.is_float), None)
         self.moved_axes: set[int] = set()
         """0 if factors of its rows are undone after it, and 1 if factors of its columns are undone before it."""
+        self.folded_norm: Call | None = None
+        """The other run's norm that this layer has taken in."""
         self._rescalings: dict[frozenset[int], Rescaling | None] = {}
 
     def partner_of(self, call: Call) -> Call | None:
@@ -101,6 +103,8 @@ class LayerPair:
             return self.plain_fidelity
         if not self.has_tensors:
             return None if 1 in self.moved_axes else self._from_summaries(scales_rows=True)
+        if self.moved_axes == {0} and (factors := self._folded_factors()) is not None and (arrays := self._arrays()):
+            return fidelity_of(arrays[0], arrays[1] * factors[:, None], self.quantised.grid)
         rescaling = self.rescaling(frozenset(self.moved_axes))
         return rescaling.fidelity if rescaling else self.plain_fidelity
 
@@ -118,6 +122,17 @@ class LayerPair:
             arrays = self._arrays()
             self._rescalings[axes] = arrays and rescaling_of(*arrays, self.quantised.grid, axes)
         return self._rescalings[axes]
+
+    def _folded_factors(self) -> Array | None:
+        """What the folded norm multiplies each channel by, if its vectors were saved."""
+        norm, side = self.folded_norm, self.other_side
+        if norm is None:
+            return None
+        held = {side.vocabulary.label(leaf): side.dump.values(leaf) for leaf in norm.tensors(*STATE)}
+        weight, variance, eps = held.get("weight"), held.get("running_var"), side.vocabulary.settings(norm).get("eps")
+        if weight is None or variance is None or eps is None or weight.shape != (self.weight.shape[0],):
+            return None
+        return np.asarray(weight.astype(np.float32) / np.sqrt(variance.astype(np.float32) + eps[1]))
 
     def _turns(self) -> list[Leaf]:
         """The effective weight in each orientation that has the other weight's shape."""

@@ -181,6 +181,7 @@ def _absorbed(graph: Graph, pair: LayerPair, output: Leaf, theirs: Leaf, users: 
     is_kept = norm is not None and norm in partners and (norm.kind != "module" or partners[norm].tensors(*STATE))
     if norm is not None and side.op(norm).startswith("batchnorm") and not is_kept:
         pair.moved_axes.add(0)
+        pair.folded_norm = norm
         stages += norm.tensors("output")[:1]
     after = users.get(value_of(stages[-1]))
     if after is not None and side.op(after) in _RECTIFIERS and (output.statistics[1] or 0.0) >= 0:
