@@ -1,10 +1,12 @@
 """An experiment in which one model or both are `Runner`s. The diagnosis is that of their plain runs."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
 from msprobe_core.account import Doubt
+from msprobe_core.compare.combine.diagnosis import Diagnosis
+from msprobe_core.compare.combine.findings import MAY_HIDE
 from msprobe_core.compare.combine.outcomes import BEYOND_BOUND
 from msprobe_core.compare.pair.run import Side
 from msprobe_core.compare.pair.vocabulary import Vocabulary
@@ -26,6 +28,7 @@ from msprobe_core.experiment.results.leaves import LeafFinder
 from msprobe_core.experiment.results.padding import OutputPadding
 from msprobe_core.experiment.results.seeds import Arrays
 from msprobe_core.experiment.runner import ModuleOutput, Runner, naming_failures
+from msprobe_core.experiment.stand_ins import STILL_HIDES, StandInBuilder, StandIns
 from msprobe_core.numerics.dtypes import Array, numpy_dtype
 from msprobe_core.plugins import Plugins
 from msprobe_core.record.building.arrays import ArrayHooks
@@ -48,6 +51,7 @@ class RunnerTrial:
         gradients: bool,
     ) -> None:
         self._models, self._inputs, self._folder, self._level = dict(zip(_ROLES, models)), inputs, folder, level
+        self._plugins = plugins
         self._results: dict[str, PassResults] = {}
         self._padding = OutputPadding(inputs)
         with ExitStack() as building:
@@ -86,6 +90,8 @@ class RunnerTrial:
             *(f"{doubt.message}, which the export lacks, so that was not compared" for doubt in left_out),
             *remarks,
         ]
+        if verdict.quantised:
+            remarks += self._look_behind_quantisation(verdict)
         checks = self._forward.checks(self._results["target"], self._rounding)
         for part in verdict.parts:
             part.differs |= any(check.error for check in checks)
@@ -106,6 +112,20 @@ class RunnerTrial:
         verdict.notes[:0] = [*self._try_replacing(verdict), *hidden, *self._forward.notes, *remarks]
         return verdict
 
+    def _look_behind_quantisation(self, verdict: Verdict) -> list[str]:
+        """Add the causes that its noise hides. Returns notes on where it may still hide one."""
+        verdict.notes = [note for note in verdict.notes if note != MAY_HIDE]
+        diagnosis = Diagnosis(self._dumps["target"], self._dumps["golden"], self._plugins)
+        for which, (role, runner) in enumerate(self._models.items()):
+            if not (isinstance(runner, Runner) and runner.can_replace):
+                continue
+            stand_ins = StandIns(diagnosis, which)
+            if stand_ins.outputs:
+                with self._builder(runner, "stand_ins", stand_ins.paths) as builder:
+                    self._run(runner, role, stand_ins.outputs, builder)
+                return stand_ins.conclude(self._read("stand_ins"), self._plugins, verdict)
+        return [] if verdict.causes else [STILL_HIDES]
+
     def _is_left_out_by_export(self, doubt: Doubt) -> bool:
         """Whether it is about outputs of an original whose export was not asked for them."""
         are_chosen = [self._dumps[role].holds("chosen_outputs") for role in _ROLES]
@@ -124,7 +144,7 @@ class RunnerTrial:
             results = self._run(runner, "target", replacements, builder)
         remaining = self._beyond(self._forward.checks(results, self._rounding), verdict)
         verdict.complete = not remaining
-        outcome = "the outputs are within rounding"
+        outcome = "the outputs are within rounding" + (" and quantisation" if verdict.quantised else "")
         if remaining:
             outcome = f"{remaining[0]}, so there is another cause: fix these and compare again"
         return [f"with the golden outputs in place of these causes, {outcome}"]
@@ -156,11 +176,13 @@ class RunnerTrial:
             check for check in bounded(checks, self._rounding, {}) if check.is_beyond and not check.error <= carried
         ]
 
-    def _builder(self, runner: Runner, name: str) -> DumpBuilder:
+    def _builder(self, runner: Runner, name: str, stand_ins: Collection[str] = ()) -> DumpBuilder:
         collector = passes.BoundaryTensors
         options = {"dump_path": self._folder / name, "level": self._level}
         config = load_config(None, options, {"statistics": collector.Options})
-        return DumpBuilder(config, runner.framework, rank=0, collector=collector)
+        builder = StandInBuilder(config, runner.framework, rank=0, collector=collector)
+        builder.paths = stand_ins
+        return builder
 
     def _run(
         self, runner: Runner, role: str, replacements: Mapping[ModuleOutput, Array], builder: DumpBuilder

@@ -260,7 +260,9 @@ def _grid(matrix: Array, sample: Array, fit: _Fit, axis: Literal[-1, 0, 1], grou
         scope = "per tensor" if not group else "per channel" if axis else "per input channel"
     name = fit.format
     if not group and name.startswith("int"):  # the sample lacks the extremes
-        name = _integers(float(np.ptp(matrix) / steps[0]) + 1)
+        levels = min(round(float(np.ptp(matrix) / steps[0])) + 1, _MOST_LEVELS)
+        # A single outlier leaves half of the codes unused, so 7 bits must hold every level without any margin.
+        name = "int8" if levels > _MOST_LEVELS // 2 else _integers(levels)
     return _with_noise(Grid(name, group, axis, spread, share, floor, scope=scope), matrix)
 
 

@@ -96,7 +96,8 @@ def _summary(verdict: Verdict, output: Path | None) -> list[tuple[str, str]]:
     if verdict.quantised:
         rows.append(("Quantised", verdict.quantisation()))
     if coverage.target_only or coverage.golden_only:
-        rows.append(("Unpaired", f"{coverage.target_only} in the target, {coverage.golden_only} in the golden run"))
+        counts = f"{coverage.target_only} in the target, {coverage.golden_only} in the golden run"
+        rows.append(("Unpaired", f"{counts}: the other run has no such call, so only later values are compared"))
     if any(result.error for result in verdict.results.values()):
         rows.append(("Errors", ", ".join(f"{kind} {result.error:.1e}" for kind, result in verdict.results.items())))
     if verdict.environment:

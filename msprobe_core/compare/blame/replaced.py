@@ -1,5 +1,7 @@
 """The values of an isolated run that were replaced by golden ones. An error ends there, so they count as results."""
 
+from collections.abc import Container
+
 from msprobe_core.compare.graph.nodes import Graph, Observation
 from msprobe_core.compare.pair.run import INPUTS, value_of
 from msprobe_core.dump.isolation import read_isolation
@@ -27,4 +29,11 @@ def replaced_values(graph: Graph) -> set[Observation]:
             made = (leaf for op in before for leaf in op.tensors("output") if leaf.shape in shapes)
             leaves += [leaf for leaf in made if value_of(leaf) not in side.first_use][-1:]
     values = (graph.at[leaf] for leaf in leaves if leaf in graph.at)
+    return {value for value in values if value.difference.relation not in ("layout", "shape")}
+
+
+def inputs_of(graph: Graph, stand_ins: Container[str]) -> set[Observation]:
+    """What goes into the modules at these paths, whose outputs were replaced."""
+    calls = (call for call in graph.pairing.target.calls if call.kind == "module" and call.module in stand_ins)
+    values = (graph.at[leaf] for call in calls for leaf in call.tensors(*INPUTS) if leaf in graph.at)
     return {value for value in values if value.difference.relation not in ("layout", "shape")}

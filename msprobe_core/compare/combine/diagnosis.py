@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from msprobe_core.account import Doubt
 from msprobe_core.compare.blame.proof import Proof, proofs
-from msprobe_core.compare.blame.replaced import replaced_values
+from msprobe_core.compare.blame.replaced import inputs_of, replaced_values
 from msprobe_core.compare.blame.results import borrowed_gradients, check_results, find_results
 from msprobe_core.compare.blame.search import Finding, Search
 from msprobe_core.compare.comparators import CallPair, Objection
@@ -47,6 +47,8 @@ class Rules:
     """What mapping files say of two dumps."""
     reference: Dump | None = None
     """The golden run in higher precision."""
+    stand_ins: frozenset[str] = frozenset()
+    """The paths of the target's layers where one run was given the other's output."""
 
 
 def pair(target: Dump, golden: Dump, plugins: Plugins, overrides: Callable[[Side, Side], Overrides] | None) -> Pairing:
@@ -98,9 +100,8 @@ class Diagnosis:
         self.findings: list[tuple[Finding, Cause]] = []
         """The causes among the calls of this step and rank, in the order of the run: one for each module."""
         blamed: set[str] = set()
-        search = Search(
-            graph, self.precision, {*self.results, *replaced_values(graph), *borrowed_gradients(graph)}, rules.exact
-        )
+        ends = {*self.results, *replaced_values(graph), *borrowed_gradients(graph), *inputs_of(graph, rules.stand_ins)}
+        search = Search(graph, self.precision, ends, rules.exact)
         proven = proofs(graph, self.objections, self.precision.rounding)
         certain = [proof for proof in proven if proof.call or not quantisation.is_rectified(proof.value)]
         certain += [Proof(value, None) for value in other_functions(graph)] if quantisation else []

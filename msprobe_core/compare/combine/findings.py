@@ -22,12 +22,15 @@ from msprobe_core.compare.combine.stated_results import stated_results
 from msprobe_core.compare.combine.step_errors import StepErrors, step_errors
 from msprobe_core.compare.graph.loss_scale import clipped_norm
 from msprobe_core.compare.graph.nodes import Observation
+from msprobe_core.compare.pair.estimate import estimate
 from msprobe_core.compare.pair.run import Side, content_of
 from msprobe_core.compare.predict.update_constants import LARGEST_DRIFT_NOISE, MARGINAL
 from msprobe_core.compare.rules.explain import explain_update
 from msprobe_core.compare.rules.update import UpdateCase
 from msprobe_core.compare.verdict import Cause, Coverage, Layout, Part
 from msprobe_core.dump.records import Call
+
+MAY_HIDE = "a fault that changes values by less than quantisation does may hide: `compare_models` finds it"
 
 
 class Candidate(NamedTuple):
@@ -342,7 +345,7 @@ def _remarks(diagnosis: Diagnosis) -> list[str]:
     if len(matrices) > 2 and all(matrix.error > 0.5 for matrix in matrices) and diagnosis.findings:
         remarks.append("every weight differs: start both runs from the same checkpoint or the same seed")
     if diagnosis.quantisation and not (headers[0].isolated or diagnosis.findings):
-        remarks.append("a fault that changes values by less than quantisation does may hide: `compare_models` finds it")
+        remarks.append(MAY_HIDE)
     if diagnosis.graph.loss_scale != 1:
         remarks.append(f"the target's gradients were divided by a loss scale of {diagnosis.graph.loss_scale:g}")
     if unreadable := diagnosis.ruler.unreadable:
@@ -354,9 +357,7 @@ def _remarks(diagnosis: Diagnosis) -> list[str]:
     ties = (value for value in values if value.is_tie and (value.inherited <= value.drift or not diagnosis.findings))
     if tie := next(ties, None):
         remarks.append(f"a near tie was broken differently in {tie.call.name}")
-    if padded := next(
-        (value for value in values if value.difference.rows and value.difference.rows.padding_differs), None
-    ):
+    if padded := next((value for value in values if _differs_in_padding(diagnosis, value)), None):
         remarks.append(f"padded positions differ from {padded.call.name} on, and were left out")
     with_nan = (
         value for value in values if value.leaf.tensor.nonfinite and "nan" in value.leaf.nonfinite and not value.error
@@ -364,3 +365,12 @@ def _remarks(diagnosis: Diagnosis) -> list[str]:
     if shared := next((value for value in with_nan if value.allowed < float("inf")), None):
         remarks.append(f"both runs have NaN from {shared.call.name} on; `msprobe overflow_check` finds its origin")
     return remarks
+
+
+def _differs_in_padding(diagnosis: Diagnosis, value: Observation) -> bool:
+    """Whether only its padded positions are beyond its bound. They are also left out where they merely stand out."""
+    rows = value.difference.rows
+    if not (rows and rows.padding_differs and value.target and value.golden) or value.error > value.allowed:
+        return False
+    scale = diagnosis.graph.loss_scale if value.phase == "backward" else 1.0
+    return estimate(value.target, value.golden, scale).error > max(diagnosis.rounding, value.tolerated)

@@ -1,5 +1,6 @@
 """Run a file or a session for `compare_models`."""
 
+import tempfile
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
@@ -12,7 +13,7 @@ from msprobe_core.errors import MsprobeError
 from msprobe_core.experiment.runner import ModuleOutput, Runner
 from msprobe_core.numerics.dtypes import Array
 from msprobe_core.record.building.builder import DumpBuilder
-from msprobe_onnx.execution import ExposedSession, Values
+from msprobe_onnx.execution import ExposedSession, Observed, Values
 from msprobe_onnx.feeds import feeds_for
 from msprobe_onnx.recording import RecordedRun
 from msprobe_onnx.vocabulary import FRAMEWORK
@@ -32,13 +33,14 @@ class SessionRunner(Runner):
 
     def run(self, inputs: Any, replacements: Mapping[ModuleOutput, Array], dump: DumpBuilder) -> Values:
         feeds = feeds_for(self._session.get_inputs(), inputs)
-        if self.last is None or not replacements:
+        if not replacements:
             self.last = self.record(feeds, dump)
-        values = self.last.observed.values
-        if replacements:
-            calls = self.last.calls
+            values = self.last.observed.values
+        else:
+            calls = (self.last or self._first_run(feeds)).calls
             given = {calls[path][call].outputs[place]: array for (path, call, place), array in replacements.items()}
             values = self.exposed.run_plain(feeds, given)
+            RecordedRun(self.exposed.graph, feeds, Observed(values, (), {}), self._described(dump))
         return {name: values[name] for name in self.exposed.graph.outputs}
 
     def record(self, feeds: Values, dump: DumpBuilder, outputs: Values | None = None) -> RecordedRun:
@@ -46,10 +48,18 @@ class SessionRunner(Runner):
         names = [output.name for output in self._session.get_outputs()]
         if outputs is None or len(outputs) < len(names):
             outputs = dict(zip(names, self._session.run(names, feeds)))
+        return RecordedRun(self.exposed.graph, feeds, self.exposed.observe(feeds, outputs), self._described(dump))
+
+    def _first_run(self, feeds: Values) -> RecordedRun:
+        """Only a run shows which values a module's call gives."""
+        with tempfile.TemporaryDirectory() as scratch, DumpBuilder(scratch, self.framework) as dump:
+            return self.record(feeds, dump)
+
+    def _described(self, dump: DumpBuilder) -> DumpBuilder:
         device = self._session.get_providers()[0].removesuffix("ExecutionProvider").lower()
         dump.environment.update(version=onnxruntime.__version__, device=device)
         dump.note_chosen_outputs()
-        return RecordedRun(self.exposed.graph, feeds, self.exposed.observe(feeds, outputs), dump)
+        return dump
 
 
 def _open(model: Any) -> onnxruntime.InferenceSession:

@@ -1,6 +1,8 @@
 """The runs reach the value through other lines of code."""
 
 from msprobe_core.compare.locate.site import telling
+from msprobe_core.compare.pair.estimate import estimate
+from msprobe_core.compare.pair.run import INPUTS, value_of
 from msprobe_core.compare.rules.case import Case, Reason, named
 from msprobe_core.compare.rules.code.lines import one_sided_lines
 
@@ -30,7 +32,23 @@ def _proof(case: Case) -> str:
     before = list(value.operands(value.gap()))
     if not before or value.difference.relation or any(own.is_hidden for own in before):
         return ""
+    if value.phase == "forward" and (stored := _stored_operands(case)):
+        return f"; {stored}, and {case.what} then differs by {value.error:.1e}"
     error = max(own.error for own in before)
     given = "the gradients" if value.phase == "backward" else "the values"
     going_in = f"differ by {error:.1e}" if error else "are equal"
     return f"; {given} that go in {going_in}, and {case.what} then differs by {value.error:.1e}"
+
+
+def _stored_operands(case: Case) -> str:
+    """Of the tensors that those lines read and no call made, such as a table. Nothing if all of them agree."""
+    ours, theirs = (
+        [leaf for call in calls for leaf in call.tensors(*INPUTS) if value_of(leaf) not in known and leaf.size > 1]
+        for calls, known in zip(case.unpaired, case.graph.values)
+    )
+    if [leaf.shape for leaf in ours] != [leaf.shape for leaf in theirs]:
+        return "not every tensor that goes in could be compared"
+    for leaf, other in zip(ours, theirs):
+        if estimate(leaf, other).error > case.noise:
+            return f"the stored tensor of shape {list(leaf.shape)} that goes in differs"
+    return ""
