@@ -32,7 +32,8 @@ def test_a_changed_table_is_not_said_to_be_equal():
     result = msprobe.compare_models(traced(changed, IDS), model, IDS)
     assert result.verdict == "diverged"
     assert "go in are equal" not in str(result), result
-    assert "tensor" in result.causes[0].message, result
+    assert "a stored tensor that goes in differs" in result.causes[0].message, result
+    assert result.causes[0].input_error > 0.1
     assert "so only later values are compared" in str(result)
 
 

@@ -26,7 +26,7 @@ def explain(case: Case, doubts: list[Doubt]) -> Cause:
         golden_record=_record(other, case) if other else None,
         source=site.source,
         golden_source=theirs.source if theirs else "",
-        input_error=min(value.inherited, 2.0),
+        input_error=min(max(value.inherited, reason.evidence.get("stored_error", 0.0)), 2.0),
         output_error=value.error,
         other_shape=value.has_other_shape,
         method=value.difference.method,
