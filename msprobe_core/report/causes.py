@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from msprobe_core.compare.verdict import Cause
 
 _MEASURED = re.compile(r"\d\.\de[-+]\d\d|[\d.]+(?=%| times)")
+_COUNT = re.compile(r"[\d,]+ of (?=its )")  # one fault spoils another number of elements in each layer
 _LAYER = re.compile(r"(?<![^\s.])\d+(?=\.[^\d\s]|$)|(?<=[^\d\s]\.)\d+")
 
 
@@ -18,7 +19,8 @@ def by_reason(causes: Iterable[Cause]) -> list[list[Cause]]:
     known: dict[tuple[str, ...], list[Cause]] = {}
     for cause in causes:
         general = _LAYER.sub("*", _MEASURED.sub("", cause.message))
-        keys = (cause.phase, cause.message), (cause.phase, general, _LAYER.sub("*", cause.module), cause.source)
+        uncounted = _COUNT.sub("", cause.message)
+        keys = (cause.phase, uncounted), (cause.phase, general, _LAYER.sub("*", cause.module), cause.source)
         group = known.get(keys[0]) or known.get(keys[1]) or []
         if not group:
             groups.append(group)
