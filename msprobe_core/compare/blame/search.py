@@ -8,10 +8,13 @@ from msprobe_core.compare.blame.conventions import is_same_kernel
 from msprobe_core.compare.blame.dilution import may_be_cancellation
 from msprobe_core.compare.blame.echoes import Echoes
 from msprobe_core.compare.blame.folded_weights import may_be_folded
+from msprobe_core.compare.blame.lone_gradients import lone_gradients
 from msprobe_core.compare.blame.other_layers import OtherLayers
 from msprobe_core.compare.blame.proof import Proof
+from msprobe_core.compare.blame.repeated_code import made_by_same_code
 from msprobe_core.compare.blame.trail import Question, Tracker, Trail
 from msprobe_core.compare.graph.nodes import Graph, Node, Observation
+from msprobe_core.compare.pair.run import INPUTS
 from msprobe_core.compare.predict import constants as c
 from msprobe_core.compare.predict.precision import Precision
 from msprobe_core.compare.predict.rounding import result_bound
@@ -50,18 +53,24 @@ class Search:
         # Behind a forward fault all gradients are wrong. Without one, a forward value may matter to them alone.
         if self._tracker.harmless and all(finding.value.phase != "forward" for finding in found):
             self._into_gradients = True
-            return self._sweep()
-        return found
+            found = self._sweep()
+        by_value = {finding.value: finding for finding in found}
+        for value in made_by_same_code(self._graph, by_value):
+            by_value.setdefault(value, Finding(value))
+        return sorted(by_value.values(), key=lambda finding: self._tracker.places[finding.value])
 
     def magnifier(self) -> list[Finding]:
-        """For outputs beyond their bound with no cause: the call that blew rounding up to that size, if one did."""
+        """For results beyond their bound with no cause: the call that blew rounding up to that size, if one did.
+
+        Or else the weights at which a wrong gradient arises all at once.
+        """
         limit = result_bound(self._precision.roundoff)
         for value in self._graph.observations:
             is_magnified = max(value.tolerated, limit) < value.error <= value.allowed < math.inf
             is_forward = value.phase == "forward" and value.role == "output" and not value.is_tie
             if is_magnified and is_forward and self._follow(Question(value, limit)).lasts:
                 return [Finding(value)]
-        return []
+        return [Finding(value) for value in lone_gradients(self._graph, self._precision, self._tracker.results)]
 
     def _sweep(self) -> list[Finding]:
         self._echoes = Echoes()
@@ -94,12 +103,23 @@ class Search:
         questions = self._questions(value)
         if not questions or not self._is_judged(value) or self._echoes.explain(value):
             return None
+        if self._is_layout_behind_cause(value):
+            return None
         if self._exact and value.role == "output" and not (value.inherited or value.difference.relation):
             return Finding(value)
         for trail in map(self._follow, questions):
             if not value.is_tie and (trail.lasts or self._is_unused_parameter(value, trail)):
                 return Finding(value, value.role == "weight")
         return None
+
+    def _is_layout_behind_cause(self, value: Observation) -> bool:
+        """Layers of two classes may store a weight in two orders. Their outputs tell, unless the inputs are spoilt."""
+        pairing, call = self._graph.pairing, value.call
+        if value.role != "weight" or value.golden is None or not self._tracker.is_convention(value):
+            return False
+        given = (self._graph.at.get(leaf) for leaf in call.tensors(*INPUTS))
+        is_spoilt = any(own in self._echoes.errors and own.error > AGREE for own in given if own is not None)
+        return is_spoilt and pairing.target.op(call) != pairing.golden.op(value.golden.call)
 
     def _holds(self, proof: Proof) -> bool:
         value = proof.value

@@ -55,6 +55,13 @@ class Features:
         """Whether a module of this run holds the values of a weight of the other run."""
         return any(_same_statistics(weight, own) for own in self._weights_by_magnitude.get(_magnitude(weight), ()))
 
+    def has_tied_weight(self, call: Call) -> bool:
+        """Whether it is a layer whose largest weight another module holds too."""
+        weight = self.weights(call).largest
+        if weight is None or not weight.origin or self.modules(call):
+            return False
+        return sum(own.origin == weight.origin for own in self._weights_by_magnitude.get(_magnitude(weight), ())) > 1
+
     @cached_property
     def _weights_by_magnitude(self) -> dict[tuple[int, int], list[Leaf]]:
         found: dict[tuple[int, int], list[Leaf]] = defaultdict(list)
@@ -134,6 +141,9 @@ def score(target: Call, golden: Call, ours: Features, theirs: Features) -> float
     has_evidence = values.inputs or values.output is not None or path == other_path
     if not has_evidence and _belongs_elsewhere(ours.weights(target), theirs.weights(golden), theirs):
         return -math.inf
+    is_other_layer = not (has_evidence or values.same_size) and ours.side.op(target) != theirs.side.op(golden)
+    if is_other_layer and (ours.has_tied_weight(target) or theirs.has_tied_weight(golden)):
+        return -math.inf  # an embedding has the weight of the output head that is tied to it
     name_points = 1.25 if path == other_path else 0.0
     if path.rpartition(".")[2] == other_path.rpartition(".")[2]:
         name_points += 0.5

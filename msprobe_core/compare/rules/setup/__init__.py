@@ -5,6 +5,7 @@ from msprobe_core.compare.rules.setup.borrowed_weight import borrowed_weight
 from msprobe_core.compare.rules.setup.cut_gradient import cut_gradient
 from msprobe_core.compare.rules.setup.ill_conditioned import ill_conditioned
 from msprobe_core.compare.rules.setup.input_data import input_data
+from msprobe_core.compare.rules.setup.lost_share import lost_share
 from msprobe_core.compare.rules.setup.missing_operand import missing_operand
 from msprobe_core.compare.rules.setup.objection import objection
 from msprobe_core.compare.rules.setup.overwritten_gradient import overwritten_gradient
@@ -36,6 +37,7 @@ RULES = (
     missing_operand,
     random_numbers,
     ill_conditioned,
+    lost_share,
     shared_weight,
     input_data,
 )
