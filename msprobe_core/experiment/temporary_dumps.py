@@ -11,6 +11,7 @@ from pathlib import Path
 
 import msgspec
 
+from msprobe_core.compare.combine.outcomes import GIVE_A_REFERENCE
 from msprobe_core.compare.verdict import Verdict
 from msprobe_core.dump.tensors.store import TENSOR_FOLDER
 from msprobe_core.experiment.costs.planning import Planner
@@ -29,13 +30,24 @@ def record_and_compare(
         folder = Path(tempfile.mkdtemp(prefix="msprobe-"))
         on_failure.callback(shutil.rmtree, folder, ignore_errors=True)
         request = record(folder, replace(wanted, target=folder / "target", golden=folder / "golden"))
-        result = carry_out(request)
+        result = carry_out(replace(request, amend=partial(_with_own_remedies, request.amend)))
         for tensors in folder.glob(f"*/*/*/{TENSOR_FOLDER}"):
             shutil.rmtree(tensors, ignore_errors=True)
         request = replace(request, amend=partial(_same, result.details), max_error=None)
         result = replace(result, _request=request, _planner=planner)
         weakref.finalize(result, on_failure.pop_all().close)  # `rows` reads the dumps again
     return result
+
+
+def _with_own_remedies(amend: Callable[[Verdict], Verdict] | None, verdict: Verdict) -> Verdict:
+    """An experiment takes no reference run."""
+    verdict = amend(verdict) if amend else verdict
+    remedy = "layers() shows where the error grows, and both models in higher precision show whether it is rounding"
+    verdict.doubts = [
+        msgspec.structs.replace(doubt, remedy=remedy) if doubt.remedy == GIVE_A_REFERENCE else doubt
+        for doubt in verdict.doubts
+    ]
+    return verdict
 
 
 def _same(verdict: Verdict, _: Verdict) -> Verdict:

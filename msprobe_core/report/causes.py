@@ -5,9 +5,9 @@ from collections.abc import Iterable
 
 from msprobe_core.compare.verdict import Cause
 
-_MEASURED = re.compile(r"\d\.\de[-+]\d\d|[\d.]+(?=%| times)")
+_MEASURED = re.compile(r"\d\.\de[-+]\d\d|[\d.]+(?=%| times)|are equal|differ by \d\.\de[-+]\d\d")
 _COUNT = re.compile(r"[\d,]+ of (?=its )")  # one fault spoils another number of elements in each layer
-_LAYER = re.compile(r"(?<![^\s.])\d+(?=\.[^\d\s]|$)|(?<=[^\d\s]\.)\d+")
+_LAYER = re.compile(r"(?<![^\s.])\d+(?=\.[^\d\s]|$)|(?<=[^\d\s][._])\d+")
 
 
 def by_reason(causes: Iterable[Cause]) -> list[list[Cause]]:

@@ -17,7 +17,7 @@ from msprobe_core.compare.combine.completeness import missing_work
 from msprobe_core.compare.combine.diagnosis import Diagnosis
 from msprobe_core.compare.combine.isolation import IsolatedRun
 from msprobe_core.compare.combine.layers import Layer, estimated_layers, isolated_layers
-from msprobe_core.compare.combine.outcomes import BEYOND_BOUND
+from msprobe_core.compare.combine.outcomes import BEYOND_BOUND, GIVE_A_REFERENCE
 from msprobe_core.compare.combine.stated_results import stated_results
 from msprobe_core.compare.combine.step_errors import StepErrors, step_errors
 from msprobe_core.compare.graph.loss_scale import clipped_norm
@@ -212,7 +212,7 @@ def _why_unexplained(diagnosis: Diagnosis) -> tuple[str, str]:
         return "because the weights have drifted apart", "compare earlier steps"
     if any(value.is_tie for value in diagnosis.observations):
         return "after a near tie was broken differently", "compare on other data, or in higher precision"
-    return "but the error grows too gradually to blame one call", "give a golden run in higher precision as --reference"
+    return "but the error grows too gradually to blame one call", GIVE_A_REFERENCE
 
 
 def _update_hints(diagnosis: Diagnosis) -> list[str]:

@@ -4,6 +4,7 @@ from msprobe_core.account import outcome_of
 from msprobe_core.compare.verdict import Verdict
 
 BEYOND_BOUND = "beyond_bound"
+GIVE_A_REFERENCE = "give a golden run in higher precision as --reference"
 """The reason of a doubt about a result that differs with no call to blame. A cause explains it."""
 _EXPLAINED_BY_A_CAUSE = (BEYOND_BOUND, "unpaired_gradients")
 

@@ -2,6 +2,7 @@
 
 from msprobe_core.compare.pair.run import Side
 from msprobe_core.compare.rules.case import Case, Reason, named
+from msprobe_core.compare.rules.setup.lost_share import other_uses
 from msprobe_core.dump.records import Leaf
 
 
@@ -13,6 +14,8 @@ def shared_weight(case: Case) -> Reason | None:
     ours, theirs = _owners(weight.target, pairing.target), _owners(weight.golden, pairing.golden)
     if (len(ours) > 1) == (len(theirs) > 1):
         return None
+    if other_uses(pairing.target, weight.target) and other_uses(pairing.golden, weight.golden):
+        return None  # one run uses the weight directly where the other has a second layer
     owners, where = (ours, "here") if len(ours) > 1 else (theirs, "in the golden run")
     return Reason(f"{' and '.join(owners[:2])} share their {weight.target.label} only {where}", {"owners": owners})
 
