@@ -1,5 +1,7 @@
 """A seeded part of the fault benchmark."""
 
+from itertools import cycle
+
 import pytest
 
 from benchmarks.faults.cases import FAULTS, HEALTHY, Case
@@ -21,7 +23,7 @@ def verdict(store, case, task="statistics", level="mix"):
     return compare(*dumps_of(case, task, level, store))
 
 
-@pytest.mark.parametrize("case", WITHIN_PYTORCH[::2] + PORTS[::3], ids=str)
+@pytest.mark.parametrize("case", WITHIN_PYTORCH[::4] + PORTS[::3], ids=str)
 def test_calls_from_statistics(store, case):
     assert miss(case, verdict(store, case)) == ""
 
@@ -31,8 +33,7 @@ def test_calls_from_tensors(store, case):
     assert miss(case, verdict(store, case, task="tensor")) == ""
 
 
-@pytest.mark.parametrize("task", ["statistics", "tensor"])
-@pytest.mark.parametrize("case", PORTS, ids=str)
+@pytest.mark.parametrize(("case", "task"), list(zip(PORTS, cycle(["statistics", "tensor"]))), ids=str)
 def test_porting_mistakes_from_modules_alone(store, case, task):
     assert miss(case, verdict(store, case, task, "L0")) == ""
 

@@ -217,7 +217,7 @@ def test_bad_input_is_named():
     x = torch.ones(2, 4)
     for message, arguments, options in (
         (r"target model failed in 1.0 \(RuntimeError: mat1.*Check that `inputs`", (model, model[0], x), {}),
-        ("golden model must be a module of PyTorch or MindSpore, not str", (model, "model.pt", x), {}),
+        ("No installed backend takes model.pt, the golden model", (model, "model.pt", x), {}),
         ("not a tensor of one element.*`loss`", (model[0], model[0], x), {"loss": lambda y: y}),
         ("`call` must be a function", (model[0], model[0], x), {"call": "generate"}),
     ):

@@ -59,7 +59,7 @@ class QuantisedLayers:
         """A module's call has ended."""
         tensors, rounds = self._hooks.tensors, call in self.rounding
         self.rounding.discard(call)
-        given = [value for value in (*args, *kwargs.values()) if isinstance(value, tensors.type)]
+        given = [value for value in (*args, *kwargs.values()) if issubclass(type(value), tensors.type)]
         is_simple = len(given) == 1 and isinstance(output, tensors.type) and tensors.can_fetch()
         if rounds:
             self.note_steps(call, output)

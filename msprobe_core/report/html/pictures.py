@@ -17,6 +17,7 @@ from msprobe_core.report.html.run_data import rounded
 
 _BINS = 41  # odd, so that no difference at all has a bar of its own
 _TILE = 1 << 17  # elements
+_MOST_MAPPED = 1 << 24  # bytes
 _MOST_LISTED = 10_000
 _LISTED_OF_MORE = 1000  # where the wrong elements are too many to list them all
 _LISTED_OF_NONE = 5
@@ -69,7 +70,7 @@ class ArrayPair:
     def typical_size(self) -> float:
         """The median size of the golden elements other than 0, from a sample."""
         places = np.random.default_rng(0).integers(self._golden.size, size=1024)
-        sample = _real(self._golden[np.divmod(places, self._columns)])
+        sample = _real(_gathered(self._golden, places))
         sizes = np.abs(sample[np.isfinite(sample) & (sample != 0) & ~(self._masked & (sample <= FILL))])
         return float(np.median(sizes)) if sizes.size else 0.0
 
@@ -112,7 +113,8 @@ class ArrayPair:
         height = max(1, _TILE // self._columns)
         for top in range(0, len(self._target), height):
             for left in range(0, self._columns, _TILE):
-                _, golden, difference = values = self._values(np.s_[top : top + height, left : left + _TILE])
+                tile = np.s_[top : top + height, left : left + _TILE]
+                _, golden, difference = values = self._values(self._target[tile], self._golden[tile])
                 sizes = np.abs(difference)
                 if not np.isfinite(sizes).all():
                     sizes[~np.isfinite(sizes)] = np.inf
@@ -121,8 +123,8 @@ class ArrayPair:
                 release_pages(self._target)
                 release_pages(self._golden)
 
-    def _values(self, index: tuple[slice | Array, ...]) -> tuple[Array, Array, Array]:
-        ours, theirs = _real(self._target[index]), _real(self._golden[index])
+    def _values(self, target: Array, golden: Array) -> tuple[Array, Array, Array]:
+        ours, theirs = _real(target), _real(golden)
         with np.errstate(all="ignore"):
             ours /= self._scale
             difference = ours - theirs
@@ -131,9 +133,18 @@ class ArrayPair:
         return ours, theirs, difference
 
     def _elements(self, places: Array) -> Elements:
-        ours, theirs, difference = self._values(np.divmod(places, self._columns))
+        ours, theirs, difference = self._values(_gathered(self._target, places), _gathered(self._golden, places))
         difference[(ours == theirs) | (np.isnan(ours) & np.isnan(theirs))] = 0.0
         return Elements(places.tolist(), _for_json(ours, 6), _for_json(theirs, 6), _for_json(difference, 3))
+
+
+def _gathered(matrix: Array, places: Array) -> Array:
+    """Reading one element of a mapped file can bring in megabytes, so a large one's pages are released on the way."""
+    parts = []
+    for some in np.array_split(places, 1 + min(len(places), matrix.nbytes // _MOST_MAPPED)):
+        parts.append(matrix[np.divmod(some, matrix.shape[1])])
+        release_pages(matrix)
+    return np.concatenate(parts)
 
 
 def _are_wrong(sizes: Array, golden: Array, limit: ElementLimit) -> Array:

@@ -48,13 +48,14 @@ CASES = [case for case in cases.HEALTHY + cases.FAULTS if case.target in SAMPLE.
 _BIAS, _TWICE = "train tp=2 bias_everywhere=layers.1.attn.out", "train tp=2 reduces_twice=layers.2.mlp.out"
 _SWAPPED, _ONE_COPY = "train tp=2 shards_swapped=layers.1.mlp.up", "train tp=2 scaled_on_rank_1=layers.2.norm1"
 _SUMMED, _MEANS = "train dp=2 sums", "finetune model=llama micro=2 mean_of_means"
+_PARTIAL = "train tp=2 no_reduction=layers.1.mlp.out"
 _SLOT, _OFFSET = "generate chunks stale_slot", "generate chunks position_offset"
 _PADDING, _PACKED = "generate generated no_mask", "generate packed no_restart"
 LOOKALIKES = [
-    (parallel.missing_reduction, PIPELINE, _ONE_COPY),
+    (parallel.missing_reduction, _PARTIAL, _ONE_COPY),
     (parallel.bias_on_every_rank, _BIAS, _TWICE),
     (parallel.wrong_reduction, _TWICE, _BIAS),
-    (parallel.wrong_reduction, "train tp=2 averages=layers.3.mlp.out", PIPELINE),
+    (parallel.wrong_reduction, "train tp=2 averages=layers.3.mlp.out", _PARTIAL),
     (parallel.wrong_reduction, _SUMMED, "train dp=2 ddp weighted=1"),
     (parallel.shard_order, _SWAPPED, "train tp=2 scaled=embed"),
     (parallel.mean_of_means, _MEANS, "train dp=2 ddp weighted=1"),

@@ -17,7 +17,9 @@ _CONVOLUTIONS = (torch.conv1d, torch.conv2d, torch.conv3d)
 
 def packs_weight(module: Any) -> bool:
     """Whether its weight is a method, a quantised tensor, or a tensor that wraps narrow ones."""
-    return callable(getattr(type(module), "weight", None)) or _is_packed(module._parameters.get("weight"))
+    if callable(getattr(type(module), "weight", None)):
+        return True
+    return "weight" in module._parameters and _is_packed(module._parameters["weight"])  # TorchScript's have no `get`
 
 
 def _is_packed(tensor: Any) -> bool:
