@@ -1,5 +1,6 @@
 """Predict the error of a forward value: find the op that made it and its operands, and ask that op's family."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from msprobe_core.ops.traits import Trait
 
 _MOVES = Trait.REARRANGING | Trait.CAST
 _OPERANDS = (*INPUTS, "parameters")
+_LARGEST_ROW_SHARE = 0.25  # of the squared error
 _MOMENTUM = 0.1  # the usual share of a batch in a running mean
 _Nodes = Sequence[Node | None]
 """Those of a call's float operands."""
@@ -65,7 +67,14 @@ def _of_own_call(graph: Graph, value: Observation, size: float) -> Forecast:
     is_main = value.leaf.path == "output.0" or found.family is moving
     if not (is_one_op and is_main and are_measured(value, nodes)):
         return Forecast(Prediction(None, found.prediction.magnification))
-    return found._replace(is_sketched=_has_rows(value) and _has_rows(nodes[-2 if side.op(call) == "addmm" else 0]))
+    are_sketched = _has_rows(value) and _has_rows(nodes[-2 if side.op(call) == "addmm" else 0])
+    return found._replace(is_sketched=are_sketched and not _is_in_one_row(value))
+
+
+def _is_in_one_row(value: Observation) -> bool:
+    """Such an error scatters like that of few rows. A language model's first token often holds much of it."""
+    rows, count = value.difference.rows, math.prod(value.leaf.tensor.shape[:-1])
+    return rows is not None and rows.gross**2 > _LARGEST_ROW_SHARE * count * value.error**2
 
 
 def _of_shorter_spelling(graph: Graph, value: Observation, size: float) -> Forecast:

@@ -40,6 +40,8 @@ class RowModel:
         assert rows is not None
         floor = max(self._rounding / 2, c.RESOLUTION)
         general = c.ROW_GAIN * max(value.row_peak, rows.typical, value.drift, floor)
+        if value.of_weight:  # each row comes from one feature, which may hold all the error that arrives
+            general = max(general, value.inherited * math.sqrt(math.prod(value.leaf.tensor.shape[:-1])))
         if value.phase != "forward":  # the rows of a gradient differ widely in size and in error
             return general if rows.gross > c.GROSS_ERROR and not value.follows_jump else math.inf
         if len(value.leaf.tensor.shape) > 3:  # the rows of an image are channels, each with a gain of its own

@@ -1,9 +1,15 @@
 """Each term of a bound and each test beside it, on NumPy calls: a run that must trigger it, and one that must not."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 from msprobe_core.compare.blame.dilution import may_be_cancellation
+from msprobe_core.compare.graph.nodes import Observation
+from msprobe_core.compare.pair.estimate import Difference, Rows
+from msprobe_core.compare.predict.forward import forecast
+from msprobe_core.compare.predict.rows import RowModel
 from tests.compare.built_runs import NOISE, WEIGHT, X, diagnose, normal
 
 OPS = {
@@ -123,6 +129,21 @@ def test_one_row_of_a_gradient_counts_only_if_it_is_grossly_wrong(factor, is_wro
     diagnosis = diagnose(tmp_path, program, {"fault": with_rows(9, factor)})
     value = next(value for value in diagnosis.observations if value.error)
     assert value.phase == "backward" and (value.worst_row > value.row_allowed) == is_wrong
+
+
+@pytest.mark.parametrize(("fault", "is_sketched"), [(noisy(1e-2), True), (with_rows(0, 1.1), False)])
+def test_an_error_that_lies_in_one_row_gets_the_margin_of_few_measurements(fault, is_sketched, tmp_path):
+    diagnosis = diagnose(tmp_path, chain("Linear"), {"noise": 1e-2, "fault": fault})
+    assert forecast(diagnosis.graph, result_of(diagnosis)).is_sketched == is_sketched
+
+
+@pytest.mark.parametrize(("of_weight", "bound"), [(True, 2.0), (False, 0.3)])
+def test_one_row_of_a_weights_gradient_may_hold_all_the_error_that_arrives(of_weight, bound):
+    rows = Rows(1.0, 0.04, (7,), False, gross=1.0)
+    leaf = SimpleNamespace(tensor=SimpleNamespace(shape=(1600, 64)))
+    gradient = Observation([], leaf, leaf, Difference(0.05, "fingerprints", "", rows), None, None, "backward", "output")
+    gradient.of_weight, gradient.inherited, gradient.row_peak = of_weight, 0.05, 0.05
+    assert RowModel(1e-2).bound(gradient, is_tight=False) == pytest.approx(bound)
 
 
 def padded(builder, fault=np.copy):
