@@ -12,6 +12,7 @@ from msprobe_core.compare.graph.nodes import Graph, Observation, Unpaired
 from msprobe_core.compare.pair.pairing import Pairing
 from msprobe_core.compare.pair.run import Side, changes_nothing
 from msprobe_core.dump.records import Call
+from msprobe_core.ops.arguments import DEFINING_IN_TRAINING
 from msprobe_core.ops.traits import Trait
 
 _GROSS = 10.0  # times a value's bound, which no healthy one comes near
@@ -48,12 +49,31 @@ def proofs(graph: Graph, objections: Mapping[Call, list[Objection]], rounding: f
         )
         is_plugins = not all(isinstance(objection, SettingDifference) for objection in decisive[call])
         yield Proof(value, call, not is_plugins and (may_be_moved or _restores_agreement(value, rounding)), is_plugins)
+    yield from _behind_other_constants(graph, objections)
     for value in graph.observations:
         is_faint = value.error and value.phase == "forward" and not value.is_suspect
         if is_faint and _has_other_function(graph, value) and not _restores_agreement(value, rounding):
             yield Proof(value, None)
         elif value.error > _GROSS * value.allowed > 0 and _is_same_arithmetic(graph, value, objections):
             yield Proof(value, None, is_measured=True)
+
+
+def _behind_other_constants(graph: Graph, objections: Mapping[Call, list[Objection]]) -> Iterator[Proof]:
+    """Unrecorded code may leave an attribute such as `scaling` unused. If one differs, it gets no wide gain."""
+    if graph.sees_every_op:
+        return
+    modules = {call for call, found in objections.items() if any(map(_is_other_constant, found))}
+    for value in graph.observations if modules else ():
+        module = value.scope
+        is_own = module in modules and value.role == "passed" and value.phase == "forward"
+        if module and is_own and not value.is_suspect and module.op == graph.pairing.partner[module].op:
+            yield Proof(value, module, may_be_undone=True, is_measured=True)
+
+
+def _is_other_constant(objection: Objection) -> bool:
+    if not isinstance(objection, SettingDifference) or objection.decisive or objection.name in DEFINING_IN_TRAINING:
+        return False
+    return all(type(value) is float for value in objection.values)
 
 
 def _is_same_arithmetic(graph: Graph, value: Observation, objections: Mapping[Call, list[Objection]]) -> bool:

@@ -84,3 +84,20 @@ def test_one_token_gets_no_gradient():
 
     assert apart(*both(run)) < 0.08
     expect(DIVERGED, at=("embed",), never_says="is rounded to")
+
+
+class Gate(nn.Module):
+    def __init__(self, slope, is_read):
+        super().__init__()
+        self.up, self.down, self.slope, self.is_read = nn.Linear(64, 64), nn.Linear(64, 64), slope, is_read
+
+    def forward(self, x):
+        hidden = self.up(x)
+        shifted = hidden + (self.slope if self.is_read else 1.0) * hidden.roll(1, -1)
+        return self.down(shifted - hidden.roll(2, -1))
+
+
+@pytest.mark.parametrize(("is_read", "verdicts"), [(True, DIVERGED), (False, CLEAR)])
+def test_unrecorded_code_whose_constant_differs_gets_no_wide_gain(is_read, verdicts):
+    forward(lambda is_target: blocks(is_target, gate=Gate(1.085 if is_target else 1.0, is_read)), X, level="L0")
+    expect(verdicts, at=["gate"], says="slope is 1.085 here")
