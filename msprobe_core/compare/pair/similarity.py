@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from msprobe_core.compare.pair.estimate import estimate, statistics_error
+from msprobe_core.compare.pair.projections import Projections
 from msprobe_core.compare.pair.run import INPUTS, Side, value_of
 from msprobe_core.dump.names import UNKNOWN_CLASS
 from msprobe_core.dump.records import Call, Leaf
@@ -71,6 +72,10 @@ class Features:
                 found[_magnitude(leaf)].append(leaf)
         return found
 
+    @cached_property
+    def projections(self) -> Projections:
+        return Projections(self.side)
+
     def _parameters(self, call: Call) -> list[Leaf]:
         if call.leaves:
             return call.tensors("parameters")
@@ -124,6 +129,8 @@ class _Values(NamedTuple):
 def score(target: Call, golden: Call, ours: Features, theirs: Features) -> float:
     """Higher for likelier partners. API calls come here only with others of their op."""
     values = _compare_values(target, golden, ours, theirs)
+    if not values.same_size and _is_fused_rightly(target, golden, ours, theirs):
+        return -math.inf
     points = 0.25 if values.same_size else 0.0
     if bool(target.backward) == bool(golden.backward):
         points += 0.25
@@ -151,6 +158,13 @@ def score(target: Call, golden: Call, ours: Features, theirs: Features) -> float
         name_points += 1.0
     points += name_points
     return points + values.inputs + _weight_points(ours.weights(target), theirs.weights(golden))
+
+
+def _is_fused_rightly(target: Call, golden: Call, ours: Features, theirs: Features) -> bool:
+    """A fused projection is no partner of one of its parts. With other weights it may be, so that it can be blamed."""
+    call, other = ours.side.last_inside(target), theirs.side.last_inside(golden)
+    found = ours.projections.regrouping(call, other, theirs.projections)
+    return found is not None and found.other_norms() is None
 
 
 def _belongs_elsewhere(ours: Weights, theirs: Weights, golden: Features) -> bool:
