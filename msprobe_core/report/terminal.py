@@ -73,7 +73,8 @@ def _details(causes: list[Cause], code: dict[str, str]) -> list[tuple[str, str]]
         rows.append(("error", f"{cause.input_error:.1e} going in, {outcome} coming out"))
     others = list(
         dict.fromkeys(
-            further.module if further.rank == cause.rank else f"rank {further.rank}" for further in causes[1:]
+            (further.module or "the root") if further.rank == cause.rank else f"rank {further.rank}"
+            for further in causes[1:]
         )
     )
     if others:

@@ -148,6 +148,16 @@ def test_adam_may_turn_the_noise_of_a_zero_gradient_into_steps(record, level):
     assert blamed(compare(*(folder / "step5" for folder in folders))) == []
 
 
+def test_a_setting_of_most_weights_says_which(record):
+    model, batch = torch.nn.Sequential(*(torch.nn.Linear(32, 32) for _ in range(3))), torch.randn(8, 32)
+    folders = []
+    for version, decay in ((copy.deepcopy(model), 0.1), (model, 0.0)):
+        first, *others = version.parameters()
+        optimizer = torch.optim.AdamW([{"params": [first]}, {"params": others, "weight_decay": decay}])
+        folders.append(record(version, batch, optimizer=optimizer))
+    assert "for 5 weights, such as 0.bias, and agrees for 1" in compare(*folders).causes[0].message
+
+
 def test_an_optimizer_setting_is_blamed_within_its_step(record):
     model, batch = sandwich(torch.tanh), torch.randn(8, 32)
     folders = [

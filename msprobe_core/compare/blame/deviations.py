@@ -28,6 +28,8 @@ class Deviation(NamedTuple):
     """Whether it has become NaN or Inf in one run only."""
     weights: int = 1
     """How many it stands for. With more than one, the fault is the training loop's and no layer's."""
+    spared: int = 0
+    """For a setting: how many weights have the right one."""
 
     @property
     def is_measured(self) -> bool:

@@ -75,6 +75,7 @@ def _other_settings(stepped: _Stepped, moves: list[Deviation]) -> list[Deviation
     by_key = {move.weight.key: move._replace(stage="settings") for move in moves if move.is_measured}
     differing = [weight for weight, step in stepped if any(difference.decisive for difference in step.settings)]
     found = [by_key.get(weight.key) or Deviation(weight, "settings", 0.0, 0.0, 1.0) for weight in differing]
+    found = [deviation._replace(spared=len(stepped) - len(differing)) for deviation in found]
     return [member for deviation in gathered(found, len(stepped)) for member in _members_set_otherwise(deviation)]
 
 

@@ -358,7 +358,7 @@ def _remarks(diagnosis: Diagnosis) -> list[str]:
     if tie := next(ties, None):
         remarks.append(f"a near tie was broken differently in {tie.call.name}")
     if padded := next((value for value in values if _differs_in_padding(diagnosis, value)), None):
-        remarks.append(f"padded positions differ from {padded.call.name} on, and were left out")
+        remarks.append(f"padded positions differ, as in {padded.call.name}, and were left out")
     with_nan = (
         value for value in values if value.leaf.tensor.nonfinite and "nan" in value.leaf.nonfinite and not value.error
     )

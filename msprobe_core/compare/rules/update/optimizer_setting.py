@@ -16,6 +16,8 @@ def optimizer_setting(case: UpdateCase) -> Reason | None:
     message = "the optimizer's " + "; ".join(difference.message for difference in found)
     if deviation.weights == 1:
         message += f" for {deviation.weight.label}"
+    elif deviation.spared:
+        message += f" for {case.what} and agrees for {deviation.spared}"
     if deviation.is_stretched and deviation.error > _WORTH_SAYING and 0 < deviation.ratio < math.inf:
         message += f", and the step goes {deviation.ratio:.3g} times as far"
     return Reason(message, {difference.name: list(difference.values) for difference in found})
