@@ -66,8 +66,8 @@ def matrix_product(operation: Operation) -> Prediction:
     operands, result = operation.operands, operation.result
     if len(operands) < 2:
         return Prediction()
-    first, second, terms = factors(operation)
-    gain = first.rms * second.rms * math.sqrt(terms) / result.rms
+    first, second, _ = factors(operation)
+    gain = mean_gain(operation)
     magnification = excess(gain, 1.0)
     if operation.op in ("einsum", "convtranspose2d") or len(operands) > 3:  # their shapes do not give the sums' length
         return Prediction(None, magnification)
@@ -75,6 +75,12 @@ def matrix_product(operation: Operation) -> Prediction:
     added = (operand.error * operand.rms / result.rms for operand in operands if operand not in (first, second))
     error = math.hypot(max(noise, first.bias + second.bias), *added)
     return Prediction(error, magnification, row_gain=math.sqrt(_row_gain(first)))
+
+
+def mean_gain(operation: Operation) -> float:
+    """What a product does to a relative error that is noise. Under 1 if the signal passes at a higher gain."""
+    first, second, terms = factors(operation)
+    return first.rms * second.rms * math.sqrt(terms) / operation.result.rms
 
 
 def factors(operation: Operation) -> tuple[Operand, Operand, int]:

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from msprobe_core.compare.graph.nodes import Graph, Node, Observation, Unpaired
 from msprobe_core.compare.pair.run import INPUTS, Side, value_of
-from msprobe_core.compare.predict.families import family_of, moving
+from msprobe_core.compare.predict.constants import LEAST_GAIN
+from msprobe_core.compare.predict.families import family_of, matrix_product, mean_gain, moving
 from msprobe_core.compare.predict.operation import Family, Operand, Operation, Prediction, crest, excess, rms
 from msprobe_core.compare.predict.update_constants import ALIGNED_GAIN
 from msprobe_core.dump.records import Call, Leaf
@@ -68,11 +69,19 @@ def _of_own_call(graph: Graph, value: Observation, size: float) -> Forecast:
     if not (is_one_op and is_main and are_measured(value, nodes)):
         return Forecast(Prediction(None, found.prediction.magnification))
     are_sketched = _has_rows(value) and _has_rows(nodes[-2 if side.op(call) == "addmm" else 0])
-    return found._replace(is_sketched=are_sketched and not _is_in_one_row(value))
+    return found._replace(is_sketched=are_sketched and not _has_few_directions(value, found))
 
 
-def _is_in_one_row(value: Observation) -> bool:
-    """Such an error scatters like that of few rows. A language model's first token often holds much of it."""
+def _has_few_directions(value: Observation, found: Forecast) -> bool:
+    """Whether a weight magnifies few directions and one row holds much of the error, which then scatters widely.
+
+    That is so in a language model's logits, at the first token.
+    """
+    operation = found.operation
+    if found.family is not matrix_product or operation is None or len(operation.operands) < 2:
+        return False
+    if mean_gain(operation) >= LEAST_GAIN:
+        return False
     rows, count = value.difference.rows, math.prod(value.leaf.tensor.shape[:-1])
     return rows is not None and rows.gross**2 > _LARGEST_ROW_SHARE * count * value.error**2
 

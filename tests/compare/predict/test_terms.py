@@ -131,9 +131,15 @@ def test_one_row_of_a_gradient_counts_only_if_it_is_grossly_wrong(factor, is_wro
     assert value.phase == "backward" and (value.worst_row > value.row_allowed) == is_wrong
 
 
-@pytest.mark.parametrize(("fault", "is_sketched"), [(noisy(1e-2), True), (with_rows(0, 1.1), False)])
-def test_an_error_that_lies_in_one_row_gets_the_margin_of_few_measurements(fault, is_sketched, tmp_path):
-    diagnosis = diagnose(tmp_path, chain("Linear"), {"noise": 1e-2, "fault": fault})
+ALIGNED = X + 3 * np.linalg.svd(WEIGHT)[2][0] * np.sqrt(32)  # along the direction that the weight magnifies most
+
+
+@pytest.mark.parametrize(
+    ("given", "fault", "is_sketched"),
+    [(ALIGNED, noisy(1e-2), True), (ALIGNED, with_rows(0, 1.1), False), (X, with_rows(0, 1.1), True)],
+)
+def test_an_error_in_one_row_scatters_only_behind_a_dominant_direction(given, fault, is_sketched, tmp_path):
+    diagnosis = diagnose(tmp_path, chain("Linear", given), {"noise": 1e-2, "fault": fault})
     assert forecast(diagnosis.graph, result_of(diagnosis)).is_sketched == is_sketched
 
 
