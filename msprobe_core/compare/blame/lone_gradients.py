@@ -26,8 +26,8 @@ def lone_gradients(graph: Graph, precision: Precision, results: Container[Node])
 
 def has_agreeing_layer(graph: Graph, gradient: Observation) -> bool:
     """Whether the inputs of a weight's layer, and the gradients that come back to it, agree far better than its own."""
-    calls = [call for call in graph.pairing.target.calls if call.kind == "module"]
-    calls = [call for call in calls if call.module == gradient.call.module]
+    layer = gradient.call.module
+    calls = [call for call in graph.pairing.target.calls if call.kind == "module" and call.module == layer]
     arriving = [graph.at.get(leaf) for call in calls for record in call.backward for leaf in record.tensors("input")]
     given = [graph.at.get(leaf) for call in calls for leaf in call.tensors(*INPUTS)]
     return bool(arriving) and all(

@@ -27,10 +27,12 @@ class RowModel:
 
     def note_padding(self, node: Node) -> None:
         """A value is measured over the same positions as its operands, or its error would seem to grow."""
-        lessened = node.difference.without_padding if isinstance(node, Observation) else None
-        if isinstance(node, Observation) and lessened and not self._padded.isdisjoint(node.upstream):
-            node.difference, node.error = lessened, lessened.error
-        rows = node.difference.rows if isinstance(node, Observation) else None
+        rows = None
+        if isinstance(node, Observation):
+            lessened = node.difference.without_padding
+            if lessened and not self._padded.isdisjoint(node.upstream):
+                node.difference, node.error = lessened, lessened.error
+            rows = node.difference.rows
         if (rows and rows.padding_differs) or self.mixes_padding(node):
             self._padded.add(node)
 
