@@ -39,6 +39,8 @@ class BackwardPass:
         """False if a run has the gradients of its weights only."""
         self._shares: tuple[dict[Hashable, list[Node]], ...] = (defaultdict(list), defaultdict(list))
         """For each run, by forward value: the nodes of the gradients that its users sent back."""
+        self._summed: dict[Hashable, list[Node]] = {}
+        """By weight, the shares in its latest gradient. They are no part of the next micro-batch's."""
         self._known: dict[Hashable, Observation] = {}
         self._recomputed: set[Call] = set()
         self._golden_left = {call for call in golden.calls if call.backward and call not in graph.pairing.reverse}
@@ -180,8 +182,10 @@ class BackwardPass:
                     lone_sums.append(made)
 
     def _observe_parameter(self, leaf: Leaf | None, other: Leaf | None, subject: Leaf, call: Call) -> None:
-        if upstream := self._shares[0].get(value_of(subject)):
-            made = self._observe(list(upstream), _Gradients(leaf, other, subject), call, call, "weight gradient")
+        weight = value_of(subject)
+        if upstream := self._shares[0].pop(weight, None) or self._summed.get(weight):
+            self._summed[weight] = upstream
+            made = self._observe(upstream, _Gradients(leaf, other, subject), call, call, "weight gradient")
             made.of_weight = True
             self._graph.gradients.add([made])
             self._graph.weight_gradients[made] = subject
