@@ -59,6 +59,17 @@ def _path(parent: str, key: str | int) -> str:
     return intern(f"{parent}.{key}" if parent else str(key))
 
 
+@lru_cache(maxsize=4096)
+def _label(section: str, path: str, arg_names: tuple[str, ...]) -> str:
+    key = path.partition(".")[2]
+    if section != "input":
+        return key if key and section != "output" else path
+    position, dot, rest = key.partition(".")
+    if position.isdigit() and int(position) < len(arg_names):
+        return arg_names[int(position)] + dot + rest
+    return path
+
+
 @cache
 def _is_float(spelling: str) -> bool:
     return is_float(canonical_dtype(spelling))
@@ -98,12 +109,7 @@ class Leaf(Struct, frozen=True, eq=False):
     @property
     def label(self) -> str:
         """The name of its argument, parameter or buffer where that is known, else its path."""
-        key = self.path.partition(".")[2]
-        if self.section == "input":
-            position, dot, rest = key.partition(".")
-            names = self.call.arg_names
-            return names[int(position)] + dot + rest if position.isdigit() and int(position) < len(names) else self.path
-        return key if key and self.section != "output" else self.path
+        return _label(self.section, self.path, self.call.form.arg_names)
 
     @property
     def value(self) -> Any:

@@ -14,8 +14,7 @@ _MOST_STEPS = 20
 
 def written_attention(side: Side, call: Call) -> Attention | None:
     """None unless the call multiplies the softmax of a product by a tensor."""
-    factors = call.tensors(*INPUTS)
-    if side.op(call) not in _PRODUCTS or len(factors) != 2:
+    if side.op(call) not in _PRODUCTS or len(factors := call.tensors(*INPUTS)) != 2:
         return None
     softmax = _softmax_behind(side, factors[0])
     is_swapped = softmax is None and side.op(call) == "einsum"

@@ -54,8 +54,9 @@ def _stored_otherwise(graph: Graph, side: Side) -> Iterator[Leaf]:
     """The parameters that have no partner of the same layout, each once."""
     seen = set()
     for value in graph.observations:
-        is_alike = not value.difference.relation and value.error < max(OTHER_LAYOUT, _drift_bound(value))
-        if value.role in ("weight", "state") and value.target and value.golden and is_alike:
+        if value.role not in ("weight", "state") or not (value.target and value.golden):
+            continue
+        if not value.difference.relation and value.error < max(OTHER_LAYOUT, _drift_bound(value)):
             seen.add(value_of(value.target if side is graph.pairing.target else value.golden))
     modules = (call for call in side.calls if call.kind == "module")
     for module in modules:

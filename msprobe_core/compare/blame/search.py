@@ -76,7 +76,7 @@ class Search:
         self._echoes = Echoes()
         self._tracker.echoes = self._echoes.errors
         found: dict[Node, Finding] = {}
-        has_recomputed = False
+        has_recomputed, is_isolated = False, self._graph.pairing.target.dump.header.isolated
         for node in self._graph.nodes:
             if isinstance(node, Observation):
                 # The graph lacks the values that a recomputed call saves, so it cannot trace what they spoil.
@@ -86,15 +86,13 @@ class Search:
                     has_recomputed |= node.role == "recomputed"
                 if len(found) == _MOST_FINDINGS:
                     break
-                if node not in found and self._is_replaced(node):
+                if is_isolated and node not in found and self._is_replaced(node):
                     continue
             self._echoes.hand_on(node, is_cause=node in found)
         return list(found.values())
 
     def _is_replaced(self, value: Observation) -> bool:
         """In an isolated run, no earlier cause reaches past a golden value."""
-        if not self._graph.pairing.target.dump.header.isolated:
-            return False
         return value.role == "passed" and not value.is_hidden and value.error <= self._precision.rounding / 2
 
     def _finding(self, value: Observation) -> Finding | None:

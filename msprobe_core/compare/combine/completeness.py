@@ -31,7 +31,7 @@ def missing_work(diagnosis: Diagnosis) -> list[Doubt]:
         for name, side in runs
         for message, remedy in side.dump.header.doubts
     ]
-    if not diagnosis.methods():
+    if not diagnosis.methods:
         why = _why_nothing(diagnosis.target, diagnosis.golden)
         return [*found, Doubt("nothing_compared", f"no tensor could be compared: {why}")]
     if (covered := _covered(diagnosis)) < _ENOUGH_COVERED:

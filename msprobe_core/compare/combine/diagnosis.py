@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 from msprobe_core.account import Doubt
 from msprobe_core.compare.blame.proof import Proof, proofs
@@ -127,6 +128,7 @@ class Diagnosis:
         """What is known of a tensor of the target run; None if it has no partner."""
         return self.graph.at.get(leaf)
 
+    @cached_property
     def methods(self) -> Counter[str]:
         measured = (value.difference for value in self.observations if value.target and value.golden)
         return Counter(difference.method for difference in measured if difference.relation != "unknown")

@@ -139,7 +139,7 @@ def condense(diagnosis: Diagnosis, step: int, rank: int, with_weights: bool = Tr
         spoilt=_spoilt(diagnosis) if found and not pairing.target.sees_every_op else set(),
         weights=weights if with_weights else {},
         pooled=pooled if with_weights else [],
-        methods=diagnosis.methods(),
+        methods=diagnosis.methods,
         notes=_remarks(diagnosis),
         environment=_setup_differences(pairing.target, pairing.golden),
         update_hints=hints,
@@ -357,7 +357,8 @@ def _remarks(diagnosis: Diagnosis) -> list[str]:
     ties = (value for value in values if value.is_tie and (value.inherited <= value.drift or not diagnosis.findings))
     if tie := next(ties, None):
         remarks.append(f"a near tie was broken differently in {tie.call.name}")
-    if padded := next((value for value in values if _differs_in_padding(diagnosis, value)), None):
+    with_padding = (value for value in values if value.difference.rows and value.difference.rows.padding_differs)
+    if padded := next((value for value in with_padding if _differs_in_padding(diagnosis, value)), None):
         remarks.append(f"padded positions differ, as in {padded.call.name}, and were left out")
     with_nan = (
         value for value in values if value.leaf.tensor.nonfinite and "nan" in value.leaf.nonfinite and not value.error
@@ -369,8 +370,7 @@ def _remarks(diagnosis: Diagnosis) -> list[str]:
 
 def _differs_in_padding(diagnosis: Diagnosis, value: Observation) -> bool:
     """Whether only its padded positions are beyond its bound. They are also left out where they merely stand out."""
-    rows = value.difference.rows
-    if not (rows and rows.padding_differs and value.target and value.golden) or value.error > value.allowed:
+    if not (value.target and value.golden) or value.error > value.allowed:
         return False
     scale = diagnosis.graph.loss_scale if value.phase == "backward" else 1.0
     return estimate(value.target, value.golden, scale).error > max(diagnosis.rounding, value.tolerated)

@@ -47,7 +47,10 @@ def ranked(layers: Iterable[Layer]) -> list[Layer]:
     """One for each module, the worst first."""
     by_module: dict[str, Layer] = {}
     for layer in layers:
-        by_module.setdefault(layer.module, msgspec.structs.replace(layer)).join(layer)
+        if layer.module in by_module:
+            by_module[layer.module].join(layer)
+        else:
+            by_module[layer.module] = msgspec.structs.replace(layer)
     return sorted(by_module.values(), key=lambda layer: (layer.own_error is None, -(layer.own_error or 0.0)))
 
 
@@ -75,8 +78,8 @@ def estimated_layers(diagnosis: Diagnosis) -> list[Layer]:
     own_errors: dict[str, list[tuple[Observation, float]]] = defaultdict(list)
     kind = "module" if target.dump.holds("modules") else "api"
     for call in target.calls:
-        around = next((outer for outer in (call, *call.ancestors()) if outer.kind == "module"), None)
-        if call.kind == kind and around is not None and (outputs := _measured(diagnosis, call.tensors("output"))):
+        around = _module_around(call) if call.kind == kind else None
+        if around is not None and (outputs := _measured(diagnosis, call.tensors("output"))):
             error = max(output.error for output in outputs)
             layers.append(Layer(call.module, accumulated_error=error, kind=around.op))
             if error and (of_weights := _error_of_weights(diagnosis, call, outputs[0])):
@@ -96,6 +99,13 @@ def estimated_layers(diagnosis: Diagnosis) -> list[Layer]:
     return ranked(layers)
 
 
+def _module_around(call: Call | None) -> Call | None:
+    """A module call itself, or the innermost one around an op."""
+    while call is not None and call.kind != "module":
+        call = call.parent
+    return call
+
+
 def _level_effects(layers: list[Layer]) -> None:
     """Those that are too near the typical effect to be told from it all get that one, and so share a rank."""
     typical = statistics.median_low([layer.effect for layer in layers if layer.effect] or [0.0])
@@ -105,17 +115,17 @@ def _level_effects(layers: list[Layer]) -> None:
 
 
 def _measured(diagnosis: Diagnosis, leaves: Iterable[Leaf]) -> list[Observation]:
-    values = (diagnosis.observation(leaf) for leaf in leaves if leaf.is_float)
-    return [value for value in values if value is not None and not value.is_hidden]
+    at = diagnosis.graph.at
+    return [at[leaf] for leaf in leaves if leaf in at and leaf.is_float and not at[leaf].is_hidden]
 
 
 def _error_of_weights(diagnosis: Diagnosis, call: Call, output: Observation) -> float:
     """That of the largest, which passes a matrix product at its mean gain. It cannot exceed what the output shows."""
     given = _measured(diagnosis, call.tensors("parameters", *INPUTS))
     weights = [value for value in given if value.role in ("weight", "state") and not value.has_other_shape]
-    weight = max(weights, key=lambda value: value.leaf.size, default=None)
-    if weight is None:
+    if not any(value.error for value in weights):
         return 0.0
+    weight = max(weights, key=lambda value: value.leaf.size)
     gain, data = 1.0, next((value.leaf for value in given if value not in weights), None)
     if data is not None and len(weight.leaf.shape) > 1 and rms(output.leaf):
         terms = math.prod(weight.leaf.shape[1:] if len(weight.leaf.shape) > 2 else data.shape[-1:])

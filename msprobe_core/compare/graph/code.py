@@ -110,8 +110,9 @@ def _nature_of(
 
 
 def _is_broadcast(gradient: Observation) -> bool:
-    is_own = gradient.role == "output" and gradient.subject is not None
-    given = gradient.call.tensors("output") if is_own else []
-    if len(given) != 1 or given[0].size <= gradient.leaf.size:
+    if gradient.role != "output" or gradient.subject is None:
         return False
-    return all(own in (1, full) for own, full in zip(gradient.leaf.shape[::-1], given[0].shape[::-1]))
+    given, shape = gradient.call.tensors("output"), gradient.leaf.tensor.shape
+    if len(given) != 1 or given[0].tensor.shape == shape or given[0].size <= gradient.leaf.size:
+        return False
+    return all(own in (1, full) for own, full in zip(shape[::-1], given[0].tensor.shape[::-1]))

@@ -6,6 +6,9 @@ import math
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
+from msgspec import Struct
+from msgspec.structs import asdict
+
 from msprobe_core.compare.graph.loss_scale import carried_scale
 from msprobe_core.compare.graph.update_ops import update_ops
 from msprobe_core.compare.measure.ruler import Pair, Ruler
@@ -24,7 +27,7 @@ UNMEASURED = Difference(1.0, "statistics", "shape")
 """That of a value which one run lacks, and of any other until it is measured."""
 
 
-class Terms(NamedTuple):
+class Terms(Struct, frozen=True, gc=False):
     """The parts of a value's bound, each relative to its norm."""
 
     inherited: float = 0.0
@@ -41,7 +44,7 @@ class Terms(NamedTuple):
 
     def named(self) -> dict[str, float]:
         """Those that are not 0. No error exceeds 2."""
-        return {name: min(term, 2.0) for name, term in self._asdict().items() if term}
+        return {name: min(term, 2.0) for name, term in asdict(self).items() if term}
 
     @property
     def smooth(self) -> float:
@@ -219,6 +222,8 @@ class Observation(Node):
     def gap(self) -> list[Node]:
         """The unpaired calls and unrecorded code between it and the nearest observations before it, nearest first."""
         nodes = [node for node in self.upstream if type(node) is not Observation]
+        if not nodes:
+            return nodes
         known = set(nodes)
         for node in nodes:
             if type(node) is Unpaired and len(nodes) < _LONGEST_GAP:

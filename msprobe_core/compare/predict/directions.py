@@ -4,6 +4,7 @@ import math
 from functools import lru_cache
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from msprobe_core.compare.graph.nodes import Departure, Observation
 from msprobe_core.compare.pair.estimate import is_masked, unmasked_norm
@@ -34,12 +35,14 @@ def direction_of(value: Observation, loss_scale: float) -> Direction:
     if target is None or golden is None or not target.is_tensor or not (count := target.size):
         return Direction()
     scale = loss_scale if value.phase == "backward" and value.role != "recomputed" else 1.0
-    ours, theirs = unmasked_norm(target) / scale, unmasked_norm(golden)
+    has_mask = is_masked(golden) or is_masked(target)
+    ours, theirs = (unmasked_norm(target), unmasked_norm(golden)) if has_mask else (target.norm, golden.norm)
+    ours /= scale
     norm = max(ours, theirs)
     if not norm:
         return Direction()
     factor = abs(ours - theirs) / norm
-    if is_masked(golden) or is_masked(target):
+    if has_mask:
         return Direction(factor)
     mean, golden_mean, size = target.mean / scale, golden.mean, norm / math.sqrt(count)
     shift = abs(mean - golden_mean) / size
@@ -76,12 +79,12 @@ def offset_or_factor(value: Observation, direction: Direction, found: Forecast, 
 
 @lru_cache(maxsize=256)
 def _rounding_of_mean(how: Computation) -> float:
-    return rounding(how._replace(roundoff=min(how.roundoff, c.FLOAT32)))
+    return rounding(replace(how, roundoff=min(how.roundoff, c.FLOAT32)))
 
 
 @lru_cache(maxsize=256)
 def _simple_gain(how: Computation) -> float:
-    return general_gain(how._replace(is_simple=True))
+    return general_gain(replace(how, is_simple=True))
 
 
 def _features(value: Observation) -> int:
@@ -105,7 +108,7 @@ def other_norm(value: Observation, direction: Direction, how: Computation) -> De
 
 def other_extreme(value: Observation, direction: Direction) -> Departure | None:
     """A few gross elements vanish in the norm of a large tensor, and not in its largest magnitude."""
+    if direction.extreme <= c.GROSS_ERROR or value.follows_jump:
+        return None
     bound = max(c.GROSS_ERROR, c.SIMPLE_GAIN * max(value.allowed, value.row_peak))
-    if direction.extreme > bound and not value.follows_jump:
-        return Departure("extreme", direction.extreme, bound)
-    return None
+    return Departure("extreme", direction.extreme, bound) if direction.extreme > bound else None

@@ -1,5 +1,7 @@
 """Bounds that are measured: from a second golden run, or from one in higher precision."""
 
+from msgspec.structs import replace
+
 from msprobe_core.compare.graph.nodes import Graph, Observation, Terms
 from msprobe_core.compare.measure.ruler import Ruler
 from msprobe_core.compare.predict import constants as c
@@ -15,7 +17,7 @@ class NoiseFloor:
         if value.golden is not None and (noise := self._second.at.get(value.golden)):
             if value.departure and value.departure.size <= value.departure.bound + c.NOISE_GAIN * noise.error:
                 value.departure = None
-            value.terms = value.terms._replace(measured=c.NOISE_GAIN * noise.error)
+            value.terms = replace(value.terms, measured=c.NOISE_GAIN * noise.error)
             value.allowed += c.NOISE_GAIN * noise.error
             value.tolerated += c.NOISE_GAIN * noise.error
             value.magnified = max(value.magnified, noise.error)

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from msprobe_core.compare.graph.nodes import Graph, Node, Observation, Unpaired
 from msprobe_core.compare.pair.run import INPUTS, Side, value_of
@@ -21,7 +23,7 @@ _Nodes = Sequence[Node | None]
 """Those of a call's float operands."""
 
 
-class Forecast(NamedTuple):
+class Forecast(Struct, frozen=True, gc=False):
     """A prediction, with what it was made from."""
 
     prediction: Prediction
@@ -34,9 +36,9 @@ class Forecast(NamedTuple):
         """The common factor or offset that the operands' own give the result."""
         assert self.family is not None and self.operation is not None
         operands = [
-            operand._replace(error=operand.bias, row_error=0.0, worst_row=0.0) for operand in self.operation.operands
+            replace(operand, error=operand.bias, row_error=0.0, worst_row=0.0) for operand in self.operation.operands
         ]
-        return self.family(self.operation._replace(operands=operands)).error or 0.0
+        return self.family(replace(self.operation, operands=operands)).error or 0.0
 
 
 GENERAL = Forecast(Prediction())
@@ -69,7 +71,7 @@ def _of_own_call(graph: Graph, value: Observation, size: float) -> Forecast:
     if not (is_one_op and is_main and are_measured(value, nodes)):
         return Forecast(Prediction(None, found.prediction.magnification))
     are_sketched = _has_rows(value) and _has_rows(nodes[-2 if side.op(call) == "addmm" else 0])
-    return found._replace(is_sketched=are_sketched and not _has_few_directions(value, found))
+    return replace(found, is_sketched=are_sketched and not _has_few_directions(value, found))
 
 
 def _has_few_directions(value: Observation, found: Forecast) -> bool:
@@ -95,7 +97,7 @@ def _of_shorter_spelling(graph: Graph, value: Observation, size: float) -> Forec
         if isinstance(source, Observation) and source.target is not None and are_measured(value, [source]):
             operand, is_in_place = operand_of(source.target, source, ""), source is tip
             operation = Operation("", [operand if is_in_place else _steadied(operand, source)], _result(leaf, size))
-            return Forecast(moving(operation)._replace(is_elementwise=is_in_place), moving, operation)
+            return Forecast(replace(moving(operation), is_elementwise=is_in_place), moving, operation)
         if isinstance(source, Unpaired) and source.call.kind == "api" and source.leaf.path == "output.0":
             given = [_node_read_by(graph, source, operand) for operand in _floats(source.call)]
             found = _ask(graph.pairing.sides[which], source.call, leaf, size, given)
@@ -163,7 +165,7 @@ def _ask(side: Side, call: Call, result: Leaf, size: float, nodes: _Nodes = ()) 
         return GENERAL
     prediction = family(operation)
     if prediction.error is not None and not prediction.is_elementwise and nodes:
-        operation = operation._replace(operands=list(map(_steadied, operation.operands, nodes)))
+        operation = replace(operation, operands=list(map(_steadied, operation.operands, nodes)))
         prediction = family(operation)
     return Forecast(prediction, family, operation)
 
@@ -172,7 +174,7 @@ def _steadied(operand: Operand, node: Node | None) -> Operand:
     """A fingerprint can show half of an error by chance. The rows before it then tell more."""
     if _has_rows(node):
         return operand
-    return operand._replace(error=max(operand.error, min(operand.row_error, 2 * operand.error)))
+    return replace(operand, error=max(operand.error, min(operand.row_error, 2 * operand.error)))
 
 
 def operation_of(side: Side, call: Call, result: Leaf, size: float, nodes: _Nodes = ()) -> Operation:

@@ -2,6 +2,8 @@
 
 import math
 
+from msgspec.structs import replace
+
 from msprobe_core.compare.graph.nodes import Graph, Observation, Unrecorded
 from msprobe_core.compare.pair.estimate import is_masked
 from msprobe_core.compare.pair.run import Side
@@ -27,15 +29,14 @@ def gradient_forecast(graph: Graph, gradient: Observation) -> Forecast:
     """Only the sum of what a value's users sent back is predicted. An op's own gradients keep the general gain."""
     assert gradient.target is not None and gradient.golden is not None
     norm = max(gradient.target.norm, gradient.golden.norm * graph.loss_scale)
-    shares = [(node.target, node) for node in gradient.upstream if isinstance(node, Observation) and node.target]
-    if gradient.role != "output" and len(shares) == len(gradient.upstream):
+    if gradient.role != "output" and (shares := _shares(gradient)) is not None:
         magnification = excess(SIZES_PREDICT * math.hypot(*(leaf.norm for leaf, _ in shares)), norm)
         is_whole = all(leaf.size == gradient.leaf.size and node.phase == "backward" for leaf, node in shares)
         if not (norm and is_whole and are_measured(gradient, gradient.upstream)):
             return Forecast(Prediction(None, magnification))
         result = Operand(gradient.leaf.tensor.shape, norm / math.sqrt(gradient.leaf.size))
         operation = Operation("add", [operand_of(leaf, node, "") for leaf, node in shares], result)
-        return Forecast(adding(operation)._replace(magnification=magnification), adding, operation)
+        return Forecast(replace(adding(operation), magnification=magnification), adding, operation)
     if norm < _VANISHED * (given := _largest_in_unrecorded_code(gradient)):
         return Forecast(Prediction(None, excess(given, norm)))
     if gradient.scope is not gradient.call:
@@ -45,12 +46,21 @@ def gradient_forecast(graph: Graph, gradient: Observation) -> Forecast:
     )
 
 
+def _shares(gradient: Observation) -> list[tuple[Leaf, Observation]] | None:
+    """The target's gradients that it is the sum of. None unless all were observed."""
+    shares = [(node.target, node) for node in gradient.upstream if isinstance(node, Observation) and node.target]
+    return shares if len(shares) == len(gradient.upstream) else None
+
+
 def _largest_in_unrecorded_code(gradient: Observation) -> float:
     """The norm of the largest gradient that was at hand there."""
-    given = (node for code in gradient.upstream if isinstance(code, Unrecorded) for node in code.upstream)
-    return max(
-        (node.leaf.norm for node in given if isinstance(node, Observation) and node.phase == "backward"), default=0.0
-    )
+    largest = 0.0
+    for code in gradient.upstream:
+        if type(code) is Unrecorded:
+            for node in code.upstream:
+                if isinstance(node, Observation) and node.phase == "backward":
+                    largest = max(largest, node.leaf.norm)
+    return largest
 
 
 def backward_magnification(side: Side, call: Call, subject: Leaf | None, norm: float) -> float:

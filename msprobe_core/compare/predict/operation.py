@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from msprobe_core.compare.pair.estimate import unmasked_norm
 from msprobe_core.compare.predict.constants import SIZES_PREDICT
 from msprobe_core.dump.records import Leaf
 
 
-class Operand(NamedTuple):
+class Operand(Struct, frozen=True, gc=False):
     """A float tensor that an op takes or gives. Errors are relative to its norm."""
 
     shape: tuple[int, ...]
@@ -30,7 +31,7 @@ class Operand(NamedTuple):
         return math.prod(self.shape)
 
 
-class Operation(NamedTuple):
+class Operation(Struct, frozen=True, gc=False):
     op: str
     """Its canonical name."""
     operands: Sequence[Operand]
@@ -38,7 +39,7 @@ class Operation(NamedTuple):
     """Its errors are not given, since they are what is judged."""
 
 
-class Prediction(NamedTuple):
+class Prediction(Struct, frozen=True, gc=False):
     error: float | None = None
     """The error that the operands' errors give the result. None where only a wide, general gain is known."""
     magnification: float = 1.0

@@ -67,8 +67,10 @@ class Precision:
         self._pairing = pairing = graph.pairing
         sides = pairing.target, pairing.golden
         self._dtypes = max(side.precision.roundoff for side in sides)
+        self._weights_dtypes = [side.precision.weights for side in sides]
         self._has_float16 = any(side.precision.compute == "float16" for side in sides)
         self._reduced = reduced_ops(sides)
+        self._of_ops: dict[Call, float] = {}
         self.roundoff, self.same_platform = Rounding.of(*sides)
         self.rounding = rounding(Computation(self.roundoff, is_region=True))
         """What a few ops in a row add to exact inputs."""
@@ -87,13 +89,19 @@ class Precision:
 
     def of(self, value: Observation) -> float:
         """A dtype that is coarser than its run's counts only if both runs use it here. Else it is a stray cast."""
-        if value.role == "output" and value.call.kind == "api":
-            ours, theirs = _coarsest(value.call), _coarsest(self._pairing.partner[value.call])
-            own = max(min(self._dtypes, max(ours, theirs)), min(ours, theirs))
-            return max(own, self.of_products(self._pairing.target.traits(value.call)))
+        call = value.call
+        if value.role == "output" and call.kind == "api":
+            if call not in self._of_ops:
+                self._of_ops[call] = self._of_op(call)
+            return self._of_ops[call]
         stored = min(roundoff(leaf.dtype) for leaf in (value.target, value.golden) if leaf)
         inside = min(_inside(value.scope), _inside(value.scope and self._pairing.partner.get(value.scope)))
-        return max(self._dtypes, stored, inside, self.of_products(self._pairing.target.traits(value.call)))
+        return max(self._dtypes, stored, inside, self.of_products(self._pairing.target.traits(call)))
+
+    def _of_op(self, call: Call) -> float:
+        ours, theirs = _coarsest(call), _coarsest(self._pairing.partner[call])
+        own = max(min(self._dtypes, max(ours, theirs)), min(ours, theirs))
+        return max(own, self.of_products(self._pairing.target.traits(call)))
 
     def of_products(self, traits: Trait, is_unseen: bool = False) -> float:
         """The roundoff of ops with these traits, or of unknown ones, where the device reduces their precision."""
@@ -101,13 +109,12 @@ class Precision:
 
     def storage(self, value: Observation) -> float:
         """The bound for a value that was only stored."""
-        stored = 0.0
-        for leaf, side in zip((value.target, value.golden), self._pairing.sides):
-            # It may have been loaded in its run's dtype, and widened again.
+        stored, dtypes = 0.0, self._weights_dtypes
+        for leaf, dtype in zip((value.target, value.golden), dtypes):
             if leaf is not None and (own := roundoff(leaf.dtype)):
-                stored = max(stored, own, roundoff(side.precision.weights) * fits(leaf, side.precision.weights))
-        dtypes = {side.precision.weights for side in self._pairing.sides}
-        if value.leaf.section == "buffers" and len(dtypes) > 1:  # each run may have computed it in its own dtype
+                is_widened = roundoff(dtype) > own and fits(leaf, dtype)  # after it was loaded in its run's dtype
+                stored = max(stored, roundoff(dtype) if is_widened else own)
+        if value.leaf.section == "buffers" and dtypes[0] != dtypes[1]:  # each run may have computed it in its own
             stored = stored and max(stored, *map(roundoff, dtypes))
         return stored and max(c.STORAGE_ROUNDINGS * stored, c.GAIN * c.RESOLUTION)
 

@@ -2,12 +2,13 @@
 
 import math
 from functools import lru_cache
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from msprobe_core.compare.predict import constants as c
 
 
-class Computation(NamedTuple):
+class Computation(Struct, frozen=True, gc=False):
     """How a value was made from the nearest values that were measured."""
 
     roundoff: float

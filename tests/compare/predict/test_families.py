@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from msprobe_core.compare.predict import constants as c
 from msprobe_core.compare.predict import families
@@ -84,14 +85,14 @@ def test_only_an_ill_conditioned_call_earns_a_magnification(family, op, function
 def test_rounding_grows_with_the_ops_in_a_row_and_with_a_library_function():
     one_op = Computation(2.0**-8)
     assert rounding(one_op) == pytest.approx(2.0**-7, rel=0.01)
-    assert rounding(one_op._replace(is_region=True, steps=1)) == rounding(one_op)
-    assert rounding(one_op._replace(is_region=True)) == pytest.approx(2 * rounding(one_op), rel=0.01)
+    assert rounding(replace(one_op, is_region=True, steps=1)) == rounding(one_op)
+    assert rounding(replace(one_op, is_region=True)) == pytest.approx(2 * rounding(one_op), rel=0.01)
     assert rounding(Computation(c.FLOAT32)) < c.LIBRARY == rounding(Computation(c.FLOAT32, is_approximated=True))
 
 
 def test_only_unknown_code_has_the_widest_gain():
     region = Computation(c.FLOAT32, is_region=True)
-    assert general_gain(region._replace(is_simple=True)) < general_gain(Computation(c.FLOAT32)) < general_gain(region)
+    assert general_gain(replace(region, is_simple=True)) < general_gain(Computation(c.FLOAT32)) < general_gain(region)
 
 
 def test_a_jump_turns_an_error_into_its_root():

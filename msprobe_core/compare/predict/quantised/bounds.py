@@ -4,6 +4,8 @@ import math
 from collections.abc import Hashable
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from msprobe_core.compare.graph.nodes import Graph, Node, Observation, Terms, Unpaired
 from msprobe_core.compare.pair.run import INPUTS, value_of
 from msprobe_core.compare.predict import constants as c
@@ -110,7 +112,7 @@ class Quantisation:
         if value in self._weights or value in self.moved.weights:
             self._widen_weight(value)
         elif value.role == "weight" and (steps := _stored_steps(value)):
-            self._allow(value, value.terms._replace(quantisation=steps))
+            self._allow(value, replace(value.terms, quantisation=steps))
         elif value in self.moved.values:
             value.is_hidden = True
             self._allow(value, Terms(quantisation=math.inf))
@@ -149,7 +151,7 @@ class Quantisation:
         else:
             steps = pair.bias_noise / (rms(value.golden or value.leaf) or math.inf)
             steps = min(steps, c.LARGEST_OUTPUT_ERROR) + 2 * c.TF32 + _stored_steps(value)
-            self._allow(value, value.terms._replace(quantisation=steps))
+            self._allow(value, replace(value.terms, quantisation=steps))
 
     def _widen_activation(self, value: Observation, target: Leaf, golden: Leaf) -> None:
         size, maker = max(rms(target), rms(golden)), self._maker(value)
@@ -165,7 +167,7 @@ class Quantisation:
         elif self._is_substitute(value):
             self._allow(value, Terms(quantisation=math.inf))
         else:
-            self._allow(value, value.terms._replace(quantisation=math.hypot(*terms) / size))
+            self._allow(value, replace(value.terms, quantisation=math.hypot(*terms) / size))
 
     def _maker(self, value: Observation) -> Call | None:
         """The quantised call whose output the value is, or a part of, as with a layer that is fused in one run."""
