@@ -20,6 +20,7 @@ from msprobe_core.compare.combine.outcomes import derive_outcomes
 from msprobe_core.dump.locations import find_dumps
 from msprobe_core.dump.reader import read_dump
 from msprobe_core.plugins import Plugins
+from msprobe_core.report.beyond_rounding import ObservedColumns
 from msprobe_core.report.html.comparison import excerpt, write_page
 
 SIZES = {"1": (14, 1), "20": (270, 1), "100": (270, 5)}  # layers, and batches in the step
@@ -58,7 +59,7 @@ def write(folder):
     verdict = judge([findings], [], False)
     derive_outcomes(verdict)
     diagnosed = time.process_time()
-    part = excerpt(diagnosis, 0, 0)
+    part = excerpt(ObservedColumns(diagnosis), 0, 0)
     excerpted = time.process_time()
     write_page(folder / "report.html", verdict, {(0, 0): part}, findings.layers)
     gc.enable()

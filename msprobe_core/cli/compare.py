@@ -2,12 +2,12 @@
 
 import argparse
 import gc
+import os
 from pathlib import Path
 from typing import Any
 
 from msprobe_core.errors import MsprobeError
 from msprobe_core.workflow import compare
-from msprobe_core.workflow.peer_interface import read_inputs
 
 _OFFLINE = "compares models converted for Ascend's offline inference"
 # mindstudio-probe's options that msprobe lacks, and what they do there.
@@ -81,6 +81,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    # NumPy starts a thread of OpenBLAS for each core, and by default each spins for 0.1 s before it sleeps.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
     gc.disable()
     try:
         return _run(args)
@@ -100,6 +102,8 @@ def _run(args: argparse.Namespace) -> int:
     if args.input_path is not None:
         if target or golden:
             raise MsprobeError("Give either -i, or -tp and -gp, but not both.")
+        from msprobe_core.workflow.peer_interface import read_inputs
+
         inputs = read_inputs(args.input_path)
         target, golden = inputs.npu_path, inputs.bench_path
         steps, ranks = steps or list(map(str, inputs.step_id)), ranks or list(map(str, inputs.rank_id))

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import string
 from collections.abc import Iterable
 from itertools import islice
 from pathlib import Path
@@ -13,6 +14,7 @@ from msprobe_core.io.atomic import write_file
 from msprobe_core.io.cells import text_cell
 
 _MOST_TITLE_ROWS = 100
+_PLAIN = f"{string.ascii_letters}{string.digits}._".encode()
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+([eE][-+]?\d+)?%?")
 
 
@@ -46,7 +48,7 @@ def write_table(path: Path, header: Iterable[Any], rows: Iterable[Iterable[Any]]
 
 def quoted(text: str) -> str:
     """Text as a CSV cell: on one line, and no formula."""
-    return text if not text or _is_plain(text) else format_rows([[text_cell(text)]])[:-1]
+    return text if _is_plain(text) else format_rows([[text_cell(text)]])[:-1]
 
 
 def all_quoted(texts: list[str]) -> list[str]:
@@ -54,7 +56,7 @@ def all_quoted(texts: list[str]) -> list[str]:
 
 
 def _is_plain(text: str) -> bool:
-    return text.isascii() and text.replace(".", "_").isidentifier()
+    return text.isascii() and not text.encode().translate(None, _PLAIN)
 
 
 def _tidy(cell: str) -> str:

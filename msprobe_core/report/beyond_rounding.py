@@ -1,22 +1,47 @@
 """Which differences of one step are more than rounding, and which causes they follow from."""
 
+from collections.abc import Iterable
+from itertools import count, repeat
+
+import numpy as np
+
 from msprobe_core.compare.combine.diagnosis import Diagnosis
 from msprobe_core.compare.graph.nodes import Node, Observation
+from msprobe_core.dump.records import Call
 
 
-def beyond_rounding(diagnosis: Diagnosis) -> tuple[float, set[Node]]:
-    """The error that rounding alone reaches in this step, and all that is computed from a real difference."""
+class ObservedColumns:
+    """What both the table and the page show of a diagnosis's observations, by their place in it."""
+
+    def __init__(self, diagnosis: Diagnosis) -> None:
+        self.diagnosis = diagnosis
+        values, reached = diagnosis.observations, _downstream(diagnosis)
+        self.places: dict[Node | None, int] = dict(zip(values, count()))
+        self.errors = np.array([value.error for value in values], np.float64)
+        self.are_downstream = list(map(reached.__contains__, values))
+        """Whether it is computed from a real difference."""
+        drifts = [value.drift for value, is_downstream in zip(values, self.are_downstream) if not is_downstream]
+        self.rounding = diagnosis.rounding and max(diagnosis.rounding, max(drifts, default=0.0))
+        """The error that rounding alone reaches in this step."""
+        self.tensor_places = self.places_in(diagnosis.target.calls)
+
+    def places_in(self, calls: Iterable[Call]) -> list[int]:
+        """For each tensor of the target's `calls`, the place of its observation; -1 if it has none."""
+        tensors = [leaf for call in calls for leaf in call.leaves if leaf.is_tensor]
+        return list(map(self.places.get, map(self.diagnosis.graph.at.get, tensors), repeat(-1)))
+
+
+def _downstream(diagnosis: Diagnosis) -> set[Node]:
     values, rounding = diagnosis.observations, diagnosis.rounding
     pending: list[Node] = [finding.value for finding, _ in diagnosis.findings if finding.value.error > rounding]
-    pending += [value for value in values if value.error > rounding and (value.is_tie or value.role == "state")]
+    pending += [value for value in values if (value.is_tie or value.role == "state") and value.error > rounding]
     reached = set(pending)
     while pending:
         for node in pending.pop().downstream:
             if node not in reached:
                 reached.add(node)
                 pending.append(node)
-    healthy = max((value.drift for value in values if value not in reached), default=0.0)
-    return rounding and max(rounding, healthy), reached
+    return reached
 
 
 def origins(diagnosis: Diagnosis) -> dict[Node, frozenset[int]]:

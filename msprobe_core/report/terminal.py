@@ -1,17 +1,19 @@
 """The verdict on one screen."""
 
-import io
+import os
+import sys
 import textwrap
+from collections.abc import Iterator
 from pathlib import Path
-
-from rich.console import Console
-from rich.text import Text
 
 from msprobe_core.compare.verdict import Cause, Verdict
 from msprobe_core.io.cells import printable
 from msprobe_core.io.phrases import counted, first_of
 from msprobe_core.report import PAGE, long_runs
 from msprobe_core.report.causes import by_reason, where
+
+_Line = list[tuple[str, str]]
+"""Pieces of text, each with its style."""
 
 _MOST_CAUSES = 3
 _MOST_BRIEF = 8  # those after the first have only their place
@@ -34,32 +36,35 @@ def _headline(verdict: Verdict) -> str:
     }.get(verdict.verdict, "no cause was found, but the dumps do not show that there is none")
 
 
-def print_verdict(verdict: Verdict, output: Path | None, code: dict[str, str], console: Console | None = None) -> None:
+def print_verdict(verdict: Verdict, output: Path | None, code: dict[str, str]) -> None:
     """`code` holds the text of source lines, by `file:line`."""
-    console = console or Console(highlight=False, soft_wrap=True)
-    console.print(
-        Text.assemble((verdict.verdict.upper(), _STYLES[verdict.verdict]), ": ", printable(_headline(verdict)))
-    )
-    alike = by_reason(verdict.causes)
-    for number, causes in enumerate(alike[:_MOST_CAUSES], 1):
-        console.print(Text.assemble(f"\n{number}. ", (printable(causes[0].message), "bold")))
-        place = [("in", where(causes[0]))] if number > 1 else []  # the headline has the first's
-        _print_rows(console, place + _details(causes, code), indent=3)
-    for number, causes in enumerate(alike[_MOST_CAUSES:_MOST_BRIEF], _MOST_CAUSES + 1):
-        console.print(Text.assemble(f"\n{number}. ", (printable(causes[0].message), "bold")))
-        rows = [row for row in _details(causes, code) if row[0] in ("source", "also in")]
-        _print_rows(console, [("in", where(causes[0])), *rows], indent=3)
-    if len(alike) > _MOST_BRIEF:
-        console.print(f"\n... and {len(alike) - _MOST_BRIEF} more in verdict.json")
-    console.print()
-    _print_rows(console, _summary(verdict, output))
+    if not ((sys.stdout and sys.stdout.isatty()) or os.environ.get("FORCE_COLOR")):
+        print(verdict_text(verdict, output, code), flush=True)
+        return
+    from rich.console import Console
+    from rich.text import Text
+
+    console = Console(highlight=False, soft_wrap=True)
+    for line in _lines(verdict, output, code, console.width):
+        console.print(Text.assemble(*line))
 
 
 def verdict_text(verdict: Verdict, output: Path | None, code: dict[str, str]) -> str:
-    text = io.StringIO()
-    console = Console(file=text, highlight=False, soft_wrap=True, force_terminal=False, force_jupyter=False)
-    print_verdict(verdict, output, code, console)
-    return text.getvalue().rstrip()
+    return "\n".join("".join(text for text, _ in line) for line in _lines(verdict, output, code, None)).rstrip()
+
+
+def _lines(verdict: Verdict, output: Path | None, code: dict[str, str], width: int | None) -> Iterator[_Line]:
+    yield [(verdict.verdict.upper(), _STYLES[verdict.verdict]), (f": {printable(_headline(verdict))}", "")]
+    alike = by_reason(verdict.causes)
+    for number, causes in enumerate(alike[:_MOST_BRIEF], 1):
+        yield [(f"\n{number}. ", ""), (printable(causes[0].message), "bold")]
+        place = [("in", where(causes[0]))] if number > 1 else []  # the headline has the first's
+        rows = [row for row in _details(causes, code) if number <= _MOST_CAUSES or row[0] in ("source", "also in")]
+        yield from _labelled(place + rows, width, indent=3)
+    if len(alike) > _MOST_BRIEF:
+        yield [(f"\n... and {len(alike) - _MOST_BRIEF} more in verdict.json", "")]
+    yield []
+    yield from _labelled(_summary(verdict, output), width)
 
 
 def _details(causes: list[Cause], code: dict[str, str]) -> list[tuple[str, str]]:
@@ -113,16 +118,14 @@ def _summary(verdict: Verdict, output: Path | None) -> list[tuple[str, str]]:
     return rows + ([] if output is None else [("Report", str(output / PAGE))])
 
 
-def _print_rows(console: Console, rows: list[tuple[str, str]], indent: int = 0) -> None:
+def _labelled(rows: list[tuple[str, str]], width: int | None, indent: int = 0) -> Iterator[_Line]:
     """A path is never split, so that it can be clicked or copied; in a log or a pipe, neither is a line."""
     margin = indent + max((len(label) for label, _ in rows), default=0) + 2
     for label, text in rows:
         lines = [printable(text)]
-        if console.is_terminal:
-            lines = textwrap.wrap(
-                lines[0], max(console.width - margin, 20), break_long_words=False, break_on_hyphens=False
-            )
-        console.print(Text.assemble((f"{' ' * indent}{label}".ljust(margin), "dim"), f"\n{' ' * margin}".join(lines)))
+        if width is not None:
+            lines = textwrap.wrap(lines[0], max(width - margin, 20), break_long_words=False, break_on_hyphens=False)
+        yield [(f"{' ' * indent}{label}".ljust(margin), "dim"), (f"\n{' ' * margin}".join(lines), "")]
 
 
 def _short(source: str) -> str:

@@ -51,8 +51,7 @@ def run(request: Request) -> Comparison:
         _check_mapping_path(request.write_mapping)
         runner: Runner
         if request.scheduler is None:
-            workers, plugins = count_workers(jobs, request.workers), Plugins()
-            runner = partial(run_tasks, workers=workers)
+            runner, plugins = partial(run_tasks, workers=count_workers(jobs, request.workers)), Plugins()
             if stage is not None and len(jobs) > 1:
                 import_module("msprobe_core.report.html.comparison")  # once, and not in each forked worker
         else:
@@ -60,14 +59,11 @@ def run(request: Request) -> Comparison:
 
             cluster = stack.enter_context(connect(request.scheduler))
             cluster.check([place.path.parent for place in jobs[0][:4] if place], stage and stage.folder)
-            runner, workers, plugins = cluster.run_tasks, 1, None
+            runner, plugins = cluster.run_tasks, None
 
         def compare_jobs(some: list[Job], every: list[Job], alike: tuple[bool, bool] | None) -> Results:
             orders = (_order(request, mappings, stage, job, every) for job in some)
-            tasks = [
-                partial(examine, replace(order, alike=alike, fork=workers > len(some) == 1), plugins)
-                for order in orders
-            ]
+            tasks = [partial(examine, replace(order, alike=alike), plugins) for order in orders]
             return dict(zip(some, _gather(runner, tasks, "Comparing")))
 
         (_, notes, doubts, *_), outcomes = _compare(request, planned, compare_jobs)

@@ -10,8 +10,7 @@ import os
 import signal
 import sys
 import traceback
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Generator, Sequence
 from multiprocessing.connection import Connection, wait
 from typing import Any, Generic, TypeVar
 
@@ -61,16 +60,6 @@ def run_tasks(tasks: Sequence[Callable[[], Result]], workers: int) -> Outcomes[R
             child.close()
 
 
-@contextmanager
-def alongside(task: Callable[[], Result], fork: bool) -> Iterator[Callable[[], Result]]:
-    """Yields what gives the task's result. With `fork` the task begins at once, in a process of its own."""
-    if not fork:
-        yield task
-        return
-    with closing(_Child(task)) as child:
-        yield child.result
-
-
 class _Child(Generic[Result]):
     def __init__(self, task: Callable[[], Result]) -> None:
         context = multiprocessing.get_context("fork")
@@ -102,11 +91,6 @@ class _Child(Generic[Result]):
             return MsprobeError(f"Its process died (status {status}), perhaps for lack of memory. Try fewer --workers.")
         if failure is not None:
             raise failure
-        return outcome
-
-    def result(self) -> Result:
-        if isinstance(outcome := self.outcome(), MsprobeError):
-            raise outcome
         return outcome
 
     def close(self) -> None:

@@ -2,10 +2,9 @@
 
 import gc
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -13,10 +12,8 @@ from msprobe_core.account import Outcome
 from msprobe_core.compare.align.jobs import Job
 from msprobe_core.compare.align.shapes import OtherShape, other_shape
 from msprobe_core.compare.combine.attention import add_attention_reasons
-from msprobe_core.compare.combine.diagnosis import Diagnosis, Rules, pair
+from msprobe_core.compare.combine.diagnosis import Diagnosis, Rules
 from msprobe_core.compare.combine.findings import Findings, condense
-from msprobe_core.compare.measure.ruler import Ruler
-from msprobe_core.compare.pair.pairing import Pairing
 from msprobe_core.compare.verdict import Cause
 from msprobe_core.dump.lines import LineReader
 from msprobe_core.dump.locations import Location
@@ -25,12 +22,11 @@ from msprobe_core.dump.records import Dump
 from msprobe_core.dump.stacks import source_lines
 from msprobe_core.errors import MsprobeError
 from msprobe_core.plugins import Plugins
+from msprobe_core.report.beyond_rounding import ObservedColumns
 from msprobe_core.report.tables import table
-from msprobe_core.report.tables.columns import mode_of
-from msprobe_core.report.tables.results import Marks, Settlement, mark_rows
+from msprobe_core.report.tables.results import Marks, Settlement
 from msprobe_core.report.tables.rows import Outline, TableRows
 from msprobe_core.workflow.postprocess import postprocessed
-from msprobe_core.workflow.processes import alongside
 
 if TYPE_CHECKING:
     from msprobe_core.compare.pair.mapping.files import MappingRule, Mappings
@@ -46,15 +42,13 @@ class Order:
     mappings: "Mappings | None"
     write_mapping: Path | None
     draft: Path | None
-    """Where the table goes until the verdict fills in its results; None if no files are wanted."""
+    """Where the table goes until the verdict settles its results; None if no files are wanted."""
     with_outline: bool
     with_weights: bool
     """Whether there is another step, against which the weights' updates are judged."""
     config: Path | None = None
     alike: tuple[bool, bool] | None = None
     """Whether the runs have the same ranks, and as many steps. None to compare the dumps whatever their shapes."""
-    fork: bool = False
-    """Whether a second core is free for the table and the page."""
 
 
 @dataclass
@@ -85,10 +79,7 @@ def examine(order: Order, plugins: Plugins | None = None) -> Examined | OtherSha
         ) from error
 
 
-def _paired(
-    order: Order, plugins: Plugins, mapper: "Mapper | None"
-) -> tuple[Pairing, Callable[[], Diagnosis]] | OtherShape:
-    """The pairing, and what gives the diagnosis."""
+def _diagnose(order: Order, plugins: Plugins, mapper: "Mapper | None") -> Diagnosis | OtherShape:
     job = order.job
 
     def read(place: Location, run: str, reader: LineReader | None = None) -> Dump:
@@ -98,8 +89,7 @@ def _paired(
     if job.whole is not None:
         from msprobe_core.workflow.aligning import diagnose_round
 
-        diagnosis = diagnose_round(job.whole, read, order.mappings, plugins, rules)
-        return diagnosis.pairing, lambda: diagnosis
+        return diagnose_round(job.whole, read, order.mappings, plugins, rules)
     reader = LineReader()
     target, golden = read(job.target, "target", reader), read(job.golden, "golden", reader)
     alike = None if target.header.isolated else order.alike  # it was given this very golden dump's values
@@ -109,10 +99,7 @@ def _paired(
         None if place is None else read(place, "golden", reader) for place in (job.noise, job.reference)
     )
     del reader  # the pairing can use the room of its tables
-    pairing = pair(target, golden, plugins, mapper)
-    return pairing, cache(
-        partial(Diagnosis, target, golden, plugins, replace(rules, noise=noise, reference=reference), pairing)
-    )
+    return Diagnosis(target, golden, plugins, replace(rules, noise=noise, reference=reference))
 
 
 def _examine(order: Order, plugins: Plugins) -> Examined | OtherShape:
@@ -121,42 +108,22 @@ def _examine(order: Order, plugins: Plugins) -> Examined | OtherShape:
         from msprobe_core.compare.pair.mapping.mapper import Mapper
 
         mapper = Mapper(order.mappings)
-    if isinstance(paired := _paired(order, plugins, mapper), OtherShape):
-        return paired
-    pairing, diagnose = paired
-    if order.draft is None:
-        examined = _summarise(diagnose(), order)
-    else:
-        examined = _with_files(diagnose, TableRows(pairing, mapper.rows if mapper else {}), order.draft, order, plugins)
+    if isinstance(diagnosis := _diagnose(order, plugins, mapper), OtherShape):
+        return diagnosis
+    examined = _summarise(diagnosis, order)
+    if order.draft is not None:
+        from msprobe_core.report.html.comparison import excerpt
+
+        rows, observed = TableRows(diagnosis.pairing, mapper.rows if mapper else {}), ObservedColumns(diagnosis)
+        examined.marks = table.write_draft(order.draft, rows, observed, plugins.metric_columns())
+        examined.outline = rows.outline() if order.with_outline else []
+        examined.excerpt = excerpt(observed, order.job.target.step, order.job.target.rank)
     if order.write_mapping is not None:
         from msprobe_core.compare.pair.mapping.files import write_mapping
 
-        write_mapping(order.write_mapping, pairing, diagnose().layout)
+        write_mapping(order.write_mapping, diagnosis.pairing, diagnosis.layout)
     examined.unused = mapper.unused if mapper else {}
     return examined
-
-
-def _with_files(
-    diagnose: Callable[[], Diagnosis], rows: TableRows, draft: Path, order: Order, plugins: Plugins
-) -> Examined:
-    """A second core writes the table during the diagnosis, and then the page's data during the summary."""
-    dumps = rows.pairing.target.dump, rows.pairing.golden.dump
-    ruler = diagnose().ruler if mode_of(*dumps) == "tensor" else Ruler(*dumps)  # no saved tensor is read twice
-    with alongside(partial(table.write_draft, draft, rows, ruler, plugins.metric_columns()), order.fork) as drafted:
-        diagnosis, place = diagnose(), order.job.target
-        with alongside(partial(_excerpt, diagnosis, place), order.fork) as excerpt:
-            examined = _summarise(diagnosis, order)
-            examined.marks = mark_rows(diagnosis, rows)
-            examined.outline = rows.outline() if order.with_outline else []
-            examined.excerpt = excerpt()
-        drafted()
-    return examined
-
-
-def _excerpt(diagnosis: Diagnosis, place: Location) -> bytes:
-    from msprobe_core.report.html.comparison import excerpt
-
-    return excerpt(diagnosis, place.step, place.rank)
 
 
 def _summarise(diagnosis: Diagnosis, order: Order) -> Examined:

@@ -3,7 +3,6 @@
 For longer than the tests do: python -m tests.workflow.fuzzing SECONDS [TARGET GOLDEN]
 """
 
-import io
 import json
 import math
 import random
@@ -14,10 +13,8 @@ import time
 import traceback
 from pathlib import Path
 
-from rich.console import Console
-
 from msprobe import MsprobeError, compare
-from msprobe_core.report.terminal import print_verdict
+from msprobe_core.report.terminal import verdict_text
 from tests.workflow.dumps import chain
 
 ODD = [
@@ -82,8 +79,7 @@ def trial(target, golden, seed, files=True):
                 raise error.__cause__ from None
             return "refused"
         assert not any("could not be diagnosed" in note for note in result.details.notes), result.details.notes
-        shown = io.TextIOWrapper(io.BytesIO(), encoding="utf-8")
-        print_verdict(result.details, None, result.code, Console(file=shown))
+        verdict_text(result.details, None, result.code).encode()
         return result.verdict
 
 

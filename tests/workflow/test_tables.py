@@ -6,7 +6,9 @@ import openpyxl
 import pytest
 
 from msprobe import compare
-from msprobe_core.report.tables import xlsx
+from msprobe_core.io.tables import quoted
+from msprobe_core.report.tables import table, xlsx
+from msprobe_core.report.tables.results import Marks, Settlement
 from tests.workflow.dumps import Step, chain, only_table, read_table
 
 JUDGEMENTS = ("Result", "Err_message", "Accuracy Reached or Not")
@@ -122,6 +124,19 @@ def test_result_is_our_judgement_across_ranks(peer_samples):
     assert rows.Result[0, "Distributed.all_reduce.0.forward.output.0"] == "warning"
     assert rows.MinRelativeErr[0, "Distributed.all_reduce.0.forward.output.0"] == pytest.approx(23.363334497380553)
     assert "eps is 1" in json.loads(rows.Err_message[1, "Functional.layer_norm.0.forward.output.0"])[0]
+
+
+@pytest.mark.parametrize(("outcome", "result"), [("diverged", "warning"), ("close", "pass")])
+def test_the_verdict_changes_only_the_results_of_a_draft(outcome, result, tmp_path):
+    mark, draft, path = "?:1.0e-02", tmp_path / "draft", tmp_path / "table.csv"
+    written = Settlement([], [], "diverged").of(mark)
+    text = f"x,{written}"  # a user's text that reads like the result
+    draft.write_text(f"name,Result,Err_message,stack\n{quoted(text)},{written},{quoted(text)}\nb,pass,[],N/A\n")
+    marks = Marks([mark, "pass,[]"], [written, "pass,[]"], [0, 1])
+    for _ in range(2):  # a cluster may repeat a task
+        table.settle(draft, path, marks, Settlement([], [], outcome))
+        _, first, second = table.read_rows(path)
+        assert (first[0], first[1], first[3], second) == (text, result, text, ["b", "pass", "[]", "N/A"])
 
 
 def test_rows_do_not_come_from_a_later_comparison(tmp_path):

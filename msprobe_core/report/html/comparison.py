@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, cast
 
 from msgspec.structs import replace
 
-from msprobe_core.compare.combine.diagnosis import Diagnosis
 from msprobe_core.compare.combine.layers import Layer
 from msprobe_core.compare.verdict import Cause, Part, Verdict
 from msprobe_core.io.atomic import write_file
+from msprobe_core.report.beyond_rounding import ObservedColumns
 from msprobe_core.report.html import wording
 from msprobe_core.report.html.cards import cards_of
 from msprobe_core.report.html.cause_details import CauseContext, contexts
@@ -24,17 +24,17 @@ if TYPE_CHECKING:
     from msprobe_core.compare.combine.aligned import AlignedDiagnosis
 
 
-def excerpt(diagnosis: Diagnosis, step: int, rank: int) -> bytes:
+def excerpt(observed: ObservedColumns, step: int, rank: int) -> bytes:
     """All that the page needs of one step of one rank."""
-    pairing = diagnosis.pairing
-    records = sum(not call.is_frame for call in pairing.partner), *map(len, pairing.unpaired())
+    diagnosis, pairing = observed.diagnosis, observed.diagnosis.pairing
+    records = sum([not call.is_frame for call in pairing.partner]), *map(len, pairing.unpaired())
     place = {"step": step, "rank": rank, "merged": diagnosis.layout is not None, "records": records}
-    packed = pack(comparison_table(diagnosis) | place)
+    packed = pack(comparison_table(observed) | place)
     levels = ["", ""]
     if diagnosis.layout is not None:
         levels = [run.files.level for run in cast("AlignedDiagnosis", diagnosis).alignment.merger.runs]
     runs = list(map(label, (diagnosis.target, diagnosis.golden), levels))
-    return encode(Excerpt(runs, contexts(diagnosis), packed, step_pictures(diagnosis)))
+    return encode(Excerpt(runs, contexts(diagnosis), packed, step_pictures(observed)))
 
 
 def write_page(

@@ -9,6 +9,7 @@ import numpy as np
 from msprobe_core.compare.combine.diagnosis import Diagnosis
 from msprobe_core.compare.graph.nodes import Observation
 from msprobe_core.compare.pair.estimate import is_masked
+from msprobe_core.report.beyond_rounding import ObservedColumns
 from msprobe_core.report.html.heat_map import LARGE, SMALL
 from msprobe_core.report.html.pictures import ArrayPair, ElementLimit, Picture
 from msprobe_core.report.html.row_errors import RowErrors, row_errors, scale_of
@@ -51,19 +52,20 @@ def cause_pictures(diagnosis: Diagnosis, blamed: Observation) -> bytes:
     return pack(found)
 
 
-def step_pictures(diagnosis: Diagnosis) -> bytes:
+def step_pictures(observed: ObservedColumns) -> bytes:
     """By the place of their observation: the model's outputs, then the tensors that add most error."""
+    diagnosis, values = observed.diagnosis, observed.diagnosis.observations
     models = (call for call in diagnosis.pairing.target.children.get(None, ()) if call.kind == "module")
     outputs = {diagnosis.observation(leaf) for call in models for leaf in call.tensors("output")}
-    differing = [(place, value) for place, value in enumerate(diagnosis.observations) if value.error]
-    differing.sort(
-        key=lambda item: (item[1] not in outputs, item[1].phase != "forward", item[1].inherited - item[1].error)
-    )
+    added = observed.errors - [value.inherited for value in values]
+    are_later = np.array([value.phase != "forward" for value in values], bool)
+    order = np.lexsort((-added, are_later, np.array([value not in outputs for value in values], bool)))
     tensors: dict[int, TensorPictures] = {}
     output, cells, unread = None, 0, _MOST_READ
-    for place, value in differing:
+    for place in order[observed.errors[order] != 0].tolist():
         if len(tensors) >= _MOST_TENSORS or cells >= _MOST_CELLS:
             break
+        value = values[place]
         leaf = diagnosis.target.with_sketch(value.leaf)
         if value not in outputs:
             unread = min(unread, _MOST_READ_INSIDE)

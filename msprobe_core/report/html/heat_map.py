@@ -42,6 +42,14 @@ class BlockScan:
         return Blocks(self._rows.tolist(), self._columns.tolist(), self._at.ravel().tolist())
 
 
+def blocks_of(matrix: Array, most: tuple[int, int] = LARGE) -> Blocks:
+    rows, columns = matrix.shape
+    if rows > most[0] or columns > most[1]:
+        return BlockScan(matrix.shape, most).add(matrix).blocks()
+    at = np.where(matrix.ravel() > -1, np.arange(matrix.size), -1)
+    return Blocks(list(range(rows + 1)), list(range(columns + 1)), at.tolist())
+
+
 def _crossed(edges: Array, start: int, size: int) -> tuple[slice, Array]:
     """The blocks that a stretch of an axis crosses, and where each begins within that stretch."""
     blocks = slice(edges.searchsorted(start, "right") - 1, edges.searchsorted(start + size))

@@ -1,14 +1,12 @@
 """Two runs as the page's columns: their pairing, and the error of each pair of tensors."""
 
-from collections.abc import Container
 from itertools import islice, repeat
 
 from msprobe_core.compare.combine.diagnosis import Diagnosis
-from msprobe_core.compare.graph.nodes import Observation
 from msprobe_core.dump.isolation import read_isolation
 from msprobe_core.dump.records import Call, Dump
 from msprobe_core.numerics.grouping import grouped
-from msprobe_core.report.beyond_rounding import beyond_rounding, origins
+from msprobe_core.report.beyond_rounding import ObservedColumns, origins
 from msprobe_core.report.html.run_data import RunData, Table, pooled, rounded
 
 # Details cost three times the time and the size of all else, so a large step keeps them where they will be read.
@@ -16,18 +14,20 @@ _MOST_DETAILED = 1000  # forward calls, each with its gradients
 _NEAR_A_CAUSE = 50  # calls on each side
 
 
-def comparison_table(diagnosis: Diagnosis) -> Table:
-    pairing = diagnosis.pairing
+def comparison_table(observed: ObservedColumns) -> Table:
+    diagnosis, pairing = observed.diagnosis, observed.diagnosis.pairing
     chosen = _worth_detail(diagnosis)
     lone = islice((call for call in pairing.golden.calls if call not in pairing.reverse), _MOST_DETAILED)
     ours = _with_followers(diagnosis.target, chosen)
     theirs = _with_followers(diagnosis.golden, {*lone, *(pairing.partner.get(call, call) for call in chosen)})
-    errors = _errors(diagnosis, {diagnosis.graph.at.get(leaf) for call in ours for leaf in call.leaves})
+    errors = _errors(observed, set(observed.places_in(ours)) - {-1})
     target, golden = RunData(pairing.target, diagnosis.target.calls, ours), RunData(pairing.golden, theirs, theirs)
     pairs = (pair for call in ours if call in pairing.partner for pair in pairing.leaves(call) if pair[0].is_tensor)
     return {
-        **errors,
-        **_places(diagnosis, target),
+        "observations": errors,
+        "rounding": rounded([observed.rounding], 2).item(),
+        "leafObservation": observed.tensor_places,
+        "findings": [(observed.places[finding.value], cause.record) for finding, cause in diagnosis.findings],
         "target": target.table(),
         "golden": golden.table(),
         "partner": [other.index if other else -1 for other in map(pairing.partner.get, diagnosis.target.calls)],
@@ -39,35 +39,34 @@ def comparison_table(diagnosis: Diagnosis) -> Table:
     }
 
 
-def _errors(diagnosis: Diagnosis, detailed: Container[Observation | None]) -> Table:
-    observations = diagnosis.observations
-    by_origin = pooled(map(origins(diagnosis).get, observations, repeat(frozenset[int]())))
-    level, downstream = beyond_rounding(diagnosis)
-    columns = {
-        "call": [observed.call.index for observed in observations],
-        "error": rounded([observed.error for observed in observations], 2),
-        "inherited": rounded([observed.inherited for observed in observations], 2),
-        "allowed": rounded([observed.allowed for observed in observations], 2),
+def _errors(observed: ObservedColumns, detailed: set[int]) -> Table:
+    """`detailed` are the places of the observations in the records that have details."""
+    values = observed.diagnosis.observations
+    by_origin = pooled(map(origins(observed.diagnosis).get, values, repeat(frozenset[int]())))
+    return {
+        "call": [value.call.index for value in values],
+        "error": rounded(observed.errors, 2),
+        "inherited": rounded([value.inherited for value in values], 2),
+        "allowed": rounded([value.allowed for value in values], 2),
         "origins": {"pool": list(map(sorted, by_origin["pool"])), "at": by_origin["at"]},
         "worstRow": {
             place: (rows.place, float(f"{rows.worst:.2g}"))
-            for place, observed in enumerate(observations)
-            if observed in detailed and (rows := observed.difference.rows) and rows.worst > level
+            for place in sorted(detailed)
+            if (rows := values[place].difference.rows) and rows.worst > observed.rounding
         },
         "nature": pooled(
             (
-                observed.phase,
-                observed.role,
-                observed in downstream,
-                not (observed.target and observed.golden),
-                observed.difference.method,
-                observed.difference.relation,
-                observed.terms.quantisation > 0 and not observed.is_suspect,
+                value.phase,
+                value.role,
+                is_downstream,
+                not (value.target and value.golden),
+                value.difference.method,
+                value.difference.relation,
+                value.terms.quantisation > 0 and not value.is_suspect,
             )
-            for observed in observations
+            for value, is_downstream in zip(values, observed.are_downstream)
         ),
     }
-    return {"observations": columns, "rounding": rounded([level], 2)[0]}
 
 
 def _isolation(diagnosis: Diagnosis) -> dict[int, tuple[float | None, ...]]:
@@ -82,15 +81,6 @@ def _isolation(diagnosis: Diagnosis) -> dict[int, tuple[float | None, ...]]:
             of_gradients = (found.error for found in made if found.is_gradient)
             errors[call.index] = tuple(max(kind, default=None) for kind in (own, plain, of_gradients))
     return errors
-
-
-def _places(diagnosis: Diagnosis, target: RunData) -> Table:
-    """Of the observations that tensors and findings refer to."""
-    places: dict[object, int] = {observed: place for place, observed in enumerate(diagnosis.observations)}
-    return {
-        "leafObservation": [places.get(observed, -1) for observed in map(diagnosis.graph.at.get, target.leaves)],
-        "findings": [(places[finding.value], cause.record) for finding, cause in diagnosis.findings],
-    }
 
 
 def _worth_detail(diagnosis: Diagnosis) -> set[Call]:

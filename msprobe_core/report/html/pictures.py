@@ -157,7 +157,7 @@ def _real(values: Array) -> Array:
 
 
 def _for_json(values: Array, digits: int) -> list[float | str]:
-    shown: list[float | str] = [*rounded(values, digits)]
+    shown: list[float | str] = rounded(values, digits).tolist()
     for place in np.flatnonzero(~np.isfinite(values)):
         shown[place] = _SPELLINGS[str(values[place])]
     return shown

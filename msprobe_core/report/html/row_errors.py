@@ -11,7 +11,7 @@ from msprobe_core.compare.measure.row_map import ABSENT, departure_threshold, er
 from msprobe_core.compare.pair.run import INPUTS
 from msprobe_core.dump.records import Leaf
 from msprobe_core.numerics.dtypes import Array, is_float
-from msprobe_core.report.html.heat_map import Blocks, BlockScan
+from msprobe_core.report.html.heat_map import Blocks, blocks_of
 from msprobe_core.report.html.run_data import rounded
 
 if TYPE_CHECKING:
@@ -57,8 +57,8 @@ def row_errors(
     tokens = None if value.of_weight or value.role == "weight" else _by_token(diagnosis, leaf, errors)
     errors = errors if tokens is None else tokens
     matrix = errors.reshape(-1, errors.shape[-1])
-    blocks = BlockScan(matrix.shape, most).add(matrix).blocks()
-    shown = rounded(matrix.ravel()[blocks.at], 2 if blamed is None else 6)
+    blocks = blocks_of(matrix, most)
+    shown = rounded(matrix.ravel()[blocks.at], 2 if blamed is None else 6).tolist()
     found = RowErrors(leaf.row, tokens is not None, list(errors.shape), int((errors >= 0).sum()), blocks, shown)
     if blamed is not None:
         threshold = departure_threshold(errors, blamed.inherited, leaf, other)

@@ -4,9 +4,9 @@ A step may have 100,000 records, so this only flattens them; `model.js` does the
 """
 
 import math
-from array import array
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
-from itertools import accumulate
+from itertools import count
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,6 +16,7 @@ from msprobe_core.compare.pair.run import Side, content_of, value_of
 from msprobe_core.compare.pair.vocabulary import Vocabulary
 from msprobe_core.dump.entries import STATISTICS
 from msprobe_core.dump.records import Call, Leaf, nonfinite_counts
+from msprobe_core.numerics.dtypes import Array
 from msprobe_core.report.html.wording import number
 
 Table = dict[str, Any]
@@ -26,24 +27,19 @@ class RunData:
     """Rows refer to each other by position, with -1 for none.
 
     The `listed` records have a row for each of their tensors. The `detailed` ones, which must be listed, also have
-    shapes, statistics, argument names and settings.
+    shapes, statistics, argument names and settings. Both are in the order of the dump.
     """
 
     def __init__(self, side: Side, listed: Iterable[Call], detailed: Sequence[Call]) -> None:
         self._side = side
         self._calls = side.dump.calls
         self._detailed = detailed
-        self._leaves_of: list[Sequence[Leaf]] = [()] * len(self._calls)
-        for call in listed:
-            tensors = [leaf for leaf in call.leaves if leaf.is_tensor]
-            self._leaves_of[call.index] = call.leaves if len(tensors) == len(call.leaves) else tensors
-        self.leaves = [leaf for leaves in self._leaves_of for leaf in leaves]
-        first_leaf = array("q", accumulate(map(len, self._leaves_of), initial=0))
-        self.places = {
-            leaf: place
-            for call in detailed
-            for place, leaf in enumerate(self._leaves_of[call.index], first_leaf[call.index])
-        }
+        self.leaves = [leaf for call in listed for leaf in call.leaves if leaf.is_tensor]
+        owners = np.array([leaf.call.index for leaf in self.leaves], np.intp)
+        self._leaf_counts = np.bincount(owners, minlength=len(self._calls))
+        is_detailed = np.zeros(len(self._calls), bool)
+        is_detailed[[call.index for call in detailed]] = True
+        self.places = {self.leaves[place]: place for place in np.flatnonzero(is_detailed[owners]).tolist()}
         """The row of each tensor of the detailed records."""
 
     def table(self) -> Table:
@@ -60,7 +56,7 @@ class RunData:
             "parent": [call.parent.index if call.parent else -1 for call in calls],
             "forward": [repeats.get(call.forward, call.forward).index if call.forward else -1 for call in calls],
             "recomputed": [call.index for call in repeats],
-            "leafCount": list(map(len, self._leaves_of)),
+            "leafCount": self._leaf_counts,
         }
 
     def _tensors(self) -> Table:
@@ -68,7 +64,7 @@ class RunData:
         distinct: list[Leaf] = []
         tensor = [-1] * len(self.leaves)
         for leaf, place in self.places.items():
-            key = leaf.origin or (content_of(leaf), leaf.tensor.dtype, *leaf.shape)
+            key = leaf.tensor.origin or (content_of(leaf), leaf.tensor.dtype, leaf.tensor.shape)
             tensor[place] = known.setdefault(key, len(known))
             if len(distinct) < len(known):
                 distinct.append(leaf)
@@ -82,7 +78,7 @@ class RunData:
         return {
             "leaves": {"path": pooled([leaf.path for leaf in self.leaves]), "tensor": tensor},
             "tensors": {
-                "type": pooled([(leaf.tensor.dtype, *leaf.shape) for leaf in distinct]),
+                "type": pooled([(leaf.tensor.dtype, *leaf.tensor.shape) for leaf in distinct]),
                 "value": pooled(map(value_of, distinct))["at"],
                 "nonfinite": {place: text for place in odd if (text := _nonfinite(distinct[place]))},
                 "masked": {place: _mask(leaf) for place, leaf in enumerate(distinct) if _is_mask(leaf)},
@@ -123,20 +119,18 @@ def settings_of(vocabulary: Vocabulary, call: Call) -> dict[str, tuple[str, str]
 
 def pooled(values: Iterable[_Key]) -> Table:
     """A column with few distinct values."""
-    pool: dict[_Key, int] = {}
-    at = [pool.setdefault(value, len(pool)) for value in values]
+    pool: dict[_Key, int] = defaultdict(count().__next__)
+    at = list(map(pool.__getitem__, values))
     return {"pool": list(pool), "at": at}
 
 
-def rounded(values: Any, digits: int) -> list[float]:
+def rounded(values: Any, digits: int) -> Array:
     """The significant digits that the page shows; the others would be most of its size."""
     column = np.asarray(values, np.float64)
     with np.errstate(all="ignore"):
         shift = digits - 1 - np.floor(np.log10(np.abs(column)))
         scale = 10.0 ** np.clip(shift, 0, 300)
-        shown = np.where(np.isfinite(shift), np.round(column * scale) / scale, column)
-    distinct, places = np.unique(shown, return_inverse=True)
-    return distinct.astype(object)[places].tolist()  # equal ones are one object
+        return np.where(np.isfinite(shift), np.round(column * scale) / scale, column)
 
 
 def _is_mask(leaf: Leaf) -> bool:
@@ -157,7 +151,7 @@ def _mask(leaf: Leaf) -> tuple[str, int | None]:
 def _nonfinite(leaf: Leaf) -> str:
     names = {"nan": "NaN", "posinf": "+Inf", "neginf": "−Inf"}
     counts = nonfinite_counts(leaf.tensor).items()
-    return ", ".join(f"{count:,} {names[kind]}" if leaf.tensor.nonfinite else names[kind] for kind, count in counts)
+    return ", ".join(f"{many:,} {names[kind]}" if leaf.tensor.nonfinite else names[kind] for kind, many in counts)
 
 
 def _shown(value: Any) -> str:

@@ -13,6 +13,7 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from markupsafe import Markup
 
 from msprobe_core.io.atomic import replacing
@@ -28,14 +29,14 @@ _IMPORT = re.compile(r'from "msprobe/([\w.-]+)"')
 
 def pack(data: Any) -> bytes:
     """Compressed JSON, for `embedded(id, packed)` in a template and `unpack(id)` in a script. NaN becomes null."""
-    compressor = zlib.compressobj(3)
+    compressor = zlib.compressobj(2)
     return b"".join([*map(compressor.compress, _pieces(data, 3)), compressor.flush()])
 
 
 def _pieces(data: Any, depth: int) -> Iterator[bytes]:
     """A column at a time: the whole text of a large step would take more memory than its columns."""
-    if not (depth and data and type(data) is dict and all(type(key) is str for key in data)):
-        yield encode_json(data)
+    if not (depth and type(data) is dict and data and all(type(key) is str for key in data)):
+        yield encode_json(data.tolist() if isinstance(data, np.ndarray) else data)
         return
     for place, (key, value) in enumerate(data.items()):
         yield b"%c%s:" % (b"," if place else b"{", encode_json(key))

@@ -5,6 +5,7 @@ import sys
 import zlib
 from collections.abc import Iterable
 from functools import lru_cache
+from itertools import chain
 from operator import attrgetter
 from typing import Any, Literal
 
@@ -33,9 +34,7 @@ SUMMARIES = [f"{side} {name}" for side in ("NPU", "Bench") for name in ("max", "
 
 _UNSUPPORTED = "unsupported"
 _ZERO_NORM = 2.0**-52
-_FLOAT_ONLY = frozenset([float])
 _statistics = attrgetter("max", "min", "mean", "norm")
-_description = attrgetter("dtype", "requires_grad", "shape")
 _NO_NUMBERS = (math.nan,) * 8
 _encode = msgspec.json.Encoder().encode
 
@@ -106,9 +105,14 @@ def _described(dtype: str, requires_grad: bool | None, shape: tuple[int, ...]) -
 def usual_measurements(rows: list[Row]) -> list[str | None]:
     """`measurements` of statistics, in bulk. None for the rows that hold anything but finite floats."""
     pairs = [(leaf.tensor, golden.tensor if golden else NO_TENSOR) for leaf, golden in rows]
-    numbers = [_statistics(ours) + _statistics(theirs) for ours, theirs in pairs]
-    numbers = [row if _FLOAT_ONLY.issuperset(map(type, row)) else _NO_NUMBERS for row in numbers]
-    table = np.array(numbers).reshape(-1, 8)
+    numbers = [
+        (a.max, a.min, a.mean, a.norm, b.max, b.min, b.mean, b.norm)
+        if type(a.max) is type(a.min) is type(a.mean) is type(a.norm) is float
+        and type(b.max) is type(b.min) is type(b.mean) is type(b.norm) is float
+        else _NO_NUMBERS
+        for a, b in pairs
+    ]
+    table = np.fromiter(chain.from_iterable(numbers), np.float64, 8 * len(numbers)).reshape(-1, 8)
     with np.errstate(all="ignore"):
         gaps = table[:, :4] - table[:, 4:]
         percents = np.where(gaps, abs(gaps / table[:, 4:]) * 100, 0.0)
@@ -116,21 +120,23 @@ def usual_measurements(rows: list[Row]) -> list[str | None]:
     # No difference is spelt 0. The encoder gives `null` for NaN, and no number contains that.
     differences, shares = (_encode(np.where(gaps, part, np.nan).tolist()).decode()[2:-2] for part in (gaps, percents))
     cells = zip(
+        [_both_described(a.dtype, a.requires_grad, a.shape, b.dtype, b.requires_grad, b.shape) for a, b in pairs],
         differences.replace("null", "0").split("],["),
-        f"{shares.replace('],[', '% ').replace(',', '%,')}%".replace("null%", "0").split(),
+        f"{shares.replace(',', '%,')}%".replace("]%,[", "%\n").replace("null%", "0").split("\n"),
         _encode(numbers).decode()[2:-2].split("],["),
+        are_usual,
     )
-    described = [_both_described(_description(ours), _description(theirs)) for ours, theirs in pairs]
     return [
         f"{start},{difference},{share},{summary},{end}" if is_usual else None
-        for is_usual, (start, end), (difference, share, summary) in zip(are_usual, described, cells)
+        for (start, end), difference, share, summary, is_usual in cells
     ]
 
 
 @lru_cache(maxsize=1024)
-def _both_described(ours: tuple[Any, ...], theirs: tuple[Any, ...]) -> tuple[str, bool]:
-    cells = zip(_described(*ours), _described(*theirs))
-    return ",".join(cell for both in cells for cell in both), ours[1] == theirs[1]
+def _both_described(*descriptions: Any) -> tuple[str, str]:
+    """Takes the arguments of `_described` for each side."""
+    ours, theirs = _described(*descriptions[:3]), _described(*descriptions[3:])
+    return ",".join(cell for both in zip(ours, theirs) for cell in both), str(ours[2] == theirs[2])
 
 
 def measurements(mode: Mode, ours: Value, theirs: Value, ruler: Ruler, custom: Iterable[str] = ()) -> str:

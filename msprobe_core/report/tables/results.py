@@ -1,7 +1,7 @@
 """The `Result` and `Err_message` of a row.
 
-Whether a difference is a fault depends on the other ranks and steps, so such a row first gets an open mark, which
-`Settlement` decides once the verdict is known.
+Whether a difference is a fault depends on the other ranks and steps, so such a row gets an open mark. It is written as
+if the step's own causes were upheld, and `Settlement` decides it once the verdict is known.
 """
 
 import json
@@ -10,18 +10,19 @@ from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from msprobe_core.account import Outcome, is_clear
-from msprobe_core.compare.combine.diagnosis import Diagnosis
-from msprobe_core.compare.graph.nodes import Observation
 from msprobe_core.compare.pair.estimate import Difference
 from msprobe_core.compare.verdict import Cause
 from msprobe_core.dump.records import Leaf
 from msprobe_core.io.tables import quoted
-from msprobe_core.report.beyond_rounding import beyond_rounding
-from msprobe_core.report.tables.rows import TableRows, is_null
+from msprobe_core.report.beyond_rounding import ObservedColumns
+from msprobe_core.report.tables.rows import Row, is_null
 
 _PASS = "pass,[]"
 _OPEN = "?"  # begins a mark, before the number of a cause, a colon and the error
+_BY_ROW = -1  # in place of a mark's number, where the rows of one observation may differ
 
 
 def _result(word: str, message: str) -> str:
@@ -39,39 +40,60 @@ class Marks(NamedTuple):
 
     distinct: Sequence[str] = ()
     """Results and open marks."""
+    written: Sequence[str] = ()
+    """The cells that the draft has for each of them."""
     at: Sequence[int] = ()
     """Which of them each row has."""
     errors: Sequence[float] = ()
     """NaN where none was measured."""
 
 
-def mark_rows(diagnosis: Diagnosis, rows: TableRows) -> Marks:
-    judge, observation = _Judge(diagnosis), diagnosis.graph.at.get
-    distinct: dict[str, int] = {}
-    at, errors = array("I"), array("f")
-    for batch in rows.batches():
-        values = [observation(leaf) for leaf, _ in batch]
-        # The result of a pair of values that is no cause is the same in all its rows.
-        shared = {value: judge.of_no_cause(value) for value in set(values) if value and value not in judge.causes}
-        marks = [
-            shared[value] if golden and value in shared else judge.of(leaf, golden, value)
-            for (leaf, golden), value in zip(batch, values)
+class RowMarker:
+    """Is given all rows in their order, and keeps their `marks`."""
+
+    def __init__(self, observed: ObservedColumns) -> None:
+        self._observed, self._diagnosis = observed, observed.diagnosis
+        values, findings = observed.diagnosis.observations, observed.diagnosis.findings
+        self._causes = {finding.value: number for number, (finding, _) in enumerate(findings)}
+        self._by_record = {cause.record: number for number, (_, cause) in enumerate(findings)}
+        suspects = [cause for _, cause in findings]
+        self._assumed = Settlement(suspects, suspects, "diverged")
+        dump = observed.diagnosis.target
+        self._places = iter(observed.tensor_places if dump.listed == dump.calls else observed.places_in(dump.listed))
+        """Of the observations of the tensors that are still to come."""
+        self._numbers: dict[str, int] = {}
+        self._written: list[str] = []
+        self._at, self._errors = array("I"), array("f")
+        # A pair of values that is no cause has one result in all its rows. Place -1 is for rows without an observation.
+        are_unknown = [value.difference.relation == "unknown" for value in values]
+        self._error_by_place = np.append(np.where(are_unknown, math.nan, observed.errors), math.nan)
+        self._mark_by_place = np.full(len(values) + 1, self._number(_PASS))
+        notable = np.flatnonzero((observed.errors > observed.rounding) | np.array(are_unknown, bool))
+        self._mark_by_place[notable] = [self._number(self._of_no_cause(place)) for place in notable.tolist()]
+        self._mark_by_place[[-1, *(observed.places[value] for value in self._causes)]] = _BY_ROW
+
+    @property
+    def marks(self) -> Marks:
+        return Marks(list(self._numbers), self._written, self._at, self._errors)
+
+    def results(self, rows: Sequence[Row]) -> list[str]:
+        """The two cells of each row."""
+        places = np.array([next(self._places) if leaf.is_tensor else -1 for leaf, _ in rows], np.intp)
+        numbers = [
+            number if golden and number != _BY_ROW else self._number(self._of_row(leaf, golden))
+            for (leaf, golden), number in zip(rows, self._mark_by_place[places].tolist())
         ]
-        at.extend([distinct.setdefault(mark, len(distinct)) for mark in marks])
-        errors.extend(
-            [value.error if value and value.difference.relation != "unknown" else math.nan for value in values]
-        )
-    return Marks(list(distinct), at, errors)
+        self._at.fromlist(numbers)
+        self._errors.frombytes(self._error_by_place[places].astype(np.float32).tobytes())
+        return list(map(self._written.__getitem__, numbers))
 
+    def _number(self, mark: str) -> int:
+        if mark not in self._numbers:
+            self._numbers[mark] = len(self._written)
+            self._written.append(self._assumed.of(mark))
+        return self._numbers[mark]
 
-class _Judge:
-    def __init__(self, diagnosis: Diagnosis) -> None:
-        self._diagnosis = diagnosis
-        self._rounding, self._downstream = beyond_rounding(diagnosis)
-        self.causes = {finding.value: number for number, (finding, _) in enumerate(diagnosis.findings)}
-        self._by_record = {cause.record: number for number, (_, cause) in enumerate(diagnosis.findings)}
-
-    def of(self, leaf: Leaf, golden: Leaf | None, observed: Observation | None) -> str:
+    def _of_row(self, leaf: Leaf, golden: Leaf | None) -> str:
         diagnosis = self._diagnosis
         if golden is None:
             return _RECOMPUTED if leaf.call in diagnosis.pairing.target.repeats and not is_null(leaf) else _UNPAIRED
@@ -80,21 +102,25 @@ class _Judge:
                 return _PASS
             number = self._by_record.get(leaf.call.name)
             return _OTHER_VALUE if number is None else f"{_OPEN}{number}:"
-        if observed is None:
+        if (value := diagnosis.observation(leaf)) is None:
             return self._by_size(leaf, diagnosis.ruler.measure(leaf, golden), True)
-        number = self.causes[observed]
+        number = self._causes[value]
         made_here = leaf.section == "output" and leaf.call.module == diagnosis.findings[number][1].module
         # A value that was first seen in an extra frame has no row there.
-        is_first = leaf is observed.target or diagnosis.target.is_extra(observed.leaf.call)
-        return f"{_OPEN}{number}:{observed.error:.1e}" if made_here or is_first else self.of_no_cause(observed)
+        if made_here or leaf is value.target or diagnosis.target.is_extra(value.leaf.call):
+            return f"{_OPEN}{number}:{value.error:.1e}"
+        return self._of_no_cause(self._observed.places[value])
 
-    def of_no_cause(self, observed: Observation) -> str:
-        return self._by_size(observed.leaf, observed.difference, observed in self._downstream or observed.is_suspect)
+    def _of_no_cause(self, place: int) -> str:
+        value = self._diagnosis.observations[place]
+        return self._by_size(value.leaf, value.difference, self._observed.are_downstream[place] or value.is_suspect)
 
     def _by_size(self, leaf: Leaf, difference: Difference, is_unexplained: bool) -> str:
         if difference.relation == "unknown" and leaf.size:
             return _NO_VALUES
-        return f"{_OPEN}:{difference.error:.1e}" if is_unexplained and difference.error > self._rounding else _PASS
+        if is_unexplained and difference.error > self._observed.rounding:
+            return f"{_OPEN}:{difference.error:.1e}"
+        return _PASS
 
 
 class Settlement:
