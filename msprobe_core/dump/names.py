@@ -52,6 +52,11 @@ def parse_name(name: str) -> Name:
     return Name("debug", "", "", name, 0, False)
 
 
+def holds_gradients(name: str) -> bool:
+    """Whether the keys of this record are the names of parameters, which may be any of a record's own."""
+    return "_grad" in name and parse_name(name).kind == "parameters_grad"
+
+
 def other_direction(name: str, direction: str) -> str:
     """The name of the `forward` or `backward` record of the same call."""
     head, _, last = name.rpartition(".")

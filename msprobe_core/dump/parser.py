@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Iterable
 from sys import intern
 from typing import Any, TypeVar
 
@@ -9,11 +10,10 @@ import msgspec
 from msgspec.structs import force_setattr, replace
 
 from msprobe_core.dump.entries import Entry
-from msprobe_core.dump.names import parse_name
+from msprobe_core.dump.names import holds_gradients
 from msprobe_core.dump.schema import EMPTY_RECORD, MOST_ELEMENTS, SECTIONS, FullTensor, Node, Plain, Record, Tensor
 
 DEEPEST = 100  # values within values, and calls within calls
-_RECENT_TENSORS = 2048  # whose JSON is kept, so that their next rows need no parsing
 _T = TypeVar("_T")
 _Place = str | tuple["_Place", str | int]
 """A name, or a key within a place. It is spelt out only for a message."""
@@ -55,17 +55,15 @@ def as_read(entry: Entry) -> Entry:
 
 
 class Parser:
-    """The records of one parser share their equal strings, tensors and settings."""
+    """The records of one parser share their equal strings and settings."""
 
     def __init__(self) -> None:
-        self._tensors: dict[object, tuple[Entry, Tensor]] = {}
         self._pool: dict[object, Any] = {}
         self.texts: dict[str, str] = {}
         """The one copy of each name."""
 
     def record(self, name: str, body: Entry, is_variable: bool = False) -> Record:
-        # The keys of these two kinds are the user's names, which may be any of a record's own.
-        has_gradients = "_grad" in name and parse_name(name).kind == "parameters_grad"
+        has_gradients = holds_gradients(name)
         if has_gradients and type(body.get("position")) is int:  # a frame; a parameter of that name would have a list
             return replace(EMPTY_RECORD, value=self._node(body.get("value"), name), position=body["position"])
         if is_variable or has_gradients:
@@ -93,7 +91,7 @@ class Parser:
     def _node(self, content: Any, place: _Place, depth: int = 1) -> Node:
         kind = type(content)
         if kind is dict and type(content.get("type")) is str:
-            return self._tensor(content, place) if "shape" in content else self._plain(content)
+            return self.tensor(content, place) if "shape" in content else self._plain(content)
         if depth >= DEEPEST:
             raise RecursionError
         if not content:
@@ -110,25 +108,17 @@ class Parser:
             plain = self._pool[text] = Plain(intern(entry["type"]), entry.get("value"), details)
         return plain
 
-    def _tensor(self, entry: Entry, place: _Place) -> Tensor:
-        key = entry.get("origin") or entry.get("Norm")
-        if (known := self._tensors.get(key)) and known[0] == entry:
-            return known[1]
-        tensor = self._checked(convert(entry, Tensor if entry.keys() <= _USUAL_KEYS else FullTensor, place), place)
-        if len(self._tensors) == _RECENT_TENSORS:
-            self._tensors.clear()
-        self._tensors[key] = entry, tensor
-        return tensor
+    def tensor(self, entry: Entry, place: _Place) -> Tensor:
+        return self._checked(convert(entry, Tensor if entry.keys() <= _USUAL_KEYS else FullTensor, place), place)
 
-    def tensor(self, text: bytes) -> Tensor | None:
-        """None if the text is not that of a tensor."""
-        try:
+    def tensors(self, texts: Iterable[bytes]) -> list[Tensor]:
+        tensors = []
+        for text in texts:
             try:
-                return self._checked(_decode_usual(text), "")
-            except msgspec.DecodeError:
-                return self._checked(convert(decode(text), FullTensor, ""), "")
-        except (Damaged, ValueError):
-            return None
+                tensors.append(self._checked(_decode_usual(text), ""))
+            except msgspec.DecodeError:  # it has a rarer key, NaN or Infinity
+                tensors.append(self.tensor(decode(text), ""))
+        return tensors
 
     def _checked(self, tensor: Tensor, place: _Place) -> Tensor:
         high, low, mean, norm = tensor.max, tensor.min, tensor.mean, tensor.norm

@@ -1,21 +1,23 @@
 """Read one rank's folder, as written by msprobe or by any release of mindstudio-probe."""
 
+import io
 import json
-import os
 import re
+import zlib
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import msgspec
 from msgspec.structs import replace
 
+from msprobe_core.dump.calls import CallReader
 from msprobe_core.dump.entries import FORMAT, Entry
+from msprobe_core.dump.index import BETWEEN_LINES, INDEX_FILE, SECTION_ENDS, DumpIndex, StaleIndex, section_start
 from msprobe_core.dump.kernels import is_iteration, read_iteration
-from msprobe_core.dump.lines import LineReader
+from msprobe_core.dump.members import MemberReader, NotJson
 from msprobe_core.dump.names import ACCUMULATED, other_direction
 from msprobe_core.dump.parser import DEEPEST, Damaged, convert, decode
 from msprobe_core.dump.records import Call, Dump, Header
@@ -27,13 +29,13 @@ from msprobe_core.io.text import read_text
 
 LARGEST_FILE = 2 << 30  # bytes of JSON: over a million records in one step of one rank
 _LONGEST_HEADER = 1 << 20  # bytes; a longer first line is a whole document
-_BLOCK = 1 << 17  # bytes of JSON at a time
 _Construct = Callable[[], dict[str, Any]]
 """Gives construct.json, which only records that do not name their parents need."""
+_CONTENT_ERRORS = (AttributeError, TypeError, ValueError, LookupError, OverflowError)
 _LIBRARY = re.compile(r"[/\\](torch|torch_npu|mindspore|msprobe|msadapter)[/\\]")
 
 
-def read_dump(path: Path, reader: LineReader | None = None) -> Dump:
+def read_dump(path: Path, reader: CallReader | None = None) -> Dump:
     """Read a `dump.json` or `debug.json`, with the journal and the other files beside it, or a folder of kernels.
 
     Dumps that are read with one `reader` share all that is equal in them.
@@ -41,12 +43,14 @@ def read_dump(path: Path, reader: LineReader | None = None) -> Dump:
     try:
         for file in (path, *map(path.with_name, (JOURNAL, "stack.json", "construct.json"))):
             _check_file(file)
-        return read_iteration(path) if is_iteration(path) else _read(path, reader or LineReader())
+        return read_iteration(path) if is_iteration(path) else _read(path, reader or CallReader())
+    except MsprobeError:
+        raise
     except RecursionError:
         reason = f"it nests more than {DEEPEST} levels deep"
     except Damaged as error:
         reason = str(error)
-    except (AttributeError, TypeError, ValueError, LookupError, OverflowError) as error:
+    except _CONTENT_ERRORS as error:
         reason = f"{error!r:.200}"
     except OSError as error:
         raise MsprobeError(f"Cannot read {error.filename or path}: {error.strerror}. Check its permissions.") from None
@@ -66,7 +70,7 @@ def _check_file(file: Path) -> None:
 class _Document:
     """Parses each record as it is added, so that its JSON can be freed."""
 
-    def __init__(self, path: Path, reader: LineReader) -> None:
+    def __init__(self, path: Path, reader: CallReader) -> None:
         self.header: Entry = {}
         self.calls: dict[str, dict[str, Call]] = {"data": {}, "frames": {}}
         self._path, self._reader = path, reader
@@ -78,22 +82,16 @@ class _Document:
                 raise MsprobeError(
                     f"{self._path} has format {version}, and this release reads format {FORMAT}. Upgrade msprobe."
                 )
+        elif section == "data" and self.header.get("level") == "debug":
+            for name, body in members.items():
+                self.calls[section][name] = Call.of(name, self._reader.parser.record(name, body, is_variable=True))
         elif section in self.calls:
             for name, body in members.items():
-                record = self._reader.parser.record(name, body, self._holds_variables(section))
-                self.calls[section][name] = Call.of(name, record, section == "frames")
-
-    def add_lines(self, section: str, text: bytes) -> None:
-        if self._holds_variables(section):
-            self.add(section, decode(b"{%s}" % text))
-        else:
-            self.calls[section].update([(call.name, call) for call in self._reader.calls(text, section == "frames")])
-
-    def _holds_variables(self, section: str) -> bool:
-        return section == "data" and self.header.get("level") == "debug"
+                call = self._reader.call(name, body, section == "frames")
+                self.calls[section][call.name] = call
 
 
-def _read(path: Path, reader: LineReader) -> Dump:
+def _read(path: Path, reader: CallReader) -> Dump:
     problems: list[str] = []
     journal = path.with_name(JOURNAL)
     document = _read_document(path, reader) if path.exists() or not journal.exists() else _Document(path, reader)
@@ -112,53 +110,83 @@ def _read(path: Path, reader: LineReader) -> Dump:
     by_name = {call.name: call for call in calls}
     _link(calls, by_name, construct)
     _add_stacks(by_name, _read_optional(path.with_name("stack.json")))
-    framework = "mindspore" if any(call.prefix == "Cell" for call in calls) else "pytorch"
-    header = convert({"framework": framework, **document.header}, Header, "header")
+    if "framework" not in document.header:
+        document.header["framework"] = "mindspore" if any(call.prefix == "Cell" for call in calls) else "pytorch"
+    header = convert(document.header, Header, "header")
     _check(calls, header)
     if stale := stale_reason(path, header.started):
         problems.append(stale)
     return Dump(path.parent, header, calls, problems, accumulated=accumulated)
 
 
-def _read_document(path: Path, reader: LineReader) -> _Document:
+def _read_document(path: Path, reader: CallReader) -> _Document:
     try:
-        if document := _read_by_lines(path, reader):
+        if document := _read_with_index(path, reader):
             return document
+        with path.open("rb") as file:
+            encoding = json.detect_encoding(file.read(4))
         try:
-            content = decode(path.read_bytes())
+            with path.open(encoding=encoding) as text:
+                return _read_members(text, _Document(path, reader), path)
         except UnicodeDecodeError:
-            content = json.loads(read_text(path))
+            return _read_members(_recoded(path), _Document(path, reader), path)
     except OSError as error:
         raise MsprobeError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    except (ValueError, RecursionError) as error:
+    except NotJson as error:
         raise MsprobeError(f"{path} is not a dump, or was cut short ({error}). Copy or record it again.") from None
-    if not isinstance(content, dict) or not isinstance(content.get("data"), dict):
+
+
+def _recoded(path: Path) -> TextIO:
+    try:
+        return io.StringIO(read_text(path))
+    except MsprobeError as error:
+        raise NotJson(str(error)) from None
+
+
+def _read_members(text: TextIO, document: _Document, path: Path) -> _Document:
+    source = MemberReader(text)
+    waiting: list[tuple[str, Entry]] = []
+    for section, key, value in source.members(document.calls):
+        if section is None:
+            document.add("header", {key: value})
+        elif "level" in document.header and not waiting:
+            document.add(section, {key: value})
+        else:  # the level says whether the records are saved variables
+            waiting.append((section, {key: value}))
+    if "data" not in source.sections:
         raise MsprobeError(f"{path} is not a dump: it has no `data`. Give a dump.json or the folder that holds it.")
-    document, data, frames = _Document(path, reader), content.pop("data"), content.pop("frames", {})
-    for section, members in (("header", content), ("data", data), ("frames", frames)):
+    if "frames" in document.header:
+        raise Damaged("its `frames` are not an object")
+    for section, members in waiting:
         document.add(section, members)
     return document
 
 
-def _read_by_lines(path: Path, reader: LineReader) -> _Document | None:
-    """The writer gives each record a line. None if the file is laid out in another way."""
-    with path.open("rb", buffering=_BLOCK) as file, suppress(ValueError, TypeError, RecursionError):
-        if not (header := file.readline(_LONGEST_HEADER)).endswith(b",\n"):
+def _read_with_index(path: Path, reader: CallReader) -> _Document | None:
+    """None unless there is an index, and every byte after the header is as it says."""
+    document, index_file = _Document(path, reader), path.with_name(INDEX_FILE)
+    try:
+        if not index_file.is_file() or index_file.stat().st_size > LARGEST_FILE:
             return None
-        document = _Document(path, reader)
-        document.add("header", decode(header[:-2] + b"}"))
-        for section, end in (("data", b"},\n"), ("frames", b"}}\n")):
-            if file.readline() != b'"%s":{\n' % section.encode():
+        index = msgspec.msgpack.decode(index_file.read_bytes(), type=DumpIndex)
+        with path.open("rb") as file:
+            if not (header := file.readline(_LONGEST_HEADER)).endswith(BETWEEN_LINES):
                 return None
-            while end not in (lines := file.readlines(_BLOCK)):
-                if not lines:
+            document.add("header", decode(header.removesuffix(BETWEEN_LINES) + b"}"))
+            if document.header.get("level") in ("debug", None) or document.header.keys() & document.calls:
+                return None
+            for section, stretches in (("data", index.data), ("frames", index.frames)):
+                if file.read(len(start := section_start(section))) != start:
                     return None
-                document.add_lines(section, b"".join(lines).removesuffix(b",\n"))
-            last = lines.index(end)
-            document.add_lines(section, b"".join(lines[:last]).rstrip())
-            file.seek(-sum(map(len, lines[last + 1 :])), os.SEEK_CUR)
-        return None if file.read(1) else document
-    return None
+                if not all(0 < stretch.size <= LARGEST_FILE for stretch in stretches):
+                    return None
+                for calls in reader.indexed_calls(file, stretches, section == "frames"):
+                    document.calls[section].update([(call.name, call) for call in calls])
+                if file.read(len(SECTION_ENDS[section])) != SECTION_ENDS[section]:
+                    return None
+            return None if file.read(1) else document
+    except (StaleIndex, Damaged, OSError, zlib.error, RecursionError, *_CONTENT_ERRORS):
+        return None
 
 
 def _read_optional(path: Path) -> dict[str, Any]:
@@ -184,9 +212,9 @@ def _in_order(data: dict[str, Call], frames: dict[str, Call]) -> list[Call]:
     calls: list[Call] = []
     taken = 0
     for name, frame in frames.items():
-        if frame.form.position is None:
+        if frame.position is None:
             raise Damaged(f"the frame {name} has no position")
-        position = max(taken, frame.form.position)
+        position = max(taken, frame.position)
         calls += records[taken:position]
         if not frame.form.skipped:
             calls.append(frame)

@@ -192,6 +192,8 @@ class Call(Struct, eq=False):
     """The dotted path of the module, or of the innermost module around the call."""
     link: str | None
     """The name that the record gives for `parent`, or in a backward record for `forward`."""
+    position: int | None = None
+    """Of a frame, the number of `data` records before it."""
     has_nulls: bool = False
     leaves: tuple[Leaf, ...] = ()
     """Every tensor and plain value: inputs, parameters, buffers, then outputs."""
@@ -228,6 +230,7 @@ class Call(Struct, eq=False):
         call = cls(
             name, record, is_frame, parsed.kind, parsed.prefix, parsed.op, parsed.number, parsed.backward, module, link
         )
+        call.position = record.position
         leaves: list[Leaf] = []
         for section, path, node in call.parts():
             call._add_leaves(leaves, section, intern(path), node)
@@ -270,7 +273,7 @@ class Call(Struct, eq=False):
         values = {key: map_values(node, filled) for key in (*SECTIONS, "value") if (node := getattr(form, key))}
         names = {"module": self.module, "parent": self.link, "forward": self.link}
         taken = {key: name for key, name in names.items() if (getattr(form, key) or "").startswith(HOLE)}
-        return structs.replace(form, **values, **taken)
+        return structs.replace(form, position=self.position, **values, **taken)
 
     @property
     def nulls(self) -> list[Leaf]:

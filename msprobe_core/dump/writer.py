@@ -2,14 +2,15 @@
 
 import threading
 from collections.abc import Iterable
-from itertools import groupby
-from operator import itemgetter
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import msgspec
 
 from msprobe_core.dump.entries import FORMAT, Entry, encodable
+from msprobe_core.dump.index import BETWEEN_LINES, INDEX_FILE, SECTION_ENDS, DumpIndex, section_start
+from msprobe_core.dump.tape import Tape
 from msprobe_core.dump.tensors.blocks import BlockWriter
 from msprobe_core.dump.tensors.store import TENSOR_FOLDER
 from msprobe_core.io.atomic import replacing
@@ -23,6 +24,7 @@ _BUFFER = 1 << 20  # bytes
 _MOST_LOSSES = 100  # listed by name; a full disk would otherwise list every record
 _LONGEST_LOSS = 500  # characters
 _ENCODING_ERRORS = (TypeError, ValueError, OverflowError)
+_encode = msgspec.json.encode
 
 
 class StepWriter:
@@ -35,12 +37,9 @@ class StepWriter:
         self.header = {**header, "format": FORMAT}
         self.blocks = BlockWriter(folder)
         self._extra_info = extra_info
-        encoder = msgspec.json.Encoder()
-        self._encode, self._encode_lines = encoder.encode, encoder.encode_lines
-        self._members: dict[str, list[bytes]] = {"data": [], "frames": []}
-        """The inside of each section of dump.json, in pieces."""
-        self.unwritten: list[tuple[str, dict[str, Any]]] = []
-        """The lines that the journal lacks."""
+        self._tapes = {"data": Tape(), "frames": Tape()}
+        self.unwritten: list[tuple[str, str, Any]] = []
+        """The section, the name and the body of each record that the journal lacks."""
         self._parents: dict[str, str | None] = {}
         self._stacks: dict[int, tuple[list[str], list[str]]] = {}
         self._count = 0
@@ -50,13 +49,13 @@ class StepWriter:
     def add(self, name: str, body: Entry, parent: str | None = None) -> None:
         """Add a record. `body` may be filled in until the next flush; `parent` is its parent in construct.json."""
         self._count += 1
-        self.unwritten.append(("data", {name: body}))
+        self.unwritten.append(("data", name, body))
         self._parents[name] = parent
 
     def add_frame(self, name: str, body: Entry) -> None:
         """Add a call that has no record in `data`: the root, an optimizer step, a module left out."""
         body["position"] = self._count
-        self.unwritten.append(("frames", {name: body}))
+        self.unwritten.append(("frames", name, body))
 
     def add_structure(self, name: str, parent: str | None) -> None:
         self._parents[name] = parent
@@ -72,7 +71,7 @@ class StepWriter:
 
     def discard(self) -> None:
         """Let go of the records. Hooks on a graph that the program keeps may hold this writer for long."""
-        self._members, self.unwritten, self._parents, self._stacks = {"data": [], "frames": []}, [], {}, {}
+        self._tapes, self.unwritten, self._parents, self._stacks = {"data": Tape(), "frames": Tape()}, [], {}, {}
         self._close_files()
         self.blocks = BlockWriter(self.folder)
 
@@ -83,7 +82,7 @@ class StepWriter:
             if self._journal is None:
                 self.folder.mkdir(parents=True, exist_ok=True)
                 self._journal = (self.folder / JOURNAL).open("ab", buffering=0)
-                text = self._encode_lines([("header", self.header)]) + text
+                text = _encode(("header", self.header)) + b"\n" + text
             try:
                 self.blocks.flush()  # first, so that no record in the journal lacks its blocks
             finally:
@@ -94,15 +93,21 @@ class StepWriter:
         """Write the final files and drop the journal. More records may follow, and another `publish`."""
         with self._lock:
             self._encode_unwritten()
+            for tape in self._tapes.values():
+                tape.end_stretch()
             self.folder.mkdir(parents=True, exist_ok=True)
             debug = self.header["level"] == "debug"
             self._close_files()
             # The records come first, since room may be short. The journal marks the step as open until all is there.
             self._write("debug.json" if debug else "dump.json", self._document(complete))
             if self._extra_info and not debug:
-                self._write("construct.json", [self._encode({} if self.header["level"] == "L1" else self._parents)])
-                self._write("stack.json", [self._encode(dict(enumerate(self._stacks.values())))])
+                self._write("construct.json", [_encode({} if self.header["level"] == "L1" else self._parents)])
+                self._write("stack.json", [_encode(dict(enumerate(self._stacks.values())))])
             (self.folder / JOURNAL).unlink(missing_ok=True)
+            if not debug:
+                index = DumpIndex(self._tapes["data"].stretches, self._tapes["frames"].stretches)
+                with suppress(OSError):  # the dump is whole without it
+                    self._write(INDEX_FILE, [msgspec.msgpack.encode(index)])
 
     def _close_files(self) -> None:
         journal, self._journal = self._journal, None
@@ -111,26 +116,16 @@ class StepWriter:
         self.blocks.close()
 
     def _encode_unwritten(self) -> bytes:
-        lines = self.unwritten[:]
-        del self.unwritten[: len(lines)]  # another thread may have added more by now
-        return b"".join([self._encode_section(section, list(run)) for section, run in groupby(lines, itemgetter(0))])
-
-    def _encode_section(self, section: str, lines: list[tuple[str, dict[str, Any]]]) -> bytes:
-        try:
-            text = self._encode_lines(lines)
-        except _ENCODING_ERRORS:
-            text = self._encode_lines(list(filter(self._can_encode, lines)))
-        if text:
-            start = _LINE_STARTS[section]
-            self._members[section] += b",\n", text[len(start) : -len(_LINE_END)].replace(_LINE_END + start, b",\n")
-        return text
-
-    def _can_encode(self, line: tuple[str, dict[str, Any]]) -> bool:
-        try:
-            return bool(self._encode(line))
-        except _ENCODING_ERRORS as error:
-            self.lose(f"{next(iter(line[1]))}: {describe_error(error)}")
-            return False
+        """Returns the journal's lines."""
+        records = self.unwritten[:]
+        pieces: list[bytes] = []
+        del self.unwritten[: len(records)]  # another thread may have added more by now
+        for section, name, body in records:
+            try:
+                pieces += _LINE_STARTS[section], self._tapes[section].add(name, body), _LINE_END
+            except _ENCODING_ERRORS as error:
+                self.lose(f"{name}: {describe_error(error)}")
+        return b"".join(pieces)
 
     def _document(self, complete: bool) -> Iterable[bytes]:
         tensors = self.folder / TENSOR_FOLDER
@@ -140,10 +135,12 @@ class StepWriter:
             "complete": complete and not self.losses,
             "losses": self.losses,
         }
-        yield self._encode(header)[:-1]
-        for section, members in self._members.items():
-            yield from (b',\n"%s":{\n' % section.encode(), *members[1:], b"\n}")
-        yield b"}\n"
+        yield _encode(header)[:-1] + BETWEEN_LINES
+        for section, tape in self._tapes.items():
+            yield section_start(section)
+            for place, text in enumerate(tape.texts):
+                yield from (BETWEEN_LINES, text) if place else (text,)
+            yield SECTION_ENDS[section]
 
     def _write(self, name: str, parts: Iterable[bytes]) -> None:
         with replacing(self.folder / name) as partial, partial.open("wb", _BUFFER) as file:

@@ -15,7 +15,7 @@ from msprobe_core.compare.combine.attention import add_attention_reasons
 from msprobe_core.compare.combine.diagnosis import Diagnosis, Rules
 from msprobe_core.compare.combine.findings import Findings, condense
 from msprobe_core.compare.verdict import Cause
-from msprobe_core.dump.lines import LineReader
+from msprobe_core.dump.calls import CallReader
 from msprobe_core.dump.locations import Location
 from msprobe_core.dump.reader import read_dump
 from msprobe_core.dump.records import Dump
@@ -82,7 +82,7 @@ def examine(order: Order, plugins: Plugins | None = None) -> Examined | OtherSha
 def _diagnose(order: Order, plugins: Plugins, mapper: "Mapper | None") -> Diagnosis | OtherShape:
     job = order.job
 
-    def read(place: Location, run: str, reader: LineReader | None = None) -> Dump:
+    def read(place: Location, run: str, reader: CallReader | None = None) -> Dump:
         return postprocessed(read_dump(place.path, reader), run, order.config)
 
     rules = Rules(order.exact, as_loaded=job.as_loaded, overrides=mapper)
@@ -90,7 +90,7 @@ def _diagnose(order: Order, plugins: Plugins, mapper: "Mapper | None") -> Diagno
         from msprobe_core.workflow.aligning import diagnose_round
 
         return diagnose_round(job.whole, read, order.mappings, plugins, rules)
-    reader = LineReader()
+    reader = CallReader()
     target, golden = read(job.target, "target", reader), read(job.golden, "golden", reader)
     alike = None if target.header.isolated else order.alike  # it was given this very golden dump's values
     if alike is not None and (found := other_shape(target, golden, *alike)) is not None:

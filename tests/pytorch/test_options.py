@@ -123,7 +123,8 @@ def test_risk_level(recording, risk_level, expected):
 def test_tensor_list_and_extra_info(recording):
     run = record_tiny(recording(extra_info=False, async_dump=True, statistics={"tensor_list": ["relu.0.forward"]}))
     assert files(run) == ["Torch.relu.0.forward.input.0", "Torch.relu.0.forward.output.0"]
-    assert sorted(os.listdir(run.dump().folder)) == ["dump.json", "dump_tensor_data", "sketches.bin"]  # noqa: PTH208
+    names = sorted(path.name for path in run.dump().folder.iterdir())
+    assert names == ["dump.json", "dump_tensor_data", "index.bin", "sketches.bin"]
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,86 @@
+"""Go through a dump.json in any layout, one record at a time. Parsed whole, it would take ten times its size."""
+
+import json
+from collections.abc import Container, Iterator
+from typing import Any, TextIO
+
+_BLOCK = 1 << 18  # characters
+_parse = json.JSONDecoder().raw_decode  # msgspec does not know NaN and Infinity
+
+
+class NotJson(Exception):
+    """The message says what was expected, and in which line."""
+
+
+class MemberReader:
+    """It holds whole lines of the file, so that no number or word is cut in two."""
+
+    def __init__(self, file: TextIO) -> None:
+        self._file = file
+        self._text, self._at = "", 0
+        self._lines_passed = 0
+        self.sections: set[str] = set()
+        """Those that it has met."""
+
+    def members(self, sections: Container[str]) -> Iterator[tuple[str | None, str, Any]]:
+        """The key and the value of each member of `sections`, after its section; and of the others, after None."""
+        try:
+            for key in self._keys():
+                if key in sections and self._peek() == "{":
+                    self.sections.add(key)
+                    for name in self._keys():
+                        yield key, name, self._value()
+                else:
+                    yield None, key, self._value()
+            if self._peek():
+                raise json.JSONDecodeError("Extra data", self._text, self._at)
+        except json.JSONDecodeError as error:
+            raise NotJson(f"{error.msg}: line {self._lines_passed + error.lineno}") from None
+        except UnicodeDecodeError:
+            raise
+        except (ValueError, RecursionError) as error:
+            raise NotJson(str(error)) from None
+
+    def _keys(self) -> Iterator[str]:
+        """Of the object that begins here. The caller takes each one's value."""
+        self._take("{")
+        is_first = True
+        while self._peek() != "}":
+            if not is_first:
+                self._take(",")
+            if self._peek() != '"':
+                raise json.JSONDecodeError("Expecting a name", self._text, self._at)
+            key, is_first = self._value(), False
+            self._take(":")
+            yield key
+        self._take("}")
+
+    def _value(self) -> Any:
+        self._peek()
+        while True:
+            try:
+                value, self._at = _parse(self._text, self._at)
+                return value
+            except json.JSONDecodeError:
+                if not self._read_more():
+                    raise
+
+    def _take(self, mark: str) -> None:
+        if self._peek() != mark:
+            raise json.JSONDecodeError(f"Expecting {mark!r}", self._text, self._at)
+        self._at += 1
+
+    def _peek(self) -> str:
+        """The next character that is no space; empty at the end."""
+        while self._at < len(self._text) or self._read_more():
+            if (character := self._text[self._at]) not in " \n\t\r":
+                return character
+            self._at += 1
+        return ""
+
+    def _read_more(self) -> bool:
+        more = self._file.read(max(_BLOCK, len(self._text) - self._at)) + self._file.readline()
+        if more:
+            self._lines_passed += self._text.count("\n", 0, self._at)
+            self._text, self._at = self._text[self._at :] + more, 0
+        return bool(more)
