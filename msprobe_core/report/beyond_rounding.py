@@ -1,6 +1,7 @@
 """Which differences of one step are more than rounding, and which causes they follow from."""
 
-from collections.abc import Iterable
+from array import array
+from collections.abc import Sequence
 from itertools import count, repeat
 
 import numpy as np
@@ -15,20 +16,24 @@ class ObservedColumns:
 
     def __init__(self, diagnosis: Diagnosis) -> None:
         self.diagnosis = diagnosis
-        values, reached = diagnosis.observations, _downstream(diagnosis)
-        self.places: dict[Node | None, int] = dict(zip(values, count()))
+        values, dump = diagnosis.observations, diagnosis.target
         self.errors = np.array([value.error for value in values], np.float64)
-        self.are_downstream = list(map(reached.__contains__, values))
+        self.are_downstream = list(map(_downstream(diagnosis).__contains__, values))
         """Whether it is computed from a real difference."""
         drifts = [value.drift for value, is_downstream in zip(values, self.are_downstream) if not is_downstream]
         self.rounding = diagnosis.rounding and max(diagnosis.rounding, max(drifts, default=0.0))
         """The error that rounding alone reaches in this step."""
-        self.tensor_places = self.places_in(diagnosis.target.calls)
+        places: dict[Node | None, int] = dict(zip(values, count()))
 
-    def places_in(self, calls: Iterable[Call]) -> list[int]:
-        """For each tensor of the target's `calls`, the place of its observation; -1 if it has none."""
-        tensors = [leaf for call in calls for leaf in call.leaves if leaf.is_tensor]
-        return list(map(self.places.get, map(self.diagnosis.graph.at.get, tensors), repeat(-1)))
+        def places_in(calls: list[Call]) -> Sequence[int]:
+            tensors = (leaf for call in calls for leaf in call.leaves if leaf.is_tensor)
+            return array("i", map(places.get, map(diagnosis.graph.at.get, tensors), repeat(-1)))
+
+        self.finding_places = [places[finding.value] for finding, _ in diagnosis.findings]
+        self.tensor_places = places_in(dump.calls)
+        """For each tensor of the target's calls, the place of its observation; -1 if it has none."""
+        self.listed_places = self.tensor_places if dump.listed == dump.calls else places_in(dump.listed)
+        """The same for the calls that tables show."""
 
 
 def _downstream(diagnosis: Diagnosis) -> set[Node]:

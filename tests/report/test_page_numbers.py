@@ -1,4 +1,6 @@
+import json
 import math
+import zlib
 from itertools import pairwise
 from unittest import mock
 
@@ -11,12 +13,20 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from msprobe_core.report.html import pictures
 from msprobe_core.report.html.pictures import ArrayPair, ElementLimit
 from msprobe_core.report.html.run_data import rounded
+from msprobe_core.report.html.shell import pack
 
 
 @given(st.floats())
 def test_rounding_keeps_the_digits_that_are_shown(value):
     (kept,) = rounded([value], 4)
     assert math.isnan(kept) if math.isnan(value) else kept == pytest.approx(value, rel=6e-4, abs=0)
+
+
+@pytest.mark.parametrize("size", [0, 1, 1 << 14, 40_000])
+def test_long_and_late_columns_are_packed_whole(size):
+    column = list(range(size))
+    packed = pack({"list": column, "late": lambda: {"array": np.arange(size)}})
+    assert json.loads(zlib.decompress(packed)) == {"list": column, "late": {"array": column}}
 
 
 def picture(target, golden, **options):

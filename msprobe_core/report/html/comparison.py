@@ -23,6 +23,8 @@ from msprobe_core.report.precision_plan import PrecisionPlan
 if TYPE_CHECKING:
     from msprobe_core.compare.combine.aligned import AlignedDiagnosis
 
+_LAYER_FIGURES = ("accumulated_error", "own_gradient_error", "effect")  # a column is shown if any layer has it
+
 
 def excerpt(observed: ObservedColumns, step: int, rank: int) -> bytes:
     """All that the page needs of one step of one rank."""
@@ -65,6 +67,8 @@ def write_page(
         "comparison.html.jinja",
         verdict=verdict,
         layers=layers if any(layer.own_error or layer.own_gradient_error for layer in layers) else (),
+        layer_bases={layer.basis for layer in layers},
+        layer_figures={name for name in _LAYER_FIGURES if any(getattr(layer, name) is not None for layer in layers)},
         runs=[replace(run, name=name) for run, name in zip(runs, names)] or runs,
         outcomes={(part.step, part.rank): part.verdict for part in verdict.parts},
         figures={(part.step, part.rank): _errors_of(part) for part in verdict.parts},

@@ -1,5 +1,6 @@
 """Two runs as the page's columns: their pairing, and the error of each pair of tensors."""
 
+from functools import partial
 from itertools import islice, repeat
 
 from msprobe_core.compare.combine.diagnosis import Diagnosis
@@ -15,21 +16,23 @@ _NEAR_A_CAUSE = 50  # calls on each side
 
 
 def comparison_table(observed: ObservedColumns) -> Table:
+    """For `pack`, which calls the functions in it."""
     diagnosis, pairing = observed.diagnosis, observed.diagnosis.pairing
     chosen = _worth_detail(diagnosis)
     lone = islice((call for call in pairing.golden.calls if call not in pairing.reverse), _MOST_DETAILED)
     ours = _with_followers(diagnosis.target, chosen)
     theirs = _with_followers(diagnosis.golden, {*lone, *(pairing.partner.get(call, call) for call in chosen)})
-    errors = _errors(observed, set(observed.places_in(ours)) - {-1})
     target, golden = RunData(pairing.target, diagnosis.target.calls, ours), RunData(pairing.golden, theirs, theirs)
     pairs = (pair for call in ours if call in pairing.partner for pair in pairing.leaves(call) if pair[0].is_tensor)
     return {
-        "observations": errors,
+        "observations": partial(
+            _errors, observed, {observed.tensor_places[row] for row in target.places.values()} - {-1}
+        ),
         "rounding": rounded([observed.rounding], 2).item(),
         "leafObservation": observed.tensor_places,
-        "findings": [(observed.places[finding.value], cause.record) for finding, cause in diagnosis.findings],
-        "target": target.table(),
-        "golden": golden.table(),
+        "findings": [(place, cause.record) for place, (_, cause) in zip(observed.finding_places, diagnosis.findings)],
+        "target": target.table,
+        "golden": golden.table,
         "partner": [other.index if other else -1 for other in map(pairing.partner.get, diagnosis.target.calls)],
         "leafPartner": {target.places[leaf]: golden.places.get(other, -1) for leaf, other in pairs},
         "isolation": _isolation(diagnosis) if diagnosis.target.header.isolated else None,

@@ -43,7 +43,7 @@ class RunData:
         """The row of each tensor of the detailed records."""
 
     def table(self) -> Table:
-        return {"records": self._records(), **self._tensors(), **self._stacks(), **self._details()}
+        return {"records": self._records, **self._tensors(), **self._stacks(), **self._details()}
 
     def _records(self) -> Table:
         calls, repeats = self._calls, self._side.repeats

@@ -7,6 +7,7 @@ A page's template lies in `assets/templates/` and extends `shell.html.jinja`. It
 import json
 import re
 import zlib
+from array import array
 from base64 import b64encode
 from collections.abc import Iterator
 from functools import cache
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     import jinja2
 
 _ASSETS = Path(__file__).with_name("assets")
+_SLICE = 1 << 14
 _IMPORT = re.compile(r'from "msprobe/([\w.-]+)"')
 
 
@@ -34,14 +36,22 @@ def pack(data: Any) -> bytes:
 
 
 def _pieces(data: Any, depth: int) -> Iterator[bytes]:
-    """A column at a time: the whole text of a large step would take more memory than its columns."""
-    if not (depth and type(data) is dict and data and all(type(key) is str for key in data)):
-        yield encode_json(data.tolist() if isinstance(data, np.ndarray) else data)
-        return
-    for place, (key, value) in enumerate(data.items()):
-        yield b"%c%s:" % (b"," if place else b"{", encode_json(key))
-        yield from _pieces(value, depth - 1)
-    yield b"}"
+    """A slice of a column at a time, since a step may have a million records. A function stands for its result."""
+    if callable(data):
+        data = data()
+    if isinstance(data, list | array | np.ndarray):
+        yield b"["
+        for start in range(0, len(data), _SLICE):
+            part = data[start : start + _SLICE]
+            yield (b"," if start else b"") + encode_json(part if isinstance(part, list) else part.tolist())[1:-1]
+        yield b"]"
+    elif depth and type(data) is dict and data and all(type(key) is str for key in data):
+        for place, (key, value) in enumerate(data.items()):
+            yield b"%c%s:" % (b"," if place else b"{", encode_json(key))
+            yield from _pieces(value, depth - 1)
+        yield b"}"
+    else:
+        yield encode_json(data)
 
 
 def render(template: str, **context: Any) -> str:

@@ -54,12 +54,11 @@ class RowMarker:
     def __init__(self, observed: ObservedColumns) -> None:
         self._observed, self._diagnosis = observed, observed.diagnosis
         values, findings = observed.diagnosis.observations, observed.diagnosis.findings
-        self._causes = {finding.value: number for number, (finding, _) in enumerate(findings)}
+        self._causes = {place: number for number, place in enumerate(observed.finding_places)}
         self._by_record = {cause.record: number for number, (_, cause) in enumerate(findings)}
         suspects = [cause for _, cause in findings]
         self._assumed = Settlement(suspects, suspects, "diverged")
-        dump = observed.diagnosis.target
-        self._places = iter(observed.tensor_places if dump.listed == dump.calls else observed.places_in(dump.listed))
+        self._places = iter(observed.listed_places)
         """Of the observations of the tensors that are still to come."""
         self._numbers: dict[str, int] = {}
         self._written: list[str] = []
@@ -70,7 +69,7 @@ class RowMarker:
         self._mark_by_place = np.full(len(values) + 1, self._number(_PASS))
         notable = np.flatnonzero((observed.errors > observed.rounding) | np.array(are_unknown, bool))
         self._mark_by_place[notable] = [self._number(self._of_no_cause(place)) for place in notable.tolist()]
-        self._mark_by_place[[-1, *(observed.places[value] for value in self._causes)]] = _BY_ROW
+        self._mark_by_place[[-1, *self._causes]] = _BY_ROW
 
     @property
     def marks(self) -> Marks:
@@ -78,13 +77,14 @@ class RowMarker:
 
     def results(self, rows: Sequence[Row]) -> list[str]:
         """The two cells of each row."""
-        places = np.array([next(self._places) if leaf.is_tensor else -1 for leaf, _ in rows], np.intp)
+        places = [next(self._places) if leaf.is_tensor else -1 for leaf, _ in rows]
+        index = np.array(places, np.intp)
         numbers = [
-            number if golden and number != _BY_ROW else self._number(self._of_row(leaf, golden))
-            for (leaf, golden), number in zip(rows, self._mark_by_place[places].tolist())
+            number if golden and number != _BY_ROW else self._number(self._of_row(leaf, golden, place))
+            for (leaf, golden), place, number in zip(rows, places, self._mark_by_place[index].tolist())
         ]
         self._at.fromlist(numbers)
-        self._errors.frombytes(self._error_by_place[places].astype(np.float32).tobytes())
+        self._errors.frombytes(self._error_by_place[index].astype(np.float32).tobytes())
         return list(map(self._written.__getitem__, numbers))
 
     def _number(self, mark: str) -> int:
@@ -93,7 +93,7 @@ class RowMarker:
             self._written.append(self._assumed.of(mark))
         return self._numbers[mark]
 
-    def _of_row(self, leaf: Leaf, golden: Leaf | None) -> str:
+    def _of_row(self, leaf: Leaf, golden: Leaf | None, place: int) -> str:
         diagnosis = self._diagnosis
         if golden is None:
             return _RECOMPUTED if leaf.call in diagnosis.pairing.target.repeats and not is_null(leaf) else _UNPAIRED
@@ -102,14 +102,14 @@ class RowMarker:
                 return _PASS
             number = self._by_record.get(leaf.call.name)
             return _OTHER_VALUE if number is None else f"{_OPEN}{number}:"
-        if (value := diagnosis.observation(leaf)) is None:
+        if place == -1:
             return self._by_size(leaf, diagnosis.ruler.measure(leaf, golden), True)
-        number = self._causes[value]
+        value, number = diagnosis.observations[place], self._causes[place]
         made_here = leaf.section == "output" and leaf.call.module == diagnosis.findings[number][1].module
         # A value that was first seen in an extra frame has no row there.
         if made_here or leaf is value.target or diagnosis.target.is_extra(value.leaf.call):
             return f"{_OPEN}{number}:{value.error:.1e}"
-        return self._of_no_cause(self._observed.places[value])
+        return self._of_no_cause(place)
 
     def _of_no_cause(self, place: int) -> str:
         value = self._diagnosis.observations[place]
