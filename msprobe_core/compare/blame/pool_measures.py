@@ -53,17 +53,42 @@ def as_one_matrix(ours: list[Leaf], theirs: list[Leaf]) -> Iterator[PoolMeasures
     (whole, *others), parts = (ours, theirs) if is_ours_whole else (theirs, ours)
     if others or any(len(leaf.shape) != 2 for leaf in (whole, *parts)):
         return
-    places = range(len(parts))
-    orders = list(permutations(places)) if len(parts) <= _MOST_REORDERED else [tuple(places)]
     plain = partial(_by_both_axes, order=(0,), axis=0, is_transposed=False)
     for axis in (0, 1) if len(parts) > 1 else (0,):
         length = sum(part.shape[axis] for part in parts)
         for is_transposed in (False, True):
             shape = whole.shape[::-1] if is_transposed else whole.shape
             if length == shape[axis] and all(part.shape[1 - axis] == shape[1 - axis] for part in parts):
-                for order in orders:
+                for order in _orders(parts):
                     joined = partial(_by_both_axes, order=order, axis=axis, is_transposed=is_transposed)
                     yield (plain, joined) if is_ours_whole else (joined, plain)
+
+
+def as_one_vector(ours: list[Leaf], theirs: list[Leaf]) -> Iterator[PoolMeasures]:
+    """Each order in which one run's vectors, such as three biases, may lie in the other's single one."""
+    is_ours_whole = len(ours) == 1
+    (whole, *others), parts = (ours, theirs) if is_ours_whole else (theirs, ours)
+    if others or any(len(leaf.shape) != 1 for leaf in (whole, *parts)):
+        return
+    plain = partial(_end_to_end, order=(0,))
+    for order in _orders(parts):
+        joined = partial(_end_to_end, order=order)
+        yield (plain, joined) if is_ours_whole else (joined, plain)
+
+
+def _orders(parts: list[Leaf]) -> list[tuple[int, ...]]:
+    places = range(len(parts))
+    return list(permutations(places)) if len(parts) <= _MOST_REORDERED else [tuple(places)]
+
+
+def _end_to_end(side: Side, weights: list[Leaf], tensors: list[Leaf], order: tuple[int, ...]) -> Array | None:
+    sketches = []
+    for place in order:
+        sketch = side.dump.sketch(tensors[place])
+        if sketch is None or tensors[place].shape != weights[place].shape:
+            return None
+        sketches.append(sketch)
+    return RowSketch.side_by_side(sketches).features
 
 
 def _by_both_axes(

@@ -7,10 +7,9 @@ that does not depend on where each value is stored.
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from functools import partial
 
 from msprobe_core.compare.blame.held_weights import HeldWeight, held_weights
-from msprobe_core.compare.blame.pool_measures import PoolMeasures, as_one_matrix, by_rows, by_statistics
+from msprobe_core.compare.blame.pool_measures import PoolMeasures, as_one_matrix, as_one_vector, by_rows, by_statistics
 from msprobe_core.compare.blame.weights import (
     ComparedWeight,
     Snapshot,
@@ -111,7 +110,9 @@ def _pooled(graph: Graph, ours: _Parts, theirs: _Parts, rounding: float) -> Comp
     measure, before = found
     noise = max(noise, _error_of_jumps(graph))
     first, other_first = next(iter(ours)), next(iter(theirs))
-    step = pool.step(measure, noise)
+    step, after = pool.step(measure, noise), pool.snapshot(measure, lambda held: held.after)
+    if measure is _BY_STATISTICS and after is not None and all(map(any, after.since(before))):
+        after = None  # statistics show that a run does not move the weight, but not how it moves
     return ComparedWeight(
         module=first.call.module,
         label=first.label,
@@ -123,7 +124,7 @@ def _pooled(graph: Graph, ours: _Parts, theirs: _Parts, rounding: float) -> Comp
         gradient_error=noise,
         before=before,
         step=step,
-        after=pool.snapshot(measure, lambda held: held.after) if measure is not _BY_STATISTICS else None,
+        after=after,
         pooled=(tuple(map(path_of, ours)), tuple(map(path_of, theirs))),
         set_otherwise=tuple(pool.set_otherwise().items()),
     )
@@ -141,16 +142,29 @@ class _Pool:
         self._graph = graph
         self._members = list(ours.values()), list(theirs.values())
         self._keys = [(leaf.call.module, leaf.label) for leaf in ours]
+        self._scales = [members[0].gradient_scale for members in self._members]
+        """What each run's gradients are to be divided by."""
+        if not graph.pairing.has_updates:
+            self._scales[0] = graph.loss_scale
 
     def measures(self, bound: float) -> tuple[PoolMeasures, Snapshot] | None:
-        """The finest by which the weights agree. Zeros or equal parts fit in several ways, and then none is known."""
+        """The finest by which the weights agree. Zeros or equal parts fit in several ways, and the gradients decide."""
         ours, theirs = ([held.before for held in members] for members in self._members)
-        for candidates in ([_BY_ROWS], as_one_matrix(ours, theirs), [_BY_STATISTICS]):
+        for candidates in ([_BY_ROWS], as_one_matrix(ours, theirs), as_one_vector(ours, theirs), [_BY_STATISTICS]):
             measured = ((measure, self.snapshot(measure, lambda held: held.before)) for measure in candidates)
             fitting = [(measure, before) for measure, before in measured if before and before.difference.error <= bound]
+            if len(fitting) > 1:
+                fitting = [(measure, before) for measure, before in fitting if self._gradients_fit(measure, bound)]
             if len(fitting) == 1:
                 return fitting[0]
         return None
+
+    def _gradients_fit(self, measure: PoolMeasures, bound: float) -> bool:
+        gradients = self._gradients(measure)
+        return gradients is not None and gradients.difference.error <= bound
+
+    def _gradients(self, measure: PoolMeasures) -> Snapshot | None:
+        return self.snapshot(measure, lambda held: held.gradient, self._scales[0] / self._scales[1])
 
     def set_otherwise(self) -> dict[WeightKey, Step]:
         """The target's members for which the optimizers have other settings."""
@@ -177,6 +191,8 @@ class _Pool:
             norms.append(math.hypot(*(leaf.norm for leaf in tensors)))
         ours, theirs = (measured[0] / scale).tolist(), measured[1].tolist()
         length = max(math.hypot(*ours), math.hypot(*theirs))
+        if measures is not _BY_STATISTICS:  # a few projections can be short by chance
+            length = max(length, norms[0] / scale, norms[1])
         difference = Difference(math.dist(ours, theirs) / (length or 1.0), "fingerprints")
         rounding = 2 * max(roundoff(leaf.dtype) for leaf in leaves) * max(norms)
         return Snapshot(ours, theirs, difference, storage_blur(*leaves) * length, (norms[0], norms[1]), rounding)
@@ -187,15 +203,11 @@ class _Pool:
         step = next(iter(self.set_otherwise().values()), None) or step_of(self._graph, ours[0], theirs[0])
         if not step.is_observed:
             return step._replace(error=noise)
-        scales = [members[0].gradient_scale for members in self._members]
-        if not self._graph.pairing.has_updates:
-            scales[0] = self._graph.loss_scale
         norms = [
             math.hypot(*(held.gradient.norm for held in members if held.gradient)) / scale
-            for members, scale in zip(self._members, scales)
+            for members, scale in zip(self._members, self._scales)
         ]
         error = abs(norms[0] - norms[1]) / (max(norms) or 1.0)
-        in_pool = partial(self.snapshot, tensor_of=lambda held: held.gradient, scale=scales[0] / scales[1])
-        if gradients := in_pool(measure) or in_pool(_BY_STATISTICS):
+        if gradients := self._gradients(measure) or self._gradients(_BY_STATISTICS):
             error = max(error, gradients.difference.error)
         return step._replace(norms=(norms[0], norms[1]), error=error)
