@@ -227,3 +227,32 @@ def test_the_gradient_of_a_broadcast_operand_may_gather_the_errors_of_its_terms(
     model, batch = Shifted(), torch.randn(64, 8, 32)
     wanted = (model(batch).detach().mean(0) + 0.033 * torch.randn(8, 32)).expand(64, 8, 32)
     assert blamed(diagnose(model, batch, lambda model: model.bfloat16(), loss=loss, level="mix")) == []
+
+
+class Weighted(nn.Module):
+    def forward(self, x, weights):
+        return x * weights
+
+
+class Routed(nn.Module):
+    """It hands positive weights to a layer, as a router does, and has no non-differentiable point."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer, self.weighted, self.loses_gradient = nn.Linear(32, 32), Weighted(), False
+
+    def forward(self, x):
+        hidden = self.layer(x)
+        if self.loses_gradient:
+            hidden.register_hook(lambda gradient: gradient * (torch.arange(32) % 16 > 0))
+        return self.weighted(hidden * 2, x.sigmoid() + 0.5)
+
+
+@pytest.mark.parametrize("loses_gradient", [False, True])
+def test_positive_weights_are_no_sign_of_a_relu(diagnose, loses_gradient):
+    def change(model):
+        model[0].loses_gradient = loses_gradient
+        return model.bfloat16()
+
+    result = diagnose(nn.Sequential(Routed()), torch.randn(64, 32), change, level="L0")
+    assert (result.verdict == "close") != loses_gradient

@@ -66,11 +66,13 @@ class Jumps:
         return is_known or self._shows_relu(gradient) or self._shows_cancellation(gradient)
 
     def _shows_relu(self, gradient: Observation) -> bool:
-        """Whether the code around it hands on a tensor with no negative element."""
+        """Whether the code around it hands on a tensor whose elements end at 0. A router's weights are all larger."""
         module = gradient.call if gradient.role == "output" and gradient.call.kind == "module" else gradient.scope
         made = [leaf for call in self._children.get(module, ()) for leaf in call.tensors(*INPUTS)]
         made += module.tensors("output") if module else ()
-        return any(leaf.is_float and leaf.size > 1 and (leaf.statistics[1] or 0.0) >= 0 for leaf in made)
+        near = max(gradient.inherited, gradient.drift)
+        floats = (leaf for leaf in made if leaf.is_float and leaf.size > 1)
+        return any(0 <= (leaf.statistics[1] or 0.0) <= near * leaf.peak for leaf in floats)
 
     def _shows_cancellation(self, gradient: Observation) -> bool:
         """Whether its error is its forward value's, blown up, as where a loss subtracts nearly equal values."""

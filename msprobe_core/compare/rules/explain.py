@@ -43,9 +43,9 @@ def _description(case: Case, doubts: list[Doubt]) -> Reason:
     value = case.value
     pattern = first_reason(guarded(values.RULES, doubts), case)
     place = first_reason(guarded(code.RULES, doubts), case)
-    measured = (
-        f"{case.what} differs by {value.error:.1e}, where inputs and rounding explain at most {value.allowed:.1e}"
-    )
+    measured = f"{case.what} differs by {value.error:.1e}"
+    if value.error > value.allowed:  # an earlier difference that is no cause may have widened the bound
+        measured += f", where inputs and rounding explain at most {value.allowed:.1e}"
     found = [reason for reason in (place, pattern) if reason] or [Reason(measured, rule="unexplained")]
     return Reason(
         "; ".join([*hints(case), *(reason.message for reason in found)]),
