@@ -81,7 +81,7 @@ class StandIns:
             verdict.doubts += [doubt for doubt in findings.doubts if doubt.reason == BEYOND_BOUND]
         if verdict.causes:
             return []
-        if any(call.module in self._target_paths for call in diagnosis.pairing.unpaired()[0] if call.kind == "module"):
+        if any(call.module in self._target_paths for call in diagnosis.pairing.unpaired[0] if call.kind == "module"):
             return [STILL_HIDES]
         if MAY_HIDE not in findings.notes:
             return []

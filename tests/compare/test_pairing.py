@@ -71,7 +71,7 @@ def test_an_inserted_call_does_not_shift_the_rest(record):
     pairing = pairing_of(record(model, batch, chain(True)), record(model, batch, chain(False)))
     sines = {call.number: other.number for call, other in pairing.partner.items() if call.op == "sin"}
     assert sines == {0: 0, 1: 1, 3: 2, 4: 3, 5: 4, 6: 5}
-    assert [[call.op.strip("_") for call in calls] for calls in pairing.unpaired()] == [["mul", "sin"], []]
+    assert [[call.op.strip("_") for call in calls] for calls in pairing.unpaired] == [["mul", "sin"], []]
 
 
 @pytest.mark.parametrize("related", [True, False])

@@ -256,3 +256,21 @@ def test_positive_weights_are_no_sign_of_a_relu(diagnose, loses_gradient):
 
     result = diagnose(nn.Sequential(Routed()), torch.randn(64, 32), change, level="L0")
     assert (result.verdict == "close") != loses_gradient
+
+
+class ScaledBranch(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.activation, self.down = nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 32)
+
+    def forward(self, x):
+        return x + 0.03 * self.down(self.activation(self.up(x)))
+
+
+def test_a_difference_that_a_layer_scale_hides_is_blamed_where_it_begins(diagnose):
+    def change(model):
+        model[1].activation = nn.SiLU()
+        return model.bfloat16()
+
+    result = diagnose(nn.Sequential(nn.Linear(32, 32), ScaledBranch()), torch.randn(64, 32), change, level="L0")
+    assert [(cause.module, cause.phase) for cause in result.causes] == [("1.activation", "forward")]

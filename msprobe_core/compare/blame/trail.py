@@ -12,7 +12,7 @@ from typing import NamedTuple
 from msprobe_core.compare.blame.conventions import is_convention, is_written_differently, place_of
 from msprobe_core.compare.blame.dilution import share_in
 from msprobe_core.compare.graph.nodes import Graph, Node, Observation, Unpaired, Unrecorded
-from msprobe_core.compare.pair.run import value_of
+from msprobe_core.compare.pair.run import INPUTS, value_of
 from msprobe_core.compare.predict import constants as c
 from msprobe_core.compare.predict.precision import Precision
 from msprobe_core.compare.predict.ties import is_tie
@@ -186,8 +186,19 @@ class _Walk:
     def _was_undone_before(self, way: Way, via: Node, value: Observation) -> bool:
         """In this place of another layer, or in the forward pass of the unrecorded code that makes this gradient."""
         if value.phase != way.last.phase and type(via) is Unrecorded and value.scope is not None:
-            return bool(self._undone)
+            return bool(self._undone) and not self._is_of_fed_weight(value)
         return place_of(value) in self._agreeing
+
+    def _is_of_fed_weight(self, gradient: Observation) -> bool:
+        """Whether it is the gradient of an agreeing weight whose layer takes the difference as its input.
+
+        Two spellings of one function give a weight the same gradient. So this difference was only scaled down.
+        """
+        at = self._tracker.graph.at
+        weight = at.get(gradient.subject) if gradient.of_weight and gradient.subject else None
+        if weight is None or weight.is_suspect or weight.is_hidden:
+            return False
+        return any(at.get(leaf) in self._found.ways for leaf in gradient.call.tensors(*INPUTS))
 
     def _strength(self, source: Node, node: Node) -> float:
         """The error that the difference gives a node by way of one source, unless it is undone there."""

@@ -53,5 +53,5 @@ def _unmeasured(diagnosis: Diagnosis, results: list[Observation], update_departs
         elif value.difference.method == "statistics" and value.leaf.is_tensor and value.leaf.size != 1:
             yield f"only the statistics of {value.leaf.row} could be compared"
     if all(side.has_backward for side in diagnosis.pairing.sides):
-        for calls in diagnosis.pairing.unpaired():
+        for calls in diagnosis.pairing.unpaired:
             yield from (f"{call.name} has no partner" for call in calls if call.kind == "parameters_grad")

@@ -94,7 +94,7 @@ class Findings:
 def condense(diagnosis: Diagnosis, step: int, rank: int, with_weights: bool = True) -> Findings:
     """The weights are needed only where another step is compared too, or where they have drifted before this one."""
     pairing, precision = diagnosis.pairing, diagnosis.precision
-    ours, theirs = pairing.unpaired()
+    ours, theirs = pairing.unpaired
     with_weights = with_weights or precision.drift.typical > precision.drift.usual
     weights = weights_of(diagnosis.graph) if with_weights or pairing.has_updates else {}
     pooled = pooled_weights(diagnosis.graph, precision.rounding)

@@ -3,6 +3,7 @@
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from msprobe_core.compare.pair import matching
 from msprobe_core.compare.pair.leaves import LeafPairs, pair_gradients, pair_leaves
@@ -78,6 +79,7 @@ class Pairing:
             self._forms_in_order.add(forms)
         return None
 
+    @cached_property
     def unpaired(self) -> tuple[list[Call], list[Call]]:
         """The records of the target, and of the golden run, that have no partner.
 

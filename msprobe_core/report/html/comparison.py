@@ -29,7 +29,7 @@ _LAYER_FIGURES = ("accumulated_error", "own_gradient_error", "effect")  # a colu
 def excerpt(observed: ObservedColumns, step: int, rank: int) -> bytes:
     """All that the page needs of one step of one rank."""
     diagnosis, pairing = observed.diagnosis, observed.diagnosis.pairing
-    records = sum([not call.is_frame for call in pairing.partner]), *map(len, pairing.unpaired())
+    records = sum([not call.is_frame for call in pairing.partner]), *map(len, pairing.unpaired)
     place = {"step": step, "rank": rank, "merged": diagnosis.layout is not None, "records": records}
     packed = pack(comparison_table(observed) | place)
     levels = ["", ""]
