@@ -1,5 +1,6 @@
 """The project's tasks. `./dev SESSION` runs one, and `./dev test` runs those tagged `test`."""
 
+import fcntl
 import os
 import shutil
 import sys
@@ -41,6 +42,20 @@ def install(session, *requirements):
     session.install("--no-compile", "--disable-pip-version-check", *requirements)
 
 
+def core_requirements(*extras):
+    project = nox.project.load_toml("pyproject.toml")["project"]
+    optional = [requirement for extra in extras for requirement in project["optional-dependencies"][extra]]
+    return [*project["dependencies"], *optional]
+
+
+def install_checkout(session, *backends):
+    """An editable install writes into the checkout, so sessions take turns. Install the requirements before it."""
+    folders = (".", *(f"plugins/msprobe_{backend}" for backend in backends))
+    with (session.cache_dir / "checkout.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        install(session, *(f"--editable={folder}" for folder in folders))
+
+
 @nox.session
 def demo(session):
     """Record a PyTorch model and its MindSpore port, and name the layer to blame."""
@@ -59,24 +74,26 @@ def picture(session):
 @nox.session(tags=["test"])
 def lint(session):
     """Check style, types and the direction of imports."""
-    install(session, "-e", ".[testing]", "ruff==0.17.8", "mypy==2.5.0", "import-linter", "types-PyYAML", "numpy<2")
+    linters = ("ruff==0.17.8", "mypy==2.5.0", "import-linter", "types-PyYAML")
+    install(session, *core_requirements("testing"), *linters, "numpy<2")
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
     session.run("mypy")
     backends = os.pathsep.join(str(folder) for folder in Path("plugins").iterdir())
     session.run("lint-imports", env={"PYTHONPATH": backends})
-    if shutil.which("npx"):
+    if shutil.which("npx") or os.environ.get("CI"):
         session.run("npx", "--yes", "@biomejs/biome@2.6.11", "ci", "--error-on-warnings", external=True)
     else:
-        (session.error if os.environ.get("CI") else session.warn)("JavaScript and CSS are not linted: install Node.js.")
+        session.warn("JavaScript and CSS are not linted: install Node.js.")
 
 
 @nox.session(tags=["test"])
 def tests(session):
     """Run the tests that use PyTorch, MindSpore, ONNX Runtime or none of them."""
     tools = ("cryptography", "expecttest", "openpyxl", *BROWSER, TRANSFORMERS, *FINE_TUNING, *PARALLEL_TRAINING)
-    onnx = ("-e", "plugins/msprobe_onnx", *ONNX, "onnxscript==0.7.2")
-    install(session, "-e", ".[dask,grpc,tensorboard]", *BOTH_BACKENDS, *PYTEST, QUANTISATION, *tools, *onnx)
+    frameworks = (TORCH, *MINDSPORE, *ONNX, "onnxscript==0.7.2")
+    install(session, *core_requirements("dask", "grpc", "tensorboard"), *frameworks, *PYTEST, QUANTISATION, *tools)
+    install_checkout(session, "torch", "mindspore", "onnx")
     session.run(
         "pytest",
         "--ignore=tests/mindtorch",
@@ -92,26 +109,21 @@ def tests(session):
 @nox.session(tags=["test"])
 def mindtorch(session):
     """Run the MindTorch tests. Its wheel overwrites PyTorch, so the real one comes from the `tests` environment."""
-    install(session, "-e", ".", "-e", "plugins/msprobe_mindspore", *MINDTORCH, *PYTEST)
+    install(session, *core_requirements(), *MINDTORCH, *PYTEST)
+    install_checkout(session, "mindspore")
     real_torch = Path(session.virtualenv.location).with_name("tests") / "bin" / "python"
     if not real_torch.exists():
         session.error("These tests need real PyTorch beside them: run `./dev tests` first.")
-    session.run(
-        "pytest",
-        "tests/mindtorch",
-        "--numprocesses=2",
-        "--dist=loadfile",
-        env={"MSPROBE_TORCH_PYTHON": str(real_torch)},
-    )
+    session.run("pytest", "tests/mindtorch", env={"MSPROBE_TORCH_PYTHON": str(real_torch)})
 
 
 @nox.session(tags=["test"])
 def jax(session):
     """Run the JAX tests. JAX needs NumPy 2, which MindSpore cannot use."""
-    backends = ("-e", "plugins/msprobe_torch", "-e", "plugins/msprobe_jax")
-    install(session, "-e", ".", *backends, TORCH, *JAX, *PYTEST, "msgpack", "treescope")
+    install(session, *core_requirements(), TORCH, *JAX, *PYTEST, "msgpack", "treescope")
+    install_checkout(session, "torch", "jax")
     install(session, "--no-deps", FLAX)  # its checkpoint library would bring forty more packages
-    session.run("pytest", "tests/jax", "--numprocesses=2", "--dist=loadfile", *session.posargs)
+    session.run("pytest", "tests/jax", *session.posargs)
 
 
 @nox.session
