@@ -4,6 +4,7 @@ import fcntl
 import os
 import shutil
 import sys
+import sysconfig
 import tempfile
 from pathlib import Path
 
@@ -36,10 +37,10 @@ TESTS_OF_EXTRAS = (
 TESTS_OF_OLD_PYTORCH = ("tests/pytorch/test_collectives.py",)
 
 
-def install(session, *requirements):
+def install(session, *requirements, env=None):
     # The frameworks have tens of thousands of files, of which Python compiles the few that are used as it goes.
     session.env["PYTHONDONTWRITEBYTECODE"] = None
-    session.install("--no-compile", "--disable-pip-version-check", *requirements)
+    session.install("--no-compile", "--disable-pip-version-check", *requirements, env=env)
 
 
 def core_requirements(*extras):
@@ -48,12 +49,23 @@ def core_requirements(*extras):
     return [*project["dependencies"], *optional]
 
 
+def extensions_are_current():
+    """Whether each C extension in the checkout was built after the last change of a source or a compiler flag."""
+    changed = max(path.stat().st_mtime for path in (Path("pyproject.toml"), *Path("msprobe_core").rglob("*.[ch]")))
+    extensions = nox.project.load_toml("pyproject.toml")["tool"]["setuptools"]["ext-modules"]
+    suffix = sysconfig.get_config_var("EXT_SUFFIX")
+    built = (Path(extension["name"].replace(".", "/") + suffix) for extension in extensions)
+    return all(path.exists() and path.stat().st_mtime > changed for path in built)
+
+
 def install_checkout(session, *backends):
     """An editable install writes into the checkout, so sessions take turns. Install the requirements before it."""
     folders = (".", *(f"plugins/msprobe_{backend}" for backend in backends))
     with (session.cache_dir / "checkout.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        install(session, *(f"--editable={folder}" for folder in folders))
+        # Compiling is slow. The extensions are optional, so an install without a compiler keeps those that are there.
+        compiler = {"CC": "false"} if extensions_are_current() else {}
+        install(session, *(f"--editable={folder}" for folder in folders), env=compiler)
 
 
 @nox.session

@@ -24,7 +24,7 @@ def python(tmp_path):
     """Run this interpreter in the test's folder. The exit status must be `status`, unless that is None."""
 
     def run(*args, status=0, env=None, timeout=300):
-        path = os.pathsep.join((str(ROOT), os.environ["PYTHONPATH"]))
+        path = os.pathsep.join(filter(None, (str(ROOT), os.environ.get("PYTHONPATH"))))
         environment = {**os.environ, "PYTHONPATH": path, "COLUMNS": "200", **(env or {})}
         command = [sys.executable, *map(str, args)]
         done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=timeout)

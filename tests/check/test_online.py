@@ -51,7 +51,8 @@ def start(tmp_path):
 
         def run(log, *args, **variables):
             output = cleanup.enter_context((tmp_path / log).open("a"))
-            environment = {**os.environ, "PYTHONPATH": str(ROOT), **variables}
+            path = os.pathsep.join((str(ROOT), os.environ["PYTHONPATH"]))
+            environment = {**os.environ, "PYTHONPATH": path, **variables}
             options = {"cwd": tmp_path, "env": environment, "stdout": output, "stderr": output}
             process = cleanup.enter_context(subprocess.Popen([sys.executable, *args], **options))
             cleanup.callback(process.kill)
