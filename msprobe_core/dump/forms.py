@@ -31,16 +31,15 @@ def _hollow(node: Any, holes: Iterator[Any], tensors: list[Entry]) -> Any:
     if kind is list or kind is tuple:
         items = []
         for item in node:
-            items.append(_hollow(item, holes, tensors))
+            if type(item) is not dict or type(item.get("type")) is not str:
+                item = _hollow(item, holes, tensors)
+            elif "shape" in item:
+                tensors.append(item)
+                item = next(holes)
+            items.append(item)
         return items
     if kind is not dict:
         return node
-    if type(node.get("type")) is not str:
-        members = {}
-        for key, item in node.items():
-            members[key] = _hollow(item, holes, tensors)
-        return members
-    if "shape" not in node:
-        return node
-    tensors.append(node)
-    return next(holes)
+    if type(node.get("type")) is str:
+        return _hollow([node], holes, tensors)[0]
+    return dict(zip(node, _hollow([*node.values()], holes, tensors)))

@@ -14,6 +14,9 @@ INDEX_FILE = "index.bin"
 SECTION_ENDS = {"data": b"\n},\n", "frames": b"\n}}\n"}
 BETWEEN_LINES = b",\n"
 
+Head = tuple[str, str | None, str | None, int | None]
+"""A record's name, its `module`, its `parent` or `forward`, and its `position`."""
+
 
 class StaleIndex(Exception):
     """The index does not describe this dump.json."""
@@ -22,18 +25,15 @@ class StaleIndex(Exception):
 class Columns(Struct, array_like=True):
     """The records of a stretch. Forms and tensors are numbered through the section, as they first appear."""
 
-    names: list[str] = []
-    modules: list[str | None] = []
-    links: list[str | None] = []
-    """Each record's `parent` or `forward`."""
-    positions: list[int | None] = []
-    forms: list[int] = []
-    tensors: list[int] = []
+    heads: bytes
+    """The JSON of a list with each record's `Head`."""
+    forms: list[int]
+    tensors: list[int]
     """Those of all records, one after the other."""
-    new_forms: list[tuple[int, int, int]] = []
-    """Where the first line of a form starts and ends in the stretch, and how many names and tensors it takes."""
-    tensor_starts: list[int] = []
-    tensor_lengths: list[int] = []
+    tensor_counts: list[int]
+    """Of each new form."""
+    tensor_starts: list[int]
+    tensor_lengths: list[int]
     """As the starts, of the first text of each new tensor."""
 
 

@@ -2,7 +2,6 @@
 
 import json
 import math
-from collections.abc import Iterable
 from sys import intern
 from typing import Any, TypeVar
 
@@ -111,14 +110,11 @@ class Parser:
     def tensor(self, entry: Entry, place: _Place) -> Tensor:
         return self._checked(convert(entry, Tensor if entry.keys() <= _USUAL_KEYS else FullTensor, place), place)
 
-    def tensors(self, texts: Iterable[bytes]) -> list[Tensor]:
-        tensors = []
-        for text in texts:
-            try:
-                tensors.append(self._checked(_decode_usual(text), ""))
-            except msgspec.DecodeError:  # it has a rarer key, NaN or Infinity
-                tensors.append(self.tensor(decode(text), ""))
-        return tensors
+    def tensor_of_text(self, text: bytes) -> Tensor:
+        try:
+            return self._checked(_decode_usual(text), "")
+        except msgspec.DecodeError:  # it has a rarer key, NaN or Infinity
+            return self.tensor(decode(text), "")
 
     def _checked(self, tensor: Tensor, place: _Place) -> Tensor:
         high, low, mean, norm = tensor.max, tensor.min, tensor.mean, tensor.norm

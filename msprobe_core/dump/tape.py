@@ -1,88 +1,73 @@
-"""The lines of one section of dump.json, and their index. Each form and each tensor's entry is encoded once."""
+"""The lines of one section of dump.json, and their index.
 
-from itertools import repeat
-from typing import Any
+Encoding a record whole and finding its parts in C takes a fifth of the time in which Python can join encoded parts.
+"""
 
-import msgspec
+from collections import defaultdict
+from itertools import count
 
-from msprobe_core.dump.entries import Entry
-from msprobe_core.dump.forms import take_apart
 from msprobe_core.dump.index import BETWEEN_LINES, Columns, Stretch
 
-_HOLE = b"\1"  # it cannot stand in JSON
-_HOLES = repeat(msgspec.Raw(_HOLE))
-_STRETCH = 1 << 18  # bytes, which a reader's cache can hold
-_MOST_REMEMBERED = 1 << 14  # forms, and tensors; one that is forgotten is encoded and numbered again
-_encode = msgspec.json.Encoder().encode
+try:
+    from msprobe_core.dump import _scanner
+except ImportError:
+    _scanner = None  # type: ignore[assignment]
+
+_STRETCH = 256  # lines; counted, so that two runs of one program have the same stretches
+_MOST_REMEMBERED = 1 << 15  # forms, and tensors; one that is forgotten is numbered again
 
 
 class Tape:
-    def __init__(self) -> None:
+    def __init__(self, is_indexed: bool) -> None:
         self.texts: list[bytes] = []
-        self.stretches: list[Stretch] = []
-        """One for each of `texts`."""
-        self._lines: list[bytes] = []
-        self._size = 0
-        self._columns = Columns()
-        self._forms: dict[tuple[Any, ...], tuple[int, bytes]] = {}
-        """The number of each, and the template of its lines."""
-        self._tensors: dict[int, tuple[int, bytes, Entry]] = {}
-        """By the id of an entry: its number, its text, and the entry, so that no other takes the id."""
-        self._form_count = self._tensor_count = 0
+        self.stretches: list[Stretch] | None = [] if is_indexed and _scanner is not None else None
+        """One for each of `texts`, unless there is no index."""
+        self._open: list[bytes] = []
+        self._lines = 0
+        self._forms, self._tensors = _Numbering(), _Numbering()
 
-    def add(self, name: str, body: Any) -> bytes:
-        """Returns the record's line. If it cannot be encoded, the tape stays as it was."""
-        own, form, entries = take_apart(name, body, _HOLES) if type(body) is dict else ({}, body, [])
-        key = (_encode(form), *own)
-        texts = [_encode(name), *map(_encode, own.values())]
-        numbers, known = [], self._tensors
-        new: dict[int, tuple[int, bytes, Entry]] = {}
-        for entry in entries:
-            tensor = known.get(id(entry))
-            if tensor is None:
-                tensor = new.setdefault(id(entry), (self._tensor_count + len(new), _encode(entry), entry))
-            numbers.append(tensor[0])
-            texts.append(tensor[1])
-        number, template = self._forms.get(key) or (self._form_count, _template(own, form))
-        line = template % tuple(texts)
-
-        columns, start = self._columns, self._size
-        if number == self._form_count:
-            self._forms[key] = number, template
-            self._form_count += 1
-            columns.new_forms.append((start, start + len(line), len(own) + len(entries)))
-        if new:
-            at = 0
-            for _, text, _ in new.values():
-                at = line.find(text, at)
-                columns.tensor_starts.append(start + at)
-                columns.tensor_lengths.append(len(text))
-            known.update(new)
-            self._tensor_count += len(new)
-        columns.names.append(name)
-        columns.modules.append(own.get("module"))
-        columns.links.append(own.get("parent", own.get("forward")))
-        columns.positions.append(own.get("position"))
-        columns.forms.append(number)
-        columns.tensors += numbers
-        self._lines.append(line)
-        self._size = start + len(line) + len(BETWEEN_LINES)
-        if self._size > _STRETCH:
+    def add(self, text: bytes, lines: int) -> None:
+        self._open.append(text)
+        self._lines += lines
+        if self._lines >= _STRETCH:
             self.end_stretch()
-        return line
 
     def end_stretch(self) -> None:
-        if self._lines:
-            text = BETWEEN_LINES.join(self._lines)
-            self.stretches.append(Stretch.of(text, self._columns))
-            self.texts.append(text)
-            self._lines, self._size, self._columns = [], 0, Columns()
-        for remembered in (self._forms, self._tensors):
-            if len(remembered) > _MOST_REMEMBERED:
-                remembered.clear()
+        text, self._open, self._lines = BETWEEN_LINES.join(self._open), [], 0
+        if not text:
+            return
+        self.texts.append(text)
+        if self.stretches is None or (parts := _scanner.scan(text)) is None:
+            self.stretches = None
+            return
+        heads, forms, counts, tensors, starts = parts
+        form_numbers, new_forms = self._forms.numbers(forms)
+        tensor_numbers, new_tensors = self._tensors.numbers(tensors)
+        columns = Columns(
+            heads=b"[%b]" % b",".join(heads),
+            forms=form_numbers,
+            tensors=tensor_numbers,
+            tensor_counts=[counts[place] for place in new_forms],
+            tensor_starts=[starts[place] for place in new_tensors],
+            tensor_lengths=[len(tensors[place]) for place in new_tensors],
+        )
+        self.stretches.append(Stretch.of(text, columns))
 
 
-def _template(own: Entry, form: Any) -> bytes:
-    """It takes the texts of the name, of the record's own keys, and of its tensors."""
-    text = _encode(dict(zip(own, _HOLES)) | form if own else form)
-    return b"%b:" + text.replace(b"%", b"%%").replace(_HOLE, b"%b")
+class _Numbering:
+    """Numbers texts in the order in which they first appear."""
+
+    def __init__(self) -> None:
+        self._known: defaultdict[bytes, int] = defaultdict(count().__next__)
+        self._next = 0
+
+    def numbers(self, texts: list[bytes]) -> tuple[list[int], list[int]]:
+        """Also returns the places of the new ones."""
+        if len(self._known) > _MOST_REMEMBERED:
+            self._known.clear()
+        numbers, places = list(map(self._known.__getitem__, texts)), []
+        for place, number in enumerate(numbers):
+            if number == self._next:
+                self._next += 1
+                places.append(place)
+        return numbers, places

@@ -3,6 +3,8 @@
 import threading
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -24,7 +26,6 @@ _BUFFER = 1 << 20  # bytes
 _MOST_LOSSES = 100  # listed by name; a full disk would otherwise list every record
 _LONGEST_LOSS = 500  # characters
 _ENCODING_ERRORS = (TypeError, ValueError, OverflowError)
-_encode = msgspec.json.encode
 
 
 class StepWriter:
@@ -37,9 +38,11 @@ class StepWriter:
         self.header = {**header, "format": FORMAT}
         self.blocks = BlockWriter(folder)
         self._extra_info = extra_info
-        self._tapes = {"data": Tape(), "frames": Tape()}
-        self.unwritten: list[tuple[str, str, Any]] = []
-        """The section, the name and the body of each record that the journal lacks."""
+        encoder = msgspec.json.Encoder()
+        self._encode, self._encode_lines = encoder.encode, encoder.encode_lines
+        self._tapes = self._new_tapes()
+        self.unwritten: list[tuple[str, dict[str, Any]]] = []
+        """The lines that the journal lacks."""
         self._parents: dict[str, str | None] = {}
         self._stacks: dict[int, tuple[list[str], list[str]]] = {}
         self._count = 0
@@ -49,13 +52,13 @@ class StepWriter:
     def add(self, name: str, body: Entry, parent: str | None = None) -> None:
         """Add a record. `body` may be filled in until the next flush; `parent` is its parent in construct.json."""
         self._count += 1
-        self.unwritten.append(("data", name, body))
+        self.unwritten.append(("data", {name: body}))
         self._parents[name] = parent
 
     def add_frame(self, name: str, body: Entry) -> None:
         """Add a call that has no record in `data`: the root, an optimizer step, a module left out."""
         body["position"] = self._count
-        self.unwritten.append(("frames", name, body))
+        self.unwritten.append(("frames", {name: body}))
 
     def add_structure(self, name: str, parent: str | None) -> None:
         self._parents[name] = parent
@@ -71,7 +74,7 @@ class StepWriter:
 
     def discard(self) -> None:
         """Let go of the records. Hooks on a graph that the program keeps may hold this writer for long."""
-        self._tapes, self.unwritten, self._parents, self._stacks = {"data": Tape(), "frames": Tape()}, [], {}, {}
+        self._tapes, self.unwritten, self._parents, self._stacks = self._new_tapes(), [], {}, {}
         self._close_files()
         self.blocks = BlockWriter(self.folder)
 
@@ -82,7 +85,7 @@ class StepWriter:
             if self._journal is None:
                 self.folder.mkdir(parents=True, exist_ok=True)
                 self._journal = (self.folder / JOURNAL).open("ab", buffering=0)
-                text = _encode(("header", self.header)) + b"\n" + text
+                text = self._encode_lines([("header", self.header)]) + text
             try:
                 self.blocks.flush()  # first, so that no record in the journal lacks its blocks
             finally:
@@ -101,13 +104,23 @@ class StepWriter:
             # The records come first, since room may be short. The journal marks the step as open until all is there.
             self._write("debug.json" if debug else "dump.json", self._document(complete))
             if self._extra_info and not debug:
-                self._write("construct.json", [_encode({} if self.header["level"] == "L1" else self._parents)])
-                self._write("stack.json", [_encode(dict(enumerate(self._stacks.values())))])
+                self._write("construct.json", [self._encode({} if self.header["level"] == "L1" else self._parents)])
+                self._write("stack.json", [self._encode(self._distinct_stacks())])
             (self.folder / JOURNAL).unlink(missing_ok=True)
-            if not debug:
-                index = DumpIndex(self._tapes["data"].stretches, self._tapes["frames"].stretches)
+            data, frames = (tape.stretches for tape in self._tapes.values())
+            if data is not None and frames is not None:
                 with suppress(OSError):  # the dump is whole without it
-                    self._write(INDEX_FILE, [msgspec.msgpack.encode(index)])
+                    self._write(INDEX_FILE, [msgspec.msgpack.encode(DumpIndex(data, frames))])
+
+    def _new_tapes(self) -> dict[str, Tape]:
+        return {section: Tape(is_indexed=self.header["level"] != "debug") for section in SECTION_ENDS}
+
+    def _distinct_stacks(self) -> dict[int, tuple[list[str], tuple[str, ...]]]:
+        """The calls of one line have one stack."""
+        names: dict[tuple[str, ...], list[str]] = {}
+        for own, frames in self._stacks.values():
+            names.setdefault(tuple(frames), []).extend(own)
+        return dict(enumerate(zip(names.values(), names)))
 
     def _close_files(self) -> None:
         journal, self._journal = self._journal, None
@@ -116,16 +129,27 @@ class StepWriter:
         self.blocks.close()
 
     def _encode_unwritten(self) -> bytes:
-        """Returns the journal's lines."""
-        records = self.unwritten[:]
-        pieces: list[bytes] = []
-        del self.unwritten[: len(records)]  # another thread may have added more by now
-        for section, name, body in records:
-            try:
-                pieces += _LINE_STARTS[section], self._tapes[section].add(name, body), _LINE_END
-            except _ENCODING_ERRORS as error:
-                self.lose(f"{name}: {describe_error(error)}")
-        return b"".join(pieces)
+        lines = self.unwritten[:]
+        del self.unwritten[: len(lines)]  # another thread may have added more by now
+        return b"".join([self._encode_section(section, list(run)) for section, run in groupby(lines, itemgetter(0))])
+
+    def _encode_section(self, section: str, lines: list[tuple[str, dict[str, Any]]]) -> bytes:
+        try:
+            text = self._encode_lines(lines)
+        except _ENCODING_ERRORS:
+            text = self._encode_lines(list(filter(self._can_encode, lines)))
+        if text:
+            start = _LINE_STARTS[section]
+            members = text[len(start) : -len(_LINE_END)].replace(_LINE_END + start, BETWEEN_LINES)
+            self._tapes[section].add(members, len(lines))
+        return text
+
+    def _can_encode(self, line: tuple[str, dict[str, Any]]) -> bool:
+        try:
+            return bool(self._encode(line))
+        except _ENCODING_ERRORS as error:
+            self.lose(f"{next(iter(line[1]))}: {describe_error(error)}")
+            return False
 
     def _document(self, complete: bool) -> Iterable[bytes]:
         tensors = self.folder / TENSOR_FOLDER
@@ -135,7 +159,7 @@ class StepWriter:
             "complete": complete and not self.losses,
             "losses": self.losses,
         }
-        yield _encode(header)[:-1] + BETWEEN_LINES
+        yield self._encode(header)[:-1] + BETWEEN_LINES
         for section, tape in self._tapes.items():
             yield section_start(section)
             for place, text in enumerate(tape.texts):

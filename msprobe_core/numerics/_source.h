@@ -2,7 +2,8 @@
 #pragma once
 #include "_cursor.h"
 
-enum { SLAB_ROWS = 32, SLAB_BYTES = 4 << 20, LEAD_BYTES = 4 << 10 };
+enum { SLAB_ROWS = 32, SLAB_BYTES = 4 << 20 };
+enum { LEAD_BYTES = 8 << 10 }; /* a whole block, or the first of two loops over it would catch up with the prefetcher */
 static const int ITEM_SIZE[] = {4, 8, 2, 2, 8, 4, 2, 1, 1, 1};
 
 /* Runs ahead of the loops that add, and asks for memory at their pace, so that fetching and adding overlap. */

@@ -22,7 +22,7 @@ STORED = sorted((Path(__file__).parents[1] / "data/format1").rglob("dump.json"))
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(tape, "_STRETCH", 1500)
+    monkeypatch.setattr(tape, "_STRETCH", 5)
     monkeypatch.setattr(tape, "_MOST_REMEMBERED", 8)
     monkeypatch.setattr(members, "_BLOCK", 300)
 
@@ -37,6 +37,8 @@ def written(folder, records, frames=()):
         (writer.add_frame if name in frames else writer.add)(name, body)
         if place == 20:
             writer.publish()
+        elif place % 3 == 0:
+            writer.flush()
     writer.publish()
     return folder / "dump.json"
 
@@ -129,6 +131,8 @@ AWKWARD = {
     "a link of the other direction": {"forward": "A.b.0.forward", "parent": None},
     "both links": {"forward": "A.b.0.forward", "parent": "A.b.2.forward"},
     "control characters": {"module": "\1" + "0", "input_args": [{"type": "\1", "value": "\2"}, tensor(type="\1")]},
+    "a negative position": {"position": -1, "settings": {"scale": tensor()}},
+    "a tensor inside a plain value": {"output": [{"type": "box", "value": [tensor()]}, tensor(2.0)]},
     "an integer beyond 64 bits": {"input_args": [{"type": "int", "value": 1 << 70}, tensor()]},
     "a mapping of another class": {"output": [type("Outputs", (dict,), {})(logits=tensor()), tensor(2.0)]},
 }
@@ -176,6 +180,19 @@ def test_a_record_that_cannot_be_encoded_costs_only_itself(tmp_path):
     dump = read_dump(written(tmp_path, records))
     assert [leaf.norm for call in dump.calls for leaf in call.leaves] == [1.5, 2.0]
     assert "A.b.0.forward: TypeError" in dump.problems[0]
+
+
+def test_the_scanner_refuses_a_line_that_is_cut_short(tmp_path):
+    path = written(tmp_path, dict([*random_records(random.Random(1)).items()][:8]))
+    for line in path.read_bytes().partition(b'"data":{\n')[2].partition(b"\n}")[0].split(b",\n"):
+        assert tape._scanner.scan(line)
+        assert not any(tape._scanner.scan(line[:end]) for end in range(1, len(line)))
+
+
+def test_without_a_compiler_a_dump_has_no_index(tmp_path, monkeypatch):
+    monkeypatch.setattr(tape, "_scanner", None)
+    path = written(tmp_path, random_records(random.Random(2)))
+    assert not path.with_name("index.bin").exists() and seen(path)[0] == parsed_whole(path)
 
 
 def test_a_damaged_tensor_is_named_with_its_place(tmp_path):

@@ -25,6 +25,7 @@ UNSET = "uninitialised"
 Reader = Callable[[Any, Detail], tuple[Entry, Any]]
 
 _CONTENT = Summary._fields.index("masked")  # the fields before it tell one content from another
+_VALUES, _ROWS = Detail.VALUES, Detail.ROWS  # looking a member up in its enumeration is slow
 _MOST_PENDING = 4096  # summaries fetched from an accelerator at once: a handful of waits in a large step
 _MOST_PENDING_BYTES = 128 << 20  # of the accelerator's memory
 _LONGEST_LAG = 30.0  # seconds of records that the journal may lack while their summaries are on an accelerator
@@ -96,21 +97,24 @@ class Readings:
         """
         key, detail = id(tensor), self._details[sketched]
         before = self._latest.pop(key, None)  # so that it is gone if this reading fails
-        if produced:
-            before = None
-        if before is not None and before.detail >= detail and self._unchanged.get(key) == get_ident():
+        if part is None:
+            part = tensor
+        if produced or before is None:
+            description, summary = self._read(part, detail)
+            reading = self._note(description, summary, detail, None, row, unset)
+        elif key in self._unchanged and before.detail >= detail and self._unchanged.get(key) == get_ident():
             reading = before
         else:
-            description, summary = self._read(tensor if part is None else part, detail)
-            reading = self._note(description, summary, detail, before, row, unset)
+            reading = self._read_again(part, detail, before, row, unset)
         self._latest[key] = reading
         return reading.entry
 
     def entry_aside(self, tensor: Any, row: str, sketched: bool) -> Entry:
         """An entry that no later one takes for its origin. Unless it is `sketched`, it holds only the summary."""
         detail = self._details[True] if sketched else Detail.NONE
-        description, summary = self._read(tensor, detail)
-        return self._note(description, summary, detail, self._latest.get(id(tensor)), row, unset=False).entry
+        if (before := self._latest.get(id(tensor))) is not None:
+            return self._read_again(tensor, detail, before, row, unset=False).entry
+        return self._note(*self._read(tensor, detail), detail, None, row, unset=False).entry
 
     def forget(self, tensor: Any) -> None:
         """After a reading that has no row, so that no later entry takes it for its origin."""
@@ -178,27 +182,35 @@ class Readings:
             return self._tensors.read_in_detail(tensor, Detail.VALUES)
         return description, summary
 
+    def _read_again(self, tensor: Any, detail: Detail, before: _Reading, row: str, unset: bool) -> _Reading:
+        """Most tensors are as they were. A sketch takes as long as a summary, so it is made again only for a change."""
+        skips_sketch = detail is _ROWS is before.detail and before.elements is None and type(before.content) is tuple
+        description, summary = self._read(tensor, _VALUES if skips_sketch else detail)
+        if before.detail >= detail and before.description == description:
+            if type(summary) is Summary and before.holds(summary[:_CONTENT], summary.values):
+                return before
+            if summary is None and before.holds(None, None):
+                return before
+        if skips_sketch:
+            description, summary = self._read(tensor, detail)
+        return self._note(description, summary, detail, before, row, unset)
+
     def _note(
         self, description: Entry, summary: Any, detail: Detail, before: _Reading | None, row: str, unset: bool
     ) -> _Reading:
-        is_ready = isinstance(summary, Summary)
-        content, elements = (summary[:_CONTENT], summary.values) if is_ready else (None, None)
-        is_pending = not is_ready and summary is not None
-        same = None
-        if before is not None and not is_pending and before.holds(content, elements):
-            if before.detail >= detail and before.description == description:
-                return before
-            same = before
         entry = description.copy()
         entry["origin"] = row
         if unset:
             entry[UNSET] = True
-        if is_pending:
+        content = elements = None
+        if type(summary) is Summary:
+            content, elements = summary[:_CONTENT], summary.values
+        elif summary is not None:
             entry.update(NO_STATISTICS)
             self.pending.append(pending := _Pending(summary, entry, before))
             self._pending_bytes += getattr(summary, "nbytes", 0)
             return _Reading(description, pending, None, entry, detail)
-        self._complete(entry, summary, same)
+        self._complete(entry, summary, before if before is not None and before.holds(content, elements) else None)
         if "numbers" in entry:  # to be judged again: a later argument's name may show that they are positions
             detail = Detail.NONE
         return _Reading(description, content, elements, entry, detail)
