@@ -19,7 +19,6 @@ from msprobe_core.dump.schema import Plain, Record, Tensor
 _MOST_FORMS = 1 << 14  # whose keys are kept
 _HOLES = repeat(msgspec.msgpack.Ext(0, b""))
 _exact_bytes = msgspec.msgpack.Encoder().encode  # JSON would spell NaN, Infinity and null alike
-_decode_heads = msgspec.json.Decoder(list[Head]).decode
 _OWN_KEYS = {
     "forward": {"module", "parent", "position"},
     "backward": {"forward", "position"},
@@ -77,7 +76,7 @@ class CallReader:
             tensors += self._new_tensors(text, columns)
             given, end, calls = list(map(tensors.__getitem__, columns.tensors)), 0, []
             lines: list[bytes] = []
-            for place, (number, named) in enumerate(zip(columns.forms, self._all_named(columns.heads), strict=True)):
+            for place, (number, named) in enumerate(zip(columns.forms, self._all_named(stretch), strict=True)):
                 if number == len(forms):
                     lines = lines or text.split(BETWEEN_LINES)
                     forms.append(self._form_of_line(lines[place], named, counts[number]))
@@ -89,10 +88,10 @@ class CallReader:
                     calls.append(self.call(*_member(lines[place]), is_frame))
             yield calls
 
-    def _all_named(self, heads: bytes) -> list[_Named]:
-        digest = xxh3_128_intdigest(heads)
+    def _all_named(self, stretch: Stretch) -> list[_Named]:
+        digest = xxh3_128_intdigest(stretch.heads)
         if digest not in self._stretches:
-            self._stretches[digest] = list(map(self._named, _decode_heads(heads)))
+            self._stretches[digest] = list(map(self._named, stretch.read_heads()))
         return self._stretches[digest]
 
     def _named(self, head: Head) -> _Named:

@@ -25,8 +25,6 @@ class StaleIndex(Exception):
 class Columns(Struct, array_like=True):
     """The records of a stretch. Forms and tensors are numbered through the section, as they first appear."""
 
-    heads: bytes
-    """The JSON of a list with each record's `Head`."""
     forms: list[int]
     tensors: list[int]
     """Those of all records, one after the other."""
@@ -41,18 +39,23 @@ class Stretch(Struct, array_like=True):
     size: int
     """The bytes of its lines in dump.json."""
     digest: int
-    packed: bytes
+    heads: bytes
+    """The JSON of a list with each record's `Head`. It is compressed, as the MessagePack of `columns` is."""
+    columns: bytes
 
     @classmethod
-    def of(cls, text: bytes, columns: Columns) -> "Stretch":
-        packed = zlib.compress(msgspec.msgpack.encode(columns), 1)
-        return cls(len(text), _digest(text, packed), packed)
+    def of(cls, text: bytes, heads: list[bytes], columns: Columns) -> "Stretch":
+        packed = zlib.compress(b"[%b]" % b",".join(heads), 1), zlib.compress(msgspec.msgpack.encode(columns), 1)
+        return cls(len(text), _digest(text, *packed), *packed)
 
     def read(self, file: BinaryIO) -> tuple[bytes, Columns]:
         text = file.read(self.size)
-        if _digest(text, self.packed) != self.digest:
+        if _digest(text, self.heads, self.columns) != self.digest:
             raise StaleIndex
-        return text, msgspec.msgpack.decode(zlib.decompress(self.packed), type=Columns)
+        return text, msgspec.msgpack.decode(zlib.decompress(self.columns), type=Columns)
+
+    def read_heads(self) -> list[Head]:
+        return msgspec.json.decode(zlib.decompress(self.heads), type=list[Head])
 
 
 class DumpIndex(Struct, tag=1, tag_field="format"):
@@ -64,5 +67,5 @@ def section_start(section: str) -> bytes:
     return b'"%s":{\n' % section.encode()
 
 
-def _digest(text: bytes, packed: bytes) -> int:
-    return xxhash.xxh3_64_intdigest(text, seed=xxhash.xxh3_64_intdigest(packed))
+def _digest(text: bytes, heads: bytes, columns: bytes) -> int:
+    return xxhash.xxh3_64_intdigest(text, seed=xxhash.xxh3_64_intdigest(heads + columns))

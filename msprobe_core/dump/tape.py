@@ -44,14 +44,13 @@ class Tape:
         form_numbers, new_forms = self._forms.numbers(forms)
         tensor_numbers, new_tensors = self._tensors.numbers(tensors)
         columns = Columns(
-            heads=b"[%b]" % b",".join(heads),
             forms=form_numbers,
             tensors=tensor_numbers,
             tensor_counts=[counts[place] for place in new_forms],
             tensor_starts=[starts[place] for place in new_tensors],
             tensor_lengths=[len(tensors[place]) for place in new_tensors],
         )
-        self.stretches.append(Stretch.of(text, columns))
+        self.stretches.append(Stretch.of(text, heads, columns))
 
 
 class _Numbering:

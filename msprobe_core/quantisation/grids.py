@@ -103,7 +103,8 @@ def may_be_on_grid(matrix: Array) -> bool:
     """A quick look at two lines: values on a grid repeat, and more often than those of a 16-bit float do."""
     for line in (matrix.flat[:256], matrix[(slice(256), *[0] * (matrix.ndim - 1))]):
         values = line.astype(np.float32)
-        repeated = 1 - len(set(values.tolist())) / len(line)
+        values.sort()
+        repeated = np.count_nonzero(values[1:] == values[:-1]) / len(line)
         if repeated > 0 and repeated > 80 * roundoff(_narrow_dtype(values)) * len(line) / 256:
             return True
     return False

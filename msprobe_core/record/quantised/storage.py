@@ -20,7 +20,8 @@ class StoredWeights:
         """Those of floats."""
         self.codes: list[Any] = []
         """The tensors of narrow numbers, into which several codes may be packed."""
-        attributes = (value for value in vars(module).values() if isinstance(value, hooks.tensors.type))
+        kind = hooks.tensors.type
+        attributes = [value for value in vars(module).values() if isinstance(value, kind)]
         for tensor in (*hooks.parameters(module).values(), *hooks.buffers(module).values(), *attributes):
             dtype = canonical_dtype(str(tensor.dtype))
             with suppress(RuntimeError):  # a lazy module's parameter has no shape yet
