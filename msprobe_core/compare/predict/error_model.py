@@ -28,6 +28,8 @@ from msprobe_core.compare.predict.ties import is_tie
 from msprobe_core.numerics.dtypes import roundoff
 from msprobe_core.ops.traits import Trait
 
+_OF_SCORES = Trait.EXPONENTIAL | Trait.ATTENTION
+
 Floor = Callable[[Observation], None]
 """Puts a measured bound in place of an observation's predicted one."""
 
@@ -69,7 +71,10 @@ class ErrorModel:
         elif node.gradient is not None:
             self._magnify(node, backward_magnification(side, node.call, node.leaf, node.gradient.norm))
         elif node.leaf.section == "output":
-            self._magnify(node, magnification_of(side, node.call, node.leaf, rms(node.leaf)))
+            magnification = magnification_of(side, node.call, node.leaf, rms(node.leaf))
+            # Scores too large for their dtype to hold a digit, as behind a mask of the wrong sign, are a fault.
+            if not (side.traits(node.call) & _OF_SCORES and magnification * roundoff(node.leaf.dtype) >= 1):
+                self._magnify(node, magnification)
 
     def _magnify(self, node: Node, magnification: float) -> None:
         """For a value that was not measured: it may have the error that its call can give it."""
