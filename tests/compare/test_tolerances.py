@@ -274,3 +274,30 @@ def test_a_difference_that_a_layer_scale_hides_is_blamed_where_it_begins(diagnos
 
     result = diagnose(nn.Sequential(nn.Linear(32, 32), ScaledBranch()), torch.randn(64, 32), change, level="L0")
     assert [(cause.module, cause.phase) for cause in result.causes] == [("1.activation", "forward")]
+
+
+class Regrouped(nn.Module):
+    """It gives eight rows for each that it takes. Regrouping four rows keeps their order."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.regroups = nn.Linear(32, 32), nn.Linear(32, 256), False
+
+    def forward(self, x):
+        x = self.first(x)
+        if self.regroups:
+            x = x.unflatten(0, (4, -1)).transpose(0, 1).flatten(0, 1)
+        return self.second(x).view(-1, 32)
+
+
+def test_a_wrong_order_is_not_blamed_in_a_layer_where_it_changes_nothing(diagnose):
+    def change(model):
+        model[0].regroups = model[1].regroups = True
+        return model.bfloat16()
+
+    result = diagnose(nn.Sequential(Regrouped(), Regrouped()), torch.randn(4, 32), change, loss=first_row)
+    assert [cause.module for cause in result.causes] == ["1"], result
+
+
+def first_row(model, batch):
+    return model(batch)[8].float().square().mean()

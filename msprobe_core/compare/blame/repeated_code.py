@@ -3,7 +3,9 @@
 from collections.abc import Hashable, Iterable
 
 from msprobe_core.compare.blame.conventions import place_of
+from msprobe_core.compare.blame.proof import computes
 from msprobe_core.compare.graph.nodes import Graph, Observation, Unpaired
+from msprobe_core.numerics.pairwise import AGREE
 
 
 def made_by_same_code(graph: Graph, blamed: Iterable[Observation]) -> list[Observation]:
@@ -23,6 +25,9 @@ def _function_of(graph: Graph, value: Observation) -> tuple[Hashable, Hashable] 
     steps = [node for node in gap if isinstance(node, Unpaired)]
     if value.phase != "forward" or not steps or len(steps) < len(gap) or len(set(value.operands(gap))) != 1:
         return None
+    only_moves = not any(computes(graph.pairing.sides[not node.in_target], node.call) for node in steps)
+    if only_moves and value.error < AGREE:
+        return None  # elements in a wrong order would be unrelated
     calls = []
     for node in steps:
         call, side = node.call, graph.pairing.sides[not node.in_target]
