@@ -62,6 +62,30 @@ def test_a_sound_file_is_close_and_a_wrong_scale_is_named(quantise, kind, inputs
     assert [(cause.module, cause.rule) for cause in result.causes[:1]] == [(layer, "quantiser")], result
 
 
+class WithClassToken(nn.Module):
+    """The token is twenty times smaller than the patches, until the norm scales it up."""
+
+    def __init__(self):
+        super().__init__()
+        self.patches, self.norm, self.head = nn.Conv2d(3, 32, 2, 2), nn.LayerNorm(32), nn.Linear(32, 8)
+        self.token, self.positions = nn.Parameter(torch.zeros(2, 1, 32)), nn.Parameter(torch.zeros(17, 32))
+
+    def forward(self, images):
+        patches = self.patches(images).flatten(2).transpose(1, 2)
+        return self.head(self.norm(torch.cat([self.token, 4 * patches], 1) + self.positions))
+
+
+@pytest.mark.parametrize("epsilon", [1e-5, 1e-2])
+def test_a_norm_may_scale_up_the_steps_of_a_small_row(epsilon, tmp_path):
+    model = seeded(WithClassToken)
+    model.norm.eps = epsilon
+    file = static(traced(model, IMAGES, input_names=["x"]), tmp_path / "model.onnx")
+    model.norm.eps = 1e-5
+    result = msprobe.compare_models(file, model, IMAGES)
+    assert result.verdict == ("close" if epsilon == 1e-5 else "diverged"), result
+    assert {cause.module for cause in result.causes} <= {"norm"}
+
+
 def test_a_wrong_attention_is_named_though_its_error_is_within_the_noise(tmp_path):
     class Dividing(nn.Module):
         def forward(self, queries, keys, values):

@@ -199,6 +199,9 @@ def _same_extent(target: Call, golden: Call, ours: Features, theirs: Features, v
     share = _share(ours.weights(target), theirs.weights(golden))
     if op != other_op and (_holds_twin(golden, theirs, target, ours) or _holds_twin(target, ours, golden, theirs)):
         return False
+    are_models = UNKNOWN_CLASS in (target.op, golden.op) and target.parent is golden.parent is None
+    if are_models and values.inputs and values.same_size:
+        return True  # an export has the model's own weights as constants of its ops, so they are not counted
     if values.inputs and values.output is not None:
         return share >= 0.6
     if not inside and not other_inside:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Hashable
 from typing import NamedTuple
 
+import numpy as np
 from msgspec.structs import replace
 
 from msprobe_core.compare.graph.nodes import Graph, Node, Observation, Terms, Unpaired
@@ -20,6 +21,7 @@ from msprobe_core.quantisation.activations import Steps
 from msprobe_core.quantisation.faults import Fault
 
 _DIRECTION_GAIN = 3.0  # all tokens meet the same errors of a weight, so its noise has more of a direction
+_SMALL_ROW = 2.0  # a row that is so many times smaller than the rest; the bound of a row has room for less
 _COMPENSATED_MARGIN = 1.3  # a weight with more than its rounding error must give outputs with no more
 
 
@@ -156,7 +158,8 @@ class Quantisation:
     def _widen_activation(self, value: Observation, target: Leaf, golden: Leaf) -> None:
         size, maker = max(rms(target), rms(golden)), self._maker(value)
         steps = self.steps_of(target), self.steps_of(golden, 1)
-        if not size or not (maker or any(steps)) or (all(steps) and not (maker or value.inherited)):
+        of_small_rows = self._error_of_small_rows(value)
+        if not size or not (maker or any(steps) or of_small_rows) or (all(steps) and not (maker or value.inherited)):
             return
         margin = c.MARGIN if value.difference.method in ("tensors", "sketches") else c.FINGERPRINT_MARGIN
         margin *= c.SCATTER_GAIN if value.leaf.size < c.FEW_ELEMENTS else 1.0
@@ -167,7 +170,25 @@ class Quantisation:
         elif self._is_substitute(value):
             self._allow(value, Terms(quantisation=math.inf))
         else:
-            self._allow(value, replace(value.terms, quantisation=math.hypot(*terms) / size))
+            self._allow(
+                value, replace(value.terms, quantisation=math.hypot(*terms, margin * of_small_rows * size) / size)
+            )
+
+    def _error_of_small_rows(self, value: Observation) -> float:
+        """Steps give each row the same absolute error. A norm scales that up in a small row, such as a class token."""
+        side = self._graph.pairing.target
+        if value.role != "output" or side.op(value.call) not in ("layernorm", "rmsnorm"):
+            return 0.0
+        given = next(map(self._graph.at.get, value.call.tensors(*INPUTS)), None)
+        if given is None or given.golden is None or not (self.steps_of(given.target) or self.steps_of(given.golden, 1)):
+            return 0.0
+        dump = self._graph.pairing.golden.dump
+        sketch = dump.sketch(dump.with_sketch(given.golden))
+        if sketch is None or not sketch.norm:
+            return 0.0
+        error = given.carried * sketch.norm / math.sqrt(sketch.rows)  # of one row
+        errors = error / np.hypot(sketch.norms, error or 1.0)
+        return float(np.sqrt(np.mean(errors**2))) if errors.max() > _SMALL_ROW * given.carried else 0.0
 
     def _maker(self, value: Observation) -> Call | None:
         """The quantised call whose output the value is, or a part of, as with a layer that is fused in one run."""
