@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import Any
 
 import numpy as np
@@ -132,9 +132,10 @@ class RowSketch:
             raise ValueError(f"rows of shape {self.shape} have no {axes} axes to merge")
         kept = len(self.shape) - axes
         count = math.prod(self.shape[kept:])
-        rows = self.reshape(*self.shape[:kept], count)
-        waves = (rows.waves * waves_at(np.arange(count) * self.width)).sum(-2)
-        norms, sums = np.asarray(np.hypot.reduce(rows.norms, axis=-1)), np.asarray(rows.sums.sum(-1))
+        shape = (*self.shape[:kept], count)
+        waves = (self.waves.reshape(*shape, 2) * _waves_of_rows(count, self.width)).sum(-2)
+        norms = np.asarray(np.hypot.reduce(self.norms.reshape(shape), axis=-1))
+        sums = np.asarray(self.sums.reshape(shape).sum(-1))
         return RowSketch(count * self.width, norms, sums, waves, self.exact_norms)
 
     def flattened(self) -> RowSketch:
@@ -195,6 +196,12 @@ def stored_sketch(array: Array) -> bytes:
     if stored is None:
         raise ValueError(f"this {array.dtype} array of shape {array.shape} has no row sketch")
     return stored
+
+
+@lru_cache(maxsize=2)
+def _waves_of_rows(count: int, width: int) -> Array:
+    """Where each row begins once they are joined. A vocabulary's table is joined as often as it is recorded."""
+    return waves_at(np.arange(count) * width)
 
 
 def _estimated(width: int, sums: Array, waves: Array) -> RowSketch:

@@ -118,6 +118,12 @@ def test_stored_dumps():
         assert dump.header.task == "structure" or described(dump.calls) == parsed_whole(path)
 
 
+def test_a_stored_index_is_used(monkeypatch):
+    path = Path(__file__).parents[1] / "data/0.2.0/statistics/step0/rank0/dump.json"
+    monkeypatch.delattr(reader, "MemberReader")
+    assert described(read_dump(path).calls) == parsed_whole(path)
+
+
 AWKWARD = {
     "a name among the settings": {"module": "m", "settings": {"module": "inner", "parent": "x"}},
     "a tensor among the settings": {"settings": {"scale": tensor()}, "output": [tensor(2.0)]},

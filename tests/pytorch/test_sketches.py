@@ -95,3 +95,16 @@ def test_an_older_tensor_dump_has_sketches_of_its_files():
     dump = read_dump(place.path)
     leaves = [leaf for leaf in tensors(dump).values() if leaf.data_name]
     assert leaves and [dump.sketch(leaf).norm for leaf in leaves] == pytest.approx([leaf.norm for leaf in leaves])
+
+
+def test_a_large_tensor_that_is_written_unseen_gets_a_new_sketch(recording):
+    values = torch.randn(300, 300, generator=torch.Generator().manual_seed(0))
+    array, run = values.numpy(), recording()
+    with run.step():
+        values.sum(), values.sum()
+        array[[0, 1]] = array[[1, 0]]  # which leaves the four statistics as they are
+        values.sum()
+    dump = run.dump()
+    first, same, changed = (call.leaves[0] for call in dump.calls)
+    assert same.tensor == first.tensor and changed.origin == changed.row
+    assert dump.sketch(changed).distance(RowSketch.of(array)) == 0 < dump.sketch(first).distance(RowSketch.of(array))

@@ -28,7 +28,9 @@ def plain_settings(attributes: Mapping[str, Any]) -> dict[str, Any]:
     for name in _public(tuple(attributes)):
         value = attributes[name]
         kind = type(value)
-        if kind is bool or kind is int or value is None:
+        if kind is bool or value is None:
+            settings[name] = value
+        elif kind is int:
             settings[name] = conceal_identifiers(value)
         elif isinstance(value, float):
             settings[name] = number(float(value))

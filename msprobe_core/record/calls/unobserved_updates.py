@@ -84,8 +84,7 @@ class UnobservedUpdates:
         at_start, used = self._at_start[path], self._at_first_use.get(path)
         if used is None or not _are_alike(used, at_end):
             return at_start
-        is_untouched = content_of_entry(at_start) == content_of_entry(at_end)
-        return at_start if is_untouched and content_of_entry(used) != content_of_entry(at_start) else used
+        return at_start if _differ(used, at_start) and not _differ(at_start, at_end) else used
 
     def _has_changed(self, path: str, before: Entry, at_end: Entry) -> bool:
         """Whether it has changed before, between or after the optimizers' steps."""
@@ -93,10 +92,10 @@ class UnobservedUpdates:
         for step in self._steps:
             given, left = step.entries_of(path)
             if given is not None and left is not None:
-                if _are_alike(given, latest) and content_of_entry(given) != content_of_entry(latest):
+                if _are_alike(given, latest) and _differ(given, latest):
                     return True
                 latest = left
-        return _are_alike(latest, at_end) and content_of_entry(latest) != content_of_entry(at_end)
+        return _are_alike(latest, at_end) and _differ(latest, at_end)
 
 
 def _path(module: str, name: str) -> str:
@@ -107,6 +106,10 @@ def _are_alike(first: Entry, second: Entry) -> bool:
     """Whether both have values, of one shape and dtype."""
     has_values = first.get("Max") is not None and second.get("Max") is not None
     return has_values and (first["dtype"], list(first["shape"])) == (second["dtype"], list(second["shape"]))
+
+
+def _differ(first: Entry, second: Entry) -> bool:
+    return first is not second and content_of_entry(first) != content_of_entry(second)
 
 
 def _with_origin(entry: Entry, row: str) -> Entry:

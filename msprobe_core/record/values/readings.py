@@ -4,6 +4,7 @@ A tensor is read again whenever the program's own code may have run since its la
 (NumPy views, `.data`, extensions), and checking memory against a checksum would save too little.
 """
 
+import math
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -25,7 +26,7 @@ UNSET = "uninitialised"
 Reader = Callable[[Any, Detail], tuple[Entry, Any]]
 
 _CONTENT = Summary._fields.index("masked")  # the fields before it tell one content from another
-_VALUES, _ROWS = Detail.VALUES, Detail.ROWS  # looking a member up in its enumeration is slow
+_COSTLY_SKETCH = 1 << 16  # elements; a sketch of fewer costs less than a second call of the backend would
 _MOST_PENDING = 4096  # summaries fetched from an accelerator at once: a handful of waits in a large step
 _MOST_PENDING_BYTES = 128 << 20  # of the accelerator's memory
 _LONGEST_LAG = 30.0  # seconds of records that the journal may lack while their summaries are on an accelerator
@@ -39,6 +40,7 @@ class _Reading(Struct, gc=False):
     """The values of a small tensor."""
     entry: Entry
     detail: Detail
+    has_costly_sketch: bool = False
 
     def holds(self, content: Any, elements: bytes | None) -> bool:
         """An id can be taken over and memory can be written unseen, so only equal content shows the same values."""
@@ -183,9 +185,9 @@ class Readings:
         return description, summary
 
     def _read_again(self, tensor: Any, detail: Detail, before: _Reading, row: str, unset: bool) -> _Reading:
-        """Most tensors are as they were. A sketch takes as long as a summary, so it is made again only for a change."""
-        skips_sketch = detail is _ROWS is before.detail and before.elements is None and type(before.content) is tuple
-        description, summary = self._read(tensor, _VALUES if skips_sketch else detail)
+        """Most tensors are as they were. A large one's sketch is made again only if its summary has changed."""
+        skips_sketch = before.has_costly_sketch and detail == before.detail
+        description, summary = self._read(tensor, Detail.VALUES if skips_sketch else detail)
         if before.detail >= detail and before.description == description:
             if type(summary) is Summary and before.holds(summary[:_CONTENT], summary.values):
                 return before
@@ -203,8 +205,10 @@ class Readings:
         if unset:
             entry[UNSET] = True
         content = elements = None
+        has_costly_sketch = False
         if type(summary) is Summary:
             content, elements = summary[:_CONTENT], summary.values
+            has_costly_sketch = summary.sketch is not None and math.prod(entry["shape"]) > _COSTLY_SKETCH
         elif summary is not None:
             entry.update(NO_STATISTICS)
             self.pending.append(pending := _Pending(summary, entry, before))
@@ -213,7 +217,7 @@ class Readings:
         self._complete(entry, summary, before if before is not None and before.holds(content, elements) else None)
         if "numbers" in entry:  # to be judged again: a later argument's name may show that they are positions
             detail = Detail.NONE
-        return _Reading(description, content, elements, entry, detail)
+        return _Reading(description, content, elements, entry, detail, has_costly_sketch)
 
     def _complete(self, entry: Entry, summary: Summary | None, same: _Reading | None) -> None:
         """`same` is the reading before it, if that had the same values."""

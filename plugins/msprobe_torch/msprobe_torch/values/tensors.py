@@ -53,8 +53,9 @@ class TorchTensors(Tensors):
             return _describe(tensor, values, notes), self._summarise(values, detail)
 
     def describe(self, tensor: Any) -> Entry:
-        if _is_ordinary(tensor):
-            with suppress(RuntimeError):  # sparse or nested
+        if type(tensor) in _PLAIN_TYPES and tensor.is_cpu:
+            with suppress(RuntimeError, KeyError, TypeError):  # as in `read_in_detail`
+                _address(tensor)  # a wrapped one has none
                 return dict(_plan(tensor.dtype, tensor.shape, tensor.stride(), tensor.requires_grad, Detail.NONE)[0])
         with unobserved():
             return _describe(tensor, *unwrap(tensor))
