@@ -1,11 +1,12 @@
 """Go through a dump.json in any layout, one record at a time. Parsed whole, it would take ten times its size."""
 
 import json
+import re
 from collections.abc import Container, Iterator
-from typing import Any, TextIO
+from typing import Any
 
-_BLOCK = 1 << 18  # characters
 _parse = json.JSONDecoder().raw_decode  # msgspec does not know NaN and Infinity
+_NO_SPACE = re.compile(r"[^ \n\t\r]|\Z")
 
 
 class NotJson(Exception):
@@ -13,12 +14,8 @@ class NotJson(Exception):
 
 
 class MemberReader:
-    """It holds whole lines of the file, so that no number or word is cut in two."""
-
-    def __init__(self, file: TextIO) -> None:
-        self._file = file
-        self._text, self._at = "", 0
-        self._lines_passed = 0
+    def __init__(self, text: str) -> None:
+        self._text, self._at = text, 0
         self.sections: set[str] = set()
         """Those that it has met."""
 
@@ -34,10 +31,6 @@ class MemberReader:
                     yield None, key, self._value()
             if self._peek():
                 raise json.JSONDecodeError("Extra data", self._text, self._at)
-        except json.JSONDecodeError as error:
-            raise NotJson(f"{error.msg}: line {self._lines_passed + error.lineno}") from None
-        except UnicodeDecodeError:
-            raise
         except (ValueError, RecursionError) as error:
             raise NotJson(str(error)) from None
 
@@ -57,13 +50,8 @@ class MemberReader:
 
     def _value(self) -> Any:
         self._peek()
-        while True:
-            try:
-                value, self._at = _parse(self._text, self._at)
-                return value
-            except json.JSONDecodeError:
-                if not self._read_more():
-                    raise
+        value, self._at = _parse(self._text, self._at)
+        return value
 
     def _take(self, mark: str) -> None:
         if self._peek() != mark:
@@ -72,15 +60,7 @@ class MemberReader:
 
     def _peek(self) -> str:
         """The next character that is no space; empty at the end."""
-        while self._at < len(self._text) or self._read_more():
-            if (character := self._text[self._at]) not in " \n\t\r":
-                return character
-            self._at += 1
-        return ""
-
-    def _read_more(self) -> bool:
-        more = self._file.read(max(_BLOCK, len(self._text) - self._at)) + self._file.readline()
-        if more:
-            self._lines_passed += self._text.count("\n", 0, self._at)
-            self._text, self._at = self._text[self._at :] + more, 0
-        return bool(more)
+        found = _NO_SPACE.search(self._text, self._at)
+        assert found is not None
+        self._at = found.start()
+        return found[0]

@@ -1,14 +1,12 @@
 """Read one rank's folder, as written by msprobe or by any release of mindstudio-probe."""
 
-import io
-import json
 import re
 import zlib
 from collections import defaultdict
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -25,7 +23,7 @@ from msprobe_core.dump.stacks import source_lines
 from msprobe_core.dump.staleness import stale_reason
 from msprobe_core.dump.writer import JOURNAL
 from msprobe_core.errors import MsprobeError
-from msprobe_core.io.text import read_text
+from msprobe_core.io.text import NotText, read_text
 
 LARGEST_FILE = 2 << 30  # bytes of JSON: over a million records in one step of one rank
 _LONGEST_HEADER = 1 << 20  # bytes; a longer first line is a whole document
@@ -121,30 +119,15 @@ def _read(path: Path, reader: CallReader) -> Dump:
 
 def _read_document(path: Path, reader: CallReader) -> _Document:
     try:
-        if document := _read_with_index(path, reader):
-            return document
-        with path.open("rb") as file:
-            encoding = json.detect_encoding(file.read(4))
-        try:
-            with path.open(encoding=encoding) as text:
-                return _read_members(text, _Document(path, reader), path)
-        except UnicodeDecodeError:
-            return _read_members(_recoded(path), _Document(path, reader), path)
-    except OSError as error:
-        raise MsprobeError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+        return _read_with_index(path, reader) or _read_members(path, reader)
+    except NotText:
+        raise MsprobeError(f"{path} is not a dump: it is not text. Give a dump.json or its folder.") from None
     except NotJson as error:
         raise MsprobeError(f"{path} is not a dump, or was cut short ({error}). Copy or record it again.") from None
 
 
-def _recoded(path: Path) -> TextIO:
-    try:
-        return io.StringIO(read_text(path))
-    except MsprobeError as error:
-        raise NotJson(str(error)) from None
-
-
-def _read_members(text: TextIO, document: _Document, path: Path) -> _Document:
-    source = MemberReader(text)
+def _read_members(path: Path, reader: CallReader) -> _Document:
+    document, source = _Document(path, reader), MemberReader(read_text(path))
     waiting: list[tuple[str, Entry]] = []
     for section, key, value in source.members(document.calls):
         if section is None:

@@ -7,6 +7,10 @@ from pathlib import Path
 from msprobe_core.errors import MsprobeError
 
 
+class NotText(MsprobeError):
+    """The file is in no encoding that is known, such as an archive."""
+
+
 def read_text(path: Path) -> str:
     """The text of a file in UTF-8, UTF-16 or GBK, with or without a byte-order mark, with `\\n` line ends."""
     try:
@@ -18,4 +22,4 @@ def read_text(path: Path) -> str:
     for encoding in (json.detect_encoding(raw), "gb18030"):
         with suppress(UnicodeDecodeError):
             return raw.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
-    raise MsprobeError(f"{path} is not text in UTF-8, UTF-16 or GBK. Save it as UTF-8.")
+    raise NotText(f"{path} is not text in UTF-8, UTF-16 or GBK. Save it as UTF-8.")

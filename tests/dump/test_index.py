@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from msprobe import MsprobeError
-from msprobe_core.dump import members, reader, tape
+from msprobe_core.dump import reader, tape
 from msprobe_core.dump.calls import CallReader
 from msprobe_core.dump.entries import number
 from msprobe_core.dump.parser import Parser
@@ -24,7 +24,6 @@ STORED = sorted((Path(__file__).parents[1] / "data/format1").rglob("dump.json"))
 def small_blocks(monkeypatch):
     monkeypatch.setattr(tape, "_STRETCH", 5)
     monkeypatch.setattr(tape, "_MOST_REMEMBERED", 8)
-    monkeypatch.setattr(members, "_BLOCK", 300)
 
 
 def tensor(norm=1.5, **more):
