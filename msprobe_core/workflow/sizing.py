@@ -17,7 +17,7 @@ log = logging.getLogger("msprobe")
 _WORTH_A_FORK = 1 << 20  # bytes of JSON, which take about as long to diagnose as a large process takes to fork
 _TENSOR_BYTES = 100  # bytes of tensors that take as long to compare as one byte of JSON
 _MEMORY_PER_BYTE = 2  # for each byte of a dump's JSON: its objects, and its share of the diagnosis
-_MEMORY_PER_INDENTED_BYTE = 4  # mindstudio-probe's files are parsed whole, and their records share less
+_MEMORY_PER_INDENTED_BYTE = 4  # mindstudio-probe's text is read whole, and its records share less
 _CGROUP = Path("/sys/fs/cgroup/memory.max")
 
 
