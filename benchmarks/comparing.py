@@ -14,6 +14,7 @@ import tempfile
 import time
 from itertools import takewhile
 from pathlib import Path
+from statistics import median_low
 from typing import NamedTuple
 
 MB = 1e6
@@ -88,9 +89,9 @@ def compare(python, folder, verdict="diverged", whole=False, options=()):
     return cost
 
 
-def best(rounds, *cases):
-    """The cases take turns, and the quickest run of each counts."""
-    return [min(costs) for costs in zip(*([case() for case in cases] for _ in range(rounds)))]
+def middle(rounds, *cases):
+    """The cases take turns, and the middle run of each counts."""
+    return [median_low(costs) for costs in zip(*([case() for case in cases] for _ in range(rounds)))]
 
 
 def row(*cells):
@@ -101,7 +102,7 @@ def beside_peer(args, task, size, layers):
     ours = record(sys.executable, args.folder / f"{task}-ours", task, size, layers)
     theirs = record(args.peer, args.folder / f"{task}-peer", task, size, layers)
     files = [[file.stat() for file in (folder / "golden").rglob("*.pt")] for folder in (ours, theirs)]
-    own, peer, foreign = best(
+    own, peer, foreign = middle(
         args.rounds,
         lambda: compare(sys.executable, ours),
         lambda: compare(args.peer, theirs),
@@ -138,7 +139,9 @@ def floor(folder):
 
 
 def growth(work, small, large, **options):
-    one, ten = best(2, *(lambda folder=folder: compare(sys.executable, folder, **options) for folder in (small, large)))
+    one, ten = middle(
+        2, *(lambda folder=folder: compare(sys.executable, folder, **options) for folder in (small, large))
+    )
     row(work, f"{one.wall:.2f} s, then {ten.wall:.2f} s", "", f"{ten.wall / one.wall:.1f} times")
     return one, ten
 

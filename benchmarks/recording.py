@@ -125,8 +125,7 @@ def time_added(args, size, layers, task, rounds):
             distinct, reading = floor(ours.last_dump())
             distance = f"{(ours.typical('wall') - plain.typical('wall')) / reading:.1f} times the floor"
             row(f"Floor, one read of {distinct / MB:.0f} MB: {case}", f"{reading * 1e3:.1f} ms", "", distance)
-        else:
-            row(f"Disk for one step: {case}", *(f"{used / MB:.0f} MB" for used in disk), share(*disk))
+        row(f"Disk for one step: {case}", *(f"{used / MB:.2f} MB" for used in disk), f"{disk[0] / disk[1]:.2f} times")
 
 
 def real_model(args):
