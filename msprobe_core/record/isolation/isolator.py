@@ -245,7 +245,7 @@ class Isolator:
     def _scaled(self, golden: Array, values: Array) -> Array:
         """With this run's loss scale, which shows in the first gradient if no scaler states it."""
         if self._loss_scale is None:
-            ours, theirs = (float(np.linalg.norm(array.astype(np.float64))) for array in (values, golden))
+            ours, theirs = (float(np.linalg.norm(abs(array).astype(np.float64))) for array in (values, golden))
             stated = stated_loss_scale(self.stated_loss_scale, self._golden.dump.header.loss_scale)
             self._loss_scale = stated or guess_loss_scale(ours / theirs if theirs else 1.0)
         return golden if self._loss_scale == 1 else golden.astype(np.float32) * self._loss_scale
