@@ -9,6 +9,7 @@ from msprobe_core.account import Doubt
 from msprobe_core.compare.blame.proof import Proof, proofs
 from msprobe_core.compare.blame.replaced import inputs_of, replaced_values
 from msprobe_core.compare.blame.results import borrowed_gradients, check_results, find_results
+from msprobe_core.compare.blame.routed_rows import beyond_ties
 from msprobe_core.compare.blame.search import Finding, Search
 from msprobe_core.compare.comparators import CallPair, Objection
 from msprobe_core.compare.graph.nodes import Observation
@@ -94,6 +95,7 @@ class Diagnosis:
         self.results = find_results(graph)
         self.errors, self.unexplained = check_results(graph, self.results, self.precision, rules.exact, bool(floors))
         """Of each kind of result, and a sentence for each that is beyond its bound."""
+        self.unexplained += [] if floors else beyond_ties(graph, self.precision)
         self.doubts: list[Doubt] = []
         """One for each comparator or rule that failed."""
         self.objections = _objections(self.pairing, plugins, self.doubts)
