@@ -39,7 +39,14 @@ def adding(operation: Operation) -> Prediction:
     size = min(result.rms, sum(operand.rms for operand in operands)) or result.rms
     error = math.hypot(*(operand.error * operand.rms for operand in operands)) / size
     magnification = excess(c.SIZES_PREDICT * max(operand.rms for operand in operands), result.rms)
-    return Prediction(error, magnification, is_elementwise=True, is_sum=True)
+    return Prediction(error, magnification, is_elementwise=True, is_sum=True, row_gain=_gain_of_peaks(operation))
+
+
+def _gain_of_peaks(operation: Operation) -> float:
+    """Where two massive activations cancel, their row keeps their errors, and may become the worst."""
+    operands, result = operation.operands, operation.result
+    left = max(operand.error * operand.crest * operand.rms for operand in operands) / (result.crest * result.rms)
+    return max(1.0, left / (max(operand.worst_row for operand in operands) or math.inf))
 
 
 def multiplying(operation: Operation) -> Prediction:
@@ -48,7 +55,7 @@ def multiplying(operation: Operation) -> Prediction:
     if len(operands) == 1:
         return Prediction(operands[0].error, is_elementwise=True)
     if any(operand.shape[-1:] == (1,) != result.shape[-1:] for operand in operands):  # a factor for each row
-        return Prediction(math.hypot(*(max(operand.error, operand.row_error) for operand in operands)))
+        return Prediction(math.hypot(*map(_evened_error, operands)))
     natural = math.prod(operand.rms for operand in operands)
     row_gain = max(map(_row_gain, operands))
     return Prediction(_together(operands) * max(1.0, natural / result.rms), is_elementwise=True, row_gain=row_gain)
@@ -101,7 +108,7 @@ def normalising(operation: Operation) -> Prediction:
         return Prediction(c.CHANNEL_GAIN * noise * magnification, magnification, is_elementwise=True)
     weight = next((operand.rms for operand in others if operand.name == "weight"), operation.result.rms)
     gain = weight / operation.result.rms
-    noise = max(given.error, given.row_error) * magnification * max(gain, c.LEAST_GAIN)
+    noise = _evened_error(given) * magnification * max(gain, c.LEAST_GAIN)
     row_gain = max((_row_gain(operand) for operand in others if operand.name == "weight"), default=1.0)
     return Prediction(math.hypot(noise, _together(others)), magnification, row_gain=row_gain)
 
@@ -116,8 +123,11 @@ def activation(operation: Operation) -> Prediction:
     """Its slope is about 1 at most, and is that for about the share of the elements that it lets through."""
     given, result = operation.operands[0], operation.result
     magnification = excess(given.rms, 1.0) if operation.op in ("tanh", "sigmoid") else 1.0
-    error = max(given.error, given.row_error) * math.sqrt(max(1.0, given.rms / result.rms))
-    return Prediction(error, magnification, is_elementwise=True)
+    shrinking = max(1.0, given.rms / result.rms)
+    error = max(given.error, given.row_error) * math.sqrt(shrinking)
+    # The error of one row may lie in just the elements that pass, as in a token with massive activations.
+    of_worst_row = min(given.error, given.share_of_worst_row) * shrinking
+    return Prediction(max(error, of_worst_row), magnification, is_elementwise=True, row_gain=math.sqrt(shrinking))
 
 
 def attention(operation: Operation) -> Prediction:
@@ -157,6 +167,11 @@ def distance(operation: Operation) -> Prediction:
     """A loss subtracts two tensors that training has made alike."""
     actual = math.sqrt(operation.result.rms) if operation.op == "mseloss" else operation.result.rms
     return Prediction(None, excess(c.SIZES_PREDICT * operation.operands[0].rms, actual))
+
+
+def _evened_error(operand: Operand) -> float:
+    """Once its rows have been scaled to one size, a large row no longer hides the errors of the others."""
+    return max(operand.error, operand.row_error, operand.share_of_worst_row)
 
 
 def _row_gain(operand: Operand) -> float:

@@ -96,7 +96,7 @@ def _of_shorter_spelling(graph: Graph, value: Observation, size: float) -> Forec
         source = _before_moves(graph, tip)
         if isinstance(source, Observation) and source.target is not None and are_measured(value, [source]):
             operand, is_in_place = operand_of(source.target, source, ""), source is tip
-            operation = Operation("", [operand if is_in_place else _steadied(operand, source)], _result(leaf, size))
+            operation = Operation("", [operand if is_in_place else _steadied(operand, source)], result_of(leaf, size))
             return Forecast(replace(moving(operation), is_elementwise=is_in_place), moving, operation)
         if isinstance(source, Unpaired) and source.call.kind == "api" and source.leaf.path == "output.0":
             given = [_node_read_by(graph, source, operand) for operand in _floats(source.call)]
@@ -181,7 +181,7 @@ def operation_of(side: Side, call: Call, result: Leaf, size: float, nodes: _Node
     leaves = _floats(call)
     names = ("input" if leaf is call.leaves[0] else side.vocabulary.label(leaf) for leaf in leaves)
     operands = list(map(operand_of, leaves, nodes or [None] * len(leaves), names))
-    return Operation(side.op(call), operands, _result(result, size))
+    return Operation(side.op(call), operands, result_of(result, size))
 
 
 def operand_of(leaf: Leaf, node: Node | None, name: str) -> Operand:
@@ -193,8 +193,8 @@ def operand_of(leaf: Leaf, node: Node | None, name: str) -> Operand:
     return Operand(shape, size, mean, error, node.row_error, node.row_peak, node.bias, name, crest(leaf, size))
 
 
-def _result(leaf: Leaf, size: float) -> Operand:
-    return Operand(leaf.tensor.shape, size)
+def result_of(leaf: Leaf, size: float) -> Operand:
+    return Operand(leaf.tensor.shape, size, crest=crest(leaf, size))
 
 
 def _floats(call: Call) -> list[Leaf]:

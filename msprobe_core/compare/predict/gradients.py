@@ -16,8 +16,9 @@ from msprobe_core.compare.predict.forward import (
     magnification_of,
     operand_of,
     operation_of,
+    result_of,
 )
-from msprobe_core.compare.predict.operation import Operand, Operation, Prediction, excess, rms
+from msprobe_core.compare.predict.operation import Operation, Prediction, excess, rms
 from msprobe_core.dump.records import Call, Leaf
 from msprobe_core.ops.traits import Trait
 
@@ -34,7 +35,7 @@ def gradient_forecast(graph: Graph, gradient: Observation) -> Forecast:
         is_whole = all(leaf.size == gradient.leaf.size and node.phase == "backward" for leaf, node in shares)
         if not (norm and is_whole and are_measured(gradient, gradient.upstream)):
             return Forecast(Prediction(None, magnification))
-        result = Operand(gradient.leaf.tensor.shape, norm / math.sqrt(gradient.leaf.size))
+        result = result_of(gradient.leaf, norm / math.sqrt(gradient.leaf.size))
         operation = Operation("add", [operand_of(leaf, node, "") for leaf, node in shares], result)
         return Forecast(replace(adding(operation), magnification=magnification), adding, operation)
     if norm < _VANISHED * (given := _largest_in_unrecorded_code(gradient)):

@@ -30,6 +30,11 @@ class Operand(Struct, frozen=True, gc=False):
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def share_of_worst_row(self) -> float:
+        """The error that its worst row alone gives it if all rows are of one size, as after a norm."""
+        return self.worst_row / math.sqrt(math.prod(self.shape[:-1]) or 1)
+
 
 class Operation(Struct, frozen=True, gc=False):
     op: str

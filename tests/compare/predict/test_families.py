@@ -66,6 +66,44 @@ def test_the_prediction_is_near_the_true_error(case, seed):
     assert 0.5 < error / prediction.error < 1.4
 
 
+def with_rows(exact, noisy, name="input"):
+    """An operand as it is measured. A row's error is relative to its own size, or to the typical row's."""
+    sizes = np.linalg.norm(exact, axis=-1)
+    rows = np.linalg.norm(noisy - exact, axis=-1) / np.maximum(sizes, np.median(sizes))
+    errors = rms(noisy - exact) / rms(exact), float(np.median(rows)), float(rows.max())
+    return Operand(exact.shape, rms(exact), 0.0, *errors, name=name, crest=abs(exact).max() / rms(exact))
+
+
+def changed(array, place, amount):
+    array = array.copy()
+    array[place] += amount
+    return array
+
+
+MASSIVE, SPARSE = changed(A, (0, 0), 1e4), changed(changed(A - 10, (..., 1), 14), (0, 0), 70)
+ONE_ROW = {
+    "a massive row hides a wrong one until a norm": (
+        families.normalising, "layernorm", lambda x: layer_norm(x, 1), [MASSIVE], [changed(MASSIVE, 5, B[0] / 5)],
+    ),
+    "the error lies in the element that a ReLU passes": (
+        families.activation, "relu", lambda x: x.clip(0), [SPARSE], [changed(SPARSE, (0, 0), 3)],
+    ),
+    "massive activations cancel": (
+        families.adding, "add", np.add, [changed(A, (0, 0), 300), changed(B, (0, 0), -280)],
+        [changed(A, (0, 0), 303), changed(B, (0, 0), -277)],
+    ),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize(("family", "op", "function", "exact", "noisy"), ONE_ROW.values(), ids=ONE_ROW)
+def test_the_error_of_one_row_may_come_to_weigh_more(family, op, function, exact, noisy):
+    operands, result = list(map(with_rows, exact, noisy)), with_rows(function(*exact), function(*noisy))
+    prediction = family(Operation(op, operands, replace(result, error=0.0, row_error=0.0, worst_row=0.0)))
+    assert 0.4 < result.error / prediction.error < 1.6
+    worst_row = max(operand.worst_row for operand in operands) * prediction.row_gain
+    assert result.worst_row < c.WORST_ROW_GAIN * worst_row
+
+
 MAGNIFIED = {
     "steep": (families.steep, "exp", np.exp, [A], [A + 60]),
     "logarithm": (families.logarithm, "log", np.log, [50 + A], [1 + A / 100]),
