@@ -29,6 +29,8 @@ class Code(Struct, frozen=True, gc=False):
     """Whether it is, or may be one run's own spelling of, a function that libraries approximate."""
     is_gathered: bool
     """Whether it is a weight's or a broadcast operand's gradient: a sum whose errors may add up as its terms cancel."""
+    is_layer: bool
+    """Whether it is just one op or layer that the table knows."""
     steps: int | None
     """The ops in it that round, or the gradients that are summed; None if some of it was not recorded."""
 
@@ -76,7 +78,8 @@ def code_of(graph: Graph, value: Observation) -> Code:
         steps = roundings
     elif (count := max(len(value.upstream) if value.role != "output" else 0, len(calls))) > _FEW_STEPS:
         steps = count
-    return Code(gap, calls, traits, is_unseen, is_simple and not is_gathered, is_approximated, is_gathered, steps)
+    is_simple, is_layer = is_simple and not is_gathered, not is_passed and len(ops) == 1 and bool(traits)
+    return Code(gap, calls, traits, is_unseen, is_simple, is_approximated, is_gathered, is_layer, steps)
 
 
 @lru_cache(maxsize=4096)

@@ -106,6 +106,14 @@ def other_norm(value: Observation, direction: Direction, how: Computation) -> De
     return Departure("factor", direction.factor, bound) if direction.factor > bound else None
 
 
+def stretched_sum(gradient: Observation, direction: Direction) -> Departure | None:
+    """For a weight's gradient, whose bound is wide. Without a cancellation, noise keeps a matrix's length even so."""
+    bound = c.LARGEST_STRETCH + c.SIMPLE_GAIN * gradient.inherited
+    if direction.factor <= bound or len(gradient.leaf.shape) < 2 or gradient.leaf.size < c.FEW_ELEMENTS:
+        return None
+    return Departure("factor", direction.factor, bound)
+
+
 def other_extreme(value: Observation, direction: Direction) -> Departure | None:
     """A few gross elements vanish in the norm of a large tensor, and not in its largest magnitude."""
     if direction.extreme <= c.GROSS_ERROR or value.follows_jump:

@@ -14,6 +14,7 @@ from msprobe_core.compare.predict.directions import (
     offset_or_factor,
     other_extreme,
     other_norm,
+    stretched_sum,
 )
 from msprobe_core.compare.predict.extremes import impossible_extreme
 from msprobe_core.compare.predict.forward import GENERAL, Forecast, forecast, magnification_of
@@ -177,6 +178,8 @@ class ErrorModel:
                 value.departure = offset_or_factor(value, direction, found, how)
             elif not is_free:
                 value.departure = other_norm(value, direction, how)
+            elif code.is_gathered and not is_conditioned:
+                value.departure = stretched_sum(value, direction)
             value.departure = value.departure or other_extreme(value, direction)
             value.departure = value.departure or impossible_extreme(self._graph, value)
         value.row_peak *= prediction.row_gain
@@ -205,6 +208,7 @@ class ErrorModel:
             sums=bool(value.inherited or value.drift) or not code.is_simple,
             is_approximated=is_approximated or self._precision.drift.largest > 0,
             scatters=code.is_gathered or value.leaf.size < c.FEW_ELEMENTS,
+            is_layer=code.is_layer and value.call.kind == "module" and not value.call.children,
         )
 
     def _note_excuses(self, value: Observation, code: Code, is_conditioned: bool) -> None:

@@ -24,6 +24,8 @@ class Computation(Struct, frozen=True, gc=False):
     """False if it is known to sum nothing long."""
     is_approximated: bool = False
     scatters: bool = False
+    is_layer: bool = False
+    """Whether it is a layer that the table of ops knows, such as `Linear`, and so magnifies error as one op does."""
 
 
 @lru_cache(maxsize=256)
@@ -45,7 +47,7 @@ def rounding(how: Computation) -> float:
 def general_gain(how: Computation) -> float:
     """On the largest inherited error, where no family predicts the result's."""
     gain = c.SIMPLE_GAIN if how.is_simple else c.GAIN
-    if how.is_region and not how.is_simple:
+    if how.is_region and not (how.is_simple or how.is_layer):
         gain *= c.REGION_GAIN
     if how.scatters:
         gain *= c.SCATTER_GAIN

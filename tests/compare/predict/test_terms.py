@@ -2,12 +2,14 @@
 
 from types import SimpleNamespace
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 from msprobe_core.compare.blame.dilution import may_be_cancellation
 from msprobe_core.compare.graph.nodes import Observation
 from msprobe_core.compare.pair.estimate import Difference, Rows
+from msprobe_core.compare.predict import constants as c
 from msprobe_core.compare.predict.forward import forecast
 from msprobe_core.compare.predict.rows import RowModel
 from tests.compare.built_runs import NOISE, WEIGHT, X, diagnose, normal
@@ -238,3 +240,37 @@ def test_a_range_that_the_function_cannot_give_shows_behind_any_noise(offset, ki
     value = result_of(diagnosis)
     assert value.error < value.allowed
     assert (value.departure and value.departure.kind) == kind
+
+
+def with_gradients(op):
+    """The gradient that comes back is a few percent off, as behind a ReLU. `fault` changes that of the weight."""
+
+    def program(builder, noise=0.0, fault=np.copy):
+        output, incoming = X @ WEIGHT.T, NOISE * (1 + noise * OTHER_NOISE)
+        layer = builder.add_call("layer", op, X, output, {"weight": WEIGHT})
+        relu = builder.add_call("relu", "ReLU", output, output.clip(0).astype(ml_dtypes.bfloat16))
+        root = builder.add_call("", "Net", X, output.clip(0).astype(ml_dtypes.bfloat16))
+        builder.add_gradients(relu, [NOISE * (1 + noise / 10 * OTHER_NOISE)], [incoming])
+        builder.add_gradients(layer, [incoming], [incoming @ WEIGHT], {"weight": fault(incoming.T @ X)})
+        builder.add_gradients(root, [NOISE * (1 + noise / 10 * OTHER_NOISE)], [incoming @ WEIGHT])
+
+    return program
+
+
+def gradient_of_weight(folder, op, **changes):
+    diagnosis = diagnose(folder, with_gradients(op), {"noise": 0.055, **changes})
+    (gradient,) = diagnosis.graph.weight_gradients
+    return gradient
+
+
+def test_a_known_layer_magnifies_error_as_its_op_does(tmp_path):
+    known, unknown = (gradient_of_weight(tmp_path / op, op) for op in ("Linear", "Custom"))
+    assert known.terms.inherited == pytest.approx(c.GAIN * c.SCATTER_GAIN * known.inherited)
+    assert unknown.terms.inherited == pytest.approx(c.REGION_GAIN * known.terms.inherited)
+    assert not known.is_suspect
+
+
+def test_a_halved_gradient_departs_within_its_wide_bound(tmp_path):
+    gradient = gradient_of_weight(tmp_path, "Custom", fault=lambda gradient: gradient / 2)
+    assert gradient.error < gradient.allowed
+    assert gradient.departure.kind == "factor"
